@@ -1,0 +1,16 @@
+"""The array libraries that hold shards, behind one interface."""
+
+from distrt._backends.base import Array, Backend, Kernel
+from distrt._backends.cpu import cpu_backend
+from distrt._layout.device import Device
+
+__all__ = ["Array", "Backend", "Kernel", "backend_for", "cpu_backend"]
+
+
+def backend_for(device: Device) -> Backend:
+    """The back end of `device`. "cuda" without an index is this rank's GPU."""
+    if device.type == "cpu":
+        return cpu_backend
+    from distrt._backends.cuda import cuda_backend
+
+    return cuda_backend(device.index)

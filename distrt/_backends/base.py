@@ -1,0 +1,69 @@
+"""What distrt needs from an array library."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from distrt._layout.device import Device
+from distrt._layout.dtypes import DType
+
+if TYPE_CHECKING:
+    from distrt._backends.site import Site
+
+#: A NumPy or a CuPy array.
+Array: TypeAlias = Any
+Kernel: TypeAlias = Callable[..., Any]
+
+
+class Backend(abc.ABC):
+    """One device. Whatever NumPy and CuPy spell alike is reached through `xp` instead."""
+
+    #: The `numpy` or `cupy` module.
+    xp: Any
+    #: The device, with its index if it is a GPU.
+    device: Device
+    #: Whether arrays are in host memory.
+    on_host: bool
+
+    @abc.abstractmethod
+    def from_host(self, array: np.ndarray[Any, Any]) -> Array:
+        """`array` on this device. On the host that is `array` itself, not a copy."""
+
+    @abc.abstractmethod
+    def to_host(self, array: Array) -> np.ndarray[Any, Any]:
+        """The finished values of `array`. On the host that is `array` itself, not a copy."""
+
+    @abc.abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        """A new C-contiguous array on this device."""
+
+    @abc.abstractmethod
+    def add_at(self, target: Array, index: Any, values: Array) -> None:
+        """`target[index] += values` for every dtype, where repeated indices all count."""
+
+    @abc.abstractmethod
+    def erf(self, array: Array) -> Array:
+        """The error function of a float32 or float64 array, which NumPy lacks."""
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Wait for the work that was queued on this device."""
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        """A copy of `array` with elements of `dtype`."""
+        return array.astype(dtype._numpy)
+
+    def bind(self, kernel: Kernel) -> Kernel:
+        """`kernel`, made to run and allocate on this device whichever one is current."""
+        return kernel
+
+    def tuned_kernel(self, op: Any, site: Site) -> Kernel | None:
+        """A faster replacement for the plain formula of `op` at `site`, if there is one.
+
+        It takes the operands' shards in their own dtypes, half precision included.
+        """
+        return None

@@ -1,0 +1,41 @@
+"""Shards as NumPy arrays."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from distrt._backends.base import Array, Backend
+from distrt._layout.device import CPU
+from distrt._layout.dtypes import DType
+
+_erf = np.frompyfunc(math.erf, 1, 1)
+
+
+class CpuBackend(Backend):
+    xp = np
+    device = CPU
+    on_host = True
+
+    def from_host(self, array: np.ndarray[Any, Any]) -> Array:
+        return array
+
+    def to_host(self, array: Array) -> np.ndarray[Any, Any]:
+        return array
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.empty(shape, dtype._numpy)
+
+    def add_at(self, target: Array, index: Any, values: Array) -> None:
+        np.add.at(target, index, values)
+
+    def erf(self, array: Array) -> Array:
+        return np.asarray(_erf(array), array.dtype)
+
+    def synchronize(self) -> None:
+        pass
+
+
+cpu_backend = CpuBackend()

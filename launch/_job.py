@@ -1,0 +1,376 @@
+"""Runs a job: starts the ranks, watches them, stops them, and says why it ended."""
+
+import contextlib
+import os
+import queue
+import re
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import _hosts, _processes, _wire
+from ._mpi import Mpiexec
+from ._output import Output
+
+_START_SECONDS = 120.0
+# Ranks often fail together. This lets the slower ones print their messages.
+_SETTLE_SECONDS = 0.5
+_KILL_SECONDS = 5.0
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_RELAYED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+# What a process inherits from being a rank, or from importing distrt, and a new job must not.
+_RANK_VARIABLE = re.compile(
+    r"PMI_.*|PMIX_(RANK|NAMESPACE|SERVER_.*)|OMPI_COMM_WORLD_.*|MPI_LOCAL(RANKID|NRANKS)"
+    r"|DISTRT_(OWNER.*|REPORT_DIR)|RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE"
+)
+
+# The sending rank, or None for the launcher itself, and the message.
+_Events = queue.SimpleQueue[tuple[int | None, _wire.Message]]
+
+
+@dataclass(frozen=True)
+class Job:
+    program: list[str]  # a script or "-m" and a module, then their arguments
+    hosts: dict[str, int]
+    mpiexec: Mpiexec
+    timeout: float | None = None
+    grace: float = 10.0
+    max_restarts: int = 0
+    log_dir: Path | None = None
+    tag_output: bool = False
+
+    @property
+    def size(self) -> int:
+        return sum(self.hosts.values())
+
+
+@dataclass(frozen=True)
+class _Failure:
+    time: float
+    status: int
+    rank: int | None
+    summary: str
+    text: str = ""
+
+
+def run(job: Job) -> int:
+    """Run the job, again after each failure while restarts are left, and return its status."""
+    _reserve_descriptors(job.size)
+    _processes.adopt_orphans()
+    signals: list[int] = []
+    with contextlib.closing(Output(job.size, job.tag_output, job.log_dir)) as output:
+        restarts = 0
+        while True:
+            attempt = _Attempt(job, output, restarts, signals)
+            with _catching_signals(attempt.on_signal):
+                status = attempt.run()
+            if status == 0 or signals or not attempt.started or restarts == job.max_restarts:
+                return status
+            restarts += 1
+            output.say(f"distrt: restarting the job ({restarts} of {job.max_restarts}).")
+
+
+def _reserve_descriptors(ranks: int) -> None:
+    # A closed standard stream's number would go to a socket, which ranks would then be lent.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= _wire.STDERR:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 8 * ranks + 256
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else hard, hard))
+
+
+@contextlib.contextmanager
+def _catching_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    numbers = [*_STOP_SIGNALS, *_RELAYED_SIGNALS]
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # under nohup
+        numbers.remove(signal.SIGHUP)
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _rank_list(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:8])) + (f" and {len(ranks) - 8} more" if ranks[8:] else "")
+    return f"ranks {listed}" if ranks[1:] else f"rank {listed}"
+
+
+class _Attempt:
+    """One start of the job. Threads only queue events; the main thread acts on them."""
+
+    def __init__(self, job: Job, output: Output, restarts: int, signals: list[int]) -> None:
+        self.started = False
+        self._job = job
+        self._output = output
+        self._restarts = restarts
+        self._signals = signals
+        self._remote_hosts = [host for host in job.hosts if not _hosts.is_this_host(host)]
+        self._events: _Events = queue.SimpleQueue()
+        self._channels: dict[int, _wire.Channel] = {}
+        self._host_of: dict[int, str] = {}
+        self._ended: dict[int, _wire.Message] = {}
+        self._loaded_mpi: set[int] = set()
+        self._ending_alone: set[int] = set()
+        self._failures: list[_Failure] = []
+        self._mpiexec_code: int | None = None
+        self._lost_at: float | None = None
+        self._stopped_at: float | None = None
+        self._stop_signal: int | None = None
+        self._cut_off: list[int] = []
+
+    def on_signal(self, number: int, frame: object) -> None:
+        self._events.put((None, {"kind": "signalled", "number": number}))
+
+    def run(self) -> int:
+        # A shell may have left children of its own to this process, such as `> >(tee log)`.
+        spared = _processes.children()
+        listener = _wire.Listener(self._remote_hosts, self._serve)
+        with tempfile.TemporaryFile() as transcript:
+            try:
+                self._start_mpiexec(listener.invitation, transcript.fileno())
+                listener.start()
+                self._wait(lambda: self._all_here() or self._must_stop(), _START_SECONDS)
+                listener.close()
+                if self._all_here() and not self._must_stop():
+                    self._start_ranks()
+                    self._wait(lambda: self._all_ended() or self._must_stop())
+                    self._stop_ranks()
+                for channel in self._channels.values():
+                    channel.send("release")
+                self._wait(lambda: self._mpiexec_code is not None, self._patience_with_mpiexec())
+            finally:
+                listener.close()
+                for channel in self._channels.values():
+                    channel.hang_up()
+                _processes.end_descendants(spared)
+            transcript.seek(0)
+            return self._report(transcript.read().decode(errors="replace").strip())
+
+    def _patience_with_mpiexec(self) -> float:
+        return _KILL_SECONDS if self.started or not self._signals else 0.0
+
+    def _start_mpiexec(self, invitation: str, transcript: int) -> None:
+        environment = {k: v for k, v in os.environ.items() if not _RANK_VARIABLE.fullmatch(k)}
+        environment[_wire.VARIABLE] = invitation
+        command = self._job.mpiexec.command(self._job.hosts, not self._remote_hosts, environment)
+        # In a session of its own, so that Ctrl-C reaches the ranks only through the launcher.
+        mpiexec = subprocess.Popen(
+            [*command, sys.executable, "-P", "-m", f"{__package__}._supervisor"],
+            stdin=None if self._remote_hosts else subprocess.DEVNULL,
+            stdout=transcript,
+            stderr=transcript,
+            env=environment,
+            start_new_session=True,
+            preexec_fn=_processes.ends_with_parent(signal.SIGTERM),
+        )
+        threading.Thread(
+            target=lambda: self._events.put((None, {"kind": "mpiexec", "code": mpiexec.wait()})),
+            daemon=True,
+        ).start()
+
+    def _start_ranks(self) -> None:
+        self.started = True
+        environment = {
+            "WORLD_SIZE": str(self._job.size),
+            "DISTRT_RESTART_COUNT": str(self._restarts),
+        }
+        if self._job.timeout is not None:
+            environment["DISTRT_TIMEOUT"] = str(self._job.timeout)
+        order = {"program": self._job.program, "folder": os.getcwd(), "environment": environment}
+        for rank, channel in self._channels.items():
+            lent = [0] * (rank == 0) + self._output.terminals() if not self._remote_hosts else []
+            channel.send("start", lent=lent, **order)
+            if lent:
+                channel.send_descriptors(lent)
+
+    def _stop_ranks(self) -> None:
+        if not self._signals:
+            self._wait(lambda: self._all_ended() or bool(self._signals), _SETTLE_SECONDS)
+        if self._all_ended() and not self._signals:
+            return
+        self._stopped_at = time.monotonic()
+        self._stop_signal = self._signals[0] if self._signals else None
+        number = signal.SIGINT if self._stop_signal == signal.SIGINT else signal.SIGTERM
+        self._signal_ranks(number, but=self._ending_alone)
+        self._wait(
+            lambda: self._all_ended() or self._signals.count(signal.SIGINT) > 1, self._job.grace
+        )
+        self._cut_off = [rank for rank in sorted(self._channels) if rank not in self._ended]
+        self._signal_ranks(signal.SIGKILL, but=set())
+        self._wait(self._all_ended, _KILL_SECONDS)
+
+    def _signal_ranks(self, number: int, but: set[int]) -> None:
+        for rank, channel in self._channels.items():
+            if rank not in self._ended and rank not in but:
+                channel.send("signal", number=number)
+
+    def _serve(self, channel: _wire.Channel) -> None:
+        hello = channel.receive()
+        if hello is not None:
+            rank = hello["rank"]
+
+            def write(stream: int, data: bytes) -> None:
+                try:
+                    self._output.write(rank, stream, data)
+                except OSError as error:
+                    self._events.put((rank, {"kind": "unwritable", "error": error}))
+
+            self._events.put((rank, {**hello, "channel": channel}))
+            while (message := channel.receive(write)) is not None:
+                self._events.put((rank, message))
+            self._events.put((rank, {"kind": "gone"}))
+        channel.close()
+
+    def _all_here(self) -> bool:
+        return len(self._channels) == self._job.size
+
+    def _all_ended(self) -> bool:
+        return len(self._ended) == self._job.size
+
+    def _must_stop(self) -> bool:
+        mpiexec_failed = self._lost_at is not None or self._mpiexec_code is not None
+        return bool(self._failures or self._signals or mpiexec_failed)
+
+    def _wait(self, done: Callable[[], bool], seconds: float = float("inf")) -> None:
+        deadline = time.monotonic() + seconds
+        while not done() and (left := deadline - time.monotonic()) > 0:
+            try:
+                # Short, because a signal that lands on another thread does not wake this one.
+                rank, message = self._events.get(timeout=min(left, 0.25))
+            except queue.Empty:
+                continue
+            if rank is None:
+                self._on_own_event(message)
+            else:
+                self._on_message(rank, message)
+                self._check_for_deserters()
+
+    def _on_own_event(self, message: _wire.Message) -> None:
+        if message["kind"] == "mpiexec":
+            self._mpiexec_code = message["code"]
+        elif message["number"] in _STOP_SIGNALS:
+            self._signals.append(message["number"])
+        elif self.started:
+            self._signal_ranks(message["number"], but=set())
+
+    def _on_message(self, rank: int, message: _wire.Message) -> None:
+        when = time.monotonic() - message.get("age", 0.0)
+        match message["kind"]:
+            case "hello":
+                self._channels[rank] = message["channel"]
+                self._host_of[rank] = message["host"]
+            case "loaded_mpi":
+                self._loaded_mpi.add(rank)
+            case "signalled" if not self._signals and self._stopped_at is None:
+                self._signals.append(message["number"])
+            case "failed":
+                if message["ends_alone"]:
+                    self._ending_alone.add(rank)
+                verb = "failed" if message["text"] else "exited"
+                summary = f"{verb} with status {message['status']}"
+                self._fail(when, message["status"], rank, summary, message["text"])
+            case "ended":
+                self._ended[rank] = {**message, "time": when}
+                code = message["code"]
+                if code > 0:
+                    self._fail(when, code, rank, f"exited with status {code}")
+                elif code < 0:
+                    self._fail(when, 128 - code, rank, f"was killed by {_signal_name(-code)}")
+            case "gone" if rank not in self._ended:
+                self._ended[rank] = {"lost": True}
+                self._lost_at = self._lost_at or when
+            case "unwritable":
+                error = message["error"]
+                if not isinstance(error, BrokenPipeError):
+                    self._fail(when, 1, rank, f"cannot write its output: {error.strerror}")
+                elif signal.SIGPIPE not in self._signals:
+                    self._signals.append(signal.SIGPIPE)
+
+    def _check_for_deserters(self) -> None:
+        """A rank that ends with status 0 outside MPI's start or end leaves the others waiting."""
+        if self._failures or all(rank in self._ended for rank in self._loaded_mpi):
+            return
+        for rank, end in self._ended.items():
+            if end.get("code") != 0:
+                continue
+            if rank not in self._loaded_mpi:
+                summary = "ended without importing distrt, while other ranks wait for it to"
+                self._fail(end["time"], 1, rank, summary)
+            elif not end["finished"]:
+                summary = "left through os._exit or exec while other ranks were running"
+                self._fail(end["time"], 1, rank, summary)
+
+    def _fail(self, when: float, status: int, rank: int, summary: str, text: str = "") -> None:
+        if all(failure.rank != rank for failure in self._failures):
+            where = f" on {self._host_of[rank]}" if self._remote_hosts else ""
+            summary = f"rank {rank}{where} {summary}"
+            self._failures.append(_Failure(when, status, rank, summary, text.rstrip("\n")))
+
+    def _cause(self, transcript: str) -> _Failure | None:
+        """What ended the job, or None if it succeeded."""
+        failures = list(self._failures)
+        code = self._mpiexec_code
+        status = 128 - code if code and code < 0 else code or 1
+        if not self.started and not self._signals:
+            missing = [rank for rank in range(self._job.size) if rank not in self._channels]
+            summary = f"{self._job.mpiexec.path} did not start {_rank_list(missing or [0])}"
+            if code is None and self._lost_at is None:
+                summary += f" within {_START_SECONDS:g} s"
+            return _Failure(0.0, status, None, summary, transcript)
+        if self._lost_at is not None:
+            lost = [rank for rank, end in sorted(self._ended.items()) if "lost" in end]
+            summary = f"MPI aborted the job, or a host went away: lost {_rank_list(lost)}"
+            failures.append(_Failure(self._lost_at, status, None, summary, transcript))
+        failures.sort(key=lambda failure: failure.time)
+        stopped_at = self._stopped_at or 0.0
+        number = self._stop_signal if self.started else self._signals[0]
+        if number is not None and not (failures and failures[0].time < stopped_at):
+            # Of what the signal caused, the first traceback shows where the job was.
+            told = next((f for f in failures if f.text and f.rank is not None), None)
+            summary = f"stopped by {_signal_name(number)}"
+            if told is None:
+                return _Failure(stopped_at, 128 + number, None, summary)
+            summary += f"; then {told.summary}"
+            return _Failure(stopped_at, 128 + number, told.rank, summary, told.text)
+        if not failures and self._stopped_at is not None:
+            return _Failure(0.0, status, None, "mpiexec ended before the ranks did", transcript)
+        return failures[0] if failures else None
+
+    def _report(self, transcript: str) -> int:
+        cause = self._cause(transcript)
+        if cause is None:
+            return 0
+        if self._stop_signal == signal.SIGPIPE:  # as in `distrt run ... | head`
+            return cause.status
+        lines = []
+        if self._cut_off:
+            lines.append(
+                f"distrt: killed {_rank_list(self._cut_off)}, still running when the grace period "
+                f"(--grace {self._job.grace:g}) ended."
+            )
+        if not cause.text:
+            waiting = [end.get("waiting") for _, end in sorted(self._ended.items())]
+            lines += [f"distrt: {line.removeprefix('distrt: ')}" for line in waiting if line][:8]
+        lines.append(f"distrt: {cause.summary}" + (f":\n{cause.text}" if cause.text else "."))
+        self._output.say("\n".join(lines))
+        if cause.rank is not None:
+            self._output.log(cause.rank, f"{lines[-1]}\n".encode(errors="backslashreplace"))
+        return cause.status

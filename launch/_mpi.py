@@ -1,0 +1,132 @@
+"""Finds the MPI library that mpi4py loads and the mpiexec that belongs to it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import _probe
+from ._errors import LaunchError
+
+MPICH = "MPICH"
+OPEN_MPI = "Open MPI"
+
+_NAMES = {
+    MPICH: ("mpiexec.mpich", "mpiexec.hydra", "mpiexec", "mpirun"),
+    OPEN_MPI: ("mpiexec.openmpi", "mpiexec", "mpirun"),
+}
+# Variables that describe this host or login, which a rank on another host must not inherit.
+_HOST_VARIABLE = re.compile(r"(SSH|XDG|SLURM|PBS|OMPI|PMIX|PRTE)_.*|HOSTNAME|DISPLAY|TMPDIR|_")
+
+
+@dataclass(frozen=True)
+class Library:
+    vendor: str
+    version: str
+    path: str | None
+
+    @property
+    def family(self) -> str:
+        """Intel MPI, MVAPICH and the like descend from MPICH, and share its launcher."""
+        return OPEN_MPI if self.vendor == OPEN_MPI else MPICH
+
+
+@dataclass(frozen=True)
+class Mpiexec:
+    path: str
+    family: str
+
+    def command(
+        self, hosts: Mapping[str, int], one_host: bool, environment: Mapping[str, str]
+    ) -> list[str]:
+        """The words that start the ranks on `hosts`, up to the program's name."""
+        ranks = sum(hosts.values())
+        placed = {"localhost": ranks} if one_host else hosts
+        listed = ",".join(f"{host}:{count}" for host, count in placed.items())
+        if self.family == MPICH:
+            # Inside a scheduler's allocation Hydra would otherwise start ranks through it.
+            local = ["-launcher", "fork"] if one_host else []
+            return [self.path, *local, "-hosts", listed, "-n", str(ranks)]
+        words = [self.path, "--host", listed, "-n", str(ranks), "--oversubscribe"]
+        if os.geteuid() == 0:
+            words.append("--allow-run-as-root")
+        # Open MPI would bind each rank to one core and leave the other cores idle.
+        if not any(name.endswith("_binding_policy") for name in environment):
+            words += ["--bind-to", "none"]
+        if one_host and ranks > _cores() and "OMPI_MCA_mpi_yield_when_idle" not in environment:
+            words += ["--mca", "mpi_yield_when_idle", "1"]
+        if not one_host:
+            for name in environment:
+                if name.isidentifier() and not _HOST_VARIABLE.fullmatch(name):
+                    words += ["-x", name]
+        return words
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def find_library() -> Library:
+    try:
+        return Library(**_probe.ask("mpi"))
+    except LaunchError as error:
+        raise LaunchError(
+            f"mpi4py cannot load an MPI library: {error}\n"
+            "Run `pip install --force-reinstall mpi4py mpich`, "
+            "or set MPI4PY_LIBMPI to the path of your MPI's libmpi.so."
+        ) from None
+
+
+def find_mpiexec(library: Library) -> Mpiexec:
+    """The launcher of the library's own family: any other would start separate worlds of one."""
+    chosen = os.environ.get("DISTRT_MPIEXEC")
+    if chosen:
+        path = shutil.which(chosen)
+        if path is None:
+            raise LaunchError(f"DISTRT_MPIEXEC names {chosen}, which is not a program. Unset it.")
+        family = family_of(path)
+        if family != library.family:
+            raise LaunchError(
+                f"DISTRT_MPIEXEC names {path}, which belongs to {family or 'no known MPI'}, "
+                f"but mpi4py loads {library.vendor} from {library.path}. "
+                "Unset it, or set MPI4PY_LIBMPI to that launcher's libmpi.so."
+            )
+        return Mpiexec(os.path.abspath(path), family)
+    for path in _candidates(library):
+        if family_of(path) == library.family:
+            return Mpiexec(os.path.abspath(path), library.family)
+    raise LaunchError(
+        f"mpi4py loads {library.vendor} from {library.path}, but that MPI's mpiexec is neither "
+        "beside it nor on PATH. Set DISTRT_MPIEXEC to its path, or run "
+        "`pip install --force-reinstall mpich` and unset MPI4PY_LIBMPI."
+    )
+
+
+def _candidates(library: Library) -> Iterator[str]:
+    # The library is in PREFIX/lib, or one folder further down.
+    prefixes = Path(library.path).parents[1:3] if library.path else ()
+    folders = [str(prefix / "bin") for prefix in prefixes]
+    for folder in [*folders, *os.get_exec_path(), sysconfig.get_path("scripts")]:
+        for name in _NAMES[library.family]:
+            if path := shutil.which(name, path=folder):
+                yield path
+
+
+def family_of(mpiexec: str) -> str | None:
+    try:
+        done = subprocess.run(
+            [os.path.abspath(mpiexec), "--version"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=30,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    text = done.stdout + done.stderr
+    if re.search(rb"Open MPI|OpenRTE|open-mpi", text):
+        return OPEN_MPI
+    return MPICH if re.search(rb"HYDRA|Intel\(R\) MPI", text) else None

@@ -1,0 +1,206 @@
+"""The process that mpiexec starts for each rank. It runs the script as its child.
+
+An mpiexec kills every rank as soon as one of its processes dies. A supervisor therefore stays,
+and keeps the connection to mpiexec's process manager open, until the launcher hangs up.
+"""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from . import _processes, _runner, _wire
+from ._errors import LaunchError
+
+_RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
+_LOCAL_RANK = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+_LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_POLL_SECONDS = 0.1
+_LONGEST_LINE = 1 << 20
+
+
+def _from_mpiexec(names: tuple[str, ...]) -> str:
+    for name in names:
+        if name in os.environ:
+            return os.environ[name]
+    raise LaunchError(f"mpiexec set none of {', '.join(names)}. Run `distrt doctor`.")
+
+
+def _spawn(target: Callable[..., None], *arguments: Any, **keywords: Any) -> threading.Thread:
+    thread = threading.Thread(target=target, args=arguments, kwargs=keywords, daemon=True)
+    thread.start()
+    return thread
+
+
+class _Supervisor:
+    def __init__(self, channel: _wire.Channel, rank: int, reports: Path) -> None:
+        self._channel = channel
+        self._rank = rank
+        self._reports = reports
+        self._exited = threading.Event()
+        self._alone = threading.Event()  # the rank's descendants are gone as well
+        self._reported: set[str] = set()
+        self._waiting = ""
+
+    def run(self, order: _wire.Message) -> None:
+        child = self._start(order)
+        pipes = {_wire.STDOUT: child.stdout, _wire.STDERR: child.stderr}
+        relays = [_spawn(self._relay, stream, pipe) for stream, pipe in pipes.items() if pipe]
+        listener = _spawn(self._obey, child.pid)
+        watcher = _spawn(self._watch_reports)
+
+        while (reaped := os.wait())[0] != child.pid:  # adopted orphans are reaped here too
+            pass
+        ended = time.time()
+        child.returncode = os.waitstatus_to_exitcode(reaped[1])
+        self._exited.set()
+        _processes.end_descendants()
+        self._alone.set()
+        for thread in (watcher, *relays):
+            thread.join()
+        self._send_reports()
+        self._channel.send(
+            "ended",
+            code=child.returncode,
+            age=time.time() - ended,
+            finished=self._file(_runner.FINISHED).exists(),
+            waiting=self._waiting,
+        )
+        shutil.rmtree(self._reports, ignore_errors=True)
+        listener.join()
+
+    def _start(self, order: _wire.Message) -> subprocess.Popen[bytes]:
+        streams: dict[int, int | None] = {
+            0: None if self._rank == 0 else subprocess.DEVNULL,
+            _wire.STDOUT: subprocess.PIPE,
+            _wire.STDERR: subprocess.PIPE,
+        }
+        lent = self._channel.receive_descriptors(len(order["lent"])) if order["lent"] else []
+        streams.update(zip(order["lent"], lent, strict=True))
+        environment = {
+            **os.environ,
+            **order["environment"],
+            "RANK": str(self._rank),
+            "LOCAL_RANK": _from_mpiexec(_LOCAL_RANK),
+            "LOCAL_WORLD_SIZE": _from_mpiexec(_LOCAL_SIZE),
+            "DISTRT_REPORT_DIR": str(self._reports),
+        }
+        _processes.adopt_orphans()
+        child = subprocess.Popen(
+            [sys.executable, _runner.__file__, *order["program"]],
+            stdin=streams[0],
+            stdout=streams[_wire.STDOUT],
+            stderr=streams[_wire.STDERR],
+            cwd=order["folder"],
+            env=environment,
+            close_fds=False,  # MPICH reaches its process manager through an inherited descriptor
+            preexec_fn=_processes.ends_with_parent(signal.SIGKILL),
+        )
+        for descriptor in lent:
+            os.close(descriptor)
+        return child
+
+    def _obey(self, pid: int) -> None:
+        while (message := self._channel.receive()) is not None:
+            if message["kind"] == "release":
+                return
+            self._waiting = self._waiting or self._read(_runner.WAITING).strip()
+            self._signal(pid, message["number"])
+        # The launcher has died. The first supervisor to leave makes mpiexec kill the others, so
+        # each stays until all have had the time to end their ranks' descendants.
+        self._signal(pid, signal.SIGKILL)
+        time.sleep(1.5)
+
+    def _signal(self, pid: int, number: int) -> None:
+        if not self._exited.is_set():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def _relay(self, stream: int, pipe: IO[bytes]) -> None:
+        """Pass output on in whole lines, or as it is when the rank pauses within a line."""
+        pending = b""
+        while True:
+            last_look = self._alone.is_set()
+            if select.select([pipe], [], [], _POLL_SECONDS)[0]:
+                data = os.read(pipe.fileno(), 1 << 16)
+                pending += data
+                finished = not data
+                cut = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
+                if finished or len(pending) > _LONGEST_LINE:
+                    cut = len(pending)
+            else:
+                finished, cut = last_look, len(pending)
+            if cut:
+                self._channel.send_frame(stream, pending[:cut])
+                pending = pending[cut:]
+            if finished:
+                return
+
+    def _watch_reports(self) -> None:
+        while not self._exited.wait(_POLL_SECONDS):
+            self._send_reports()
+
+    def _send_reports(self) -> None:
+        if "mpi" not in self._reported and self._file(_runner.LOADED_MPI).exists():
+            self._reported.add("mpi")
+            self._channel.send("loaded_mpi")
+        if "failure" not in self._reported:
+            try:
+                report = json.loads(self._read(_runner.FAILURE))
+            except ValueError:  # absent, or still being written
+                return
+            self._reported.add("failure")
+            self._channel.send(
+                "failed",
+                status=report["status"],
+                text=report["text"],
+                age=time.time() - report["time"],  # hosts' clocks need not agree
+                ends_alone=report.get("ends_alone", False),
+            )
+
+    def _file(self, name: str) -> Path:
+        return self._reports / name.format(rank=self._rank)
+
+    def _read(self, name: str) -> str:
+        try:
+            return self._file(name).read_text(encoding="utf-8", errors="replace")
+        except OSError:
+            return ""
+
+
+def _main() -> None:
+    rank = int(_from_mpiexec(_RANK))
+    channel = _wire.connect(os.environ.pop(_wire.VARIABLE))
+
+    # A scheduler signals every process of a job. The launcher decides what follows.
+    def pass_on(number: int, frame: object) -> None:
+        _spawn(channel.send, "signalled", number=number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, pass_on)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda number, frame: None)
+
+    channel.send("hello", rank=rank, host=socket.gethostname())
+    order = channel.receive()
+    if order is not None and order["kind"] == "start":
+        with tempfile.TemporaryDirectory(prefix="distrt-", ignore_cleanup_errors=True) as reports:
+            _Supervisor(channel, rank, Path(reports)).run(order)
+
+
+if __name__ == "__main__":
+    try:
+        _main()
+    except (LaunchError, OSError) as error:
+        sys.exit(f"distrt: cannot start a rank on {socket.gethostname()}: {error}")

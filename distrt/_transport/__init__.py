@@ -1,0 +1,37 @@
+"""Moves arrays between ranks, and turns every way of waiting for ever into an error.
+
+This is the only package that imports mpi4py.
+"""
+
+from distrt._transport.collectives import (
+    all_gather,
+    all_reduce,
+    broadcast,
+    exchange,
+    gather_objects,
+)
+from distrt._transport.groups import Group, Intent, group, world_group
+from distrt._transport.handshake import DivergenceError, agree
+from distrt._transport.pairs import Header, receive, receive_header, send
+from distrt._transport.startup import start
+from distrt._transport.status import set_scope_describer
+
+__all__ = [
+    "DivergenceError",
+    "Group",
+    "Header",
+    "Intent",
+    "agree",
+    "all_gather",
+    "all_reduce",
+    "broadcast",
+    "exchange",
+    "gather_objects",
+    "group",
+    "receive",
+    "receive_header",
+    "send",
+    "set_scope_describer",
+    "start",
+    "world_group",
+]

@@ -1,0 +1,68 @@
+"""Who takes part in a transfer, and what it is for."""
+
+import functools
+from typing import Any
+
+from distrt._layout.digest import digest
+from distrt._layout.world import world
+from distrt._transport.link import link
+
+
+class Intent:
+    """What a transfer is for, in words that are the same on every rank that takes part."""
+
+    __slots__ = ("description", "digest")
+
+    def __init__(self, description: str) -> None:
+        self.description = description
+        self.digest = digest(description)
+
+    def __repr__(self) -> str:
+        return f"Intent({self.description!r})"
+
+
+class Group:
+    """An ordered set of ranks. Get one from `group`."""
+
+    __slots__ = ("_communicator", "digest", "index", "others", "ranks", "rounds", "size")
+
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self.ranks = ranks
+        self.size = len(ranks)
+        #: This rank's position, or -1 if it is not a member.
+        self.index = ranks.index(world.rank) if world.rank in ranks else -1
+        self.digest = digest(",".join(map(str, ranks)))
+        #: The (position, rank) of the other members, starting after this one so that the
+        #: members do not all turn to the same rank first.
+        members = list(enumerate(ranks))
+        self.others = members[self.index + 1 :] + members[: max(self.index, 0)]
+        #: The steps of the handshake, which prepares them on first use.
+        self.rounds: list[Any] = []
+        self._communicator: Any = None
+
+    def communicator(self) -> Any:
+        """The group's own MPI communicator. The first call blocks, so it follows a handshake."""
+        if self._communicator is None:
+            everyone = link.comm.Get_group()
+            members = everyone.Incl(self.ranks)
+            self._communicator = link.comm.Create_group(members, _CREATION_TAG)
+            members.Free()
+            everyone.Free()
+        return self._communicator
+
+    def __repr__(self) -> str:
+        return f"Group({list(self.ranks)})"
+
+
+# Open MPI sends the messages that create a communicator on its parent, with this tag.
+_CREATION_TAG = 100
+
+
+@functools.cache
+def group(ranks: tuple[int, ...]) -> Group:
+    """The group of `ranks`, in that order. Nothing is communicated."""
+    return Group(ranks)
+
+
+def world_group() -> Group:
+    return group(tuple(range(world.size)))

@@ -28,7 +28,7 @@ _RELAYED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 # What a process inherits from being a rank, or from importing distrt, and a new job must not.
 _RANK_VARIABLE = re.compile(
     r"PMI_.*|PMIX_(RANK|NAMESPACE|SERVER_.*)|OMPI_COMM_WORLD_.*|MPI_LOCAL(RANKID|NRANKS)"
-    r"|DISTRT_(OWNER.*|REPORT_DIR)|RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE"
+    r"|DISTRT_(OWNER|REPORT_DIR)|RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE"
 )
 
 # The sending rank, or None for the launcher itself, and the message.
@@ -286,6 +286,8 @@ class _Attempt:
                     self._ending_alone.add(rank)
                 verb = "failed" if message["text"] else "exited"
                 summary = f"{verb} with status {message['status']}"
+                if message["place"]:
+                    summary += f" at {message['place']}"
                 self._fail(when, message["status"], rank, summary, message["text"])
             case "ended":
                 self._ended[rank] = {**message, "time": when}
@@ -367,9 +369,14 @@ class _Attempt:
                 f"(--grace {self._job.grace:g}) ended."
             )
         if not cause.text:
-            waiting = [end.get("waiting") for _, end in sorted(self._ended.items())]
-            lines += [f"distrt: {line.removeprefix('distrt: ')}" for line in waiting if line][:8]
-        lines.append(f"distrt: {cause.summary}" + (f":\n{cause.text}" if cause.text else "."))
+            waiting = [item for item in sorted(self._ended.items()) if item[1].get("waiting")]
+            lines += [f"distrt: rank {rank} was {end['waiting']}" for rank, end in waiting[:8]]
+        if not cause.text.startswith("distrt: "):
+            lines.append(f"distrt: {cause.summary}" + (f":\n{cause.text}" if cause.text else "."))
+        elif self._remote_hosts or self._stop_signal is not None:
+            lines.append(f"distrt: {cause.summary}.\n{cause.text}")
+        else:  # the rank's own report names the ranks
+            lines.append(cause.text)
         self._output.say("\n".join(lines))
         if cause.rank is not None:
             self._output.log(cause.rank, f"{lines[-1]}\n".encode(errors="backslashreplace"))

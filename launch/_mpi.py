@@ -57,7 +57,11 @@ class Mpiexec:
         # Open MPI would bind each rank to one core and leave the other cores idle.
         if not any(name.endswith("_binding_policy") for name in environment):
             words += ["--bind-to", "none"]
-        if one_host and ranks > _cores() and "OMPI_MCA_mpi_yield_when_idle" not in environment:
+        if (
+            one_host
+            and ranks > usable_cores()
+            and "OMPI_MCA_mpi_yield_when_idle" not in environment
+        ):
             words += ["--mca", "mpi_yield_when_idle", "1"]
         if not one_host:
             for name in environment:
@@ -66,7 +70,7 @@ class Mpiexec:
         return words
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -59,7 +59,7 @@ def _mpi_reads_gpu() -> bool:
     query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
     if query is None:
         return False
-    MPI.Init()
+    MPI.Init()  # the answer can depend on what MPI finds as it starts
     answer = bool(query())
     MPI.Finalize()
     return answer
@@ -87,6 +87,8 @@ def _cupy() -> str | None:
 
 
 def _nccl() -> str | None:
+    if importlib.util.find_spec("cupy") is None:
+        return None
     from cupy.cuda import nccl
 
     return str(nccl.get_version()) if nccl.available else None

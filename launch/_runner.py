@@ -19,7 +19,6 @@ import traceback
 import zipfile
 from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
-from typing import NoReturn
 
 # Files in DISTRT_REPORT_DIR. distrt writes the first two; the failure file may come from here too.
 FAILURE = "failure-{rank}.json"
@@ -51,7 +50,7 @@ class _Reporter:
             return False
         return True
 
-    def fail(self, status: int, text: str) -> NoReturn:
+    def fail(self, status: int, text: str, place: str = "") -> None:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
@@ -60,12 +59,12 @@ class _Reporter:
             "time": time.time(),
             "status": status,
             "text": text,
+            "place": place,
             # Without MPI the rank can run its exit handlers to their end, whatever the others do.
             "ends_alone": "mpi4py.MPI" not in sys.modules or os.environ.get("WORLD_SIZE") == "1",
         }
         if not self.write(FAILURE, json.dumps(report)) and text:
             print(text.rstrip("\n"), file=sys.stderr)
-        sys.exit(status)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """As an import finder, note that the rank is about to join the MPI world."""
@@ -109,6 +108,16 @@ def _without_runner(frames: TracebackType | None) -> TracebackType | None:
     return frames
 
 
+def _place_of(request: SystemExit) -> str:
+    """The line that asked to exit, not counting the functions that stand in for `sys.exit`."""
+    place = ""
+    for frame, line in traceback.walk_tb(request.__traceback__):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if frame.f_globals is not globals() and package not in ("distrt", *sys.stdlib_module_names):
+            place = f"{frame.f_code.co_filename}:{line}"
+    return place
+
+
 def _main() -> None:
     reporter = _Reporter()
     sys.meta_path.insert(0, reporter)
@@ -120,16 +129,20 @@ def _main() -> None:
         _execute(sys.argv[1:])
     except SystemExit as request:
         if not isinstance(request.code, int | None):
-            reporter.fail(1, str(request.code))
-        if request.code:
-            reporter.fail(request.code % 256 or 1, "")
+            reporter.fail(1, str(request.code), _place_of(request))
+            sys.exit(1)
+        if request.code and request.code % 256:
+            reporter.fail(request.code % 256, "", _place_of(request))
+        raise
     except BaseException as error:
         error.with_traceback(_without_runner(error.__traceback__))
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
         if sys.excepthook is sys.__excepthook__:
             reporter.fail(status, "".join(traceback.format_exception(error)))
-        sys.excepthook(type(error), error, error.__traceback__)  # distrt's does not return
-        reporter.fail(status, "")
+        else:
+            sys.excepthook(type(error), error, error.__traceback__)  # distrt's does not return
+            reporter.fail(status, "")
+        sys.exit(status)
 
 
 if __name__ == "__main__":

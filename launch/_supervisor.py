@@ -165,6 +165,7 @@ class _Supervisor:
                 "failed",
                 status=report["status"],
                 text=report["text"],
+                place=report.get("place", ""),
                 age=time.time() - report["time"],  # hosts' clocks need not agree
                 ends_alone=report.get("ends_alone", False),
             )

@@ -1,0 +1,3 @@
+"""Holds `python -m distrt.distributed.launch`. The collectives are in `distrt.comm`."""
+
+__all__: list[str] = []

@@ -1,0 +1,148 @@
+"""`distrt doctor`: what was found, whether it works, and the remedy for each problem."""
+
+import argparse
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from . import _mpi, _probe
+from ._errors import LaunchError
+
+_CHECK_SECONDS = 120
+_TWO_RANKS = """\
+import distrt as flow
+
+total = flow.tensor([flow.env.get_rank() + 1])
+flow.comm.all_reduce(total)
+if (flow.env.get_world_size(), total.item()) != (2, 3):
+    raise SystemExit(f"{flow.env.get_world_size()} ranks added 1 and 2 to {total.item()}")
+"""
+_INSTALL_CUPY = (
+    "Install distrt's `cuda12` or `cuda13` extra, whichever matches the CUDA version that "
+    "nvidia-smi shows, and keep only one CuPy package."
+)
+
+
+class _Report:
+    """Prints findings. A warning leaves `distrt run` usable; a problem does not."""
+
+    def __init__(self) -> None:
+        self.problems = 0
+
+    def ok(self, subject: str, finding: str) -> None:
+        self._print("ok", subject, finding)
+
+    def warning(self, subject: str, finding: str) -> None:
+        self._print("warning", subject, finding)
+
+    def problem(self, subject: str, finding: str) -> None:
+        self.problems += 1
+        self._print("PROBLEM", subject, finding)
+
+    @staticmethod
+    def _print(verdict: str, subject: str, finding: str) -> None:
+        start = f"{verdict:8} {subject:16} "
+        print(start + finding.replace("\n", "\n" + " " * len(start)), flush=True)
+
+
+def main(arguments: list[str]) -> int:
+    argparse.ArgumentParser(
+        prog="distrt doctor",
+        description="Check the MPI and CUDA installation. Exits with 1 if there is a problem.",
+    ).parse_args(arguments)
+    report = _Report()
+    report.ok("distrt", f"{version('distrt')} on Python {platform.python_version()}")
+    mpi_works = _check_mpi(report)
+    _check_cuda(report)
+    if mpi_works:
+        _check_two_ranks(report)
+    return 1 if report.problems else 0
+
+
+def _check_mpi(report: _Report) -> bool:
+    try:
+        library = _mpi.find_library()
+    except LaunchError as error:
+        report.problem("MPI library", str(error))
+        return False
+    report.ok("MPI library", f"{library.vendor} {library.version} at {library.path}")
+    try:
+        mpiexec = _mpi.find_mpiexec(library)
+    except LaunchError as error:
+        report.problem("launcher", str(error))
+        return False
+    report.ok("launcher", f"{mpiexec.path}, which matches the library")
+    for name in ("mpiexec", "mpirun"):
+        path = shutil.which(name)
+        if path is not None and (family := _mpi.family_of(path)) != library.family:
+            report.warning(
+                f"{name} on PATH",
+                f"{path} belongs to {family or 'an unknown MPI'} and does not match the library.\n"
+                f"Use `distrt run` or {mpiexec.path}, or set MPI4PY_LIBMPI to its libmpi.so.",
+            )
+    try:
+        direct = _probe.ask("mpi_reads_gpu")
+    except LaunchError as error:
+        report.warning("CUDA-aware MPI", f"unknown, since MPI did not start on its own: {error}")
+    else:
+        staged = "no: GPU memory is staged through the host"
+        report.ok("CUDA-aware MPI", "yes: MPI reads GPU memory" if direct else staged)
+    return True
+
+
+def _check_cuda(report: _Report) -> None:
+    try:
+        gpus = _probe.ask("gpus")
+    except LaunchError as error:
+        report.problem("GPUs", f"{error}\nCheck the NVIDIA driver with nvidia-smi.")
+        return
+    report.ok("GPUs", str(gpus or "none"))
+    # Without a GPU nothing needs these libraries.
+    missing = report.warning if gpus else report.ok
+    libraries = {
+        "CuPy": _INSTALL_CUPY,
+        "cuDNN": "Install nvidia-cudnn-frontend, and nvidia-cudnn-cu12 or nvidia-cudnn-cu13.",
+        "NCCL": "Install CuPy, and nvidia-nccl-cu12 or nvidia-nccl-cu13.",
+    }
+    for name, remedy in libraries.items():
+        try:
+            found = _probe.ask(name.lower())
+        except LaunchError as error:
+            broken = report.problem if gpus and name == "CuPy" else report.warning
+            broken(name, f"installed, but does not work: {error}\n{remedy}")
+            continue
+        if found:
+            report.ok(name, found)
+        else:
+            missing(name, f"not installed\n{remedy}" if gpus else "not installed")
+
+
+def _check_two_ranks(report: _Report) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        script = Path(folder, "two_ranks.py")
+        script.write_text(_TWO_RANKS)
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-m", "distrt_launch", "run", "-n", "2", script],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_CHECK_SECONDS,
+            )
+            failure = (done.stderr.strip() or "it failed") if done.returncode else None
+        except subprocess.TimeoutExpired:
+            failure = f"no result within {_CHECK_SECONDS} s"
+    if failure is None:
+        report.ok("two ranks", "started, and agreed on a sum")
+    else:
+        report.problem(
+            "two ranks",
+            f"{failure}\nCheck that this host's name resolves and that /dev/shm has room. To go "
+            "back to the bundled MPI, unset MPI4PY_LIBMPI and DISTRT_MPIEXEC and run "
+            "`pip install --force-reinstall mpi4py mpich`.",
+        )

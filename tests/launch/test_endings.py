@@ -1,0 +1,196 @@
+"""Failures, signals and restarts. Every run also checks that no process is left."""
+
+import signal
+
+import psutil
+import pytest
+
+SAVES_ON_SIGTERM = """
+    def save(*_):
+        time.sleep(3)
+        Path(f"saved-{rank}").touch()
+        sys.exit(0)
+    import distrt
+    signal.signal(signal.SIGTERM, save)
+    ready()
+    time.sleep(600)
+"""
+LEAVES_A_DAEMON = """
+    subprocess.run("trap '' TERM; sleep 600 &", shell=True, start_new_session=True)
+    ready()
+    time.sleep(float(sys.argv[1]))
+"""
+
+
+def test_an_exit_status_ends_the_job_while_another_rank_sleeps(launcher):
+    launcher.script("""
+        import distrt
+        if rank == 1:
+            sys.exit(7)
+        time.sleep(600)
+    """)
+    done = launcher.run("-n", 2, "job.py")
+    assert done.returncode == 7
+    assert done.stderr == f"distrt: rank 1 exited with status 7 at {launcher.folder}/job.py:10.\n"
+
+
+def test_the_job_ends_with_the_traceback_of_the_rank_that_raised(launcher):
+    launcher.script("""
+        import distrt as flow
+        if rank == 2:
+            raise ValueError("bad " + "batch")
+        flow.comm.barrier()
+    """)
+    done = launcher.run("-n", 3, "--log-dir", ".", "job.py")
+    assert done.returncode == 1
+    assert done.stderr.startswith("distrt: rank 2 ")
+    assert done.stderr.endswith("ValueError: bad batch\n")
+    assert done.stderr.count("Traceback") == 1
+    assert "_runner" not in done.stderr
+    assert (launcher.folder / "rank-2.log").read_text() == done.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "ending"),
+    [
+        ("import not_installed", "No module named 'not_installed'"),
+        ("def broken(:", "SyntaxError: invalid syntax"),
+        ("sys.exit('no ' + 'data')", "no data"),
+    ],
+)
+def test_a_failure_of_every_rank_without_distrt_is_reported_once(launcher, source, ending):
+    launcher.script(source)
+    done = launcher.run("-n", 2, "job.py")
+    assert done.returncode == 1
+    assert done.stderr.endswith(f"{ending}\n")
+    assert done.stderr.count(ending) == 1
+
+
+def test_the_first_failure_wins_and_its_exit_handlers_finish(launcher):
+    launcher.script("""
+        import atexit
+        if rank == 1:
+            atexit.register(lambda: (ready(), time.sleep(1.5), print("uploaded")))
+            sys.exit(5)
+        wait_for("ready-1")
+        os._exit(6)
+    """)
+    done = launcher.run("-n", 2, "job.py")
+    assert (done.returncode, done.stdout) == (5, "uploaded\n")
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "message"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", 137, "rank 1 was killed by SIGKILL"),
+        ("os._exit(0)", 1, "rank 1 left through os._exit"),
+    ],
+)
+def test_a_rank_that_vanishes_is_named_with_what_the_others_were_doing(
+    launcher, ending, status, message
+):
+    launcher.script(f"""
+        import distrt as flow
+        if rank == 0:
+            os.symlink(os.environ["DISTRT_REPORT_DIR"], "reports")
+            flow.comm.barrier()
+        wait_for("reports/waiting-0.txt")
+        {ending}
+    """)
+    done = launcher.run("-n", 2, "job.py")
+    waiting, cause = done.stderr.splitlines()
+    assert done.returncode == status
+    assert waiting.startswith("distrt: rank 0 was waiting for rank 1")
+    assert "job.py:11" in waiting
+    assert message in cause
+    assert not (launcher.folder / "reports").exists()
+
+
+def test_a_rank_that_never_imports_distrt_does_not_leave_the_others_waiting(launcher):
+    launcher.script("if rank == 0: import distrt")
+    done = launcher.run("-n", 2, "job.py")
+    assert done.returncode == 1
+    assert "rank 1 ended without importing distrt" in done.stderr
+
+
+def test_an_mpi_abort_gives_its_status(launcher):
+    launcher.script("""
+        from mpi4py import MPI
+        if rank == 1:
+            MPI.COMM_WORLD.Abort(9)
+        time.sleep(600)
+    """)
+    done = launcher.run("-n", 2, "job.py")
+    assert done.returncode == 9
+    assert "MPI aborted the job" in done.stderr
+
+
+def test_timeout_limits_the_wait_for_a_slow_rank(launcher):
+    launcher.script("""
+        import distrt as flow
+        time.sleep(600 * rank)
+        flow.comm.barrier()
+    """)
+    done = launcher.run("-n", 2, "--timeout", 1, "job.py")
+    assert done.returncode == 1
+    assert "rank 1" in done.stderr
+
+
+@pytest.mark.parametrize(("grace", "saved"), [(10, 2), (1, 0)])
+def test_sigterm_gives_the_ranks_the_grace_period(launcher, grace, saved):
+    launcher.script(SAVES_ON_SIGTERM)
+    process = launcher.start("-n", 2, "--grace", grace, "--max-restarts", 1, "job.py")
+    launcher.wait_until_ready(process)
+    process.terminate()
+    done = launcher.finish(process)
+    assert done.returncode == 143
+    assert len(list(launcher.folder.glob("saved-*"))) == saved
+    assert ("killed ranks 0, 1" in done.stderr) == (not saved)
+    assert done.stderr.endswith("distrt: stopped by SIGTERM.\n")
+
+
+def test_ctrl_c_reaches_each_rank_and_a_second_one_does_not_wait(launcher):
+    launcher.script("""
+        try:
+            ready()
+            time.sleep(600)
+        except KeyboardInterrupt:
+            Path(f"ready-again-{rank}").touch()
+            time.sleep(600)
+    """)
+    process = launcher.start("-n", 2, "--grace", 600, "job.py")
+    for marks in (2, 4):
+        launcher.wait_until_ready(process, marks)
+        process.send_signal(signal.SIGINT)
+    assert launcher.finish(process).returncode == 130
+
+
+def test_a_daemon_does_not_outlive_a_job_that_succeeds(launcher):
+    launcher.script(LEAVES_A_DAEMON)
+    assert launcher.run("-n", 2, "job.py", 0).returncode == 0
+
+
+@pytest.mark.parametrize("victim", ["launcher", "mpiexec", "supervisor"])
+def test_no_process_outlives_a_sigkill(launcher, victim):
+    launcher.script(LEAVES_A_DAEMON)
+    process = launcher.start("-n", 2, "job.py", 600)
+    launcher.wait_until_ready(process)
+    root = psutil.Process(process.pid)
+    family = root.children(recursive=True)
+    supervisor = next(each.parent() for each in family if "job.py" in each.cmdline())
+    {"launcher": root, "mpiexec": root.children()[0], "supervisor": supervisor}[victim].kill()
+    done = launcher.finish(process, patience=20 if victim == "launcher" else 0)
+    assert done.returncode != 0
+
+
+@pytest.mark.parametrize(("restarts", "status"), [(1, 4), (5, 0)])
+def test_a_failed_job_is_run_again(launcher, restarts, status):
+    launcher.script("""
+        count = int(os.environ["DISTRT_RESTART_COUNT"])
+        if rank == 1:
+            print(count)
+            sys.exit(4 if count < 2 else 0)
+    """)
+    done = launcher.run("-n", 2, "--max-restarts", restarts, "job.py")
+    assert done.returncode == status
+    assert done.stdout.split() == ["0", "1", "2"][: restarts + 1]

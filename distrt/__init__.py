@@ -1,0 +1,46 @@
+"""Global tensors across MPI ranks: `import distrt as flow`."""
+
+# ruff: noqa: F401, F403
+# Each op family names its public functions in its own `__all__`.
+
+from distrt import _startup, amp, autograd, cuda, env, nn, optim, sbp, utils
+from distrt._backends.cpu.threads import get_num_threads, set_num_threads
+from distrt._core.local_global import global_to_global, local_to_global, to_global, to_local
+from distrt._core.random import Generator
+from distrt._core.tensor import Tensor
+from distrt._distribute import *
+from distrt._layout.device import Device as device
+from distrt._layout.dtypes import DType as dtype
+from distrt._layout.dtypes import (
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    promote_types,
+    uint8,
+)
+from distrt._layout.dtypes import bool_ as bool
+from distrt._layout.placement import Placement as placement
+from distrt._layout.spec import Size
+from distrt._ops.conversion import *
+from distrt._ops.creating import *
+from distrt._ops.elementwise import *
+from distrt._ops.indexing import *
+from distrt._ops.interop import *
+from distrt._ops.metadata import *
+from distrt._ops.normalizing import *
+from distrt._ops.products import *
+from distrt._ops.reductions import *
+from distrt._ops.shaping import *
+from distrt._transport import DivergenceError
+from distrt.amp._autocast import autocast, get_autocast_dtype, is_autocast_enabled
+from distrt.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+
+half, float, double = float16, float32, float64
+short, int, long = int16, int32, int64
+
+_startup.start()

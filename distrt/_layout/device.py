@@ -27,7 +27,9 @@ class Device:
         if name not in DEVICE_TYPES or (colon and not suffix.isdecimal()):
             raise RuntimeError(f'device: expected "cpu", "cuda" or "cuda:<index>", not {type!r}.')
         if colon and index is not None:
-            raise RuntimeError(f"device: {type!r} already has an index, so {index} is one too many.")
+            raise RuntimeError(
+                f"device: {type!r} already has an index, so {index} is one too many."
+            )
         if index is not None and operator.index(index) < 0:
             raise RuntimeError(f"device: the index must not be negative, but it is {index}.")
         self._type = name

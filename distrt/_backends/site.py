@@ -1,0 +1,39 @@
+"""What a kernel may know about the place where it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from distrt._backends.base import Array, Backend
+from distrt._layout.dtypes import widened
+from distrt._layout.spec import Spec
+
+
+class Site:
+    """Fixed for one plan on one rank. The specs are the ones that the kernel sees and makes."""
+
+    def __init__(
+        self, backend: Backend, operands: Sequence[Spec | None], outputs: Sequence[Spec]
+    ) -> None:
+        self.backend = backend
+        self.xp = backend.xp
+        self.operands = operands
+        self.outputs = outputs
+        first = outputs[0]
+        assert first.box is not None and first.local_shape is not None
+        #: This rank's part of the first output: its global indices, and its local shape.
+        self.box = first.box
+        self.shape = first.local_shape
+        #: The NumPy dtype in which to compute the first output: float32 for half precision.
+        self.dtype = widened(first.dtype)._numpy
+
+    def held(self, operand: int, dim: int) -> range:
+        """The global indices that this rank holds in dimension `dim` of an operand."""
+        spec = self.operands[operand]
+        assert spec is not None and spec.box is not None
+        return spec.box[dim]
+
+    def indices(self, dim: int) -> Array:
+        """The global int64 index along `dim` of the first output, shaped to broadcast with it."""
+        indices = self.xp.arange(self.box[dim].start, self.box[dim].stop, dtype="int64")
+        return indices.reshape([len(indices) if d == dim else 1 for d in range(len(self.box))])

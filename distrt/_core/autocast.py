@@ -1,0 +1,69 @@
+"""Which casts an autocast scope makes, and its cache of cast weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from distrt._backends import Array, Kernel
+from distrt._core.launch import launch
+from distrt._core.op import Autocast
+from distrt._core.state import Scope, state
+from distrt._core.tape import Leaf
+from distrt._core.tensor import Tensor, storage_of
+from distrt._layout import dtypes
+from distrt._layout.dtypes import DType
+from distrt._layout.spec import Spec
+
+
+def autocast_specs(
+    policy: Autocast | None, scope: Scope, specs: Sequence[Spec | None]
+) -> list[Spec | None]:
+    """`specs`, with the dtypes that an op of class `policy` gets inside `scope`."""
+    low = dict(scope)
+    eligible = {
+        index: spec
+        for index, spec in enumerate(specs)
+        if policy is not None
+        and spec is not None
+        and not spec.is_number
+        and spec.layout.device.type in low
+        and spec.dtype.is_floating_point
+        and spec.dtype is not dtypes.float64
+    }
+    result = list(specs)
+    for index, spec in eligible.items():
+        dtype = low[spec.layout.device.type]
+        mixed = any(other.dtype is not dtype for other in eligible.values())
+        if policy is Autocast.FLOAT32 or (policy is Autocast.WIDEST and mixed):
+            dtype = dtypes.float32
+        result[index] = spec.with_dtype(dtype)
+    return result
+
+
+def describe_scope() -> str:
+    if not state.autocast:
+        return "autocast off"
+    return "autocast to " + " and ".join(f"{dtype._name} on {on}" for on, dtype in state.autocast)
+
+
+class CachedCast(NamedTuple):
+    #: The shard that was cast. The weight may have been given another since.
+    source: Array
+    writes: int
+    result: Array
+
+
+def cached_cast(tensor: Tensor, dtype: DType, cast: Kernel) -> Array:
+    """`cast(shard)`, from the cache if `tensor` is a weight that has not been written since."""
+    cache = state.cast_cache
+    if cache is None or not isinstance(tensor._node, Leaf):
+        return launch(cast, tensor._data)
+    memory = storage_of(tensor).memory
+    if memory.is_foreign:
+        return launch(cast, tensor._data)
+    key = (id(tensor._node), dtype)
+    entry = cache.get(key)
+    if entry is None or entry.source is not tensor._data or entry.writes != memory.writes:
+        entry = cache[key] = CachedCast(tensor._data, memory.writes, launch(cast, tensor._data))
+    return entry.result

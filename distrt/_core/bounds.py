@@ -1,0 +1,45 @@
+"""Checking an operand's values so that all ranks get the same verdict."""
+
+from __future__ import annotations
+
+from distrt import _transport as transport
+from distrt._backends import Array, backend_for
+from distrt._core.launch import launch
+from distrt._core.op import Bounds
+from distrt._core.tensor import Tensor
+from distrt._layout.spec import Spec
+
+
+class BoundsCheck:
+    def __init__(self, op: str, bounds: Bounds, spec: Spec) -> None:
+        self.operand = bounds.operand
+        #: An addend says nothing about a value, so a partial sum is checked once it is reduced.
+        self.after_preparation = spec.layout.is_partial
+        self._op = op
+        self._bounds = bounds
+        self._backend = backend_for(spec.layout.device)
+        self._find = self._backend.bind(self._offenders)
+        self._intent = None
+        if self.after_preparation or not spec.layout.is_everywhere:
+            self._intent = transport.Intent(f"{op}: checking the values of {spec}")
+
+    def __call__(self, tensor: Tensor) -> None:
+        found = [] if tensor._data is None else launch(self._find, tensor._data)
+        if self._intent is not None:
+            group = transport.world_group()
+            if transport.agree(group, self._intent, tensor._lineage, bool(found)):
+                reports = transport.gather_objects(group, self._intent, found)
+                found = [value for report in reports for value in report]
+        if found:
+            # The same value is named however the tensor is split.
+            value = max(found) if max(found) >= self._bounds.allowed.stop else min(found)
+            raise IndexError(f"{self._op}: {self._bounds.message.format(value)}")
+
+    def _offenders(self, shard: Array) -> list[int]:
+        """The shard's least and greatest value, if they are out of bounds."""
+        if self._bounds.ignored is not None:
+            shard = shard[shard.astype("int64", copy=False) != self._bounds.ignored]
+        if shard.size == 0:
+            return []
+        extremes = (int(shard.min()), int(shard.max()))
+        return [value for value in extremes if value not in self._bounds.allowed]

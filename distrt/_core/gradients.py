@@ -1,0 +1,122 @@
+"""Recording an op on the tape, with only the tensors that its gradient methods name."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distrt._core.op import Op
+from distrt._core.state import state
+from distrt._core.tape import Edge, Gradients, Node, already_released, check_unchanged, version_of
+from distrt._core.tensor import Tensor, alias
+from distrt._layout.spec import Spec
+
+#: Where an argument is in the list [*operands, out, specs, needs].
+Position = int | slice
+_EXTRAS = {"out": -3, "specs": -2, "needs": -1}
+
+
+@functools.cache
+def _operand_positions(op_type: type[Op]) -> dict[str, Position]:
+    parameters = list(inspect.signature(op_type.kernel).parameters.values())[2:]
+    return {
+        parameter.name: slice(index, -3) if parameter.kind is parameter.VAR_POSITIONAL else index
+        for index, parameter in enumerate(parameters)
+    }
+
+
+@functools.cache
+def _argument_positions(op_type: type[Op], method: str) -> list[Position]:
+    known = _operand_positions(op_type) | _EXTRAS
+    return [
+        known[name] for name in list(inspect.signature(getattr(op_type, method)).parameters)[2:]
+    ]
+
+
+def differentiable_operands(op_type: type[Op], count: int) -> list[bool]:
+    if hasattr(op_type, "grads"):
+        return [True] * count
+    names = list(_operand_positions(op_type))
+    return [i < len(names) and hasattr(op_type, f"grad_{names[i]}") for i in range(count)]
+
+
+class Recipe:
+    """How to differentiate one plan, when the operands marked in `needs` require it."""
+
+    def __init__(self, op: Op, specs: Sequence[Spec | None], needs: tuple[bool, ...]) -> None:
+        self.name = op.name
+        self.is_joint = hasattr(op, "grads")
+        if self.is_joint:
+            methods: list[str | None] = ["grads"]
+        else:
+            names = list(_operand_positions(type(op)))
+            methods = [f"grad_{names[index]}" if need else None for index, need in enumerate(needs)]
+        self.calls: list[tuple[Callable[..., Any], list[Position]] | None] = [
+            None if method is None else (getattr(op, method), _argument_positions(type(op), method))
+            for method in methods
+        ]
+        self.blank: list[Any] = [*[None] * len(specs), None, specs, needs]
+        used = [False] * len(self.blank)
+        for call in filter(None, self.calls):
+            for position in call[1]:
+                indices = range(len(used))[position]
+                for index in indices if isinstance(indices, range) else [indices]:
+                    used[index] = True
+        self.saved_operands = [index for index in range(len(specs)) if used[index]]
+        self.saves_output = used[_EXTRAS["out"]]
+
+
+class OpNode(Node):
+    __slots__ = ("_recipe", "_saved", "_versions")
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        edges: Sequence[Edge | None],
+        operands: Sequence[Any],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        Node.__init__(self, edges, (outputs[0]._spec,))
+        self._recipe = recipe
+        saved = recipe.blank.copy()
+        self._versions: list[tuple[Tensor, int]] = []
+        for index in recipe.saved_operands:
+            saved[index] = operand = operands[index]
+            if isinstance(operand, Tensor):
+                self._versions.append((operand, version_of(operand)))
+        if recipe.saves_output:
+            # An alias, because the output itself refers to this node and would make a cycle.
+            aliases = [alias(output) for output in outputs]
+            self._versions += [(output, version_of(output)) for output in aliases]
+            saved[-3] = aliases[0] if len(aliases) == 1 else tuple(aliases)
+        self._saved: list[Any] | None = saved
+
+    def name(self) -> str:
+        return self._recipe.name
+
+    def backward(self, gradients: Gradients) -> Gradients:
+        recipe, saved = self._recipe, self._saved
+        if saved is None:
+            raise already_released(recipe.name)
+        for tensor, version in self._versions:
+            check_unchanged(recipe.name, tensor, version)
+        if recipe.saves_output and state.grad_enabled:
+            saved = saved.copy()
+            saved[-3] = self._with_history(saved[-3])
+        grad = gradients[0]
+        results = [call and call[0](grad, *[saved[at] for at in call[1]]) for call in recipe.calls]
+        return results[0] if recipe.is_joint else results  # type: ignore[return-value]
+
+    def _with_history(self, out: Any) -> Any:
+        if isinstance(out, tuple):
+            return (self._with_history(out[0]), *out[1:])
+        out = alias(out)
+        out._node = self
+        return out
+
+    def release(self) -> None:
+        if self._versions:
+            self._saved = None
+            self._versions = []

@@ -1,0 +1,205 @@
+"""Writing into tensors. Every in-place op ends here."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec
+
+from distrt._backends import Array, backend_for
+from distrt._core.convert import convert
+from distrt._core.dispatch import apply
+from distrt._core.hooks import follow_retained_grad
+from distrt._core.launch import launch
+from distrt._core.op import Op
+from distrt._core.plan import common_layout
+from distrt._core.preparation import preparation
+from distrt._core.state import override, state
+from distrt._core.storage import View, ViewStep
+from distrt._core.tape import Formula, Gradients, Leaf, edge_to
+from distrt._core.tensor import Tensor, storage_of
+from distrt._core.views import ancestry, refresh
+from distrt._layout import strides
+
+Arguments = ParamSpec("Arguments")
+Chain = Sequence[tuple[Tensor, View]]
+
+
+def write(op: str, target: Tensor, value: Tensor, *, replaces: bool = True) -> Tensor:
+    """`target[...] = value`, for a value of the same shape in any dtype and sbp.
+
+    The target keeps its spec and its memory, and is returned. `replaces` is false when `value` was
+    computed from the target, so that the gradient reaches the old values through it.
+    """
+    if value._spec.shape != target._spec.shape:
+        raise RuntimeError(
+            f"{op}: a result of shape {value._spec.shape} cannot be written into a tensor of "
+            f"shape {target._spec.shape}."
+        )
+    if target._spec.layout is not value._spec.layout and (target.is_global or value.is_global):
+        common_layout(op, [target._spec, value._spec])
+    chain = _writable(op, target)
+    refresh(value)
+    tracked = (
+        state.grad_enabled
+        and (target._node is not None or value._node is not None)
+        and target.dtype.is_floating_point
+    )
+    history = _shared_history(op, target, chain) if tracked else ()
+    _store(op, target, value)
+    if tracked:
+        _rewrite_history(op, target, value, history, replaces)
+    _publish(op, target, chain, value._lineage)
+    return target
+
+
+def overwrite(op: str, target: Tensor, fill: Callable[[Array], object]) -> None:
+    """Let `fill` write into this rank's shard, if it has one. Autograd does not record it."""
+    chain = _writable(op, target)
+    if target._data is not None:
+        fill(target._data)
+    _publish(op, target, chain, target._lineage)
+
+
+def update(op_type: type[Op], targets: Sequence[Tensor], *operands: Any, **attributes: Any) -> None:
+    """Run an op on `targets` and `operands`, and store its outputs in `targets`, unrecorded.
+
+    The op's kernel may write into the targets' shards and return them, which saves the copies.
+    """
+    chains = [_writable(op_type.name, target) for target in targets]
+    with override(grad_enabled=False, autocast=()):
+        results = apply(op_type, *targets, *operands, **attributes)
+    if isinstance(results, Tensor):
+        results = (results,)
+    for target, chain, result in zip(targets, chains, results, strict=True):
+        _store(op_type.name, target, result)
+        _publish(op_type.name, target, chain, result._lineage)
+
+
+def inplace(
+    function: Callable[Concatenate[Tensor, Arguments], Tensor],
+) -> Callable[Concatenate[Tensor, Arguments], Tensor]:
+    """The in-place form of a function whose first argument is the tensor to write."""
+    name = f"{function.__name__}_"
+
+    @functools.wraps(function)
+    def run(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        with override(autocast=()):
+            if state.grad_enabled and any(map(_requires_grad, (target, *args, *kwargs.values()))):
+                _shared_history(name, target, _writable(name, target))
+                # Backward may need the values that are about to be overwritten.
+                old = convert(name, target, copy=True)
+                args = tuple(old if arg is target else arg for arg in args)
+            else:
+                old = target
+            result = function(old, *args, **kwargs)
+        if result.dtype._kind > target.dtype._kind:
+            raise RuntimeError(
+                f"{name}: the result is {result.dtype}, which can't be cast to the target's "
+                f"{target.dtype}. Use {function.__name__} instead."
+            )
+        return write(name, target, result, replaces=False)
+
+    run.__name__ = run.__qualname__ = name
+    run.__doc__ = f"The in-place form of `{function.__name__}`."
+    return run
+
+
+def _requires_grad(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _writable(op: str, target: Tensor) -> Chain:
+    """The links above `target`, which is brought up to date. Raises if it cannot be written."""
+    chain = () if target._view is None else ancestry(refresh(target))
+    for tensor in (target, *(view.parent for _, view in chain)):
+        spec = tensor._spec
+        if not spec.is_contiguous and strides.overlaps_itself(spec.shape, spec.strides):
+            raise RuntimeError(
+                f"{op}: the target was expanded to {spec.shape}, so several of its elements share "
+                "one memory location. Clone it before writing to it."
+            )
+    return chain
+
+
+def _shared_history(op: str, target: Tensor, chain: Chain) -> Chain:
+    """The links through which a recorded write changes history. Raises if autograd cannot."""
+    shared = []
+    for tensor, view in chain:
+        if not view.is_differentiable:
+            break
+        if view.step.put_back is None:
+            raise RuntimeError(
+                f"{op}: autograd cannot follow a write to memory that a local and a global tensor "
+                "share. Write inside flow.no_grad(), or convert with copy=True."
+            )
+        shared.append((tensor, view))
+    if isinstance((shared[-1][1].parent if shared else target)._node, Leaf):
+        raise RuntimeError(
+            f"{op}: {'a view of ' if shared else ''}a leaf tensor that requires grad is being used "
+            "in an in-place operation. Write inside flow.no_grad()."
+        )
+    return shared
+
+
+def _store(op: str, target: Tensor, value: Tensor) -> None:
+    spec, shard = target._spec, value._data
+    if value._spec.dtype is not spec.dtype or value._spec.layout is not spec.layout:
+        shard = preparation(op, value._spec, spec.dtype, spec.layout).shard(value)
+    if shard is not target._data:
+        _copy_shard(target, shard)
+
+
+def _copy_shard(target: Tensor, shard: Array) -> None:
+    launch(backend_for(target._spec.layout.device).bind(_assign), target._data, shard)
+
+
+def _assign(destination: Array, source: Array) -> None:
+    destination[...] = source.reshape(destination.shape)
+
+
+def _publish(op: str, target: Tensor, chain: Chain, lineage: int) -> None:
+    """Carry the target's new values up to its base, and tell every alias that they changed."""
+    target._lineage = lineage if target._spec.layout.placement is not None else 0
+    for tensor, view in chain:
+        parent, put_back = view.parent, view.step.put_back
+        if view.step.moves:
+            assert put_back is not None
+            with override(grad_enabled=False, autocast=()):
+                _store(op, parent, put_back(parent, tensor))
+        elif not view.aliases_parent:
+            _copy_shard(parent, tensor._data)
+        # A write through a local tensor may be one rank's alone, so it leaves no mark.
+        if put_back is None:
+            lineage = 0
+        if lineage and parent.is_global:
+            parent._lineage = hash((parent._lineage, lineage))
+    storage = storage_of(target)
+    storage.version += 1
+    storage.memory.writes += 1
+
+
+def _rewrite_history(op: str, target: Tensor, value: Tensor, chain: Chain, replaces: bool) -> None:
+    """Give the base a node that splits its gradient between `value` and its own old values."""
+    base = chain[-1][1].parent if chain else target
+    steps = [view.step for _, view in reversed(chain)]
+    keeps_old = base._node is not None and bool(steps or replaces or value._node is None)
+    edges = (edge_to(value), edge_to(base) if keeps_old else None)
+    previous = edge_to(base)
+    base._node = Formula(op, edges, base._spec, functools.partial(_split, steps, keeps_old))
+    base._output = 0
+    follow_retained_grad(base, previous)
+
+
+def _split(steps: Sequence[ViewStep], keeps_old: bool, grad: Tensor) -> Gradients:
+    stages = [grad]
+    for step in steps:
+        stages.append(step.take(stages[-1]))
+    written = stages.pop()
+    if not keeps_old:
+        return written, None
+    rest = written.new_zeros(written.shape)
+    for step, parent in zip(reversed(steps), reversed(stages), strict=True):
+        assert step.put_back is not None
+        rest = step.put_back(parent, rest)
+    return written, rest

@@ -1,0 +1,164 @@
+"""Deciding, from specs alone, everything about a call to an op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from distrt._backends import Kernel, backend_for
+from distrt._backends.site import Site
+from distrt._core.autocast import autocast_specs
+from distrt._core.bounds import BoundsCheck
+from distrt._core.gradients import Recipe, differentiable_operands
+from distrt._core.kernels import build_kernel
+from distrt._core.op import Op, Result, Source
+from distrt._core.preparation import Preparation, preparation
+from distrt._core.state import Scope
+from distrt._core.storage import ViewStep
+from distrt._layout import dtypes
+from distrt._layout.digest import digest
+from distrt._layout.dtypes import DType
+from distrt._layout.layout import HOST, Layout
+from distrt._layout.rule import BoundRule
+from distrt._layout.sbp import B, P
+from distrt._layout.solver import Operand, Solution, solve
+from distrt._layout.spec import NUMBER_SPECS, Spec, make_spec
+from distrt._layout.world import world
+
+
+class Plan:
+    """The casts, redistributions, checks and kernel of one op on operands of given specs."""
+
+    def __init__(self, op: Op, scope: Scope, operands: Sequence[Spec | type]) -> None:
+        self.op = op
+        self.specs = [_spec_of(op, operand) for operand in operands]
+        tensors = {i: spec for i, spec in enumerate(self.specs) if spec and not spec.is_number}
+        home = (
+            op.spec.layout
+            if isinstance(op, Source)
+            else common_layout(op.name, [*tensors.values()])
+        )
+        backend = backend_for(home.device)
+
+        cast, targets = _apply_casts(op, autocast_specs(op.autocast, scope, self.specs))
+        inferred = op.infer(*cast)
+        self.has_one_output = isinstance(inferred, Result)
+        results = [inferred] if isinstance(inferred, Result) else inferred
+
+        if home.placement is None or isinstance(op, Source):
+            operand_layouts, output_layouts = [home] * len(cast), [home] * len(results)
+        else:
+            solution = self._solve(home, cast, results)
+            operand_layouts = [home.with_sbp(sbp) for sbp in solution.operands]
+            output_layouts = [home.with_sbp(sbp) for sbp in solution.outputs]
+
+        self.preparations: list[tuple[int, Preparation]] = []
+        prepared = list(cast)
+        for index, given in tensors.items():
+            wanted = cast[index]
+            assert wanted is not None
+            prepared[index] = wanted = wanted.with_layout(operand_layouts[index])
+            if wanted is not given:
+                step = preparation(op.name, given, wanted.dtype, wanted.layout)
+                self.preparations.append((index, step))
+        self.checks = [BoundsCheck(op.name, b, tensors[b.operand]) for b in op.bounds(*cast)]
+        self.outputs = [
+            make_spec(result.shape, result.dtype, layout, result.strides)
+            for result, layout in zip(results, output_layouts, strict=True)
+        ]
+        self.is_view = results[0].is_view
+        #: Set by the dispatcher, which alone can repeat a call.
+        self.view_step: ViewStep | None = None
+        #: Zero for a local op, whose results have no lineage.
+        self.stamp = 0 if home.placement is None else digest(f"{op} {prepared}") | 1
+
+        #: None on a rank outside the placement.
+        self.kernel: Kernel | None = None
+        if home.includes_this_rank:
+            site = Site(backend, prepared, self.outputs)
+            self.kernel = build_kernel(op, site, targets)
+            if isinstance(op, Source) and not home.is_first(P, world.rank):
+                self.kernel = backend.bind(
+                    lambda *_: backend.xp.zeros(site.shape, op.spec.dtype._numpy)
+                )
+
+        is_float = self.outputs[0].dtype.is_floating_point
+        self.differentiable = [is_float and d for d in differentiable_operands(type(op), len(cast))]
+        self._recipes: dict[tuple[bool, ...], Recipe] = {}
+
+    def _solve(
+        self, home: Layout, cast: Sequence[Spec | None], results: Sequence[Result]
+    ) -> Solution:
+        operands = []
+        shapes: list[tuple[int, ...] | None] = []
+        for given, spec in zip(self.specs, cast, strict=True):
+            if given is None or spec is None or spec.is_number:
+                operands.append(Operand((B,) * len(home.sbp), 0))
+                shapes.append(None)
+            else:
+                keeps_sums = dtypes.keeps_sums(given.dtype, spec.dtype)
+                operands.append(Operand(spec.layout.sbp, spec.nbytes, keeps_sums))
+                shapes.append(spec.shape)
+        outputs = [make_spec(result.shape, result.dtype, HOST) for result in results]
+        rule = BoundRule(self.op.rule(*cast), shapes, [spec.shape for spec in outputs])
+        return solve(rule, operands, [spec.nbytes for spec in outputs], home.mesh_shape)
+
+    def recipe(self, needs: tuple[bool, ...]) -> Recipe:
+        recipe = self._recipes.get(needs)
+        if recipe is None:
+            recipe = self._recipes[needs] = Recipe(self.op, self.specs, needs)
+        return recipe
+
+
+def _spec_of(op: Op, operand: Spec | type) -> Spec | None:
+    if isinstance(operand, Spec):
+        return operand
+    if operand is type(None):
+        return None
+    kind = dtypes.kind_of_number(operand)
+    if kind is None:
+        raise TypeError(
+            f"{op.name}: expected a tensor or a number, not {operand.__name__}. "
+            "Convert it with flow.tensor."
+        )
+    return NUMBER_SPECS[kind]
+
+
+def _apply_casts(op: Op, specs: Sequence[Spec | None]) -> tuple[list[Spec | None], list[Any]]:
+    """The specs after the op's own casts, and the dtype that it asked for each operand."""
+    asked = op.cast(*specs)
+    targets = [asked] * len(specs) if asked is None or isinstance(asked, DType) else list(asked)
+    cast = [
+        spec if spec is None or spec.is_number or dtype is None else spec.with_dtype(dtype)
+        for spec, dtype in zip(specs, targets, strict=True)
+    ]
+    return cast, targets
+
+
+def common_layout(op: str, specs: Sequence[Spec]) -> Layout:
+    """The layout of one of `specs`, if they are all on one device or on one placement."""
+    if not specs:
+        raise TypeError(f"{op}: at least one argument must be a tensor.")
+    if all(spec.layout.placement is None for spec in specs):
+        # A 0-d tensor on the host goes with tensors on any device, as a number does.
+        specs = [spec for spec in specs if spec.ndim or spec.layout is not HOST] or specs
+    home = specs[0].layout
+    for spec in specs[1:]:
+        other = spec.layout
+        if (home.placement is None) != (other.placement is None):
+            raise RuntimeError(
+                f"{op}: local and global tensors cannot be mixed: {specs[0]} and {spec}.\n"
+                "Convert the local one with .to_global(placement=..., sbp=...), or the global one "
+                "with .to_local()."
+            )
+        if home.placement and other.placement and home.placement != other.placement:
+            raise RuntimeError(
+                f"{op}: the inputs are on different placements: {home.placement._describe()} and "
+                f"{other.placement._describe()}.\nMove one of them with .to_global(placement=...)."
+            )
+        if home.device != other.device:
+            raise RuntimeError(
+                f"{op}: the inputs are on different devices: {home.device} and {other.device}.\n"
+                "Move one of them with .to(device)."
+            )
+    return home

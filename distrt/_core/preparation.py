@@ -1,0 +1,83 @@
+"""Bringing a tensor to another dtype and layout, with the cast and the move in the right order."""
+
+from __future__ import annotations
+
+import functools
+
+from distrt._backends import Array, Kernel, backend_for
+from distrt._core.autocast import cached_cast
+from distrt._core.launch import launch
+from distrt._core.moving import Mover, mover, only_slices
+from distrt._core.tensor import Tensor, storage_of, wrap
+from distrt._layout import dtypes, strides
+from distrt._layout.digest import digest
+from distrt._layout.dtypes import DType
+from distrt._layout.layout import Layout
+from distrt._layout.spec import Spec, make_spec
+
+
+class Preparation:
+    """A cast and a redistribution, either of which may be absent.
+
+    A cast that shrinks the data comes before a transfer. One that does not commute with addition
+    comes after partial sums have been added up: 70000 + -69999 must not overflow in float16.
+    """
+
+    def __init__(self, op: str, source: Spec, dtype: DType, layout: Layout) -> None:
+        self.spec = make_spec(source.shape, dtype, layout, source.strides)
+        #: The spec of a copy, which has no gaps or repeated elements.
+        self.dense_spec = make_spec(
+            source.shape, dtype, layout, strides.following(source.shape, [source.strides])
+        )
+        self.stamp = digest(repr(self.spec)) if layout.placement is not None else 0
+
+        self._casts = dtype is not source.dtype
+        must_reduce = source.layout.is_partial and not dtypes.keeps_sums(source.dtype, dtype)
+        slices = layout is source.layout or only_slices(source, layout)
+        if must_reduce:
+            cast_at = layout.reduced()
+        elif dtype.itemsize < source.dtype.itemsize and not slices:
+            cast_at = source.layout
+        else:
+            cast_at = layout
+        #: Whether the result can be memory of the source.
+        self.may_alias = slices and not self._casts
+        self._before = _optional_mover(op, source, cast_at)
+        self._cast = _caster(cast_at, dtype)
+        self._after = _optional_mover(op, make_spec(source.shape, dtype, cast_at), layout)
+
+    def shard(self, tensor: Tensor, *, copy: bool = False) -> Array:
+        """The new shard. With `copy`, it shares no memory with `tensor` or the weight cache."""
+        data = tensor._data
+        if self._before is not None:
+            data = launch(self._before, data, tensor._lineage)
+        if data is not None and (self._casts or (copy and self.may_alias)):
+            if copy or self._before is not None:
+                data = launch(self._cast, data)
+            else:
+                data = cached_cast(tensor, self.spec.dtype, self._cast)
+        if self._after is not None:
+            data = launch(self._after, data, tensor._lineage)
+        return data
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        """A stand-in for `tensor`, only to be read, whose gradient goes where `tensor`'s does."""
+        result = wrap(self.shard(tensor), self.spec, tensor._lineage)
+        result._node = tensor._node
+        result._output = tensor._output
+        if not self._casts:
+            # Overwriting a saved tensor is then an error on every layout, not only on some.
+            result._storage = storage_of(tensor)
+        return result
+
+
+preparation = functools.lru_cache(maxsize=4096)(Preparation)
+
+
+def _optional_mover(op: str, source: Spec, target: Layout) -> Mover | None:
+    return None if source.layout is target else mover(op, source.contiguous(), target)
+
+
+def _caster(layout: Layout, dtype: DType) -> Kernel:
+    backend = backend_for(layout.device)
+    return backend.bind(lambda shard: backend.cast(shard, dtype))

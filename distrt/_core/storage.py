@@ -1,0 +1,69 @@
+"""What tensors that share memory know about each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from distrt._core.tensor import Tensor
+    from distrt._layout.spec import Spec
+
+
+@dataclass(slots=True, eq=False)
+class Memory:
+    """Shared by all the aliases of some values."""
+
+    writes: int = 0
+    #: Whether an array of another library shares it, so that writes can go uncounted.
+    is_foreign: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Storage:
+    """Shared by the aliases whose writes autograd sees: all but those made by `.data`."""
+
+    memory: Memory
+    version: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ViewStep:
+    """How a view is made from its parent."""
+
+    take: Callable[[Tensor], Tensor]
+    #: (parent, view) -> a new parent with the view's values in their place. None for the step
+    #: between a local and a global tensor.
+    put_back: Callable[[Tensor, Tensor], Tensor] | None
+    #: Whether the parent had to be redistributed first, which makes the view's shard a copy.
+    moves: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class View:
+    """A view's link to its parent."""
+
+    parent: Tensor
+    step: ViewStep
+    #: The parent's spec and storage at the time. If it has others now, the link is void.
+    parent_spec: Spec
+    parent_storage: Storage
+    memory: Memory
+    #: `memory.writes` when the view was last up to date.
+    seen: int
+    #: Whether this rank's shard is memory of the parent's shard.
+    aliases_parent: bool
+    #: Whether that holds for every link up to the base.
+    aliases_base: bool
+    #: Whether view and parent share their autograd history.
+    is_differentiable: bool
+
+    @property
+    def is_stale(self) -> bool:
+        return self.seen != self.memory.writes
+
+    @property
+    def is_void(self) -> bool:
+        parent = self.parent
+        return parent._spec is not self.parent_spec or parent._storage is not self.parent_storage

@@ -1,0 +1,117 @@
+"""The graph that autograd records."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from distrt._layout.spec import Spec
+
+if TYPE_CHECKING:
+    from distrt._core.tensor import Tensor
+
+Gradients = Sequence["Tensor | None"]
+#: A node and the number of one of its outputs.
+Edge = tuple["Node", int]
+
+_clock = itertools.count()
+
+
+class Node:
+    """One step of a computation. It turns its outputs' gradients into its operands'.
+
+    A gradient may be returned in any layout and dtype, and still broadcast: the engine fits it to
+    the spec at the other end of its edge.
+    """
+
+    __slots__ = ("__weakref__", "edges", "hooks", "order", "specs")
+
+    def __init__(self, edges: Sequence[Edge | None], specs: Sequence[Spec]) -> None:
+        #: One per operand; None where no gradient is needed.
+        self.edges = edges
+        #: Of the outputs.
+        self.specs = specs
+        #: Backward runs nodes from the newest to the oldest, which is the same order on all ranks.
+        self.order = next(_clock)
+        #: By output number and then by handle: functions that see, and may replace, a gradient.
+        self.hooks: dict[int, dict[Any, Callable[[Tensor], Tensor | None]]] | None = None
+
+    def name(self) -> str:
+        raise NotImplementedError
+
+    def backward(self, gradients: Gradients) -> Gradients:
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Drop the tensors that were saved for `backward`."""
+
+    def hooks_of(self, output: int) -> dict[Any, Callable[[Tensor], Tensor | None]]:
+        if self.hooks is None:
+            self.hooks = {}
+        return self.hooks.setdefault(output, {})
+
+    def __repr__(self) -> str:
+        return f"<{self.name()} backward>"
+
+
+class Leaf(Node):
+    """Holds a tensor's `.grad`. It has no reference to the tensor, so there is no cycle."""
+
+    __slots__ = ("after_accumulation", "grad")
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__((), (spec,))
+        self.grad: Tensor | None = None
+        self.after_accumulation: dict[Any, Callable[[], None]] = {}
+
+    def name(self) -> str:
+        return "leaf"
+
+
+class Formula(Node):
+    """A node with one output, whose backward is a function that saves no tensors."""
+
+    __slots__ = ("_function", "_name")
+
+    def __init__(
+        self,
+        name: str,
+        edges: Sequence[Edge | None],
+        spec: Spec,
+        function: Callable[[Tensor], Gradients],
+    ) -> None:
+        super().__init__(edges, (spec,))
+        self._name = name
+        self._function = function
+
+    def name(self) -> str:
+        return self._name
+
+    def backward(self, gradients: Gradients) -> Gradients:
+        assert gradients[0] is not None
+        return self._function(gradients[0])
+
+
+def edge_to(tensor: Tensor) -> Edge | None:
+    return None if tensor._node is None else (tensor._node, tensor._output)
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor._storage is None else tensor._storage.version
+
+
+def check_unchanged(op: str, tensor: Tensor, version: int) -> None:
+    """Raise if `tensor`, which `op` saved at `version`, has been written since."""
+    if version_of(tensor) != version:
+        raise RuntimeError(
+            f"backward: {op} needs a tensor ({tensor._spec}) that has been modified by an inplace "
+            "operation since. Use the out-of-place form, or clone the tensor before writing to it."
+        )
+
+
+def already_released(op: str) -> RuntimeError:
+    return RuntimeError(
+        f"backward: this goes through {op} a second time, but its saved tensors were freed by the "
+        "first. Pass retain_graph=True to the earlier call."
+    )

@@ -1,0 +1,3 @@
+"""Sharding a whole tensor or module."""
+
+__all__: list[str] = []

@@ -1,0 +1,138 @@
+"""Where a tensor lives: on a device, or on a placement with an sbp."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+from distrt._layout import sbp as sbps
+from distrt._layout.boxes import Box, cut, whole_box
+from distrt._layout.device import CPU, Device
+from distrt._layout.placement import Placement
+from distrt._layout.sbp import B, P, Sbp
+from distrt._layout.world import world
+
+
+class Layout:
+    """Interned, so that equal layouts are the same object. Make one with the functions below."""
+
+    __slots__ = ("__weakref__", "device", "placement", "sbp")
+
+    def __init__(self, device: Device, placement: Placement | None, sbp: tuple[Sbp, ...]) -> None:
+        #: A global layout's device has no index: each rank uses its own GPU.
+        self.device = device
+        self.placement = placement
+        #: Empty for a local tensor.
+        self.sbp = sbp
+
+    @property
+    def mesh_shape(self) -> tuple[int, ...]:
+        return () if self.placement is None else self.placement._shape
+
+    @property
+    def is_partial(self) -> bool:
+        return P in self.sbp
+
+    @property
+    def is_everywhere(self) -> bool:
+        """Whether every rank that can see the tensor holds all of it."""
+        if self.placement is None:
+            return True
+        return self.placement._covers_world() and all(
+            entry is B or size == 1 for entry, size in zip(self.sbp, self.mesh_shape, strict=True)
+        )
+
+    def with_sbp(self, sbp: Sequence[Sbp]) -> Layout:
+        return self if self.placement is None else global_layout(self.placement, tuple(sbp))
+
+    def replicated(self) -> Layout:
+        return self.with_sbp([B] * len(self.sbp))
+
+    def reduced(self) -> Layout:
+        """This layout with its partial sums added up."""
+        return self.with_sbp([B if entry is P else entry for entry in self.sbp])
+
+    def parts(self, dim: int) -> tuple[int, ...]:
+        """The sizes of the mesh axes that cut `dim`, outermost first."""
+        return tuple(
+            size for entry, size in zip(self.sbp, self.mesh_shape, strict=True) if entry._dim == dim
+        )
+
+    def box(self, shape: Sequence[int], rank: int) -> Box | None:
+        """The part of a tensor of `shape` that `rank` holds, or None outside the placement."""
+        box = list(whole_box(shape))
+        if self.placement is not None:
+            coordinate = self.placement._coordinates.get(rank)
+            if coordinate is None:
+                return None
+            for entry, parts, index in zip(self.sbp, self.mesh_shape, coordinate, strict=True):
+                if entry._dim is not None:
+                    box[entry._dim] = cut(box[entry._dim], parts, index)
+        return tuple(box)
+
+    def is_first(self, kind: Sbp, rank: int) -> bool:
+        """Whether `rank` is in the placement, and comes first on every mesh axis of `kind`."""
+        if self.placement is None:
+            return True
+        coordinate = self.placement._coordinates.get(rank)
+        return coordinate is not None and all(
+            index == 0 for entry, index in zip(self.sbp, coordinate, strict=True) if entry is kind
+        )
+
+    @property
+    def includes_this_rank(self) -> bool:
+        return self.placement is None or world.rank in self.placement._coordinates
+
+    def __repr__(self) -> str:
+        if self.placement is None:
+            return f"local on {self.device}"
+        return f"{sbps.describe(self.sbp)} on {self.placement._describe()}"
+
+
+_interned: WeakValueDictionary[object, Layout] = WeakValueDictionary()
+
+
+def local_layout(device: Device) -> Layout:
+    return _interned.setdefault(device, Layout(device, None, ()))
+
+
+def global_layout(placement: Placement, sbp: tuple[Sbp, ...]) -> Layout:
+    layout = _interned.get((placement, sbp))
+    return layout or _interned.setdefault(
+        (placement, sbp), Layout(Device(placement.type), placement, sbp)
+    )
+
+
+HOST = local_layout(CPU)
+
+
+def parse_layout(op: str, placement: object, sbp: object, shape: Sequence[int] | None) -> Layout:
+    """The layout that a user asked `op` for, for a tensor of `shape` if that is known."""
+    if placement is None or sbp is None:
+        missing = "placement" if placement is None else "sbp"
+        raise ValueError(
+            f"{op}: a global tensor needs a placement and an sbp. Pass {missing}= too."
+        )
+    if not isinstance(placement, Placement):
+        raise TypeError(f"{op}: placement must be a flow.placement, not {placement!r}.")
+    entries = tuple(sbp) if isinstance(sbp, list | tuple) else (sbp,)
+    for entry in entries:
+        if not isinstance(entry, Sbp):
+            raise TypeError(
+                f"{op}: an sbp is flow.sbp.broadcast, flow.sbp.partial_sum or flow.sbp.split(dim), "
+                f"not {entry!r}."
+            )
+        if shape is not None and entry._dim is not None and entry._dim >= len(shape):
+            raise ValueError(
+                f"{op}: split({entry._dim}) needs a dimension {entry._dim}, "
+                f"but the shape is {tuple(shape)}."
+            )
+    axes = len(placement._shape)
+    if isinstance(sbp, Sbp) and sbp is B:
+        entries *= axes
+    if len(entries) != axes:
+        raise ValueError(
+            f"{op}: {placement._describe()} has {axes} mesh {'axis' if axes == 1 else 'axes'}, "
+            f"but the sbp is {sbps.describe(entries)}. Give one sbp per axis."
+        )
+    return global_layout(placement, entries)

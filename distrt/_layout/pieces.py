@@ -1,0 +1,86 @@
+"""How local tensors of any lengths fit together as one global tensor."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from distrt._layout.boxes import Box
+from distrt._layout.layout import Layout
+from distrt._layout.placement import Coordinate
+from distrt._layout.redistribution import Route, route_between
+from distrt._layout.sbp import B, P
+
+
+@dataclass(frozen=True)
+class Pieces:
+    layout: Layout
+    #: The global shape.
+    shape: tuple[int, ...]
+    #: Where each rank's piece lies in the global tensor.
+    boxes: Mapping[int, Box]
+
+    @functools.cached_property
+    def are_balanced(self) -> bool:
+        """Whether every piece already is the shard that the layout gives its rank."""
+        return all(box == self.layout.box(self.shape, rank) for rank, box in self.boxes.items())
+
+    def route_in(self, rank: int) -> Route:
+        """From pieces to shards. On a broadcast axis the first rank's piece wins."""
+        return route_between(list(self.boxes), rank, self.boxes.get, self._shard, self._supplies)
+
+    def route_back(self, rank: int) -> Route:
+        """From the shards of a gradient to the pieces that won."""
+
+        def supplies(sender: int, receiver: int) -> bool:
+            return self.layout.is_first(B, sender) and self._supplies(receiver, sender)
+
+        return route_between(list(self.boxes), rank, self._shard, self.boxes.get, supplies)
+
+    def _shard(self, rank: int) -> Box | None:
+        return self.layout.box(self.shape, rank)
+
+    def _supplies(self, sender: int, receiver: int) -> bool:
+        assert self.layout.placement is not None
+        coordinates = self.layout.placement._coordinates
+        positions = zip(self.layout.sbp, coordinates[sender], coordinates[receiver], strict=True)
+        return self.layout.is_first(B, sender) and all(a == b for s, a, b in positions if s is P)
+
+
+def fit_pieces(layout: Layout, shapes: Mapping[int, tuple[int, ...]]) -> Pieces:
+    """Join the pieces of the placement's ranks, whose local shapes are `shapes`, in mesh order."""
+    assert layout.placement is not None
+    coordinates = layout.placement._coordinates
+    first = layout.placement._ranks[0]
+
+    def mismatch(rank: int, other: int) -> RuntimeError:
+        return RuntimeError(
+            f"to_global: rank {other} has shape {shapes[other]} and rank {rank} has shape "
+            f"{shapes[rank]}, which do not fit together as {layout}. Local tensors may differ only "
+            "in a dimension that is split between them."
+        )
+
+    for rank in coordinates:
+        if len(shapes[rank]) != len(shapes[first]):
+            raise mismatch(rank, first)
+
+    shape = []
+    boxes: dict[int, Box] = dict.fromkeys(coordinates, ())
+    for dim in range(len(shapes[first])):
+        cutting = [axis for axis, entry in enumerate(layout.sbp) if entry._dim == dim]
+        # Mesh order meets the pieces of a dimension from first to last.
+        seen: dict[Coordinate, tuple[int, range]] = {}
+        end = 0
+        for rank, coordinate in coordinates.items():
+            length = shapes[rank][dim]
+            position = tuple(coordinate[axis] for axis in cutting)
+            if position not in seen:
+                seen[position] = (rank, range(end, end + length))
+                end += length
+            witness, indices = seen[position]
+            if len(indices) != length:
+                raise mismatch(rank, witness)
+            boxes[rank] += (indices,)
+        shape.append(end)
+    return Pieces(layout, tuple(shape), boxes)

@@ -1,0 +1,116 @@
+"""The ranks that hold a global tensor."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from distrt._layout.device import DEVICE_TYPES
+from distrt._layout.world import world
+
+#: A rank's position in a mesh, one index per axis.
+Coordinate = tuple[int, ...]
+
+
+class Placement:
+    """A device type and a mesh of ranks.
+
+    `ranks` is an int, a sequence, a nested sequence or an array. One axis of ranks is sorted; a
+    mesh of more axes keeps its arrangement.
+
+    >>> flow.placement("cpu", ranks=[0])
+    distrt.placement(type="cpu", ranks=[0])
+    """
+
+    __slots__ = ("_coordinates", "_hash", "_ranks", "_shape", "_type")
+
+    def __init__(self, type: str, ranks: Any) -> None:
+        if type not in DEVICE_TYPES:
+            raise ValueError(f'placement: the type must be "cpu" or "cuda", not {type!r}.')
+        mesh = _parse_mesh(ranks)
+        self._type = type
+        self._shape: tuple[int, ...] = mesh.shape
+        self._ranks: tuple[int, ...] = tuple(mesh.ravel().tolist())
+        self._hash = hash((type, self._shape, self._ranks))
+        self._coordinates: dict[int, Coordinate] = {}
+        for rank, coordinate in zip(self._ranks, np.ndindex(self._shape), strict=True):
+            if not 0 <= rank < world.size:
+                raise ValueError(
+                    f"placement: there is no rank {rank}. "
+                    f"This job's ranks are 0 to {world.size - 1}."
+                )
+            if rank in self._coordinates:
+                raise ValueError(f"placement: rank {rank} appears twice in {mesh.tolist()}.")
+            self._coordinates[rank] = coordinate
+
+    @classmethod
+    def all(cls, type: str) -> Placement:
+        """Every rank of the job, on devices of `type`.
+
+        >>> flow.placement.all("cpu").ranks
+        array([0])
+        """
+        return cls(type, range(world.size))
+
+    @property
+    def type(self) -> str:
+        return self._type
+
+    @property
+    def ranks(self) -> np.ndarray[Any, np.dtype[np.int64]]:
+        return np.array(self._ranks, np.int64).reshape(self._shape)
+
+    def _with_type(self, device_type: str) -> Placement:
+        return self if device_type == self._type else Placement(device_type, self.ranks)
+
+    def _same_mesh(self, other: Placement) -> bool:
+        return self._shape == other._shape and self._ranks == other._ranks
+
+    def _covers_world(self) -> bool:
+        return len(self._ranks) == world.size
+
+    def _ranks_along(self, axes: Iterable[int], coordinate: Coordinate) -> tuple[int, ...]:
+        """The ranks that differ from `coordinate` only on `axes`, in mesh order."""
+        choices: list[Iterable[int]] = [(index,) for index in coordinate]
+        for axis in axes:
+            choices[axis] = range(self._shape[axis])
+        steps = [math.prod(self._shape[axis + 1 :]) for axis in range(len(self._shape))]
+        return tuple(
+            self._ranks[sum(index * step for index, step in zip(position, steps, strict=True))]
+            for position in itertools.product(*choices)
+        )
+
+    def _describe(self) -> str:
+        ranks = np.array2string(self.ranks, separator=", ", threshold=16, formatter={"int": str})
+        return f"{self._type} {' '.join(ranks.split())}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Placement) and self._type == other._type and self._same_mesh(other)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f'distrt.placement(type="{self._type}", ranks={self.ranks.tolist()})'
+
+    def __reduce__(self) -> tuple[builtins.type[Placement], tuple[Any, ...]]:
+        return Placement, (self._type, self.ranks.tolist())
+
+
+def _parse_mesh(ranks: Any) -> np.ndarray[Any, Any]:
+    try:
+        mesh = np.array(ranks, ndmin=1)
+    except ValueError:
+        raise ValueError(
+            f"placement: the ranks {ranks!r} are ragged. Every row of a mesh has the same length."
+        ) from None
+    if mesh.size == 0:
+        raise ValueError("placement: the ranks are empty. Name at least one.")
+    if mesh.dtype.kind not in "iu":
+        raise TypeError(f"placement: ranks are integers, but got {ranks!r}.")
+    return np.sort(mesh) if mesh.ndim == 1 else mesh

@@ -1,0 +1,103 @@
+"""Choosing the signature that is cheapest to reach."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from distrt._layout.redistribution import moving_axes
+from distrt._layout.rule import BoundRule, Signature
+from distrt._layout.sbp import B, P, Sbp
+
+#: What starting a transfer costs, in bytes that could have moved in that time.
+_LATENCY = 4096
+
+NdSbp = tuple[Sbp, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """What the solver knows of one operand."""
+
+    sbp: NdSbp
+    nbytes: int
+    #: False for a partial sum that has to be added up before the op's cast.
+    may_stay_partial: bool = True
+
+
+@dataclass(frozen=True)
+class Solution:
+    operands: tuple[NdSbp, ...]
+    outputs: tuple[NdSbp, ...]
+
+
+def candidates(rule: BoundRule, mesh_shape: tuple[int, ...]) -> Iterator[Solution]:
+    """Every way to run an op on a mesh."""
+    choice: Sequence[Signature]
+    for choice in itertools.product(rule.signatures(), repeat=len(mesh_shape)):
+        if rule.allows(choice, mesh_shape):
+            yield Solution(
+                tuple(zip(*(signature.operands for signature in choice), strict=True)),
+                tuple(zip(*(signature.outputs for signature in choice), strict=True)),
+            )
+
+
+def solve(
+    rule: BoundRule,
+    operands: Sequence[Operand],
+    output_nbytes: Sequence[int],
+    mesh_shape: tuple[int, ...],
+) -> Solution:
+    """The best candidate. Operands that fit one, or need only be sliced to fit, never move."""
+    # An axis of one rank is priced as two, so that a program has the same sbps on one rank.
+    priced = tuple(max(size, 2) for size in mesh_shape)
+
+    def cost(solution: Solution) -> tuple[float, ...]:
+        pairs = list(zip(operands, solution.operands, strict=True))
+        now = sum(_transfer_cost(o.nbytes, o.sbp, sbp, priced) for o, sbp in pairs)
+        # A partial sum is a transfer that has been put off.
+        later = sum(
+            _transfer_cost(nbytes, sbp, tuple(B if s is P else s for s in sbp), priced)
+            for nbytes, sbp in zip(output_nbytes, solution.outputs, strict=True)
+        )
+        unpreferred = sum(
+            wanted._dim is not None and actual is not wanted
+            for wanted, actual in zip(rule.rule.prefer, solution.outputs[0], strict=False)
+        )
+        changes = [sum(a is not b for a, b in zip(o.sbp, sbp, strict=True)) for o, sbp in pairs]
+        splits = sum(entry._dim is not None for sbp in solution.operands for entry in sbp)
+        return (now and now + later, unpreferred, sum(changes), splits, *changes)
+
+    def reachable(solution: Solution) -> bool:
+        # Making a partial sum is free, but it only costs a reduction later.
+        return all(
+            wanted is not P or (held is P and operand.may_stay_partial)
+            for index, (operand, sbp) in enumerate(zip(operands, solution.operands, strict=True))
+            if index not in rule.rule.addends
+            for held, wanted in zip(operand.sbp, sbp, strict=True)
+        )
+
+    return min(filter(reachable, candidates(rule, mesh_shape)), key=cost)
+
+
+def _transfer_cost(nbytes: int, source: NdSbp, target: NdSbp, mesh_shape: tuple[int, ...]) -> float:
+    """Roughly the bytes that one rank receives."""
+    moving = moving_axes(source, target, mesh_shape)
+    share = nbytes / math.prod(
+        size
+        for axis, size in enumerate(mesh_shape)
+        if axis not in moving and source[axis]._dim is not None
+    )
+    total = 0.0
+    for axis in moving:
+        size = mesh_shape[axis]
+        if source[axis] is P:
+            # A reduce-scatter is priced as an all-reduce. It would leave a split that the program
+            # did not ask for, and gathering that later is the other half of the all-reduce.
+            factor = 2.0
+        elif target[axis] is B:
+            factor = 1.0
+        else:
+            factor = 1 / size
+        total += _LATENCY + factor * share * (size - 1) / size
+    return total

@@ -1,0 +1,141 @@
+"""Everything about a tensor that is the same on every rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, overload
+from weakref import WeakValueDictionary
+
+from distrt._layout import dtypes, strides
+from distrt._layout.boxes import box_shape
+from distrt._layout.dtypes import DType
+from distrt._layout.layout import HOST, Layout
+from distrt._layout.strides import Strides
+from distrt._layout.world import world
+
+
+class Size(tuple[int, ...]):
+    """A tensor's shape.
+
+    >>> flow.ones(2, 3).shape.numel()
+    6
+    """
+
+    __slots__ = ()
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+    @overload  # type: ignore[override]
+    def __getitem__(self, index: int) -> int: ...
+    @overload
+    def __getitem__(self, index: slice) -> Size: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        item = tuple.__getitem__(self, index)
+        return Size(item) if isinstance(item, tuple) else item
+
+    def __repr__(self) -> str:
+        return f"distrt.Size({list(self)})"
+
+
+class Spec:
+    """Global shape, dtype, layout and strides. Interned: make one with `make_spec`."""
+
+    __slots__ = (
+        "__weakref__",
+        "box",
+        "dtype",
+        "is_contiguous",
+        "is_number",
+        "layout",
+        "local_shape",
+        "ndim",
+        "numel",
+        "shape",
+        "size",
+        "strides",
+    )
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: DType, layout: Layout, steps: Strides
+    ) -> None:
+        self.shape = shape
+        #: `shape`, as users see it.
+        self.size = Size(shape)
+        self.ndim = len(shape)
+        self.numel = math.prod(shape)
+        self.dtype = dtype
+        self.layout = layout
+        self.strides = steps
+        self.is_contiguous = strides.is_contiguous(shape, steps)
+        #: Whether this stands for a Python number among an op's operands.
+        self.is_number = False
+        #: What this rank holds; None outside the placement. Plans must not depend on these two.
+        self.box = layout.box(shape, world.rank)
+        self.local_shape = None if self.box is None else box_shape(self.box)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def with_dtype(self, dtype: DType) -> Spec:
+        return make_spec(self.shape, dtype, self.layout, self.strides)
+
+    def with_layout(self, layout: Layout) -> Spec:
+        return make_spec(self.shape, self.dtype, layout, self.strides)
+
+    def contiguous(self) -> Spec:
+        return self if self.is_contiguous else make_spec(self.shape, self.dtype, self.layout)
+
+    def __repr__(self) -> str:
+        if self.is_number:
+            return f"{self.dtype._kind.name.lower()} number"
+        return f"{self.dtype._name} {self.shape} {self.layout}"
+
+
+_interned: WeakValueDictionary[object, Spec] = WeakValueDictionary()
+
+
+def make_spec(
+    shape: Sequence[int], dtype: DType, layout: Layout, steps: Strides | None = None
+) -> Spec:
+    shape = tuple(shape)
+    if steps is not None and strides.is_contiguous(shape, steps):
+        steps = None
+    key = (shape, dtype, layout, steps)
+    return _interned.get(key) or _interned.setdefault(
+        key, Spec(shape, dtype, layout, strides.dense(shape) if steps is None else steps)
+    )
+
+
+def _number_spec(dtype: DType) -> Spec:
+    spec = Spec((), dtype, HOST, ())
+    spec.is_number = True
+    return spec
+
+
+NUMBER_SPECS = {kind: _number_spec(dtype) for kind, dtype in dtypes.DEFAULTS.items()}
+
+
+def common_dtype(specs: Sequence[Spec]) -> DType:
+    """The dtype in which operands meet.
+
+    Tensors with dimensions decide. A 0-d tensor, and after it a number, counts only if it is of a
+    higher category.
+    """
+    result: DType | None = None
+    for tier in (
+        [spec.dtype for spec in specs if spec.ndim],
+        [spec.dtype for spec in specs if not spec.ndim and not spec.is_number],
+        [spec.dtype for spec in specs if spec.is_number],
+    ):
+        if not tier:
+            continue
+        candidate = tier[0]
+        for dtype in tier[1:]:
+            candidate = dtypes.promote_types(candidate, dtype)
+        if result is None or candidate._kind > result._kind:
+            result = candidate
+    assert result is not None
+    return result

@@ -1,0 +1,1 @@
+"""The ops, one file per family. None of them communicates."""

@@ -1,0 +1,223 @@
+"""Changes of dtype and device, copies, and Python's conversions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core import copying, host, local_global, printing
+from distrt._core.convert import convert, on_device
+from distrt._core.dispatch import apply
+from distrt._core.mutation import write
+from distrt._core.op import Op, Result
+from distrt._core.tensor import Tensor, alias
+from distrt._layout import dtypes
+from distrt._layout.device import CPU, Device
+from distrt._layout.dtypes import DType
+from distrt._layout.rule import FIRST, Rule
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import tensor_argument
+from distrt._ops.creating.options import DeviceLike
+
+__all__ = ["clone", "detach"]
+
+
+class Contiguous(Op):
+    computes = False
+
+    def infer(self, x: Spec) -> Result:
+        return Result(x.shape, x.dtype)
+
+    def rule(self, x: Spec) -> Rule:
+        return Rule.elementwise(x.ndim, linear=FIRST)
+
+    def kernel(self, site: Site, x: Array) -> Array:
+        return x.copy(order="C")
+
+    def grad_x(self, grad: Tensor) -> Tensor:
+        return grad
+
+
+def parse_to(op: str, *args: Any, **kwargs: Any) -> tuple[Device | None, DType | None]:
+    """The device and the dtype that the arguments of a `.to(...)` name."""
+    device, dtype = kwargs.pop("device", None), kwargs.pop("dtype", None)
+    # Copies between devices are ordered with the work around them, so there is nothing to choose.
+    kwargs.pop("non_blocking", None)
+    if kwargs:
+        raise TypeError(f"{op}: the argument {min(kwargs)!r} is not supported.")
+    for argument in args:
+        if isinstance(argument, Tensor):
+            device, dtype = argument._spec.layout.device, argument.dtype
+        elif isinstance(argument, DType):
+            dtype = argument
+        elif argument is not None and not isinstance(argument, bool):
+            device = argument
+    return (
+        None if device is None else Device(device),
+        None if dtype is None else dtypes.checked(op, dtype),
+    )
+
+
+def to(input: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
+    """On another device, with another dtype, or like another tensor in both.
+
+    A global tensor keeps its ranks and its sbp, except that a partial sum is added up before a cast
+    that would change its value.
+
+    >>> flow.ones(2).to(flow.int64).dtype
+    distrt.int64
+    """
+    device, dtype = parse_to("to", *args, **kwargs)
+    layout = input._spec.layout
+    if dtype is not None and not dtypes.keeps_sums(input.dtype, dtype):
+        layout = layout.reduced()
+    return convert(
+        "to", input, dtype, layout if device is None else on_device(layout, device), copy=copy
+    )
+
+
+def cpu(input: Tensor) -> Tensor:
+    """`input.to("cpu")`.
+
+    >>> flow.ones(2).cpu().device
+    device(type='cpu')
+    """
+    return to(input, CPU)
+
+
+def cuda(input: Tensor, device: DeviceLike | None = None, non_blocking: bool = False) -> Tensor:
+    """On the GPU `device`, or on this rank's own."""
+    target = Device("cuda" if device is None else device)
+    if target.type != "cuda":
+        raise RuntimeError(f"cuda: {device!r} is not a GPU.")
+    return to(input, target)
+
+
+def clone(input: Tensor) -> Tensor:
+    """A copy in the same layout, through which gradients flow.
+
+    >>> flow.ones(2).clone().tolist()
+    [1.0, 1.0]
+    """
+    return convert("clone", input, copy=True)
+
+
+def contiguous(input: Tensor) -> Tensor:
+    """`input` if it is contiguous, and otherwise a copy that is.
+
+    >>> flow.ones(2, 3).permute(1, 0).contiguous().is_contiguous()
+    True
+    """
+    return input if input._spec.is_contiguous else apply(Contiguous, input)
+
+
+def detach(input: Tensor) -> Tensor:
+    """The same memory, without history.
+
+    >>> flow.ones(2, requires_grad=True).detach().requires_grad
+    False
+    """
+    return alias(input)
+
+
+def copy_(input: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
+    """Write `src`, broadcast and cast as needed, into `input`, which keeps its layout.
+
+    >>> flow.zeros(2).copy_(flow.ones(1)).tolist()
+    [1.0, 1.0]
+    """
+    if tensor_argument("copy_", src, "src")._spec.shape != input._spec.shape:
+        src = src.expand(input._spec.shape)
+    return write("copy_", input, src)
+
+
+def _cast_to(dtype: DType) -> Callable[[Tensor], Tensor]:
+    def cast(input: Tensor) -> Tensor:
+        return convert("to", input, dtype)
+
+    cast.__doc__ = f"`input.to({dtype})`."
+    return cast
+
+
+def _type_as(input: Tensor, other: Tensor) -> Tensor:
+    """`input.to(other)`."""
+    return to(input, tensor_argument("type_as", other, "other"))
+
+
+def _type(input: Tensor, dtype: DType) -> Tensor:
+    """`input.to(dtype)`."""
+    return convert("type", input, dtypes.checked("type", dtype))
+
+
+def _as_bool(input: Tensor) -> bool:
+    if input._spec.numel != 1:
+        raise RuntimeError(
+            f"bool: the truth of a tensor of shape {input._spec.shape} is ambiguous. "
+            "Use .any() or .all()."
+        )
+    return bool(host.item(input))
+
+
+def _as_float(input: Tensor) -> float:
+    return float(host.item(input))
+
+
+def _as_int(input: Tensor) -> int:
+    return int(host.item(input))
+
+
+def _as_index(input: Tensor) -> int:
+    if input.dtype.is_floating_point or input._spec.numel != 1:
+        raise TypeError(f"Only an integer tensor of one element is an index, not {input._spec}.")
+    return int(host.item(input))
+
+
+def _format(input: Tensor, format_spec: str) -> str:
+    # Without a format this is `print`, which must work on one rank alone.
+    if input.ndim == 0 and (format_spec or input._spec.layout.is_everywhere):
+        return format(host.item(input), format_spec)
+    return object.__format__(input, format_spec)
+
+
+class ConversionMethods:
+    to = to
+    cpu = cpu
+    cuda = cuda
+    type = _type
+    type_as = _type_as
+    clone = clone
+    contiguous = contiguous
+    detach = detach
+    copy_ = copy_
+
+    to_global = local_global.to_global
+    to_local = local_global.to_local
+    local_to_global = local_global.local_to_global
+    global_to_global = local_global.global_to_global
+
+    numpy = host.numpy
+    tolist = host.tolist
+    item = host.item
+    __bool__ = _as_bool
+    __float__ = _as_float
+    __int__ = _as_int
+    __index__ = _as_index
+    __format__ = _format
+    __repr__ = printing.describe
+
+    __copy__ = copying.shallow_copy
+    __deepcopy__ = copying.deep_copy
+    __reduce_ex__ = copying.reduce
+
+    bool = _cast_to(dtypes.bool_)
+    byte = _cast_to(dtypes.uint8)
+    char = _cast_to(dtypes.int8)
+    short = _cast_to(dtypes.int16)
+    int = _cast_to(dtypes.int32)
+    long = _cast_to(dtypes.int64)
+    half = _cast_to(dtypes.float16)
+    bfloat16 = _cast_to(dtypes.bfloat16)
+    float = _cast_to(dtypes.float32)
+    double = _cast_to(dtypes.float64)

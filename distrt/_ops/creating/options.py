@@ -1,0 +1,80 @@
+"""Deciding where a new tensor goes, from the arguments that all creation ops take."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypedDict, Unpack
+
+from distrt._backends import backend_for
+from distrt._core.convert import on_device
+from distrt._core.local_global import SbpLike
+from distrt._core.state import state
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.device import Device
+from distrt._layout.dtypes import DType
+from distrt._layout.layout import HOST, Layout, local_layout, parse_layout
+from distrt._layout.placement import Placement
+from distrt._layout.sbp import B
+from distrt._layout.spec import Spec, make_spec
+
+DeviceLike = Device | str | int
+
+
+class Options(TypedDict, total=False):
+    """The keywords of every creation op."""
+
+    dtype: DType | None
+    device: DeviceLike | None
+    placement: Placement | None
+    sbp: SbpLike | None
+    requires_grad: bool
+
+
+def new_spec(
+    op: str,
+    shape: Sequence[int],
+    default_dtype: DType,
+    like: Tensor | None = None,
+    /,
+    **options: Unpack[Options],
+) -> Spec:
+    """The spec of a new tensor. What `options` leave open follows `like`, or `global_mode`."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"{op}: the argument {min(unknown)!r} is not supported.")
+    if min(shape, default=0) < 0:
+        raise RuntimeError(f"{op}: the shape {tuple(shape)} has a negative size.")
+    dtype = options.get("dtype")
+    dtype = default_dtype if dtype is None else dtypes.checked(op, dtype)
+    if options.get("requires_grad") and not dtype.is_floating_point:
+        raise RuntimeError(f"{op}: only floating point tensors can require grad, not {dtype}.")
+    return make_spec(shape, dtype, _layout(op, shape, like, options))
+
+
+def _layout(op: str, shape: Sequence[int], like: Tensor | None, options: Options) -> Layout:
+    device, placement, sbp = options.get("device"), options.get("placement"), options.get("sbp")
+    default = state.default_layout if like is None else like._spec.layout
+    if default is not None and default.placement is not None:
+        if placement is None and like is not None and device is not None:
+            default = on_device(default, Device(device))
+        if sbp is None:
+            # A split of a dimension that the new tensor lacks cannot be kept.
+            sbp = [
+                B if (entry._dim or 0) >= len(shape) and entry._dim is not None else entry
+                for entry in default.sbp
+            ]
+        return parse_layout(op, placement or default.placement, sbp, shape)
+    if placement is not None or sbp is not None:
+        if device is not None:
+            raise ValueError(f"{op}: pass device= for a local tensor or placement=, not both.")
+        return parse_layout(op, placement, sbp, shape)
+    if device is None:
+        return default or HOST
+    return local_layout(backend_for(Device(device)).device)
+
+
+def finish(tensor: Tensor, options: Options) -> Tensor:
+    """Apply the options that are not part of a spec."""
+    if options.get("requires_grad"):
+        tensor.requires_grad = True
+    return tensor

@@ -1,0 +1,7 @@
+"""Reading and writing by index or mask."""
+
+__all__: list[str] = []
+
+
+class IndexingMethods:
+    pass

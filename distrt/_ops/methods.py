@@ -1,0 +1,42 @@
+"""Tensor's methods. Each family lists its own; type checkers see them as Tensor's base class."""
+
+from distrt._core.tensor import Tensor
+from distrt._ops.backward import BackwardMethods
+from distrt._ops.conversion import ConversionMethods
+from distrt._ops.creating import CreatingMethods
+from distrt._ops.elementwise import ElementwiseMethods
+from distrt._ops.indexing import IndexingMethods
+from distrt._ops.interop import InteropMethods
+from distrt._ops.metadata import MetadataMethods
+from distrt._ops.normalizing import NormalizingMethods
+from distrt._ops.products import ProductMethods
+from distrt._ops.reductions import ReductionMethods
+from distrt._ops.shaping import ShapingMethods
+
+
+class TensorMethods(
+    BackwardMethods,
+    ConversionMethods,
+    CreatingMethods,
+    ElementwiseMethods,
+    IndexingMethods,
+    InteropMethods,
+    MetadataMethods,
+    NormalizingMethods,
+    ProductMethods,
+    ReductionMethods,
+    ShapingMethods,
+):
+    # A NumPy scalar on the left of an operator then leaves the work to the tensor.
+    __array_priority__ = 1000
+
+
+def attach_methods() -> None:
+    """Copy the families' members to Tensor, leaving out what Python puts in every class."""
+
+    class Empty:
+        pass
+
+    for family in TensorMethods.__mro__[:-1]:
+        for name in vars(family).keys() - vars(Empty).keys() - {"__hash__"}:
+            setattr(Tensor, name, vars(family)[name])

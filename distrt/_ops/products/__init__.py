@@ -1,0 +1,7 @@
+"""Matrix products."""
+
+__all__: list[str] = []
+
+
+class ProductMethods:
+    pass

@@ -1,0 +1,14 @@
+"""What happens once, when distrt is imported."""
+
+from distrt import _transport as transport
+from distrt._backends.cpu.threads import share_cores
+from distrt._core.autocast import describe_scope
+from distrt._layout.world import world
+from distrt._ops.methods import attach_methods
+
+
+def start() -> None:
+    transport.start()
+    transport.set_scope_describer(describe_scope)
+    share_cores(world.local_size)
+    attach_methods()

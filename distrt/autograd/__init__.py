@@ -1,0 +1,20 @@
+"""Automatic differentiation of local and global tensors."""
+
+from distrt._ops.backward import backward, grad
+from distrt.autograd._grad_mode import (
+    enable_grad,
+    inference_mode,
+    is_grad_enabled,
+    no_grad,
+    set_grad_enabled,
+)
+
+__all__ = [
+    "backward",
+    "enable_grad",
+    "grad",
+    "inference_mode",
+    "is_grad_enabled",
+    "no_grad",
+    "set_grad_enabled",
+]

@@ -1,0 +1,3 @@
+"""The GPUs of this rank."""
+
+__all__: list[str] = []

@@ -1,0 +1,14 @@
+"""Layers and losses."""
+
+# ruff: noqa: F401, F403
+
+from distrt.nn import functional, init, utils
+from distrt.nn._activations import *
+from distrt.nn._basic import *
+from distrt.nn._containers import *
+from distrt.nn._losses import *
+from distrt.nn._module import *
+from distrt.nn._norms import *
+from distrt.nn._parameter import *
+from distrt.nn._spatial import *
+from distrt.nn._transformer import *

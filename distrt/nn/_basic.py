@@ -1,0 +1,3 @@
+"""Linear, embedding, dropout and reshaping layers."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The base class of all layers."""
+
+__all__: list[str] = []

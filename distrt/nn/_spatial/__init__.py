@@ -1,0 +1,3 @@
+"""Layers for images and sequences."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Initial values for parameters."""
+
+__all__: list[str] = []

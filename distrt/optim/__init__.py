@@ -1,0 +1,3 @@
+"""Optimizers and learning rate schedules."""
+
+__all__: list[str] = []

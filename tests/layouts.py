@@ -1,11 +1,15 @@
 """Layouts to test on, and tensors in them."""
 
+import contextlib
 import itertools
 import math
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import distrt as flow
+from distrt import _transport as transport
 from distrt._backends import backend_for
 from distrt._core.tensor import wrap
 from distrt._layout import dtypes
@@ -78,8 +82,36 @@ def make(values, sbp, placement=None, *, requires_grad=False):
 
 def assert_same_on_all_ranks(value):
     """For what must not depend on the rank, such as a broadcast tensor's `to_local()`."""
-    from distrt import _transport as transport
-
     values = transport.gather_objects(transport.world_group(), transport.Intent("test"), value)
     for other in values:
         np.testing.assert_array_equal(other, values[0])
+
+
+class Transfer(NamedTuple):
+    kind: str
+    #: The bytes that this rank ends up with, or for an exchange, receives.
+    nbytes: int
+    description: str
+
+
+@contextlib.contextmanager
+def transfers():
+    """A list of the transfers of tensor data that this rank takes part in with others."""
+    found = []
+
+    def spy(kind, size):
+        real = getattr(transport, kind)
+
+        def call(group, intent, lineage, backend, *arguments):
+            if group.size > 1:
+                found.append(Transfer(kind, size(*arguments), intent.description))
+            return real(group, intent, lineage, backend, *arguments)
+
+        return mock.patch.object(transport, kind, call)
+
+    with (
+        spy("all_reduce", lambda array: array.nbytes),
+        spy("all_gather", lambda piece, out, counts: out.nbytes),
+        spy("exchange", lambda sends, receives: sum(array.nbytes for _, array in receives)),
+    ):
+        yield found

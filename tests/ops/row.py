@@ -1,6 +1,7 @@
 """What a row of the op table is, and the inputs that rows use."""
 
 import importlib
+import os
 import pkgutil
 import zlib
 from collections.abc import Callable
@@ -77,7 +78,9 @@ def bools(*shape):
 
 
 def all_rows():
-    """The `ROWS` of every module in rows/."""
+    """The `ROWS` of every module in rows/, or of those that DISTRT_TEST_FAMILIES names."""
     modules = pkgutil.iter_modules([str(Path(__file__).parent / "rows")])
     names = sorted(module.name for module in modules)
+    if chosen := os.environ.get("DISTRT_TEST_FAMILIES"):
+        names = chosen.split(",")
     return [row for name in names for row in importlib.import_module(f"tests.ops.rows.{name}").ROWS]

@@ -9,6 +9,7 @@ from distrt._transport.collectives import (
     broadcast,
     exchange,
     gather_objects,
+    reduce_scatter,
 )
 from distrt._transport.groups import Group, Intent, group, world_group
 from distrt._transport.handshake import DivergenceError, agree
@@ -30,6 +31,7 @@ __all__ = [
     "group",
     "receive",
     "receive_header",
+    "reduce_scatter",
     "send",
     "set_scope_describer",
     "start",

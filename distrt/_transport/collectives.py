@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrt._backends import Array, Backend, cpu_backend
+from distrt._layout import dtypes
 from distrt._layout.world import world
 from distrt._transport import wire
 from distrt._transport.groups import Group, Intent
 from distrt._transport.handshake import shake_hands
 from distrt._transport.link import link
 from distrt._transport.staging import fill, host_copies, host_like, must_stage
-from distrt._transport.summation import sum_over
+from distrt._transport.summation import collect_and_add, sum_over
 from distrt._transport.wire import Parcels
 
 
@@ -49,6 +50,24 @@ def all_reduce(group: Group, intent: Intent, lineage: int, backend: Backend, arr
     return total
 
 
+def reduce_scatter(
+    group: Group, intent: Intent, lineage: int, backend: Backend, parts: list[Array]
+) -> Array:
+    """On member i, a new array with the sum of the members' `parts[i]`, as in `all_reduce`."""
+    own = parts[group.index]
+    if group.size == 1:
+        return own.copy()
+    if must_stage(backend, shake_hands(group, intent, lineage)):
+        landing = host_like(own)
+        collect_and_add(group, intent, cpu_backend, list(map(backend.to_host, parts)), landing)
+        total = backend.from_host(landing)
+    else:
+        total = backend.empty(own.shape, dtypes.from_numpy(own.dtype))
+        collect_and_add(group, intent, backend, parts, total)
+    link.refusal = None
+    return total
+
+
 def all_gather(
     group: Group,
     intent: Intent,
@@ -59,11 +78,9 @@ def all_gather(
     counts: Sequence[int],
 ) -> None:
     """Fill `out`, in flat order, with the members' pieces, which have `counts` elements."""
-    if not out.flags.c_contiguous:
-        raise ValueError("the transport was given an array that is not C-contiguous.")
-    whole = out.reshape(-1)
+    whole = wire.flat(out)
     if group.size == 1:
-        whole[...] = piece.reshape(-1)
+        whole[...] = piece.ravel()
         return
     bounds = wire.boundaries(counts)
     if must_stage(backend, shake_hands(group, intent, lineage)):

@@ -41,7 +41,16 @@ def remove_report(name: str) -> None:
 def report_failure(text: str, status: int) -> bool:
     """Tell the launcher why this rank is ending the job. Returns whether there is one to tell."""
     report = {"rank": world.rank, "time": time.time(), "status": status, "text": text}
-    return write_report(f"failure-{world.rank}.json", json.dumps(report))
+    return write_report(_failure_file(), json.dumps(report))
+
+
+def failure_is_reported() -> bool:
+    """Whether the launcher's wrapper of the script has reported an exit status of this rank."""
+    return link.report_dir is not None and (link.report_dir / _failure_file()).exists()
+
+
+def _failure_file() -> str:
+    return f"failure-{world.rank}.json"
 
 
 def say(text: str) -> None:

@@ -28,6 +28,8 @@ class Header(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     device_type: str
+    #: Whether the receiver may rely on the header instead of saying what it expects.
+    is_public: bool = True
 
 
 #: Sends that MPI has not finished. A request keeps its buffer alive.

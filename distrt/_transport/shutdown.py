@@ -14,7 +14,7 @@ import numpy as np
 from distrt._layout.world import world
 from distrt._transport import pairs, wire
 from distrt._transport.control import control, flush_output
-from distrt._transport.failure import announce, end_job, report_failure
+from distrt._transport.failure import announce, end_job, failure_is_reported, report_failure
 from distrt._transport.link import FINISHED, HEADER, IN_TRANSFER, link
 from distrt._transport.status import Status, name_ranks, tabulate, user_line
 from distrt._transport.waiting import pause
@@ -109,7 +109,7 @@ def _abandon_job(status: Status, code: int, finalize: bool) -> None:
     from mpi4py.run import set_abort_status
 
     text = f"distrt: a rank left the job early.\n{tabulate({world.rank: status})}\n"
-    reported = report_failure(text, code)
+    reported = failure_is_reported() or report_failure(text, code)
     if not reported:
         announce(text)
     # Otherwise mpi4py would finalise MPI, which waits for the other ranks.

@@ -16,8 +16,7 @@ ONE_PHASE_BYTES = 1 << 17
 
 
 def sum_over(group: Group, intent: Intent, backend: Backend, array: Array) -> Array:
-    dtype = dtypes.from_numpy(array.dtype)
-    out = backend.empty(array.shape, dtype)
+    out = backend.empty(array.shape, dtypes.from_numpy(array.dtype))
     if array.nbytes * (group.size - 1) <= ONE_PHASE_BYTES:
         _sum_whole(group, intent, backend, array, out)
         return out
@@ -36,7 +35,7 @@ def _sum_whole(group: Group, intent: Intent, backend: Backend, array: Array, out
         wire.share(group, intent, backend, rows.reshape(-1), bounds, array)
         _add(backend, list(rows), out.reshape(-1))
     else:
-        _collect_and_add(group, intent, backend, [array] * group.size, out)
+        collect_and_add(group, intent, backend, [array] * group.size, out)
 
 
 def _sum_in_parts(group: Group, intent: Intent, backend: Backend, flat: Array, out: Array) -> None:
@@ -54,11 +53,11 @@ def _sum_in_parts(group: Group, intent: Intent, backend: Backend, flat: Array, o
         _add(backend, list(rows), own)
     else:
         parts = [flat[bounds[index] : bounds[index + 1]] for index in range(group.size)]
-        _collect_and_add(group, intent, backend, parts, own)
+        collect_and_add(group, intent, backend, parts, own)
     wire.share(group, intent, backend, out, bounds)
 
 
-def _collect_and_add(
+def collect_and_add(
     group: Group, intent: Intent, backend: Backend, parts: list[Array], out: Array
 ) -> None:
     """Send `parts[i]` to member i, and put the sum of what is sent to this member in `out`."""

@@ -3,7 +3,6 @@
 import itertools
 import pickle
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,11 +22,15 @@ _SLOWEST_LINK = 10e6
 Parcels = Sequence[tuple[int, Array]]
 
 
-def as_bytes(array: Array) -> Array:
-    """A flat view of the memory of `array`."""
+def flat(array: Array) -> Array:
+    """A view of `array` with one axis, and never a copy, which would swallow what is received."""
     if not array.flags.c_contiguous:
         raise ValueError("the transport was given an array that is not C-contiguous.")
-    return array.reshape(-1).view(np.uint8)
+    return array.ravel()
+
+
+def as_bytes(array: Array) -> Array:
+    return flat(array).view(np.uint8)
 
 
 def chunks(array: Array) -> list[Array]:
@@ -64,9 +67,9 @@ def finish(
 ) -> None:
     """Wait for `requests`, which move `size` bytes. Collectives must pass their `buffers`."""
     try:
-        done = partial(link.mpi.Request.Testall, requests)
-        if not done():
-            wait(done, intent.description, ranks, None, 0.05 + size / _SLOWEST_LINK)
+        for request in requests:
+            if not (request.Test() or request.Test()):
+                wait(request.Test, intent.description, ranks, None, 0.05 + size / _SLOWEST_LINK)
     except BaseException:
         abandoned.append((requests, buffers))
         raise
@@ -95,9 +98,11 @@ def share(
 
     This member's part is `piece`, or is already in place.
     """
-    own = whole[bounds[group.index] : bounds[group.index + 1]]
-    if piece is not None:
-        own[...] = piece.reshape(-1)
+    own = slice(bounds[group.index], bounds[group.index + 1])
+    if piece is None:
+        piece = whole[own]
+    else:
+        whole[own] = piece.ravel()
     if not backend.on_host:
         backend.synchronize()
     if group.size > LARGEST_DIRECT_GROUP and whole.nbytes <= CHUNK_BYTES:
@@ -105,11 +110,9 @@ def share(
         request = group.communicator().Iallgatherv(link.mpi.IN_PLACE, spec)
         finish(group.ranks, intent, [request], whole.nbytes, spec)
         return
-    # Sending the source spares the peers from reading lines that this core has just written.
-    source = own if piece is None else piece
     sends, receives = [], []
     for index, peer in group.others:
-        sends.append((peer, source))
+        sends.append((peer, piece))
         receives.append((peer, whole[bounds[index] : bounds[index + 1]]))
     move(group.ranks, intent, sends, receives)
 

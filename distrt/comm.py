@@ -1,0 +1,376 @@
+"""Communication between local tensors, with the results in the arguments.
+
+Every rank of the job makes the same call, except for `send` and `recv`. Autograd does not record
+these calls. Global tensors need none of them: use `to_global`.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+from distrt import _transport as transport
+from distrt._backends import Array, Backend, backend_for
+from distrt._core.mutation import overwrite
+from distrt._core.tensor import Tensor, wrap
+from distrt._core.views import refresh
+from distrt._layout import dtypes
+from distrt._layout.device import Device
+from distrt._layout.dtypes import DType
+from distrt._layout.layout import local_layout
+from distrt._layout.spec import make_spec
+from distrt._layout.world import world
+
+__all__ = [
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "gather",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+    "scatter",
+    "send",
+]
+
+
+def barrier() -> None:
+    """Wait until every rank is here.
+
+    >>> flow.comm.barrier()
+    """
+    transport.agree(transport.world_group(), _intent("comm.barrier"))
+
+
+def all_reduce(tensor: Tensor) -> None:
+    """Replace `tensor` with its sum over the ranks.
+
+    >>> x = flow.ones(2)
+    >>> flow.comm.all_reduce(x)
+    >>> x.tolist() == [flow.env.get_world_size()] * 2
+    True
+    """
+    op = "comm.all_reduce"
+    _check_local(op, tensor)
+    _put(op, tensor, transport.all_reduce(*_call(op, tensor), _read(tensor)))
+
+
+def reduce(tensor: Tensor, dst: int) -> None:
+    """Replace `tensor` on rank `dst` with its sum over the ranks. The others keep theirs.
+
+    >>> flow.comm.reduce(flow.ones(2), dst=0)
+    """
+    op = "comm.reduce"
+    _check_local(op, tensor)
+    dst = _rank(op, "dst", dst)
+    parts = [_backend(tensor).empty((0,), tensor.dtype)] * world.size
+    parts[dst] = _read(tensor)
+    total = transport.reduce_scatter(*_call(f"{op} to rank {dst}", tensor), parts)
+    if world.rank == dst:
+        _put(op, tensor, total)
+
+
+def broadcast(tensor: Tensor, src: int) -> None:
+    """Replace `tensor` with that of rank `src`.
+
+    >>> flow.comm.broadcast(flow.ones(2), src=0)
+    """
+    op = "comm.broadcast"
+    _check_local(op, tensor)
+    src = _rank(op, "src", src)
+    call = _call(f"{op} from rank {src}", tensor)
+    if world.rank == src:
+        transport.broadcast(*call, _read(tensor), src)
+    else:
+        _receive_into(op, tensor, lambda array: transport.broadcast(*call, array, src))
+
+
+def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor) -> None:
+    """Fill `tensor_list[i]` with the `tensor` of rank i. Their shapes may differ.
+
+    >>> pieces = [flow.zeros(2) for _ in range(flow.env.get_world_size())]
+    >>> flow.comm.all_gather(pieces, flow.ones(2))
+    >>> pieces[0].tolist()
+    [1.0, 1.0]
+    """
+    op = "comm.all_gather"
+    _check_list(op, "tensor_list", tensor_list, tensor)
+    _check_shapes(op, "this rank's entry of tensor_list", [tensor_list[world.rank]], tensor)
+    outputs = dict(enumerate(tensor_list))
+    _swap(op, _call(op, *tensor_list), dict.fromkeys(outputs, _read(tensor)), outputs)
+
+
+def gather(tensor: Tensor, gather_list: Sequence[Tensor] | None = None, dst: int = 0) -> None:
+    """Fill `gather_list[i]` on rank `dst` with the `tensor` of rank i. Only `dst` needs the list.
+
+    >>> pieces = [flow.zeros(2) for _ in range(flow.env.get_world_size())]
+    >>> flow.comm.gather(flow.ones(2), pieces, dst=0)
+    """
+    op = "comm.gather"
+    _check_local(op, tensor)
+    dst = _rank(op, "dst", dst)
+    outputs = {}
+    if world.rank == dst:
+        outputs = dict(enumerate(_check_list(op, "gather_list", gather_list, tensor)))
+        _check_shapes(op, "every entry of gather_list", list(outputs.values()), tensor)
+    _swap(op, _call(f"{op} to rank {dst}", tensor), {dst: _read(tensor)}, outputs)
+
+
+def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: int = 0) -> None:
+    """Fill `tensor` on rank i with `scatter_list[i]` of rank `src`. Only `src` needs the list.
+
+    >>> pieces = [flow.ones(2) for _ in range(flow.env.get_world_size())]
+    >>> flow.comm.scatter(flow.zeros(2), pieces, src=0)
+    """
+    op = "comm.scatter"
+    _check_local(op, tensor)
+    src = _rank(op, "src", src)
+    inputs: Sequence[Tensor] = ()
+    if world.rank == src:
+        inputs = _check_list(op, "scatter_list", scatter_list, tensor)
+        _check_shapes(op, "every entry of scatter_list", inputs, tensor)
+    arrays = dict(enumerate(map(_read, inputs)))
+    _swap(op, _call(f"{op} from rank {src}", tensor), arrays, {src: tensor})
+
+
+def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
+    """Fill `output` on rank i with the sum over the ranks of `input_list[i]`.
+
+    >>> pieces = [flow.ones(2) for _ in range(flow.env.get_world_size())]
+    >>> flow.comm.reduce_scatter(flow.zeros(2), pieces)
+    """
+    op = "comm.reduce_scatter"
+    _check_list(op, "input_list", input_list, output)
+    _check_shapes(op, "this rank's entry of input_list", [input_list[world.rank]], output)
+    parts = list(map(_read, input_list))
+    _put(op, output, transport.reduce_scatter(*_call(op, *input_list), parts))
+
+
+def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence[Tensor]) -> None:
+    """Send `input_tensor_list[j]` of rank i to `output_tensor_list[i]` of rank j.
+
+    >>> ranks = range(flow.env.get_world_size())
+    >>> flow.comm.all_to_all([flow.zeros(2) for _ in ranks], [flow.ones(2) for _ in ranks])
+    """
+    op = "comm.all_to_all"
+    first = _check_list(op, "input_tensor_list", input_tensor_list)[0]
+    _check_list(op, "output_tensor_list", output_tensor_list, first)
+    group, intent = transport.world_group(), _intent(f"{op} of {_kind(first)}")
+    own = [[t._spec.shape for t in ts] for ts in (input_tensor_list, output_tensor_list)]
+    shapes = transport.gather_objects(group, intent, own)
+    for sender, (offered, _) in enumerate(shapes):
+        for receiver, (_, expected) in enumerate(shapes):
+            if offered[receiver] != expected[sender]:
+                raise RuntimeError(
+                    f"{op}: rank {sender} sends shape {offered[receiver]} to rank {receiver}, "
+                    f"which expects {expected[sender]}."
+                )
+    arrays = dict(enumerate(map(_read, input_tensor_list)))
+    _swap(op, (group, intent, 0, _backend(first)), arrays, dict(enumerate(output_tensor_list)))
+
+
+def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
+    """Fill `output_tensor` with the ranks' inputs, joined or stacked along the first axis.
+
+    >>> flow.comm.all_gather_into_tensor(flow.zeros(flow.env.get_world_size(), 2), flow.ones(2))
+    """
+    op = "comm.all_gather_into_tensor"
+    _check_joined(op, output_tensor, input_tensor)
+    out = _backend(output_tensor).empty(output_tensor._spec.shape, output_tensor.dtype)
+    counts = [input_tensor._spec.numel] * world.size
+    transport.all_gather(*_call(op, input_tensor), _read(input_tensor), out, counts)
+    _put(op, output_tensor, out)
+
+
+def reduce_scatter_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
+    """Fill `output_tensor` on rank i with part i, along the first axis, of the inputs' sum.
+
+    >>> flow.comm.reduce_scatter_tensor(flow.zeros(2), flow.ones(flow.env.get_world_size(), 2))
+    """
+    op = "comm.reduce_scatter_tensor"
+    _check_joined(op, input_tensor, output_tensor)
+    parts = list(_read(input_tensor).reshape(world.size, output_tensor._spec.numel))
+    _put(op, output_tensor, transport.reduce_scatter(*_call(op, output_tensor), parts))
+
+
+def send(input: Tensor, dst: int, send_meta: bool = True) -> None:
+    """Send `input` to rank `dst`. Above 64 KiB this waits until `dst` calls `recv`.
+
+    With `send_meta=False` the receiver has to give the shape, dtype and device, or `out`.
+
+    >>> if flow.env.get_rank() == 1:
+    ...     flow.comm.send(flow.ones(2), dst=0)
+    """
+    op = "comm.send"
+    _check_local(op, input)
+    header = transport.Header(input._spec.shape, input.dtype._name, input.device.type, send_meta)
+    transport.send(_peer(op, "dst", dst), _backend(input), _read(input), header)
+
+
+def recv(
+    src: int,
+    shape: Sequence[int] | None = None,
+    dtype: DType | None = None,
+    device: Device | str | None = None,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The next tensor that rank `src` sends to this one, in `out` if that is given.
+
+    If it does not match the arguments, that is an error, and a later call can still receive it.
+
+    >>> if flow.env.get_rank() == 0 and flow.env.get_world_size() > 1:
+    ...     x = flow.comm.recv(src=1)
+    """
+    op = "comm.recv"
+    src = _peer(op, "src", src)
+    target = None if device is None else Device(device)
+    expected = [
+        (
+            None if shape is None else tuple(map(operator.index, shape)),
+            None if dtype is None else dtypes.checked(op, dtype)._name,
+            None if target is None else target.type,
+        )
+    ]
+    if out is not None:
+        _check_local(op, out)
+        expected.append((out._spec.shape, out.dtype._name, out.device.type))
+
+    header = transport.receive_header(src)
+    if not header.is_public and None in expected[-1]:
+        raise ValueError(f"{op}: rank {src} used send_meta=False. Pass shape, dtype and device.")
+    for fields in expected:
+        for name, wanted, sent in zip(("shape", "dtype", "device"), fields, header, strict=False):
+            if wanted not in (None, sent):
+                raise RuntimeError(f"{op}: expected {name} {wanted}, but rank {src} sent {sent}.")
+    if out is None:
+        backend = backend_for(target or Device(header.device_type))
+        spec = make_spec(header.shape, dtypes.from_name(header.dtype), local_layout(backend.device))
+        out = wrap(backend.empty(spec.shape, spec.dtype), spec)
+    _receive_into(op, out, functools.partial(transport.receive, src, _backend(out)))
+    return out
+
+
+#: The arguments that every data mover of the transport begins with.
+_Call = tuple[transport.Group, transport.Intent, int, Backend]
+_intent = functools.lru_cache(maxsize=1024)(transport.Intent)
+
+
+def _call(name: str, *tensors: Tensor) -> _Call:
+    shapes = ", ".join(str(tensor._spec.shape) for tensor in tensors)
+    intent = _intent(f"{name} of {_kind(tensors[0])} {shapes}")
+    return transport.world_group(), intent, 0, _backend(tensors[0])
+
+
+def _kind(tensor: Tensor) -> str:
+    return f"{tensor._spec.layout.device.type} {tensor.dtype._name}"
+
+
+def _backend(tensor: Tensor) -> Backend:
+    return backend_for(tensor._spec.layout.device)
+
+
+def _read(tensor: Tensor) -> Array:
+    array = refresh(tensor)._data
+    return array if array.flags.c_contiguous else _backend(tensor).bind(array.copy)(order="C")
+
+
+def _put(op: str, tensor: Tensor, array: Array) -> None:
+    def fill(target: Array) -> None:
+        target[...] = array.reshape(target.shape)
+
+    overwrite(op, tensor, _backend(tensor).bind(fill))
+
+
+def _receive_into(op: str, tensor: Tensor, receive: Callable[[Array], None]) -> None:
+    def fill(target: Array) -> None:
+        landing = target if target.flags.c_contiguous else target.copy(order="C")
+        receive(landing)
+        if landing is not target:
+            target[...] = landing
+
+    overwrite(op, tensor, _backend(tensor).bind(fill))
+
+
+def _swap(op: str, call: _Call, arrays: dict[int, Array], outputs: dict[int, Tensor]) -> None:
+    """Send `arrays` and fill `outputs`, both by rank. Outputs may share memory with inputs."""
+    backend = call[-1]
+    own = arrays.pop(world.rank, None)
+    landings = {
+        rank: backend.empty(tensor._spec.shape, tensor.dtype)
+        for rank, tensor in outputs.items()
+        if rank != world.rank
+    }
+    transport.exchange(*call, list(arrays.items()), list(landings.items()))
+    if own is not None:
+        _put(op, outputs[world.rank], own)
+    for rank, landing in landings.items():
+        _put(op, outputs[rank], landing)
+
+
+def _rank(op: str, name: str, rank: int) -> int:
+    if isinstance(rank, bool) or not hasattr(rank, "__index__"):
+        raise TypeError(f"{op}: {name} must be a rank, not {rank!r}.")
+    if not 0 <= rank < world.size:
+        raise ValueError(f"{op}: {name} is {rank}, but the ranks are 0 to {world.size - 1}.")
+    return operator.index(rank)
+
+
+def _peer(op: str, name: str, rank: int) -> int:
+    if _rank(op, name, rank) == world.rank:
+        raise ValueError(f"{op}: {name} is {rank}, which is this rank. Name another one.")
+    return operator.index(rank)
+
+
+def _check_local(op: str, tensor: object, like: Tensor | None = None) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{op}: expected a tensor, not {type(tensor).__name__}.")
+    if tensor.is_global:
+        raise RuntimeError(
+            f"{op}: expected a local tensor, but this one is global. Move it with .to_global(), "
+            "or pass its .to_local()."
+        )
+    if like is not None and (tensor.dtype, tensor.device) != (like.dtype, like.device):
+        raise RuntimeError(
+            f"{op}: the tensors must have one dtype and device, but there are {like.dtype} on "
+            f"{like.device} and {tensor.dtype} on {tensor.device}."
+        )
+
+
+def _check_list(op: str, name: str, tensors: object, like: Tensor | None = None) -> list[Tensor]:
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"{op}: {name} must be a list of tensors, not {type(tensors).__name__}.")
+    if len(tensors) != world.size:
+        raise ValueError(
+            f"{op}: {name} must have one tensor per rank, {world.size}, but has {len(tensors)}."
+        )
+    first = tensors[0] if like is None else like
+    _check_local(op, first)
+    for tensor in tensors:
+        _check_local(op, tensor, first)
+    return list(tensors)
+
+
+def _check_shapes(op: str, what: str, tensors: Sequence[Tensor], like: Tensor) -> None:
+    for tensor in tensors:
+        if tensor.shape != like.shape:
+            raise RuntimeError(
+                f"{op}: {what} must have shape {like._spec.shape}, not {tensor._spec.shape}."
+            )
+
+
+def _check_joined(op: str, whole: Tensor, part: Tensor) -> None:
+    _check_local(op, part)
+    _check_local(op, whole, part)
+    shape = part._spec.shape
+    allowed = [(world.size, *shape)]
+    if shape:
+        allowed.append((world.size * shape[0], *shape[1:]))
+    if whole._spec.shape not in allowed:
+        raise RuntimeError(
+            f"{op}: {world.size} parts of shape {shape} make {' or '.join(map(str, allowed))}, "
+            f"not {whole._spec.shape}."
+        )

@@ -40,7 +40,7 @@ def test_all_reduce_reduce_and_broadcast(make):
 
 def test_all_gather_of_uneven_shapes(make):
     pieces = [make(np.zeros((rank, 2))) for rank in RANKS]
-    comm.all_gather(pieces, make(np.full((RANK, 2), RANK + 1)))
+    comm.all_gather(pieces, make(np.full((RANK, 2), RANK + 1.0)))
     assert holds(pieces, [np.full((rank, 2), rank + 1) for rank in RANKS])
 
 

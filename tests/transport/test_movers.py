@@ -226,6 +226,9 @@ def test_device_arrays_are_staged_unless_every_mpi_reads_them(readers, monkeypat
     assert all(array == peer + 1 for peer, array in receives)
     check_route(1, world.size - 1)
 
+    assert transport.reduce_scatter(group, INTENT, 0, device, [own] * world.size) == everyone.sum()
+    check_route(world.size, 1)
+
     transport.broadcast(group, INTENT, 0, device, own, 0)
     assert own == 1
     check_route(int(world.rank == 0), int(world.rank != 0))

@@ -1,15 +1,22 @@
-"""Arithmetic."""
+"""Sums, products and powers."""
 
 from __future__ import annotations
+
+import math
+from collections.abc import Sequence
 
 from distrt._backends import Array
 from distrt._backends.site import Site
 from distrt._core.dispatch import apply
 from distrt._core.mutation import inplace
-from distrt._core.op import Number
+from distrt._core.op import Autocast, Number, Result
 from distrt._core.tensor import Tensor
-from distrt._layout.rule import EITHER
-from distrt._ops.elementwise.base import Pointwise
+from distrt._layout import dtypes
+from distrt._layout.dtypes import DType, Kind
+from distrt._layout.rule import EITHER, FIRST
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import tensor_argument
+from distrt._ops.elementwise.base import NUMBERS, Operand, Pointwise, operator, reflected
 
 
 class Add(Pointwise):
@@ -25,29 +32,175 @@ class Add(Pointwise):
         return grad
 
 
-class Mul(Pointwise):
+class Sub(Pointwise):
+    linear = ((0, 1),)
+
+    def cast(self, a: Spec, b: Spec) -> DType:
+        dtype = self.promoted(a, b)
+        if dtypes.bool_ in (a.dtype, b.dtype):
+            raise NotImplementedError(
+                "sub: bools cannot be subtracted. Invert a mask with ~, compare masks with ^, or "
+                "convert them with .to(dtype)."
+            )
+        return dtype
+
+    def kernel(self, site: Site, a: Array, b: Array) -> Array:
+        return a - b
+
+    def grad_a(self, grad: Tensor) -> Tensor:
+        return grad
+
+    def grad_b(self, grad: Tensor) -> Tensor:
+        return -grad
+
+
+def check_factor(op: str, name: str, factor: Spec | None, dtype: DType) -> None:
+    """A keyword factor takes no part in promotion, so it has to fit the others' `dtype`."""
+    if factor is None or factor.ndim:
+        raise TypeError(f"{op}: {name} must be a number, not {factor}.")
+    if factor.dtype.is_floating_point and not dtype.is_floating_point:
+        raise RuntimeError(f"{op}: {name} must not be a floating point number for {dtype} inputs.")
+
+
+class AddScaled(Pointwise):
+    name = "add"
+    linear = ((0, 1),)
+
+    def cast(self, a: Spec, b: Spec, alpha: Spec) -> DType:
+        dtype = self.promoted(a, b)
+        check_factor(self.name, "alpha", alpha, dtype)
+        return dtype
+
+    def infer(self, a: Spec, b: Spec, alpha: Spec) -> Result:
+        return super().infer(a, b)
+
+    def kernel(self, site: Site, a: Array, b: Array, alpha: Array) -> Array:
+        return a + alpha * b
+
+    def grad_a(self, grad: Tensor) -> Tensor:
+        return grad
+
+    def grad_b(self, grad: Tensor, alpha: Operand) -> Tensor:
+        return grad * alpha
+
+
+class SubScaled(AddScaled):
+    name = "sub"
+
+    def cast(self, a: Spec, b: Spec, alpha: Spec) -> DType:
+        Sub().cast(a, b)
+        return super().cast(a, b, alpha)
+
+    def kernel(self, site: Site, a: Array, b: Array, alpha: Array) -> Array:
+        return a - alpha * b
+
+    def grad_b(self, grad: Tensor, alpha: Operand) -> Tensor:
+        return grad * -alpha
+
+
+class Scaling(Pointwise):
+    """Half precision is scaled by a 0-d tensor as by a number: 65536 must not become infinite."""
+
+    def cast(self, a: Spec, b: Spec) -> Sequence[DType]:
+        dtype = self.promoted(a, b)
+        if a.ndim and not b.ndim and b.dtype is not dtype:
+            return dtype, dtypes.widened(dtype)
+        return dtype, dtype
+
+
+class Mul(Scaling):
     linear = EITHER
 
     def kernel(self, site: Site, a: Array, b: Array) -> Array:
         return a * b
 
-    def grad_a(self, grad: Tensor, b: Tensor) -> Tensor:
+    def grad_a(self, grad: Tensor, b: Operand) -> Tensor:
         return grad * b
 
-    def grad_b(self, grad: Tensor, a: Tensor) -> Tensor:
+    def grad_b(self, grad: Tensor, a: Operand) -> Tensor:
         return grad * a
 
 
-def add(input: Tensor, other: Tensor | Number, *, alpha: Number = 1) -> Tensor:
+class Neg(Pointwise):
+    linear = FIRST
+    kinds = NUMBERS
+
+    def kernel(self, site: Site, x: Array) -> Array:
+        return -x
+
+    def grad_x(self, grad: Tensor) -> Tensor:
+        return -grad
+
+
+class Pow(Pointwise):
+    autocast = Autocast.FLOAT32
+    kinds = NUMBERS
+
+    def kernel(self, site: Site, base: Array, exponent: Array) -> Array:
+        xp, spec = site.xp, site.operands[1]
+        if spec is not None and spec.is_number:
+            # The general power is many times slower than these.
+            if exponent == 2:
+                return base * base
+            if exponent == 3:
+                return base * base * base
+            if exponent == 0.5:
+                return xp.sqrt(base)
+            if exponent == -0.5:
+                return 1 / xp.sqrt(base)
+        if site.dtype.kind != "i":
+            return xp.power(base, exponent)
+        # A negative power of an integer is truncated, which leaves something only of 1 and -1.
+        power = xp.power(base, xp.where(exponent < 0, exponent & 1, exponent))
+        return power * ((exponent >= 0) | (xp.abs(base) == 1))
+
+    def grad_base(self, grad: Tensor, base: Tensor, exponent: Operand) -> Tensor:
+        if isinstance(exponent, Tensor):
+            return (grad * (exponent * base ** (exponent - 1))).masked_fill(exponent == 0, 0)
+        if exponent == 0:
+            return grad.new_zeros(grad.shape)
+        return grad * (exponent * (base if exponent == 2 else base ** (float(exponent) - 1)))
+
+    def grad_exponent(self, grad: Tensor, base: Operand, exponent: Tensor, out: Tensor) -> Tensor:
+        if isinstance(base, Tensor):
+            return grad * (out * base.log()).masked_fill((base == 0) & (exponent >= 0), 0)
+        if base == 0:
+            return grad * (out * -math.inf).masked_fill(exponent >= 0, 0)
+        return grad * (out * (math.log(base) if base > 0 else math.nan))
+
+
+def add(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
     """`input + alpha * other`.
 
     >>> flow.add(flow.ones(2), 2).tolist()
     [3.0, 3.0]
     """
-    return apply(Add, input, other if alpha == 1 else other * alpha)
+    if alpha.__class__ is int and alpha == 1:
+        return apply(Add, input, other)
+    return apply(AddScaled, input, other, alpha)
 
 
-def mul(input: Tensor, other: Tensor | Number) -> Tensor:
+def sub(input: Operand, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """`input - alpha * other`.
+
+    >>> flow.sub(flow.ones(2), 2, alpha=3).tolist()
+    [-5.0, -5.0]
+    """
+    if alpha.__class__ is int and alpha == 1:
+        return apply(Sub, input, other)
+    return apply(SubScaled, input, other, alpha)
+
+
+def rsub(input: Tensor, other: Operand, *, alpha: Number = 1) -> Tensor:
+    """`other - alpha * input`.
+
+    >>> flow.rsub(flow.ones(2), 3).tolist()
+    [2.0, 2.0]
+    """
+    return sub(other, input, alpha=alpha)
+
+
+def mul(input: Operand, other: Operand) -> Tensor:
     """`input * other`.
 
     >>> flow.mul(flow.ones(2), 2).tolist()
@@ -56,8 +209,66 @@ def mul(input: Tensor, other: Tensor | Number) -> Tensor:
     return apply(Mul, input, other)
 
 
+def neg(input: Tensor) -> Tensor:
+    """`-input`.
+
+    >>> flow.neg(flow.ones(2)).tolist()
+    [-1.0, -1.0]
+    """
+    return apply(Neg, input)
+
+
+def positive(input: Tensor) -> Tensor:
+    """`+input`, which is `input` itself.
+
+    >>> flow.positive(flow.ones(2)).tolist()
+    [1.0, 1.0]
+    """
+    if tensor_argument("positive", input).dtype is dtypes.bool_:
+        raise RuntimeError("positive is not defined for bools. Convert them with .to(dtype).")
+    return input
+
+
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    """`input ** exponent`.
+
+    >>> flow.pow(flow.tensor([2, 3]), 2).tolist()
+    [4, 9]
+    """
+    is_integer = dtypes.kind_of_number(type(exponent)) is Kind.INTEGER
+    if is_integer and exponent < 0 and not tensor_argument("pow", input).dtype.is_floating_point:
+        raise RuntimeError(
+            f"pow: integers cannot be raised to the negative integer {exponent}. "
+            "Convert them with .float()."
+        )
+    return apply(Pow, input, exponent)
+
+
+def square(input: Tensor) -> Tensor:
+    """`input ** 2`.
+
+    >>> flow.square(flow.tensor([2, -3])).tolist()
+    [4, 9]
+    """
+    return apply(Pow, input, 2)
+
+
 class ArithmeticMethods:
-    add = __add__ = __radd__ = add
-    add_ = __iadd__ = inplace(add)
-    mul = __mul__ = __rmul__ = mul
-    mul_ = __imul__ = inplace(mul)
+    add, add_ = add, inplace(add)
+    sub, sub_ = sub, inplace(sub)
+    mul, mul_ = mul, inplace(mul)
+    neg, neg_ = neg, inplace(neg)
+    pow, pow_ = pow, inplace(pow)
+    square, square_ = square, inplace(square)
+    subtract, subtract_ = sub, sub_
+    multiply, multiply_ = mul, mul_
+    negative, negative_ = neg, neg_
+    positive = __pos__ = positive
+
+    __add__ = __radd__ = operator(add)
+    __mul__ = __rmul__ = operator(mul)
+    __sub__, __rsub__ = operator(sub), reflected(sub)
+    __pow__, __rpow__ = operator(pow), reflected(pow)
+    __iadd__, __isub__ = operator(add_), operator(sub_)
+    __imul__, __ipow__ = operator(mul_), operator(pow_)
+    __neg__ = neg

@@ -2,15 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, ClassVar, TypeAlias
 
-from distrt._core.op import Op, Result
+import numpy as np
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.op import Autocast, Number, Op, Result
+from distrt._core.tensor import Tensor
 from distrt._layout import dtypes, strides
-from distrt._layout.dtypes import DType
+from distrt._layout.dtypes import DType, Kind
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec, common_dtype
 from distrt._ops.arguments import broadcast_shape
+
+Operand: TypeAlias = Tensor | Number
+Operator: TypeAlias = Callable[[Tensor, Operand], Tensor]
+
+#: Values for `Pointwise.kinds`.
+FLOATS = (Kind.FLOAT,)
+NUMBERS = (Kind.INTEGER, Kind.FLOAT)
+BITS = (Kind.BOOL, Kind.INTEGER)
+
+# An array is let through to be refused by the op. NumPy would gather the tensor and go on.
+_OPERAND_TYPES = (Tensor, float, int, np.generic, np.ndarray)
 
 
 def pointwise_result(op: str, operands: Sequence[Spec | None], dtype: DType) -> Result:
@@ -30,15 +46,92 @@ class Pointwise(Op):
     linear: ClassVar[Sequence[Sequence[int]]] = ()
     #: Whether integer and bool operands become float32.
     needs_floats: ClassVar[bool] = False
+    #: The categories that the promoted dtype may be in.
+    kinds: ClassVar[Collection[Kind]] = tuple(Kind)
 
     def cast(self, *operands: Any, **_: Any) -> DType | Sequence[DType | None]:
+        return self.promoted(*operands)
+
+    def promoted(self, *operands: Any) -> DType:
+        """The dtype in which the op combines `operands`. Raises if it is not defined there."""
         if any(spec is None for spec in operands):
             raise TypeError(f"{self.name}: expected a tensor or a number, not None.")
         dtype = common_dtype(operands)
+        if dtype._kind not in self.kinds:
+            wanted = " or ".join(kind.name.lower() for kind in self.kinds)
+            raise NotImplementedError(
+                f"{self.name} is not defined for {dtype}: it takes {wanted} values. "
+                "Convert the input with .to(dtype)."
+            )
         return dtypes.float32 if self.needs_floats and not dtype.is_floating_point else dtype
 
     def infer(self, *operands: Any, **_: Any) -> Result:
-        return pointwise_result(self.name, operands, common_dtype(operands))
+        given = [spec for spec in operands if spec is not None]
+        return pointwise_result(self.name, given, common_dtype(given))
 
     def rule(self, *operands: Any, **_: Any) -> Rule:
-        return Rule.elementwise(*(spec.ndim for spec in operands), linear=self.linear)
+        ndims = (0 if spec is None else spec.ndim for spec in operands)
+        return Rule.elementwise(*ndims, linear=self.linear)
+
+
+class Predicate(Pointwise):
+    """An op that gives bools. A number is rounded to the tensor's dtype before it is compared."""
+
+    computes = False
+
+    def infer(self, *operands: Any, **_: Any) -> Result:
+        return pointwise_result(self.name, operands, dtypes.bool_)
+
+
+def unary(
+    name: str,
+    gradient: Callable[[Tensor, Tensor], Tensor],
+    formula: str | Callable[[Site, Array], Array] | None = None,
+    *,
+    autocast: Autocast | None = None,
+) -> type[Pointwise]:
+    """The op of a real function of one variable.
+
+    `formula` is its kernel, or the name that the array library has for it if that is not `name`.
+    `gradient` takes `(grad, x)` or `(grad, out)`, and its second name says which is saved.
+    """
+
+    def kernel(self: Op, site: Site, x: Array) -> Array:
+        return formula(site, x) if callable(formula) else getattr(site.xp, formula or name)(x)
+
+    def from_input(self: Op, grad: Tensor, x: Tensor) -> Tensor:
+        return gradient(grad, x)
+
+    def from_output(self: Op, grad: Tensor, out: Tensor) -> Tensor:
+        return gradient(grad, out)
+
+    grad_x = {"x": from_input, "out": from_output}[gradient.__code__.co_varnames[1]]
+    members = {"name": name, "kernel": kernel, "grad_x": grad_x, "autocast": autocast}
+    return type(name.title(), (Pointwise,), {**members, "needs_floats": True})
+
+
+def binary(name: str, formula: str, base: type[Pointwise], **members: Any) -> type[Pointwise]:
+    """The op, with no gradient, of the array library's function `formula` of two operands."""
+
+    def kernel(self: Op, site: Site, a: Array, b: Array) -> Array:
+        return getattr(site.xp, formula)(a, b)
+
+    return type(name.title(), (base,), {"name": name, "kernel": kernel, **members})
+
+
+def operator(function: Callable[[Tensor, Any], Tensor]) -> Operator:
+    """`function` as a special method, which leaves foreign types to the other operand."""
+
+    def run(input: Tensor, other: Operand) -> Tensor:
+        return function(input, other) if isinstance(other, _OPERAND_TYPES) else NotImplemented
+
+    return run
+
+
+def reflected(function: Callable[[Any, Tensor], Tensor]) -> Operator:
+    """Like `operator`, for a tensor on the right."""
+
+    def run(input: Tensor, other: Operand) -> Tensor:
+        return function(other, input) if isinstance(other, _OPERAND_TYPES) else NotImplemented
+
+    return run

@@ -1,0 +1,205 @@
+"""Ops that choose, for each element, one of their operands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import overload
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.dispatch import apply
+from distrt._core.mutation import inplace
+from distrt._core.op import Result
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.dtypes import DType
+from distrt._layout.spec import Spec, common_dtype
+from distrt._ops.arguments import tensor_argument
+from distrt._ops.elementwise.base import NUMBERS, Operand, Pointwise, pointwise_result
+
+
+class Where(Pointwise):
+    computes = False
+    linear = ((1, 2),)
+
+    def cast(self, condition: Spec, a: Spec, b: Spec) -> Sequence[DType | None]:
+        self.check_condition(condition)
+        dtype = self.promoted(a, b)
+        return None, dtype, dtype
+
+    def check_condition(self, condition: Spec | None) -> None:
+        if condition is None or condition.is_number:
+            raise TypeError(f"{self.name}: the mask must be a tensor, not {condition}.")
+        if condition.dtype is not dtypes.bool_:
+            raise RuntimeError(
+                f"{self.name}: the mask must be a bool tensor, not {condition.dtype}. "
+                "Convert it with .bool()."
+            )
+
+    def infer(self, condition: Spec, a: Spec, b: Spec) -> Result:
+        return pointwise_result(self.name, (condition, a, b), common_dtype((a, b)))
+
+    def kernel(self, site: Site, condition: Array, a: Array, b: Array) -> Array:
+        return site.xp.where(condition, a, b)
+
+    def grad_a(self, grad: Tensor, condition: Tensor) -> Tensor:
+        return apply(Where, condition, grad, 0)
+
+    def grad_b(self, grad: Tensor, condition: Tensor) -> Tensor:
+        return apply(Where, condition, 0, grad)
+
+
+class MaskedFill(Where):
+    """The value takes the dtype of the tensor, instead of promoting it."""
+
+    def cast(self, condition: Spec, value: Spec, x: Spec) -> Sequence[DType | None]:
+        self.check_condition(condition)
+        self.promoted(value, x)
+        if value.ndim:
+            raise RuntimeError(
+                f"masked_fill: the value must be a number or a 0-d tensor, but has the shape "
+                f"{value.shape}. Use flow.where."
+            )
+        return None, x.dtype, None
+
+    def infer(self, condition: Spec, value: Spec, x: Spec) -> Result:
+        return Result(pointwise_result(self.name, (condition, x), x.dtype).shape, x.dtype)
+
+
+class Maximum(Pointwise):
+    def kernel(self, site: Site, a: Array, b: Array) -> Array:
+        return site.xp.maximum(a, b)
+
+    def grad_a(self, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return _share(grad, tied=a == b, beaten=a < b)
+
+    def grad_b(self, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return _share(grad, tied=a == b, beaten=a > b)
+
+
+class Minimum(Pointwise):
+    def kernel(self, site: Site, a: Array, b: Array) -> Array:
+        return site.xp.minimum(a, b)
+
+    def grad_a(self, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return _share(grad, tied=a == b, beaten=a > b)
+
+    def grad_b(self, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return _share(grad, tied=a == b, beaten=a < b)
+
+
+def _share(grad: Tensor, tied: Tensor, beaten: Tensor) -> Tensor:
+    return where(tied, grad / 2, grad).masked_fill(beaten, 0)
+
+
+class Clamp(Pointwise):
+    """One bound may be None. Where the bounds cross, the upper one wins."""
+
+    kinds = NUMBERS
+
+    def cast(self, x: Spec, low: Spec | None, high: Spec | None) -> DType:
+        if low is None and high is None:
+            raise RuntimeError("clamp: at least one of min and max must be given.")
+        return self.promoted(x, *filter(None, (low, high)))
+
+    def kernel(self, site: Site, x: Array, low: Array, high: Array) -> Array:
+        if low is not None:
+            x = site.xp.maximum(x, low)
+        return x if high is None else site.xp.minimum(x, high)
+
+    def grad_x(self, grad: Tensor, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
+        if low is not None:
+            grad = where(x >= low, grad, 0)
+        return grad if high is None else where(x <= high, grad, 0)
+
+    def grad_low(self, grad: Tensor, x: Tensor, low: Tensor, high: Operand | None) -> Tensor:
+        return where(x < low if high is None else (x < low) & (low < high), grad, 0)
+
+    def grad_high(self, grad: Tensor, x: Tensor, low: Operand | None, high: Tensor) -> Tensor:
+        return where(x > high if low is None else (x > high) | (high < low), grad, 0)
+
+
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
+def where(
+    condition: Tensor, input: Operand | None = None, other: Operand | None = None
+) -> Tensor | tuple[Tensor, ...]:
+    """`input` where `condition` holds and `other` elsewhere; with neither, the indices that hold.
+
+    >>> flow.where(flow.tensor([True, False]), 1.0, flow.zeros(2)).tolist()
+    [1.0, 0.0]
+    """
+    if input is None and other is None:
+        return tensor_argument("where", condition, "condition").nonzero(as_tuple=True)
+    return apply(Where, condition, input, other)
+
+
+def _where_method(input: Tensor, condition: Tensor, other: Operand) -> Tensor:
+    """`flow.where(condition, input, other)`."""
+    return apply(Where, condition, input, other)
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """`input` with `value` wherever the bool tensor `mask` is true.
+
+    >>> flow.masked_fill(flow.ones(2), flow.tensor([True, False]), 5).tolist()
+    [5.0, 1.0]
+    """
+    return apply(MaskedFill, mask, value, tensor_argument("masked_fill", input))
+
+
+def maximum(input: Tensor, other: Tensor) -> Tensor:
+    """The greater of each pair, or NaN if either is. A tie shares the gradient equally.
+
+    >>> flow.maximum(flow.tensor([1, 4]), flow.tensor([3, 2])).tolist()
+    [3, 4]
+    """
+    return apply(Maximum, input, other)
+
+
+def minimum(input: Tensor, other: Tensor) -> Tensor:
+    """The lesser of each pair, or NaN if either is. A tie shares the gradient equally.
+
+    >>> flow.minimum(flow.tensor([1, 4]), flow.tensor([3, 2])).tolist()
+    [1, 2]
+    """
+    return apply(Minimum, input, other)
+
+
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """`input` limited to the range from `min` to `max`, which are numbers or tensors.
+
+    >>> flow.clamp(flow.tensor([1, 5, 9]), 2, 6).tolist()
+    [2, 5, 6]
+    """
+    return apply(Clamp, tensor_argument("clamp", input), min, max)
+
+
+def clamp_min(input: Tensor, min: Operand) -> Tensor:
+    """`clamp(input, min=min)`.
+
+    >>> flow.clamp_min(flow.tensor([1, 5]), 2).tolist()
+    [2, 5]
+    """
+    return clamp(input, min=min)
+
+
+def clamp_max(input: Tensor, max: Operand) -> Tensor:
+    """`clamp(input, max=max)`.
+
+    >>> flow.clamp_max(flow.tensor([1, 5]), 2).tolist()
+    [1, 2]
+    """
+    return clamp(input, max=max)
+
+
+class SelectionMethods:
+    where = _where_method
+    maximum, minimum = maximum, minimum
+    masked_fill, masked_fill_ = masked_fill, inplace(masked_fill)
+    clamp, clamp_ = clamp, inplace(clamp)
+    clamp_min, clamp_min_ = clamp_min, inplace(clamp_min)
+    clamp_max, clamp_max_ = clamp_max, inplace(clamp_max)
+    clip, clip_ = clamp, clamp_

@@ -1,7 +1,20 @@
 """Matrix products."""
 
-__all__: list[str] = []
+from distrt._ops.products.matrices import (
+    MatrixMethods,
+    addmm,
+    addmv,
+    baddbmm,
+    bmm,
+    dot,
+    matmul,
+    mm,
+    mv,
+    outer,
+)
+
+__all__ = ["addmm", "addmv", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "outer"]
 
 
-class ProductMethods:
+class ProductMethods(MatrixMethods):
     pass

@@ -1,50 +1,117 @@
-"""Reductions."""
+"""Sums and means. Over a split dimension they give partial sums, and nothing moves."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 from distrt._backends import Array
 from distrt._backends.site import Site
 from distrt._core.convert import autocast_as, convert
 from distrt._core.dispatch import apply
-from distrt._core.op import Autocast, Op, Result
+from distrt._core.op import Autocast, Result
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import FIRST, Rule
+from distrt._layout.sbp import Sbp
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import Dims, normalize_dims
+from distrt._ops.arguments import Dims, integers
+from distrt._ops.reductions.base import Reduction, in_dtype, reduced_dims, require_floats
+
+#: The most float32 values that are added one after another.
+_RUN = 256
 
 
-class Sum(Op):
+def accurate_sum(site: Site, x: Array, dims: tuple[int, ...], keepdim: bool) -> Array:
+    """`x.sum(dims)` for a shard, with an error that does not grow with the number of terms.
+
+    NumPy adds pairwise only along the dimension that is innermost in memory.
+    """
+    if (
+        x.size <= _RUN
+        or x.dtype != dtypes.float32._numpy
+        or not site.backend.on_host
+        or math.prod([x.shape[dim] for dim in dims]) <= _RUN
+        or (x.flags.c_contiguous and dims[0] == x.ndim - len(dims))
+    ):
+        return x.sum(axis=dims, keepdims=keepdim)
+    for dim in dims:
+        while x.shape[dim] > _RUN:
+            before = (slice(None),) * dim
+            runs = x.shape[dim] // _RUN
+            whole, rest = x[(*before, slice(runs * _RUN))], x[(*before, slice(runs * _RUN, None))]
+            totals = whole.reshape(*x.shape[:dim], runs, _RUN, *x.shape[dim + 1 :]).sum(dim + 1)
+            x = site.xp.concatenate([totals, rest.sum(axis=dim, keepdims=True)], axis=dim)
+        x = x.sum(axis=dim, keepdims=True)
+    return x if keepdim else x.squeeze(dims)
+
+
+class Sum(Reduction):
     """Half precision gives float32, so that a partial sum is rounded only when it is complete."""
 
-    dims: tuple[int, ...]
-    keepdim: bool
+    #: What the sum is divided by.
+    count: int = 1
 
     def cast(self, x: Spec) -> DType:
         return x.dtype if x.dtype.is_floating_point else dtypes.int64
 
     def infer(self, x: Spec) -> Result:
-        shape = [1 if dim is None else x.shape[dim] for dim in self._kept(x)]
-        return Result(shape, dtypes.widened(x.dtype))
+        return Result(self.reduced_shape(x), dtypes.widened(x.dtype))
 
     def rule(self, x: Spec) -> Rule:
-        return Rule([range(x.ndim)], [self._kept(x)], linear=FIRST)
-
-    def _kept(self, x: Spec) -> list[int | None]:
-        """The operand's dimension behind each of the result's."""
-        dims = [None if dim in self.dims else dim for dim in range(x.ndim)]
-        return [dim for dim in dims if self.keepdim or dim is not None]
+        return Rule([range(x.ndim)], [self.kept(x.ndim)], linear=FIRST)
 
     def kernel(self, site: Site, x: Array) -> Array:
-        return x.sum(axis=self.dims, keepdims=self.keepdim)
+        total = accurate_sum(site, x, self.dims, self.keepdim)
+        return total if self.count == 1 else total / self.count
 
     def grad_x(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
-        shape = specs[0].shape
-        kept = [1 if dim in self.dims else size for dim, size in enumerate(shape)]
-        return grad.reshape(kept).expand(shape)
+        return spread(grad, specs[0], self.dims, self.keepdim, self.count)
+
+
+class Spread(Reduction):
+    """Repeats a reduction's result, divided by `count`, along the dimensions that were reduced."""
+
+    shape: tuple[int, ...]
+    sbp: tuple[Sbp, ...]
+    count: int
+
+    def infer(self, x: Spec) -> Result:
+        return Result(self.shape, x.dtype)
+
+    def rule(self, x: Spec) -> Rule:
+        dims = range(len(self.shape))
+        split = {entry._dim for entry in self.sbp} - {None}
+        if not split:
+            return Rule([self.kept(len(dims))], [dims], linear=FIRST)
+        # Any other way would leave the large result to be moved, instead of the small operand.
+        operand = [dim if dim in split else None for dim in self.kept(len(dims))]
+        return Rule([operand], [[dim if dim in split else None for dim in dims]], prefer=self.sbp)
+
+    def kernel(self, site: Site, x: Array) -> Array:
+        if x.ndim and not self.keepdim:
+            x = site.xp.expand_dims(x, self.dims)
+        out = site.xp.empty(site.shape, site.dtype)
+        out[...] = x if self.count == 1 else x / self.count
+        return out
+
+    def grad_x(self, grad: Tensor) -> Tensor:
+        return apply(Sum, grad, dims=self.dims, keepdim=self.keepdim, count=self.count)
+
+
+def spread(
+    reduced: Tensor, like: Spec, dims: tuple[int, ...], keepdim: bool, count: int = 1
+) -> Tensor:
+    """A reduction's result over `count`, with the shape and the splits of its operand `like`."""
+    shape, sbp = like.shape, like.layout.sbp
+    return apply(Spread, reduced, dims=dims, keepdim=keepdim, shape=shape, sbp=sbp, count=count)
+
+
+def total(input: Tensor, dims: tuple[int, ...], keepdim: bool, count: int = 1) -> Tensor:
+    """The sum over exactly `dims`, divided by `count`. Half precision gives float32."""
+    return apply(Sum, input, dims=dims, keepdim=keepdim, count=count)
 
 
 @autocast_as(Autocast.FLOAT32)
@@ -56,20 +123,66 @@ def sum(
     >>> flow.ones(2, 3).sum(1).tolist()
     [3.0, 3.0]
     """
-    dims = normalize_dims("sum", dim, input.ndim)
-    total = apply(Sum, convert("sum", input, dtype), dims=dims, keepdim=keepdim)
-    return convert("sum", total, dtype or (input.dtype if input.dtype._is_half else None))
+    dims = reduced_dims("sum", input, dim)
+    result = apply(Sum, in_dtype("sum", input, dtype), dims=dims, keepdim=keepdim)
+    if dtype is None and not input._spec.dtype._is_half:
+        return result
+    return convert("sum", result, dtype or input.dtype)
+
+
+def mean(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The mean over `dim`, or over everything.
+
+    >>> flow.tensor([1.0, 2.0, 9.0]).mean().item()
+    4.0
+    """
+    dims = reduced_dims("mean", input, dim)
+    input = in_dtype("mean", input, dtype)
+    require_floats("mean", input)
+    spec = input._spec
+    result = total(input, dims, keepdim, math.prod([spec.shape[each] for each in dims]))
+    return convert("mean", result, spec.dtype) if spec.dtype._is_half else result
+
+
+def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
+    """How many elements are not zero, along `dim` or in all.
+
+    >>> flow.tensor([0, 2, 3]).count_nonzero().item()
+    2
+    """
+    dims = reduced_dims("count_nonzero", input, dim)
+    return total(convert("count_nonzero", input, dtypes.bool_), dims, keepdim=False)
 
 
 def _sum_to_shape(input: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Undo a broadcast from `shape`. Half precision gives float32."""
     have = input._spec.shape
     new = len(have) - len(shape)
-    stretched = [new + dim for dim, size in enumerate(shape) if size != have[new + dim]]
-    total = apply(Sum, input, dims=(*range(new), *stretched), keepdim=bool(stretched))
-    return total.reshape(shape) if stretched and new else total
+    stretched = tuple([dim for dim, size in enumerate(shape) if size != have[new + dim]])
+    if new:
+        input = total(input, tuple(range(new)), keepdim=False)
+    return total(input, stretched, keepdim=True) if stretched else input
 
 
-class ReduceMethods:
+def sum_to_size(input: Tensor, *size: Any) -> Tensor:
+    """The sum over the dimensions along which a tensor of shape `size` broadcasts to this one.
+
+    >>> flow.ones(2, 3).sum_to_size(1, 3).tolist()
+    [[2.0, 2.0, 2.0]]
+    """
+    shape, have = integers("sum_to_size", size), input._spec.shape
+    pairs = zip(reversed(shape), reversed(have), strict=False)
+    if len(shape) > len(have) or any(wanted not in (1, held) for wanted, held in pairs):
+        raise RuntimeError(f"sum_to_size: the size {shape} does not broadcast to {have}.")
+    result = _sum_to_shape(input, shape)
+    return convert("sum_to_size", result, input.dtype if input.dtype._is_half else None)
+
+
+class SumMethods:
     sum = sum
+    mean = mean
+    count_nonzero = count_nonzero
+    sum_to_size = sum_to_size
     _sum_to_shape = _sum_to_shape

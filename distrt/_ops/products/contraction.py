@@ -1,0 +1,196 @@
+"""The one primitive behind every matrix product and its gradients."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.dispatch import apply
+from distrt._core.op import Autocast, Op, Result
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.rule import EITHER, Factors, Rule
+from distrt._layout.spec import Spec
+
+#: The label of a dimension of size 1 that corresponds to no other.
+UNIT = "1"
+#: Enough labels for the most dimensions that an array can have.
+LABELS = "".join(map(chr, range(ord("A"), ord("A") + 128)))
+
+
+class Terms(NamedTuple):
+    """One label per dimension, as in einsum.
+
+    Every label but `UNIT` has one size, and appears once each in two or all three of the terms.
+    """
+
+    a: str
+    b: str
+    out: str
+
+
+class Product(Op):
+    """`a` times `b`, summed over the labels that the result lacks, plus `bias` unless it is None."""
+
+    autocast = Autocast.LOW
+
+    def terms(self, a: Spec, b: Spec) -> Terms:
+        """The labels for these operands. Raises if their shapes do not fit."""
+        raise NotImplementedError
+
+    def infer(self, a: Spec | None, b: Spec | None, bias: Spec | None) -> Result:
+        if a is None or b is None or any(spec and spec.is_number for spec in (a, b, bias)):
+            raise TypeError(f"{self.name}: the operands must be tensors, not numbers or None.")
+        terms = self.terms(a, b)
+        sizes = dict(zip(terms.a + terms.b, a.shape + b.shape, strict=True))
+        shape = tuple(sizes.get(label, 1) for label in terms.out)
+        for other in (b, bias):
+            if other is not None and other.dtype is not a.dtype:
+                raise RuntimeError(
+                    f"{self.name}: the operands must have the same dtype, but are {a.dtype} and "
+                    f"{other.dtype}. Convert one with .to(dtype), or use flow.autocast."
+                )
+        if a.dtype is dtypes.bool_:
+            raise NotImplementedError(
+                f"{self.name}: bool tensors cannot be multiplied. Convert them with .float()."
+            )
+        if bias is not None:
+            check_addend(self.name, bias.shape, shape)
+        return Result(shape, a.dtype)
+
+    def rule(self, a: Spec, b: Spec, bias: Spec | None) -> Rule:
+        left, right, out = map(_factors, self.terms(a, b))
+        added = () if bias is None else out[len(out) - bias.ndim :]
+        return Rule([left, right, added], [out], linear=EITHER, addends=(2,))
+
+    def kernel(self, site: Site, a: Array, b: Array, bias: Array | None) -> Array:
+        out = _multiplier(self, site)(a, b)
+        if bias is not None:
+            out += bias
+        return out
+
+    def grad_a(self, grad: Tensor, b: Tensor, specs: Sequence[Spec]) -> Tensor:
+        return apply(Contract, grad, b, None, labels=_gradient_terms(self, specs[0], specs[1])[0])
+
+    def grad_b(self, grad: Tensor, a: Tensor, specs: Sequence[Spec]) -> Tensor:
+        return apply(Contract, grad, a, None, labels=_gradient_terms(self, specs[0], specs[1])[1])
+
+    def grad_bias(self, grad: Tensor) -> Tensor:
+        return grad
+
+
+class Contract(Product):
+    """A product whose caller has chosen the labels, and checked the sizes."""
+
+    name = "einsum"
+    labels: Terms
+
+    def terms(self, a: Spec, b: Spec) -> Terms:
+        return self.labels
+
+
+def check_addend(op: str, addend: tuple[int, ...], product: tuple[int, ...]) -> None:
+    pairs = zip(reversed(addend), reversed(product), strict=False)
+    if len(addend) > len(product) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise RuntimeError(
+            f"{op}: the added tensor has the shape {addend}, which does not broadcast to the "
+            f"product's shape {product}."
+        )
+
+
+def _factors(term: str) -> Factors:
+    return [None if label == UNIT else label for label in term]
+
+
+@functools.lru_cache(maxsize=8192)
+def _gradient_terms(op: Product, a: Spec, b: Spec) -> tuple[Terms, Terms]:
+    left, right, out = op.terms(a, b)
+    return Terms(out, right, left), Terms(out, left, right)
+
+
+@functools.lru_cache(maxsize=8192)
+def _multiplier(op: Product, site: Site) -> Callable[[Array, Array], Array]:
+    """The product of two shards as one `@`, with only the transposes and reshapes it needs."""
+    first, second = site.operands[:2]
+    assert first and second and first.local_shape is not None and second.local_shape is not None
+    terms = op.terms(first, second)
+    sizes = dict(zip(terms.a + terms.b, first.local_shape + second.local_shape, strict=True))
+    sizes[UNIT] = 1
+
+    # The result is C-contiguous if the operand that gives its last dimension is on the right.
+    free = [
+        label for label in terms.out if label != UNIT and (label in terms.a) != (label in terms.b)
+    ]
+    swapped = bool(free) and free[-1] in terms.a
+    left, right = (terms.b, terms.a) if swapped else (terms.a, terms.b)
+    columns = _pop_run(free, right)
+    rows = _pop_run(free, left)
+    stack = [label for label in terms.out if label not in (UNIT, *rows, *columns)]
+    # Merging dimensions out of their order makes a copy, which the smaller operand should suffer.
+    larger = terms.a if first.numel >= second.numel else terms.b
+    summed = [label for label in larger if label != UNIT and label not in terms.out]
+
+    left_order, left_shape = _as_matrices(left, [*stack, rows, summed], sizes)
+    right_order, right_shape = _as_matrices(right, [*stack, summed, columns], sizes)
+    made = [*stack, *rows, *columns, *UNIT * terms.out.count(UNIT)]
+    made_shape = tuple(sizes[label] for label in made)
+    is_shaped = len(rows) == len(columns) == 1 and UNIT not in made
+    out_shape = None if is_shaped else made_shape
+    out_order = _permutation(made, terms.out)
+    compact = site.xp.ascontiguousarray
+
+    def multiply(a: Array, b: Array) -> Array:
+        if swapped:
+            a, b = b, a
+        if left_order:
+            a = a.transpose(left_order)
+        if left_shape:
+            a = a.reshape(left_shape)
+        if right_order:
+            b = b.transpose(right_order)
+        if right_shape:
+            b = b.reshape(right_shape)
+        # BLAS takes only matrices whose rows or columns are dense, and distinct.
+        if min(a.strides[-2:]) != a.itemsize:
+            a = compact(a)
+        if min(b.strides[-2:]) != b.itemsize:
+            b = compact(b)
+        out = a @ b
+        if out_shape is not None:
+            out = out.reshape(out_shape)
+        return out.transpose(out_order) if out_order else out
+
+    return multiply
+
+
+def _pop_run(labels: list[str], term: str) -> str:
+    """Remove the labels at the end of `labels` that `term` has, and return them."""
+    run = ""
+    while labels and labels[-1] in term:
+        run = labels.pop() + run
+    return run
+
+
+def _as_matrices(
+    term: str, groups: Sequence[Sequence[str]], sizes: dict[str, int]
+) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
+    """The transpose, then the reshape, that give an operand one dimension per group of labels."""
+    held = [[label for label in group if label in term] for group in groups]
+    order = [*(label for group in held for label in group), *UNIT * term.count(UNIT)]
+    shape = tuple(math.prod(sizes[label] for label in group) for group in held)
+    is_shaped = shape == tuple(sizes[label] for label in order)
+    return _permutation(term, order), None if is_shaped else shape
+
+
+def _permutation(given: Sequence[str], wanted: Sequence[str]) -> tuple[int, ...] | None:
+    """The transpose from one order of labels to another, or None if they are the same."""
+    unused: list[str | None] = list(given)
+    order = []
+    for label in wanted:
+        order.append(unused.index(label))
+        unused[order[-1]] = None
+    return None if order == sorted(order) else tuple(order)

@@ -1,0 +1,73 @@
+"""What all reductions have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from distrt._core.convert import convert
+from distrt._core.op import Op
+from distrt._core.state import state
+from distrt._core.tape import Formula, Gradients, check_unchanged, edge_to, version_of
+from distrt._core.tensor import Tensor, alias
+from distrt._layout import dtypes
+from distrt._layout.dtypes import DType
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import Dims, normalize_dims, tensor_argument
+
+
+class Reduction(Op):
+    dims: tuple[int, ...]
+    keepdim: bool
+
+    def kept(self, ndim: int) -> list[int | None]:
+        """The operand's dimension behind each of the result's."""
+        dims = [None if dim in self.dims else dim for dim in range(ndim)]
+        return [dim for dim in dims if self.keepdim or dim is not None]
+
+    def reduced_shape(self, x: Spec) -> list[int]:
+        return [1 if dim is None else x.shape[dim] for dim in self.kept(x.ndim)]
+
+
+def reduced_dims(op: str, input: Tensor, dim: Dims) -> tuple[int, ...]:
+    return normalize_dims(op, dim, tensor_argument(op, input)._spec.ndim)
+
+
+def added_up(op: str, input: Tensor, dtype: DType | None = None) -> Tensor:
+    """`input` without partial sums, so that the steps of a composed op do not each add them up."""
+    return convert(op, input, dtype, input._spec.layout.reduced())
+
+
+def in_dtype(op: str, input: Tensor, dtype: DType | None) -> Tensor:
+    """`input` cast to a user's `dtype=`, if there is one."""
+    return input if dtype is None else convert(op, input, dtypes.checked(op, dtype))
+
+
+def require_floats(op: str, input: Tensor) -> None:
+    if not input._spec.dtype.is_floating_point:
+        raise RuntimeError(
+            f"{op}: the input must be floating point, not {input.dtype}. Convert it with .float()."
+        )
+
+
+def with_gradient(
+    op: str, input: Tensor, out: Tensor, formula: Callable[..., Any], *saved: Tensor
+) -> Tensor:
+    """Make `formula(grad, *saved)` the gradient of `input`, from which `out` came unrecorded.
+
+    This is for results that take a step per shard and a step across the shards: differentiating
+    the two apart would make ties and zeros count differently on each layout.
+    """
+    if input._node is None or not state.grad_enabled:
+        return out
+    # An alias, because the result itself refers to the node and would make a cycle.
+    kept = [alias(out) if tensor is out else tensor for tensor in saved]
+    versions = [version_of(tensor) for tensor in kept]
+
+    def gradient(grad: Tensor) -> Gradients:
+        for tensor, version in zip(kept, versions, strict=True):
+            check_unchanged(op, tensor, version)
+        return (formula(grad, *kept),)
+
+    out._node = Formula(op, (edge_to(input),), out._spec, gradient)
+    return out

@@ -1,0 +1,240 @@
+"""Largest and smallest elements, where they are, and `any` and `all`."""
+
+from __future__ import annotations
+
+import math
+from typing import overload
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.convert import convert
+from distrt._core.dispatch import apply
+from distrt._core.op import Result
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.rule import Rule
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import Dims, normalize_dim, tensor_argument
+from distrt._ops.reductions.base import Reduction, added_up, reduced_dims, with_gradient
+from distrt._ops.reductions.folds import Fold, Kind, fold, is_cut
+from distrt._ops.reductions.selection import Selection, selected
+from distrt._ops.reductions.sums import spread, total
+
+
+class ArgFold(Fold):
+    """The index of the first extreme along one whole dimension, or the flat index over all."""
+
+    def infer(self, x: Spec) -> Result:
+        return Result(self.reduced_shape(x), dtypes.int64)
+
+    def kernel(self, site: Site, x: Array) -> Array:
+        axis = self.dims[0] if len(self.dims) == 1 else None
+        return (x.argmax if self.kind == "max" else x.argmin)(axis=axis).reshape(site.shape)
+
+
+class MatchingIndices(Reduction):
+    """An element's flat index over `dims` if it is the extreme, or else one past the end."""
+
+    def infer(self, x: Spec, extreme: Spec) -> Result:
+        return Result(x.shape, dtypes.int64)
+
+    def rule(self, x: Spec, extreme: Spec) -> Rule:
+        dims = range(x.ndim)
+        return Rule([dims, self.kept(x.ndim)], [dims])
+
+    def kernel(self, site: Site, x: Array, extreme: Array) -> Array:
+        shape = site.outputs[0].shape
+        flat = 0
+        for dim in self.dims:
+            flat = flat * shape[dim] + site.indices(dim)
+        if not self.keepdim:
+            extreme = site.xp.expand_dims(extreme, self.dims)
+        # Wherever there is a NaN, it is the extreme.
+        matches = (x == extreme) | (x != x)
+        return site.xp.where(matches, flat, math.prod(shape[dim] for dim in self.dims))
+
+
+def _operand(op: str, input: Tensor, dims: tuple[int, ...], error: type = IndexError) -> Tensor:
+    shape = input._spec.shape
+    if 0 in shape and 0 in [shape[dim] for dim in dims]:
+        raise error(
+            f"{op}: there is no element to choose along the dimensions {dims} of the shape {shape}."
+        )
+    return added_up(op, input)
+
+
+def _extreme(op: str, kind: Kind, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    """The extreme values. Elements that tie share the gradient equally."""
+    dims = reduced_dims(op, input, dim)
+    x = _operand(op, input, dims, RuntimeError if dim in (None, ()) else IndexError)
+    out = fold(op, kind, x, dims, keepdim)
+
+    def gradient(grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
+        ties = x == spread(out, x._spec, dims, keepdim)
+        if op == kind:
+            # PyTorch's max and min, unlike amax and amin, give the gradient to the NaNs.
+            ties = ties | (x != x)
+        share = convert(op, grad, dtypes.widened(grad.dtype)) / total(ties, dims, keepdim)
+        shares = spread(share, x._spec, dims, keepdim)
+        return shares.masked_fill(~ties, 0) if op == kind else shares * ties
+
+    return with_gradient(op, x, out, gradient, x, out)
+
+
+def _indices(
+    op: str, kind: Kind, x: Tensor, dims: tuple[int, ...], keepdim: bool, values: Tensor | None
+) -> Tensor:
+    """Where the first extreme is. `values` are the extremes, if they are known already."""
+    if not is_cut(x, dims):
+        return apply(ArgFold, x, dims=dims, keepdim=keepdim, kind=kind)
+    if values is None:
+        values = fold(op, kind, x, dims, keepdim)
+    candidates = apply(MatchingIndices, x, values, dims=dims, keepdim=keepdim)
+    return fold(op, "min", candidates, dims, keepdim)
+
+
+def _one_dim(op: str, input: Tensor, dim: int) -> tuple[int, ...]:
+    ndim = tensor_argument(op, input)._spec.ndim
+    return (normalize_dim(op, dim, ndim),)[:ndim]
+
+
+def _arg_extreme(op: str, kind: Kind, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
+    dims = reduced_dims(op, input, None) if dim is None else _one_dim(op, input, dim)
+    if input.dtype is dtypes.bool_:
+        raise RuntimeError(f"{op}: the input cannot be bool. Convert it with .int().")
+    return _indices(op, kind, _operand(op, input, dims), dims, keepdim, None)
+
+
+def _with_indices(kind: Kind, input: Tensor, dim: int, keepdim: bool) -> Selection:
+    dims = _one_dim(kind, input, dim)
+    x = _operand(kind, input, dims)
+    values = fold(kind, kind, x, dims, keepdim)
+    indices = _indices(kind, kind, x, dims, keepdim, values)
+    return selected(kind, x, values, indices, dims[0] if dims else 0)
+
+
+def _max_or_min(
+    kind: Kind, input: Tensor, dim: int | Tensor | None, keepdim: bool, other: Tensor | None
+) -> Tensor | Selection:
+    if isinstance(dim, Tensor) and other is None:
+        dim, other = None, dim
+    if (keepdim and dim is None) or (other is not None and dim is not None):
+        raise TypeError(f"{kind}: pass a tensor alone, with dim and keepdim, or with another one.")
+    if other is not None:
+        tensor_argument(kind, input)
+        return input.maximum(other) if kind == "max" else input.minimum(other)
+    if dim is None:
+        return _extreme(kind, kind, input, None, keepdim=False)
+    assert not isinstance(dim, Tensor)
+    return _with_indices(kind, input, dim, keepdim)
+
+
+@overload
+def max(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
+@overload
+def max(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+def max(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+) -> Tensor | Selection:
+    """The largest element; with `dim`, the `values` and `indices` along it; of two, `maximum`.
+
+    >>> flow.tensor([[1, 7], [5, 2]]).max(1).indices.tolist()
+    [1, 0]
+    """
+    return _max_or_min("max", input, dim, keepdim, other)
+
+
+@overload
+def min(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
+@overload
+def min(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+def min(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+) -> Tensor | Selection:
+    """The smallest element; with `dim`, the `values` and `indices` along it; of two, `minimum`.
+
+    >>> flow.tensor([[1, 7], [5, 2]]).min().item()
+    1
+    """
+    return _max_or_min("min", input, dim, keepdim, other)
+
+
+def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
+    """The largest values over `dim`, or over everything. Ties share the gradient.
+
+    >>> flow.tensor([[1, 7], [5, 2]]).amax(0).tolist()
+    [5, 7]
+    """
+    return _extreme("amax", "max", input, dim, keepdim)
+
+
+def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
+    """The smallest values over `dim`, or over everything. Ties share the gradient.
+
+    >>> flow.tensor([[1, 7], [5, 2]]).amin(0).tolist()
+    [1, 2]
+    """
+    return _extreme("amin", "min", input, dim, keepdim)
+
+
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first largest element along `dim`, or in the flattened tensor.
+
+    >>> flow.tensor([1, 7, 7]).argmax().item()
+    1
+    """
+    return _arg_extreme("argmax", "max", input, dim, keepdim)
+
+
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The index of the first smallest element along `dim`, or in the flattened tensor.
+
+    >>> flow.tensor([7, 1, 1]).argmin().item()
+    1
+    """
+    return _arg_extreme("argmin", "min", input, dim, keepdim)
+
+
+def _truth(op: str, kind: Kind, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    dims = reduced_dims(op, input, dim)
+    if isinstance(dim, list | tuple) and not dim:
+        dims = ()
+    result = fold(op, kind, convert(op, input, dtypes.bool_), dims, keepdim)
+    return convert(op, result, dtypes.uint8) if input.dtype is dtypes.uint8 else result
+
+
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether some element is not zero, over `dim` or over everything.
+
+    >>> flow.tensor([0, 2]).any().item()
+    True
+    """
+    return _truth("any", "max", input, dim, keepdim)
+
+
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether no element is zero, over `dim` or over everything.
+
+    >>> flow.tensor([0, 2]).all().item()
+    False
+    """
+    return _truth("all", "min", input, dim, keepdim)
+
+
+class ExtremeMethods:
+    max = max
+    min = min
+    amax = amax
+    amin = amin
+    argmax = argmax
+    argmin = argmin
+    any = any
+    all = all

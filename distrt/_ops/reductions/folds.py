@@ -1,0 +1,135 @@
+"""Reductions that partial sums cannot express: each shard is reduced, then the small result."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.convert import convert
+from distrt._core.dispatch import apply
+from distrt._core.op import Op, Result
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.boxes import nested_pieces
+from distrt._layout.dtypes import DType
+from distrt._layout.rule import Rule
+from distrt._layout.sbp import B
+from distrt._layout.spec import Spec
+from distrt._layout.world import world
+from distrt._ops.reductions.base import Reduction
+from distrt._ops.reductions.sums import accurate_sum
+
+#: The name of the array method that reduces.
+Kind = Literal["max", "min", "prod", "sum"]
+#: The sizes of the mesh axes that cut one dimension into blocks: see `Layout.parts`.
+Parts = tuple[int, ...]
+
+
+def held_blocks(site: Site, dim: int, parts: Parts) -> list[tuple[int, slice]]:
+    """The number of each block of the first operand that this rank holds, and where it holds it.
+
+    By `Rule.cut_as`, that is either one block or all of them.
+    """
+    spec = site.operands[0]
+    assert spec is not None
+    if spec.layout.parts(dim):
+        block = spec.layout.box([math.prod(parts)] * spec.ndim, world.rank)
+        assert block is not None
+        return [(block[dim].start, slice(None))]
+    pieces = nested_pieces(spec.shape[dim], parts)
+    return [(number, slice(piece.start, piece.stop)) for number, piece in enumerate(pieces)]
+
+
+def _identity(kind: Kind, dtype: DType) -> float:
+    """What reducing no elements gives: the value that changes no other."""
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
+    if dtype.is_floating_point:
+        return -math.inf if kind == "max" else math.inf
+    if dtype is dtypes.bool_:
+        return kind == "min"
+    limits = np.iinfo(dtype._numpy)
+    return int(limits.min if kind == "max" else limits.max)
+
+
+def _reduce(site: Site, kind: Kind, x: Array, dims: tuple[int, ...], keepdim: bool) -> Array:
+    if not x.size:
+        sizes = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+        shape = sizes if keepdim else site.shape
+        return site.xp.full(shape, _identity(kind, site.outputs[0].dtype), site.dtype)
+    if kind == "sum":
+        return accurate_sum(site, x, dims, keepdim)
+    return getattr(x, kind)(axis=dims, keepdims=keepdim)
+
+
+class Fold(Reduction):
+    """Reduces dimensions that are whole."""
+
+    kind: Kind
+
+    def infer(self, x: Spec) -> Result:
+        return Result(self.reduced_shape(x), x.dtype)
+
+    def rule(self, x: Spec) -> Rule:
+        operand = [None if dim in self.dims else dim for dim in range(x.ndim)]
+        return Rule([operand], [self.kept(x.ndim)])
+
+    def kernel(self, site: Site, x: Array) -> Array:
+        return _reduce(site, self.kind, x, self.dims, self.keepdim)
+
+
+class FoldBlocks(Op):
+    """Reduces each block of `dims`, which keep one element per block."""
+
+    kind: Kind
+    dims: tuple[int, ...]
+    #: One for each of `dims`.
+    parts: tuple[Parts, ...]
+
+    def infer(self, x: Spec) -> Result:
+        counts = dict(zip(self.dims, map(math.prod, self.parts), strict=True))
+        return Result([counts.get(dim, size) for dim, size in enumerate(x.shape)], x.dtype)
+
+    def rule(self, x: Spec) -> Rule:
+        dims = range(x.ndim)
+        return Rule([dims], [dims], cut_as=dict(zip(self.dims, self.parts, strict=True)))
+
+    def kernel(self, site: Site, x: Array) -> Array:
+        out = site.xp.empty(site.shape, site.dtype)
+        blocks = [held_blocks(site, *cut) for cut in zip(self.dims, self.parts, strict=True)]
+        source, target = [slice(None)] * x.ndim, [slice(None)] * x.ndim
+        for block in itertools.product(*map(enumerate, blocks)):
+            for dim, (position, (_, piece)) in zip(self.dims, block, strict=True):
+                source[dim], target[dim] = piece, slice(position, position + 1)
+            out[tuple(target)] = _reduce(site, self.kind, x[tuple(source)], self.dims, True)
+        return out
+
+
+def is_cut(input: Tensor, dims: Sequence[int]) -> bool:
+    return any(entry._dim in dims for entry in input._spec.layout.sbp)
+
+
+def gathered(op: str, blocks: Tensor, dims: Sequence[int]) -> Tensor:
+    """The blocks' small results, with `dims` whole on every rank and the other splits kept."""
+    layout = blocks._spec.layout
+    whole = [B if entry._dim in dims else entry for entry in layout.sbp]
+    return convert(op, blocks, layout=layout.with_sbp(whole))
+
+
+def fold_blocks(op: str, kind: Kind, input: Tensor, dims: tuple[int, ...]) -> Tensor:
+    """One result for each block into which `input`'s layout cuts `dims`. Not differentiable."""
+    parts = tuple(map(input._spec.layout.parts, dims))
+    return gathered(op, apply(FoldBlocks, input, kind=kind, dims=dims, parts=parts), dims)
+
+
+def fold(op: str, kind: Kind, input: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    """Reduce exactly `dims`, which may be empty, without moving `input`. Not differentiable."""
+    if is_cut(input, dims):
+        input = fold_blocks(op, kind, input, dims)
+    return apply(Fold, input, dims=dims, keepdim=keepdim, kind=kind)

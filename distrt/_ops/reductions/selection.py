@@ -1,0 +1,72 @@
+"""Values chosen along a dimension, with their indices."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.dispatch import apply
+from distrt._core.op import Op, Result
+from distrt._core.tensor import Tensor
+from distrt._layout.rule import FIRST, Rule
+from distrt._layout.sbp import Sbp
+from distrt._layout.spec import Spec
+from distrt._ops.reductions.base import with_gradient
+
+
+class Selection(NamedTuple):
+    """What `max`, `min`, `sort` and `topk` return along a dimension."""
+
+    values: Tensor
+    indices: Tensor
+
+
+class Unselect(Op):
+    """Zeros of `shape`, with `values` at their distinct `indices` along `dim`.
+
+    The operands may lack that dimension, if there is one index for it.
+    """
+
+    computes = False
+    dim: int
+    shape: tuple[int, ...]
+    sbp: tuple[Sbp, ...]
+
+    def infer(self, values: Spec, indices: Spec) -> Result:
+        return Result(self.shape, values.dtype)
+
+    def rule(self, values: Spec, indices: Spec) -> Rule:
+        dims = range(len(self.shape))
+        chosen = [None if dim == self.dim else dim for dim in dims]
+        if values.ndim < len(dims):
+            del chosen[self.dim]
+        # A partial result would have to be added up in its full size to become split.
+        linear = FIRST if all(entry._dim is None for entry in self.sbp) else ()
+        return Rule([chosen, chosen], [dims], linear=linear, prefer=self.sbp)
+
+    def kernel(self, site: Site, values: Array, indices: Array) -> Array:
+        xp, held = site.xp, site.box[self.dim]
+        if values.ndim < len(self.shape):
+            values, indices = xp.expand_dims(values, self.dim), xp.expand_dims(indices, self.dim)
+        # One more place along the dimension takes the values that belong to other ranks.
+        shape = [size + (dim == self.dim) for dim, size in enumerate(site.shape)]
+        out = xp.zeros(shape, values.dtype)
+        is_held = (indices >= held.start) & (indices < held.stop)
+        xp.put_along_axis(out, xp.where(is_held, indices - held.start, len(held)), values, self.dim)
+        return out[tuple(map(slice, site.shape))].copy()
+
+    def grad_values(self, grad: Tensor, indices: Tensor) -> Tensor:
+        if indices.ndim == grad.ndim:
+            return grad.gather(self.dim, indices)
+        return grad.gather(self.dim, indices.unsqueeze(self.dim)).squeeze(self.dim)
+
+
+def selected(op: str, input: Tensor, values: Tensor, indices: Tensor, dim: int) -> Selection:
+    """The result of `op`, whose gradient goes to the elements of `input` that it chose."""
+    shape, sbp = input._spec.shape, input._spec.layout.sbp
+
+    def gradient(grad: Tensor, indices: Tensor) -> Tensor:
+        return apply(Unselect, grad, indices, dim=dim, shape=shape, sbp=sbp) if shape else grad
+
+    return Selection(with_gradient(op, input, values, gradient, indices), indices)

@@ -201,7 +201,10 @@ def test_reports_go_to_the_launcher_if_there_is_one(tmp_path):
         meet()
         assert not os.path.exists(waiting)
         1 / (1 - rank)
-        time.sleep(600)
+        # Stopping the other ranks is the launcher's job, and there is none here.
+        while not os.path.exists(waiting.replace("waiting-0.txt", "failure-1.json")):
+            time.sleep(0.05)
+        os._exit(1)
     """
     job = run(source, 2, env={"DISTRT_REPORT_DIR": str(tmp_path)})
     assert re.search(r"waiting for rank 1 in a meeting at .*job.py:\d+\n", job.stdout)

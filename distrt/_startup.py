@@ -1,6 +1,7 @@
 """What happens once, when distrt is imported."""
 
 from distrt import _transport as transport
+from distrt._backends.cpu.allocator import keep_freed_memory
 from distrt._backends.cpu.threads import share_cores
 from distrt._core.autocast import describe_scope
 from distrt._layout.world import world
@@ -11,4 +12,5 @@ def start() -> None:
     transport.start()
     transport.set_scope_describer(describe_scope)
     share_cores(world.local_size)
+    keep_freed_memory()
     attach_methods()

@@ -33,13 +33,16 @@ class BoundsCheck:
         if found:
             # The same value is named however the tensor is split.
             value = max(found) if max(found) >= self._bounds.allowed.stop else min(found)
-            raise IndexError(f"{self._op}: {self._bounds.message.format(value)}")
+            raise self._bounds.error(f"{self._op}: {self._bounds.message.format(value)}")
 
     def _offenders(self, shard: Array) -> list[int]:
-        """The shard's least and greatest value, if they are out of bounds."""
+        """The shard's forbidden value, or its least and greatest if they are out of bounds."""
         if self._bounds.ignored is not None:
             shard = shard[shard.astype("int64", copy=False) != self._bounds.ignored]
         if shard.size == 0:
             return []
+        forbidden = self._bounds.forbidden
+        if forbidden is not None and bool((shard == forbidden).any()):
+            return [forbidden]
         extremes = (int(shard.min()), int(shard.max()))
         return [value for value in extremes if value not in self._bounds.allowed]

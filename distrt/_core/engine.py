@@ -142,12 +142,16 @@ def _leading_to(targets: Collection[Edge], oldest_first: Sequence[Node]) -> set[
     return found
 
 
-def check_gradient(op: str, grad: object, spec: Spec) -> None:
+def check_gradient(op: str, grad: object, spec: Spec, *, may_be_broadcast: bool = False) -> None:
     """Raise unless `grad`, which a user supplied, can be the gradient of a tensor of `spec`."""
     if not isinstance(grad, Tensor):
         raise TypeError(f"{op}: a gradient must be a tensor, not {type(grad).__name__}.")
     given = grad._spec
-    if given.shape != spec.shape or given.layout.placement != spec.layout.placement:
+    fits = given.shape == spec.shape
+    if may_be_broadcast and given.ndim >= spec.ndim:
+        sizes = zip(reversed(spec.shape), reversed(given.shape), strict=False)
+        fits = all(size in (1, other) for size, other in sizes)
+    if not fits or given.layout.placement != spec.layout.placement:
         raise RuntimeError(
             f"{op}: the gradient is {given}, but its tensor is {spec}. They need the same shape, "
             "and the same placement if they are global."

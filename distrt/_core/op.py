@@ -43,6 +43,9 @@ class Bounds(NamedTuple):
     #: The error, with a {} for the value.
     message: str
     ignored: int | None = None
+    #: A value inside `allowed` that is refused all the same.
+    forbidden: int | None = None
+    error: type[Exception] = IndexError
 
 
 @dataclass_transform(frozen_default=True)

@@ -8,8 +8,10 @@ from distrt.autograd._grad_mode import (
     no_grad,
     set_grad_enabled,
 )
+from distrt.autograd.function import Function
 
 __all__ = [
+    "Function",
     "backward",
     "enable_grad",
     "grad",

@@ -1,0 +1,25 @@
+"""Letting the C allocator reuse the memory of large temporaries.
+
+By default glibc returns a freed array's pages to the kernel, and the next array of that size
+faults them in again, which costs several times as much as filling it.
+"""
+
+import ctypes
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+#: glibc's upper limit. Larger arrays get mappings of their own, which NumPy backs with huge pages.
+_LARGEST_REUSED = 32 << 20
+_MOST_KEPT_FREE = 1 << 30
+
+
+def keep_freed_memory() -> None:
+    """Does nothing on another C library, or if the user has tuned glibc's allocator."""
+    is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
+        name in os.environ for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
+    )
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED)
+        mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_FREE)

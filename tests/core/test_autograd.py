@@ -1,0 +1,269 @@
+import gc
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+
+import distrt as flow
+from distrt._core import buckets
+from tests.layouts import WORLD, B, P, S, make, transfers
+
+
+def leaf(*values):
+    return flow.tensor([float(value) for value in values], requires_grad=True)
+
+
+def test_gradients_accumulate_and_never_share_memory():
+    a, b, seed = leaf(1, 2), leaf(3, 4), flow.ones(2)
+    (a + b).backward(seed)
+    (a * b + a).sum().backward()
+    assert (a.grad.tolist(), b.grad.tolist(), seed.tolist()) == ([5, 6], [2, 3], [1, 1])
+
+
+def test_a_second_pass_needs_retain_graph():
+    x = leaf(3)
+    y = x * x
+    y.backward(retain_graph=True)
+    y.backward()
+    assert x.grad.item() == 12
+    with pytest.raises(RuntimeError, match=r"mul a second time.*retain_graph"):
+        y.backward()
+
+
+def test_higher_derivatives():
+    x = leaf(2)
+    value = x * x * x * x
+    for expected in (32, 48, 48):
+        (value,) = flow.autograd.grad(value, x, create_graph=True)
+        assert value.item() == expected
+    assert x.grad is None
+
+
+def test_grad_of_inner_and_unused_tensors():
+    x, unused = leaf(2), leaf(1)
+    inner = x * 3
+    found = flow.autograd.grad(inner * inner, [inner, x, unused], allow_unused=True)
+    assert [grad and grad.item() for grad in found] == [12, 36, None]
+    with pytest.raises(RuntimeError, match=r"input 0.*not been used"):
+        flow.autograd.grad(x * 2, unused)
+
+
+def test_backward_into_chosen_inputs():
+    a, b = leaf(2), leaf(5)
+    (a * b).backward(inputs=[a])
+    assert (a.grad.item(), b.grad) == (5, None)
+
+
+def test_what_backward_refuses():
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        flow.ones(1).backward()
+    with pytest.raises(RuntimeError, match="only for scalar outputs"):
+        leaf(1, 2).backward()
+    with pytest.raises(RuntimeError, match="same shape"):
+        leaf(1, 2).backward(flow.ones(3))
+    with pytest.raises(RuntimeError, match="floating point"):
+        flow.ones(2, dtype=flow.int64).requires_grad_()
+    with pytest.raises(RuntimeError, match="only on a leaf"):
+        (leaf(1) * 2).requires_grad = False
+
+
+def test_hooks_run_once_in_order_on_the_whole_gradient():
+    x, seen = leaf(1), []
+    y = x * 2
+    y.retain_grad()
+    y.register_hook(lambda grad: grad + 1)
+    y.register_hook(lambda grad: seen.append(grad.item()))
+    y.register_hook(lambda grad: grad * 100).remove()
+    x.register_hook(lambda grad: grad * 10)
+    (y + y * 2).backward()
+    assert (seen, y.grad.item(), x.grad.item()) == ([4], 4, 80)
+
+
+def test_a_retained_gradient_follows_a_write():
+    y = leaf(1) * 2
+    y.retain_grad()
+    y.mul_(5)
+    (y * 3).backward()
+    assert y.grad.item() == 3
+
+
+def test_grad_modes_nest_and_decorate():
+    x = leaf(1)
+
+    @flow.no_grad
+    def plain():
+        return x * 2
+
+    @flow.no_grad()
+    def generator():
+        yield x * 2
+
+    assert not plain().requires_grad
+    for result in generator():
+        assert not result.requires_grad
+        assert flow.is_grad_enabled()
+    with pytest.raises(ZeroDivisionError), flow.inference_mode():
+        with flow.set_grad_enabled(True):
+            assert (x * 2).requires_grad
+        assert not (x * 2).requires_grad
+        raise ZeroDivisionError
+    assert flow.is_grad_enabled()
+
+
+def test_writes_that_autograd_cannot_follow():
+    x = leaf(1, 2)
+    with pytest.raises(RuntimeError, match="a leaf tensor that requires grad"):
+        x.add_(1)
+    with pytest.raises(RuntimeError, match="a view of a leaf"):
+        x.reshape(2, 1).add_(1)
+    assert x.tolist() == [1, 2]
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("sbp", [B, P, S(0)])
+def test_an_overwritten_saved_tensor_is_detected_on_every_layout(sbp):
+    def loss_after(write):
+        y = make([1.0, 2.0], sbp, requires_grad=True) * 1
+        loss = (y * y).sum()
+        with flow.no_grad():
+            write(y)
+        return loss
+
+    for write in (lambda y: y.add_(1), lambda y: y.detach().reshape(2, 1).mul_(2)):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss_after(write).backward()
+    loss_after(lambda y: y.data.add_(1)).backward()
+
+
+def test_a_deep_graph_needs_no_recursion():
+    x = y = leaf(1)
+    for _ in range(100_000):
+        y = y + 1
+    y.backward()
+    del y
+    assert x.grad.item() == 1
+
+
+@pytest.fixture
+def no_cycle_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_saved_tensors_are_freed_while_backward_runs(no_cycle_collector):
+    x = leaf(1, 2)
+    early = x * 2
+    late = early * early
+    loss = (late * late).sum()
+    memory, alive = weakref.ref(late._data), []
+    early.register_hook(lambda _: alive.append(memory() is not None))
+    del late
+    loss.backward()
+    assert alive == [False]
+
+
+@pytest.mark.mpi
+def test_a_training_loop_keeps_its_memory_flat(no_cycle_collector):
+    weight = make(np.ones((64, 64), np.float32), B, requires_grad=True)
+    batch = make(np.ones((64, 64), np.float32), S(0))
+    history = []
+
+    def train(steps):
+        for _ in range(steps):
+            with flow.autocast("cpu"):
+                hidden = (batch @ weight).tanh().t().exp()
+                hidden[1:].mul_(2)
+                loss = hidden.sum()
+            loss.backward()
+            history[:] = [loss.detach()]
+            with flow.no_grad():
+                weight.sub_(weight.grad, alpha=1e-3)
+            weight.grad = None
+        return tracemalloc.get_traced_memory()[0]
+
+    train(3)
+    tracemalloc.start()
+    try:
+        before, after = train(3), train(30)
+    finally:
+        tracemalloc.stop()
+    assert after - before < 64 * 64 * 2
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize(("limit", "count"), [(1 << 20, 1), (16, 3), (8, 6)])
+def test_partial_gradients_are_reduced_in_buckets(monkeypatch, limit, count):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", limit)
+    weights = [make([1.0, 1.0], B, requires_grad=True) for _ in range(6)]
+    x = make(np.arange(10, dtype=np.float32).reshape(5, 2), S(0))
+    for weight in weights:
+        x = x * weight
+    with transfers() as moved:
+        x.sum().backward()
+    assert [transfer.kind for transfer in moved] == ["all_reduce"] * (count if WORLD > 1 else 0)
+    assert all(weight.grad.to_local().tolist() == [20, 25] for weight in weights)
+
+
+class Split(flow.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        square, sign = x * x, x * 0 + 1
+        ctx.save_for_backward(x, square)
+        ctx.mark_non_differentiable(sign)
+        ctx.factor = factor
+        return square, x * factor, sign
+
+    @staticmethod
+    def backward(ctx, square_grad, scaled_grad, _):
+        x, square = ctx.saved_tensors
+        assert ctx.needs_input_grad == (True, False)
+        return square_grad * 2 * square / x + scaled_grad * ctx.factor, None
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("sbp", [B, P, S(0)])
+def test_a_function_with_several_outputs(sbp):
+    x = make([1.0, 2.0, 4.0], sbp, requires_grad=True)
+    square, scaled, sign = Split.apply(x, 5)
+    assert not sign.requires_grad
+    (first,) = flow.autograd.grad(square.sum(), x, create_graph=True)
+    assert first.tolist() == [2, 4, 8]
+    (first + scaled).sum().backward()
+    assert (x.grad.sbp, x.grad.tolist()) == ((sbp,), [7, 7, 7])
+
+
+def test_a_function_that_returns_its_input_or_writes_it():
+    class Reverse(flow.autograd.Function):
+        forward = staticmethod(lambda x: x)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, grad: grad * -1)
+
+    class Triple(flow.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x.mul_(3)
+
+        backward = staticmethod(lambda ctx, grad: grad * 3)
+
+    x = leaf(2)
+    y = Reverse.apply(x) * 1
+    assert x.is_leaf
+    assert Triple.apply(y) is y
+    y.backward()
+    assert (y.item(), x.grad.item()) == (6, -3)
+
+
+@pytest.mark.parametrize(
+    ("returned", "message"),
+    [(lambda g: (g, g), "returned 2 gradients"), (lambda g: flow.ones(3), "same shape")],
+)
+def test_a_function_whose_backward_is_wrong(returned, message):
+    class Wrong(flow.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, grad: returned(grad))
+
+    with pytest.raises(RuntimeError, match=rf"Wrong.backward.*{message}"):
+        Wrong.apply(leaf(1, 2)).sum().backward()

@@ -23,7 +23,7 @@ _EXPORTED = "DISTRT_EXPORTED_THREADS"
 _RANK_VARIABLES = (b"PMI_RANK=", b"PMIX_RANK=", b"OMPI_COMM_WORLD_RANK=")
 
 _count: int | None = None
-_numba_count: int | None = None
+_numba_count = 1
 
 
 def share_cores(local_size: int) -> None:

@@ -1,3 +1,111 @@
 """Sharding a whole tensor or module."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import overload
+
+from distrt._core.convert import convert
+from distrt._core.local_global import SbpLike
+from distrt._core.tensor import Tensor
+from distrt._layout.layout import Layout, parse_layout
+from distrt._layout.placement import Placement
+from distrt._layout.sbp import B
+from distrt._ops.placing import placed
+from distrt.nn._module import Module
+from distrt.nn._relayout import Conversion, check_ranks_alike, convert_module
+
+__all__ = ["distribute"]
+
+Patterns = Mapping[str, SbpLike]
+Named = Sequence[tuple[str, Tensor]]
+
+
+@overload
+def distribute(x: Tensor, placement: Placement, sbp: SbpLike = B) -> Tensor: ...
+@overload
+def distribute(x: Module, placement: Placement, sbp: SbpLike | Patterns = B) -> Module: ...
+def distribute(
+    x: Tensor | Module, placement: Placement, sbp: SbpLike | Patterns = B
+) -> Tensor | Module:
+    """Shard a whole tensor or module over `placement`. Shapes stay. All ranks call it.
+
+    The values are those of the placement's first rank, which sends each rank only its shard. What
+    is already global is moved. A module is converted in place and returned: its parameters keep
+    their identity, and their gradients and optimizer state follow them.
+
+    For a module, `sbp` is that of all parameters, or a dict from glob patterns over their names.
+    Where several patterns match a name, the one with the most literal characters wins, and of
+    equal ones the first. A pattern that matches no parameter applies to the buffers that it
+    matches, and is an error if there are none. Everything else is broadcast.
+
+    >>> model = flow.nn.Sequential(flow.nn.Linear(2, 4))
+    >>> model = flow.distribute(model, flow.placement.all("cpu"), {"*.weight": flow.sbp.split(0)})
+    >>> model[0].weight.sbp, model[0].bias.sbp
+    ((distrt.sbp.split(dim=0),), (distrt.sbp.broadcast,))
+    """
+    if isinstance(x, Tensor):
+        if x.is_local:
+            check_ranks_alike("distribute", [f"a tensor of shape {x._spec.shape}"])
+        return _to(parse_layout("distribute", placement, sbp, x._spec.shape), x)
+    if not isinstance(x, Module):
+        raise TypeError(f"distribute: expected a tensor or a module, not {type(x).__name__}.")
+    if not isinstance(sbp, Mapping):
+        sbp = {"*": sbp} if list(x.parameters()) else {}
+    layouts = _chosen_layouts(x, placement, sbp)
+    default = parse_layout("distribute", placement, B, None)
+
+    def choose(name: str, tensor: Tensor) -> Conversion:
+        return functools.partial(_to, layouts.get(tensor, default))
+
+    convert_module("distribute", x, choose, joins=True, are_whole=True)
+    return x
+
+
+def _to(layout: Layout, tensor: Tensor) -> Tensor:
+    if tensor.is_global:
+        return convert("distribute", tensor, layout=layout)
+    return placed("distribute", tensor, layout)
+
+
+def _chosen_layouts(module: Module, placement: Placement, sbps: Patterns) -> dict[Tensor, Layout]:
+    """The layouts of the tensors that a pattern matches, under any of their names."""
+    parameters = list(module.named_parameters(remove_duplicate=False))
+    buffers = list(module.named_buffers(remove_duplicate=False))
+    layouts: dict[Tensor, Layout] = {}
+    deciding_names: dict[Tensor, str] = {}
+    decided = set()
+    for pattern in sorted(sbps, key=_literal_length, reverse=True):
+        for name, tensor in _matches(pattern, parameters, buffers):
+            if name in decided:
+                continue
+            decided.add(name)
+            layout = parse_layout(f"distribute of {name}", placement, sbps[pattern], tensor.shape)
+            first_name = deciding_names.setdefault(tensor, name)
+            if layouts.setdefault(tensor, layout) is not layout:
+                raise ValueError(
+                    f"distribute: {first_name} and {name} are tied, but the patterns make one "
+                    f"{layouts[tensor]} and the other {layout}. Give them the same sbp."
+                )
+    return layouts
+
+
+def _literal_length(pattern: object) -> int:
+    if not isinstance(pattern, str):
+        raise TypeError(f"distribute: a pattern must be a string, not {pattern!r}.")
+    return len(re.sub(r"\[.+?\]|[*?]", "", pattern))
+
+
+def _matches(pattern: str, parameters: Named, buffers: Named) -> Named:
+    for candidates in (parameters, buffers):
+        if found := [item for item in candidates if fnmatchcase(item[0], pattern)]:
+            return found
+    names = [name for name, _ in parameters]
+    listed = ", ".join(names[:8] + ["..."] * (len(names) > 8)) or "none"
+    raise ValueError(
+        f"distribute: the pattern {pattern!r} matches no parameter or buffer. "
+        f"The parameters are: {listed}."
+    )

@@ -1,0 +1,43 @@
+"""Putting whole values into a layout, whether they are local or global now."""
+
+from __future__ import annotations
+
+from distrt._backends import backend_for
+from distrt._core import host
+from distrt._core.convert import convert
+from distrt._core.local_global import local_to_global
+from distrt._core.tensor import Tensor, wrap
+from distrt._layout.dtypes import DType
+from distrt._layout.layout import Layout, local_layout
+from distrt._layout.placement import Placement
+from distrt._layout.sbp import P
+from distrt._layout.spec import make_spec
+
+
+def placed(op: str, value: Tensor, layout: Layout, dtype: DType | None = None) -> Tensor:
+    """A copy of the whole tensor `value` in `layout`. All ranks call this if either is global.
+
+    Where a local tensor becomes global, the values are those of the placement's first rank, which
+    sends each rank only its shard.
+    """
+    if layout.placement is None and value.is_global:
+        value = host.from_whole(host.whole_value(op, value), layout)
+        return convert(op, value, dtype)
+    if layout.placement is not None and value.is_local:
+        first = Placement(layout.placement.type, layout.placement._ranks[0])
+        # As the only addend of a sum, the local tensor is taken without a copy.
+        value = local_to_global(value, first, P)
+    return convert(op, value, dtype, layout, copy=True)
+
+
+def replicated(op: str, value: Tensor, layout: Layout, lineage: int = 0) -> Tensor:
+    """A copy of a local tensor that all ranks hold alike, for use with tensors of `layout`.
+
+    This never communicates.
+    """
+    shard = None
+    if layout.includes_this_rank:
+        here = local_layout(backend_for(layout.device).device)
+        shard = convert(op, value, layout=here, copy=True)._data
+    spec = make_spec(value._spec.shape, value.dtype, layout.replicated())
+    return wrap(shard, spec, 0 if layout.placement is None else lineage)

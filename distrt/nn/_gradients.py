@@ -1,0 +1,18 @@
+"""Clearing gradients, which modules and optimizers both do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from distrt._core.tensor import Tensor, alias
+
+
+def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    for parameter in parameters:
+        grad = parameter.grad
+        if grad is None:
+            continue
+        if set_to_none:
+            parameter.grad = None
+        else:
+            parameter.grad = (alias(grad) if grad.requires_grad else grad).zero_()

@@ -1,0 +1,182 @@
+"""Calling a module that has hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from distrt._core.engine import check_gradient
+from distrt._core.hooks import RemovableHandle, claimed
+from distrt._core.state import state
+from distrt._core.tape import Gradients, Node, edge_to
+from distrt._core.tensor import Tensor, alias
+from distrt._core.views import refresh
+
+if TYPE_CHECKING:
+    from distrt.nn._module import Module
+
+Function = Callable[..., Any]
+
+
+class Hook(NamedTuple):
+    function: Function
+    with_kwargs: bool = False
+    always_call: bool = False
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+class Hooks:
+    """A module's hooks, by the name of their event."""
+
+    def __init__(self) -> None:
+        self._tables: dict[str, dict[object, Hook]] = {}
+
+    def add(self, event: str, hook: Hook, prepend: bool = False) -> RemovableHandle:
+        if not callable(hook.function):
+            raise TypeError(f"A hook must be callable, not {type(hook.function).__name__}.")
+        table = self._tables.setdefault(event, {})
+        earlier = list(table)
+        handle = RemovableHandle(table, hook)
+        if prepend:
+            for key in earlier:
+                table[key] = table.pop(key)
+        return handle
+
+    def of(self, event: str) -> list[Hook]:
+        """A copy, since a hook may remove itself."""
+        return list(self._tables.get(event, {}).values())
+
+
+def call_with_hooks(module: Module, hooks: Hooks, args: Any, kwargs: dict[str, Any]) -> Any:
+    output = None
+    waiting = hooks.of("forward")
+
+    def call_next() -> Any:
+        hook = waiting.pop(0)
+        return hook(module, args, *([kwargs] if hook.with_kwargs else []), output)
+
+    try:
+        for hook in hooks.of("forward_pre"):
+            args, kwargs = _new_arguments(hook, module, args, kwargs)
+        watch = None
+        if state.grad_enabled and (hooks.of("backward") or hooks.of("backward_pre")):
+            watch = _BackwardWatch(module, hooks)
+            args = watch.inputs(args)
+        output = module.forward(*args, **kwargs)
+        while waiting:
+            if (replacement := call_next()) is not None:
+                output = replacement
+    except Exception:
+        waiting[:] = [hook for hook in waiting if hook.always_call]
+        while waiting:
+            call_next()
+        raise
+    return output if watch is None else watch.outputs(output)
+
+
+def _new_arguments(
+    hook: Hook, module: Module, args: Any, kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    result = hook(module, args, kwargs) if hook.with_kwargs else hook(module, args)
+    if result is None:
+        return args, kwargs
+    if not hook.with_kwargs:
+        return (result if isinstance(result, tuple) else (result,)), kwargs
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise RuntimeError(
+            f"A forward pre-hook with with_kwargs=True returns None or (args, kwargs), "
+            f"not {result!r}."
+        )
+    return result
+
+
+class _Junction(Node):
+    """Collects the gradients of several values, and hands them to `observe` together."""
+
+    __slots__ = ("_count", "_observe", "_positions")
+
+    def __init__(self, values: Sequence[Any], observe: Callable[[Gradients], Gradients]) -> None:
+        self._count = len(values)
+        self._observe = observe
+        self._positions = [
+            position
+            for position, value in enumerate(values)
+            if isinstance(value, Tensor) and refresh(value)._node is not None
+        ]
+        tensors = [values[position] for position in self._positions]
+        super().__init__([edge_to(t) for t in tensors], [t._spec for t in tensors])
+
+    def route(self, values: Sequence[Any]) -> list[Any]:
+        """`values`, with aliases that lead here in place of the tensors that require grad."""
+        routed = list(values)
+        for output, position in enumerate(self._positions):
+            tensor = routed[position] = alias(values[position])
+            tensor._node, tensor._output = self, output
+        return routed
+
+    def name(self) -> str:
+        return "module hook"
+
+    def backward(self, gradients: Gradients) -> Gradients:
+        spread: list[Tensor | None] = [None] * self._count
+        for position, grad in zip(self._positions, gradients, strict=True):
+            spread[position] = None if grad is None else claimed(grad)
+        observed = self._observe(tuple(spread))
+        results = [observed[position] for position in self._positions]
+        for grad, spec in zip(results, self.specs, strict=True):
+            if grad is not None:
+                check_gradient("backward hook", grad, spec)
+                claimed(grad)
+        return results
+
+
+class _BackwardWatch:
+    """Runs the backward hooks for one call of a module."""
+
+    def __init__(self, module: Module, hooks: Hooks) -> None:
+        self._module = module
+        self._before, self._after = hooks.of("backward_pre"), hooks.of("backward")
+        self._input_count = 0
+        self._inputs_need_grad = False
+        self._grad_output: Gradients | None = None
+
+    def inputs(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        junction = _Junction(args, self._on_grad_input)
+        self._input_count, self._inputs_need_grad = len(args), bool(junction.edges)
+        return tuple(junction.route(args))
+
+    def outputs(self, output: Any) -> Any:
+        values = output if isinstance(output, tuple) else (output,)
+        routed = _Junction(values, self._on_grad_output).route(values)
+        if not isinstance(output, tuple):
+            return routed[0]
+        return type(output)(*routed) if hasattr(output, "_fields") else tuple(routed)
+
+    def _on_grad_output(self, grads: Gradients) -> Gradients:
+        for hook in self._before:
+            grads = _replaced(grads, hook(self._module, grads))
+        self._grad_output = grads
+        if not self._inputs_need_grad:
+            self._on_grad_input((None,) * self._input_count)
+        return grads
+
+    def _on_grad_input(self, grads: Gradients) -> Gradients:
+        grad_output, self._grad_output = self._grad_output, None
+        # A second derivative reaches the inputs without passing the outputs.
+        if grad_output is not None:
+            for hook in self._after:
+                grads = _replaced(grads, hook(self._module, grads, grad_output))
+        return grads
+
+
+def _replaced(grads: Gradients, returned: Any) -> Gradients:
+    if returned is None:
+        return grads
+    returned = (returned,) if isinstance(returned, Tensor) else tuple(returned)
+    if len(returned) != len(grads):
+        raise RuntimeError(
+            f"A backward hook returned {len(returned)} gradients in place of {len(grads)}."
+        )
+    return returned

@@ -1,0 +1,196 @@
+"""Giving a module's tensors another dtype, device or layout, along with all that follows them."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from distrt import _transport as transport
+from distrt._core.convert import convert, on_device
+from distrt._core.local_global import SbpLike, to_global, to_local
+from distrt._core.state import override
+from distrt._core.tensor import Tensor, alias, rebind
+from distrt._layout.device import Device
+from distrt._layout.dtypes import DType
+from distrt._layout.layout import HOST, parse_layout
+from distrt._layout.placement import Placement
+from distrt._ops.creating import zeros
+from distrt._ops.placing import placed
+
+if TYPE_CHECKING:
+    from distrt.nn._module import Module
+
+#: Converts one parameter or buffer, and each tensor of the same shape that belongs to it.
+Conversion = Callable[[Tensor], Tensor]
+
+
+class StateKeeper(Protocol):
+    """An optimizer, as far as this file knows it."""
+
+    state: Any
+
+
+_keepers: weakref.WeakValueDictionary[int, StateKeeper] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+
+
+def follow_parameters(keeper: StateKeeper) -> None:
+    """From now on, convert the tensors in `keeper.state[parameter]` along with the parameter."""
+    _keepers[next(_serials)] = keeper
+
+
+def _keepers_for(tensors: Sequence[Tensor]) -> list[StateKeeper]:
+    def find() -> list[StateKeeper]:
+        return [k for k in _keepers.values() if any(k.state.get(tensor) for tensor in tensors)]
+
+    if find():
+        # An abandoned optimizer that only some ranks have collected must not make them differ.
+        gc.collect()
+    return find()
+
+
+class _Entry(NamedTuple):
+    """A parameter or a buffer, under the first of its names."""
+
+    name: str
+    tensor: Tensor
+    conversion: Conversion
+    #: The optimizers' states for it.
+    states: list[MutableMapping[str, Any]]
+
+    def state_tensors(self) -> Iterator[tuple[MutableMapping[str, Any], str]]:
+        for state in self.states:
+            yield from ((state, key) for key, value in state.items() if isinstance(value, Tensor))
+
+    def describe(self, with_shape: bool) -> str:
+        extras = ["grad"] * (self.tensor.grad is not None) + [k for _, k in self.state_tensors()]
+        text = f"{self.name} {self.tensor._spec.shape}" if with_shape else self.name
+        return f"{text} with {', '.join(extras)}" if extras else text
+
+
+def convert_module(
+    op: str,
+    module: Module,
+    choose: Callable[[str, Tensor], Conversion],
+    *,
+    joins: bool = False,
+    are_whole: bool = False,
+) -> None:
+    """Convert each parameter and buffer by `choose(name, tensor)`, or raise and change nothing.
+
+    `joins` says that local tensors become global, and `are_whole` that they are not pieces.
+    """
+    parameters = {tensor: name for name, tensor in module.named_parameters()}
+    names = {tensor: name for name, tensor in module.named_buffers()} | parameters
+    keepers = _keepers_for(list(parameters))
+    entries = [
+        _Entry(name, t, choose(name, t), [k.state[t] for k in keepers if k.state.get(t)])
+        for t, name in names.items()
+    ]
+    if joins and any(tensor.is_local for tensor in names):
+        check_ranks_alike(op, [entry.describe(are_whole) for entry in entries])
+
+    commits: list[Callable[[], None]] = []
+    buffers: dict[Tensor, Tensor] = {}
+    with override(grad_enabled=False, autocast=(), default_layout=None):
+        for entry in entries:
+            source = alias(entry.tensor)
+            result = entry.conversion(source)
+            if result is source:
+                continue
+            target = entry.tensor
+            if target not in parameters:
+                # A buffer is replaced, since it may be a tensor that its maker still uses.
+                target = buffers[target] = alias(result)
+                target.requires_grad = entry.tensor.requires_grad
+            commits += _commits(op, entry, target, result)
+    for commit in commits:
+        commit()
+    for owner in module.modules():
+        for name, buffer in owner._buffers.items():
+            owner._buffers[name] = buffers.get(buffer, buffer)
+
+
+def _commits(op: str, entry: _Entry, target: Tensor, result: Tensor) -> list[Callable[[], None]]:
+    """Converts what follows a tensor. The functions put it all in place, and cannot fail."""
+    old = entry.tensor._spec
+
+    def follow(tensor: Tensor) -> Tensor:
+        tensor = alias(tensor)
+        if result.is_local and tensor.is_global:
+            # Its piece must be the same piece.
+            tensor = convert(op, tensor, layout=old.layout)
+        return alias(entry.conversion(tensor))
+
+    grad = None if entry.tensor.grad is None else follow(entry.tensor.grad)
+    commits: list[Callable[[], None]] = [
+        functools.partial(rebind, target, result),
+        functools.partial(setattr, target, "grad", grad),
+    ]
+    for state, key in entry.state_tensors():
+        value = state[key]
+        if key != "step" and value._spec.shape == old.shape:
+            commits.append(functools.partial(state.__setitem__, key, follow(value)))
+        elif key == "step":
+            count = _moved_count(op, value, result)
+            commits.append(functools.partial(state.__setitem__, key, count))
+    return commits
+
+
+def _moved_count(op: str, count: Tensor, parameter: Tensor) -> Tensor:
+    if count.is_global and parameter.is_local:
+        count = zeros((), dtype=count.dtype) if count._data is None else to_local(count)
+    return placed(op, count, parameter._spec.layout.replicated())
+
+
+def check_ranks_alike(op: str, descriptions: list[str]) -> None:
+    """Raise on every rank unless all of them are about to convert the same local tensors."""
+    intent = transport.Intent(f"{op}: comparing the ranks' local tensors")
+    reports = transport.gather_objects(transport.world_group(), intent, descriptions)
+    for rank, report in enumerate(reports):
+        for first, other in itertools.zip_longest(reports[0], report, fillvalue="nothing"):
+            if first != other:
+                raise RuntimeError(
+                    f"{op}: rank 0 has {first} where rank {rank} has {other}. Every rank must "
+                    "pass the same tensors, with the same gradients and optimizer state present."
+                )
+
+
+def cast(module: Module, device: Device | None, dtype: DType | None, everything: bool) -> None:
+    """`Module.to`. The dtype applies to floating point tensors, unless `everything` is set."""
+
+    def choose(name: str, tensor: Tensor) -> Conversion:
+        wanted = dtype if everything or tensor.dtype.is_floating_point else None
+        if wanted is not None and tensor.requires_grad and not wanted.is_floating_point:
+            raise RuntimeError(f"to: {name} requires grad, so it cannot become {wanted}.")
+
+        def conversion(source: Tensor) -> Tensor:
+            layout = source._spec.layout
+            return convert("to", source, wanted, on_device(layout, device) if device else layout)
+
+        return conversion
+
+    convert_module("to", module, choose)
+
+
+def make_global(module: Module, placement: Placement | None, sbp: SbpLike | None) -> None:
+    def choose(name: str, tensor: Tensor) -> Conversion:
+        own = tensor._spec.layout if tensor.is_global else HOST
+        layout = parse_layout(
+            f"to_global of {name}",
+            own.placement if placement is None else placement,
+            (own.sbp or None) if sbp is None else sbp,
+            # A local tensor's shape may differ by rank, so the ranks check it together.
+            tensor._spec.shape if tensor.is_global else None,
+        )
+        return functools.partial(to_global, placement=layout.placement, sbp=layout.sbp)
+
+    convert_module("to_global", module, choose, joins=True)
+
+
+def make_local(module: Module) -> None:
+    convert_module("to_local", module, lambda name, tensor: to_local)

@@ -81,7 +81,8 @@ def find_library() -> Library:
         raise LaunchError(
             f"mpi4py cannot load an MPI library: {error}\n"
             "Run `pip install --force-reinstall mpi4py mpich`, "
-            "or set MPI4PY_LIBMPI to the path of your MPI's libmpi.so."
+            "or set MPI4PY_LIBMPI to the path of your MPI's libmpi.so. Debian's MPICH also needs "
+            "a link named libmpi.so.12 to its libmpich.so.12, in a folder on LD_LIBRARY_PATH."
         ) from None
 
 

@@ -1,3 +1,113 @@
-"""Embedding lookup."""
+"""Embedding lookup. A split table stays where it is, and so does its gradient."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.convert import convert
+from distrt._core.dispatch import apply
+from distrt._core.op import Bounds, Op, Result
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.rule import FIRST, Rule
+from distrt._layout.sbp import B, split
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import tensor_argument
+from distrt._ops.indexing.arrays import Take, index_argument
+from distrt._ops.indexing.kernels import store, take
+
+__all__ = ["embedding"]
+
+
+class Embedding(Op):
+    computes = False
+    padding_idx: int | None
+
+    def infer(self, weight: Spec, ids: Spec) -> Result:
+        return Result((*ids.shape, weight.shape[1]), weight.dtype)
+
+    def rule(self, weight: Spec, ids: Spec) -> Rule:
+        return Rule.parse("vf,...->...f", 2, ids.ndim, linear=FIRST)
+
+    def bounds(self, weight: Spec, ids: Spec) -> Sequence[Bounds]:
+        rows = weight.shape[0]
+        return [Bounds(1, range(rows), f"index {{}} is out of range for a table of {rows} rows.")]
+
+    def kernel(self, site: Site, weight: Array, ids: Array) -> Array:
+        return take(site, weight, 0, [ids])
+
+    def grad_weight(self, grad: Tensor, ids: Tensor, specs: Sequence[Spec]) -> Tensor:
+        table = specs[0]
+        # On a mesh axis that splits the table, any other layout would give each rank a whole one.
+        wanted = {split(0): B, split(1): split(grad.ndim - 1)}
+        pairs = zip(table.layout.sbp, grad._spec.layout.sbp, strict=True)
+        layout = grad._spec.layout.with_sbp([wanted.get(entry, own) for entry, own in pairs])
+        grad = convert("embedding_backward", grad, layout=layout)
+        return apply(EmbeddingBackward, grad, ids, like=table, padding_idx=self.padding_idx)
+
+
+class EmbeddingBackward(Op):
+    """The gradient of the table `like`. Half precision gives float32."""
+
+    like: Spec
+    padding_idx: int | None
+
+    def infer(self, rows: Spec, ids: Spec) -> Result:
+        return Result(self.like.shape, dtypes.widened(rows.dtype))
+
+    def rule(self, rows: Spec, ids: Spec) -> Rule:
+        sbp = self.like.layout.sbp
+        return Rule.parse("...f,...->vf", rows.ndim, ids.ndim, linear=FIRST, prefer=sbp)
+
+    def kernel(self, site: Site, rows: Array, ids: Array) -> Array:
+        table = store(site, site.xp.zeros(site.shape, site.dtype), 0, [ids], rows, adds=True)
+        if self.padding_idx is not None and self.padding_idx in site.box[0]:
+            table[self.padding_idx - site.box[0].start] = 0
+        return table
+
+    def grad_rows(self, grad: Tensor, ids: Tensor) -> Tensor:
+        rows: Tensor = apply(Take, grad, ids, dim=0)
+        if self.padding_idx is None:
+            return rows
+        return rows.masked_fill((ids == self.padding_idx).unsqueeze(-1), 0)
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient.
+
+    A table that is split by rows gives a partial sum, and one split by columns a split result.
+
+    >>> table = flow.tensor([[0.0, 1.0], [2.0, 3.0]])
+    >>> flow.nn.functional.embedding(flow.tensor([1, 1, 0]), table).tolist()
+    [[2.0, 3.0], [2.0, 3.0], [0.0, 1.0]]
+    """
+    if max_norm is not None or scale_grad_by_freq or sparse:
+        raise NotImplementedError(
+            "embedding: max_norm, scale_grad_by_freq and sparse are not supported."
+        )
+    table, ids = tensor_argument("embedding", weight, "weight")._spec, input
+    index_argument("embedding", ids)
+    if table.ndim != 2:
+        raise RuntimeError(f"embedding: weight must be 2-D, not of shape {table.shape}.")
+    if padding_idx is not None:
+        rows = table.shape[0]
+        if not -rows <= padding_idx < rows:
+            raise IndexError(f"embedding: padding_idx {padding_idx} is not one of {rows} rows.")
+        padding_idx = int(padding_idx % rows)
+    layout = ids._spec.layout
+    if layout.placement is not None and layout.placement == table.layout.placement:
+        # The ids move, even where gathering the table would take fewer bytes.
+        pairs = zip(table.layout.sbp, layout.sbp, strict=True)
+        sbp = [own if entry._dim is None else B for entry, own in pairs]
+        ids = convert("embedding", ids, layout=layout.with_sbp(sbp))
+    return apply(Embedding, weight, ids, padding_idx=padding_idx)

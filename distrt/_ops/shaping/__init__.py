@@ -1,9 +1,72 @@
 """Views, and ops that join, cut or repeat tensors."""
 
-from distrt._ops.shaping.views import ShapeMethods, permute, reshape
+from distrt._ops.shaping.axes import (
+    AxisMethods,
+    movedim,
+    permute,
+    squeeze,
+    swapaxes,
+    t,
+    transpose,
+    unsqueeze,
+)
+from distrt._ops.shaping.joining import cat, hstack, stack, vstack
+from distrt._ops.shaping.slices import SliceMethods, narrow, select
+from distrt._ops.shaping.splitting import (
+    SplitMethods,
+    chunk,
+    hsplit,
+    split,
+    tensor_split,
+    unbind,
+    vsplit,
+)
+from distrt._ops.shaping.views import (
+    ViewMethods,
+    broadcast_tensors,
+    broadcast_to,
+    flatten,
+    ravel,
+    reshape,
+    unflatten,
+)
 
-__all__ = ["permute", "reshape"]
+concat = concatenate = cat
+moveaxis = movedim
+swapdims = transpose
+
+__all__ = [
+    "broadcast_tensors",
+    "broadcast_to",
+    "cat",
+    "chunk",
+    "concat",
+    "concatenate",
+    "flatten",
+    "hsplit",
+    "hstack",
+    "moveaxis",
+    "movedim",
+    "narrow",
+    "permute",
+    "ravel",
+    "reshape",
+    "select",
+    "split",
+    "squeeze",
+    "stack",
+    "swapaxes",
+    "swapdims",
+    "t",
+    "tensor_split",
+    "transpose",
+    "unbind",
+    "unflatten",
+    "unsqueeze",
+    "vsplit",
+    "vstack",
+]
 
 
-class ShapingMethods(ShapeMethods):
+class ShapingMethods(AxisMethods, SliceMethods, SplitMethods, ViewMethods):
     pass

@@ -1,4 +1,4 @@
-"""Views that rearrange dimensions."""
+"""Views that regroup or repeat elements."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from distrt._core.tensor import Tensor
 from distrt._layout import strides
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import integers, normalize_dim
+from distrt._ops.arguments import broadcast_shape, integers, normalize_dim, tensor_argument
 
 
 class Reshape(ViewOp):
@@ -34,7 +34,7 @@ class Reshape(ViewOp):
             shape = tuple(x.numel // known if size == -1 else size for size in shape)
         if min(shape, default=0) < 0 or math.prod(shape) != x.numel:
             raise RuntimeError(
-                f"reshape: the shape {self.shape} is invalid for a tensor of shape {x.shape}, "
+                f"{self.name}: the shape {self.shape} is invalid for a tensor of shape {x.shape}, "
                 f"which has {x.numel} elements."
             )
         return shape
@@ -56,7 +56,7 @@ class Reshape(ViewOp):
     def kernel(self, site: Site, x: Array) -> Array:
         spec = site.operands[0]
         assert spec is not None
-        if not spec.is_contiguous and self.infer(spec).strides is None:
+        if not spec.is_contiguous and site.outputs[0].is_contiguous:
             # Some shards could be viewed where the global tensor cannot.
             x = x.copy(order="C")
         return x.reshape(site.shape)
@@ -68,24 +68,17 @@ class Reshape(ViewOp):
         return reshape(view, parent.shape)
 
 
-class Permute(ViewOp):
-    dims: tuple[int, ...]
+class View(Reshape):
+    """A reshape that refuses to copy."""
 
     def infer(self, x: Spec) -> Result:
-        shape = [x.shape[dim] for dim in self.dims]
-        return Result(shape, x.dtype, tuple(x.strides[dim] for dim in self.dims), is_view=True)
-
-    def rule(self, x: Spec) -> Rule:
-        return Rule([range(x.ndim)], [self.dims], linear=FIRST)
-
-    def kernel(self, site: Site, x: Array) -> Array:
-        return x.transpose(self.dims)
-
-    def grad_x(self, grad: Tensor) -> Tensor:
-        return apply(Permute, grad, dims=tuple(map(self.dims.index, range(len(self.dims)))))
-
-    def put_back(self, parent: Tensor, view: Tensor) -> Tensor:
-        return self.grad_x(view)
+        result = super().infer(x)
+        if not result.is_view:
+            raise RuntimeError(
+                f"view: the shape {self.shape} is not compatible with the input's size and stride "
+                f"({x.shape} and {x.strides}). Use .reshape(...), which copies when it must."
+            )
+        return result
 
 
 class Expand(ViewOp):
@@ -110,6 +103,8 @@ class Expand(ViewOp):
         # `broadcast_to` is read-only in NumPy, which matters only if nothing is repeated.
         spec = site.operands[0]
         assert spec is not None
+        if 0 in site.shape:
+            return site.xp.empty(site.shape, x.dtype)
         if spec.numel == site.outputs[0].numel and x.size == math.prod(site.shape):
             return x.reshape(site.shape)
         return site.xp.broadcast_to(x, site.shape)
@@ -119,43 +114,142 @@ class Expand(ViewOp):
 
     def put_back(self, parent: Tensor, view: Tensor) -> Tensor:
         # A view that repeats elements cannot be written, so this one only added dimensions.
-        return reshape(view, parent.shape)
+        return reshape(view, parent.shape) if view._spec.numel else parent
 
 
-def reshape(input: Tensor, *shape: Any) -> Tensor:
+def _sizes(op: str, given: Sequence[Any], keyword: Sequence[int] | None) -> tuple[int, ...]:
+    if bool(given) == (keyword is not None):
+        raise TypeError(f"{op}: give the shape once, as in {op}(2, 3) or {op}((2, 3)).")
+    return integers(op, given or [keyword])
+
+
+def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> Tensor:
     """The same elements in another shape: a view where possible. One size may be -1.
 
     >>> flow.ones(6).reshape(2, -1).shape
     distrt.Size([2, 3])
     """
-    return apply(Reshape, input, shape=integers("reshape", shape))
+    return apply(Reshape, input, shape=_sizes("reshape", sizes, shape))
 
 
-def permute(input: Tensor, *dims: Any) -> Tensor:
-    """A view with the dimensions in the order `dims`.
+def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tensor:
+    """`reshape`, but an error where the global tensor's strides would call for a copy.
 
-    >>> flow.ones(2, 3, 4).permute(2, 0, 1).shape
-    distrt.Size([4, 2, 3])
+    >>> flow.ones(6).view(2, -1).shape
+    distrt.Size([2, 3])
     """
-    given = integers("permute", dims)
-    order = tuple(normalize_dim("permute", dim, input.ndim) for dim in given)
-    if sorted(order) != list(range(input.ndim)):
-        raise RuntimeError(
-            f"permute: {given} does not name each dimension of the shape {input._spec.shape} once."
-        )
-    return apply(Permute, input, dims=order)
+    return apply(View, input, shape=_sizes("view", sizes, size))
 
 
-def expand(input: Tensor, *size: Any) -> Tensor:
+def expand(input: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tensor:
     """A view that repeats dimensions of size 1. A size of -1 keeps a dimension as it is.
 
     >>> flow.ones(1, 3).expand(2, -1).shape
     distrt.Size([2, 3])
     """
-    return apply(Expand, input, shape=integers("expand", size))
+    return apply(Expand, input, shape=_sizes("expand", sizes, size))
 
 
-class ShapeMethods:
+def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    """`input.reshape(other.shape)`.
+
+    >>> flow.ones(6).reshape_as(flow.ones(2, 3)).shape
+    distrt.Size([2, 3])
+    """
+    return apply(Reshape, input, shape=tensor_argument("reshape_as", other, "other")._spec.shape)
+
+
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    """`input.view(other.shape)`.
+
+    >>> flow.ones(6).view_as(flow.ones(2, 3)).shape
+    distrt.Size([2, 3])
+    """
+    return apply(View, input, shape=tensor_argument("view_as", other, "other")._spec.shape)
+
+
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    """`input.expand(other.shape)`.
+
+    >>> flow.ones(3).expand_as(flow.ones(2, 3)).shape
+    distrt.Size([2, 3])
+    """
+    return apply(Expand, input, shape=tensor_argument("expand_as", other, "other")._spec.shape)
+
+
+def broadcast_to(input: Tensor, size: Sequence[int]) -> Tensor:
+    """`input.expand(size)`.
+
+    >>> flow.broadcast_to(flow.ones(3), (2, 3)).shape
+    distrt.Size([2, 3])
+    """
+    return expand(input, size)
+
+
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Views of `tensors`, expanded to their common shape.
+
+    >>> flow.broadcast_tensors(flow.ones(3), flow.ones(2, 1))[0].shape
+    distrt.Size([2, 3])
+    """
+    shapes = [tensor_argument("broadcast_tensors", tensor)._spec.shape for tensor in tensors]
+    shape = broadcast_shape("broadcast_tensors", (), *shapes)
+    return tuple(apply(Expand, tensor, shape=shape) for tensor in tensors)
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """`input` with the dimensions from `start_dim` to `end_dim` merged into one.
+
+    >>> flow.ones(2, 3, 4).flatten(1).shape
+    distrt.Size([2, 12])
+    """
+    shape = tensor_argument("flatten", input)._spec.shape
+    start = normalize_dim("flatten", start_dim, len(shape))
+    end = normalize_dim("flatten", end_dim, len(shape))
+    if start > end:
+        raise RuntimeError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}.")
+    if shape and start == end:
+        return input
+    merged = math.prod(shape[start : end + 1])
+    return apply(Reshape, input, shape=(*shape[:start], merged, *shape[end + 1 :]))
+
+
+def ravel(input: Tensor) -> Tensor:
+    """The elements as one contiguous row.
+
+    >>> flow.ones(2, 3).ravel().shape
+    distrt.Size([6])
+    """
+    return reshape(tensor_argument("ravel", input).contiguous(), input._spec.numel)
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """A view with `dim` divided into dimensions of `sizes`, one of which may be -1.
+
+    >>> flow.ones(2, 12).unflatten(1, (3, -1)).shape
+    distrt.Size([2, 3, 4])
+    """
+    shape = tensor_argument("unflatten", input)._spec.shape
+    dim = normalize_dim("unflatten", dim, len(shape))
+    parts = integers("unflatten", [sizes])
+    known = math.prod(size for size in parts if size != -1)
+    if shape and parts.count(-1) == 1 and known > 0:
+        parts = tuple(shape[dim] // known if size == -1 else size for size in parts)
+    if not shape or min(parts, default=-1) < 0 or math.prod(parts) != shape[dim]:
+        raise RuntimeError(
+            f"unflatten: the sizes {sizes} do not multiply up to dimension {dim} of {shape}."
+        )
+    return apply(Reshape, input, shape=(*shape[:dim], *parts, *shape[dim + 1 :]))
+
+
+class ViewMethods:
     reshape = reshape
-    permute = permute
+    reshape_as = reshape_as
+    view = view
+    view_as = view_as
     expand = expand
+    expand_as = expand_as
+    broadcast_to = broadcast_to
+    flatten = flatten
+    unflatten = unflatten
+    ravel = ravel

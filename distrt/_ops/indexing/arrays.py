@@ -1,0 +1,267 @@
+"""Indexing with integer tensors, which name consecutive dimensions and broadcast together."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.dispatch import apply
+from distrt._core.op import Bounds, Number, Op, Result
+from distrt._core.tape import Gradients
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.rule import FIRST, Rule
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import broadcast_shape, normalize_dim, tensor_argument
+from distrt._ops.indexing.kernels import store, take
+from distrt._ops.shaping.joining import with_ndim
+from distrt._ops.shaping.parts import Put, put, put_
+
+
+def index_bounds(operand: int, dim: int, size: int, *, wraps: bool) -> Bounds:
+    message = f"index {{}} is out of bounds for dimension {dim} with size {size}."
+    return Bounds(operand, range(-size if wraps else 0, size), message)
+
+
+def indexed_shape(op: str, x: Spec, dim: int, indices: Sequence[Spec]) -> tuple[int, ...]:
+    try:
+        picked = broadcast_shape(op, *[index.shape for index in indices])
+    except RuntimeError as error:
+        raise IndexError(f"{error} Index tensors must broadcast together.") from None
+    return (*x.shape[:dim], *picked, *x.shape[dim + len(indices) :])
+
+
+def _factors(
+    x: Spec, dim: int, indices: Sequence[Spec]
+) -> tuple[list[Hashable], list[list[Hashable]]]:
+    """The factors of `x[indices]` and of each index. Those of `x` are its dimensions."""
+    each: list[list[Hashable]] = [list(range(-index.ndim, 0)) for index in indices]
+    return [*range(dim), *max(each, key=len), *range(dim + len(indices), x.ndim)], each
+
+
+class Take(Op):
+    """`x` at indices that are known to be in bounds."""
+
+    computes = False
+    dim: int
+
+    def infer(self, x: Spec, *indices: Spec) -> Result:
+        return Result(indexed_shape(self.name, x, self.dim, indices), x.dtype)
+
+    def rule(self, x: Spec, *indices: Spec) -> Rule:
+        result, each = _factors(x, self.dim, indices)
+        return Rule([range(x.ndim), *each], [result], linear=FIRST)
+
+    def kernel(self, site: Site, x: Array, *indices: Array) -> Array:
+        return take(site, x, self.dim, indices)
+
+    def grads(self, grad: Tensor, indices: Sequence[Tensor], specs: Sequence[Spec]) -> Gradients:
+        total = apply(TakeBackward, grad, *indices, dim=self.dim, like=specs[0])
+        return [total, *[None] * len(indices)]
+
+
+class Index(Take):
+    #: Whether a negative index counts from the end.
+    wraps: ClassVar[bool] = True
+
+    def bounds(self, x: Spec, *indices: Spec) -> Sequence[Bounds]:
+        return [
+            index_bounds(1 + number, dim, x.shape[dim], wraps=self.wraps)
+            for number, dim in enumerate(range(self.dim, self.dim + len(indices)))
+        ]
+
+
+class IndexSelect(Index):
+    wraps = False
+
+
+class TakeBackward(Op):
+    """Zeros with the shape of `like`, plus `part` at the indices. Half precision gives float32."""
+
+    dim: int
+    like: Spec
+
+    def infer(self, part: Spec, *indices: Spec) -> Result:
+        return Result(self.like.shape, dtypes.widened(part.dtype))
+
+    def rule(self, part: Spec, *indices: Spec) -> Rule:
+        result, each = _factors(self.like, self.dim, indices)
+        sbp = self.like.layout.sbp
+        return Rule([result, *each], [range(self.like.ndim)], linear=FIRST, prefer=sbp)
+
+    def kernel(self, site: Site, part: Array, *indices: Array) -> Array:
+        zeros = site.xp.zeros(site.shape, site.dtype)
+        return store(site, zeros, self.dim, indices, part, adds=True)
+
+    def grads(self, grad: Tensor, indices: Sequence[Tensor]) -> Gradients:
+        return [apply(Take, grad, *indices, dim=self.dim), *[None] * len(indices)]
+
+
+class PutAt(Put):
+    """Writes at indices that are known to be in bounds."""
+
+    adds: ClassVar[bool] = False
+    dim: int
+
+    def rule(self, x: Spec, value: Spec, *indices: Spec) -> Rule:
+        # Every rank sees all the indices, and so agrees on which of two writes comes last.
+        part = [f if f in range(x.ndim) else None for f in _factors(x, self.dim, indices)[0]]
+        whole = [[None] * index.ndim for index in indices]
+        operands = [range(x.ndim), part[len(part) - value.ndim :], *whole]
+        return Rule(operands, [range(x.ndim)], linear=self.linear(value))
+
+    def kernel(self, site: Site, x: Array, value: Array, *indices: Array) -> Array:
+        return store(site, self.target(x), self.dim, indices, value, adds=self.adds)
+
+    def grads(self, grad: Tensor, indices: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
+        cleared = needs[0] and not self.adds
+        return [
+            put(PutAt, grad, 0, *indices, dim=self.dim) if cleared else grad,
+            apply(Take, grad, *indices, dim=self.dim) if needs[1] else None,
+            *[None] * len(indices),
+        ]
+
+
+class IndexPut(PutAt):
+    wraps: ClassVar[bool] = True
+
+    def bounds(self, x: Spec, value: Spec, *indices: Spec) -> Sequence[Bounds]:
+        return [
+            index_bounds(2 + number, dim, x.shape[dim], wraps=self.wraps)
+            for number, dim in enumerate(range(self.dim, self.dim + len(indices)))
+        ]
+
+
+class IndexAccumulate(IndexPut):
+    name = "index_put"
+    adds = computes = True
+
+
+class IndexAdd(IndexAccumulate):
+    wraps = False
+
+
+class IndexCopy(IndexPut):
+    wraps = False
+
+
+class IndexFill(IndexPut):
+    pass
+
+
+def index_argument(op: str, index: Tensor, error: type[Exception] = RuntimeError) -> Tensor:
+    if tensor_argument(op, index, "index").dtype not in (dtypes.int64, dtypes.int32):
+        raise error(f"{op}: the index must be int64 or int32, not {index.dtype}. Use .long().")
+    return index
+
+
+def same_dtype(op: str, x: Tensor, source: Tensor) -> Tensor:
+    if tensor_argument(op, source, "the source").dtype is not x.dtype:
+        raise RuntimeError(
+            f"{op}: the source is {source.dtype}, but the destination is {x.dtype}. "
+            "Convert it with .to(dtype)."
+        )
+    return source
+
+
+def _along(op: str, x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int, Tensor]:
+    """`x` with at least one dimension, `dim` counted from the front, and `index` as a vector."""
+    dim = normalize_dim(op, dim, tensor_argument(op, x).ndim)
+    if index_argument(op, index).ndim > 1:
+        raise IndexError(f"{op}: the index must be a vector, not of shape {index._spec.shape}.")
+    return with_ndim(x, 1), dim, with_ndim(index, 1)
+
+
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """A copy of the positions of `dim` that the vector `index` lists.
+
+    >>> flow.tensor([10, 20, 30]).index_select(0, flow.tensor([2, 0])).tolist()
+    [30, 10]
+    """
+    x, dim, index = _along("index_select", input, dim, index)
+    result: Tensor = apply(IndexSelect, x, index, dim=dim)
+    return result if input.ndim else result.reshape(())
+
+
+def _write_along(
+    op_type: type[IndexPut], input: Tensor, dim: int, index: Tensor, value: Any, *, in_place: bool
+) -> Tensor:
+    op = op_type.name + "_" * in_place
+    x, dim, index = _along(op, input, dim, index)
+    if op_type is not IndexFill:
+        value = with_ndim(same_dtype(op, x, value), 1)
+        wanted = indexed_shape(op, x._spec, dim, [index._spec])
+        if value._spec.shape != wanted:
+            raise RuntimeError(
+                f"{op}: for {len(index)} indices into dimension {dim} of {x._spec.shape}, the "
+                f"source must have the shape {wanted}, not {value._spec.shape}."
+            )
+    elif isinstance(value, Tensor) and value.ndim:
+        raise RuntimeError(f"{op}: the value must be 0-d, not of shape {value._spec.shape}.")
+    if in_place:
+        put_(op, op_type, x, value, index, dim=dim)
+        return input
+    result = put(op_type, x, value, index, dim=dim)
+    return result if input.ndim else result.reshape(())
+
+
+def _scaled(source: Tensor, alpha: Number) -> Tensor:
+    return source if alpha == 1 else source * alpha
+
+
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
+) -> Tensor:
+    """`input` with `alpha * source` added at the positions `index` of `dim`. Repeats all count.
+
+    >>> flow.zeros(3).index_add(0, flow.tensor([1, 1]), flow.ones(2)).tolist()
+    [0.0, 2.0, 0.0]
+    """
+    return _write_along(IndexAdd, input, dim, index, _scaled(source, alpha), in_place=False)
+
+
+def index_add_(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Number = 1
+) -> Tensor:
+    """The in-place form of `index_add`."""
+    return _write_along(IndexAdd, input, dim, index, _scaled(source, alpha), in_place=True)
+
+
+def index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`input` with `source` at the positions `index` of `dim`. Of repeats, the last stays.
+
+    >>> flow.zeros(3).index_copy(0, flow.tensor([2]), flow.ones(1)).tolist()
+    [0.0, 0.0, 1.0]
+    """
+    return _write_along(IndexCopy, input, dim, index, source, in_place=False)
+
+
+def index_copy_(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """The in-place form of `index_copy`."""
+    return _write_along(IndexCopy, input, dim, index, source, in_place=True)
+
+
+def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | Number) -> Tensor:
+    """`input` with `value` at the positions `index` of `dim`.
+
+    >>> flow.zeros(3).index_fill(0, flow.tensor([0, -1]), 7).tolist()
+    [7.0, 0.0, 7.0]
+    """
+    return _write_along(IndexFill, input, dim, index, value, in_place=False)
+
+
+def index_fill_(input: Tensor, dim: int, index: Tensor, value: Tensor | Number) -> Tensor:
+    """The in-place form of `index_fill`."""
+    return _write_along(IndexFill, input, dim, index, value, in_place=True)
+
+
+class ArrayMethods:
+    index_select = index_select
+    index_add = index_add
+    index_add_ = index_add_
+    index_copy = index_copy
+    index_copy_ = index_copy_
+    index_fill = index_fill
+    index_fill_ = index_fill_

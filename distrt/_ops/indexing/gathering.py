@@ -1,0 +1,287 @@
+"""Indexing one dimension, with an index for every element."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.dispatch import apply
+from distrt._core.op import Bounds, Number, Op, Result
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.rule import FIRST, Rule
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import broadcast_shape, normalize_dim, tensor_argument
+from distrt._ops.indexing.arrays import index_argument, index_bounds, same_dtype
+from distrt._ops.indexing.kernels import store, take
+from distrt._ops.shaping.joining import with_ndim
+from distrt._ops.shaping.parts import Put, put, put_
+
+
+def _index_factors(x: Spec, index: Spec, dim: int) -> list[Hashable]:
+    """The factors of `x` are its dimensions. The index shares those that it matches in full."""
+    return [
+        each if each != dim and size == x.shape[each] else ("index", each)
+        for each, size in enumerate(index.shape)
+    ]
+
+
+def _coordinates(site: Site, operand: int, index: Array, dim: int) -> list[Array]:
+    """For each dimension, the global index of the elements that the operand `index` names."""
+    coordinates = []
+    for each in range(index.ndim):
+        held = site.held(operand, each)
+        along = site.xp.arange(held.start, held.stop, dtype="int64")
+        trailing = (1,) * (index.ndim - each - 1)
+        coordinates.append(index if each == dim else along.reshape(len(held), *trailing))
+    return coordinates
+
+
+def _check_fit(op: str, x: Spec, index: Spec, dim: int | None, name: str = "input") -> None:
+    sizes = enumerate(zip(index.shape, x.shape, strict=False))
+    if index.ndim != x.ndim or any(each != dim and a > b for each, (a, b) in sizes):
+        raise RuntimeError(
+            f"{op}: an index of shape {index.shape} does not fit the {name}'s {x.shape}. It needs "
+            "as many dimensions, and none larger"
+            + ("." if dim is None else f" apart from dimension {dim}.")
+        )
+
+
+class Pick(Op):
+    """`gather`, at indices that are known to be in bounds."""
+
+    computes = False
+    dim: int
+
+    def infer(self, x: Spec, index: Spec) -> Result:
+        _check_fit(self.name, x, index, self.dim)
+        return Result(index.shape, x.dtype)
+
+    def rule(self, x: Spec, index: Spec) -> Rule:
+        factors = _index_factors(x, index, self.dim)
+        return Rule([range(x.ndim), factors], [factors], linear=FIRST)
+
+    def kernel(self, site: Site, x: Array, index: Array) -> Array:
+        return take(site, x, 0, _coordinates(site, 1, index, self.dim))
+
+    def grad_x(self, grad: Tensor, index: Tensor, specs: Sequence[Spec]) -> Tensor:
+        return apply(GatherBackward, grad, index, dim=self.dim, like=specs[0])
+
+
+class Gather(Pick):
+    wraps: ClassVar[bool] = False
+
+    def bounds(self, x: Spec, index: Spec) -> Sequence[Bounds]:
+        return [index_bounds(1, self.dim, x.shape[self.dim], wraps=self.wraps)]
+
+
+class TakeAlongDim(Gather):
+    wraps = True
+
+
+class GatherBackward(Op):
+    """Zeros with the shape of `like`, plus `part` at `index`. Half precision gives float32."""
+
+    dim: int
+    like: Spec
+
+    def infer(self, part: Spec, index: Spec) -> Result:
+        return Result(self.like.shape, dtypes.widened(part.dtype))
+
+    def rule(self, part: Spec, index: Spec) -> Rule:
+        factors = _index_factors(self.like, index, self.dim)
+        sbp = self.like.layout.sbp
+        return Rule([factors, factors], [range(index.ndim)], linear=FIRST, prefer=sbp)
+
+    def kernel(self, site: Site, part: Array, index: Array) -> Array:
+        zeros = site.xp.zeros(site.shape, site.dtype)
+        return store(site, zeros, 0, _coordinates(site, 1, index, self.dim), part, adds=True)
+
+    def grad_part(self, grad: Tensor, index: Tensor) -> Tensor:
+        return apply(Pick, grad, index, dim=self.dim)
+
+
+class Place(Put):
+    """`scatter` of a number or of a source with the index's shape, known to be in bounds."""
+
+    adds: ClassVar[bool] = False
+    dim: int
+
+    def infer(self, x: Spec, source: Spec, index: Spec) -> Result:
+        _check_fit(self.name, x, index, self.dim)
+        return super().infer(x)
+
+    def rule(self, x: Spec, source: Spec, index: Spec) -> Rule:
+        dims = range(x.ndim)
+        shared = [f if f in dims else None for f in _index_factors(x, index, self.dim)]
+        return Rule([dims, shared, shared], [dims], linear=self.linear(source))
+
+    def kernel(self, site: Site, x: Array, source: Array, index: Array) -> Array:
+        coordinates = _coordinates(site, 2, index, self.dim)
+        return store(site, self.target(x), 0, coordinates, source, adds=self.adds)
+
+    def grad_x(self, grad: Tensor, index: Tensor) -> Tensor:
+        return grad if self.adds else put(Place, grad, 0, index, dim=self.dim)
+
+    def grad_source(self, grad: Tensor, index: Tensor) -> Tensor:
+        return apply(Pick, grad, index, dim=self.dim)
+
+
+class Scatter(Place):
+    def bounds(self, x: Spec, source: Spec, index: Spec) -> Sequence[Bounds]:
+        return [index_bounds(2, self.dim, x.shape[self.dim], wraps=False)]
+
+
+class ScatterAdd(Scatter):
+    adds = computes = True
+
+
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """For each element of `index`, that of `input` at the same place but for `dim`.
+
+    >>> flow.tensor([[1, 2], [3, 4]]).gather(1, flow.tensor([[1], [0]])).tolist()
+    [[2], [3]]
+    """
+    dim = normalize_dim("gather", dim, tensor_argument("gather", input).ndim)
+    index = index_argument("gather", index)
+    result: Tensor = apply(Gather, with_ndim(input, 1), with_ndim(index, 1), dim=dim)
+    return result if index.ndim else result.reshape(())
+
+
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """`gather` with broadcasting and negative indices. Without `dim`, both are flattened.
+
+    >>> flow.take_along_dim(flow.tensor([[1, 2], [3, 4]]), flow.tensor([[1]]), 1).tolist()
+    [[2], [4]]
+    """
+    op = "take_along_dim"
+    input, indices = tensor_argument(op, input), index_argument(op, indices)
+    if dim is None:
+        input, indices, dim = input.flatten(), indices.flatten(), 0
+    dim = normalize_dim(op, dim, input.ndim)
+    if input.ndim != indices.ndim or not input.ndim:
+        raise RuntimeError(
+            f"{op}: the input {input._spec.shape} and the indices {indices._spec.shape} need the "
+            "same number of dimensions, and at least one."
+        )
+    others = [(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in (input, indices)]
+    shape = list(broadcast_shape(op, *others))
+    shape[dim] = -1
+    return apply(TakeAlongDim, input.expand(shape), indices.expand(shape), dim=dim)
+
+
+def _scatter(
+    op_type: type[Scatter], input: Tensor, dim: int, index: Tensor, source: Any, *, in_place: bool
+) -> Tensor:
+    op = op_type.name + "_" * in_place
+    dim = normalize_dim(op, dim, tensor_argument(op, input).ndim)
+    x, index = with_ndim(input, 1), with_ndim(index_argument(op, index), 1)
+    if isinstance(source, Tensor):
+        source = with_ndim(same_dtype(op, x, source), 1)
+        if source._spec.shape != index._spec.shape:
+            _check_fit(op, source._spec, index._spec, None, "source")
+            source = source[tuple(slice(size) for size in index.shape)]
+    if in_place:
+        put_(op, op_type, x, source, index, dim=dim)
+        return input
+    result = put(op_type, x, source, index, dim=dim)
+    return result if input.ndim else result.reshape(())
+
+
+def _scatter_arguments(src: Any, value: Any, reduce: str | None) -> tuple[type[Scatter], Any]:
+    if (src is None) == (value is None):
+        raise TypeError("scatter: give either src or value.")
+    if reduce not in (None, "add"):
+        raise NotImplementedError(f'scatter: reduce={reduce!r} is not supported, only "add".')
+    return Scatter if reduce is None else ScatterAdd, value if src is None else src
+
+
+def scatter(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | Number | None = None,
+    *,
+    value: Number | None = None,
+    reduce: str | None = None,
+) -> Tensor:
+    """`input` with `src` written where `gather` would read. Of repeats, the last stays.
+
+    >>> flow.zeros(2, 2).scatter(1, flow.tensor([[1], [0]]), 5.0).tolist()
+    [[0.0, 5.0], [5.0, 0.0]]
+    """
+    op_type, source = _scatter_arguments(src, value, reduce)
+    return _scatter(op_type, input, dim, index, source, in_place=False)
+
+
+def scatter_(
+    input: Tensor,
+    dim: int,
+    index: Tensor,
+    src: Tensor | Number | None = None,
+    *,
+    value: Number | None = None,
+    reduce: str | None = None,
+) -> Tensor:
+    """The in-place form of `scatter`."""
+    op_type, source = _scatter_arguments(src, value, reduce)
+    return _scatter(op_type, input, dim, index, source, in_place=True)
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`input` with `src` added where `gather` would read. Repeats all count.
+
+    >>> flow.zeros(3).scatter_add(0, flow.tensor([1, 1]), flow.ones(2)).tolist()
+    [0.0, 2.0, 0.0]
+    """
+    return _scatter(ScatterAdd, input, dim, index, src, in_place=False)
+
+
+def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """The in-place form of `scatter_add`."""
+    return _scatter(ScatterAdd, input, dim, index, src, in_place=True)
+
+
+class OneHot(Op):
+    classes: int
+
+    def infer(self, labels: Spec) -> Result:
+        return Result((*labels.shape, self.classes), dtypes.int64)
+
+    def rule(self, labels: Spec) -> Rule:
+        return Rule([range(labels.ndim)], [range(labels.ndim + 1)])
+
+    def bounds(self, labels: Spec) -> Sequence[Bounds]:
+        message = f"class {{}} is out of bounds for num_classes={self.classes}."
+        return [Bounds(0, range(self.classes), message)]
+
+    def kernel(self, site: Site, labels: Array) -> Array:
+        return labels[..., None] == site.indices(labels.ndim)
+
+
+def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """A new last dimension that is 1 at each label. By default it ends at the greatest label.
+
+    >>> flow.nn.functional.one_hot(flow.tensor([2, 0])).tolist()
+    [[0, 0, 1], [1, 0, 0]]
+    """
+    index_argument("one_hot", input)
+    if num_classes == -1 and input.numel():
+        num_classes = max(int(input.max()), 0) + 1
+    if not isinstance(num_classes, int) or num_classes < 1:
+        raise RuntimeError(
+            f"one_hot: num_classes must be a positive integer, or -1 for a tensor that is not "
+            f"empty, but it is {num_classes!r}."
+        )
+    return apply(OneHot, input, classes=num_classes)
+
+
+class GatherMethods:
+    gather = gather
+    take_along_dim = take_along_dim
+    scatter = scatter
+    scatter_ = scatter_
+    scatter_add = scatter_add
+    scatter_add_ = scatter_add_

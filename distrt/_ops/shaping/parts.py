@@ -1,0 +1,144 @@
+"""What the ops that read or write part of a tensor have in common."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.convert import convert
+from distrt._core.dispatch import apply
+from distrt._core.host import HostArray, from_whole
+from distrt._core.mutation import update, write
+from distrt._core.op import Op, Result
+from distrt._core.plan import common_layout
+from distrt._core.state import state
+from distrt._core.tensor import Tensor
+from distrt._layout import strides
+from distrt._layout.dtypes import DType
+from distrt._layout.layout import Layout
+from distrt._layout.sbp import B, P, Sbp, split
+from distrt._layout.spec import NUMBER_SPECS, Spec
+
+
+class Put(Op):
+    """A copy of the first operand with the second, a tensor or a number, written into part of it.
+
+    The rule gives every dimension of the first operand a factor, so that it never has to move.
+    """
+
+    computes = False
+    #: Whether the kernel writes into the first operand, as it may under `update`.
+    in_place: bool
+
+    def cast(self, x: Spec, value: Spec | None, *rest: Any) -> Sequence[DType | None]:
+        if value is None:
+            raise TypeError(f"{self.name}: expected a tensor or a number, not None.")
+        return [None, x.dtype, *[None] * len(rest)]
+
+    def infer(self, x: Spec, *rest: Any) -> Result:
+        return Result(x.shape, x.dtype, strides.following(x.shape, [x.strides]))
+
+    @staticmethod
+    def linear(value: Spec) -> Sequence[Sequence[int]]:
+        return () if value.is_number else ((0, 1),)
+
+    def target(self, x: Array) -> Array:
+        return x if self.in_place else x.copy()
+
+
+def put(op_type: type[Put], x: Tensor, *operands: Any, **attributes: Any) -> Tensor:
+    """The result of a `Put`, in new memory."""
+    return apply(op_type, x, *operands, in_place=False, **attributes)
+
+
+def put_(op: str, op_type: type[Put], x: Tensor, *operands: Any, **attributes: Any) -> Tensor:
+    """Run a `Put` on `x` itself, which stays where it is.
+
+    Unless autograd records it, only the part that changes is touched.
+    """
+    if x._spec.layout.placement is not None:
+        operands = _brought_to(op, op_type, x, operands, attributes)
+    operands = tuple(each.clone() if _shares_memory(each, x) else each for each in operands)
+    value = operands[0]
+    if state.grad_enabled and (x.requires_grad or getattr(value, "requires_grad", False)):
+        return write(op, x, put(op_type, x, *operands, **attributes), replaces=False)
+    update(op_type, [x], *operands, in_place=True, **attributes)
+    return x
+
+
+def _shares_memory(operand: object, x: Tensor) -> bool:
+    if not isinstance(operand, Tensor) or operand._storage is None or x._storage is None:
+        return operand is x
+    return operand._storage.memory is x._storage.memory
+
+
+def _brought_to(
+    op: str, op_type: type[Put], x: Tensor, operands: Sequence[Any], attributes: dict[str, Any]
+) -> tuple[Any, ...]:
+    specs = [each._spec if isinstance(each, Tensor) else None for each in operands]
+    layouts = _layouts_beside(op, op_type, tuple(attributes.items()), x._spec, *specs)
+    dtypes = [x.dtype, *[None] * (len(operands) - 1)]
+    return tuple(
+        each if layout is None else convert(op, each, dtype, layout)
+        for each, dtype, layout in zip(operands, dtypes, layouts, strict=True)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _layouts_beside(
+    op: str,
+    op_type: type[Put],
+    attributes: tuple[tuple[str, Any], ...],
+    x: Spec,
+    *operands: Spec | None,
+) -> list[Layout | None]:
+    """The layouts in which the other operands of a `Put` fit that of `x`; None for a number."""
+    common_layout(op, [x, *filter(None, operands)])
+    primitive = op_type(in_place=False, **dict(attributes))
+    specs = [spec or NUMBER_SPECS[x.dtype._kind] for spec in operands]
+    primitive.infer(x, *specs)
+    own, *others = primitive.rule(x, *specs).operands
+
+    def beside(entry: Sbp, position: int) -> Sbp:
+        if entry._dim is None:
+            return P if entry is P and position == 0 else B
+        sized = list(zip(others[position], specs[position].shape, strict=True))
+        wanted = (own[entry._dim], x.shape[entry._dim])
+        return split(sized.index(wanted)) if wanted in sized else B
+
+    return [
+        spec and x.layout.with_sbp([beside(entry, position) for entry in x.layout.sbp])
+        for position, spec in enumerate(operands)
+    ]
+
+
+def fitted(op: str, value: Any, shape: Sequence[int]) -> Any:
+    """`value`, a tensor or a number, with no more dimensions than the `shape` that it will fill."""
+    if not isinstance(value, Tensor) or value._spec.shape == shape:
+        return value
+    given = value._spec.shape
+    extra = max(len(given) - len(shape), 0)
+    wanted = (*[1] * extra, *shape)[len(shape) + extra - len(given) :]
+    if any(size not in (1, goal) for size, goal in zip(given, wanted, strict=True)):
+        raise RuntimeError(
+            f"{op}: a value of shape {given} cannot be broadcast to the shape {tuple(shape)} of "
+            "the part that it is written to."
+        )
+    return value.squeeze(tuple(range(extra))) if extra else value
+
+
+def nothing(site: Site) -> Array:
+    """A 0-d addend that changes no sum. For floats that is -0.0, since 0.0 + -0.0 is 0.0."""
+    return site.xp.full((), -0.0, site.outputs[0].dtype._numpy)
+
+
+def constant_beside(x: Tensor, array: HostArray) -> Tensor:
+    """`array`, which all ranks hold alike, as a tensor that is whole wherever `x` is."""
+    lineage = zlib.crc32(np.ascontiguousarray(array).tobytes()) if x.is_global else 0
+    return from_whole(array, x._spec.layout.replicated(), lineage)

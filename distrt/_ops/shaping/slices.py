@@ -1,0 +1,292 @@
+"""Evenly spaced parts of a tensor: reading them as views, and writing them.
+
+Where a slice starts is an operand, so `x[i]` has one plan for every `i`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Final
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.convert import convert
+from distrt._core.dispatch import apply
+from distrt._core.op import Number, Op, Result, ViewOp
+from distrt._core.storage import ViewStep
+from distrt._core.tape import Gradients
+from distrt._core.tensor import Tensor
+from distrt._core.views import link
+from distrt._layout.boxes import Box
+from distrt._layout.dtypes import DType
+from distrt._layout.rule import FIRST, Rule
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import normalize_dim, tensor_argument
+from distrt._ops.shaping.parts import Put, fitted, nothing, put, put_
+
+ALL: Final = "all"
+NEW: Final = "new"
+PICK: Final = "pick"
+#: What happens to each dimension in turn: ALL keeps it, PICK drops it, (length, step) cuts it, and
+#: NEW adds one of size 1. Each pick and each cut has a start.
+Window = tuple[str | tuple[int, int], ...]
+
+_EVERYTHING = slice(None)
+
+
+def _dimensions(window: Window) -> list[tuple[Any, int | None]]:
+    """Each entry of `window`, with the dimension that it applies to."""
+    dims = iter(range(len(window)))
+    return [(entry, None if entry == NEW else next(dims)) for entry in window]
+
+
+@functools.lru_cache(maxsize=4096)
+def window_shape(window: Window, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(
+        1 if dim is None else shape[dim] if entry == ALL else entry[0]
+        for entry, dim in _dimensions(window)
+        if entry != PICK
+    )
+
+
+def _kept(window: Window) -> list[int | None]:
+    """For each dimension of a slice, the tensor's dimension if the slice has all of it."""
+    return [dim if entry == ALL else None for entry, dim in _dimensions(window) if entry != PICK]
+
+
+def _held(window: Window, starts: Sequence[int], box: Box) -> tuple[Any, list[slice]] | None:
+    """What a shard has of a slice, if anything: its index in the shard, and in the slice."""
+    in_shard: list[Any] = []
+    in_slice = []
+    ranges, offsets = iter(box), iter(starts)
+    for entry in window:
+        held = range(0) if entry == NEW else next(ranges)
+        if isinstance(entry, tuple):
+            length, step = entry
+            start = next(offsets) - held.start
+            first = max(0, -(start // step))
+            stop = min(length, -((start - len(held)) // step))
+            if stop <= first:
+                return None
+            in_shard.append(slice(start + first * step, start + stop * step, step))
+            in_slice.append(slice(first, stop))
+        elif entry == PICK:
+            start = next(offsets)
+            if start not in held:
+                return None
+            in_shard.append(start - held.start)
+        else:
+            in_shard.append(None if entry == NEW else _EVERYTHING)
+            in_slice.append(_EVERYTHING)
+    return (*in_shard, ...), in_slice
+
+
+def _fill(shard: Array, box: Box, window: Window, starts: Sequence[int], value: Any) -> Array:
+    """Write into `shard` its part of `value`, which is broadcast to the slice."""
+    if (found := _held(window, starts, box)) is not None:
+        in_shard, in_slice = found
+        if value.ndim:
+            cuts = zip(in_slice[-value.ndim :], value.shape, strict=True)
+            value = value[tuple(_EVERYTHING if size == 1 else cut for cut, size in cuts)]
+        shard[in_shard] = value
+    return shard
+
+
+class Slice(ViewOp):
+    """`sliced` links the result to its parent, since only it knows the starts."""
+
+    window: Window
+
+    def infer(self, x: Spec, *starts: Spec) -> Result:
+        steps = tuple(
+            1 if dim is None else x.strides[dim] * (1 if entry == ALL else entry[1])
+            for entry, dim in _dimensions(self.window)
+            if entry != PICK
+        )
+        return Result(window_shape(self.window, x.shape), x.dtype, steps)
+
+    def rule(self, x: Spec, *starts: Spec) -> Rule:
+        kept = _kept(self.window)
+        return Rule([[dim if dim in kept else None for dim in range(x.ndim)]], [kept], linear=FIRST)
+
+    def kernel(self, site: Site, x: Array, *starts: int) -> Array:
+        index: list[Any] = []
+        offsets = iter(starts)
+        for entry in self.window:
+            if isinstance(entry, tuple):
+                start = next(offsets)
+                index.append(slice(start, start + entry[0] * entry[1], entry[1]))
+            else:
+                index.append(
+                    _EVERYTHING if entry == ALL else next(offsets) if entry == PICK else None
+                )
+        return x[(*index, ...)]
+
+    def grads(self, grad: Tensor, starts: Sequence[int], specs: Sequence[Spec]) -> Gradients:
+        whole = apply(Surround, grad, None, *starts, window=self.window, like=specs[0])
+        return [whole, *[None] * len(starts)]
+
+
+class SliceAddends(Slice):
+    """A copy of a slice, as a partial sum of what each rank holds of it."""
+
+    name = "slice"
+
+    def rule(self, x: Spec, *starts: Spec) -> Rule:
+        return Rule([range(x.ndim)], [_kept(self.window)], linear=FIRST)
+
+    def kernel(self, site: Site, x: Array, *starts: int) -> Array:
+        result = site.xp.broadcast_to(nothing(site), site.shape).copy()
+        box = tuple(site.held(0, dim) for dim in range(x.ndim))
+        if (found := _held(self.window, starts, box)) is not None:
+            result[(*found[1], ...)] = x[found[0]]
+        return result
+
+
+class Surround(Op):
+    """A tensor with the shape of `like` that has `part` as a slice, and `fill` or 0 elsewhere."""
+
+    computes = False
+    window: Window
+    like: Spec
+
+    def cast(self, part: Spec, fill: Spec | None, *starts: Spec) -> Sequence[DType | None]:
+        return [None, part.dtype, *[None] * len(starts)]
+
+    def infer(self, part: Spec, *numbers: Any) -> Result:
+        return Result(self.like.shape, part.dtype)
+
+    def rule(self, part: Spec, fill: Spec | None, *starts: Spec) -> Rule:
+        # Adding up the part costs less than adding up the whole to split it.
+        is_split = any(entry._dim is not None for entry in self.like.layout.sbp)
+        return Rule(
+            [_kept(self.window)],
+            [range(self.like.ndim)],
+            linear=FIRST if fill is None and not is_split else (),
+            prefer=self.like.layout.sbp,
+        )
+
+    def kernel(self, site: Site, part: Array, fill: Number | None, *starts: int) -> Array:
+        if fill is None:
+            result = site.xp.zeros(site.shape, part.dtype)
+        else:
+            result = site.xp.full(site.shape, fill, part.dtype)
+        return _fill(result, site.box, self.window, starts, part)
+
+    def grads(self, grad: Tensor, starts: Sequence[int]) -> Gradients:
+        return [sliced(grad, self.window, starts), None, *[None] * len(starts)]
+
+
+class PutSlice(Put):
+    name = "setitem"
+    window: Window
+
+    def rule(self, x: Spec, value: Spec, *starts: Spec) -> Rule:
+        kept = _kept(self.window)
+        dims = range(x.ndim)
+        return Rule([dims, kept[len(kept) - value.ndim :]], [dims], linear=self.linear(value))
+
+    def kernel(self, site: Site, x: Array, value: Array, *starts: int) -> Array:
+        return _fill(self.target(x), site.box, self.window, starts, value)
+
+    def grads(self, grad: Tensor, starts: Sequence[int], needs: Sequence[bool]) -> Gradients:
+        return [
+            put(PutSlice, grad, 0, *starts, window=self.window) if needs[0] else None,
+            sliced(grad, self.window, starts) if needs[1] else None,
+            *[None] * len(starts),
+        ]
+
+
+@functools.lru_cache(maxsize=4096)
+def _cuts_a_split(window: Window, x: Spec) -> bool:
+    kept = _kept(window)
+    return any(entry._dim is not None and entry._dim not in kept for entry in x.layout.sbp)
+
+
+def sliced(x: Tensor, window: Window, starts: Sequence[int]) -> Tensor:
+    """A view of a slice, which must lie within `x`."""
+    spec = x._spec
+    moves = bool(spec.layout.sbp) and _cuts_a_split(window, spec)
+    # An all-reduce moves twice its size, and a gather the size of the whole tensor.
+    is_small = moves and 2 * math.prod(window_shape(window, spec.shape)) <= spec.numel
+    view: Tensor = apply(SliceAddends if is_small else Slice, x, *starts, window=window)
+    if view._lineage:
+        view._lineage = hash((view._lineage, *starts))
+    if is_small:
+        wanted = view._spec.with_layout(view._spec.layout.reduced())
+        view = convert("slice", view, layout=wanted.layout)
+        view._spec = wanted
+
+    def put_back(parent: Tensor, values: Tensor) -> Tensor:
+        return put(PutSlice, parent, values, *starts, window=window)
+
+    link(view, x, ViewStep(lambda parent: sliced(parent, window, starts), put_back, moves))
+    return view
+
+
+def assign(x: Tensor, window: Window, starts: Sequence[int], value: Tensor | Number) -> None:
+    """Write `value` into a slice of `x`."""
+    value = fitted("setitem", value, window_shape(window, x._spec.shape))
+    put_("setitem", PutSlice, x, value, *starts, window=window)
+
+
+def existing_dim(op: str, x: Tensor, dim: int, error: type[Exception] = IndexError) -> int:
+    """`dim` counted from the front, for an op that cannot take a 0-d tensor."""
+    ndim = tensor_argument(op, x)._spec.ndim
+    if ndim == 0:
+        raise error(f"{op}: the tensor must have at least one dimension.")
+    return normalize_dim(op, dim, ndim)
+
+
+def position(op: str, index: int, dim: int, size: int) -> int:
+    """`index` counted from the front."""
+    if not -size <= index < size:
+        raise IndexError(
+            f"{op}: index {index} is out of bounds for dimension {dim} with size {size}."
+        )
+    return index % size
+
+
+def stretch(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """`narrow`, for arguments that are known to be good."""
+    window: list[Any] = [ALL] * x._spec.ndim
+    if length == x._spec.shape[dim]:
+        return sliced(x, tuple(window), ())
+    window[dim] = (length, 1)
+    return sliced(x, tuple(window), (start,))
+
+
+def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
+    """A view of `length` positions of `dim`, from `start` on.
+
+    >>> flow.tensor([1, 2, 3, 4]).narrow(0, 1, 2).tolist()
+    [2, 3]
+    """
+    dim = existing_dim("narrow", input, dim, RuntimeError)
+    size, start, length = input._spec.shape[dim], operator.index(start), operator.index(length)
+    start = start if start == size else position("narrow", start, dim, size)
+    if not 0 <= length <= size - start:
+        raise RuntimeError(
+            f"narrow: a length of {length} from {start} does not fit dimension {dim} with size "
+            f"{size}."
+        )
+    return stretch(input, dim, start, length)
+
+
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    """A view of position `index` of `dim`, without that dimension.
+
+    >>> flow.tensor([[1, 2], [3, 4]]).select(1, 0).tolist()
+    [1, 3]
+    """
+    dim = existing_dim("select", input, dim)
+    start = position("select", operator.index(index), dim, input._spec.shape[dim])
+    return sliced(input, (*[ALL] * dim, PICK, *[ALL] * (input._spec.ndim - dim - 1)), (start,))
+
+
+class SliceMethods:
+    narrow = narrow
+    select = select

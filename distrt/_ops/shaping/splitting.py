@@ -1,0 +1,184 @@
+"""Cutting a tensor into views."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.dispatch import apply
+from distrt._core.op import Result, ViewOp
+from distrt._core.tensor import Tensor
+from distrt._layout.boxes import nested_pieces
+from distrt._layout.rule import FIRST, Rule
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import integers, tensor_argument
+from distrt._ops.shaping.slices import existing_dim, select, stretch
+
+Pieces = tuple[Tensor, ...]
+
+
+class Unsplit(ViewOp):
+    """The same values, with `dim` whole on each rank, so that all its pieces take one transfer."""
+
+    name = "split"
+    dim: int
+
+    def infer(self, x: Spec) -> Result:
+        return Result(x.shape, x.dtype, x.strides, is_view=True)
+
+    def rule(self, x: Spec) -> Rule:
+        return Rule.elementwise(x.ndim, whole=[self.dim], linear=FIRST)
+
+    def kernel(self, site: Site, x: Array) -> Array:
+        return x[...]
+
+    def grad_x(self, grad: Tensor) -> Tensor:
+        return grad
+
+    def put_back(self, parent: Tensor, view: Tensor) -> Tensor:
+        return view
+
+
+def _unsplit(x: Tensor, dim: int) -> Tensor:
+    return apply(Unsplit, x, dim=dim) if x._spec.layout.parts(dim) else x
+
+
+def pieces(x: Tensor, dim: int, lengths: Sequence[int]) -> Pieces:
+    """Views of consecutive stretches of `dim`, whose `lengths` add up to its size."""
+    if len(lengths) > 1:
+        x = _unsplit(x, dim)
+    starts = itertools.accumulate(lengths, initial=0)
+    return tuple(
+        stretch(x, dim, start, length) for start, length in zip(starts, lengths, strict=False)
+    )
+
+
+def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:
+    """Views of one length along `dim` (the last may be shorter), or of the listed lengths.
+
+    >>> [piece.tolist() for piece in flow.tensor([1, 2, 3]).split(2)]
+    [[1, 2], [3]]
+    """
+    dim = existing_dim("split", tensor, dim, RuntimeError)
+    size = tensor._spec.shape[dim]
+    lengths = integers("split", [split_size_or_sections])
+    if not isinstance(split_size_or_sections, list | tuple) and (step := lengths[0]) > 0:
+        lengths = tuple(min(step, size - start) for start in range(0, size or 1, step))
+    if min(lengths, default=0) < 0 or sum(lengths) != size:
+        raise RuntimeError(
+            f"split: dimension {dim} with size {size} cannot be cut into pieces of "
+            f"{split_size_or_sections}."
+        )
+    return pieces(tensor, dim, lengths)
+
+
+def _split_method(input: Tensor, split_size: int | Sequence[int], dim: int = 0) -> Pieces:
+    """`flow.split(input, split_size, dim)`."""
+    return split(input, split_size, dim)
+
+
+def _count(op: str, count: object) -> int:
+    (number,) = integers(op, [[count]])
+    if number <= 0:
+        raise RuntimeError(f"{op}: the number of pieces must be greater than 0, not {number}.")
+    return number
+
+
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> Pieces:
+    """At most `chunks` views of one length along `dim`. The last may be shorter.
+
+    >>> [piece.tolist() for piece in flow.tensor([1, 2, 3]).chunk(2)]
+    [[1, 2], [3]]
+    """
+    dim = existing_dim("chunk", input, dim, RuntimeError)
+    size, chunks = input._spec.shape[dim], _count("chunk", chunks)
+    return split(input, -(-size // chunks) if size else [0] * chunks, dim)
+
+
+def tensor_split(
+    input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
+) -> Pieces:
+    """A number of views that are as even as can be, or the views between the given indices.
+
+    >>> [piece.tolist() for piece in flow.tensor([1, 2, 3, 4]).tensor_split(3)]
+    [[1, 2], [3], [4]]
+    """
+    dim = existing_dim("tensor_split", input, dim, RuntimeError)
+    size, cuts = input._spec.shape[dim], indices_or_sections
+    if isinstance(cuts, Tensor):
+        cuts = cuts.tolist()
+    if isinstance(cuts, list | tuple):
+        edges = itertools.pairwise([0, *integers("tensor_split", [cuts]), size])
+        ranges = [range(size)[start:stop] for start, stop in edges]
+    else:
+        ranges = nested_pieces(size, [_count("tensor_split", cuts)])
+    if sum(map(len, ranges)) == size:
+        return pieces(input, dim, [len(each) for each in ranges])
+    # Indices that are out of order give pieces that overlap.
+    whole = _unsplit(input, dim)
+    return tuple(stretch(whole, dim, each.start, len(each)) for each in ranges)
+
+
+def _even_split(op: str, x: Tensor, cuts: int | Sequence[int], dim: int) -> Pieces:
+    shape = x._spec.shape
+    if not isinstance(cuts, list | tuple) and shape[dim] % _count(op, cuts):
+        raise RuntimeError(
+            f"{op}: dimension {dim} of the shape {shape} is not divisible by {cuts}. "
+            "Use tensor_split."
+        )
+    return tensor_split(x, cuts, dim)
+
+
+def hsplit(input: Tensor, indices_or_sections: int | Sequence[int]) -> Pieces:
+    """`tensor_split` between columns. A number of pieces must divide them evenly.
+
+    >>> flow.ones(2, 4).hsplit(2)[0].shape
+    distrt.Size([2, 2])
+    """
+    existing_dim("hsplit", input, 0, RuntimeError)
+    return _even_split("hsplit", input, indices_or_sections, min(input.ndim - 1, 1))
+
+
+def vsplit(input: Tensor, indices_or_sections: int | Sequence[int]) -> Pieces:
+    """`tensor_split` between rows. A number of pieces must divide them evenly.
+
+    >>> flow.ones(2, 4).vsplit(2)[0].shape
+    distrt.Size([1, 4])
+    """
+    if tensor_argument("vsplit", input).ndim < 2:
+        raise RuntimeError(f"vsplit: the shape {input._spec.shape} has fewer than 2 dimensions.")
+    return _even_split("vsplit", input, indices_or_sections, 0)
+
+
+def unbind(input: Tensor, dim: int = 0) -> Pieces:
+    """A view of each position of `dim`, without that dimension.
+
+    >>> [row.tolist() for row in flow.tensor([[1, 2], [3, 4]]).unbind()]
+    [[1, 2], [3, 4]]
+    """
+    dim = existing_dim("unbind", input, dim)
+    whole = _unsplit(input, dim)
+    return tuple(select(whole, dim, index) for index in range(input._spec.shape[dim]))
+
+
+def _iterate(input: Tensor) -> Iterator[Tensor]:
+    if input.ndim == 0:
+        raise TypeError("iteration over a 0-d tensor")
+    return iter(unbind(input))
+
+
+def _iterate_backwards(input: Tensor) -> Tensor:
+    return input.flip(0)
+
+
+class SplitMethods:
+    split = _split_method
+    chunk = chunk
+    tensor_split = tensor_split
+    hsplit = hsplit
+    vsplit = vsplit
+    unbind = unbind
+    __iter__ = _iterate
+    __reversed__ = _iterate_backwards

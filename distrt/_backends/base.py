@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 
@@ -56,6 +57,27 @@ class Backend(abc.ABC):
     def cast(self, array: Array, dtype: DType) -> Array:
         """A copy of `array` with elements of `dtype`."""
         return array.astype(dtype._numpy)
+
+    # An overflow is a value, which a gradient scaler looks for. As a warning it could become an
+    # exception on one rank only.
+    @np.errstate(all="ignore")
+    def add_up(self, addends: Sequence[Array], out: Array) -> None:
+        """Sum in the order given, so that every rank gets the same bits.
+
+        `out` may be one of the first two addends. Half precision is rounded once, and bools "or".
+        """
+        if len(addends) == 1:
+            if addends[0] is not out:
+                out[...] = addends[0]
+        elif (dtype := dtypes.from_numpy(out.dtype))._is_half:
+            total = self.cast(addends[0], dtypes.float32)
+            for addend in addends[1:]:
+                total += self.cast(addend, dtypes.float32)
+            out[...] = self.cast(total, dtype)
+        else:
+            self.xp.add(addends[0], addends[1], out=out)
+            for addend in addends[2:]:
+                out += addend
 
     def bind(self, kernel: Kernel) -> Kernel:
         """`kernel`, made to run and allocate on this device whichever one is current."""

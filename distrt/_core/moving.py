@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from distrt import _transport as transport
 from distrt._backends import Array, Backend, backend_for, cpu_backend
-from distrt._layout import dtypes
 from distrt._layout.boxes import Box, box_shape, within
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import Layout
@@ -132,7 +131,7 @@ class Exchange:
     ) -> None:
         self._group, self._intent, self._backend, self._dtype = group, intent, backend, dtype
         self._contiguous = _contiguous(backend)
-        self._add_up = backend.bind(functools.partial(_add_up, backend, dtype))
+        self._add_up = backend.bind(backend.add_up)
         self._shape = None if wanted is None else box_shape(wanted)
         self._sends: list[tuple[tuple[object, ...], list[int]]] = []
         self._slots: list[_Slot] = []
@@ -178,7 +177,7 @@ class Exchange:
         # The packed pieces go before the rest of the new shard is touched.
         sends = piece = []
         for part, terms in sums:
-            self._add_up(part, terms)
+            self._add_up(terms, part)
         return out
 
 
@@ -187,19 +186,3 @@ def _by_box(pieces: Sequence[tuple[int, Box]]) -> dict[Box, list[int]]:
     for peer, box in pieces:
         peers.setdefault(box, []).append(peer)
     return peers
-
-
-def _add_up(backend: Backend, dtype: DType, out: Array, terms: Sequence[Array]) -> None:
-    """Sum in the order given, so that copies on different ranks agree to the last bit."""
-    if len(terms) == 1:
-        if terms[0] is not out:
-            out[...] = terms[0]
-    elif dtype._is_half:
-        total = backend.cast(terms[0], dtypes.float32)
-        for term in terms[1:]:
-            total += backend.cast(term, dtypes.float32)
-        out[...] = backend.cast(total, dtype)
-    else:
-        backend.xp.add(terms[0], terms[1], out=out)
-        for term in terms[2:]:
-            out += term

@@ -4,8 +4,6 @@ Addends travel as bytes and are added in group order by every route, so the bits
 on neither the member, the size of the array nor the MPI library.
 """
 
-import numpy as np
-
 from distrt._backends import Array, Backend
 from distrt._layout import dtypes
 from distrt._transport import wire
@@ -33,7 +31,7 @@ def _sum_whole(group: Group, intent: Intent, backend: Backend, array: Array, out
         rows = _scratch(backend, group.size, array)
         bounds = wire.boundaries([array.size] * group.size)
         wire.share(group, intent, backend, rows.reshape(-1), bounds, array)
-        _add(backend, list(rows), out.reshape(-1))
+        backend.add_up(list(rows), out.reshape(-1))
     else:
         collect_and_add(group, intent, backend, [array] * group.size, out)
 
@@ -50,7 +48,7 @@ def _sum_in_parts(group: Group, intent: Intent, backend: Backend, flat: Array, o
         )
         request = group.communicator().Ialltoallv(*specs)
         wire.finish(group.ranks, intent, [request], 2 * flat.nbytes, specs)
-        _add(backend, list(rows), own)
+        backend.add_up(list(rows), own)
     else:
         parts = [flat[bounds[index] : bounds[index + 1]] for index in range(group.size)]
         collect_and_add(group, intent, backend, parts, own)
@@ -71,25 +69,8 @@ def collect_and_add(
         sends.append((peer, parts[index]))
         receives.append((peer, addends[index]))
     wire.move(group.ranks, intent, sends, receives)
-    _add(backend, addends, out)
+    backend.add_up(addends, out)
 
 
 def _scratch(backend: Backend, rows: int, like: Array) -> Array:
     return backend.empty((rows, like.size), dtypes.from_numpy(like.dtype))
-
-
-# An overflow is a value, which a gradient scaler looks for. As a warning it could become an
-# exception on one member only.
-@np.errstate(all="ignore")
-def _add(backend: Backend, addends: list[Array], out: Array) -> None:
-    dtype = dtypes.from_numpy(out.dtype)
-    if dtype._is_half:
-        total = backend.cast(addends[0], dtypes.float32)
-        for addend in addends[1:]:
-            total += backend.cast(addend, dtypes.float32)
-        out[...] = backend.cast(total, dtype)
-        return
-    add = backend.xp.logical_or if dtype is dtypes.bool_ else backend.xp.add
-    add(addends[0], addends[1], out=out)
-    for addend in addends[2:]:
-        add(out, addend, out=out)

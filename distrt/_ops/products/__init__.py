@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from distrt._ops.products.einstein import einsum, tensordot
 from distrt._ops.products.matrices import (
     MatrixMethods,
     addmm,
@@ -13,7 +14,19 @@ from distrt._ops.products.matrices import (
     outer,
 )
 
-__all__ = ["addmm", "addmv", "baddbmm", "bmm", "dot", "matmul", "mm", "mv", "outer"]
+__all__ = [
+    "addmm",
+    "addmv",
+    "baddbmm",
+    "bmm",
+    "dot",
+    "einsum",
+    "matmul",
+    "mm",
+    "mv",
+    "outer",
+    "tensordot",
+]
 
 
 class ProductMethods(MatrixMethods):

@@ -13,6 +13,7 @@ from distrt._core.dispatch import apply
 from distrt._core.op import Autocast, Op, Result
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
+from distrt._layout.dtypes import DType
 from distrt._layout.rule import EITHER, Factors, Rule
 from distrt._layout.spec import Spec
 
@@ -32,9 +33,12 @@ class Terms(NamedTuple):
     b: str
     out: str
 
+    def summed(self) -> set[str]:
+        return set(self.a) - {UNIT, *self.out}
+
 
 class Product(Op):
-    """`a` times `b`, summed over the labels that the result lacks, plus `bias` unless it is None."""
+    """`a` times `b`, summed over the labels that the result lacks, plus `bias` if given."""
 
     autocast = Autocast.LOW
 
@@ -50,11 +54,8 @@ class Product(Op):
         shape = tuple(sizes.get(label, 1) for label in terms.out)
         for other in (b, bias):
             if other is not None and other.dtype is not a.dtype:
-                raise RuntimeError(
-                    f"{self.name}: the operands must have the same dtype, but are {a.dtype} and "
-                    f"{other.dtype}. Convert one with .to(dtype), or use flow.autocast."
-                )
-        if a.dtype is dtypes.bool_:
+                raise mismatched_dtypes(self.name, a.dtype, other.dtype)
+        if a.dtype is dtypes.bool_ and terms.summed():
             raise NotImplementedError(
                 f"{self.name}: bool tensors cannot be multiplied. Convert them with .float()."
             )
@@ -91,6 +92,13 @@ class Contract(Product):
 
     def terms(self, a: Spec, b: Spec) -> Terms:
         return self.labels
+
+
+def mismatched_dtypes(op: str, first: DType, second: DType) -> RuntimeError:
+    return RuntimeError(
+        f"{op}: the operands must have the same dtype, but are {first} and {second}. "
+        "Convert one with .to(dtype), or use flow.autocast."
+    )
 
 
 def check_addend(op: str, addend: tuple[int, ...], product: tuple[int, ...]) -> None:
@@ -132,15 +140,17 @@ def _multiplier(op: Product, site: Site) -> Callable[[Array, Array], Array]:
     stack = [label for label in terms.out if label not in (UNIT, *rows, *columns)]
     # Merging dimensions out of their order makes a copy, which the smaller operand should suffer.
     larger = terms.a if first.numel >= second.numel else terms.b
-    summed = [label for label in larger if label != UNIT and label not in terms.out]
+    summed = [label for label in larger if label in terms.summed()]
 
     left_order, left_shape = _as_matrices(left, [*stack, rows, summed], sizes)
     right_order, right_shape = _as_matrices(right, [*stack, summed, columns], sizes)
     made = [*stack, *rows, *columns, *UNIT * terms.out.count(UNIT)]
     made_shape = tuple(sizes[label] for label in made)
-    is_shaped = len(rows) == len(columns) == 1 and UNIT not in made
-    out_shape = None if is_shaped else made_shape
+    stacked_shape = tuple(math.prod(map(sizes.__getitem__, g)) for g in [*stack, rows, columns])
+    out_shape = None if stacked_shape == made_shape else made_shape
     out_order = _permutation(made, terms.out)
+    # With one term per sum, broadcasting gives the same, and much faster for many small matrices.
+    is_outer = all(sizes[label] == 1 for label in summed)
     compact = site.xp.ascontiguousarray
 
     def multiply(a: Array, b: Array) -> Array:
@@ -154,12 +164,15 @@ def _multiplier(op: Product, site: Site) -> Callable[[Array, Array], Array]:
             b = b.transpose(right_order)
         if right_shape:
             b = b.reshape(right_shape)
-        # BLAS takes only matrices whose rows or columns are dense, and distinct.
-        if min(a.strides[-2:]) != a.itemsize:
-            a = compact(a)
-        if min(b.strides[-2:]) != b.itemsize:
-            b = compact(b)
-        out = a @ b
+        if is_outer:
+            out = site.xp.multiply(a, b, out=site.xp.empty(stacked_shape, site.dtype))
+        else:
+            # BLAS takes only matrices whose rows or columns are dense, and distinct.
+            if min(a.strides[-2:]) != a.itemsize:
+                a = compact(a)
+            if min(b.strides[-2:]) != b.itemsize:
+                b = compact(b)
+            out = a @ b
         if out_shape is not None:
             out = out.reshape(out_shape)
         return out.transpose(out_order) if out_order else out

@@ -12,7 +12,14 @@ from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import bool_
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import broadcast_shape, tensor_argument
-from distrt._ops.products.contraction import LABELS, UNIT, Product, Terms, check_addend
+from distrt._ops.products.contraction import (
+    LABELS,
+    UNIT,
+    Product,
+    Terms,
+    check_addend,
+    mismatched_dtypes,
+)
 
 
 class Matmul(Product):
@@ -164,6 +171,8 @@ def _scaled_sum(
     if alpha == 1:
         return apply(op, a, b, input)
     product: Tensor = apply(op, a, b, None)
+    if input.dtype is not product.dtype:
+        raise mismatched_dtypes(op.name, input.dtype, product.dtype)
     check_addend(op.name, input._spec.shape, product._spec.shape)
     return product * alpha + input
 

@@ -12,6 +12,9 @@ from distrt._ops.reductions.extremes import (
     min,
 )
 from distrt._ops.reductions.norms import NormMethods, cosine_similarity, logsumexp, norm
+from distrt._ops.reductions.scans import ScanMethods, cumprod, cumsum, prod
+from distrt._ops.reductions.sorting import SortMethods, argsort, sort, topk
+from distrt._ops.reductions.statistics import StatisticsMethods, std, std_mean, var, var_mean
 from distrt._ops.reductions.sums import SumMethods, count_nonzero, mean, sum
 
 __all__ = [
@@ -21,16 +24,28 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "argsort",
     "cosine_similarity",
     "count_nonzero",
+    "cumprod",
+    "cumsum",
     "logsumexp",
     "max",
     "mean",
     "min",
     "norm",
+    "prod",
+    "sort",
+    "std",
+    "std_mean",
     "sum",
+    "topk",
+    "var",
+    "var_mean",
 ]
 
 
-class ReductionMethods(ExtremeMethods, NormMethods, SumMethods):
+class ReductionMethods(
+    ExtremeMethods, NormMethods, ScanMethods, SortMethods, StatisticsMethods, SumMethods
+):
     pass

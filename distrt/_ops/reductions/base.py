@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from distrt._core.convert import convert
 from distrt._core.op import Op
 from distrt._core.state import state
-from distrt._core.tape import Formula, Gradients, check_unchanged, edge_to, version_of
+from distrt._core.tape import (
+    Gradients,
+    Node,
+    already_released,
+    check_unchanged,
+    edge_to,
+    version_of,
+)
 from distrt._core.tensor import Tensor, alias
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import Dims, normalize_dims, tensor_argument
+from distrt._ops.arguments import Dims, normalize_dim, normalize_dims, tensor_argument
 
 
 class Reduction(Op):
@@ -50,24 +56,53 @@ def require_floats(op: str, input: Tensor) -> None:
         )
 
 
+def one_dim(op: str, input: Tensor, dim: int) -> tuple[int, ...]:
+    """`(dim,)` counted from the front, or nothing for a 0-d tensor."""
+    ndim = tensor_argument(op, input)._spec.ndim
+    return (normalize_dim(op, dim, ndim),)[:ndim]
+
+
+class _SavingNode(Node):
+    __slots__ = ("_formula", "_name", "_saved")
+
+    def __init__(
+        self,
+        name: str,
+        input: Tensor,
+        out: Spec,
+        formula: Callable[..., Tensor],
+        saved: Sequence[Tensor],
+    ) -> None:
+        super().__init__((edge_to(input),), (out,))
+        self._name = name
+        self._formula = formula
+        self._saved: list[tuple[Tensor, int]] | None = [(t, version_of(t)) for t in saved]
+
+    def name(self) -> str:
+        return self._name
+
+    def backward(self, gradients: Gradients) -> Gradients:
+        if self._saved is None:
+            raise already_released(self._name)
+        for tensor, version in self._saved:
+            check_unchanged(self._name, tensor, version)
+        return (self._formula(gradients[0], *[tensor for tensor, _ in self._saved]),)
+
+    def release(self) -> None:
+        if self._saved:
+            self._saved = None
+
+
 def with_gradient(
-    op: str, input: Tensor, out: Tensor, formula: Callable[..., Any], *saved: Tensor
+    op: str, input: Tensor, out: Tensor, formula: Callable[..., Tensor], *saved: Tensor
 ) -> Tensor:
     """Make `formula(grad, *saved)` the gradient of `input`, from which `out` came unrecorded.
 
     This is for results that take a step per shard and a step across the shards: differentiating
     the two apart would make ties and zeros count differently on each layout.
     """
-    if input._node is None or not state.grad_enabled:
-        return out
-    # An alias, because the result itself refers to the node and would make a cycle.
-    kept = [alias(out) if tensor is out else tensor for tensor in saved]
-    versions = [version_of(tensor) for tensor in kept]
-
-    def gradient(grad: Tensor) -> Gradients:
-        for tensor, version in zip(kept, versions, strict=True):
-            check_unchanged(op, tensor, version)
-        return (formula(grad, *kept),)
-
-    out._node = Formula(op, (edge_to(input),), out._spec, gradient)
+    if input._node is not None and state.grad_enabled:
+        # An alias, because the result itself refers to the node and would make a cycle.
+        kept = [alias(out) if tensor is out else tensor for tensor in saved]
+        out._node = _SavingNode(op, input, out._spec, formula, kept)
     return out

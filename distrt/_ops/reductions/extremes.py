@@ -14,8 +14,8 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import Dims, normalize_dim, tensor_argument
-from distrt._ops.reductions.base import Reduction, added_up, reduced_dims, with_gradient
+from distrt._ops.arguments import Dims, tensor_argument
+from distrt._ops.reductions.base import Reduction, added_up, one_dim, reduced_dims, with_gradient
 from distrt._ops.reductions.folds import Fold, Kind, fold, is_cut
 from distrt._ops.reductions.selection import Selection, selected
 from distrt._ops.reductions.sums import spread, total
@@ -93,20 +93,15 @@ def _indices(
     return fold(op, "min", candidates, dims, keepdim)
 
 
-def _one_dim(op: str, input: Tensor, dim: int) -> tuple[int, ...]:
-    ndim = tensor_argument(op, input)._spec.ndim
-    return (normalize_dim(op, dim, ndim),)[:ndim]
-
-
 def _arg_extreme(op: str, kind: Kind, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
-    dims = reduced_dims(op, input, None) if dim is None else _one_dim(op, input, dim)
+    dims = reduced_dims(op, input, None) if dim is None else one_dim(op, input, dim)
     if input.dtype is dtypes.bool_:
         raise RuntimeError(f"{op}: the input cannot be bool. Convert it with .int().")
     return _indices(op, kind, _operand(op, input, dims), dims, keepdim, None)
 
 
 def _with_indices(kind: Kind, input: Tensor, dim: int, keepdim: bool) -> Selection:
-    dims = _one_dim(kind, input, dim)
+    dims = one_dim(kind, input, dim)
     x = _operand(kind, input, dims)
     values = fold(kind, kind, x, dims, keepdim)
     indices = _indices(kind, kind, x, dims, keepdim, values)

@@ -1,0 +1,165 @@
+"""Running sums and products, and `prod`."""
+
+from __future__ import annotations
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.convert import autocast_as, convert
+from distrt._core.dispatch import apply
+from distrt._core.mutation import inplace
+from distrt._core.op import Autocast, Op, Result
+from distrt._core.state import state
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.dtypes import DType
+from distrt._layout.rule import Rule
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import tensor_argument
+from distrt._ops.reductions.base import added_up, in_dtype, one_dim, reduced_dims, with_gradient
+from distrt._ops.reductions.folds import Kind, Parts, fold, fold_blocks, held_blocks
+from distrt._ops.reductions.sums import spread, total
+
+
+class Scan(Op):
+    """A running sum or product along `dim`. Each block starts from the `totals` of those before it.
+
+    `totals` is None if `parts` is empty, and the dimension therefore one block.
+    """
+
+    kind: Kind
+    dim: int
+    parts: Parts
+    reverse: bool
+
+    def infer(self, x: Spec, totals: Spec | None) -> Result:
+        return Result(x.shape, x.dtype)
+
+    def rule(self, x: Spec, totals: Spec | None) -> Rule:
+        dims = range(x.ndim)
+        others = [None if dim == self.dim else dim for dim in dims]
+        linear = [(0,)] if self.kind == "sum" and totals is None else []
+        return Rule([dims, others], [dims], linear=linear, cut_as={self.dim: self.parts})
+
+    def kernel(self, site: Site, x: Array, totals: Array | None) -> Array:
+        before = (slice(None),) * self.dim
+        order = (*before, slice(None, None, -1 if self.reverse else 1))
+        # Each value is the end of a long chain of roundings, so the chain is kept in float64.
+        wide = "float64" if site.outputs[0].dtype.is_floating_point else "int64"
+        out = site.xp.empty(site.shape, site.dtype)
+        for number, piece in held_blocks(site, self.dim, self.parts):
+            block = x[(*before, piece)][order]
+            running = getattr(block, f"cum{self.kind}")(axis=self.dim, dtype=wide)[order]
+            if totals is not None:
+                earlier = totals[
+                    (*before, slice(number + 1, None) if self.reverse else slice(number))
+                ]
+                start = getattr(earlier, self.kind)(axis=self.dim, keepdims=True, dtype=wide)
+                running = running + start if self.kind == "sum" else running * start
+            out[(*before, piece)] = running
+        return out
+
+
+def _scan(op: str, kind: Kind, x: Tensor, dim: int, reverse: bool = False) -> Tensor:
+    parts = x._spec.layout.parts(dim)
+    totals = None
+    if parts:
+        x = added_up(op, x)
+        totals = fold_blocks(op, kind, x, (dim,))
+    return apply(Scan, x, totals, kind=kind, dim=dim, parts=parts, reverse=reverse)
+
+
+def _running_sum(x: Tensor, dim: int, reverse: bool = False) -> Tensor:
+    out = _scan("cumsum", "sum", x, dim, reverse)
+    return with_gradient("cumsum", x, out, lambda grad: _running_sum(grad, dim, not reverse))
+
+
+def _running_product(x: Tensor, dim: int) -> Tensor:
+    def gradient(grad: Tensor, x: Tensor) -> Tensor:
+        def times_own_factor(factors: Tensor) -> Tensor:
+            return _running_sum(grad * _running_product(factors, dim), dim, reverse=True)
+
+        is_zero = x == 0
+        result = times_own_factor(x) / x.masked_fill(is_zero, 1)
+        # A zero cannot be divided out, so it is replaced by 1. Only the first has a gradient, but
+        # the second one's depends on the first, which shows in second derivatives.
+        zeros_so_far = _running_sum(convert("cumprod", is_zero, dtypes.int64), dim)
+        for nth in (1, 2) if state.grad_enabled else (1,):
+            is_nth = is_zero & (zeros_so_far == nth)
+            result = times_own_factor(x.masked_fill(is_nth, 1)).where(is_nth, result)
+        return result
+
+    return with_gradient("cumprod", x, _scan("cumprod", "prod", x, dim), gradient, x)
+
+
+def _product(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    def gradient(grad: Tensor, x: Tensor) -> Tensor:
+        def repeated(reduced: Tensor) -> Tensor:
+            return spread(reduced, x._spec, dims, keepdim)
+
+        is_zero = x == 0
+        factors = x.masked_fill(is_zero, 1)
+        others = repeated(grad * _product(factors, dims, keepdim)) / factors
+        other_zeros = repeated(total(is_zero, dims, keepdim)) - is_zero.long()
+        result = others.masked_fill(other_zeros > 0, 0)
+        if not state.grad_enabled:
+            return result
+        # Multiplying by the one other zero adds nothing, except to second derivatives.
+        zeros = x.masked_fill(~is_zero, 0)
+        other_zero = repeated(total(zeros, dims, keepdim)) - zeros
+        return (others * other_zero).where(other_zeros == 1, result)
+
+    return with_gradient("prod", x, fold("prod", "prod", x, dims, keepdim), gradient, x)
+
+
+def _accumulating(op: str, input: Tensor, dtype: DType | None) -> tuple[Tensor, DType]:
+    """`input` in the dtype to accumulate in, and the dtype of the result."""
+    x = in_dtype(op, tensor_argument(op, input), dtype)
+    wide = dtypes.widened(x.dtype) if x.dtype.is_floating_point else dtypes.int64
+    return convert(op, x, wide), dtype or (x.dtype if x.dtype.is_floating_point else wide)
+
+
+@autocast_as(Autocast.FLOAT32)
+def prod(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The product along `dim`, or of everything.
+
+    >>> flow.tensor([2, 3, 4]).prod().item()
+    24
+    """
+    dims = reduced_dims("prod", input, dim)
+    x, dtype = _accumulating("prod", input, dtype)
+    return convert("prod", _product(added_up("prod", x), dims, keepdim), dtype)
+
+
+@autocast_as(Autocast.FLOAT32)
+def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running sum along `dim`.
+
+    >>> flow.tensor([2, 3, 4]).cumsum(0).tolist()
+    [2, 5, 9]
+    """
+    dims = one_dim("cumsum", input, dim)
+    x, dtype = _accumulating("cumsum", input, dtype)
+    return convert("cumsum", _running_sum(x, dims[0]) if dims else x.clone(), dtype)
+
+
+@autocast_as(Autocast.FLOAT32)
+def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running product along `dim`.
+
+    >>> flow.tensor([2, 3, 4]).cumprod(0).tolist()
+    [2, 6, 24]
+    """
+    dims = one_dim("cumprod", input, dim)
+    x, dtype = _accumulating("cumprod", input, dtype)
+    x = added_up("cumprod", x)
+    return convert("cumprod", _running_product(x, dims[0]) if dims else x.clone(), dtype)
+
+
+class ScanMethods:
+    prod = prod
+    cumsum = cumsum
+    cumsum_ = inplace(cumsum)
+    cumprod = cumprod
+    cumprod_ = inplace(cumprod)

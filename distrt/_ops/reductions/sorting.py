@@ -1,0 +1,124 @@
+"""Sorting. It is always stable, so that ties come out the same on every layout."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.dispatch import apply
+from distrt._core.op import Op, Result
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.boxes import nested_pieces
+from distrt._layout.rule import Rule
+from distrt._layout.spec import Spec
+from distrt._ops.reductions.base import one_dim
+from distrt._ops.reductions.folds import Parts, gathered, held_blocks
+from distrt._ops.reductions.selection import Selection, selected
+
+
+class Sort(Op):
+    """The first `k` values of each block of `dim` in sorted order, and their indices.
+
+    NaN counts as the largest value. If there are `labels`, they stand in for the indices.
+    """
+
+    dim: int
+    k: int
+    descending: bool
+    parts: Parts
+
+    def infer(self, x: Spec, labels: Spec | None) -> Sequence[Result]:
+        shape = list(x.shape)
+        shape[self.dim] = self.k * math.prod(self.parts)
+        return Result(shape, x.dtype), Result(shape, dtypes.int64)
+
+    def rule(self, x: Spec, labels: Spec | None) -> Rule:
+        dims = range(x.ndim)
+        return Rule([dims, dims], [dims, dims], cut_as={self.dim: self.parts})
+
+    def kernel(self, site: Site, x: Array, labels: Array | None) -> tuple[Array, Array]:
+        xp, before = site.xp, (slice(None),) * self.dim
+        orders = [
+            self._order(site, x[(*before, piece)]) + (piece.start or 0)
+            for _, piece in held_blocks(site, self.dim, self.parts)
+        ]
+        order = orders[0] if len(orders) == 1 else xp.concatenate(orders, axis=self.dim)
+        values = xp.take_along_axis(x, order, self.dim)
+        if labels is None:
+            return values, order + site.held(0, self.dim).start
+        return values, xp.take_along_axis(labels, order, self.dim)
+
+    def _order(self, site: Site, block: Array) -> Array:
+        xp, first = site.xp, (*[slice(None)] * self.dim, slice(self.k))
+        if not self.descending:
+            return xp.argsort(block, axis=self.dim, kind="stable")[first]
+        # Sorting the reversed block and reading that backwards keeps ties in their order.
+        reversed_order = xp.argsort(xp.flip(block, self.dim), axis=self.dim, kind="stable")
+        return block.shape[self.dim] - 1 - xp.flip(reversed_order, self.dim)[first]
+
+
+def _first_sorted(op: str, input: Tensor, k: int | None, dim: int, descending: bool) -> Selection:
+    dims = one_dim(op, input, dim)
+    size = input._spec.shape[dims[0]] if dims else 1
+    k = size if k is None else k
+    if not 0 <= k <= size:
+        raise RuntimeError(
+            f"{op}: k is {k}, but dimension {dim} of the shape {input._spec.shape} has {size} "
+            "elements."
+        )
+    if not dims:
+        return Selection(input.clone(), input.new_zeros((), dtype=dtypes.int64))
+    (dim,) = dims
+    candidates, labels = input, None
+    parts = input._spec.layout.parts(dim)
+    # With a shorter block, the dimension is about as short as the candidates would be.
+    if parts and k < size and k <= min(map(len, nested_pieces(size, parts))):
+        best = apply(Sort, input, None, dim=dim, k=k, descending=descending, parts=parts)
+        candidates, labels = (gathered(op, each, dims) for each in best)
+    values, indices = apply(Sort, candidates, labels, dim=dim, k=k, descending=descending, parts=())
+    return selected(op, input, values, indices, dim)
+
+
+def sort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False
+) -> Selection:
+    """The sorted `values` along `dim`, and their `indices`. Ties always keep their order.
+
+    >>> flow.tensor([5, 1, 3]).sort().values.tolist()
+    [1, 3, 5]
+    """
+    return _first_sorted("sort", input, None, dim, descending)
+
+
+def argsort(
+    input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> Tensor:
+    """The indices that sort along `dim`. Ties always keep their order.
+
+    >>> flow.tensor([5, 1, 3]).argsort().tolist()
+    [1, 2, 0]
+    """
+    return _first_sorted("argsort", input, None, dim, descending).indices
+
+
+def topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> Selection:
+    """The `k` largest `values` along `dim`, or the smallest, and their `indices`, always in order.
+
+    Of a split dimension, only each rank's `k` best move.
+
+    >>> flow.tensor([5, 1, 3]).topk(2).indices.tolist()
+    [0, 2]
+    """
+    return _first_sorted("topk", input, operator.index(k), dim, largest)
+
+
+class SortMethods:
+    sort = sort
+    argsort = argsort
+    topk = topk

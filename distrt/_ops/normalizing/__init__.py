@@ -1,7 +1,10 @@
 """Softmax, and the norms of single samples."""
 
-__all__: list[str] = []
+from distrt._ops.normalizing.norms import layer_norm, rms_norm
+from distrt._ops.normalizing.probabilities import SoftmaxMethods, log_softmax, softmax
+
+__all__ = ["layer_norm", "log_softmax", "rms_norm", "softmax"]
 
 
-class NormalizingMethods:
+class NormalizingMethods(SoftmaxMethods):
     pass

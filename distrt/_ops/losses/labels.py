@@ -1,0 +1,196 @@
+"""The primitives of the losses whose targets are class indices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.convert import convert
+from distrt._core.dispatch import apply
+from distrt._core.op import Bounds, Op, Result
+from distrt._core.state import state
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes, strides
+from distrt._layout.layout import Layout
+from distrt._layout.rule import FIRST, Rule
+from distrt._layout.sbp import B, Sbp, split
+from distrt._layout.spec import Spec
+
+
+def per_sample_layout(scores: Spec, dim: int) -> Layout:
+    """The layout in which a rank has one value for each sample that it has scores of."""
+    dims = [entry._dim for entry in scores.layout.sbp]
+    return scores.layout.with_sbp([B if d in (None, dim) else split(d - (d > dim)) for d in dims])  # type: ignore[operator]
+
+
+class _Labelled(Op):
+    """An op on scores and on labels, which have the scores' shape without the classes."""
+
+    #: The dimension of the classes.
+    dim: int
+    ignore_index: int
+
+    def _samples(self, ndim: int) -> list[int]:
+        return [dim for dim in range(ndim) if dim != self.dim]
+
+    def _with_whole_classes(self, ndim: int) -> list[int | None]:
+        return [None if dim == self.dim else dim for dim in range(ndim)]
+
+    def _label_bounds(self, x: Spec) -> Sequence[Bounds]:
+        count = x.shape[self.dim]
+        message = (
+            f"target {{}} is out of bounds. There are {count} classes, and ignore_index is "
+            f"{self.ignore_index}."
+        )
+        return [Bounds(1, range(count), message, self.ignore_index)]
+
+    def _locate(self, site: Site, labels: Array, classes: range) -> tuple[Any, Array]:
+        """The index of each label in a shard that holds `classes`, and which labels count there.
+
+        A label that does not count points at the first class.
+        """
+        xp, labels = site.xp, labels.astype("int64", copy=False)
+        counts = (labels != self.ignore_index) & (labels >= classes.start) & (labels < classes.stop)
+        index = list(xp.ix_(*map(xp.arange, labels.shape)))
+        index.insert(self.dim, xp.where(counts, labels - classes.start, 0))
+        return tuple(index), counts
+
+
+class Nll(_Labelled):
+    """Minus each sample's score at its label, or zero where that is ignored."""
+
+    def infer(self, x: Spec, labels: Spec) -> Result:
+        return Result(labels.shape, dtypes.widened(x.dtype))
+
+    def rule(self, x: Spec, labels: Spec) -> Rule:
+        samples = self._samples(x.ndim)
+        return Rule([range(x.ndim), samples], [samples], linear=FIRST)
+
+    def bounds(self, x: Spec, labels: Spec) -> Sequence[Bounds]:
+        return self._label_bounds(x)
+
+    def kernel(self, site: Site, x: Array, labels: Array) -> Array:
+        if x.size == 0:
+            return site.xp.zeros(site.shape, site.dtype)
+        index, counts = self._locate(site, labels, site.held(0, self.dim))
+        return site.xp.where(counts, -x[index], 0)
+
+    def grad_x(self, grad: Tensor, labels: Tensor, specs: Sequence[Spec]) -> Tensor:
+        x = specs[0]
+        if x.layout.parts(self.dim):
+            # A gradient that is split by sample would have to be split again, at its full size.
+            grad = convert(self.name, grad, layout=per_sample_layout(x, self.dim))
+        return apply(
+            NllBackward, grad, labels, classes=x.shape[self.dim], sbp=x.layout.sbp, **vars(self)
+        )
+
+
+class NllBackward(_Labelled):
+    """Zeros, with minus each sample's `grad` at its label."""
+
+    classes: int
+    #: That of the scores.
+    sbp: tuple[Sbp, ...]
+
+    def infer(self, grad: Spec, labels: Spec) -> Result:
+        shape = list(labels.shape)
+        shape.insert(self.dim, self.classes)
+        return Result(shape, grad.dtype)
+
+    def rule(self, grad: Spec, labels: Spec) -> Rule:
+        samples = self._samples(labels.ndim + 1)
+        return Rule([samples, samples], [range(labels.ndim + 1)], linear=FIRST, prefer=self.sbp)
+
+    def kernel(self, site: Site, grad: Array, labels: Array) -> Array:
+        result = site.xp.zeros(site.shape, site.dtype)
+        if result.size:
+            index, counts = self._locate(site, labels, site.box[self.dim])
+            result[index] = site.xp.where(counts, -grad, 0)
+        return result
+
+    def grad_grad(self, grad: Tensor, labels: Tensor) -> Tensor:
+        return apply(Nll, grad, labels, dim=self.dim, ignore_index=self.ignore_index)
+
+
+class CrossEntropy(_Labelled):
+    """Each sample's loss, zero where its label is ignored, and its logsumexp in two parts.
+
+    The parts are the greatest logit, and the sum of the exponentials after subtracting that. As
+    one number, the second would be lost in the rounding of large logits.
+    """
+
+    def infer(self, x: Spec, labels: Spec) -> Sequence[Result]:
+        return [Result(labels.shape, dtypes.widened(x.dtype))] * 3
+
+    def rule(self, x: Spec, labels: Spec) -> Rule:
+        samples = self._samples(x.ndim)
+        return Rule([self._with_whole_classes(x.ndim), samples], [samples] * 3)
+
+    def bounds(self, x: Spec, labels: Spec) -> Sequence[Bounds]:
+        return self._label_bounds(x)
+
+    def kernel(self, site: Site, x: Array, labels: Array) -> Sequence[Array]:
+        xp = site.xp
+        if x.size == 0:
+            return [xp.zeros(site.shape, site.dtype) for _ in range(3)]
+        index, counts = self._locate(site, labels, range(x.shape[self.dim]))
+        peak = x.max(axis=self.dim)
+        shifted = x - xp.expand_dims(peak, self.dim)
+        picked = shifted[index].copy()
+        total = xp.exp(shifted, out=shifted).sum(axis=self.dim)
+        return xp.where(counts, xp.log(total) - picked, 0), peak, total
+
+    def grad_x(self, grad: Tensor, x: Tensor, labels: Tensor, out: Any) -> Tensor:
+        if not state.grad_enabled:
+            return apply(CrossEntropyBackward, grad, x, labels, *out[1:], **vars(self))
+        grad = grad.masked_fill(labels.long() == self.ignore_index, 0)
+        at_labels = apply(
+            NllBackward, grad, labels, classes=x.shape[self.dim], sbp=(), **vars(self)
+        )
+        return x.softmax(self.dim, dtype=grad.dtype) * grad.unsqueeze(self.dim) + at_labels
+
+
+class CrossEntropyBackward(_Labelled):
+    """The gradient of the logits, with its dimensions in their memory order."""
+
+    def infer(self, grad: Spec, x: Spec, *_: Spec) -> Result:
+        return Result(x.shape, x.dtype, strides.following(x.shape, [x.strides]))
+
+    def rule(self, grad: Spec, x: Spec, *_: Spec) -> Rule:
+        samples, full = self._samples(x.ndim), self._with_whole_classes(x.ndim)
+        return Rule([samples, full, samples, samples, samples], [full])
+
+    def kernel(
+        self, site: Site, grad: Array, x: Array, labels: Array, peak: Array, total: Array
+    ) -> Array:
+        xp = site.xp
+        if x.size == 0:
+            return xp.zeros(site.shape, site.dtype)
+        index, counts = self._locate(site, labels, range(x.shape[self.dim]))
+        grad = xp.where(counts, grad, 0)
+        result = x - xp.expand_dims(peak, self.dim)
+        xp.exp(result, out=result)
+        result *= xp.expand_dims(grad / total, self.dim)
+        result[index] -= grad
+        return result
+
+
+class LabelWeights(Op):
+    """The weight of each sample's class, or zero where its label is ignored."""
+
+    ignore_index: int
+
+    def infer(self, labels: Spec, weight: Spec) -> Result:
+        return Result(labels.shape, dtypes.widened(weight.dtype))
+
+    def rule(self, labels: Spec, weight: Spec) -> Rule:
+        return Rule([range(labels.ndim)], [range(labels.ndim)])
+
+    def kernel(self, site: Site, labels: Array, weight: Array) -> Array:
+        xp, labels = site.xp, labels.astype("int64", copy=False)
+        if weight.size == 0:
+            return xp.zeros(site.shape, site.dtype)
+        found = weight[xp.clip(labels, 0, weight.size - 1)]
+        return xp.where(labels != self.ignore_index, found, 0)

@@ -1,0 +1,81 @@
+"""Turning a loss per element into one number, which every rank of the placement holds."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.convert import convert
+from distrt._core.dispatch import apply
+from distrt._core.op import Op, Result
+from distrt._core.tensor import Tensor
+from distrt._layout.dtypes import DType
+from distrt._layout.rule import Rule
+from distrt._layout.spec import Spec
+
+REDUCTIONS = ("none", "mean", "sum")
+
+
+def chosen_reduction(
+    op: str,
+    size_average: bool | None,
+    reduce: bool | None,
+    reduction: str,
+    choices: Sequence[str] = REDUCTIONS,
+) -> str:
+    """The reduction that a call asks for. The two older flags win over `reduction`."""
+    if size_average is not None or reduce is not None:
+        reduction = "mean" if size_average is None or size_average else "sum"
+        if reduce is not None and not reduce:
+            reduction = "none"
+        warnings.warn(
+            f"{op}: size_average and reduce are deprecated. Pass reduction={reduction!r}.",
+            stacklevel=4,
+        )
+    if reduction not in choices:
+        raise ValueError(
+            f"{op}: {reduction!r} is not a reduction. Use one of: {', '.join(choices)}."
+        )
+    return reduction
+
+
+class Totals(Op):
+    """The sum of the losses and the sum of their weights, side by side so that they move as one."""
+
+    def infer(self, losses: Spec, weights: Spec) -> Result:
+        return Result((2,), losses.dtype)
+
+    def rule(self, losses: Spec, weights: Spec) -> Rule:
+        return Rule([range(losses.ndim)] * 2, [[None]])
+
+    def kernel(self, site: Site, losses: Array, weights: Array) -> Array:
+        return site.xp.stack([losses.sum(), weights.sum(dtype=site.dtype)])
+
+    def grad_losses(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
+        return grad[0].expand(specs[0].shape)
+
+    def grad_weights(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
+        return grad[1].expand(specs[1].shape)
+
+
+def reduce_losses(
+    op: str, losses: Tensor, reduction: str, dtype: DType, count: Tensor | int | None = None
+) -> Tensor:
+    """The result of a loss function, rounded to `dtype` last.
+
+    A mean divides by `count`: a number, the sum of a tensor shaped like `losses`, or by default
+    the number of losses.
+    """
+    if reduction == "none":
+        return convert(op, losses, dtype)
+    everywhere = losses._spec.layout.replicated()
+    if reduction != "sum" and isinstance(count, Tensor):
+        totals = convert(op, apply(Totals, losses, count), layout=everywhere)
+        divisor = totals[1] if count.requires_grad else totals.detach()[1]
+        return convert(op, totals[0] / divisor, dtype)
+    total = convert(op, losses.sum(), layout=everywhere)
+    if reduction != "sum":
+        total = total / (losses._spec.numel if count is None else count)
+    return convert(op, total, dtype)

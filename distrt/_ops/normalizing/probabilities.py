@@ -1,0 +1,140 @@
+"""Softmax and its logarithm."""
+
+from __future__ import annotations
+
+import warnings
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.convert import autocast_as, convert
+from distrt._core.dispatch import apply
+from distrt._core.op import Autocast, Op, Result
+from distrt._core.state import state
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.dtypes import DType
+from distrt._layout.rule import Rule
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import normalize_dim, tensor_argument
+
+
+class _AlongDim(Op):
+    """An op on tensors of one shape that needs the dimension `dim` whole."""
+
+    dim: int
+
+    def infer(self, *operands: Spec) -> Result:
+        return Result(operands[0].shape, operands[0].dtype)
+
+    def rule(self, *operands: Spec) -> Rule:
+        return Rule.elementwise(*(spec.ndim for spec in operands), whole=[self.dim])
+
+    def _shifted(self, x: Array) -> Array:
+        """A new array, whose greatest value along the dimension is zero."""
+        return x - x.max(axis=self.dim, keepdims=True) if x.size else x.copy()
+
+
+class Softmax(_AlongDim):
+    def kernel(self, site: Site, x: Array) -> Array:
+        result = self._shifted(x)
+        site.xp.exp(result, out=result)
+        result /= result.sum(axis=self.dim, keepdims=True)
+        return result
+
+    def grad_x(self, grad: Tensor, out: Tensor) -> Tensor:
+        if state.grad_enabled:
+            return out * (grad - (grad * out).sum(self.dim, keepdim=True))
+        return apply(SoftmaxBackward, grad, out, dim=self.dim)
+
+
+class SoftmaxBackward(_AlongDim):
+    def kernel(self, site: Site, grad: Array, y: Array) -> Array:
+        result = grad * y
+        site.xp.subtract(grad, result.sum(axis=self.dim, keepdims=True), out=result)
+        result *= y
+        return result
+
+
+class LogSoftmax(_AlongDim):
+    def kernel(self, site: Site, x: Array) -> Array:
+        result = self._shifted(x)
+        result -= site.xp.log(site.xp.exp(result).sum(axis=self.dim, keepdims=True))
+        return result
+
+    def grad_x(self, grad: Tensor, out: Tensor) -> Tensor:
+        if state.grad_enabled:
+            return grad - out.exp() * grad.sum(self.dim, keepdim=True)
+        return apply(LogSoftmaxBackward, grad, out, dim=self.dim)
+
+
+class LogSoftmaxBackward(_AlongDim):
+    def kernel(self, site: Site, grad: Array, y: Array) -> Array:
+        result = site.xp.exp(y)
+        result *= grad.sum(axis=self.dim, keepdims=True)
+        return site.xp.subtract(grad, result, out=result)
+
+
+def is_split(spec: Spec, dim: int) -> bool:
+    return spec.numel > 0 and bool(spec.layout.parts(dim))
+
+
+def added_up(op: str, total: Tensor) -> Tensor:
+    """A partial sum reduced, and its gradient too, before either is broadcast to a large shape."""
+    layout = total._spec.layout.reduced()
+    return convert(
+        op, total, layout=layout, gradient=lambda grad: (convert(op, grad, layout=layout),)
+    )
+
+
+def _over_pieces(op: type[_AlongDim], x: Tensor, dim: int) -> Tensor:
+    """The op along a split dimension. Only the greatest values and the sums move."""
+    wide = convert(op.name, x, dtypes.widened(x.dtype), x._spec.layout.reduced())
+    shifted = wide - wide.detach().amax(dim, keepdim=True)
+    powers = shifted.exp()
+    total = added_up(op.name, powers.sum(dim, keepdim=True))
+    return convert(op.name, powers / total if op is Softmax else shifted - total.log(), x.dtype)
+
+
+def _normalize(op: type[_AlongDim], x: Tensor, dim: int | None, dtype: DType | None) -> Tensor:
+    tensor_argument(op.name, x)
+    if dtype is not None:
+        x = convert(op.name, x, dtypes.checked(op.name, dtype))
+    spec = x._spec
+    if not spec.dtype.is_floating_point:
+        raise NotImplementedError(
+            f"{op.name}: the input must be floating point, not {spec.dtype}. Pass dtype=."
+        )
+    if dim is None:
+        dim = 0 if spec.ndim in (0, 1, 3) else 1
+        warnings.warn(f"{op.name}: no dim was given, so it is {dim}. Pass dim=.", stacklevel=4)
+    dim = normalize_dim(op.name, dim, spec.ndim)
+    if spec.ndim == 0:
+        return apply(op, x.reshape(1), dim=0).reshape(())
+    if is_split(spec, dim):
+        return _over_pieces(op, x, dim)
+    return apply(op, x, dim=dim)
+
+
+@autocast_as(Autocast.FLOAT32)
+def softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
+    """Exponentials, scaled to sum to one along `dim`. The input is first cast to `dtype`.
+
+    >>> flow.softmax(flow.zeros(4), 0).tolist()
+    [0.25, 0.25, 0.25, 0.25]
+    """
+    return _normalize(Softmax, input, dim, dtype)
+
+
+@autocast_as(Autocast.FLOAT32)
+def log_softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
+    """The logarithm of `softmax`, which stays accurate where that rounds to zero.
+
+    >>> flow.log_softmax(flow.tensor([0.0, -200.0]), 0).tolist()
+    [0.0, -200.0]
+    """
+    return _normalize(LogSoftmax, input, dim, dtype)
+
+
+class SoftmaxMethods:
+    softmax = softmax
+    log_softmax = log_softmax

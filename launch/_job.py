@@ -131,6 +131,7 @@ class _Attempt:
         self._ending_alone: set[int] = set()
         self._failures: list[_Failure] = []
         self._mpiexec_code: int | None = None
+        self._guard: subprocess.Popen[bytes] | None = None
         self._lost_at: float | None = None
         self._stopped_at: float | None = None
         self._stop_signal: int | None = None
@@ -179,8 +180,9 @@ class _Attempt:
             stderr=transcript,
             env=environment,
             start_new_session=True,
-            preexec_fn=_processes.ends_with_parent(signal.SIGTERM),
         )
+        # Not at once: mpiexec would kill the supervisors before they have ended their ranks.
+        self._guard = _processes.terminate_after_this_process(mpiexec.pid, seconds=2)
         threading.Thread(
             target=lambda: self._events.put((None, {"kind": "mpiexec", "code": mpiexec.wait()})),
             daemon=True,

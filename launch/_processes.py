@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Collection
@@ -31,6 +32,20 @@ def ends_with_parent(number: int) -> Callable[[], None]:
             os._exit(1)
 
     return arrange
+
+
+def terminate_after_this_process(pid: int, seconds: int) -> subprocess.Popen[bytes]:
+    """Start a guard that terminates `pid` some time after this process dies, however it dies.
+
+    The guard waits for the end of its input, so the caller must keep the result.
+    """
+    return subprocess.Popen(
+        ["/bin/sh", "-c", f"read _; sleep {seconds}; kill {pid}"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
 
 
 def children() -> list[psutil.Process]:

@@ -178,7 +178,8 @@ def test_no_process_outlives_a_sigkill(launcher, victim):
     root = psutil.Process(process.pid)
     family = root.children(recursive=True)
     supervisor = next(each.parent() for each in family if "job.py" in each.cmdline())
-    {"launcher": root, "mpiexec": root.children()[0], "supervisor": supervisor}[victim].kill()
+    mpiexec = next(each for each in root.children() if each.children())
+    {"launcher": root, "mpiexec": mpiexec, "supervisor": supervisor}[victim].kill()
     done = launcher.finish(process, patience=20 if victim == "launcher" else 0)
     assert done.returncode != 0
 

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import operator
 import os
+import struct
 from typing import NamedTuple
 
+import numpy as np
+
 from distrt import _transport as transport
-from distrt._layout.layout import Layout
+from distrt._core.host import from_whole, whole_value
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
+from distrt._layout.layout import HOST, Layout
 
 _ADOPT = transport.Intent("a random draw: agreeing on the seed")
+#: A saved state: the seed, the local draws, whether a global seed follows, and the global draws.
+_SAVED = struct.Struct("<QQ?QQ")
 
 
 class Key(NamedTuple):
@@ -50,7 +58,28 @@ class Generator:
         return self.manual_seed(int.from_bytes(os.urandom(7), "little")).initial_seed()
 
     def initial_seed(self) -> int:
+        """The seed that this rank was last given."""
         return self._state.seed
+
+    def get_state(self) -> Tensor:
+        """This rank's state, as a local uint8 tensor for `set_state`."""
+        seed, local_draws, shared, global_draws = self._state
+        packed = _SAVED.pack(seed, local_draws, shared is not None, shared or 0, global_draws)
+        return from_whole(np.frombuffer(packed, np.uint8), HOST)
+
+    def set_state(self, new_state: Tensor) -> Generator:
+        """Go on from where `get_state` was called."""
+        if not isinstance(new_state, Tensor) or new_state.dtype is not dtypes.uint8:
+            raise TypeError("set_state: the state must be the uint8 tensor that get_state gave.")
+        if new_state.shape != (_SAVED.size,):
+            raise RuntimeError(
+                f"set_state: a state has {_SAVED.size} bytes, but this one has the shape "
+                f"{tuple(new_state.shape)}. Pass one that distrt's get_state gave."
+            )
+        packed = whole_value("set_state", new_state).tobytes()
+        seed, local_draws, is_shared, shared, global_draws = _SAVED.unpack(packed)
+        self._state = GeneratorState(seed, local_draws, shared if is_shared else None, global_draws)
+        return self
 
     def _next_key(self, layout: Layout) -> Key:
         """Count one draw. Local and global draws count apart: a rank may draw alone."""
@@ -66,3 +95,80 @@ class Generator:
 
 
 default_generator = Generator()
+
+
+class Draw:
+    """Takes a key for the length of a `with` block, and gives it back if the block raises."""
+
+    __slots__ = ("_before", "_generator", "_layout", "key")
+
+    def __init__(self, op: str, generator: Generator | None, layout: Layout) -> None:
+        if generator is not None and not isinstance(generator, Generator):
+            raise TypeError(f"{op}: generator must be a flow.Generator, not {generator!r}.")
+        self._generator = generator or default_generator
+        self._layout = layout
+
+    def __enter__(self) -> Draw:
+        self._before = self._generator._state
+        self.key = self._generator._next_key(self._layout)
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is not None:
+            self._generator._state = self._before
+
+    def mark(self, result: Tensor) -> Tensor:
+        """Make ranks that drew `result` with different keys get an error when it moves."""
+        if self._layout.placement is not None:
+            result._lineage = hash((result._lineage, *self.key))
+        return result
+
+
+def manual_seed(seed: int) -> Generator:
+    """Restart the random numbers. Global draws follow rank 0's seed, local ones this rank's.
+
+    >>> first = flow.rand(2, generator=flow.manual_seed(3))
+    >>> _ = flow.manual_seed(3)
+    >>> flow.rand(2).tolist() == first.tolist()
+    True
+    """
+    return default_generator.manual_seed(seed)
+
+
+def seed() -> int:
+    """Restart the random numbers from a seed that the operating system supplies, and return it.
+
+    >>> flow.seed() == flow.initial_seed()
+    True
+    """
+    return default_generator.seed()
+
+
+def initial_seed() -> int:
+    """The seed that this rank was last given.
+
+    >>> _ = flow.manual_seed(3)
+    >>> flow.initial_seed()
+    3
+    """
+    return default_generator.initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    """This rank's random state, for `set_rng_state`.
+
+    >>> flow.get_rng_state().dtype
+    distrt.uint8
+    """
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    """Go on from where `get_rng_state` was called.
+
+    >>> saved, first = flow.get_rng_state(), flow.rand(2)
+    >>> flow.set_rng_state(saved)
+    >>> flow.rand(2).tolist() == first.tolist()
+    True
+    """
+    default_generator.set_state(new_state)

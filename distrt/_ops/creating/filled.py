@@ -1,23 +1,26 @@
-"""Making tensors."""
+"""Tensors whose elements all have one value."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-import numpy as np
-
 from distrt._backends import Array
 from distrt._backends.site import Site
 from distrt._core.dispatch import apply
-from distrt._core.host import agreed_digest, from_whole
+from distrt._core.mutation import write
 from distrt._core.op import Number, Source
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
-from distrt._layout.dtypes import DType
+from distrt._layout.dtypes import DType, Kind
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import integers
-from distrt._ops.creating.options import Options, finish, new_spec
+from distrt._ops.creating.limits import check_fits, number_argument
+from distrt._ops.creating.options import Options, finish, new_spec, shape_argument, spec_like
+
+Shape = Sequence[int]
+
+_KINDS = {bool: Kind.BOOL, int: Kind.INTEGER, float: Kind.FLOAT}
 
 
 class Full(Source):
@@ -26,59 +29,179 @@ class Full(Source):
     def cast(self, value: Spec) -> DType:
         return self.spec.dtype
 
-    def kernel(self, site: Site, value: Number) -> Array:
-        return site.xp.full(site.shape, value, self.spec.dtype._numpy)
+    def kernel(self, site: Site, value: Any) -> Array:
+        if any(value.tobytes()):
+            return site.xp.full(site.shape, value, self.spec.dtype._numpy)
+        # The system supplies zeroed pages only as they are touched.
+        return site.xp.zeros(site.shape, self.spec.dtype._numpy)
 
 
-def _filled(
-    op: str, shape: Sequence[int], value: Number, like: Tensor | None, options: Options
-) -> Tensor:
+def filled(spec: Spec, value: Number) -> Tensor:
+    """A tensor of `spec` that holds `value`, which must fit its dtype."""
+    return apply(Full, value, spec=spec)
+
+
+def _checked(op: str, spec: Spec, value: Number | Tensor) -> Tensor:
+    number = number_argument(op, "the fill value", value)
+    check_fits(op, number, spec.dtype)
+    return filled(spec, float(number) if spec.dtype.is_floating_point else number)
+
+
+def _sized(op: str, shape: Shape, value: Number, like: Tensor | None, options: Options) -> Tensor:
     spec = new_spec(op, shape, dtypes.float32 if like is None else like.dtype, like, **options)
-    return finish(apply(Full, value, spec=spec), options)
+    return finish(filled(spec, value), options)
 
 
-def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
-    """A copy of `data`. With a placement, `data` is the whole tensor and the same on every rank.
-
-    >>> flow.tensor([1.0, 2.0]).dtype
-    distrt.float32
-    """
-    array = np.asarray(data)
-    default = dtypes.from_numpy(array.dtype)
-    if default is dtypes.float64 and not isinstance(data, np.ndarray | np.generic):
-        default = dtypes.float32
-    spec = new_spec("tensor", array.shape, default, **options)
-    array = array.astype(spec.dtype._numpy, copy=False)
-    lineage = 0 if spec.layout.placement is None else agreed_digest("tensor", array)
-    return finish(from_whole(array, spec.layout, lineage), options)
-
-
-def zeros(*size: Any, **options: Unpack[Options]) -> Tensor:
+def zeros(*sizes: Any, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of zeros.
 
     >>> flow.zeros(2).tolist()
     [0.0, 0.0]
     """
-    return _filled("zeros", integers("zeros", size), 0, None, options)
+    return _sized("zeros", shape_argument("zeros", sizes, size), 0, None, options)
 
 
-def ones(*size: Any, **options: Unpack[Options]) -> Tensor:
+def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """`zeros` with the shape, the dtype and the layout of `input`.
+
+    >>> flow.zeros_like(flow.ones(2)).tolist()
+    [0.0, 0.0]
+    """
+    return finish(filled(spec_like("zeros_like", input, options), 0), options)
+
+
+def new_zeros(
+    input: Tensor, *sizes: Any, size: Shape | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`zeros` with the dtype and the layout of `input`.
+
+    >>> flow.ones(3).new_zeros(2).tolist()
+    [0.0, 0.0]
+    """
+    return _sized("new_zeros", shape_argument("new_zeros", sizes, size), 0, input, options)
+
+
+def ones(*sizes: Any, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of ones.
 
     >>> flow.ones(2).tolist()
     [1.0, 1.0]
     """
-    return _filled("ones", integers("ones", size), 1, None, options)
+    return _sized("ones", shape_argument("ones", sizes, size), 1, None, options)
 
 
-def new_zeros(input: Tensor, *size: Any, **options: Unpack[Options]) -> Tensor:
-    """Zeros with the dtype and the layout of `input`.
+def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """`ones` with the shape, the dtype and the layout of `input`.
 
-    >>> flow.ones(3).new_zeros(2).tolist()
+    >>> flow.ones_like(flow.ones(2)).tolist()
+    [1.0, 1.0]
+    """
+    return finish(filled(spec_like("ones_like", input, options), 1), options)
+
+
+def new_ones(
+    input: Tensor, *sizes: Any, size: Shape | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`ones` with the dtype and the layout of `input`.
+
+    >>> flow.ones(3).new_ones(2).tolist()
+    [1.0, 1.0]
+    """
+    return _sized("new_ones", shape_argument("new_ones", sizes, size), 1, input, options)
+
+
+def empty(*sizes: Any, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
+    """A tensor that is yet to be written. It starts as zeros, so that its replicas agree.
+
+    >>> flow.empty(2).shape
+    distrt.Size([2])
+    """
+    return _sized("empty", shape_argument("empty", sizes, size), 0, None, options)
+
+
+def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
+    """`empty` with the shape, the dtype and the layout of `input`.
+
+    >>> flow.empty_like(flow.ones(2)).shape
+    distrt.Size([2])
+    """
+    return finish(filled(spec_like("empty_like", input, options), 0), options)
+
+
+def new_empty(
+    input: Tensor, *sizes: Any, size: Shape | None = None, **options: Unpack[Options]
+) -> Tensor:
+    """`empty` with the dtype and the layout of `input`.
+
+    >>> flow.ones(3).new_empty(2).shape
+    distrt.Size([2])
+    """
+    return _sized("new_empty", shape_argument("new_empty", sizes, size), 0, input, options)
+
+
+def full(size: Shape, fill_value: Number | Tensor, **options: Unpack[Options]) -> Tensor:
+    """A tensor that holds `fill_value` everywhere. The dtype defaults to the value's.
+
+    >>> flow.full((2,), 7).tolist()
+    [7, 7]
+    """
+    value = number_argument("full", "the fill value", fill_value)
+    dtype = dtypes.DEFAULTS[_KINDS[type(value)]]
+    spec = new_spec("full", integers("full", (size,)), dtype, **options)
+    return finish(_checked("full", spec, value), options)
+
+
+def full_like(input: Tensor, fill_value: Number | Tensor, **options: Unpack[Options]) -> Tensor:
+    """`full` with the shape, the dtype and the layout of `input`.
+
+    >>> flow.full_like(flow.ones(2), 7).tolist()
+    [7.0, 7.0]
+    """
+    spec = spec_like("full_like", input, options)
+    return finish(_checked("full_like", spec, fill_value), options)
+
+
+def new_full(
+    input: Tensor, size: Shape, fill_value: Number | Tensor, **options: Unpack[Options]
+) -> Tensor:
+    """`full` with the dtype and the layout of `input`.
+
+    >>> flow.ones(3).new_full((2,), 7).tolist()
+    [7.0, 7.0]
+    """
+    spec = new_spec("new_full", integers("new_full", (size,)), input.dtype, input, **options)
+    return finish(_checked("new_full", spec, fill_value), options)
+
+
+def fill_(input: Tensor, value: Number | Tensor) -> Tensor:
+    """Write a number, or a tensor that has no dimensions, into every element.
+
+    >>> flow.ones(2).fill_(7).tolist()
+    [7.0, 7.0]
+    """
+    if not isinstance(value, Tensor):
+        return write("fill_", input, _checked("fill_", input._spec.contiguous(), value))
+    if value.ndim:
+        raise RuntimeError(
+            f"fill_: the value must have no dimensions, but its shape is {value._spec.shape}. "
+            "Use copy_."
+        )
+    return write("fill_", input, value.expand(input._spec.shape))
+
+
+def zero_(input: Tensor) -> Tensor:
+    """Write zero into every element.
+
+    >>> flow.ones(2).zero_().tolist()
     [0.0, 0.0]
     """
-    return _filled("new_zeros", integers("new_zeros", size), 0, input, options)
+    return write("zero_", input, filled(input._spec.contiguous(), 0))
 
 
-class CreationMethods:
+class FillingMethods:
     new_zeros = new_zeros
+    new_ones = new_ones
+    new_empty = new_empty
+    new_full = new_full
+    fill_ = fill_
+    zero_ = zero_

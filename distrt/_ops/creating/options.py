@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from distrt._backends import backend_for
 from distrt._core.convert import on_device
 from distrt._core.local_global import SbpLike
 from distrt._core.state import state
 from distrt._core.tensor import Tensor
-from distrt._layout import dtypes
+from distrt._layout import dtypes, strides
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import HOST, Layout, local_layout, parse_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
 from distrt._layout.spec import Spec, make_spec
+from distrt._ops.arguments import integers, tensor_argument
 
 DeviceLike = Device | str | int
 
@@ -51,11 +52,30 @@ def new_spec(
     return make_spec(shape, dtype, _layout(op, shape, like, options))
 
 
+def spec_like(op: str, like: Tensor, options: Options) -> Spec:
+    """The spec of a new tensor with the shape of `like`, and its dimensions' order in memory."""
+    model = tensor_argument(op, like)._spec
+    if not options and model.is_contiguous:
+        return model
+    spec = new_spec(op, model.shape, model.dtype, like, **options)
+    steps = strides.following(model.shape, [model.strides])
+    return make_spec(spec.shape, spec.dtype, spec.layout, steps)
+
+
+def shape_argument(op: str, sizes: Sequence[Any], size: Sequence[int] | None) -> tuple[int, ...]:
+    """The shape of a call that is written `f(2, 3)`, `f((2, 3))` or `f(size=(2, 3))`."""
+    if bool(sizes) == (size is not None):
+        raise TypeError(f"{op}: give the size once, as in {op}(2, 3). For no dimensions pass ().")
+    return integers(op, sizes or (size,))
+
+
 def _layout(op: str, shape: Sequence[int], like: Tensor | None, options: Options) -> Layout:
     device, placement, sbp = options.get("device"), options.get("placement"), options.get("sbp")
     default = state.default_layout if like is None else like._spec.layout
+    if device is not None and placement is not None:
+        raise ValueError(f"{op}: pass device= for a local tensor or placement=, not both.")
     if default is not None and default.placement is not None:
-        if placement is None and like is not None and device is not None:
+        if like is not None and device is not None:
             default = on_device(default, Device(device))
         if sbp is None:
             # A split of a dimension that the new tensor lacks cannot be kept.
@@ -65,8 +85,6 @@ def _layout(op: str, shape: Sequence[int], like: Tensor | None, options: Options
             ]
         return parse_layout(op, placement or default.placement, sbp, shape)
     if placement is not None or sbp is not None:
-        if device is not None:
-            raise ValueError(f"{op}: pass device= for a local tensor or placement=, not both.")
         return parse_layout(op, placement, sbp, shape)
     if device is None:
         return default or HOST

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from distrt._backends.base import Array, Backend
+from distrt._backends.cpu import special
 from distrt._layout.device import CPU
 from distrt._layout.dtypes import DType
-
-_erf = np.frompyfunc(math.erf, 1, 1)
 
 
 class CpuBackend(Backend):
@@ -32,7 +30,7 @@ class CpuBackend(Backend):
         np.add.at(target, index, values)
 
     def erf(self, array: Array) -> Array:
-        return np.asarray(_erf(array), array.dtype)
+        return special.erf(array)
 
     def synchronize(self) -> None:
         pass

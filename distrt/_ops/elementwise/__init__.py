@@ -29,7 +29,14 @@ from distrt._ops.elementwise.comparisons import (
     ne,
     result_type,
 )
-from distrt._ops.elementwise.division import DivisionMethods, div
+from distrt._ops.elementwise.division import (
+    DivisionMethods,
+    div,
+    floor_divide,
+    fmod,
+    remainder,
+    true_divide,
+)
 from distrt._ops.elementwise.exponentials import (
     ExponentialMethods,
     exp,
@@ -79,8 +86,19 @@ from distrt._ops.elementwise.selection import (
     masked_fill,
     maximum,
     minimum,
+    nan_to_num,
     where,
 )
+from distrt._ops.elementwise.special import (
+    SpecialMethods,
+    erf,
+    erfc,
+    erfinv,
+    logaddexp,
+    logit,
+    xlogy,
+)
+from distrt._ops.elementwise.ternary import TernaryMethods, addcdiv, addcmul, lerp
 from distrt._ops.elementwise.trigonometry import (
     TrigonometryMethods,
     acos,
@@ -128,6 +146,8 @@ __all__ = [
     "acos",
     "acosh",
     "add",
+    "addcdiv",
+    "addcmul",
     "allclose",
     "arccos",
     "arccosh",
@@ -160,11 +180,16 @@ __all__ = [
     "divide",
     "eq",
     "equal",
+    "erf",
+    "erfc",
+    "erfinv",
     "exp",
     "exp2",
     "expm1",
     "fix",
     "floor",
+    "floor_divide",
+    "fmod",
     "frac",
     "ge",
     "greater",
@@ -178,22 +203,26 @@ __all__ = [
     "isneginf",
     "isposinf",
     "le",
+    "lerp",
     "less",
     "less_equal",
     "log",
     "log1p",
     "log2",
     "log10",
+    "logaddexp",
     "logical_and",
     "logical_not",
     "logical_or",
     "logical_xor",
+    "logit",
     "lt",
     "masked_fill",
     "maximum",
     "minimum",
     "mul",
     "multiply",
+    "nan_to_num",
     "ne",
     "neg",
     "negative",
@@ -204,6 +233,7 @@ __all__ = [
     "reciprocal",
     "relu",
     "relu_",
+    "remainder",
     "result_type",
     "round",
     "rsqrt",
@@ -220,8 +250,10 @@ __all__ = [
     "subtract",
     "tan",
     "tanh",
+    "true_divide",
     "trunc",
     "where",
+    "xlogy",
 ]
 
 
@@ -234,6 +266,8 @@ class ElementwiseMethods(
     RectifierMethods,
     RoundingMethods,
     SelectionMethods,
+    SpecialMethods,
+    TernaryMethods,
     TrigonometryMethods,
 ):
     pass

@@ -32,16 +32,20 @@ class Add(Pointwise):
         return grad
 
 
+def _refuse_bools(a: Spec, b: Spec) -> None:
+    if dtypes.bool_ in (a.dtype, b.dtype):
+        raise RuntimeError(
+            "sub: bools cannot be subtracted. Invert a mask with ~, compare masks with ^, or "
+            "convert them with .to(dtype)."
+        )
+
+
 class Sub(Pointwise):
     linear = ((0, 1),)
 
     def cast(self, a: Spec, b: Spec) -> DType:
         dtype = self.promoted(a, b)
-        if dtypes.bool_ in (a.dtype, b.dtype):
-            raise NotImplementedError(
-                "sub: bools cannot be subtracted. Invert a mask with ~, compare masks with ^, or "
-                "convert them with .to(dtype)."
-            )
+        _refuse_bools(a, b)
         return dtype
 
     def kernel(self, site: Site, a: Array, b: Array) -> Array:
@@ -54,7 +58,7 @@ class Sub(Pointwise):
         return -grad
 
 
-def check_factor(op: str, name: str, factor: Spec | None, dtype: DType) -> None:
+def _check_factor(op: str, name: str, factor: Spec | None, dtype: DType) -> None:
     """A keyword factor takes no part in promotion, so it has to fit the others' `dtype`."""
     if factor is None or factor.ndim:
         raise TypeError(f"{op}: {name} must be a number, not {factor}.")
@@ -68,7 +72,7 @@ class AddScaled(Pointwise):
 
     def cast(self, a: Spec, b: Spec, alpha: Spec) -> DType:
         dtype = self.promoted(a, b)
-        check_factor(self.name, "alpha", alpha, dtype)
+        _check_factor(self.name, "alpha", alpha, dtype)
         return dtype
 
     def infer(self, a: Spec, b: Spec, alpha: Spec) -> Result:
@@ -88,8 +92,9 @@ class SubScaled(AddScaled):
     name = "sub"
 
     def cast(self, a: Spec, b: Spec, alpha: Spec) -> DType:
-        Sub().cast(a, b)
-        return super().cast(a, b, alpha)
+        dtype = super().cast(a, b, alpha)
+        _refuse_bools(a, b)
+        return dtype
 
     def kernel(self, site: Site, a: Array, b: Array, alpha: Array) -> Array:
         return a - alpha * b

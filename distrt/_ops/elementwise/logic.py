@@ -151,6 +151,12 @@ def bitwise_not(input: Tensor) -> Tensor:
     return apply(BitwiseNot, input)
 
 
+def _invert(input: Tensor) -> Tensor:
+    if input.dtype.is_floating_point:
+        raise TypeError(f"~ takes a bool or integer tensor, not {input.dtype}.")
+    return apply(BitwiseNot, input)
+
+
 class LogicMethods:
     logical_and, logical_and_ = logical_and, inplace(logical_and)
     logical_or, logical_or_ = logical_or, inplace(logical_or)
@@ -173,4 +179,4 @@ class LogicMethods:
     __ixor__ = operator(bitwise_xor_)
     __ilshift__ = operator(bitwise_left_shift_)
     __irshift__ = operator(bitwise_right_shift_)
-    __invert__ = bitwise_not
+    __invert__ = _invert

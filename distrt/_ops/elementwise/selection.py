@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import overload
 
+import numpy as np
+
 from distrt._backends import Array
 from distrt._backends.site import Site
 from distrt._core.dispatch import apply
@@ -15,7 +17,8 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec, common_dtype
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.elementwise.base import NUMBERS, Operand, Pointwise, pointwise_result
+from distrt._ops.creating.limits import check_fits, extremes, number_argument
+from distrt._ops.elementwise.base import Operand, Pointwise, pointwise_result
 
 
 class Where(Pointwise):
@@ -95,8 +98,6 @@ def _share(grad: Tensor, tied: Tensor, beaten: Tensor) -> Tensor:
 class Clamp(Pointwise):
     """One bound may be None. Where the bounds cross, the upper one wins."""
 
-    kinds = NUMBERS
-
     def cast(self, x: Spec, low: Spec | None, high: Spec | None) -> DType:
         if low is None and high is None:
             raise RuntimeError("clamp: at least one of min and max must be given.")
@@ -119,6 +120,26 @@ class Clamp(Pointwise):
         return where(x > high if low is None else (x > high) | (high < low), grad, 0)
 
 
+class NanToNum(Pointwise):
+    def cast(self, x: Spec, nan: Spec, posinf: Spec, neginf: Spec) -> DType:
+        return x.dtype
+
+    def kernel(self, site: Site, x: Array, nan: Array, posinf: Array, neginf: Array) -> Array:
+        xp = site.xp
+        return xp.where(xp.isfinite(x), x, xp.where(x > 0, posinf, xp.where(x < 0, neginf, nan)))
+
+    def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:
+        return grad * x.isfinite()
+
+
+def _fitting(op: str, result: Tensor, *values: Operand | None) -> Tensor:
+    """`result`, unless a number that may have become one of its elements overflows its dtype."""
+    for value in values:
+        if isinstance(value, (float, int, np.number)):
+            check_fits(op, number_argument(op, "value", value), result.dtype)
+    return result
+
+
 @overload
 def where(condition: Tensor) -> tuple[Tensor, ...]: ...
 @overload
@@ -133,12 +154,13 @@ def where(
     """
     if input is None and other is None:
         return tensor_argument("where", condition, "condition").nonzero(as_tuple=True)
-    return apply(Where, condition, input, other)
+    result: Tensor = apply(Where, condition, input, other)
+    return result if result.dtype.is_floating_point else _fitting("where", result, input, other)
 
 
 def _where_method(input: Tensor, condition: Tensor, other: Operand) -> Tensor:
     """`flow.where(condition, input, other)`."""
-    return apply(Where, condition, input, other)
+    return where(condition, input, other)
 
 
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
@@ -147,7 +169,8 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     >>> flow.masked_fill(flow.ones(2), flow.tensor([True, False]), 5).tolist()
     [5.0, 1.0]
     """
-    return apply(MaskedFill, mask, value, tensor_argument("masked_fill", input))
+    result: Tensor = apply(MaskedFill, mask, value, tensor_argument("masked_fill", input))
+    return _fitting("masked_fill", result, value)
 
 
 def maximum(input: Tensor, other: Tensor) -> Tensor:
@@ -174,7 +197,8 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
     >>> flow.clamp(flow.tensor([1, 5, 9]), 2, 6).tolist()
     [2, 5, 6]
     """
-    return apply(Clamp, tensor_argument("clamp", input), min, max)
+    result: Tensor = apply(Clamp, tensor_argument("clamp", input), min, max)
+    return _fitting("clamp", result, min, max)
 
 
 def clamp_min(input: Tensor, min: Operand) -> Tensor:
@@ -195,7 +219,28 @@ def clamp_max(input: Tensor, max: Operand) -> Tensor:
     return clamp(input, max=max)
 
 
+def nan_to_num(
+    input: Tensor, nan: float | None = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """Replaces NaN and the infinities, the latter by default with the dtype's extremes.
+
+    >>> flow.nan_to_num(flow.tensor([np.nan, np.inf, 2]), posinf=9).tolist()
+    [0.0, 9.0, 2.0]
+    """
+    if not tensor_argument("nan_to_num", input).dtype.is_floating_point:
+        return input.clone()
+    least, greatest = extremes(input.dtype)
+    return apply(
+        NanToNum,
+        input,
+        0.0 if nan is None else float(nan),
+        greatest if posinf is None else float(posinf),
+        least if neginf is None else float(neginf),
+    )
+
+
 class SelectionMethods:
+    nan_to_num, nan_to_num_ = nan_to_num, inplace(nan_to_num)
     where = _where_method
     maximum, minimum = maximum, minimum
     masked_fill, masked_fill_ = masked_fill, inplace(masked_fill)

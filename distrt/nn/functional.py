@@ -1,10 +1,15 @@
 """The layers' computations, as functions."""
 
-# ruff: noqa: F403
+# ruff: noqa: F401, F403
 
 from distrt._ops.activations import *
 from distrt._ops.attention import *
 from distrt._ops.dropout import *
 from distrt._ops.embedding import *
+from distrt._ops.indexing.gathering import one_hot
 from distrt._ops.losses import *
+from distrt._ops.normalizing import layer_norm, log_softmax, rms_norm, softmax
+from distrt._ops.products.linear import linear
+from distrt._ops.reductions.norms import cosine_similarity, normalize
+from distrt._ops.shaping.padding import pad
 from distrt._ops.spatial import *

@@ -26,7 +26,7 @@ def value_of(tensor):
         return None
     name = str(tensor.dtype).partition(".")[2]
     if isinstance(tensor, torch.Tensor):
-        tensor = tensor.detach().float() if name == "bfloat16" else tensor.detach()
+        tensor = tensor.detach().float() if name == "bfloat16" else tensor.detach().clone()
     return Value(name, tensor.numpy().copy())
 
 

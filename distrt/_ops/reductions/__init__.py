@@ -11,11 +11,11 @@ from distrt._ops.reductions.extremes import (
     max,
     min,
 )
-from distrt._ops.reductions.norms import NormMethods, cosine_similarity, logsumexp, norm
+from distrt._ops.reductions.norms import NormMethods, cosine_similarity, dist, logsumexp, norm
 from distrt._ops.reductions.scans import ScanMethods, cumprod, cumsum, prod
 from distrt._ops.reductions.sorting import SortMethods, argsort, sort, topk
 from distrt._ops.reductions.statistics import StatisticsMethods, std, std_mean, var, var_mean
-from distrt._ops.reductions.sums import SumMethods, count_nonzero, mean, sum
+from distrt._ops.reductions.sums import SumMethods, count_nonzero, mean, nanmean, nansum, sum
 
 __all__ = [
     "all",
@@ -29,10 +29,13 @@ __all__ = [
     "count_nonzero",
     "cumprod",
     "cumsum",
+    "dist",
     "logsumexp",
     "max",
     "mean",
     "min",
+    "nanmean",
+    "nansum",
     "norm",
     "prod",
     "sort",

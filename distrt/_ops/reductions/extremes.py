@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import overload
+from typing import cast, overload
 
 from distrt._backends import Array
 from distrt._backends.site import Site
@@ -15,7 +15,14 @@ from distrt._layout import dtypes
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import Dims, tensor_argument
-from distrt._ops.reductions.base import Reduction, added_up, one_dim, reduced_dims, with_gradient
+from distrt._ops.reductions.base import (
+    Reduction,
+    added_up,
+    numpy_keywords,
+    one_dim,
+    reduced_dims,
+    with_gradient,
+)
 from distrt._ops.reductions.folds import Fold, Kind, fold, is_cut
 from distrt._ops.reductions.selection import Selection, selected
 from distrt._ops.reductions.sums import spread, total
@@ -54,7 +61,9 @@ class MatchingIndices(Reduction):
         return site.xp.where(matches, flat, math.prod(shape[dim] for dim in self.dims))
 
 
-def _operand(op: str, input: Tensor, dims: tuple[int, ...], error: type = IndexError) -> Tensor:
+def _operand(
+    op: str, input: Tensor, dims: tuple[int, ...], error: type[Exception] = IndexError
+) -> Tensor:
     shape = input._spec.shape
     if 0 in shape and 0 in [shape[dim] for dim in dims]:
         raise error(
@@ -66,7 +75,7 @@ def _operand(op: str, input: Tensor, dims: tuple[int, ...], error: type = IndexE
 def _extreme(op: str, kind: Kind, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     """The extreme values. Elements that tie share the gradient equally."""
     dims = reduced_dims(op, input, dim)
-    x = _operand(op, input, dims, RuntimeError if dim in (None, ()) else IndexError)
+    x = _operand(op, input, dims, RuntimeError if op == kind else IndexError)
     out = fold(op, kind, x, dims, keepdim)
 
     def gradient(grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
@@ -120,14 +129,14 @@ def _max_or_min(
         return input.maximum(other) if kind == "max" else input.minimum(other)
     if dim is None:
         return _extreme(kind, kind, input, None, keepdim=False)
-    assert not isinstance(dim, Tensor)
-    return _with_indices(kind, input, dim, keepdim)
+    return _with_indices(kind, input, cast(int, dim), keepdim)
 
 
 @overload
 def max(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
 @overload
 def max(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@numpy_keywords
 def max(
     input: Tensor,
     dim: int | Tensor | None = None,
@@ -147,6 +156,7 @@ def max(
 def min(input: Tensor, dim: Tensor | None = None, *, other: Tensor | None = None) -> Tensor: ...
 @overload
 def min(input: Tensor, dim: int, keepdim: bool = False) -> Selection: ...
+@numpy_keywords
 def min(
     input: Tensor,
     dim: int | Tensor | None = None,
@@ -162,6 +172,7 @@ def min(
     return _max_or_min("min", input, dim, keepdim, other)
 
 
+@numpy_keywords
 def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     """The largest values over `dim`, or over everything. Ties share the gradient.
 
@@ -171,6 +182,7 @@ def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     return _extreme("amax", "max", input, dim, keepdim)
 
 
+@numpy_keywords
 def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     """The smallest values over `dim`, or over everything. Ties share the gradient.
 
@@ -180,6 +192,7 @@ def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     return _extreme("amin", "min", input, dim, keepdim)
 
 
+@numpy_keywords
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the first largest element along `dim`, or in the flattened tensor.
 
@@ -189,6 +202,7 @@ def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tens
     return _arg_extreme("argmax", "max", input, dim, keepdim)
 
 
+@numpy_keywords
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     """The index of the first smallest element along `dim`, or in the flattened tensor.
 
@@ -206,6 +220,7 @@ def _truth(op: str, kind: Kind, input: Tensor, dim: Dims, keepdim: bool) -> Tens
     return convert(op, result, dtypes.uint8) if input.dtype is dtypes.uint8 else result
 
 
+@numpy_keywords
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether some element is not zero, over `dim` or over everything.
 
@@ -215,6 +230,7 @@ def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     return _truth("any", "max", input, dim, keepdim)
 
 
+@numpy_keywords
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether no element is zero, over `dim` or over everything.
 

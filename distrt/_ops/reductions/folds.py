@@ -21,7 +21,6 @@ from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.sbp import B
 from distrt._layout.spec import Spec
-from distrt._layout.world import world
 from distrt._ops.reductions.base import Reduction
 from distrt._ops.reductions.sums import accurate_sum
 
@@ -34,15 +33,13 @@ Parts = tuple[int, ...]
 def held_blocks(site: Site, dim: int, parts: Parts) -> list[tuple[int, slice]]:
     """The number of each block of the first operand that this rank holds, and where it holds it.
 
-    By `Rule.cut_as`, that is either one block or all of them.
+    By `Rule.cut_as`, that is either one block or all of them. Empty blocks are not told apart.
     """
     spec = site.operands[0]
     assert spec is not None
-    if spec.layout.parts(dim):
-        block = spec.layout.box([math.prod(parts)] * spec.ndim, world.rank)
-        assert block is not None
-        return [(block[dim].start, slice(None))]
     pieces = nested_pieces(spec.shape[dim], parts)
+    if spec.layout.parts(dim):
+        return [(pieces.index(site.held(0, dim)), slice(None))]
     return [(number, slice(piece.start, piece.stop)) for number, piece in enumerate(pieces)]
 
 

@@ -15,7 +15,13 @@ from distrt._layout.dtypes import DType
 from distrt._layout.spec import common_dtype
 from distrt._ops.arguments import Dims, broadcast_shape, normalize_dims, tensor_argument
 from distrt._ops.elementwise.base import Pointwise
-from distrt._ops.reductions.base import added_up, in_dtype, reduced_dims, require_floats
+from distrt._ops.reductions.base import (
+    added_up,
+    in_dtype,
+    numpy_keywords,
+    reduced_dims,
+    require_floats,
+)
 from distrt._ops.reductions.extremes import amax, amin
 from distrt._ops.reductions.folds import fold
 from distrt._ops.reductions.sums import spread, total
@@ -39,7 +45,9 @@ def abs_power(x: Tensor, exponent: float) -> Tensor:
     return apply(AbsPower, x, exponent=float(exponent))
 
 
-def _vector_norm(op: str, input: Tensor, p: float, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+def _vector_norm(
+    op: str, input: Tensor, p: float | str, dims: tuple[int, ...], keepdim: bool
+) -> Tensor:
     """The norm, in float32 if `input` is half precision."""
     require_floats(op, input)
     if isinstance(p, str) or dtypes.kind_of_number(type(p)) is None:
@@ -87,6 +95,16 @@ def norm(
 
 
 @autocast_as(Autocast.FLOAT32)
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    """The `p`-norm of `input - other`.
+
+    >>> flow.dist(flow.tensor([4.0, 5.0]), flow.ones(2)).item()
+    5.0
+    """
+    return norm(tensor_argument("dist", input) - tensor_argument("dist", other, "other"), p)
+
+
+@autocast_as(Autocast.FLOAT32)
 def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) -> Tensor:
     """`input` divided by its `p`-norm along `dim`, or by `eps` if that is larger.
 
@@ -127,6 +145,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     return convert(op, total(direction(x1) * direction(x2), dims, keepdim=False), dtype)
 
 
+@numpy_keywords
 @autocast_as(Autocast.FLOAT32)
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input)))` over `dim`, without overflow.
@@ -146,4 +165,5 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
 
 class NormMethods:
     norm = norm
+    dist = dist
     logsumexp = logsumexp

@@ -15,7 +15,14 @@ from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.reductions.base import added_up, in_dtype, one_dim, reduced_dims, with_gradient
+from distrt._ops.reductions.base import (
+    added_up,
+    in_dtype,
+    numpy_keywords,
+    one_dim,
+    reduced_dims,
+    with_gradient,
+)
 from distrt._ops.reductions.folds import Kind, Parts, fold, fold_blocks, held_blocks
 from distrt._ops.reductions.sums import spread, total
 
@@ -118,6 +125,7 @@ def _accumulating(op: str, input: Tensor, dtype: DType | None) -> tuple[Tensor, 
     return convert(op, x, wide), dtype or (x.dtype if x.dtype.is_floating_point else wide)
 
 
+@numpy_keywords
 @autocast_as(Autocast.FLOAT32)
 def prod(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: DType | None = None
@@ -132,6 +140,7 @@ def prod(
     return convert("prod", _product(added_up("prod", x), dims, keepdim), dtype)
 
 
+@numpy_keywords
 @autocast_as(Autocast.FLOAT32)
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     """The running sum along `dim`.
@@ -144,6 +153,7 @@ def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     return convert("cumsum", _running_sum(x, dims[0]) if dims else x.clone(), dtype)
 
 
+@numpy_keywords
 @autocast_as(Autocast.FLOAT32)
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     """The running product along `dim`.

@@ -15,7 +15,7 @@ from distrt._layout import dtypes
 from distrt._layout.boxes import nested_pieces
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
-from distrt._ops.reductions.base import one_dim
+from distrt._ops.reductions.base import numpy_keywords, one_dim
 from distrt._ops.reductions.folds import Parts, gathered, held_blocks
 from distrt._ops.reductions.selection import Selection, selected
 
@@ -83,6 +83,7 @@ def _first_sorted(op: str, input: Tensor, k: int | None, dim: int, descending: b
     return selected(op, input, values, indices, dim)
 
 
+@numpy_keywords
 def sort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = False
 ) -> Selection:
@@ -94,6 +95,7 @@ def sort(
     return _first_sorted("sort", input, None, dim, descending)
 
 
+@numpy_keywords
 def argsort(
     input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> Tensor:
@@ -105,6 +107,7 @@ def argsort(
     return _first_sorted("argsort", input, None, dim, descending).indices
 
 
+@numpy_keywords
 def topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Selection:

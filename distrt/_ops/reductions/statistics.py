@@ -8,7 +8,7 @@ from distrt._core.convert import convert
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._ops.arguments import Dims
-from distrt._ops.reductions.base import added_up, reduced_dims, require_floats
+from distrt._ops.reductions.base import added_up, numpy_keywords, reduced_dims, require_floats
 from distrt._ops.reductions.norms import abs_power
 from distrt._ops.reductions.sums import spread, total
 
@@ -37,12 +37,14 @@ def _moments(
     wide = dtypes.float32 if input.dtype._is_half else dtypes.float64
     x = convert(op, added_up(op, input), wide)
     count = math.prod([x._spec.shape[each] for each in dims])
-    mean = added_up(op, total(x, dims, keepdim, count))
+    # Dividing only the complete sum makes the mean of equal values exact.
+    mean = added_up(op, total(x, dims, keepdim)) / count
     deviations = x - (mean if keepdim or not mean.ndim else spread(mean, x._spec, dims, keepdim))
     squares = added_up(op, total(deviations * deviations, dims, keepdim))
     return squares / max(count - correction, 0), mean
 
 
+@numpy_keywords
 def var(
     input: Tensor,
     dim: Dims = None,
@@ -62,6 +64,7 @@ def var(
     return convert("var", variance, input.dtype)
 
 
+@numpy_keywords
 def std(
     input: Tensor,
     dim: Dims = None,
@@ -79,6 +82,7 @@ def std(
     return convert("std", abs_power(variance, 0.5), input.dtype)
 
 
+@numpy_keywords
 def var_mean(
     input: Tensor,
     dim: Dims = None,
@@ -96,6 +100,7 @@ def var_mean(
     return convert("var_mean", variance, input.dtype), convert("var_mean", mean, input.dtype)
 
 
+@numpy_keywords
 def std_mean(
     input: Tensor,
     dim: Dims = None,

@@ -18,7 +18,14 @@ from distrt._layout.rule import FIRST, Rule
 from distrt._layout.sbp import Sbp
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import Dims, integers
-from distrt._ops.reductions.base import Reduction, in_dtype, reduced_dims, require_floats
+from distrt._ops.reductions.base import (
+    Reduction,
+    added_up,
+    in_dtype,
+    numpy_keywords,
+    reduced_dims,
+    require_floats,
+)
 
 #: The most float32 values that are added one after another.
 _RUN = 256
@@ -114,6 +121,7 @@ def total(input: Tensor, dims: tuple[int, ...], keepdim: bool, count: int = 1) -
     return apply(Sum, input, dims=dims, keepdim=keepdim, count=count)
 
 
+@numpy_keywords
 @autocast_as(Autocast.FLOAT32)
 def sum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
@@ -130,6 +138,7 @@ def sum(
     return convert("sum", result, dtype or input.dtype)
 
 
+@numpy_keywords
 def mean(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
@@ -146,6 +155,40 @@ def mean(
     return convert("mean", result, spec.dtype) if spec.dtype._is_half else result
 
 
+@numpy_keywords
+def nansum(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The sum of the elements that are not NaN.
+
+    >>> flow.tensor([1.0, np.nan, 2.0]).nansum().item()
+    3.0
+    """
+    dims = reduced_dims("nansum", input, dim)
+    x = added_up("nansum", input)
+    x = in_dtype("nansum", x.masked_fill(x != x, 0), dtype)
+    result = total(x, dims, keepdim)
+    return convert("nansum", result, dtype or (x.dtype if x.dtype._is_half else None))
+
+
+@numpy_keywords
+def nanmean(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The mean of the elements that are not NaN.
+
+    >>> flow.tensor([1.0, np.nan, 2.0]).nanmean().item()
+    1.5
+    """
+    dims = reduced_dims("nanmean", input, dim)
+    x = added_up("nanmean", in_dtype("nanmean", input, dtype))
+    require_floats("nanmean", x)
+    is_nan = x != x
+    result = total(x.masked_fill(is_nan, 0), dims, keepdim) / total(~is_nan, dims, keepdim)
+    return convert("nanmean", result, x.dtype)
+
+
+@numpy_keywords
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     """How many elements are not zero, along `dim` or in all.
 
@@ -183,6 +226,8 @@ def sum_to_size(input: Tensor, *size: Any) -> Tensor:
 class SumMethods:
     sum = sum
     mean = mean
+    nansum = nansum
+    nanmean = nanmean
     count_nonzero = count_nonzero
     sum_to_size = sum_to_size
     _sum_to_shape = _sum_to_shape

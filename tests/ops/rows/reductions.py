@@ -88,6 +88,14 @@ ROWS = [
         lambda m, x: (x.mean(1), x.mean(), x.amax(0), *x.min(0), *x.sort(), *x.topk(2, 0)),
         floats(3, 0),
     ),
+    Row("mean:axis", lambda m, x: (x.mean(axis=1, keepdims=True), *x.max(axis=0)), floats(5, 3)),
+    Row(
+        "nansum",
+        lambda m, x: (m.nansum(x, 1), x.nanmean(0, True), m.nanmean(x)),
+        np.float32([[1, NAN, 3], [2, -2, NAN]]),
+        covers=["nanmean"],
+    ),
+    wide("dist", lambda m, a, b: (m.dist(a, b), a.dist(b, 1)), floats(5, 3), floats(3)),
     Row("count_nonzero", lambda m, x: (m.count_nonzero(x), x.count_nonzero(0)), ZEROS),
     Row(
         "var",
@@ -124,8 +132,8 @@ ROWS = [
     Row("any:uint8", lambda m, x: (x.any(0), x.all(1)), ints(3, 2, low=0, high=3, dtype=np.uint8)),
     wide(
         "logsumexp",
-        lambda m, x: (m.logsumexp(x * 60, (0, 2)), x.logsumexp(1, True)),
-        floats(5, 2, 3),
+        lambda m, x: (m.logsumexp(x, (0, 2)), x.logsumexp(1, True)),
+        floats(5, 2, 3, low=-120, high=120),
         twice=False,
     ),
     wide("logsumexp:small", lambda m, x: x.logsumexp(0), floats(5, 3)),

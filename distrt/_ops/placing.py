@@ -30,14 +30,22 @@ def placed(op: str, value: Tensor, layout: Layout, dtype: DType | None = None) -
     return convert(op, value, dtype, layout, copy=True)
 
 
-def replicated(op: str, value: Tensor, layout: Layout, lineage: int = 0) -> Tensor:
-    """A copy of a local tensor that all ranks hold alike, for use with tensors of `layout`.
+class Replicas(dict[Layout, Tensor]):
+    """Copies of a local tensor that all ranks hold alike, by the layout that each is to meet.
 
-    This never communicates.
+    A copy is made on first use, without communication.
     """
-    shard = None
-    if layout.includes_this_rank:
-        here = local_layout(backend_for(layout.device).device)
-        shard = convert(op, value, layout=here, copy=True)._data
-    spec = make_spec(value._spec.shape, value.dtype, layout.replicated())
-    return wrap(shard, spec, 0 if layout.placement is None else lineage)
+
+    def __init__(self, op: str, value: Tensor, lineage: int = 0) -> None:
+        self._op = op
+        self._value = value
+        self._lineage = lineage
+
+    def __missing__(self, layout: Layout) -> Tensor:
+        shard = None
+        if layout.includes_this_rank:
+            here = local_layout(backend_for(layout.device).device)
+            shard = convert(self._op, self._value, layout=here, copy=True)._data
+        spec = make_spec(self._value._spec.shape, self._value.dtype, layout.replicated())
+        copy = self[layout] = wrap(shard, spec, 0 if layout.placement is None else self._lineage)
+        return copy

@@ -1,5 +1,6 @@
 """Mixed-precision training."""
 
 from distrt.amp._autocast import autocast
+from distrt.amp._grad_scaler import GradScaler
 
-__all__ = ["autocast"]
+__all__ = ["GradScaler", "autocast"]

@@ -305,7 +305,7 @@ class Module:
         return self._add_hook("state_dict_post", Hook(hook))
 
     def register_load_state_dict_pre_hook(self, hook: Function) -> RemovableHandle:
-        """Call `hook(module, state_dict, prefix, metadata, strict, missing, unexpected, errors)`."""
+        """Call `hook(module, values, prefix, metadata, strict, missing, unexpected, errors)`."""
         return self._add_hook("load_pre", Hook(hook))
 
     def register_load_state_dict_post_hook(self, hook: Function) -> RemovableHandle:

@@ -1,3 +1,5 @@
 """Gradient clipping."""
 
-__all__: list[str] = []
+from distrt.nn._clipping import clip_grad_norm_, clip_grad_value_
+
+__all__ = ["clip_grad_norm_", "clip_grad_value_"]

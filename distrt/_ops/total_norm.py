@@ -1,0 +1,178 @@
+"""One norm over the gradients of a whole job, for one small transfer.
+
+Each rank reduces the shards that it answers for to one row of two numbers: the share of the global
+tensors, and that of the local ones. All ranks gather the rows and finish the norm alike.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from distrt._backends import Array, backend_for
+from distrt._backends.site import Site
+from distrt._core.convert import convert
+from distrt._core.dispatch import apply
+from distrt._core.mutation import update
+from distrt._core.op import Op, Result
+from distrt._core.tensor import Tensor, wrap
+from distrt._core.views import refresh
+from distrt._layout import dtypes
+from distrt._layout.device import CPU, Device
+from distrt._layout.layout import Layout, global_layout, local_layout
+from distrt._layout.placement import Placement
+from distrt._layout.rule import WHOLE, Rule
+from distrt._layout.sbp import B, split
+from distrt._layout.spec import Spec, make_spec
+from distrt._layout.world import world
+from distrt._ops.creating.filled import filled
+from distrt._ops.placing import Replicas
+from distrt._ops.updates import Rescale
+
+_ROW = (1, 2)
+
+
+class NormShare(Op):
+    """A row with `sum(|x| ** order)` over all operands in one column, or `max(|x|)` for inf."""
+
+    # Half precision is widened one operand at a time.
+    computes = False
+
+    order: float
+    column: int
+
+    def infer(self, *pieces: Spec) -> Result:
+        return Result(_ROW, dtypes.float64)
+
+    def rule(self, *pieces: Spec) -> Rule:
+        return WHOLE
+
+    def kernel(self, site: Site, *pieces: Array) -> Array:
+        xp = site.xp
+        shares = xp.zeros(len(pieces), "float64")
+        for index, piece in enumerate(pieces):
+            if piece.size == 0:
+                continue
+            flat = piece.reshape(-1)
+            if flat.dtype.itemsize < 4:
+                flat = site.backend.cast(flat, dtypes.float32)
+            if self.order == math.inf:
+                shares[index] = xp.maximum(flat.max(), -flat.min())
+            elif self.order == 2:
+                shares[index] = xp.dot(flat, flat)
+            else:
+                shares[index] = (xp.abs(flat) ** self.order).sum()
+        row = xp.zeros(_ROW, "float64")
+        row[0, self.column] = shares.max() if self.order == math.inf else shares.sum()
+        return row
+
+
+class JoinShares(Op):
+    """The norm, from the ranks' rows. Local tensors count as replicas: once, at their largest."""
+
+    order: float
+
+    def infer(self, rows: Spec) -> Result:
+        return Result((), dtypes.float64)
+
+    def rule(self, rows: Spec) -> Rule:
+        return WHOLE
+
+    def kernel(self, site: Site, rows: Array) -> Array:
+        if self.order == math.inf:
+            return rows.max()
+        return (rows[:, 0].sum() + rows[:, 1].max()) ** (1 / self.order)
+
+
+class TotalNorm(NamedTuple):
+    #: Local and float64.
+    value: Tensor
+    #: Where users get it: broadcast on the whole world, unless all parameters are local.
+    layout: Layout
+    lineage: int
+
+
+def total_norm(
+    op: str, parameters: Sequence[Tensor], order: float, *, always_agree: bool = False
+) -> TotalNorm:
+    """The norm of all the parameters' gradients, taken as one vector.
+
+    All ranks call this and get the same value, unless all parameters are local and `always_agree`
+    is false.
+    """
+    grads = [refresh(p.grad) for p in parameters if p.grad is not None]
+    # A local parameter may have a gradient on some ranks only, so the parameters decide.
+    layouts = list(dict.fromkeys(p._spec.layout for p in parameters))
+    placements = list(dict.fromkeys(layout.placement for layout in layouts))
+    agrees = world.size > 1 and (
+        always_agree
+        or (None in placements and len(placements) > 1)
+        or not all(grad._spec.layout.is_everywhere for grad in grads)
+    )
+    is_all_on_gpus = bool(layouts) and all(
+        layout.device.type == "cuda" and layout.replicated().is_everywhere for layout in layouts
+    )
+    device = layouts[0].device if is_all_on_gpus else CPU
+    lineage = hash(tuple([grad._lineage for grad in grads if grad.is_global]))
+
+    # A maximum can take in every replica, which also catches one that was written on its own.
+    rows = _own_row(op, grads, order, device, counts_replicas=not agrees or order == math.inf)
+    if agrees:
+        rows = _gathered(op, rows, lineage)
+    value = apply(JoinShares, rows, order=order)
+
+    if not any(placements):
+        return TotalNorm(value, value._spec.layout, 0)
+    if len(placements) == 1 and layouts[0].replicated().is_everywhere:
+        return TotalNorm(value, layouts[0].replicated(), lineage)
+    return TotalNorm(value, global_layout(_world(device.type), (B,)), lineage)
+
+
+def _own_row(
+    op: str, grads: Sequence[Tensor], order: float, device: Device, counts_replicas: bool
+) -> Tensor:
+    groups: dict[tuple[Layout, bool], list[Tensor]] = {}
+    for grad in grads:
+        if grad._spec.layout.is_partial:
+            grad = convert(op, grad, layout=grad._spec.layout.reduced())
+        piece, is_first = _piece_of(grad._spec)
+        if piece is not None and (is_first or counts_replicas):
+            groups.setdefault((piece.layout, grad.is_local), []).append(wrap(grad._data, piece))
+    home = local_layout(backend_for(device).device)
+    rows = [
+        convert(op, apply(NormShare, *pieces, order=order, column=int(is_local)), layout=home)
+        for (_, is_local), pieces in groups.items()
+    ]
+    if not rows:
+        return filled(make_spec(_ROW, dtypes.float64, home), 0)
+    return functools.reduce(Tensor.maximum if order == math.inf else Tensor.add, rows)
+
+
+@functools.lru_cache(maxsize=4096)
+def _piece_of(spec: Spec) -> tuple[Spec | None, bool]:
+    """The spec of this rank's shard as a local tensor, and whether it is the first replica."""
+    if spec.local_shape is None:
+        return None, False
+    here = local_layout(backend_for(spec.layout.device).device)
+    return make_spec(spec.local_shape, spec.dtype, here), spec.layout.is_first(B, world.rank)
+
+
+@functools.cache
+def _world(device_type: str) -> Placement:
+    return Placement.all(device_type)
+
+
+def _gathered(op: str, row: Tensor, lineage: int) -> Tensor:
+    here = row._spec.layout
+    by_rank = global_layout(_world(here.device.type), (split(0),))
+    spec = make_spec((world.size, _ROW[1]), row.dtype, by_rank)
+    rows = convert(op, wrap(row._data, spec, lineage), layout=by_rank.replicated())
+    return wrap(rows._data, spec.with_layout(here))
+
+
+def rescale_gradients(parameters: Sequence[Tensor], factor: Replicas) -> None:
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None:
+            update(Rescale, (grad,), factor[grad._spec.layout])

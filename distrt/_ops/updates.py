@@ -1,0 +1,216 @@
+"""The primitives of the optimizers, of clipping and of loss scaling. They run through `update`.
+
+Whatever changes from step to step is an operand, and no formula branches on one, so that a
+recorded step can be replayed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.op import Op, Result
+from distrt._layout.rule import FIRST, WHOLE, Rule
+from distrt._layout.spec import Spec
+
+#: A Python number, or the 0-d array of a tensor.
+Scalar = Any
+
+
+def _like(specs: Sequence[Spec]) -> Result | list[Result]:
+    results = [Result(spec.shape, spec.dtype) for spec in specs]
+    return results[0] if len(results) == 1 else results
+
+
+def _unless(site: Site, skip: Array | None, old: Sequence[Array], new: Sequence[Array]) -> Any:
+    """A kernel's outputs: `new`, or `old` if the flag is set."""
+    if skip is not None:
+        new = [site.xp.where(skip, before, after) for before, after in zip(old, new, strict=True)]
+    return new[0] if len(new) == 1 else tuple(new)
+
+
+class CountSteps(Op):
+    """`(*counts, skip)`: adds 1 to each count.
+
+    This is apart from the steps because a count is whole on every rank, however its parameter is
+    split. One call serves all the parameters of a placement.
+    """
+
+    def infer(self, *operands: Any) -> Result | list[Result]:
+        return _like(operands[:-1])
+
+    def rule(self, *operands: Any) -> Rule:
+        return WHOLE
+
+    def kernel(self, site: Site, *operands: Any) -> Any:
+        *counts, skip = operands
+        step = 1 if skip is None else ~skip
+        return _unless(site, None, counts, [count + step for count in counts])
+
+
+class OptimizerStep(Op):
+    """`(param, *state, grad, count, skip, weight_decay, *settings)` to the new `(param, *state)`.
+
+    `count` includes this step, and is None if the formula needs none. `skip` is None or a 0-d bool.
+    """
+
+    #: How many operands follow `weight_decay`.
+    settings: ClassVar[int]
+
+    maximize: bool
+    #: Whether to add `weight_decay * param` to the gradient.
+    penalizes: bool
+
+    def _target_count(self, operands: Sequence[Any]) -> int:
+        return len(operands) - self.settings - 4
+
+    def infer(self, *operands: Any) -> Result | list[Result]:
+        count = self._target_count(operands)
+        param = operands[0]
+        if not param.dtype.is_floating_point:
+            raise RuntimeError(f"{self.name}: a parameter must be floating point, not {param}.")
+        for spec in operands[1 : count + 1]:
+            if spec.shape != param.shape:
+                raise RuntimeError(
+                    f"{self.name}: a parameter of shape {param.shape} has a gradient or optimizer "
+                    f"state of shape {spec.shape}. After resizing one, make a new optimizer."
+                )
+        return _like(operands[:count])
+
+    def rule(self, *operands: Any) -> Rule:
+        ndims = [0 if spec is None else spec.ndim for spec in operands]
+        return Rule.elementwise(*ndims, outputs=self._target_count(operands))
+
+    def kernel(self, site: Site, *operands: Any) -> Any:
+        split = self._target_count(operands)
+        param, *state = targets = operands[:split]
+        grad, count, skip, weight_decay, *settings = operands[split:]
+        if self.maximize:
+            grad = -grad
+        if self.penalizes:
+            grad = grad + weight_decay * param
+        # Powers of a beta near 1 need more digits than float32 has.
+        count = None if count is None else count.astype("float64")
+        new = self.formula(site, param, state, grad, count, weight_decay, *settings)
+        return _unless(site, skip, targets, new)
+
+    def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
+        """From `(param, state, grad, count, weight_decay, *settings)`, in new arrays."""
+        raise NotImplementedError
+
+
+class SgdStep(OptimizerStep):
+    """The state is the momentum buffer, if any. Dampening needs the count."""
+
+    settings = 3
+
+    nesterov: bool
+
+    def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
+        param, state, grad, count, _, lr, momentum, dampening = arguments
+        if not state:
+            return [param - lr * grad]
+        share = grad
+        if count is not None:
+            # The first gradient starts the buffer in full.
+            share = grad * (1 - dampening * (count > 1)).astype(site.dtype)
+        buffer = momentum * state[0] + share
+        return [param - lr * (grad + momentum * buffer if self.nesterov else buffer), buffer]
+
+
+class AdamStep(OptimizerStep):
+    """The state is the two moments, and for AMSGrad the greatest second moment so far."""
+
+    settings = 4
+
+    #: Whether to shrink the parameter by `lr * weight_decay`, as AdamW does.
+    shrinks: bool
+
+    def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
+        param, state, grad, count, weight_decay, lr, beta1, beta2, eps = arguments
+        mean = state[0] + (1 - beta1) * (grad - state[0])
+        square = beta2 * state[1] + (1 - beta2) * grad * grad
+        moments = [mean, square, *(site.xp.maximum(peak, square) for peak in state[2:])]
+        size = (lr / (1 - beta1**count)).astype(site.dtype)
+        correction = site.xp.sqrt(1 - beta2**count).astype(site.dtype)
+        if self.shrinks:
+            param = param * (1 - lr * weight_decay)
+        return [param - size * mean / (site.xp.sqrt(moments[-1]) / correction + eps), *moments]
+
+
+class RmspropStep(OptimizerStep):
+    """The state is the mean square, then the mean if centered, then the momentum buffer if any."""
+
+    settings = 4
+
+    centered: bool
+
+    def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
+        param, state, grad, _, _, lr, alpha, eps, momentum = arguments
+        variance = alpha * state[0] + (1 - alpha) * grad * grad
+        new_state = [variance]
+        if self.centered:
+            mean = state[1] + (1 - alpha) * (grad - state[1])
+            variance = variance - mean * mean
+            new_state.append(mean)
+        direction = grad / (site.xp.sqrt(variance) + eps)
+        if len(state) > len(new_state):
+            direction = momentum * state[-1] + direction
+            new_state.append(direction)
+        return [param - lr * direction, *new_state]
+
+
+class AdagradStep(OptimizerStep):
+    """The state is the sum of the squared gradients."""
+
+    settings = 3
+
+    def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
+        param, state, grad, count, _, lr, lr_decay, eps = arguments
+        total = state[0] + grad * grad
+        size = (lr / (1 + (count - 1) * lr_decay)).astype(site.dtype)
+        return [param - size * grad / (site.xp.sqrt(total) + eps), total]
+
+
+class Rescale(Op):
+    """Multiplies a gradient by a 0-d factor, in its own memory."""
+
+    def infer(self, grad: Spec, factor: Spec) -> Result:
+        return Result(grad.shape, grad.dtype)
+
+    def rule(self, grad: Spec, factor: Spec) -> Rule:
+        return Rule.elementwise(grad.ndim, 0, linear=FIRST)
+
+    def kernel(self, site: Site, grad: Array, factor: Array) -> Array:
+        grad *= factor.astype(site.dtype)
+        return grad
+
+
+class AdjustScale(Op):
+    """The next loss scale, and the number of steps since it last changed."""
+
+    def infer(self, scale: Spec, streak: Spec, *operands: Spec) -> Result | list[Result]:
+        return _like([scale, streak])
+
+    def rule(self, *operands: Spec) -> Rule:
+        return WHOLE
+
+    def kernel(
+        self,
+        site: Site,
+        scale: Array,
+        streak: Array,
+        overflowed: Array,
+        growth: Scalar,
+        backoff: Scalar,
+        interval: Scalar,
+    ) -> tuple[Array, Array]:
+        xp = site.xp
+        is_due = streak + 1 >= interval
+        grown = xp.where(is_due & xp.isfinite(scale * growth), scale * growth, scale)
+        return (
+            xp.where(overflowed, scale * backoff, grown),
+            xp.where(overflowed | is_due, 0, streak + 1),
+        )

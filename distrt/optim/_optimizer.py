@@ -1,0 +1,172 @@
+"""The base class of all optimizers."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from distrt._core.convert import convert
+from distrt._core.state import override
+from distrt._core.tensor import Tensor
+from distrt._ops.placing import placed
+from distrt.nn._gradients import clear_gradients
+from distrt.nn._relayout import follow_parameters
+
+Group = dict[str, Any]
+Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+
+
+class Optimizer:
+    """Keeps groups of parameters with their settings, and each parameter's state.
+
+    A subclass defines `step`. State tensors of their parameter's shape follow it when its module
+    changes dtype, device or layout.
+
+    >>> class SignSGD(flow.optim.Optimizer):
+    ...     @flow.no_grad()
+    ...     def step(self):
+    ...         for group in self.param_groups:
+    ...             for p in group["params"]:
+    ...                 p -= group["lr"] * p.grad.sign()
+    >>> w = flow.ones(1, requires_grad=True)
+    >>> (3 * w).sum().backward()
+    >>> SignSGD([w], {"lr": 0.25}).step()
+    >>> w.item()
+    0.75
+    """
+
+    def __init__(self, params: Params, defaults: Group) -> None:
+        name = type(self).__name__
+        if isinstance(params, Tensor):
+            raise TypeError(
+                f"{name}: params must be an iterable of tensors or dicts, not a tensor."
+            )
+        self.defaults = defaults
+        self.state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self.param_groups: list[Group] = []
+        given: list[Any] = _ordered(name, params)
+        if not given:
+            raise ValueError(f"{name}: got an empty parameter list.")
+        for group in given if isinstance(given[0], dict) else [{"params": given}]:
+            self.add_param_group(group)
+        follow_parameters(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        follow_parameters(self)
+
+    def _all_parameters(self) -> Iterator[Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def _check_settings(self, group: Group) -> None:
+        """Raise if `group` has a setting that this optimizer cannot work with."""
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a dict of "params" and of those settings in which they differ from the defaults."""
+        name = type(self).__name__
+        if not isinstance(param_group, dict) or "params" not in param_group:
+            raise TypeError(f'{name}: a parameter group must be a dict with the key "params".')
+        given = param_group["params"]
+        names: dict[Tensor, str | None] = {}
+        for entry in [given] if isinstance(given, Tensor) else _ordered(name, given):
+            label, parameter = entry if isinstance(entry, tuple) else (None, entry)
+            if not isinstance(parameter, Tensor):
+                raise TypeError(f"{name}: can only optimize tensors, not {type(entry).__name__}.")
+            if not parameter.is_leaf:
+                raise ValueError(
+                    f"{name}: can't optimize a non-leaf tensor ({parameter._spec}). Convert it "
+                    "before it requires grad, or wrap it in flow.nn.Parameter."
+                )
+            if parameter in names:
+                warnings.warn(f"{name}: a parameter is listed twice; it counts once.", stacklevel=3)
+            names.setdefault(parameter, label)
+        if any(parameter in names for parameter in self._all_parameters()):
+            raise ValueError(f"{name}: some parameters appear in more than one parameter group.")
+        settings = self.defaults | param_group
+        self._check_settings(settings)
+        # The caller's dict is the group, so that later changes to it take effect.
+        param_group.update(settings, params=list(names))
+        if any(names.values()):
+            param_group["param_names"] = list(names.values())
+        self.param_groups.append(param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        clear_gradients(self._all_parameters(), set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters. `closure` recomputes the loss first, and that is returned."""
+        raise NotImplementedError(f'{type(self).__name__} does not define "step".')
+
+    def state_dict(self) -> dict[str, Any]:
+        """The "state" and the "param_groups", with the parameters numbered in their order."""
+        numbers = {parameter: number for number, parameter in enumerate(self._all_parameters())}
+        return {
+            "state": {n: dict(self.state[p]) for p, n in numbers.items() if self.state.get(p)},
+            "param_groups": [
+                group | {"params": [numbers[parameter] for parameter in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy in a state dict, with its tensors whole and local, or global in any layout.
+
+        State gets its parameter's layout and dtype. A dict that does not fit changes nothing.
+        """
+        saved_groups = state_dict["param_groups"]
+        sizes = [[len(g["params"]) for g in groups] for groups in (saved_groups, self.param_groups)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(
+                f"load_state_dict: the saved parameter groups have the sizes {sizes[0]}, and this "
+                f"optimizer's have {sizes[1]}."
+            )
+        numbers = [number for group in saved_groups for number in group["params"]]
+        owners = dict(zip(numbers, self._all_parameters(), strict=True))
+        if unknown := [key for key in state_dict["state"] if key not in owners]:
+            raise ValueError(f"load_state_dict: the state {unknown[0]!r} belongs to no parameter.")
+        groups = [
+            group | copy.deepcopy(saved) | {"params": group["params"]}
+            for group, saved in zip(self.param_groups, saved_groups, strict=True)
+        ]
+        for group in groups:
+            self._check_settings(group)
+        with override(grad_enabled=False, autocast=(), default_layout=None):
+            state = {
+                parameter: self._restored(number, parameter, state_dict["state"][number])
+                for number, parameter in owners.items()
+                if number in state_dict["state"]
+            }
+        self.state = defaultdict(dict, state)
+        for group, loaded in zip(self.param_groups, groups, strict=True):
+            group.update(loaded)
+
+    def _restored(self, number: int, parameter: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy of one parameter's saved state, placed to suit it."""
+        return {key: _fitted(value, parameter, key == "step") for key, value in saved.items()}
+
+    def __repr__(self) -> str:
+        lines = [f"{type(self).__name__} ("]
+        for number, group in enumerate(self.param_groups):
+            lines.append(f"Parameter Group {number}")
+            lines += [f"    {key}: {group[key]}" for key in sorted(group) if key != "params"]
+        return "\n".join([*lines, ")"])
+
+
+def _ordered(name: str, params: Iterable[Any]) -> list[Any]:
+    if isinstance(params, set | frozenset):
+        raise TypeError(f"{name}: a set's order differs from rank to rank. Pass a list.")
+    return list(params)
+
+
+def _fitted(value: Any, parameter: Tensor, is_count: bool) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_fitted(item, parameter, is_count) for item in value)
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    if is_count or value.shape != parameter.shape:
+        return convert("load_state_dict", value, copy=True)
+    dtype = parameter.dtype if value.dtype.is_floating_point else None
+    return placed("load_state_dict", value, parameter._spec.layout, dtype)

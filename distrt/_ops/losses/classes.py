@@ -105,7 +105,7 @@ def _against_probabilities(
         )
     if ignore_index >= 0:
         raise RuntimeError(
-            f"{op}: ignore_index is {ignore_index}, but the target holds probabilities, not indices."
+            f"{op}: ignore_index is {ignore_index}, but the target holds probabilities."
         )
     layout = logits._spec.layout.reduced() if is_split(logits._spec, dim) else None
     target = convert(op, target, dtypes.widened(target.dtype), layout)

@@ -14,8 +14,10 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec, common_dtype
+from distrt._ops.activations import logsigmoid
 from distrt._ops.arguments import broadcast_shape, tensor_argument
 from distrt._ops.elementwise.base import Pointwise
+from distrt._ops.elementwise.special import xlogy
 from distrt._ops.losses.reduction import REDUCTIONS, chosen_reduction, reduce_losses
 
 #: Where binary cross-entropy cuts off its logarithms, and the divisor of its gradient.
@@ -34,17 +36,6 @@ class BinaryCrossEntropy(Pointwise):
 
     def grad_target(self, grad: Tensor, x: Tensor) -> Tensor:
         return grad * ((-x).log1p() - x.log())
-
-
-class Softplus(Pointwise):
-    """log(1 + exp(x)), whose derivatives are right at zero too, unlike those of `abs`."""
-
-    def kernel(self, site: Site, x: Array) -> Array:
-        xp = site.xp
-        return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
-
-    def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:
-        return grad * x.sigmoid()
 
 
 class Huber(Pointwise):
@@ -268,7 +259,7 @@ def binary_cross_entropy_with_logits(
     dtype, (input, target) = _widened(op, input=input, target=target)
     _check_binary(op, input, target, weight=weight, pos_weight=pos_weight)
     input, target = (convert(op, x, layout=x._spec.layout.reduced()) for x in (input, target))
-    if_positive = apply(Softplus, -input)
+    if_positive = -logsigmoid(input)
     if pos_weight is not None:
         if_positive = if_positive * ((pos_weight - 1) * target + 1)
     losses = (1 - target) * input + if_positive
@@ -300,7 +291,7 @@ def kl_div(
     if log_target:
         losses = target.exp() * (target - input)
     else:
-        losses = target * target.masked_fill(target == 0, 1).log() - target * input
+        losses = xlogy(target, target) - target * input
     batch = input.shape[0] if input.ndim else 1
     return reduce_losses(op, losses, reduction, dtype, batch if reduction == "batchmean" else None)
 

@@ -17,12 +17,14 @@ from distrt._layout.layout import Layout
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.sbp import B, Sbp, split
 from distrt._layout.spec import Spec
+from distrt._ops.reductions.sums import accurate_sum
 
 
 def per_sample_layout(scores: Spec, dim: int) -> Layout:
     """The layout in which a rank has one value for each sample that it has scores of."""
     dims = [entry._dim for entry in scores.layout.sbp]
-    return scores.layout.with_sbp([B if d in (None, dim) else split(d - (d > dim)) for d in dims])  # type: ignore[operator]
+    sbp = [B if d is None or d == dim else split(d - (d > dim)) for d in dims]
+    return scores.layout.with_sbp(sbp)
 
 
 class _Labelled(Op):
@@ -139,7 +141,7 @@ class CrossEntropy(_Labelled):
         peak = x.max(axis=self.dim)
         shifted = x - xp.expand_dims(peak, self.dim)
         picked = shifted[index].copy()
-        total = xp.exp(shifted, out=shifted).sum(axis=self.dim)
+        total = accurate_sum(site, xp.exp(shifted, out=shifted), (self.dim,), keepdim=False)
         return xp.where(counts, xp.log(total) - picked, 0), peak, total
 
     def grad_x(self, grad: Tensor, x: Tensor, labels: Tensor, out: Any) -> Tensor:

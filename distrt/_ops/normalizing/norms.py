@@ -20,6 +20,7 @@ from distrt._layout import dtypes
 from distrt._layout.rule import Factors, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import integers
+from distrt._ops.reductions.sums import accurate_sum
 
 
 class _OverFeatures(Op):
@@ -146,7 +147,9 @@ class NormBackward(_OverFeatures):
         else:
             normal = self._rows(x) - mean.reshape(-1, 1)
             normal *= rstd
-        sums = [xp.einsum("ij,ij->j", grad, normal), grad.sum(axis=0)] if self.affine else []
+        sums = []
+        if self.affine:
+            sums = [xp.einsum("ij,ij->j", grad, normal), accurate_sum(site, grad, (0,), False)]
 
         if weight is not None:
             grad = grad * weight.reshape(-1)
@@ -191,7 +194,8 @@ def _composed_gradients(
 
 def _check(op: str, features: tuple[int, ...], x: Spec, **parameters: Spec | None) -> None:
     if not features or x.shape[-len(features) :] != features:
-        raise RuntimeError(
+        error = ValueError if op == RmsNorm.name and len(features) > x.ndim else RuntimeError
+        raise error(
             f"{op}: normalized_shape is {features}, but the input has the shape {x.shape}. It must "
             "be one or more of the input's last sizes."
         )

@@ -16,6 +16,7 @@ from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import normalize_dim, tensor_argument
+from distrt._ops.reductions.sums import accurate_sum
 
 
 class _AlongDim(Op):
@@ -29,6 +30,9 @@ class _AlongDim(Op):
     def rule(self, *operands: Spec) -> Rule:
         return Rule.elementwise(*(spec.ndim for spec in operands), whole=[self.dim])
 
+    def _sum(self, site: Site, x: Array) -> Array:
+        return accurate_sum(site, x, (self.dim,), keepdim=True)
+
     def _shifted(self, x: Array) -> Array:
         """A new array, whose greatest value along the dimension is zero."""
         return x - x.max(axis=self.dim, keepdims=True) if x.size else x.copy()
@@ -38,7 +42,7 @@ class Softmax(_AlongDim):
     def kernel(self, site: Site, x: Array) -> Array:
         result = self._shifted(x)
         site.xp.exp(result, out=result)
-        result /= result.sum(axis=self.dim, keepdims=True)
+        result /= self._sum(site, result)
         return result
 
     def grad_x(self, grad: Tensor, out: Tensor) -> Tensor:
@@ -50,7 +54,7 @@ class Softmax(_AlongDim):
 class SoftmaxBackward(_AlongDim):
     def kernel(self, site: Site, grad: Array, y: Array) -> Array:
         result = grad * y
-        site.xp.subtract(grad, result.sum(axis=self.dim, keepdims=True), out=result)
+        site.xp.subtract(grad, self._sum(site, result), out=result)
         result *= y
         return result
 
@@ -58,7 +62,7 @@ class SoftmaxBackward(_AlongDim):
 class LogSoftmax(_AlongDim):
     def kernel(self, site: Site, x: Array) -> Array:
         result = self._shifted(x)
-        result -= site.xp.log(site.xp.exp(result).sum(axis=self.dim, keepdims=True))
+        result -= site.xp.log(self._sum(site, site.xp.exp(result)))
         return result
 
     def grad_x(self, grad: Tensor, out: Tensor) -> Tensor:
@@ -70,7 +74,7 @@ class LogSoftmax(_AlongDim):
 class LogSoftmaxBackward(_AlongDim):
     def kernel(self, site: Site, grad: Array, y: Array) -> Array:
         result = site.xp.exp(y)
-        result *= grad.sum(axis=self.dim, keepdims=True)
+        result *= self._sum(site, grad)
         return site.xp.subtract(grad, result, out=result)
 
 

@@ -51,5 +51,10 @@ ROWS = [
         lambda m, q, k, v: attend(m, q, k, v, enable_gqa=True),
         *(floats(6, 3, 2), floats(2, 5, 2), floats(3, 5, 2)),
     ),
+    row(
+        "dropout",
+        lambda m, x: [attend(m, x, x, x, dropout_p=p) for p in (1e-12, 1.0)],
+        floats(2, 3, 2),
+    ),
     row("no_keys", attend, floats(2, 3, 2), floats(2, 0, 2), floats(2, 0, 3)),
 ]

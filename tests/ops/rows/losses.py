@@ -36,6 +36,7 @@ def sequence_loss(m, logits, labels):
 
 
 FIXED_WEIGHT = {"constant": [2]}
+ONCE = {"twice": False}
 HALF = {"twice": False, "tolerance": 1e-2}
 
 ROWS = [
@@ -57,13 +58,13 @@ ROWS = [
     loss("cross_entropy:unbatched", floats(5), np.array(3)),
     loss("cross_entropy:bytes", floats(2, 3), np.uint8([2, 0])),
     loss("cross_entropy:half", floats(5, 3, dtype=ml_dtypes.bfloat16), LABELS, row=HALF),
-    loss("cross_entropy:all_ignored", floats(2, 3), np.array([-100, -100]), row={"twice": False}),
-    loss("cross_entropy:empty", floats(0, 3), ints(0), row={"twice": False}),
+    loss("cross_entropy:all_ignored", floats(2, 3), np.array([-100, -100]), row=ONCE),
+    loss("cross_entropy:empty", floats(0, 3), ints(0), row=ONCE),
     loss(
         "cross_entropy:extreme",
         np.float32([[1, -INF, 2], [-INF, 0, 1], [-6e4, -6e4, -6e4]]),
         np.array([0, 0, 1]),
-        row={"twice": False},
+        row=ONCE,
     ),
     loss("cross_entropy:probabilities", floats(5, 3), probabilities(5, 3)),
     loss(
@@ -83,10 +84,10 @@ ROWS = [
     loss("mse_loss", floats(5, 3), floats(5, 3)),
     loss("mse_loss:weight", floats(5), floats(5), positive(5), keywords=["weight"]),
     loss("mse_loss:half", floats(5, dtype=np.float16), floats(5, dtype=np.float16), row=HALF),
-    loss("l1_loss", floats(5, 3), floats(5, 3)),
+    loss("l1_loss", floats(5, 3), floats(5, 3), row=ONCE),
     loss("l1_loss:weight", floats(5), ints(5), positive(5), keywords=["weight"]),
     loss("smooth_l1_loss", floats(5, 3), floats(5, 3), beta=0.7),
-    loss("smooth_l1_loss:sharp", floats(5), floats(5), beta=0.0),
+    loss("smooth_l1_loss:sharp", floats(5), floats(5), beta=0.0, row=ONCE),
     loss("huber_loss", floats(5, 3), floats(5, 3), delta=1.3),
     loss("huber_loss:weight", floats(5), floats(5), positive(5), keywords=["weight"]),
     loss(

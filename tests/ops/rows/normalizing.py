@@ -40,13 +40,21 @@ ROWS = [
         "layer_norm:options",
         lambda m, x, w: (
             m.layer_norm(x, (2, 3), w, eps=0.5),
-            m.layer_norm(x, [2, 3], bias=w),
             m.layer_norm(x.transpose(0, 2), (5,)),
             m.layer_norm(x, (5, 2, 3)),
         ),
         *(floats(5, 2, 3), floats(2, 3)),
         autocast="float32",
     ),
+    # PyTorch's second derivative fails for a bias without a weight.
+    Row(
+        "layer_norm:bias",
+        lambda m, x, b: m.layer_norm(x, [3], bias=b),
+        *(floats(2, 3), floats(3)),
+        autocast="float32",
+        twice=False,
+    ),
+    Row("layer_norm:empty", lambda m, x: m.layer_norm(x, [3]), floats(0, 3), autocast="float32"),
     Row(
         "layer_norm:mixed",
         lambda m, x, w, b: m.layer_norm(x, (5,), w, b),

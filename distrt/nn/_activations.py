@@ -368,7 +368,7 @@ class Softshrink(_Activation):
     """`functional.softshrink` as a layer.
 
     >>> flow.nn.Softshrink()(flow.tensor([-0.25, 2.0])).tolist()
-    [-0.0, 1.5]
+    [0.0, 1.5]
     """
 
     _shown = ("lambd",)

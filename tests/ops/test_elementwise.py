@@ -129,6 +129,14 @@ def test_half_precision_is_compared_with_a_rounded_number_and_scaled_by_an_exact
     assert (x * 65536 / flow.tensor(65536.0)).item() == x.item()
 
 
+def test_a_factor_that_is_a_tensor_gets_its_gradient():
+    x, a, b = flow.ones(2), flow.tensor([2.0, 6.0]), flow.tensor([1.0, 2.0])
+    factor = flow.tensor(3.0, requires_grad=True)
+    results = [x.add(a, alpha=factor), x.sub(a, alpha=factor)]
+    results += [x.addcmul(a, b, value=factor), x.addcdiv(a, b, value=factor)]
+    assert [flow.autograd.grad(y.sum(), factor)[0].item() for y in results] == [8, -8, 14, 5]
+
+
 def test_operators_leave_foreign_types_alone():
     class Foreign:
         def __radd__(self, other):

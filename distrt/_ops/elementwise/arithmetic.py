@@ -87,6 +87,9 @@ class AddScaled(Pointwise):
     def grad_b(self, grad: Tensor, alpha: Operand) -> Tensor:
         return grad * alpha
 
+    def grad_alpha(self, grad: Tensor, b: Operand) -> Tensor:
+        return grad * b
+
 
 class SubScaled(AddScaled):
     name = "sub"
@@ -101,6 +104,9 @@ class SubScaled(AddScaled):
 
     def grad_b(self, grad: Tensor, alpha: Operand) -> Tensor:
         return grad * -alpha
+
+    def grad_alpha(self, grad: Tensor, b: Operand) -> Tensor:
+        return -grad * b
 
 
 class Scaling(Pointwise):

@@ -21,9 +21,9 @@ Operand: TypeAlias = Tensor | Number
 Operator: TypeAlias = Callable[[Tensor, Operand], Tensor]
 
 #: Values for `Pointwise.kinds`.
-FLOATS = (Kind.FLOAT,)
-NUMBERS = (Kind.INTEGER, Kind.FLOAT)
-BITS = (Kind.BOOL, Kind.INTEGER)
+FLOATS: Collection[Kind] = (Kind.FLOAT,)
+NUMBERS: Collection[Kind] = (Kind.INTEGER, Kind.FLOAT)
+BITS: Collection[Kind] = (Kind.BOOL, Kind.INTEGER)
 
 # An array is let through to be refused by the op. NumPy would gather the tensor and go on.
 _OPERAND_TYPES = (Tensor, float, int, np.generic, np.ndarray)
@@ -85,7 +85,8 @@ class Predicate(Pointwise):
 
 def unary(
     name: str,
-    gradient: Callable[[Tensor, Tensor], Tensor],
+    # Tensors, but mypy cannot check a lambda that uses methods which are still being defined.
+    gradient: Callable[[Any, Any], Tensor],
     formula: str | Callable[[Site, Array], Array] | None = None,
     *,
     autocast: Autocast | None = None,

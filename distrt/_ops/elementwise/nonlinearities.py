@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from distrt._backends import Array
 from distrt._backends.site import Site
@@ -47,7 +48,8 @@ class Prelu(LeakyRelu):
 
     autocast = Autocast.LOW
 
-    def cast(self, x: Spec, slope: Spec) -> DType:
+    def cast(self, x: Spec, *parameters: Any) -> DType:
+        (slope,) = parameters
         if slope.dtype is not x.dtype:
             raise RuntimeError(
                 f"prelu: the input is {x.dtype} and the weight {slope.dtype}. "

@@ -43,6 +43,9 @@ class Addcmul(Accumulation):
     def grad_b(self, grad: Tensor, a: Tensor, value: Number) -> Tensor:
         return grad * (a * value)
 
+    def grad_value(self, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return grad * a * b
+
 
 class Addcdiv(Accumulation):
     def cast(self, x: Spec, a: Spec, b: Spec, value: Spec | None) -> DType:
@@ -61,6 +64,9 @@ class Addcdiv(Accumulation):
 
     def grad_b(self, grad: Tensor, a: Tensor, b: Tensor, value: Number) -> Tensor:
         return -grad * (value * a / b / b)
+
+    def grad_value(self, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return grad * a / b
 
 
 class Lerp(Pointwise):

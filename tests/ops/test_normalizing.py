@@ -45,6 +45,14 @@ def test_layer_norm_keeps_its_accuracy_far_from_zero():
     assert result.tolist() == [-1, 1]
 
 
+@pytest.mark.parametrize("dtype", [flow.bfloat16, flow.float64], ids=str)
+def test_the_weight_of_an_rms_norm_may_have_any_precision(dtype):
+    weight = flow.full((2,), 3, dtype=dtype, requires_grad=True)
+    result = flow.rms_norm(flow.tensor([4.0, -4.0]), (2,), weight, eps=0)
+    result.sum().backward()
+    assert (result.dtype, result.tolist(), weight.grad.tolist()) == (flow.float32, [3, -3], [1, -1])
+
+
 def test_an_explicit_dtype_wins_over_autocast():
     with flow.autocast("cpu"):
         assert flow.ones(2).softmax(0, dtype=flow.float16).dtype is flow.float16

@@ -72,7 +72,10 @@ def cross_entropy(
         raise RuntimeError(f"{op}: label_smoothing must be from 0 to 1, not {label_smoothing}.")
     if target._spec.shape == input._spec.shape:
         losses = _against_probabilities(input, target, weight, dim, ignore_index, label_smoothing)
-        return reduce_losses(op, losses, reduction, _promoted(dtype, target))
+        for other in (target, weight):
+            if other is not None:
+                dtype = dtypes.promote_types(dtype, _dtype_under_autocast(other))
+        return reduce_losses(op, losses, reduction, dtype)
 
     labels = _labels(op, input, target, weight, dim)
     if label_smoothing or is_split(input._spec, dim):
@@ -144,10 +147,6 @@ def _dtype_under_autocast(tensor: Tensor) -> DType:
     return spec.dtype
 
 
-def _promoted(dtype: DType, other: Tensor) -> DType:
-    return dtypes.promote_types(dtype, _dtype_under_autocast(other))
-
-
 def _check_scores(
     op: str, input: Tensor, target: Tensor, weight: Tensor | None
 ) -> tuple[int, DType]:
@@ -167,10 +166,6 @@ def _check_scores(
             f"{op}: weight needs one value for each of the {spec.shape[dim]} classes, but its "
             f"shape is {weight._spec.shape}."
         )
-    if weight is not None and _dtype_under_autocast(weight) is not dtype:
-        raise RuntimeError(
-            f"{op}: the input is {spec.dtype}, but weight is {weight.dtype}. Cast one with .to()."
-        )
     return dim, dtype
 
 
@@ -189,6 +184,10 @@ def _labels(op: str, input: Tensor, target: Tensor, weight: Tensor | None, dim: 
     if target.dtype not in (dtypes.int64, dtypes.uint8):
         raise RuntimeError(
             f"{op}: class indices must be int64 or uint8, not {target.dtype}. Use target.long()."
+        )
+    if weight is not None and _dtype_under_autocast(weight) is not _dtype_under_autocast(input):
+        raise RuntimeError(
+            f"{op}: the input is {input.dtype}, but weight is {weight.dtype}. Cast one with .to()."
         )
     if weight is not None and weight.requires_grad and state.grad_enabled:
         raise RuntimeError(f"{op}: class weights have no gradient. Pass weight.detach().")

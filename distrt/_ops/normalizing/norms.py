@@ -208,7 +208,9 @@ def _check(op: str, features: tuple[int, ...], x: Spec, **parameters: Spec | Non
             raise RuntimeError(
                 f"{op}: {name} has the shape {spec.shape}, but normalized_shape is {features}."
             )
-        if spec.dtype not in (x.dtype, dtypes.widened(x.dtype)):
+        # As in PyTorch, the weight of an RMS norm may have any precision.
+        is_free = op == RmsNorm.name and spec.dtype.is_floating_point
+        if not is_free and spec.dtype not in (x.dtype, dtypes.widened(x.dtype)):
             raise RuntimeError(
                 f"{op}: the input is {x.dtype}, but {name} is {spec.dtype}. Cast one with .to()."
             )

@@ -72,7 +72,12 @@ ROWS = [
         *(floats(2, 5, 3), probabilities(2, 5, 3), positive(5)),
         label_smoothing=0.25,
     ),
-    loss("cross_entropy:unbatched_probabilities", floats(3), probabilities(3), positive(3)),
+    loss(
+        "cross_entropy:unbatched_probabilities",
+        floats(3),
+        probabilities(3),
+        positive(3, dtype=np.float64),
+    ),
     loss("nll_loss", floats(5, 3), LABELS),
     loss(
         "nll_loss:image",

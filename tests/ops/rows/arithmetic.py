@@ -22,6 +22,7 @@ ROWS = [
         floats(3),
         covers=["sub", "rsub"],
     ),
+    Row("result_type", lambda m, a: a.to(m.result_type(a, 0.5)), ints(3)),
     Row("add_", lambda m, a, b: a.clone().add_(b, alpha=2), floats(5, 3), floats(3)),
     each("sub", "sub subtract", floats(5, 3), floats(5, 3)),
     each("mul", "mul multiply", floats(5, 3), floats(5, 3)),

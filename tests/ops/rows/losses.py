@@ -89,10 +89,10 @@ ROWS = [
     loss("mse_loss", floats(5, 3), floats(5, 3)),
     loss("mse_loss:weight", floats(5), floats(5), positive(5), keywords=["weight"]),
     loss("mse_loss:half", floats(5, dtype=np.float16), floats(5, dtype=np.float16), row=HALF),
-    loss("l1_loss", floats(5, 3), floats(5, 3), row=ONCE),
+    loss("l1_loss", floats(5, 3), floats(5, 3)),
     loss("l1_loss:weight", floats(5), ints(5), positive(5), keywords=["weight"]),
     loss("smooth_l1_loss", floats(5, 3), floats(5, 3), beta=0.7),
-    loss("smooth_l1_loss:sharp", floats(5), floats(5), beta=0.0, row=ONCE),
+    loss("smooth_l1_loss:sharp", floats(5), floats(5), beta=0.0),
     loss("huber_loss", floats(5, 3), floats(5, 3), delta=1.3),
     loss("huber_loss:weight", floats(5), floats(5), positive(5), keywords=["weight"]),
     loss(

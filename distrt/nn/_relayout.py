@@ -105,7 +105,7 @@ def convert_module(
             target = entry.tensor
             if target not in parameters:
                 # A buffer is replaced, since it may be a tensor that its maker still uses.
-                target = buffers[target] = alias(result)
+                target = buffers[entry.tensor] = alias(result)
                 target.requires_grad = entry.tensor.requires_grad
             commits += _commits(op, entry, target, result)
     for commit in commits:
@@ -133,11 +133,11 @@ def _commits(op: str, entry: _Entry, target: Tensor, result: Tensor) -> list[Cal
     ]
     for state, key in entry.state_tensors():
         value = state[key]
-        if key != "step" and value._spec.shape == old.shape:
-            commits.append(functools.partial(state.__setitem__, key, follow(value)))
-        elif key == "step":
-            count = _moved_count(op, value, result)
-            commits.append(functools.partial(state.__setitem__, key, count))
+        if key == "step":
+            value = _moved_count(op, value, result)
+        elif value._spec.shape == old.shape:
+            value = follow(value)
+        commits.append(functools.partial(state.__setitem__, key, value))
     return commits
 
 

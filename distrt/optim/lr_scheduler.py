@@ -6,10 +6,10 @@ All but `LambdaLR` change the rate that they find, so several can act on one opt
 from __future__ import annotations
 
 import bisect
-import collections
 import copy
 import math
 import types
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -162,12 +162,12 @@ class MultiStepLR(_ByFactor):
         gamma: float = 0.1,
         last_epoch: int = -1,
     ) -> None:
-        self.milestones = dict(collections.Counter(map(int, milestones)))
+        self.milestones = sorted(map(int, milestones))
         self.gamma = gamma
         super().__init__(optimizer, last_epoch)
 
     def _factor(self, epoch: int) -> float:
-        return self.gamma ** self.milestones.get(epoch, 0)
+        return self.gamma ** Counter(self.milestones)[epoch]
 
 
 class ExponentialLR(_ByFactor):

@@ -1,0 +1,185 @@
+"""Reading a GPT-2 model in the files that `transformers` saves."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrt._core.host import from_whole
+from distrt._core.mutation import write
+from distrt._core.state import override
+from distrt.nn import Module
+
+_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+
+#: For each argument of GPT, its key in config.json and the value that an absent key stands for.
+_ARGUMENTS = {
+    "vocab_size": ("vocab_size", 50257),
+    "context_length": ("n_positions", 1024),
+    "width": ("n_embd", 768),
+    "layers": ("n_layer", 12),
+    "heads": ("n_head", 12),
+    "mlp_width": ("n_inner", None),
+    "eps": ("layer_norm_epsilon", 1e-5),
+}
+#: The settings that GPT has no argument for, and the values that mean what it computes.
+_FIXED: dict[str, tuple[object, ...]] = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+    "tie_word_embeddings": (True,),
+}
+_DROPOUT_KEYS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
+
+_LAYERS = {"wte": ["token_embedding"], "wpe": ["position_embedding"], "ln_f": ["norm"]}
+#: A saved layer that stands for several has their outputs side by side.
+_BLOCK_LAYERS = {
+    "ln_1": ["attention_norm"],
+    "attn.c_attn": ["attention.query", "attention.key", "attention.value"],
+    "attn.c_proj": ["attention.output"],
+    "ln_2": ["mlp_norm"],
+    "mlp.c_fc": ["mlp.hidden"],
+    "mlp.c_proj": ["mlp.output"],
+}
+
+
+class SavedModel:
+    """A folder, or a repository on the Hugging Face hub."""
+
+    def __init__(self, name: str | os.PathLike[str]) -> None:
+        self._name = os.fspath(name)
+        self._folder = Path(name).expanduser()
+        self._is_local = self._folder.is_dir()
+        looks_like_path = not isinstance(name, str) or name.startswith((".", "/", "~"))
+        if not self._is_local and (looks_like_path or self._folder.exists()):
+            raise FileNotFoundError(
+                f"from_pretrained: {self._name} is not a folder. Pass the folder that holds "
+                f"{_CONFIG}, or the name of a model on the hub."
+            )
+        self._config = self._json(self._required(_CONFIG))
+        if (kind := self._config.get("model_type")) != "gpt2":
+            raise self._unlike(f"its model_type is {kind!r}")
+        for key, allowed in _FIXED.items():
+            if self._config.get(key, allowed[0]) not in allowed:
+                raise self._unlike(f"its {key} is {self._config[key]!r}, not {allowed[0]!r}")
+
+    def arguments(self, dropout: float | None) -> dict[str, Any]:
+        """Those of the GPT that the weights fit."""
+        if dropout is None:
+            rates = {key: self._config.get(key, 0.1) for key in _DROPOUT_KEYS}
+            dropout, *others = set(rates.values())
+            if others:
+                raise ValueError(
+                    f"from_pretrained: {self._name} has the dropout rates {rates}, but GPT has "
+                    "only one. Choose it with dropout=."
+                )
+        sizes = {name: self._config.get(*entry) for name, entry in _ARGUMENTS.items()}
+        return sizes | {"dropout": dropout}
+
+    def fill(self, model: Module) -> None:
+        """Write the weights into a GPT, with one tensor in memory at a time."""
+        unfilled = dict(model.named_parameters())
+        for key, array in self._tensors():
+            layer, _, kind = key.removeprefix("transformer.").rpartition(".")
+            # Causal masks, and a second copy of the token embedding.
+            if layer.endswith(".attn") or layer == "lm_head":
+                continue
+            names = [f"{own}.{kind}" for own in _own_layers(layer)]
+            if not names or not unfilled.keys() >= set(names):
+                raise self._unlike(f"it has a tensor {key} that its {_CONFIG} has no place for")
+            if layer.startswith("h."):
+                array = array.T  # The blocks' matrices are saved as (inputs, outputs).
+            rows, *rest = unfilled[names[0]].shape
+            if array.shape != (rows * len(names), *rest):
+                raise self._unlike(f"the shape of its {key} does not fit its {_CONFIG}")
+            for name, part in zip(names, np.split(array, len(names)), strict=True):
+                parameter = unfilled.pop(name)
+                values = np.ascontiguousarray(part, np.float32)
+                with override(grad_enabled=False):
+                    write("from_pretrained", parameter, from_whole(values, parameter._spec.layout))
+        if unfilled:
+            raise self._unlike(f"it has no values for {next(iter(unfilled))}")
+
+    def _tensors(self) -> Iterator[tuple[str, np.ndarray[Any, Any]]]:
+        import safetensors
+
+        for path in self._weight_files():
+            try:
+                with safetensors.safe_open(path, "numpy") as file:
+                    for key in sorted(file.keys()):
+                        yield key, file.get_tensor(key)
+            except safetensors.SafetensorError as error:
+                raise ValueError(f"from_pretrained: {path} is damaged: {error}") from None
+
+    def _weight_files(self) -> list[Path]:
+        if whole := self._find(_WEIGHTS):
+            return [whole]
+        if index := self._find(_INDEX):
+            names = set(self._json(index).get("weight_map", {}).values())
+            return [self._required(name) for name in sorted(names)]
+        raise FileNotFoundError(
+            f"from_pretrained: {self._name} has no {_WEIGHTS}. Pickled weights are not read: "
+            "load them with transformers, and call save_pretrained."
+        )
+
+    def _required(self, filename: str) -> Path:
+        if path := self._find(filename):
+            return path
+        raise FileNotFoundError(f"from_pretrained: {self._name} has no {filename}.")
+
+    def _find(self, filename: str) -> Path | None:
+        if not self._is_local:
+            return _download(self._name, filename)
+        path = self._folder / filename
+        return path if path.is_file() else None
+
+    @staticmethod
+    def _json(path: Path) -> dict[str, Any]:
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"from_pretrained: {path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"from_pretrained: {path} does not hold a JSON object.")
+        return content
+
+    def _unlike(self, reason: str) -> ValueError:
+        return ValueError(f"from_pretrained: {self._name} is not a plain GPT-2 model: {reason}.")
+
+
+def _own_layers(saved: str) -> list[str]:
+    if not saved.startswith("h."):
+        return _LAYERS.get(saved, [])
+    number, _, layer = saved.removeprefix("h.").partition(".")
+    return [f"blocks.{number}.{own}" for own in _BLOCK_LAYERS.get(layer, [])]
+
+
+def _download(repository: str, filename: str) -> Path | None:
+    """The file in the hub's cache, or None if the repository has no such file."""
+    try:
+        from huggingface_hub import errors, hf_hub_download
+    except ImportError:
+        raise ImportError(
+            f"from_pretrained: {repository} is not a folder, and downloading it needs "
+            "huggingface_hub. Install that with: pip install 'distrt[hub]'"
+        ) from None
+    try:
+        return Path(hf_hub_download(repository, filename))
+    except errors.LocalEntryNotFoundError as error:
+        raise ConnectionError(
+            f"from_pretrained: the hub cannot be reached, and {filename} of {repository} is not "
+            "in its cache. Pass a folder that holds the model."
+        ) from error
+    except errors.EntryNotFoundError:
+        return None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise FileNotFoundError(
+            f"from_pretrained: {repository} is neither a folder nor a model that the hub gives "
+            "you access to."
+        ) from error

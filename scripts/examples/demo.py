@@ -1,0 +1,185 @@
+"""Trains a small GPT on the characters of a text. scripts/demo.sh runs this on each rank.
+
+The model and the training step are the same in every parallel mode. Only the sbps differ.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from demo_options import Options, parse
+
+import distrt as flow
+
+B, S0 = flow.sbp.broadcast, flow.sbp.split(0)
+LEARNING_RATE, BETAS, WARMUP_STEPS = 3e-3, (0.9, 0.99), 40
+SAMPLE_LENGTH = 240
+
+
+class Corpus:
+    """A text whose tokens are its distinct characters."""
+
+    def __init__(self, text: str) -> None:
+        points = np.frombuffer(text.encode("utf-32-le"), "<u4")
+        self.alphabet, self.tokens = np.unique(points, return_inverse=True)
+
+    def windows(self, step: int, count: int, length: int) -> np.ndarray:
+        """Stretches of the text. They depend on the step alone, so a run can resume anywhere."""
+        starts = np.random.default_rng(step).integers(len(self.tokens) - length + 1, size=count)
+        return self.tokens[starts[:, None] + np.arange(length)]
+
+    def decode(self, tokens: list[int]) -> str:
+        return "".join(map(chr, self.alphabet[tokens]))
+
+
+@dataclass
+class State:
+    """All that training changes."""
+
+    model: flow.models.GPT
+    optimizer: flow.optim.AdamW
+    schedule: flow.optim.lr_scheduler.LambdaLR
+    scaler: flow.amp.GradScaler
+    #: The number of finished steps.
+    step: int = 0
+
+
+def learning_rate_factor(finished_steps: int) -> float:
+    """A linear rise, then a slow fall. It does not depend on how long the run will be."""
+    progress = (finished_steps + 1) / WARMUP_STEPS
+    return min(progress, progress**-0.25)
+
+
+class Trainer:
+    """Trains on the global tensors of `placement`, or without one on local tensors."""
+
+    def __init__(self, options: Options, corpus: Corpus, placement: flow.placement | None) -> None:
+        self.options, self.corpus, self.placement = options, corpus, placement
+        self.device = "cpu" if placement is None else placement.type
+        self.half = flow.get_autocast_dtype(self.device)
+        self.precision = self.half if options.autocast else flow.float32
+
+        flow.manual_seed(0)
+        model = flow.models.GPT(
+            len(corpus.alphabet),
+            options.context_length,
+            options.width,
+            options.layers,
+            options.heads,
+            dropout=options.dropout,
+        )
+        self.batch_sbp, parameter_sbp = {
+            "data": ([S0], {}),
+            "tensor": ([B], model.tensor_parallel_sbp()),
+            "both": ([S0, B], model.tensor_parallel_sbp(mesh_ndim=2)),
+        }[options.parallel]
+        if placement is not None:
+            flow.distribute(model, placement, parameter_sbp)
+        flow.manual_seed(1)  # for dropout
+
+        optimizer = flow.optim.AdamW(model.parameters(), LEARNING_RATE, BETAS)
+        schedule = flow.optim.lr_scheduler.LambdaLR(optimizer, learning_rate_factor)
+        scaler = flow.amp.GradScaler(self.device, enabled=self.precision is flow.float16)
+        self.state = State(model, optimizer, schedule, scaler)
+
+    def batch(self, step: int) -> tuple[flow.Tensor, flow.Tensor]:
+        """Some stretches of the text, and the character that follows each of theirs."""
+        rows = self.corpus.windows(step, self.options.batch_size, self.options.context_length + 1)
+        tokens = self._tensor(rows, self.batch_sbp)
+        return tokens[:, :-1], tokens[:, 1:]
+
+    def loss(self, inputs: flow.Tensor, targets: flow.Tensor) -> flow.Tensor:
+        with flow.autocast(self.device, self.half, enabled=self.options.autocast):
+            logits = self.state.model(inputs)
+            return flow.nn.functional.cross_entropy(logits.transpose(1, 2), targets)
+
+    def step(self) -> float:
+        """Train on the next batch, and return its loss."""
+        state = self.state
+        loss = self.loss(*self.batch(state.step + 1))
+        state.optimizer.zero_grad()
+        state.scaler.scale(loss).backward()
+        state.scaler.unscale_(state.optimizer)
+        flow.nn.utils.clip_grad_norm_(state.model.parameters(), 1.0)
+        state.scaler.step(state.optimizer)
+        state.scaler.update()
+        state.schedule.step()
+        state.step += 1
+        return loss.item()
+
+    def sample(self, length: int) -> str:
+        """The model's continuation of a stretch of the text."""
+        context = self.options.context_length
+        prompt = self._tensor(self.corpus.windows(0, 1, context), [B] * len(self.batch_sbp))
+        tokens = self.state.model.generate(prompt, length, temperature=0.7, top_k=20)
+        return self.corpus.decode(tokens[0, context:].tolist())
+
+    def _tensor(self, array: np.ndarray, sbp: list[flow.sbp.sbp]) -> flow.Tensor:
+        if self.placement is None:
+            return flow.tensor(array)
+        return flow.tensor(array, placement=self.placement, sbp=sbp)
+
+
+@contextlib.contextmanager
+def progress(steps: int) -> Iterator[Callable[[int, float, float], None]]:
+    """A function that shows the step, its loss and the tokens per second."""
+    if not sys.stdout.isatty():
+        yield lambda step, loss, _: print(f"step {step} loss {loss:.6f}", flush=True)
+        return
+    from rich import progress as bars
+
+    columns = bars.BarColumn(), bars.MofNCompleteColumn(), "{task.description}"
+    with bars.Progress(
+        "step", *columns, bars.TimeRemainingColumn(elapsed_when_finished=True)
+    ) as bar:
+        task = bar.add_task("", total=steps)
+        yield lambda step, loss, speed: bar.update(
+            task, completed=step, description=f"loss {loss:.3f}  {speed:,.0f} tokens/s"
+        )
+
+
+def train(options: Options) -> None:
+    device = "cuda" if flow.cuda.is_available() else "cpu"
+    placement = flow.placement(device, np.arange(options.ranks).reshape(options.mesh_shape()))
+    trainer = Trainer(options, Corpus(options.read_text()), placement)
+    state = trainer.state
+    parameters = sum(parameter.numel() for parameter in state.model.parameters())
+    print(
+        f"Training a GPT of {parameters:,} parameters on {len(trainer.corpus.tokens):,} characters"
+        f"\nranks: {' x '.join(map(str, options.mesh_shape()))}, parallel: {options.parallel}, "
+        f"device: {device}, precision: {str(trainer.precision).removeprefix('distrt.')}",
+        flush=True,
+    )
+
+    durations: list[float] = []
+    speed = 0.0
+    with progress(options.steps) as show:
+        while state.step < options.steps:
+            start = time.perf_counter()
+            loss = trainer.step()
+            durations.append(time.perf_counter() - start)
+            # The first step also makes the plans and loads the kernels.
+            recent = durations[1:][-100:] or durations
+            speed = options.batch_size * options.context_length * len(recent) / sum(recent)
+            show(state.step, loss, speed)
+    print(f"{speed:,.0f} tokens per second", flush=True)
+    print(f"\nA sample of generated text:\n{trainer.sample(SAMPLE_LENGTH)}")
+
+
+def main() -> None:
+    # Under `distrt run` or `mpiexec`, the launcher decides the number of ranks.
+    arguments = [*sys.argv[1:], f"--ranks={flow.env.get_world_size()}"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    with contextlib.redirect_stdout(sys.stdout if flow.env.get_rank() == 0 else io.StringIO()):
+        train(parse(arguments))
+
+
+if __name__ == "__main__":
+    main()

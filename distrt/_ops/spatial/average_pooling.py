@@ -1,0 +1,123 @@
+"""Means over windows."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+
+from distrt._core.dispatch import apply
+from distrt._core.tensor import Tensor
+from distrt._ops.reductions.base import require_floats
+from distrt._ops.spatial.pooling import OutputSize, adaptive_windows, pool_windows
+from distrt._ops.spatial.resampling import Resample, Terms
+from distrt._ops.spatial.windows import Sizes, Sliding, Windows, spatial_size
+
+
+class AveragePool(Resample):
+    """Its filters are `Mean`s."""
+
+
+@dataclass(frozen=True)
+class Mean:
+    windows: Windows
+    counts_padding: bool = False
+    #: Replaces the number of elements.
+    divisor: int | None = None
+
+    def count(self, size: int) -> int:
+        return self.windows.count(size)
+
+    def terms(self, size: int) -> list[Terms]:
+        return [
+            [(position, 1 / self._divisor(index, members, size)) for position in members]
+            for index, members in enumerate(self.windows.members(size))
+        ]
+
+    def _divisor(self, index: int, members: range, size: int) -> int:
+        window = self.windows
+        if self.divisor is not None:
+            return self.divisor
+        if self.counts_padding and isinstance(window, Sliding):
+            return min(window.kernel, window.before + size + window.after - index * window.stride)
+        return len(members)
+
+
+def _average(
+    ndim: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Sizes,
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor: int | None,
+) -> Tensor:
+    op = f"avg_pool{ndim}d"
+    sizes = spatial_size(op, input, ndim)
+    require_floats(op, input)
+    if divisor == 0:
+        raise RuntimeError(f"{op}: divisor_override must not be 0.")
+    windows = pool_windows(op, sizes, kernel_size, stride, padding, 1, ceil_mode)
+    divisors = [None] * ndim if divisor is None else [operator.index(divisor), *[1] * (ndim - 1)]
+    filters = tuple(map(Mean, windows, [bool(count_include_pad)] * ndim, divisors))
+    return apply(AveragePool, input, filters=filters, sizes=sizes)
+
+
+def adaptive_average(op: str, ndim: int, input: Tensor, output_size: OutputSize) -> Tensor:
+    sizes = spatial_size(op, input, ndim)
+    require_floats(op, input)
+    filters = tuple(map(Mean, adaptive_windows(op, sizes, output_size)))
+    return apply(AveragePool, input, filters=filters, sizes=sizes)
+
+
+def avg_pool1d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window along the last dimension.
+
+    >>> flow.nn.functional.avg_pool1d(flow.tensor([[1.0, 3.0, 5.0, 9.0]]), 2).tolist()
+    [[2.0, 7.0]]
+    """
+    return _average(1, input, kernel_size, stride, padding, ceil_mode, count_include_pad, None)
+
+
+def avg_pool2d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window over the last two dimensions.
+
+    >>> flow.nn.functional.avg_pool2d(flow.tensor([[[1.0, 3.0], [5.0, 7.0]]]), 2).tolist()
+    [[[4.0]]]
+    """
+    return _average(
+        2, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+
+
+def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """The means of `output_size` windows that cover the last dimension.
+
+    >>> flow.nn.functional.adaptive_avg_pool1d(flow.tensor([[1.0, 3.0, 7.0]]), 2).tolist()
+    [[2.0, 5.0]]
+    """
+    return adaptive_average("adaptive_avg_pool1d", 1, input, output_size)
+
+
+def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """The means of `output_size` windows that cover the last two dimensions.
+
+    >>> flow.nn.functional.adaptive_avg_pool2d(flow.ones(2, 3, 7, 7), (1, None)).shape
+    distrt.Size([2, 3, 1, 7])
+    """
+    return adaptive_average("adaptive_avg_pool2d", 2, input, output_size)

@@ -148,7 +148,15 @@ class IndexCopy(IndexPut):
 
 
 class IndexFill(IndexPut):
-    pass
+    def grads(self, grad: Tensor, indices: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
+        rest = put(PutAt, grad, 0, *indices, dim=self.dim)
+        if not needs[1]:
+            return rest, None, None
+        # A position that is listed twice holds the value once.
+        marks = put(
+            PutAt, grad.new_zeros(grad.shape, dtype=dtypes.bool_), 1, *indices, dim=self.dim
+        )
+        return rest, grad.where(marks, 0), None
 
 
 def index_argument(op: str, index: Tensor, error: type[Exception] = RuntimeError) -> Tensor:

@@ -11,6 +11,15 @@ from distrt._ops.shaping.axes import (
     unsqueeze,
 )
 from distrt._ops.shaping.joining import cat, hstack, stack, vstack
+from distrt._ops.shaping.matrices import MatrixMethods, diag, diag_embed, diagonal, tril, triu
+from distrt._ops.shaping.repeating import (
+    RepeatMethods,
+    flip,
+    meshgrid,
+    repeat_interleave,
+    roll,
+    tile,
+)
 from distrt._ops.shaping.slices import SliceMethods, narrow, select
 from distrt._ops.shaping.splitting import (
     SplitMethods,
@@ -42,15 +51,22 @@ __all__ = [
     "chunk",
     "concat",
     "concatenate",
+    "diag",
+    "diag_embed",
+    "diagonal",
     "flatten",
+    "flip",
     "hsplit",
     "hstack",
+    "meshgrid",
     "moveaxis",
     "movedim",
     "narrow",
     "permute",
     "ravel",
+    "repeat_interleave",
     "reshape",
+    "roll",
     "select",
     "split",
     "squeeze",
@@ -59,7 +75,10 @@ __all__ = [
     "swapdims",
     "t",
     "tensor_split",
+    "tile",
     "transpose",
+    "tril",
+    "triu",
     "unbind",
     "unflatten",
     "unsqueeze",
@@ -68,5 +87,7 @@ __all__ = [
 ]
 
 
-class ShapingMethods(AxisMethods, SliceMethods, SplitMethods, ViewMethods):
+class ShapingMethods(
+    AxisMethods, MatrixMethods, RepeatMethods, SliceMethods, SplitMethods, ViewMethods
+):
     pass

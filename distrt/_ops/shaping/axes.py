@@ -210,4 +210,4 @@ class AxisMethods:
     squeeze_ = _in_place(squeeze)
     unsqueeze_ = _in_place(unsqueeze)
     T = property(_reversed)
-    mT = property(_matrices_transposed)  # noqa: N815
+    mT = property(_matrices_transposed)

@@ -1,0 +1,148 @@
+"""Triangles and diagonals."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.dispatch import apply
+from distrt._core.mutation import inplace
+from distrt._core.op import Op, Result, ViewOp
+from distrt._core.tensor import Tensor
+from distrt._layout.rule import FIRST, Rule
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import normalize_dim, tensor_argument
+from distrt._ops.shaping.axes import movedim
+from distrt._ops.shaping.parts import constant_beside
+
+
+class Tril(Op):
+    computes = False
+
+    def infer(self, x: Spec, diagonal: Spec) -> Result:
+        if x.ndim < 2:
+            raise RuntimeError(f"{self.name}: the shape {x.shape} has fewer than 2 dimensions.")
+        return Result(x.shape, x.dtype)
+
+    def rule(self, x: Spec, diagonal: Spec) -> Rule:
+        return Rule.elementwise(x.ndim, linear=FIRST)
+
+    def keeps(self, offsets: Array, diagonal: int) -> Array:
+        return offsets <= diagonal
+
+    def kernel(self, site: Site, x: Array, diagonal: int) -> Array:
+        offsets = site.indices(x.ndim - 1) - site.indices(x.ndim - 2)
+        return site.xp.where(self.keeps(offsets, diagonal), x, site.xp.zeros((), x.dtype))
+
+    def grad_x(self, grad: Tensor, diagonal: int) -> Tensor:
+        return apply(type(self), grad, diagonal)
+
+
+class Triu(Tril):
+    def keeps(self, offsets: Array, diagonal: int) -> Array:
+        return offsets >= diagonal
+
+
+class Diagonal(ViewOp):
+    """Of the last two dimensions."""
+
+    offset: int
+
+    def _length(self, shape: Sequence[int]) -> int:
+        rows, columns = shape[-2:]
+        return max(0, min(rows + min(self.offset, 0), columns - max(self.offset, 0)))
+
+    def infer(self, x: Spec) -> Result:
+        steps = (*x.strides[:-2], sum(x.strides[-2:]))
+        return Result((*x.shape[:-2], self._length(x.shape)), x.dtype, steps, is_view=True)
+
+    def rule(self, x: Spec) -> Rule:
+        return Rule.parse("...__->..._", x.ndim, linear=FIRST)
+
+    def kernel(self, site: Site, x: Array) -> Array:
+        view = x.diagonal(self.offset, x.ndim - 2, x.ndim - 1)
+        # NumPy's diagonal is a view too, but a read-only one.
+        if site.backend.on_host and x.flags.writeable:
+            view.flags.writeable = True
+        return view
+
+    def grad_x(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
+        return self.embedded(grad, specs[0].shape)
+
+    def embedded(self, values: Tensor, shape: Sequence[int]) -> Tensor:
+        """Zeros of `shape`, with `values` on this diagonal."""
+        return self.put_back(values.new_zeros(shape), values)
+
+    def put_back(self, parent: Tensor, view: Tensor) -> Tensor:
+        steps = np.arange(self._length(parent.shape), dtype=np.int64)
+        rows, columns = steps - min(self.offset, 0), steps + max(self.offset, 0)
+        result = parent.clone()
+        result[..., constant_beside(parent, rows), constant_beside(parent, columns)] = view
+        return result
+
+
+def tril(input: Tensor, diagonal: int = 0) -> Tensor:
+    """A copy of each matrix with zeros above a diagonal. Positive ones lie above the main one.
+
+    >>> flow.ones(2, 2).tril().tolist()
+    [[1.0, 0.0], [1.0, 1.0]]
+    """
+    return apply(Tril, input, operator.index(diagonal))
+
+
+def triu(input: Tensor, diagonal: int = 0) -> Tensor:
+    """A copy of each matrix with zeros below a diagonal. Positive ones lie above the main one.
+
+    >>> flow.ones(2, 2).triu(1).tolist()
+    [[0.0, 1.0], [0.0, 0.0]]
+    """
+    return apply(Triu, input, operator.index(diagonal))
+
+
+def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """A view of a diagonal of two dimensions, which becomes the last dimension.
+
+    >>> flow.tensor([[1, 2], [3, 4]]).diagonal().tolist()
+    [1, 4]
+    """
+    ndim = tensor_argument("diagonal", input).ndim
+    dims = [normalize_dim("diagonal", dim, ndim) for dim in (dim1, dim2)]
+    if dims[0] == dims[1]:
+        raise RuntimeError(f"diagonal: the dimensions {dim1} and {dim2} are the same one.")
+    return apply(Diagonal, movedim(input, dims, (-2, -1)), offset=operator.index(offset))
+
+
+def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
+    """Square matrices in `dim1` and `dim2`, with the last dimension of `input` as a diagonal.
+
+    >>> flow.diag_embed(flow.tensor([[1, 2]])).tolist()
+    [[[1, 0], [0, 2]]]
+    """
+    size = tensor_argument("diag_embed", input).size(-1) + abs(operator.index(offset))
+    matrices = Diagonal(offset=offset).embedded(input, (*input.shape[:-1], size, size))
+    return movedim(matrices, (-2, -1), (dim1, dim2)).contiguous()
+
+
+def diag(input: Tensor, diagonal: int = 0) -> Tensor:
+    """A copy of a matrix's diagonal, or the matrix that has a vector as that diagonal.
+
+    >>> flow.diag(flow.tensor([1, 2])).tolist()
+    [[1, 0], [0, 2]]
+    """
+    if tensor_argument("diag", input).ndim not in (1, 2):
+        raise RuntimeError(f"diag: expected a vector or a matrix, not {input._spec.shape}.")
+    return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal).clone()
+
+
+class MatrixMethods:
+    tril = tril
+    triu = triu
+    tril_ = inplace(tril)
+    triu_ = inplace(triu)
+    diagonal = diagonal
+    diag = diag
+    diag_embed = diag_embed

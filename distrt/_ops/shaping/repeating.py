@@ -1,0 +1,209 @@
+"""Repeating elements, and moving them along a dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.dispatch import apply
+from distrt._core.host import HostArray, whole_value
+from distrt._core.op import Op, Result
+from distrt._core.tensor import Tensor
+from distrt._layout import dtypes, strides
+from distrt._layout.rule import FIRST, Rule
+from distrt._layout.spec import Spec
+from distrt._ops.arguments import integers, normalize_dims, tensor_argument
+from distrt._ops.conversion import Contiguous
+from distrt._ops.shaping.axes import Permute
+from distrt._ops.shaping.joining import with_ndim
+from distrt._ops.shaping.parts import constant_beside
+from distrt._ops.shaping.slices import existing_dim
+
+
+class Flip(Op):
+    computes = False
+    dims: tuple[int, ...]
+
+    def infer(self, x: Spec) -> Result:
+        return Result(x.shape, x.dtype, strides.following(x.shape, [x.strides]))
+
+    def rule(self, x: Spec) -> Rule:
+        return Rule.elementwise(x.ndim, whole=self.dims, linear=FIRST)
+
+    def kernel(self, site: Site, x: Array) -> Array:
+        steps = [slice(None, None, -1 if dim in self.dims else 1) for dim in range(x.ndim)]
+        return x[*steps, ...].copy()
+
+    def grad_x(self, grad: Tensor) -> Tensor:
+        return apply(Flip, grad, dims=self.dims)
+
+
+class Roll(Op):
+    computes = False
+    dims: tuple[int, ...]
+
+    def infer(self, x: Spec, *shifts: Spec) -> Result:
+        return Result(x.shape, x.dtype)
+
+    def rule(self, x: Spec, *shifts: Spec) -> Rule:
+        return Rule.elementwise(x.ndim, whole=self.dims, linear=FIRST)
+
+    def kernel(self, site: Site, x: Array, *shifts: int) -> Array:
+        return site.xp.roll(x, shifts, self.dims) if x.size else x.copy()
+
+    def grads(self, grad: Tensor, shifts: Sequence[int]) -> Sequence[Tensor | None]:
+        back = apply(Roll, grad, *[-shift for shift in shifts], dims=self.dims)
+        return [back, *[None] * len(shifts)]
+
+
+def flip(input: Tensor, *given: Any, dims: Sequence[int] | None = None) -> Tensor:
+    """A copy with the order reversed along the given dimensions.
+
+    >>> flow.tensor([1, 2, 3]).flip(0).tolist()
+    [3, 2, 1]
+    """
+    named = integers("flip", given if dims is None else (*given, dims))
+    shape = tensor_argument("flip", input)._spec.shape
+    found = normalize_dims("flip", named, len(shape)) if named else ()
+    return apply(Flip, input, dims=tuple(dim for dim in found if shape[dim] > 1))
+
+
+def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] = ()) -> Tensor:
+    """A copy shifted along `dims`, or as a flat vector. What leaves one end enters at the other.
+
+    >>> flow.tensor([1, 2, 3]).roll(1).tolist()
+    [3, 1, 2]
+    """
+    amounts = integers("roll", [shifts])
+    named = () if dims is None else integers("roll", [dims])
+    if len(amounts) != max(len(named), 1):
+        raise RuntimeError(f"roll: shifts {shifts} and dims {dims} must have the same length.")
+    if not named:
+        return roll(tensor_argument("roll", input).flatten(), amounts, 0).reshape(input.shape)
+    found = tuple(existing_dim("roll", input, dim) for dim in named)
+    return apply(Roll, input, *amounts, dims=found)
+
+
+def _repeated(x: Tensor, counts: Sequence[int], *, interleaved: bool) -> Tensor:
+    """Each dimension of `x` `count` times over: element by element, or as a whole."""
+    dims: list[int | None] = []
+    spread: list[int] = []
+    for dim, count in enumerate(counts):
+        entries = [(dim, -1)] if count == 1 else [(None, count), (dim, -1)]
+        for source, size in reversed(entries) if interleaved else entries:
+            dims.append(source)
+            spread.append(size)
+    copies: Tensor = apply(Contiguous, apply(Permute, x, dims=tuple(dims)).expand(spread))
+    return copies.reshape([size * count for size, count in zip(x.shape, counts, strict=True)])
+
+
+def repeat(input: Tensor, *given: Any, repeats: Sequence[int] | None = None) -> Tensor:
+    """Copies of `input` side by side, with a count for each dimension. New ones go in front.
+
+    >>> flow.tensor([1, 2]).repeat(2).tolist()
+    [1, 2, 1, 2]
+    """
+    counts = integers("repeat", given if repeats is None else (*given, repeats))
+    if len(counts) < input.ndim or min(counts, default=0) < 0:
+        raise RuntimeError(
+            f"repeat: the shape {input._spec.shape} needs at least {input.ndim} counts, none "
+            f"negative, but got {counts}."
+        )
+    return _repeated(with_ndim(input, len(counts)), counts, interleaved=False)
+
+
+def tile(input: Tensor, *given: Any, dims: Sequence[int] | None = None) -> Tensor:
+    """`repeat`, where leading dimensions that have no count are kept as they are.
+
+    >>> flow.ones(2, 3).tile(2).shape
+    distrt.Size([2, 6])
+    """
+    counts = integers("tile", given if dims is None else (*given, dims))
+    return repeat(input, (1,) * (tensor_argument("tile", input).ndim - len(counts)) + counts)
+
+
+def _sources(repeats: Tensor, size: int) -> HostArray:
+    """Each of `size` positions, as many times as `repeats` says."""
+    if repeats.dtype not in (dtypes.int64, dtypes.int32):
+        raise RuntimeError(f"repeat_interleave: repeats must be integers, not {repeats.dtype}.")
+    counts = whole_value("repeat_interleave", repeats)
+    if counts.shape not in ((), (1,), (size,)):
+        raise RuntimeError(
+            f"repeat_interleave: repeats has the shape {counts.shape}, but must be one count or "
+            f"one for each of {size} positions."
+        )
+    if (least := counts.min(initial=0)) < 0:
+        raise RuntimeError(f"repeat_interleave: repeats can not be negative, but one is {least}.")
+    return np.repeat(np.arange(size, dtype=np.int64), counts)
+
+
+def repeat_interleave(
+    input: Tensor,
+    repeats: Tensor | int | None = None,
+    dim: int | None = None,
+    *,
+    output_size: int | None = None,
+) -> Tensor:
+    """Each position of `dim`, or each element, `repeats` times in a row.
+
+    `repeats` is one count or a vector of them. Given only such a vector, the result is the indices
+    that it repeats.
+
+    >>> flow.tensor([1, 2]).repeat_interleave(2).tolist()
+    [1, 1, 2, 2]
+    """
+    op = "repeat_interleave"
+    x = tensor_argument(op, input).flatten() if dim is None else input
+    dim = existing_dim(op, x, dim or 0)
+    if repeats is None:
+        result = constant_beside(input, _sources(input, len(x)))
+    elif isinstance(repeats, Tensor):
+        result = x.index_select(dim, constant_beside(repeats, _sources(repeats, x.shape[dim])))
+    else:
+        (count,) = integers(op, [[repeats]])
+        if count < 0:
+            raise RuntimeError(f"{op}: repeats can not be negative, but it is {count}.")
+        counts = [count if each == dim else 1 for each in range(x.ndim)]
+        result = _repeated(x, counts, interleaved=True)
+    if output_size not in (None, result.shape[dim]):
+        raise RuntimeError(
+            f"{op}: output_size is {output_size}, but the repeats add up to {result.shape[dim]}."
+        )
+    return result
+
+
+def meshgrid(*tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
+    """Views of the vectors on the grid that they span. "xy" swaps the first two dimensions.
+
+    >>> flow.meshgrid(flow.tensor([1, 2]), flow.tensor([3, 4, 5]), indexing="ij")[0].tolist()
+    [[1, 1, 1], [2, 2, 2]]
+    """
+    if len(tensors) == 1 and isinstance(tensors[0], list | tuple):
+        tensors = tuple(tensors[0])
+    vectors = [with_ndim(tensor_argument("meshgrid", tensor), 1) for tensor in tensors]
+    if indexing not in (None, "ij", "xy"):
+        raise RuntimeError(f'meshgrid: indexing must be "ij" or "xy", not {indexing!r}.')
+    if len({x.dtype for x in vectors}) != 1 or any(x.ndim > 1 for x in vectors):
+        raise RuntimeError(
+            f"meshgrid: expected vectors of one dtype, but got {[x._spec for x in vectors]}."
+        )
+    order = list(range(len(vectors)))
+    if indexing == "xy":
+        order[:2] = reversed(order[:2])
+    shape = [len(vectors[number]) for number in order]
+    return tuple(
+        apply(Permute, x, dims=tuple(0 if each == number else None for each in order)).expand(shape)
+        for number, x in enumerate(vectors)
+    )
+
+
+class RepeatMethods:
+    flip = flip
+    roll = roll
+    repeat = repeat
+    tile = tile
+    repeat_interleave = repeat_interleave

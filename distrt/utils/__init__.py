@@ -1,3 +1,5 @@
 """Utilities."""
 
-__all__: list[str] = []
+from distrt.utils import global_view
+
+__all__ = ["global_view"]

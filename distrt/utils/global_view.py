@@ -1,0 +1,107 @@
+"""Global tensors for code that was written for local ones."""
+
+from __future__ import annotations
+
+import copy as copying
+from collections.abc import Callable, MutableMapping
+from typing import Any, NamedTuple
+
+from distrt._core.local_global import SbpLike
+from distrt._core.modes import Mode
+from distrt._core.state import state
+from distrt._core.tensor import Tensor
+from distrt._layout.layout import parse_layout
+from distrt._layout.placement import Placement
+from distrt._layout.sbp import B, Sbp
+
+__all__ = ["current_global_mode", "global_mode", "to_global", "to_local"]
+
+
+def _map_tensors(value: Any, convert: Callable[[Tensor], Tensor], done: dict[int, Tensor]) -> Any:
+    """Containers keep their types, and a tensor that appears twice is converted once."""
+    if isinstance(value, Tensor):
+        if id(value) not in done:
+            done[id(value)] = convert(value)
+        return done[id(value)]
+    if isinstance(value, MutableMapping):
+        mapping = copying.copy(value)
+        for key, item in value.items():
+            mapping[key] = _map_tensors(item, convert, done)
+        return mapping
+    if isinstance(value, list | tuple):
+        items = [_map_tensors(item, convert, done) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
+    return value
+
+
+def to_global(
+    input: Any,
+    placement: Placement | None = None,
+    sbp: SbpLike | Callable[[Any, Tensor], SbpLike] | None = None,
+) -> Any:
+    """`Tensor.to_global` for each tensor in nested dicts, lists and tuples. The rest is kept.
+
+    All ranks pass the same structure. `sbp` may be a function of `input` and one of its tensors.
+
+    >>> batch = {"x": flow.ones(4), "name": "first"}
+    >>> everywhere = flow.placement.all("cpu")
+    >>> flow.utils.global_view.to_global(batch, everywhere, flow.sbp.split(0))["x"].sbp
+    (distrt.sbp.split(dim=0),)
+    """
+
+    def convert(tensor: Tensor) -> Tensor:
+        chosen = sbp(input, tensor) if callable(sbp) and not isinstance(sbp, Sbp) else sbp
+        return tensor.to_global(placement, chosen)
+
+    return _map_tensors(input, convert, {})
+
+
+def to_local(input: Any, *, copy: bool = False) -> Any:
+    """`Tensor.to_local` for each tensor in nested dicts, lists and tuples. The rest is kept.
+
+    >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+    >>> flow.utils.global_view.to_local([x])[0].is_local
+    True
+    """
+    return _map_tensors(input, lambda tensor: tensor.to_local(copy=copy), {})
+
+
+class global_mode(Mode):
+    """Make creation ops and `flow.tensor` give global tensors, even when they are given `device=`.
+
+    The sbp defaults to broadcast. This is a context manager and a decorator, for one thread.
+
+    >>> with flow.utils.global_view.global_mode(True, flow.placement.all("cpu")):
+    ...     flow.arange(3, device="cpu").sbp
+    (distrt.sbp.broadcast,)
+    """
+
+    def __init__(
+        self, enabled: bool, placement: Placement | None = None, sbp: SbpLike | None = None
+    ) -> None:
+        if not isinstance(enabled, bool):
+            raise TypeError(f"global_mode: the first argument is True or False, not {enabled!r}.")
+        self._layout = None
+        if enabled:
+            self._layout = parse_layout("global_mode", placement, B if sbp is None else sbp, None)
+
+    def _changes(self) -> dict[str, Any]:
+        return {"default_layout": self._layout}
+
+
+class _GlobalMode(NamedTuple):
+    is_enabled: bool
+    placement: Placement | None
+    sbp: tuple[Sbp, ...]
+
+
+def current_global_mode() -> _GlobalMode:
+    """This thread's `global_mode`, as `is_enabled`, `placement` and `sbp`.
+
+    >>> flow.utils.global_view.current_global_mode().is_enabled
+    False
+    """
+    layout = state.default_layout
+    if layout is None:
+        return _GlobalMode(False, None, ())
+    return _GlobalMode(True, layout.placement, layout.sbp)

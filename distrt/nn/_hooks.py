@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from distrt._core.engine import check_gradient
+from distrt._core.fitting import check_gradient
 from distrt._core.hooks import RemovableHandle, claimed
 from distrt._core.state import state
 from distrt._core.tape import Gradients, Node, edge_to
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 Function = Callable[..., Any]
 
 
-class Hook(NamedTuple):
+@dataclass(frozen=True)
+class Hook:
     function: Function
     with_kwargs: bool = False
     always_call: bool = False

@@ -99,7 +99,11 @@ def convert_module(
     with override(grad_enabled=False, autocast=(), default_layout=None):
         for entry in entries:
             source = alias(entry.tensor)
-            result = entry.conversion(source)
+            try:
+                result = entry.conversion(source)
+            except Exception as error:
+                error.add_note(f"This was at {entry.name}. The module has not been changed.")
+                raise
             if result is source:
                 continue
             target = entry.tensor

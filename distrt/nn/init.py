@@ -268,6 +268,8 @@ def dirac_(tensor: _T, groups: int = 1) -> _T:
             f"shape is {shape}."
         )
     whole = np.zeros(shape, np.uint8)
-    centre = whole[(..., *(size // 2 for size in shape[2:]))]
-    centre[...] = np.tile(np.eye(shape[0] // groups, shape[1]), (groups, 1))
+    centre = np.ravel_multi_index([size // 2 for size in shape[2:]], shape[2:])
+    whole.reshape(*shape[:2], -1)[..., centre] = np.tile(
+        np.eye(shape[0] // groups, shape[1]), (groups, 1)
+    )
     return _fill_from("dirac_", tensor, whole)

@@ -1,6 +1,7 @@
 """Modules and `flow.distribute` across ranks."""
 
 import copy
+import gc
 
 import numpy as np
 import pytest
@@ -113,7 +114,7 @@ def test_bad_patterns_change_nothing(sbp, message):
 
 def test_a_failed_to_global_changes_nothing():
     layer = nn.Linear(3, 2)
-    with pytest.raises(ValueError, match=r"split\(1\)"):
+    with pytest.raises(ValueError, match=r"split\(1\).*\n.*at bias"):
         layer.to_global(everywhere(), S(1))
     assert layer.weight.is_local and layer.weight.shape == (2, 3)
 
@@ -155,6 +156,28 @@ def test_training_goes_on_through_every_conversion():
         train(reference, expected)
         assert_close(values(model), values(reference))
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+
+
+def test_an_optimizer_that_only_one_rank_has_collected_is_ignored():
+    model = Tied()
+    optimizer = flow.optim.Adam(model.parameters())
+    train(model, optimizer)
+    optimizer.cycle = optimizer
+    del optimizer
+    if RANK == 0:
+        gc.collect()
+    assert flow.distribute(model, everywhere(), S(0)).mix.weight.sbp == (S(0),)
+
+
+def test_ranks_outside_the_placement_go_local_and_back():
+    first = flow.placement("cpu", [0])
+    model, reference = flow.distribute(Tied(), first), Tied()
+    optimizer, expected = (flow.optim.Adam(m.parameters(), lr=0.1) for m in (model, reference))
+    for _ in range(2):
+        train(model, optimizer)
+        train(reference, expected)
+        model.to_local().to_global(first, B)
+    assert_close(values(model), values(reference))
 
 
 def test_to_global_joins_pieces_and_to_local_returns_them():

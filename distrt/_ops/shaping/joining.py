@@ -5,49 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from distrt._backends import Array
-from distrt._backends.site import Site
 from distrt._core.convert import convert
 from distrt._core.dispatch import apply
-from distrt._core.op import Op, Result
-from distrt._core.tape import Gradients
 from distrt._core.tensor import Tensor
-from distrt._layout.dtypes import DType, promote_types
-from distrt._layout.rule import Rule
-from distrt._layout.spec import Spec
+from distrt._layout.dtypes import promote_types
 from distrt._ops.arguments import normalize_dim, tensor_argument
 from distrt._ops.shaping.axes import unsqueeze
-from distrt._ops.shaping.splitting import pieces
-
-
-class Cat(Op):
-    computes = False
-    dim: int
-
-    def cast(self, *parts: Spec) -> DType:
-        return functools.reduce(promote_types, [part.dtype for part in parts])
-
-    def infer(self, *parts: Spec) -> Result:
-        dim, first = self.dim, parts[0].shape
-        before, after = first[:dim], first[dim + 1 :]
-        for number, part in enumerate(parts):
-            shape = part.shape
-            if len(shape) != len(first) or (shape[:dim], shape[dim + 1 :]) != (before, after):
-                raise RuntimeError(
-                    f"cat: sizes must match except in dimension {dim}, but tensor 0 has the shape "
-                    f"{first} and tensor {number} has {shape}."
-                )
-        return Result((*before, sum(part.shape[dim] for part in parts), *after), parts[0].dtype)
-
-    def rule(self, *parts: Spec) -> Rule:
-        ndims = [part.ndim for part in parts]
-        return Rule.elementwise(*ndims, whole=[self.dim], linear=[range(len(parts))])
-
-    def kernel(self, site: Site, *parts: Array) -> Array:
-        return site.xp.concatenate(parts, axis=self.dim)
-
-    def grads(self, grad: Tensor, specs: Sequence[Spec]) -> Gradients:
-        return pieces(grad, self.dim, [spec.shape[self.dim] for spec in specs])
+from distrt._ops.shaping.pieces import Cat
 
 
 def _listed(

@@ -5,54 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from distrt._backends import Array
-from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.op import Result, ViewOp
 from distrt._core.tensor import Tensor
 from distrt._layout.boxes import nested_pieces
-from distrt._layout.rule import FIRST, Rule
-from distrt._layout.spec import Spec
 from distrt._ops.arguments import integers, tensor_argument
-from distrt._ops.shaping.slices import existing_dim, select, stretch
-
-Pieces = tuple[Tensor, ...]
-
-
-class Unsplit(ViewOp):
-    """The same values, with `dim` whole on each rank, so that all its pieces take one transfer."""
-
-    name = "split"
-    dim: int
-
-    def infer(self, x: Spec) -> Result:
-        return Result(x.shape, x.dtype, x.strides, is_view=True)
-
-    def rule(self, x: Spec) -> Rule:
-        return Rule.elementwise(x.ndim, whole=[self.dim], linear=FIRST)
-
-    def kernel(self, site: Site, x: Array) -> Array:
-        return x[...]
-
-    def grad_x(self, grad: Tensor) -> Tensor:
-        return grad
-
-    def put_back(self, parent: Tensor, view: Tensor) -> Tensor:
-        return view
-
-
-def _unsplit(x: Tensor, dim: int) -> Tensor:
-    return apply(Unsplit, x, dim=dim) if x._spec.layout.parts(dim) else x
-
-
-def pieces(x: Tensor, dim: int, lengths: Sequence[int]) -> Pieces:
-    """Views of consecutive stretches of `dim`, whose `lengths` add up to its size."""
-    if len(lengths) > 1:
-        x = _unsplit(x, dim)
-    starts = itertools.accumulate(lengths, initial=0)
-    return tuple(
-        stretch(x, dim, start, length) for start, length in zip(starts, lengths, strict=False)
-    )
+from distrt._ops.shaping.pieces import Pieces, pieces, positions, unsplit
+from distrt._ops.shaping.slices import existing_dim, stretch
 
 
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:
@@ -117,7 +74,7 @@ def tensor_split(
     if sum(map(len, ranges)) == size:
         return pieces(input, dim, [len(each) for each in ranges])
     # Indices that are out of order give pieces that overlap.
-    whole = _unsplit(input, dim)
+    whole = unsplit(input, dim)
     return tuple(stretch(whole, dim, each.start, len(each)) for each in ranges)
 
 
@@ -158,9 +115,7 @@ def unbind(input: Tensor, dim: int = 0) -> Pieces:
     >>> [row.tolist() for row in flow.tensor([[1, 2], [3, 4]]).unbind()]
     [[1, 2], [3, 4]]
     """
-    dim = existing_dim("unbind", input, dim)
-    whole = _unsplit(input, dim)
-    return tuple(select(whole, dim, index) for index in range(input._spec.shape[dim]))
+    return positions(input, existing_dim("unbind", input, dim))
 
 
 def _iterate(input: Tensor) -> Iterator[Tensor]:

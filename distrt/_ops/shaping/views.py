@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +35,7 @@ class Reshape(ViewOp):
             shape = tuple(x.numel // known if size == -1 else size for size in shape)
         if min(shape, default=0) < 0 or math.prod(shape) != x.numel:
             raise RuntimeError(
-                f"{self.name}: the shape {self.shape} is invalid for a tensor of shape {x.shape}, "
+                f"reshape: the shape {self.shape} is invalid for a tensor of shape {x.shape}, "
                 f"which has {x.numel} elements."
             )
         return shape
@@ -66,19 +67,6 @@ class Reshape(ViewOp):
 
     def put_back(self, parent: Tensor, view: Tensor) -> Tensor:
         return reshape(view, parent.shape)
-
-
-class View(Reshape):
-    """A reshape that refuses to copy."""
-
-    def infer(self, x: Spec) -> Result:
-        result = super().infer(x)
-        if not result.is_view:
-            raise RuntimeError(
-                f"view: the shape {self.shape} is not compatible with the input's size and stride "
-                f"({x.shape} and {x.strides}). Use .reshape(...), which copies when it must."
-            )
-        return result
 
 
 class Expand(ViewOp):
@@ -132,13 +120,27 @@ def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> T
     return apply(Reshape, input, shape=_sizes("reshape", sizes, shape))
 
 
+@functools.lru_cache(maxsize=4096)
+def _viewable(x: Spec, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """`shape`, if a view of `x` can have it.
+
+    `Reshape` cannot make this check, since it is repeated on gradients, which have other strides.
+    """
+    if not Reshape(shape=shape).infer(x).is_view:
+        raise RuntimeError(
+            f"view: the shape {shape} is not compatible with the input's size and stride "
+            f"({x.shape} and {x.strides}). Use .reshape(...), which copies when it must."
+        )
+    return shape
+
+
 def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tensor:
     """`reshape`, but an error where the global tensor's strides would call for a copy.
 
     >>> flow.ones(6).view(2, -1).shape
     distrt.Size([2, 3])
     """
-    return apply(View, input, shape=_sizes("view", sizes, size))
+    return apply(Reshape, input, shape=_viewable(input._spec, _sizes("view", sizes, size)))
 
 
 def expand(input: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tensor:
@@ -165,7 +167,7 @@ def view_as(input: Tensor, other: Tensor) -> Tensor:
     >>> flow.ones(6).view_as(flow.ones(2, 3)).shape
     distrt.Size([2, 3])
     """
-    return apply(View, input, shape=tensor_argument("view_as", other, "other")._spec.shape)
+    return view(input, tensor_argument("view_as", other, "other")._spec.shape)
 
 
 def expand_as(input: Tensor, other: Tensor) -> Tensor:

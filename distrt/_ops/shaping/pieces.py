@@ -1,0 +1,124 @@
+"""A tensor's consecutive pieces along one dimension. Cutting and joining undo each other."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from distrt._backends import Array
+from distrt._backends.site import Site
+from distrt._core.dispatch import apply
+from distrt._core.op import Op, Result, ViewOp
+from distrt._core.tape import Gradients, Node, edge_to
+from distrt._core.tensor import Tensor
+from distrt._layout.dtypes import DType, promote_types
+from distrt._layout.rule import FIRST, Rule
+from distrt._layout.spec import Spec
+from distrt._ops.shaping.axes import unsqueeze
+from distrt._ops.shaping.slices import select, stretch
+
+Pieces = tuple[Tensor, ...]
+
+
+class Unsplit(ViewOp):
+    """The same values, with `dim` whole on each rank, so that all its pieces take one transfer."""
+
+    name = "split"
+    dim: int
+
+    def infer(self, x: Spec) -> Result:
+        return Result(x.shape, x.dtype, x.strides, is_view=True)
+
+    def rule(self, x: Spec) -> Rule:
+        return Rule.elementwise(x.ndim, whole=[self.dim], linear=FIRST)
+
+    def kernel(self, site: Site, x: Array) -> Array:
+        return x[...]
+
+    def grad_x(self, grad: Tensor) -> Tensor:
+        return grad
+
+    def put_back(self, parent: Tensor, view: Tensor) -> Tensor:
+        return view
+
+
+class Cat(Op):
+    computes = False
+    dim: int
+
+    def cast(self, *parts: Spec) -> DType:
+        return functools.reduce(promote_types, [part.dtype for part in parts])
+
+    def infer(self, *parts: Spec) -> Result:
+        dim, first = self.dim, parts[0].shape
+        before, after = first[:dim], first[dim + 1 :]
+        for number, part in enumerate(parts):
+            shape = part.shape
+            if len(shape) != len(first) or (shape[:dim], shape[dim + 1 :]) != (before, after):
+                raise RuntimeError(
+                    f"cat: sizes must match except in dimension {dim}, but tensor 0 has the shape "
+                    f"{first} and tensor {number} has {shape}."
+                )
+        return Result((*before, sum(part.shape[dim] for part in parts), *after), parts[0].dtype)
+
+    def rule(self, *parts: Spec) -> Rule:
+        ndims = [part.ndim for part in parts]
+        return Rule.elementwise(*ndims, whole=[self.dim], linear=[range(len(parts))])
+
+    def kernel(self, site: Site, *parts: Array) -> Array:
+        return site.xp.concatenate(parts, axis=self.dim)
+
+    def grads(self, grad: Tensor, specs: Sequence[Spec]) -> Gradients:
+        return pieces(grad, self.dim, [spec.shape[self.dim] for spec in specs])
+
+
+class _Rejoin(Node):
+    """The history that pieces share. On its own, each would make a gradient of the whole."""
+
+    __slots__ = ("_dim", "_lack_dim")
+
+    def __init__(self, whole: Tensor, parts: Pieces, dim: int) -> None:
+        super().__init__([edge_to(whole)], [part._spec for part in parts])
+        self._dim = dim
+        self._lack_dim = parts[0].ndim < whole.ndim
+
+    def name(self) -> str:
+        return "split"
+
+    def backward(self, gradients: Gradients) -> Gradients:
+        known = next(grad for grad in gradients if grad is not None)
+        parts = [
+            known.new_zeros(spec.shape) if grad is None else grad
+            for grad, spec in zip(gradients, self.specs, strict=True)
+        ]
+        if self._lack_dim:
+            parts = [unsqueeze(part, self._dim) for part in parts]
+        return [apply(Cat, *parts, dim=self._dim)]
+
+
+def _with_one_history(whole: Tensor, parts: Pieces, dim: int) -> Pieces:
+    if len(parts) > 1 and parts[0]._node is not None:
+        node = _Rejoin(whole, parts, dim)
+        for number, part in enumerate(parts):
+            part._node, part._output = node, number
+    return parts
+
+
+def unsplit(x: Tensor, dim: int) -> Tensor:
+    """`x`, or a view of it in which `dim` is whole on each rank."""
+    return apply(Unsplit, x, dim=dim) if x._spec.layout.parts(dim) else x
+
+
+def pieces(x: Tensor, dim: int, lengths: Sequence[int]) -> Pieces:
+    """Views of consecutive stretches of `dim`, whose `lengths` add up to its size."""
+    if len(lengths) > 1:
+        x = unsplit(x, dim)
+    stretches = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
+    return _with_one_history(x, tuple(stretch(x, dim, *each) for each in stretches), dim)
+
+
+def positions(x: Tensor, dim: int) -> Pieces:
+    """A view of each position of `dim`, without that dimension."""
+    x = unsplit(x, dim)
+    return _with_one_history(x, tuple(select(x, dim, at) for at in range(x.shape[dim])), dim)

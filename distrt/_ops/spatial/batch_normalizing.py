@@ -186,6 +186,7 @@ class Normalize(_PerChannel):
         if self.from_batch or needs[1] or needs[2]:
             sums = apply(GradientSums, grad, x, mean, variance, eps=self.eps)
         if needs[0] and self.from_batch:
+            assert sums is not None
             sums = added_up("batch_norm", sums)
             of_input = apply(NormalizeBackward, grad, x, weight, mean, variance, sums, eps=self.eps)
         elif needs[0]:

@@ -117,7 +117,10 @@ class RunningStatistics(Op):
 
     name = "batch_norm"
 
-    def infer(self, running_mean: Spec, running_var: Spec, *_: Spec) -> Sequence[Result]:
+    def infer(self, running_mean: Spec, running_var: Spec, *others: Spec) -> Sequence[Result]:
+        momentum: Spec | None = others[2]
+        if momentum is None or momentum.ndim:
+            raise TypeError(f"{self.name}: momentum must be a number, not {momentum}.")
         return [Result(spec.shape, spec.dtype) for spec in (running_mean, running_var)]
 
     def rule(self, *_: Spec) -> Rule:

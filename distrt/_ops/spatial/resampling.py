@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -22,8 +22,8 @@ from distrt._layout.spec import Spec
 Terms = list[tuple[int, float]]
 
 
-class Filter(Protocol):
-    """A hashable linear map of one dimension."""
+class Filter(Hashable, Protocol):
+    """A linear map of one dimension."""
 
     def count(self, size: int) -> int:
         """The output's size."""

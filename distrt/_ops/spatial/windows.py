@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -13,8 +14,8 @@ from distrt._ops.arguments import tensor_argument
 Sizes = int | tuple[int, ...] | list[int]
 
 
-class Windows(Protocol):
-    """A hashable way to cover a dimension."""
+class Windows(Hashable, Protocol):
+    """A way to cover a dimension."""
 
     def count(self, size: int) -> int:
         """The number of windows in a dimension of `size`, which is the output's size."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from distrt import _transport as transport
 from distrt._backends import Array, Backend, backend_for
 from distrt._core.mutation import overwrite
+from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.views import refresh
 from distrt._layout import dtypes
@@ -42,6 +43,7 @@ def barrier() -> None:
 
     >>> flow.comm.barrier()
     """
+    refuse_while_recording("comm.barrier", "waits for other ranks")
     transport.agree(transport.world_group(), _intent("comm.barrier"))
 
 
@@ -260,6 +262,7 @@ _intent = functools.lru_cache(maxsize=1024)(transport.Intent)
 
 
 def _call(name: str, *tensors: Tensor) -> _Call:
+    refuse_while_recording(name, "moves local tensors")
     shapes = ", ".join(str(tensor._spec.shape) for tensor in tensors)
     intent = _intent(f"{name} of {_kind(tensors[0])} {shapes}")
     return transport.world_group(), intent, 0, _backend(tensors[0])
@@ -274,6 +277,7 @@ def _backend(tensor: Tensor) -> Backend:
 
 
 def _read(tensor: Tensor) -> Array:
+    refuse_while_recording("comm", "moves local tensors")
     array = refresh(tensor)._data
     return array if array.flags.c_contiguous else _backend(tensor).bind(array.copy)(order="C")
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from distrt._backends import Array, Kernel
-from distrt._core.launch import launch
+from distrt._backends import Array
 from distrt._core.op import Autocast
 from distrt._core.state import Scope, state
 from distrt._core.tape import Leaf
+from distrt._core.tasks import Task, perform
 from distrt._core.tensor import Tensor, storage_of
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
@@ -54,16 +54,16 @@ class CachedCast(NamedTuple):
     result: Array
 
 
-def cached_cast(tensor: Tensor, dtype: DType, cast: Kernel) -> Array:
+def cached_cast(tensor: Tensor, dtype: DType, cast: Task) -> Array:
     """`cast(shard)`, from the cache if `tensor` is a weight that has not been written since."""
     cache = state.cast_cache
-    if cache is None or not isinstance(tensor._node, Leaf):
-        return launch(cast, tensor._data)
+    if cache is None or state.recorder is not None or not isinstance(tensor._node, Leaf):
+        return perform(cast, tensor._data)
     memory = storage_of(tensor).memory
     if memory.is_foreign:
-        return launch(cast, tensor._data)
+        return perform(cast, tensor._data)
     key = (id(tensor._node), dtype)
     entry = cache.get(key)
     if entry is None or entry.source is not tensor._data or entry.writes != memory.writes:
-        entry = cache[key] = CachedCast(tensor._data, memory.writes, launch(cast, tensor._data))
+        entry = cache[key] = CachedCast(tensor._data, memory.writes, perform(cast, tensor._data))
     return entry.result

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from distrt import _transport as transport
 from distrt._backends import Array, backend_for
-from distrt._core.launch import launch
 from distrt._core.op import Bounds
+from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor
 from distrt._layout.spec import Spec
 
@@ -22,12 +22,16 @@ class BoundsCheck:
         self._intent = None
         if self.after_preparation or not spec.layout.is_everywhere:
             self._intent = transport.Intent(f"{op}: checking the values of {spec}")
+        self._task = Task(f"check for {op}", self._check, Effect.ALWAYS)
 
     def __call__(self, tensor: Tensor) -> None:
-        found = [] if tensor._data is None else launch(self._find, tensor._data)
+        perform(self._task, tensor._data, tensor._lineage)
+
+    def _check(self, shard: Array, lineage: int) -> None:
+        found = [] if shard is None else self._find(shard)
         if self._intent is not None:
             group = transport.world_group()
-            if transport.agree(group, self._intent, tensor._lineage, bool(found)):
+            if transport.agree(group, self._intent, lineage, bool(found)):
                 reports = transport.gather_objects(group, self._intent, found)
                 found = [value for report in reports for value in report]
         if found:

@@ -11,6 +11,7 @@ from distrt._backends import Array, backend_for
 from distrt._core.convert import convert
 from distrt._core.launch import launch
 from distrt._core.moving import Mover
+from distrt._core.state import state
 from distrt._core.tape import Leaf
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.views import refresh
@@ -26,7 +27,7 @@ BUCKET_BYTES = 16 << 20
 class Buckets:
     """Collects gradients during one backward pass, and delivers them in their leaves' layouts."""
 
-    def __init__(self, deliver: Callable[[Leaf, Tensor], None]) -> None:
+    def __init__(self, deliver: Callable[[Leaf, Tensor], object]) -> None:
         self._deliver = deliver
         self._open: dict[object, list[tuple[Leaf, Tensor]]] = {}
         self._nbytes: dict[object, int] = {}
@@ -34,7 +35,8 @@ class Buckets:
     def add(self, leaf: Leaf, grad: Tensor) -> None:
         spec, layout = grad._spec, leaf.specs[0].layout
         step = None if spec.layout is layout else _all_reduce_step(spec, layout)
-        if step is None or grad._node is not None or spec.nbytes >= BUCKET_BYTES:
+        is_recorded = grad._node is not None or state.recorder is not None
+        if step is None or is_recorded or spec.nbytes >= BUCKET_BYTES:
             self._deliver(leaf, convert("backward", grad, layout=layout))
             return
         key = (layout.placement, step.axes, spec.dtype)

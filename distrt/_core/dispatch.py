@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrt._core.gradients import OpNode
-from distrt._core.launch import launch
 from distrt._core.op import Op, ViewOp
 from distrt._core.plan import Plan
 from distrt._core.state import Scope, state
 from distrt._core.storage import ViewStep
+from distrt._core.tasks import perform
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.views import link, refresh
 from distrt._layout.spec import Spec
@@ -32,6 +32,8 @@ def _plan(
 
 def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
     """Run an op. Returns its output, or a tuple if it infers a sequence of them."""
+    if state.recorder is not None:
+        state.recorder.will_read(operands)
     specs: list[Spec | type] = []
     shards = []
     lineages = []
@@ -53,7 +55,7 @@ def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
     prepared: Sequence[Any] = operands
     if plan.preparations or plan.checks:
         prepared = _prepare(plan, operands, shards)
-    data = None if plan.kernel is None else launch(plan.kernel, *shards)
+    data = None if plan.task is None else perform(plan.task, *shards)
     lineage = plan.stamp and hash((plan.stamp, *lineages))
 
     if plan.has_one_output:
@@ -83,7 +85,7 @@ def _wrap_all(plan: Plan, data: Any, lineage: int) -> Any:
     if len(plan.outputs) == 1:
         data = [data]
     return tuple(
-        wrap(None if plan.kernel is None else data[index], spec, lineage and lineage ^ index)
+        wrap(None if plan.task is None else data[index], spec, lineage and lineage ^ index)
         for index, spec in enumerate(plan.outputs)
     )
 

@@ -10,19 +10,19 @@ from typing import Any
 from distrt._core.op import Op
 from distrt._core.state import state
 from distrt._core.tape import Edge, Gradients, Node, already_released, check_unchanged, version_of
-from distrt._core.tensor import Tensor, alias
+from distrt._core.tensor import Tensor, alias, bare_alias
 from distrt._layout.spec import Spec
 
-#: Where an argument is in the list [*operands, out, specs, needs].
+#: Where an argument is in the list [*operands, rest, out, specs, needs].
 Position = int | slice
-_EXTRAS = {"out": -3, "specs": -2, "needs": -1}
+_EXTRAS = {"rest": -4, "out": -3, "specs": -2, "needs": -1}
 
 
 @functools.cache
 def _operand_positions(op_type: type[Op]) -> dict[str, Position]:
     parameters = list(inspect.signature(op_type.kernel).parameters.values())[2:]
     return {
-        parameter.name: slice(index, -3) if parameter.kind is parameter.VAR_POSITIONAL else index
+        parameter.name: slice(index, -4) if parameter.kind is parameter.VAR_POSITIONAL else index
         for index, parameter in enumerate(parameters)
     }
 
@@ -57,7 +57,7 @@ class Recipe:
             None if method is None else (getattr(op, method), _argument_positions(type(op), method))
             for method in methods
         ]
-        self.blank: list[Any] = [*[None] * len(specs), None, specs, needs]
+        self.blank: list[Any] = [*[None] * len(specs), None, None, specs, needs]
         used = [False] * len(self.blank)
         for call in filter(None, self.calls):
             for position in call[1]:
@@ -66,6 +66,7 @@ class Recipe:
                     used[index] = True
         self.saved_operands = [index for index in range(len(specs)) if used[index]]
         self.saves_output = used[_EXTRAS["out"]]
+        self.saves_rest = used[_EXTRAS["rest"]]
 
 
 class OpNode(Node):
@@ -86,9 +87,12 @@ class OpNode(Node):
             saved[index] = operand = operands[index]
             if isinstance(operand, Tensor):
                 self._versions.append((operand, version_of(operand)))
+        if recipe.saves_rest:
+            saved[-4] = outputs[1:]
+            self._versions += [(output, version_of(output)) for output in outputs[1:]]
         if recipe.saves_output:
             # An alias, because the output itself refers to this node and would make a cycle.
-            aliases = [alias(output) for output in outputs]
+            aliases = [bare_alias(output) for output in outputs]
             self._versions += [(output, version_of(output)) for output in aliases]
             saved[-3] = aliases[0] if len(aliases) == 1 else tuple(aliases)
         self._saved: list[Any] | None = saved

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distrt._core.convert import convert
+from distrt._core.fitting import check_gradient, fit
 from distrt._core.tape import Edge, Leaf
 from distrt._core.tensor import Tensor, leaf_of, storage_of
 from distrt._core.views import refresh
@@ -92,6 +93,21 @@ def follow_retained_grad(tensor: Tensor, previous: Edge | None) -> None:
     """A retained gradient is that of the tensor's latest values, so it moves with a write."""
     if previous and previous[0].hooks and previous[0].hooks_of(previous[1]).pop(RETAIN, None):
         retain_grad(tensor)
+
+
+def run_hooks(edge: Edge, grad: Tensor, *, retains: bool = True) -> Tensor:
+    """Pass a finished gradient through its tensor's hooks."""
+    node, output = edge
+    hooks = dict(node.hooks.get(output, ())) if node.hooks else {}
+    retain = hooks.pop(RETAIN, None)
+    for hook in hooks.values():
+        replacement = hook(claimed(grad))
+        if replacement is not None:
+            check_gradient("hook", replacement, node.specs[output])
+            grad = fit(claimed(replacement), node.specs[output])
+    if retains and retain is not None:
+        retain(claimed(grad))
+    return grad
 
 
 def deposit(leaf: Leaf, grad: Tensor) -> None:

@@ -10,6 +10,8 @@ import numpy as np
 from distrt import _transport as transport
 from distrt._backends import backend_for
 from distrt._core.preparation import preparation
+from distrt._core.state import state
+from distrt._core.tasks import Task, perform, refuse_while_recording
 from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._core.views import refresh
 from distrt._layout import dtypes
@@ -34,7 +36,11 @@ def from_whole(array: HostArray, layout: Layout, lineage: int = 0) -> Tensor:
     part = array[within(spec.box, whole_box(spec.shape))]  # type: ignore[index]
     if not layout.is_first(P, world.rank):
         part = np.zeros_like(part)
-    return wrap(backend.from_host(part.copy(order="C")), spec, lineage)
+    if state.recorder is not None:
+        # Each replay makes the tensor anew, from the values as they are now.
+        part = part.copy(order="C")
+    upload = Task("constant", lambda: backend.from_host(part.copy(order="C")))
+    return wrap(perform(upload), spec, lineage)
 
 
 def agreed_digest(op: str, array: HostArray) -> int:
@@ -55,6 +61,7 @@ def agreed_digest(op: str, array: HostArray) -> int:
 
 def whole_value(op: str, tensor: Tensor) -> HostArray:
     """The global value on the host, only to be read. All ranks call this if data has to move."""
+    refuse_while_recording(op)
     spec = refresh(tensor)._spec
     if spec.layout.is_everywhere:
         return backend_for(spec.layout.device).to_host(tensor._data)

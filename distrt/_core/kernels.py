@@ -55,11 +55,16 @@ def build_kernel(op: Op, site: Site, number_dtypes: Sequence[DType | None]) -> K
     return backend.bind(convert_and_run if converters else run)
 
 
+def zero_addend(site: Site) -> Kernel:
+    """A new partial sum's value is with the first rank. This is the kernel of the others."""
+    return site.backend.bind(lambda *_: site.xp.zeros(site.shape, site.outputs[0].dtype._numpy))
+
+
 def _to_scalar(dtype: DType) -> Converter:
     if dtype._kind is not dtypes.Kind.INTEGER:
         return dtype._numpy.type
-    # Through an array, since a scalar type refuses the values that integer arithmetic wraps.
-    return lambda number: np.asarray(number).astype(dtype._numpy)[()]
+    # Integer arithmetic wraps, and a scalar type would refuse such values on some ranks only.
+    return lambda number: np.uint64(int(number) % 2**64).astype(dtype._numpy)
 
 
 def _finisher(op: Op, backend: Backend, spec: Spec) -> Converter:

@@ -1,4 +1,4 @@
-"""The one door through which kernels and transfers are run."""
+"""Running array code without NumPy's floating point warnings."""
 
 import contextvars
 from typing import Any

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from distrt import _transport as transport
 from distrt._backends import backend_for
 from distrt._core.convert import convert
-from distrt._core.launch import launch
 from distrt._core.moving import Exchange
 from distrt._core.state import state
 from distrt._core.storage import ViewStep
 from distrt._core.tape import Formula, Gradients, edge_to
+from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.views import link, refresh
 from distrt._layout import dtypes
@@ -108,6 +108,8 @@ def to_local(input: Tensor, *, copy: bool = False) -> Tensor:
 
 
 def _local_view(tensor: Tensor) -> Tensor:
+    if state.recorder is not None:
+        state.recorder.will_read([tensor])
     spec = refresh(tensor)._spec
     backend = backend_for(spec.layout.device)
     shard = tensor._data
@@ -167,7 +169,7 @@ def local_to_global(
         if spec.box is not None:
             held = pieces.boxes[world.rank]
             exchange = _exchange("to_global", spec, pieces.route_in(world.rank), held, spec.box)
-            shard = launch(exchange.run, local._data, lineage)
+            shard = perform(exchange, local._data, lineage)
         result = wrap(shard, spec, lineage)
         _record(result, local, pieces)
     if requires_grad and result._node is None:
@@ -243,13 +245,13 @@ def _piece_gradient(spec: Spec, pieces: Pieces | None, local: Spec, grad: Tensor
         return (piece if wins else piece.new_zeros(piece.shape),)
     wanted = pieces.boxes[world.rank]
     exchange = _exchange("backward", spec, pieces.route_back(world.rank), spec.box, wanted)
-    return (wrap(launch(exchange.run, refresh(grad)._data, grad._lineage), local.contiguous()),)
+    return (wrap(perform(exchange, refresh(grad)._data, grad._lineage), local.contiguous()),)
 
 
-def _exchange(op: str, spec: Spec, my_route: Route, held: Box, wanted: Box) -> Exchange:
+def _exchange(op: str, spec: Spec, my_route: Route, held: Box, wanted: Box) -> Task:
     assert spec.layout.placement is not None
     group = transport.group(spec.layout.placement._ranks)
     intent = transport.Intent(f"{op}: exchanging the pieces of {spec}")
-    return Exchange(
-        group, intent, backend_for(spec.layout.device), spec.dtype, my_route, held, wanted
-    )
+    backend = backend_for(spec.layout.device)
+    exchange = Exchange(group, intent, backend, spec.dtype, my_route, held, wanted)
+    return Task(f"exchange pieces of {spec.layout}", exchange.run, Effect.ALWAYS)

@@ -6,18 +6,18 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
-from distrt._backends import Array, backend_for
+from distrt._backends import Array, Backend, backend_for
 from distrt._core.convert import convert
 from distrt._core.dispatch import apply
 from distrt._core.hooks import follow_retained_grad
-from distrt._core.launch import launch
 from distrt._core.op import Op
 from distrt._core.plan import common_layout
 from distrt._core.preparation import preparation
 from distrt._core.state import override, state
 from distrt._core.storage import View, ViewStep
-from distrt._core.tape import Formula, Gradients, Leaf, edge_to
-from distrt._core.tensor import Tensor, storage_of
+from distrt._core.tape import Formula, Gradients, Leaf, edge_to, version_of
+from distrt._core.tasks import Effect, Task, perform, refuse_while_recording
+from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._core.views import ancestry, refresh
 from distrt._layout import strides
 
@@ -55,6 +55,7 @@ def write(op: str, target: Tensor, value: Tensor, *, replaces: bool = True) -> T
 
 def overwrite(op: str, target: Tensor, fill: Callable[[Array], object]) -> None:
     """Let `fill` write into this rank's shard, if it has one. Autograd does not record it."""
+    refuse_while_recording(op, "writes a shard directly")
     chain = _writable(op, target)
     if target._data is not None:
         fill(target._data)
@@ -84,21 +85,21 @@ def inplace(
 
     @functools.wraps(function)
     def run(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        old = target
+        if state.grad_enabled and any(map(_requires_grad, (target, *args, *kwargs.values()))):
+            _shared_history(name, target, ancestry(refresh(target)))
+            old = _former_self(name, target)
+            args = tuple(old if arg is target else arg for arg in args)
         with override(autocast=()):
-            if state.grad_enabled and any(map(_requires_grad, (target, *args, *kwargs.values()))):
-                _shared_history(name, target, _writable(name, target))
-                # Backward may need the values that are about to be overwritten.
-                old = convert(name, target, copy=True)
-                args = tuple(old if arg is target else arg for arg in args)
-            else:
-                old = target
             result = function(old, *args, **kwargs)
         if result.dtype._kind > target.dtype._kind:
             raise RuntimeError(
                 f"{name}: the result is {result.dtype}, which can't be cast to the target's "
                 f"{target.dtype}. Use {function.__name__} instead."
             )
-        return write(name, target, result, replaces=False)
+        if old is target or not _is_alone(target):
+            return write(name, target, result, replaces=False)
+        return _replace(name, target, result, [old, *args, *kwargs.values()])
 
     run.__name__ = run.__qualname__ = name
     run.__doc__ = f"The in-place form of `{function.__name__}`."
@@ -109,8 +110,43 @@ def _requires_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
+def _is_alone(tensor: Tensor) -> bool:
+    """Whether nothing but the tape can see the memory of this result of a recorded op.
+
+    An in-place op then gives it the memory of the new values, which saves copying both them and
+    the old ones. The rest is the same either way, since ranks may differ in this.
+    """
+    storage = tensor._storage
+    is_seen = storage is not None and (storage.memory.is_shared or storage.memory.is_foreign)
+    return tensor._node is not None and not is_seen
+
+
+def _former_self(op: str, target: Tensor) -> Tensor:
+    """The values that are about to be overwritten, which backward may need."""
+    source = target if _is_alone(target) else convert(op, target, copy=True)
+    old = wrap(source._data, source._spec, target._lineage)
+    old._node, old._output = target._node, target._output
+    return old
+
+
+def _replace(op: str, target: Tensor, value: Tensor, operands: Sequence[object]) -> Tensor:
+    spec, given = target._spec, value._spec
+    fits = (given.shape, given.dtype, given.layout) == (spec.shape, spec.dtype, spec.layout)
+    if not (fits and _is_alone(value)) or any(value is operand for operand in operands):
+        # The old values may have been saved, so the new ones go into other memory.
+        target._data = convert(op, target, copy=True)._data
+        return write(op, target, value, replaces=False)
+    storage_of(target).version += 1
+    target._replacements = version_of(target)
+    target._data, target._storage, target._lineage = value._data, value._storage, value._lineage
+    _rewrite_history(op, target, value, (), replaces=False)
+    return target
+
+
 def _writable(op: str, target: Tensor) -> Chain:
     """The links above `target`, which is brought up to date. Raises if it cannot be written."""
+    if state.recorder is not None:
+        state.recorder.will_write(target)
     chain = () if target._view is None else ancestry(refresh(target))
     for tensor in (target, *(view.parent for _, view in chain)):
         spec = tensor._spec
@@ -151,11 +187,15 @@ def _store(op: str, target: Tensor, value: Tensor) -> None:
 
 
 def _copy_shard(target: Tensor, shard: Array) -> None:
-    launch(backend_for(target._spec.layout.device).bind(_assign), target._data, shard)
+    perform(_assignment(backend_for(target._spec.layout.device)), target._data, shard)
 
 
-def _assign(destination: Array, source: Array) -> None:
-    destination[...] = source.reshape(destination.shape)
+@functools.cache
+def _assignment(backend: Backend) -> Task:
+    def assign(destination: Array, source: Array) -> None:
+        destination[...] = source.reshape(destination.shape)
+
+    return Task("assign", backend.bind(assign), Effect.WRITE)
 
 
 def _publish(op: str, target: Tensor, chain: Chain, lineage: int) -> None:
@@ -177,6 +217,8 @@ def _publish(op: str, target: Tensor, chain: Chain, lineage: int) -> None:
     storage = storage_of(target)
     storage.version += 1
     storage.memory.writes += 1
+    if state.recorder is not None:
+        state.recorder.has_written(target)
 
 
 def _rewrite_history(op: str, target: Tensor, value: Tensor, chain: Chain, replaces: bool) -> None:

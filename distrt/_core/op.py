@@ -59,9 +59,10 @@ class Op:
     Only the first output is differentiable. Its gradient is written with tensor ops, either as one
     method `grad_<operand>(self, grad, ...)` per operand or as one method `grads(self, grad, ...)`
     that returns a sequence. The further parameters name what the method needs, and only that is
-    saved: operands, by their names in `kernel`; `out`, the output or the tuple of them; `specs`,
-    the operands' specs; `needs`, whether each operand needs a gradient. A gradient may be returned
-    in any layout and dtype, and is summed over the dimensions that its operand was broadcast to.
+    saved: operands, by their names in `kernel`; `out`, the output or the tuple of them; `rest`,
+    the outputs after the first; `specs`, the operands' specs; `needs`, whether each operand needs a
+    gradient. A gradient may be returned in any layout and dtype, and is summed over the dimensions
+    that its operand was broadcast to.
     """
 
     #: For errors; the class name in snake case unless the class sets it.

@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from distrt._backends import Kernel, backend_for
+from distrt._backends import backend_for
 from distrt._backends.site import Site
 from distrt._core.autocast import autocast_specs
 from distrt._core.bounds import BoundsCheck
 from distrt._core.gradients import Recipe, differentiable_operands
-from distrt._core.kernels import build_kernel
+from distrt._core.kernels import build_kernel, zero_addend
 from distrt._core.op import Op, Result, Source
 from distrt._core.preparation import Preparation, preparation
 from distrt._core.state import Scope
 from distrt._core.storage import ViewStep
+from distrt._core.tasks import Task
 from distrt._layout import dtypes
 from distrt._layout.digest import digest
 from distrt._layout.dtypes import DType
@@ -73,13 +74,14 @@ class Plan:
         self.stamp = 0 if home.placement is None else digest(f"{op} {prepared}") | 1
 
         #: None on a rank outside the placement.
-        self.kernel: Kernel | None = None
+        self.task: Task | None = None
         if home.includes_this_rank:
             site = Site(backend, prepared, self.outputs)
-            self.kernel = build_kernel(op, site, targets)
             if isinstance(op, Source) and not home.is_first(P, world.rank):
-                self.kernel = backend.bind(
-                    lambda *_: backend.xp.zeros(site.shape, op.spec.dtype._numpy)
+                self.task = Task("zeros", zero_addend(site))
+            else:
+                self.task = Task(
+                    op.name, build_kernel(op, site, targets), source=(op, site, targets)
                 )
 
         is_float = self.outputs[0].dtype.is_floating_point

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 
-from distrt._backends import Array, Kernel, backend_for
+from distrt._backends import Array, backend_for
 from distrt._core.autocast import cached_cast
-from distrt._core.launch import launch
-from distrt._core.moving import Mover, mover, only_slices
+from distrt._core.moving import mover, only_slices
+from distrt._core.state import state
+from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._layout import dtypes, strides
 from distrt._layout.digest import digest
@@ -43,21 +44,23 @@ class Preparation:
         #: Whether the result can be memory of the source.
         self.may_alias = slices and not self._casts
         self._before = _optional_mover(op, source, cast_at)
-        self._cast = _caster(cast_at, dtype)
+        self._cast = _caster("cast" if self._casts else "copy", cast_at, dtype)
         self._after = _optional_mover(op, make_spec(source.shape, dtype, cast_at), layout)
 
     def shard(self, tensor: Tensor, *, copy: bool = False) -> Array:
         """The new shard. With `copy`, it shares no memory with `tensor` or the weight cache."""
+        if state.recorder is not None:
+            state.recorder.will_read([tensor])
         data = tensor._data
         if self._before is not None:
-            data = launch(self._before, data, tensor._lineage)
+            data = perform(self._before, data, tensor._lineage)
         if data is not None and (self._casts or (copy and self.may_alias)):
             if copy or self._before is not None:
-                data = launch(self._cast, data)
+                data = perform(self._cast, data)
             else:
                 data = cached_cast(tensor, self.spec.dtype, self._cast)
         if self._after is not None:
-            data = launch(self._after, data, tensor._lineage)
+            data = perform(self._after, data, tensor._lineage)
         return data
 
     def __call__(self, tensor: Tensor) -> Tensor:
@@ -74,10 +77,15 @@ class Preparation:
 preparation = functools.lru_cache(maxsize=4096)(Preparation)
 
 
-def _optional_mover(op: str, source: Spec, target: Layout) -> Mover | None:
-    return None if source.layout is target else mover(op, source.contiguous(), target)
+def _optional_mover(op: str, source: Spec, target: Layout) -> Task | None:
+    if source.layout is target:
+        return None
+    is_local = target.placement is None or only_slices(source, target)
+    name = f"{'take' if is_local else 'move'} {source.layout} to {target}"
+    effect = Effect.NONE if is_local else Effect.ALWAYS
+    return Task(name, mover(op, source.contiguous(), target), effect)
 
 
-def _caster(layout: Layout, dtype: DType) -> Kernel:
+def _caster(name: str, layout: Layout, dtype: DType) -> Task:
     backend = backend_for(layout.device)
-    return backend.bind(lambda shard: backend.cast(shard, dtype))
+    return Task(name, backend.bind(lambda shard: backend.cast(shard, dtype)))

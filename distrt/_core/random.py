@@ -11,6 +11,7 @@ import numpy as np
 
 from distrt import _transport as transport
 from distrt._core.host import from_whole, whole_value
+from distrt._core.state import state
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.layout import HOST, Layout
@@ -110,7 +111,8 @@ class Draw:
 
     def __enter__(self) -> Draw:
         self._before = self._generator._state
-        self.key = self._generator._next_key(self._layout)
+        take = Generator._next_key if state.recorder is None else state.recorder.next_key
+        self.key = take(self._generator, self._layout)
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:

@@ -10,6 +10,7 @@ from distrt._layout.layout import Layout
 
 if TYPE_CHECKING:
     from distrt._core.autocast import CachedCast
+    from distrt._core.tasks import Recorder
 
 #: The low-precision dtype of each device type that autocast is on for, sorted by type.
 Scope = tuple[tuple[str, DType], ...]
@@ -22,6 +23,8 @@ class _State(threading.local):
     cast_cache: dict[tuple[int, DType], CachedCast] | None = None
     #: Where creation ops put their results inside `global_mode`.
     default_layout: Layout | None = None
+    #: Set while a graph's `build` runs.
+    recorder: Recorder | None = None
 
 
 state = _State()

@@ -18,6 +18,8 @@ class Memory:
     writes: int = 0
     #: Whether an array of another library shares it, so that writes can go uncounted.
     is_foreign: bool = False
+    #: Whether a view or another alias of it has been made, or its address taken.
+    is_shared: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -58,6 +60,8 @@ class View:
     aliases_base: bool
     #: Whether view and parent share their autograd history.
     is_differentiable: bool
+    #: The graph recording that took the view last, if one did.
+    recorder: object
 
     @property
     def is_stale(self) -> bool:
@@ -66,4 +70,9 @@ class View:
     @property
     def is_void(self) -> bool:
         parent = self.parent
-        return parent._spec is not self.parent_spec or parent._storage is not self.parent_storage
+        # `x.t_()` and its like make `x` a view of its former self, which is then the parent.
+        while parent._spec is not self.parent_spec and parent._storage is self.parent_storage:
+            if parent._view is None:
+                return True
+            parent = self.parent = parent._view.parent
+        return parent._storage is not self.parent_storage

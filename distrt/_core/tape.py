@@ -98,7 +98,7 @@ def edge_to(tensor: Tensor) -> Edge | None:
 
 
 def version_of(tensor: Tensor) -> int:
-    return 0 if tensor._storage is None else tensor._storage.version
+    return tensor._replacements + (0 if tensor._storage is None else tensor._storage.version)
 
 
 def check_unchanged(op: str, tensor: Tensor, version: int) -> None:

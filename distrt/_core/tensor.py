@@ -41,6 +41,7 @@ class Tensor(TensorMethods):
         "_lineage",
         "_node",
         "_output",
+        "_replacements",
         "_spec",
         "_storage",
         "_view",
@@ -53,6 +54,8 @@ class Tensor(TensorMethods):
     _lineage: int
     #: None until the tensor is aliased or written.
     _storage: Storage | None
+    #: What in-place ops that gave it new memory, rather than write, have added to its version.
+    _replacements: int
     _view: View | None
     #: Where its gradient goes; None if it does not require one.
     _node: Node | None
@@ -202,7 +205,7 @@ def wrap(data: Array, spec: Spec, lineage: int = 0) -> Tensor:
     tensor._spec = spec
     tensor._lineage = lineage
     tensor._storage = tensor._view = tensor._node = tensor._leaf = None
-    tensor._output = 0
+    tensor._output = tensor._replacements = 0
     return tensor
 
 
@@ -228,18 +231,20 @@ def leaf_of(tensor: Tensor) -> Leaf:
 
 def alias(tensor: Tensor) -> Tensor:
     """The same values in the same memory, with no history. Never communicates."""
-    result = copy = _bare_alias(tensor)
+    result = copy = bare_alias(tensor)
+    storage_of(tensor).memory.is_shared = True
     # A view whose shard is a copy stays linked to its base. The links are copied too, since the
     # originals would keep the history alive.
     while (view := tensor._view) and not view.aliases_base and not view.is_void:
         tensor = view.parent
-        parent = _bare_alias(tensor)
+        parent = bare_alias(tensor)
         copy._view = dataclasses.replace(view, parent=parent, is_differentiable=False)
         copy = parent
     return result
 
 
-def _bare_alias(tensor: Tensor) -> Tensor:
+def bare_alias(tensor: Tensor) -> Tensor:
+    """An alias that nothing writes to, such as the tape keeps of an op's output."""
     result = wrap(tensor._data, tensor._spec, tensor._lineage)
     result._storage = storage_of(tensor)
     return result
@@ -249,6 +254,7 @@ def rebind(tensor: Tensor, values: Tensor) -> None:
     """Give `tensor` the memory and the spec of `values`. It keeps its identity, hooks and grad."""
     source = alias(values)
     tensor._storage = Storage(storage_of(source).memory, version_of(tensor))
+    tensor._replacements = 0
     tensor._data = source._data
     tensor._spec = source._spec
     tensor._lineage = source._lineage

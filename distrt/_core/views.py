@@ -10,12 +10,14 @@ from __future__ import annotations
 from distrt._backends import backend_for
 from distrt._core.state import override, state
 from distrt._core.storage import View, ViewStep
+from distrt._core.tape import edge_to
 from distrt._core.tensor import Tensor, storage_of
 
 
 def link(view: Tensor, parent: Tensor, step: ViewStep) -> None:
     """Record that `view` was just made from `parent`, which is up to date."""
     storage = view._storage = parent._storage or storage_of(parent)
+    storage.memory.is_shared = True
     aliases = not step.moves and _shares_memory(view, parent)
     view._view = View(
         parent,
@@ -27,6 +29,7 @@ def link(view: Tensor, parent: Tensor, step: ViewStep) -> None:
         aliases,
         aliases and (parent._view is None or parent._view.aliases_base),
         state.grad_enabled or parent._node is None,
+        state.recorder,
     )
 
 
@@ -58,7 +61,7 @@ def refresh(tensor: Tensor) -> Tensor:
 def _retake(tensor: Tensor, view: View) -> None:
     parent, node = view.parent, tensor._node
     recorded = None if node is None or not view.is_differentiable else node.edges[0]
-    rebase = view.is_differentiable and (recorded and recorded[0]) is not parent._node
+    rebase = view.is_differentiable and recorded != edge_to(parent)
     if rebase or not view.aliases_base:
         with override(grad_enabled=rebase, autocast=()):
             fresh = view.step.take(parent)
@@ -66,7 +69,7 @@ def _retake(tensor: Tensor, view: View) -> None:
         tensor._data = fresh._data
         view.aliases_parent = fresh._view.aliases_parent
         if rebase:
-            tensor._node = fresh._node
+            tensor._node, tensor._output = fresh._node, fresh._output
     view.seen = view.memory.writes
 
 

@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 from distrt._core import hooks
 from distrt._core.dispatch import apply
-from distrt._core.engine import check_gradient, run_backward
+from distrt._core.engine import run_backward
+from distrt._core.fitting import check_gradient
 from distrt._core.state import override
 from distrt._core.tape import Edge, edge_to
+from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, leaf_of
 from distrt._core.views import refresh
 from distrt._layout.spec import make_spec
@@ -78,6 +80,8 @@ def backward(
     [2.0, 2.0]
     """
     keep = create_graph if retain_graph is None else retain_graph
+    if inputs is not None or create_graph:
+        refuse_while_recording("backward", "with inputs= or create_graph= fills .grad in a way")
     if inputs is None:
         seeds = _seeds("backward", tensors, grad_tensors)
         run_backward(seeds, retain_graph=keep, create_graph=create_graph)

@@ -8,7 +8,7 @@ from typing import Any
 
 from distrt._core.convert import convert
 from distrt._core.dispatch import apply
-from distrt._core.engine import check_gradient
+from distrt._core.fitting import check_gradient
 from distrt._core.hooks import claimed
 from distrt._core.mutation import write
 from distrt._core.state import override, state

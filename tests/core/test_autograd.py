@@ -173,7 +173,7 @@ def test_a_training_loop_keeps_its_memory_flat(no_cycle_collector):
     def train(steps):
         for _ in range(steps):
             with flow.autocast("cpu"):
-                hidden = (batch @ weight).tanh().t().exp()
+                hidden = (batch @ weight).tanh().t().exp() + 1
                 hidden[1:].mul_(2)
                 loss = hidden.sum()
             loss.backward()
@@ -181,15 +181,20 @@ def test_a_training_loop_keeps_its_memory_flat(no_cycle_collector):
             with flow.no_grad():
                 weight.sub_(weight.grad, alpha=1e-3)
             weight.grad = None
-        return tracemalloc.get_traced_memory()[0]
+        arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+        return sum(
+            trace.size for trace in tracemalloc.take_snapshot().filter_traces([arrays]).traces
+        )
 
-    train(3)
     tracemalloc.start()
     try:
-        before, after = train(3), train(30)
+        before = train(3)
+        gc.collect()
+        after = train(30)
     finally:
         tracemalloc.stop()
-    assert after - before < 64 * 64 * 2
+    assert after == before
+    assert gc.collect() == 0
 
 
 @pytest.mark.mpi
@@ -267,3 +272,40 @@ def test_a_function_whose_backward_is_wrong(returned, message):
 
     with pytest.raises(RuntimeError, match=rf"Wrong.backward.*{message}"):
         Wrong.apply(leaf(1, 2)).sum().backward()
+
+
+@pytest.mark.parametrize("has_alias", [False, True])
+def test_an_in_place_op_is_the_same_whether_or_not_it_must_keep_the_memory(has_alias):
+    x = leaf(1, 2)
+    y = x * 3
+    saved_early = (y * y).sum()
+    seen = y.detach() if has_alias else None
+    y.mul_(x).mul_(y)
+    assert y.tolist() == [9, 144] == (y if seen is None else seen).tolist()
+    y.sum().backward(retain_graph=True)
+    assert x.grad.tolist() == [36, 288]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        saved_early.backward()
+
+
+def test_a_write_after_an_in_place_op_never_corrupts_what_that_op_saved():
+    x = leaf(0)
+    y = (x * 1).exp_()
+    y.detach().zero_()
+    with pytest.raises(RuntimeError, match="exp needs a tensor"):
+        y.backward()
+
+
+@pytest.mark.parametrize("layer", ["layer_norm", "rms_norm"])
+def test_a_norms_output_may_be_overwritten(layer):
+    def gradient(add):
+        x = leaf(1, 2, 4)
+        (add(getattr(flow.nn.functional, layer)(x, (3,)), 1) ** 3).sum().backward()
+        return x.grad.tolist()
+
+    assert gradient(flow.Tensor.add_) == gradient(flow.add)
+
+
+@pytest.mark.mpi
+def test_a_partial_sum_times_infinity():
+    assert (make([3.0, -4.0], P) * float("inf")).tolist() == [float("inf"), -float("inf")]

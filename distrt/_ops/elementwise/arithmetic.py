@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from distrt._backends import Array
 from distrt._backends.site import Site
+from distrt._core.convert import convert
 from distrt._core.dispatch import apply
 from distrt._core.mutation import inplace
 from distrt._core.op import Autocast, Number, Result
@@ -217,6 +218,9 @@ def mul(input: Operand, other: Operand) -> Tensor:
     >>> flow.mul(flow.ones(2), 2).tolist()
     [2.0, 2.0]
     """
+    # Addends of either sign, or zero, times infinity would add up to NaN.
+    if isinstance(other, float) and math.isinf(other) and isinstance(input, Tensor):
+        input = convert("mul", input, layout=input._spec.layout.reduced())
     return apply(Mul, input, other)
 
 

@@ -144,9 +144,9 @@ class CrossEntropy(_Labelled):
         total = accurate_sum(site, xp.exp(shifted, out=shifted), (self.dim,), keepdim=False)
         return xp.where(counts, xp.log(total) - picked, 0), peak, total
 
-    def grad_x(self, grad: Tensor, x: Tensor, labels: Tensor, out: Any) -> Tensor:
+    def grad_x(self, grad: Tensor, x: Tensor, labels: Tensor, rest: Any) -> Tensor:
         if not state.grad_enabled:
-            return apply(CrossEntropyBackward, grad, x, labels, *out[1:], **vars(self))
+            return apply(CrossEntropyBackward, grad, x, labels, *rest, **vars(self))
         grad = grad.masked_fill(labels.long() == self.ignore_index, 0)
         at_labels = apply(
             NllBackward, grad, labels, classes=x.shape[self.dim], sbp=(), **vars(self)

@@ -70,11 +70,11 @@ class LayerNorm(_OverFeatures):
         return result.reshape(x.shape), mean.reshape(samples), rstd.reshape(samples)
 
     def grads(
-        self, grad: Tensor, x: Tensor, weight: Tensor | None, out: Any, needs: Sequence[bool]
+        self, grad: Tensor, x: Tensor, weight: Tensor | None, rest: Any, needs: Sequence[bool]
     ) -> Gradients:
         if state.grad_enabled:
             return _composed_gradients(self.features, self.eps, grad, x, weight, centered=True)
-        _, mean, rstd = out
+        mean, rstd = rest
         affine = needs[1] or needs[2]
         grads = apply(
             NormBackward, grad, x, weight, mean, rstd, features=self.features, affine=affine
@@ -109,9 +109,9 @@ class RmsNorm(_OverFeatures):
         return result.reshape(x.shape), rstd.reshape(self._samples(x.shape))
 
     def grads(
-        self, grad: Tensor, x: Tensor, weight: Tensor | None, out: Any, needs: Sequence[bool]
+        self, grad: Tensor, x: Tensor, weight: Tensor | None, rest: Any, needs: Sequence[bool]
     ) -> Gradients:
-        _, rstd = out
+        (rstd,) = rest
         if state.grad_enabled:
             eps = self.eps_for(rstd.dtype._numpy)
             return _composed_gradients(self.features, eps, grad, x, weight, centered=False)[:2]

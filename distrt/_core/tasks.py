@@ -1,0 +1,82 @@
+"""Work on shards. All of it passes through here, which is what lets a graph record it."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from distrt._backends import Kernel
+from distrt._core.launch import launch
+from distrt._core.state import state
+from distrt._transport.status import user_line
+
+if TYPE_CHECKING:
+    from distrt._backends.site import Site
+    from distrt._core.op import Op
+    from distrt._core.random import Generator, Key
+    from distrt._core.tape import Leaf
+    from distrt._core.tensor import Tensor
+    from distrt._layout.dtypes import DType
+    from distrt._layout.layout import Layout
+
+
+class Effect(enum.Enum):
+    #: Only its result matters. Under `mutation.update` that may be an operand, overwritten.
+    NONE = enum.auto()
+    #: It writes into its first argument.
+    WRITE = enum.auto()
+    #: Other ranks take part, or it may raise, so it runs even if nothing reads its result.
+    ALWAYS = enum.auto()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Task:
+    name: str
+    run: Kernel
+    effect: Effect = Effect.NONE
+    #: What `run` was built from, if it is an op's kernel.
+    source: tuple[Op, Site, Sequence[DType | None]] | None = None
+
+
+class GradientSink(Protocol):
+    """Takes each leaf's gradient, in any sbp, as backward finishes it."""
+
+    def add(self, leaf: Leaf, grad: Tensor) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+class Recorder(GradientSink, Protocol):
+    """What the core tells a graph while its `build` runs."""
+
+    def perform(self, task: Task, arguments: Sequence[Any]) -> Any: ...
+
+    def will_read(self, operands: Sequence[Any]) -> None: ...
+
+    def will_write(self, tensor: Tensor) -> None: ...
+
+    def has_written(self, tensor: Tensor) -> None: ...
+
+    def next_key(self, generator: Generator, layout: Layout) -> Key: ...
+
+    def weigh(self, seed: Tensor) -> Tensor:
+        """The gradient that starts a backward pass, times the loss scale and the batch's share."""
+
+
+def perform(task: Task, *arguments: Any) -> Any:
+    recorder = state.recorder
+    return launch(task.run, *arguments) if recorder is None else recorder.perform(task, arguments)
+
+
+def refuse_while_recording(op: str, reason: str = "reads a tensor's values") -> None:
+    """For what a replay could not repeat."""
+    if state.recorder is not None:
+        place, code = user_line(sys._getframe())
+        raise RuntimeError(
+            f"{op} {reason}, which nn.Graph cannot record, at {place}: {code}\n"
+            "Do this outside build, on what the graph returns. Branches on values and shapes that "
+            "depend on them need eager mode."
+        )

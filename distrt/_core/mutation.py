@@ -85,11 +85,16 @@ def inplace(
 
     @functools.wraps(function)
     def run(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-        old = target
+        old, is_alone = target, False
         if state.grad_enabled and any(map(_requires_grad, (target, *args, *kwargs.values()))):
             _shared_history(name, target, ancestry(refresh(target)))
-            old = _former_self(name, target)
+            is_alone = _is_alone(target)
+            # Backward may need the values that are about to be overwritten.
+            source = target if is_alone else convert(name, target, copy=True)
+            old = wrap(source._data, source._spec, target._lineage)
+            old._node, old._output = target._node, target._output
             args = tuple(old if arg is target else arg for arg in args)
+            kwargs = {key: old if arg is target else arg for key, arg in kwargs.items()}
         with override(autocast=()):
             result = function(old, *args, **kwargs)
         if result.dtype._kind > target.dtype._kind:
@@ -97,9 +102,9 @@ def inplace(
                 f"{name}: the result is {result.dtype}, which can't be cast to the target's "
                 f"{target.dtype}. Use {function.__name__} instead."
             )
-        if old is target or not _is_alone(target):
-            return write(name, target, result, replaces=False)
-        return _replace(name, target, result, [old, *args, *kwargs.values()])
+        if is_alone:
+            return _replace(name, target, result, [old, *args, *kwargs.values()])
+        return write(name, target, result, replaces=False)
 
     run.__name__ = run.__qualname__ = name
     run.__doc__ = f"The in-place form of `{function.__name__}`."
@@ -119,14 +124,6 @@ def _is_alone(tensor: Tensor) -> bool:
     storage = tensor._storage
     is_seen = storage is not None and (storage.memory.is_shared or storage.memory.is_foreign)
     return tensor._node is not None and not is_seen
-
-
-def _former_self(op: str, target: Tensor) -> Tensor:
-    """The values that are about to be overwritten, which backward may need."""
-    source = target if _is_alone(target) else convert(op, target, copy=True)
-    old = wrap(source._data, source._spec, target._lineage)
-    old._node, old._output = target._node, target._output
-    return old
 
 
 def _replace(op: str, target: Tensor, value: Tensor, operands: Sequence[object]) -> Tensor:

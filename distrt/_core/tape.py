@@ -68,6 +68,10 @@ class Leaf(Node):
     def name(self) -> str:
         return "leaf"
 
+    def reduced_with(self) -> Sequence[Leaf]:
+        """The leaves that may get a gradient, from other ranks, whenever this one gets one."""
+        return (self,)
+
 
 class Formula(Node):
     """A node with one output, whose backward is a function that saves no tensors."""

@@ -41,7 +41,7 @@ def all_reduce(group: Group, intent: Intent, lineage: int, backend: Backend, arr
     Half precision is summed in float32 and rounded once. The sum of bools is their "or".
     """
     if group.size == 1:
-        return array.copy()
+        return backend.bind(array.copy)()
     if must_stage(backend, shake_hands(group, intent, lineage)):
         total = backend.from_host(sum_over(group, intent, cpu_backend, backend.to_host(array)))
     else:
@@ -56,7 +56,7 @@ def reduce_scatter(
     """On member i, a new array with the sum of the members' `parts[i]`, as in `all_reduce`."""
     own = parts[group.index]
     if group.size == 1:
-        return own.copy()
+        return backend.bind(own.copy)()
     if must_stage(backend, shake_hands(group, intent, lineage)):
         landing = host_like(own)
         collect_and_add(group, intent, cpu_backend, list(map(backend.to_host, parts)), landing)
@@ -80,7 +80,7 @@ def all_gather(
     """Fill `out`, in flat order, with the members' pieces, which have `counts` elements."""
     whole = wire.flat(out)
     if group.size == 1:
-        whole[...] = piece.ravel()
+        backend.bind(whole.__setitem__)(..., piece.ravel())
         return
     bounds = wire.boundaries(counts)
     if must_stage(backend, shake_hands(group, intent, lineage)):

@@ -35,7 +35,7 @@ def host_like(array: Array) -> Array:
 
 
 def fill(backend: Backend, array: Array, host_array: Array) -> None:
-    array[...] = backend.from_host(host_array)
+    backend.bind(array.__setitem__)(..., backend.from_host(host_array))
 
 
 def host_copies(backend: Backend, parcels: Parcels) -> Parcels:

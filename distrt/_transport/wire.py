@@ -102,7 +102,7 @@ def share(
     if piece is None:
         piece = whole[own]
     else:
-        whole[own] = piece.ravel()
+        backend.bind(whole.__setitem__)(own, piece.ravel())
     if not backend.on_host:
         backend.synchronize()
     if group.size > LARGEST_DIRECT_GROUP and whole.nbytes <= CHUNK_BYTES:

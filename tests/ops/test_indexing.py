@@ -206,6 +206,18 @@ def test_a_lookup_keeps_the_sign_of_zero():
     assert np.signbit(x[:2].numpy()).tolist() == [False, True]
 
 
+def test_an_array_of_bytes_is_a_mask():
+    x = flow.zeros(3)
+    x[np.array([0, 0, 1], np.uint8)] = 5
+    assert x.tolist() == [0, 0, 5]
+
+
+def test_an_empty_index_fits_any_tensor():
+    x, index = flow.tensor(VALUES), flow.zeros(0, dtype=flow.int64)
+    assert x.gather(1, index).shape == (0,)
+    assert x.scatter(1, index, 7).tolist() == VALUES.tolist()
+
+
 @pytest.mark.mpi
 def test_membership():
     x = make(VALUES, S(0))
@@ -236,6 +248,7 @@ def test_a_local_tensor_neither_indexes_nor_fills_a_global_one():
         (lambda m, x: x.__setitem__(x > 12, x[0]), RuntimeError, "broadcast"),
         (lambda m, x: x.__setitem__([0], x[:1].long()), RuntimeError, "int64"),
         (lambda m, x: x.__setitem__(0, "a"), TypeError, "str"),
+        (lambda m, x: x.byte().__setitem__(0, 300), RuntimeError, "overflow"),
         (lambda m, x: x.requires_grad_().__setitem__(0, 1), RuntimeError, "leaf"),
         (lambda m, x: x.gather(0, x[0].long()), RuntimeError, "as many dimensions"),
         (lambda m, x: x.gather(0, x), RuntimeError, "int64"),

@@ -13,7 +13,7 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import broadcast_shape, normalize_dim, tensor_argument
+from distrt._ops.arguments import broadcast_shape, integers, normalize_dim, tensor_argument
 from distrt._ops.indexing.arrays import index_argument, index_bounds, same_dtype
 from distrt._ops.indexing.kernels import store, take
 from distrt._ops.shaping.joining import with_ndim
@@ -111,7 +111,7 @@ class Place(Put):
 
     def infer(self, x: Spec, source: Spec, index: Spec) -> Result:
         _check_fit(self.name, x, index, self.dim)
-        return super().infer(x)
+        return Result(x.shape, x.dtype)
 
     def rule(self, x: Spec, source: Spec, index: Spec) -> Rule:
         dims = range(x.ndim)
@@ -138,6 +138,13 @@ class ScatterAdd(Scatter):
     adds = computes = True
 
 
+def _index_for(op: str, x: Tensor, index: Tensor) -> Tensor:
+    """`index` with at least one dimension. An empty one fits `x` whatever its shape."""
+    if index_argument(op, index)._spec.numel or index.ndim == x.ndim:
+        return with_ndim(index, 1)
+    return index.reshape([0] * max(x.ndim, 1))
+
+
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     """For each element of `index`, that of `input` at the same place but for `dim`.
 
@@ -145,9 +152,8 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
     [[2], [3]]
     """
     dim = normalize_dim("gather", dim, tensor_argument("gather", input).ndim)
-    index = index_argument("gather", index)
-    result: Tensor = apply(Gather, with_ndim(input, 1), with_ndim(index, 1), dim=dim)
-    return result if index.ndim else result.reshape(())
+    result: Tensor = apply(Gather, with_ndim(input, 1), _index_for("gather", input, index), dim=dim)
+    return result if result.ndim == index.ndim else result.reshape(index.shape)
 
 
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
@@ -177,7 +183,7 @@ def _scatter(
 ) -> Tensor:
     op = op_type.name + "_" * in_place
     dim = normalize_dim(op, dim, tensor_argument(op, input).ndim)
-    x, index = with_ndim(input, 1), with_ndim(index_argument(op, index), 1)
+    x, index = with_ndim(input, 1), _index_for(op, input, index)
     if isinstance(source, Tensor):
         source = with_ndim(same_dtype(op, x, source), 1)
         if source._spec.shape != index._spec.shape:
@@ -270,7 +276,8 @@ def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     index_argument("one_hot", input)
     if num_classes == -1 and input.numel():
         num_classes = max(int(input.max()), 0) + 1
-    if not isinstance(num_classes, int) or num_classes < 1:
+    (num_classes,) = integers("one_hot", [[num_classes]])
+    if num_classes < 1:
         raise RuntimeError(
             f"one_hot: num_classes must be a positive integer, or -1 for a tensor that is not "
             f"empty, but it is {num_classes!r}."

@@ -51,11 +51,13 @@ def _host_index(item: Any) -> np.ndarray[Any, Any]:
     if isinstance(item, list | tuple):
         item = [each.tolist() if isinstance(each, Tensor) else each for each in item]
     array = np.asarray(item)
-    if array.dtype.kind in "iu" and array.dtype != np.uint8:
+    if isinstance(item, np.ndarray) and array.dtype == np.uint8:
+        return array.astype(np.bool_)
+    if array.dtype.kind in "iu":
         return array.astype(np.int64, copy=False)
     if array.size == 0 and not isinstance(item, np.ndarray):
         return array.astype(np.int64)
-    if array.dtype.kind not in "bu":
+    if array.dtype.kind != "b":
         raise IndexError(
             f"index: {item!r} is not an index. Use integers, slices, None, ..., or tensors, arrays "
             "and lists of integers or bools."
@@ -178,7 +180,7 @@ def _value(x: Tensor, value: Any) -> Tensor | Number:
             f"setitem: cannot assign a {type(value).__name__} to a tensor. "
             "Convert it with flow.tensor."
         )
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def _write(op: str, x: Tensor, subscript: Subscript, value: Tensor | Number, adds: bool) -> None:

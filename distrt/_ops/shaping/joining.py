@@ -45,7 +45,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> 
     return apply(Cat, *parts, dim=dim)
 
 
-def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+def stack(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
     """`tensors`, which have one shape, joined along a new dimension.
 
     >>> flow.stack([flow.ones(2), flow.zeros(2)]).tolist()
@@ -59,7 +59,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
                 f"stack: each tensor must be of equal size, but tensor 0 has the shape {shape} and "
                 f"tensor {number} has {part._spec.shape}."
             )
-    dim = normalize_dim("stack", dim, len(shape) + 1)
+    dim = normalize_dim("stack", dim if axis is None else axis, len(shape) + 1)
     return apply(Cat, *[unsqueeze(part, dim) for part in parts], dim=dim)
 
 

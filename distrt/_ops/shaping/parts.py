@@ -20,10 +20,11 @@ from distrt._core.plan import common_layout
 from distrt._core.state import state
 from distrt._core.tensor import Tensor
 from distrt._layout import strides
-from distrt._layout.dtypes import DType
+from distrt._layout.dtypes import DType, Kind
 from distrt._layout.layout import Layout
 from distrt._layout.sbp import B, P, Sbp, split
 from distrt._layout.spec import NUMBER_SPECS, Spec
+from distrt._ops.creating.limits import check_fits
 
 
 class Put(Op):
@@ -52,8 +53,15 @@ class Put(Op):
         return x if self.in_place else x.copy()
 
 
+def _check_number(op: str, x: Tensor, value: Any) -> None:
+    """A number that is too large for a floating point tensor becomes infinite, as in PyTorch."""
+    if x._spec.dtype._kind is Kind.INTEGER and isinstance(value, int | float | np.number):
+        check_fits(op, value.item() if isinstance(value, np.number) else value, x.dtype)
+
+
 def put(op_type: type[Put], x: Tensor, *operands: Any, **attributes: Any) -> Tensor:
     """The result of a `Put`, in new memory."""
+    _check_number(op_type.name, x, operands[0])
     return apply(op_type, x, *operands, in_place=False, **attributes)
 
 
@@ -62,6 +70,7 @@ def put_(op: str, op_type: type[Put], x: Tensor, *operands: Any, **attributes: A
 
     Unless autograd records it, only the part that changes is touched.
     """
+    _check_number(op, x, operands[0])
     if x._spec.layout.placement is not None:
         operands = _brought_to(op, op_type, x, operands, attributes)
     operands = tuple(each.clone() if _shares_memory(each, x) else each for each in operands)
@@ -113,7 +122,9 @@ def _layouts_beside(
         return split(sized.index(wanted)) if wanted in sized else B
 
     return [
-        spec and x.layout.with_sbp([beside(entry, position) for entry in x.layout.sbp])
+        None
+        if spec is None
+        else x.layout.with_sbp([beside(entry, position) for entry in x.layout.sbp])
         for position, spec in enumerate(operands)
     ]
 

@@ -13,6 +13,7 @@ from distrt._core.dispatch import apply
 from distrt._core.op import Result, ViewOp
 from distrt._core.tensor import Tensor
 from distrt._layout import strides
+from distrt._layout.dtypes import DType
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import broadcast_shape, integers, normalize_dim, tensor_argument
@@ -140,6 +141,8 @@ def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tenso
     >>> flow.ones(6).view(2, -1).shape
     distrt.Size([2, 3])
     """
+    if sizes and isinstance(sizes[0], DType):
+        raise NotImplementedError("view: reading memory as another dtype is not supported.")
     return apply(Reshape, input, shape=_viewable(input._spec, _sizes("view", sizes, size)))
 
 

@@ -135,6 +135,9 @@ def call(name, function, /, *args, **kwargs):
     kwargs = {key: _unwrap(value, found) for key, value in kwargs.items()}
     with np.errstate(all="ignore"):
         result = function(*args, **kwargs)
+    if name == "diagonal":
+        # CuPy has no read-only arrays.
+        result.flags.writeable = args[0].flags.writeable
 
     def deliver(value):
         if isinstance(value, list | tuple):

@@ -75,6 +75,7 @@ def test_limits_are_pytorchs(name):
         (lambda **at: flow.tensor([1, None], **at), TypeError, "not NoneType"),
         (lambda **at: flow.tensor(np.ones(2, complex), **at), TypeError, "complex128"),
         (lambda **at: flow.tensor([2**63], **at), RuntimeError, "overflow"),
+        (lambda **at: flow.LongTensor([np.array([1e30])], **at), RuntimeError, "overflow"),
         (lambda **at: flow.tensor([300], dtype=flow.uint8, **at), RuntimeError, "300"),
         (lambda **at: flow.tensor([flow.nan], dtype=flow.int32, **at), RuntimeError, "NaN"),
         (lambda **at: flow.full((1,), 300, dtype=flow.int8, **at), RuntimeError, "300"),

@@ -251,6 +251,8 @@ def test_discrete_distributions():
     weights = flow.tensor([0.0, 1.0, 0.0, 3.0, 4.0, 0.0])
     assert_frequencies(flow.randint(1, 4, (N,)), [0, 1 / 3, 1 / 3, 1 / 3])
     assert_frequencies(flow.empty(N, dtype=flow.bool).random_(), [0.5, 0.5])
+    assert_frequencies(flow.empty(N, dtype=flow.int8).random_(126, None) - 126, [0.5, 0.5])
+    assert_frequencies(flow.tensor(np.full(2, 1e308)).multinomial(N, True), [0.5, 0.5])
     assert_frequencies(flow.empty(N).bernoulli_(0.2), [0.8, 0.2])
     assert_frequencies(flow.full((N,), 0.9).bernoulli(), [0.1, 0.9])
     assert_frequencies(F.dropout(flow.full((N,), 0.75), 0.25), [0.25, 0.75])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, Unpack
 
 from distrt._core.dispatch import apply
@@ -227,20 +228,21 @@ def exponential_(input: Tensor, lambd: float = 1, *, generator: Generator | None
 def random_(
     input: Tensor,
     a: int | None = None,
-    to: int | None = None,
+    to: int | EllipsisType | None = ...,
     *,
     generator: Generator | None = None,
 ) -> Tensor:
     """Fill with random integers: `random_(to)` from 0 and below `to`, `random_(a, to)` from `a`.
 
-    Without bounds they run from 0 to where the dtype stops holding every integer.
+    An upper bound that is absent or None is where the dtype stops holding every integer.
 
     >>> flow.empty(2).random_(3, 4).tolist()
     [3.0, 3.0]
     """
-    if to is None:
-        a, to = 0, _exact_integers(input.dtype).stop if a is None else a
-    bounds = _integer_bounds("random_", input.dtype, a or 0, to)
+    low, high = (0, a) if to is ... else (a or 0, to)
+    if high is None:
+        high = _exact_integers(input.dtype).stop
+    bounds = _integer_bounds("random_", input.dtype, low, high)
     return redrawn("random_", Integers, input, generator, *bounds)
 
 

@@ -36,7 +36,7 @@ class finfo:
     def __init__(self, type: DType = dtypes.float32) -> None:
         if not dtypes.checked("finfo", type).is_floating_point:
             raise TypeError(f"finfo: {type} is not a floating point dtype. Use flow.iinfo.")
-        info = ml_dtypes.finfo(type._numpy)
+        info = ml_dtypes.finfo(type._numpy)  # type: ignore[no-untyped-call]
         self.dtype = type._name
         self.bits = 8 * type.itemsize
         self.eps, self.min, self.max = float(info.eps), float(info.min), float(info.max)

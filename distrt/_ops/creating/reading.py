@@ -50,8 +50,9 @@ def _from_sequence(op: str, data: Any, dtype: DType | None) -> HostArray:
         ordered = sorted(found, key=dtypes.ALL.index) or [dtypes.float32]
         dtype = functools.reduce(dtypes.promote_types, ordered)
     try:
-        array = np.array(values, _CARRIERS[dtype._kind]).reshape(shape)
-    except (OverflowError, ValueError) as error:
+        with np.errstate(invalid="raise"):
+            array: HostArray = np.array(values, _CARRIERS[dtype._kind]).reshape(shape)
+    except (ArithmeticError, ValueError) as error:
         raise RuntimeError(
             f"{op}: a value cannot be converted to {dtype} without overflow ({error})."
         ) from None

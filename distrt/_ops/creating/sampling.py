@@ -139,11 +139,11 @@ def bernoulli_(
         return write("bernoulli_", input, _trials(draw, p.expand(input._spec.shape)))
 
 
-def _chance(op: str, p: float) -> float:
-    p = float(number_argument(op, "p", p))
-    if not 0 <= p <= 1:
-        raise RuntimeError(f"{op}: the probability must be between 0 and 1, but it is {p}.")
-    return p
+def _chance(op: str, p: object) -> float:
+    chance = float(number_argument(op, "p", p))
+    if not 0 <= chance <= 1:
+        raise RuntimeError(f"{op}: the probability must be between 0 and 1, but it is {chance}.")
+    return chance
 
 
 def multinomial(

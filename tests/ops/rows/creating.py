@@ -82,6 +82,24 @@ def certain(m, x):
     )
 
 
+def supports(m, x):
+    """The shapes, dtypes and ranges of the draws, whose values are each library's own."""
+    at = beside(x)
+    return (
+        m.rand(5, 3, **at).floor(),
+        m.rand_like(x, dtype=m.float16).floor(),
+        m.randn(5, 3, **at) * 0,
+        m.randn_like(x) * 0,
+        m.randint(3, 4, (5, 3), **at),
+        m.randint_like(x, 3, 4),
+        m.randperm(5, device=x.device).sort().values,
+        x.clone().uniform_(2, 3).floor(),
+        x.clone().normal_(2, 0),
+        x.clone().exponential_().sign(),
+        x.clone().random_(-2, -1),
+    )
+
+
 def dropouts(m, x):
     functional = m.nn.functional
     return (
@@ -96,6 +114,11 @@ def dropouts(m, x):
 LIKE = (
     *("ones_like", "empty_like", "full_like"),
     *("new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"),
+)
+
+DRAWS = (
+    *("rand_like", "randn", "randn_like", "randint", "randint_like", "randperm"),
+    *("uniform_", "normal_", "exponential_", "random_"),
 )
 
 ROWS = [
@@ -119,5 +142,6 @@ ROWS = [
         constant=True,
         covers=("bernoulli_", "multinomial", "normal"),
     ),
+    Row("rand", supports, floats(5, 3), constant=True, covers=DRAWS),
     Row("dropout", dropouts, floats(5, 3), covers=("dropout1d", "dropout2d", "dropout3d")),
 ]

@@ -97,6 +97,13 @@ POOLS = [
         ),
         AWKWARD,
     ),
+    Row(
+        "max_pool2d:gradient",
+        lambda m, x, seed: m.autograd.grad(
+            m.nn.functional.max_pool2d(x, 2, 1), x, seed, create_graph=True
+        ),
+        *(floats(3, 2, 3, 4), floats(3, 2, 2, 3)),
+    ),
     row("max_pool2d:int", lambda f, x: f.max_pool2d(x, 2, 1, 1), ints(3, 3, 3, low=-9, high=0)),
     row(
         "max_pool1d",

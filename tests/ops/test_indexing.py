@@ -219,6 +219,16 @@ def test_an_empty_index_fits_any_tensor():
 
 
 @pytest.mark.mpi
+def test_a_partial_gradient_is_added_up_before_it_is_spread():
+    x, ids = make(np.ones((500, 2), np.float32), S(0), requires_grad=True), make([[499, 7]], B)
+    for result in (x[ids[0]], x.gather(0, ids), x[7:9]):
+        with transfers() as moved:
+            result.backward(make(np.ones(result.shape, np.float32), P))
+        assert all(transfer.nbytes <= 16 for transfer in moved)
+    assert x.grad[7].tolist() == [2, 3]
+
+
+@pytest.mark.mpi
 def test_membership():
     x = make(VALUES, S(0))
     assert 14 in x

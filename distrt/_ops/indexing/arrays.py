@@ -17,7 +17,7 @@ from distrt._layout.spec import Spec
 from distrt._ops.arguments import broadcast_shape, normalize_dim, tensor_argument
 from distrt._ops.indexing.kernels import store, take
 from distrt._ops.shaping.joining import with_ndim
-from distrt._ops.shaping.parts import Put, put, put_
+from distrt._ops.shaping.parts import Put, put, put_, spreading
 
 
 def index_bounds(operand: int, dim: int, size: int, *, wraps: bool) -> Bounds:
@@ -88,8 +88,7 @@ class TakeBackward(Op):
 
     def rule(self, part: Spec, *indices: Spec) -> Rule:
         result, each = _factors(self.like, self.dim, indices)
-        sbp = self.like.layout.sbp
-        return Rule([result, *each], [range(self.like.ndim)], linear=FIRST, prefer=sbp)
+        return spreading([result, *each], self.like)
 
     def kernel(self, site: Site, part: Array, *indices: Array) -> Array:
         zeros = site.xp.zeros(site.shape, site.dtype)

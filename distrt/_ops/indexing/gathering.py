@@ -17,7 +17,7 @@ from distrt._ops.arguments import broadcast_shape, integers, normalize_dim, tens
 from distrt._ops.indexing.arrays import index_argument, index_bounds, same_dtype
 from distrt._ops.indexing.kernels import store, take
 from distrt._ops.shaping.joining import with_ndim
-from distrt._ops.shaping.parts import Put, put, put_
+from distrt._ops.shaping.parts import Put, put, put_, spreading
 
 
 def _index_factors(x: Spec, index: Spec, dim: int) -> list[Hashable]:
@@ -92,8 +92,7 @@ class GatherBackward(Op):
 
     def rule(self, part: Spec, index: Spec) -> Rule:
         factors = _index_factors(self.like, index, self.dim)
-        sbp = self.like.layout.sbp
-        return Rule([factors, factors], [range(index.ndim)], linear=FIRST, prefer=sbp)
+        return spreading([factors, factors], self.like)
 
     def kernel(self, site: Site, part: Array, index: Array) -> Array:
         zeros = site.xp.zeros(site.shape, site.dtype)

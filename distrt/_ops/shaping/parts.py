@@ -22,6 +22,7 @@ from distrt._core.tensor import Tensor
 from distrt._layout import strides
 from distrt._layout.dtypes import DType, Kind
 from distrt._layout.layout import Layout
+from distrt._layout.rule import FIRST, Factors, Rule
 from distrt._layout.sbp import B, P, Sbp, split
 from distrt._layout.spec import NUMBER_SPECS, Spec
 from distrt._ops.creating.limits import check_fits
@@ -142,6 +143,14 @@ def fitted(op: str, value: Any, shape: Sequence[int]) -> Any:
             "the part that it is written to."
         )
     return value.squeeze(tuple(range(extra))) if extra else value
+
+
+def spreading(operands: Sequence[Factors], like: Spec, *, is_linear: bool = True) -> Rule:
+    """The rule of an op that spreads its first operand over a tensor that is split as `like` is."""
+    sbp = like.layout.sbp
+    # Adding up a part costs less than adding up the whole in order to split it.
+    stays_partial = is_linear and all(entry._dim is None for entry in sbp)
+    return Rule(operands, [range(like.ndim)], linear=FIRST if stays_partial else (), prefer=sbp)
 
 
 def nothing(site: Site) -> Array:

@@ -25,7 +25,7 @@ from distrt._layout.dtypes import DType
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import normalize_dim, tensor_argument
-from distrt._ops.shaping.parts import Put, fitted, nothing, put, put_
+from distrt._ops.shaping.parts import Put, fitted, nothing, put, put_, spreading
 
 ALL: Final = "all"
 NEW: Final = "new"
@@ -160,14 +160,7 @@ class Surround(Op):
         return Result(self.like.shape, part.dtype)
 
     def rule(self, part: Spec, fill: Spec | None, *starts: Spec) -> Rule:
-        # Adding up the part costs less than adding up the whole to split it.
-        is_split = any(entry._dim is not None for entry in self.like.layout.sbp)
-        return Rule(
-            [_kept(self.window)],
-            [range(self.like.ndim)],
-            linear=FIRST if fill is None and not is_split else (),
-            prefer=self.like.layout.sbp,
-        )
+        return spreading([_kept(self.window)], self.like, is_linear=fill is None)
 
     def kernel(self, site: Site, part: Array, fill: Number | None, *starts: int) -> Array:
         if fill is None:

@@ -138,6 +138,7 @@ ROWS = [
         np.array([1, 0, 2, 0]),
         constant=True,
     ),
+    Row("__contains__", lambda m, x: x[int(3 in x) + 2 * int(9 in x)], np.array([0, 1, 2, 3])),
     Row("__setitem__", basic_writes, floats(5, 3), floats(3)),
     Row("__setitem__:itself", shifted, floats(5, 3)),
     Row("__setitem__:arrays", array_writes, floats(5, 2, 3), np.array([4, -1, 1]), floats(2, 1)),

@@ -43,7 +43,7 @@ def barrier() -> None:
 
     >>> flow.comm.barrier()
     """
-    refuse_while_recording("comm.barrier", "waits for other ranks")
+    refuse_while_recording("comm.barrier", "waits for other ranks", "Call it outside build.")
     transport.agree(transport.world_group(), _intent("comm.barrier"))
 
 
@@ -262,7 +262,7 @@ _intent = functools.lru_cache(maxsize=1024)(transport.Intent)
 
 
 def _call(name: str, *tensors: Tensor) -> _Call:
-    refuse_while_recording(name, "moves local tensors")
+    refuse_while_recording(name, "moves local tensors", "Use global tensors.")
     shapes = ", ".join(str(tensor._spec.shape) for tensor in tensors)
     intent = _intent(f"{name} of {_kind(tensors[0])} {shapes}")
     return transport.world_group(), intent, 0, _backend(tensors[0])
@@ -277,7 +277,7 @@ def _backend(tensor: Tensor) -> Backend:
 
 
 def _read(tensor: Tensor) -> Array:
-    refuse_while_recording("comm", "moves local tensors")
+    refuse_while_recording("comm", "moves local tensors", "Use global tensors.")
     array = refresh(tensor)._data
     return array if array.flags.c_contiguous else _backend(tensor).bind(array.copy)(order="C")
 

@@ -55,7 +55,7 @@ def write(op: str, target: Tensor, value: Tensor, *, replaces: bool = True) -> T
 
 def overwrite(op: str, target: Tensor, fill: Callable[[Array], object]) -> None:
     """Let `fill` write into this rank's shard, if it has one. Autograd does not record it."""
-    refuse_while_recording(op, "writes a shard directly")
+    refuse_while_recording(op, "writes a shard directly", "Call it outside build.")
     chain = _writable(op, target)
     if target._data is not None:
         fill(target._data)

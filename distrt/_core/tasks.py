@@ -71,12 +71,18 @@ def perform(task: Task, *arguments: Any) -> Any:
     return launch(task.run, *arguments) if recorder is None else recorder.perform(task, arguments)
 
 
-def refuse_while_recording(op: str, reason: str = "reads a tensor's values") -> None:
+_READ_OUTSIDE = (
+    "Do this outside build, on what the graph returns. Branches on values and shapes that depend "
+    "on them need eager mode."
+)
+
+
+def refuse_while_recording(
+    op: str, reason: str = "reads a tensor's values", remedy: str = _READ_OUTSIDE
+) -> None:
     """For what a replay could not repeat."""
     if state.recorder is not None:
         place, code = user_line(sys._getframe())
         raise RuntimeError(
-            f"{op} {reason}, which nn.Graph cannot record, at {place}: {code}\n"
-            "Do this outside build, on what the graph returns. Branches on values and shapes that "
-            "depend on them need eager mode."
+            f"{op} {reason}, which nn.Graph cannot record, at {place}: {code}\n{remedy}"
         )

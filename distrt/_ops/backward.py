@@ -81,7 +81,9 @@ def backward(
     """
     keep = create_graph if retain_graph is None else retain_graph
     if inputs is not None or create_graph:
-        refuse_while_recording("backward", "with inputs= or create_graph= fills .grad in a way")
+        refuse_while_recording(
+            "backward", "has inputs= or create_graph=", "Use flow.autograd.grad."
+        )
     if inputs is None:
         seeds = _seeds("backward", tensors, grad_tensors)
         run_backward(seeds, retain_graph=keep, create_graph=create_graph)

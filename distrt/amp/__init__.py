@@ -1,6 +1,6 @@
 """Mixed-precision training."""
 
 from distrt.amp._autocast import autocast
-from distrt.amp._grad_scaler import GradScaler
+from distrt.amp._grad_scaler import GradScaler, StaticGradScaler
 
-__all__ = ["GradScaler", "autocast"]
+__all__ = ["GradScaler", "StaticGradScaler", "autocast"]

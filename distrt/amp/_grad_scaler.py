@@ -205,6 +205,20 @@ class GradScaler:
         self._streak.fill_(streak)
 
 
+class StaticGradScaler(GradScaler):
+    """A scale that never changes. A step that overflows is still skipped.
+
+    >>> flow.amp.StaticGradScaler(128).get_scale()
+    128.0
+    """
+
+    def __init__(self, scale_factor: float) -> None:
+        super().__init__(init_scale=scale_factor)
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        super().update(self._scale if new_scale is None else new_scale)
+
+
 def _checked_scale(scale: float | Tensor) -> float:
     value = float(scale)
     if not 0 < value < math.inf:

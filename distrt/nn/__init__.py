@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401, F403
 
-from distrt.nn import functional, init, utils
+from distrt.nn import functional, graph, init, utils
 from distrt.nn._activations import *
 from distrt.nn._basic import *
 from distrt.nn._containers import *
@@ -12,3 +12,4 @@ from distrt.nn._norms import *
 from distrt.nn._parameter import *
 from distrt.nn._spatial import *
 from distrt.nn._transformer import *
+from distrt.nn.graph import Graph

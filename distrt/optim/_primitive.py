@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from distrt._core.mutation import update
 from distrt._core.state import override
+from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.layout import Layout
@@ -61,6 +62,7 @@ class PrimitiveOptimizer(Optimizer):
 
     def _step_unless(self, skip: Replicas | None) -> None:
         """A step that leaves parameters, state and counts as they are if the flag is set."""
+        refuse_while_recording("step", "changes the optimizer's state", "Use add_optimizer.")
         work = []
         counts: dict[Spec, list[Tensor]] = {}
         for group in self.param_groups:

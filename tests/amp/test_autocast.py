@@ -45,12 +45,13 @@ def test_scopes_nest_decorate_and_belong_to_their_thread_and_device_type():
     with scope:
         with flow.autocast("cpu", enabled=False):
             assert product_dtype() == flow.float32
+            assert not flow.is_autocast_enabled("cpu")
             with scope:
                 assert product_dtype() == flow.float16
         thread = threading.Thread(target=lambda: elsewhere.append(product_dtype()))
         thread.start()
         thread.join()
-        assert product_dtype() == flow.float16
+        assert product_dtype() == flow.float16 == flow.get_autocast_dtype("cpu")
     assert elsewhere == [flow.float32] == [product_dtype()]
     assert flow.amp.autocast("cpu")(product_dtype)() == flow.bfloat16
     assert flow.autocast("cuda")(product_dtype)() == flow.float32

@@ -76,8 +76,9 @@ def test_hooks_run_once_in_order_on_the_whole_gradient():
     y.register_hook(lambda grad: seen.append(grad.item()))
     y.register_hook(lambda grad: grad * 100).remove()
     x.register_hook(lambda grad: grad * 10)
+    x.register_post_accumulate_grad_hook(lambda tensor: seen.append(tensor.grad.item()))
     (y + y * 2).backward()
-    assert (seen, y.grad.item(), x.grad.item()) == ([4], 4, 80)
+    assert (seen, y.grad.item(), x.grad.item()) == ([4, 80], 4, 80)
 
 
 def test_a_retained_gradient_follows_a_write():

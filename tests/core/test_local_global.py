@@ -31,7 +31,7 @@ def test_under_broadcast_the_first_rank_wins_and_gets_the_gradient():
 
 def test_under_partial_sum_each_rank_is_an_addend():
     mine = flow.tensor([[0.0, 2.0, 5.0, 0.0][RANK]], requires_grad=True)
-    x = mine.to_global(everywhere(), P)
+    x = flow.local_to_global(mine, everywhere(), P, check_meta=False).global_to_global(sbp=P)
     total = [0, 2, 7, 7][WORLD - 1]
     assert (x.item(), float(x), int(x), bool(x)) == (total, total, total, total > 0)
     (x * 3).sum().backward()

@@ -189,7 +189,5 @@ def primitives():
 
 
 def test_every_primitive_has_a_row():
-    from tests.ops.elsewhere import PRIMITIVES
-
     reached = {type(call[0]) for call in itertools.chain.from_iterable(map(calls_of, ROWS))}
-    assert {op.name for op in primitives() - reached} == set(PRIMITIVES)
+    assert {op.name for op in primitives() - reached} == set()

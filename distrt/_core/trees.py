@@ -1,0 +1,71 @@
+"""Tensors inside nested lists, tuples, dicts and dataclasses."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from typing import Any
+
+from distrt._core.tensor import Tensor
+
+
+def map_tensors(value: Any, convert: Callable[[Tensor], Any]) -> Any:
+    """Containers keep their types, and a tensor that appears twice is converted once."""
+    return _map(value, Tensor, convert, {})
+
+
+def _map(value: Any, leaf: type, convert: Callable[[Any], Any], done: dict[int, Any]) -> Any:
+    if isinstance(value, leaf):
+        if id(value) not in done:
+            done[id(value)] = convert(value)
+        return done[id(value)]
+    if isinstance(value, MutableMapping):
+        mapping = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = _map(item, leaf, convert, done)
+        return mapping
+    if isinstance(value, list | tuple):
+        items = [_map(item, leaf, convert, done) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            item = _map(getattr(value, field.name), leaf, convert, done)
+            object.__setattr__(record, field.name, item)
+        return record
+    return value
+
+
+@dataclasses.dataclass(frozen=True)
+class Hole:
+    """Stands for tensor number `index`."""
+
+    index: int
+
+
+def flatten(value: Any) -> tuple[list[Tensor], Any]:
+    """The distinct tensors in `value`, and `value` with holes in their places."""
+    tensors: list[Tensor] = []
+
+    def take(tensor: Tensor) -> Hole:
+        tensors.append(tensor)
+        return Hole(len(tensors) - 1)
+
+    return tensors, map_tensors(value, take)
+
+
+def unflatten(skeleton: Any, tensors: list[Tensor]) -> Any:
+    return _map(skeleton, Hole, lambda hole: tensors[hole.index], {})
+
+
+def frozen(skeleton: Any) -> Hashable:
+    """A key that is equal for equal skeletons. Hashing it fails if a plain value is unhashable."""
+    if isinstance(skeleton, Mapping):
+        return type(skeleton), tuple((key, frozen(item)) for key, item in skeleton.items())
+    if isinstance(skeleton, list | tuple):
+        return type(skeleton), tuple(map(frozen, skeleton))
+    if dataclasses.is_dataclass(skeleton) and not isinstance(skeleton, type | Hole):
+        items = [getattr(skeleton, field.name) for field in dataclasses.fields(skeleton)]
+        return type(skeleton), frozen(items)
+    return type(skeleton), skeleton

@@ -1,0 +1,1 @@
+"""Recording what eager dispatch does, improving it, and replaying it."""

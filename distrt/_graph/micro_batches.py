@@ -1,0 +1,45 @@
+"""Cutting a call's inputs for gradient accumulation, and joining what the pieces return."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from distrt._core import trees
+from distrt._core.convert import convert
+from distrt._core.tensor import Tensor
+from distrt._layout.boxes import nested_pieces
+from distrt._ops.shaping import cat, stack
+
+
+def cut_batch(inputs: list[Tensor], count: int) -> list[tuple[list[Tensor], float]]:
+    """Each micro-batch's inputs, in the layouts of the whole ones, and its share of the rows."""
+    if count == 1:
+        return [(inputs, 1.0)]
+    lengths = {tensor.shape[0] for tensor in inputs if tensor.ndim}
+    if len(lengths) != 1 or min(lengths) < count:
+        raise RuntimeError(
+            f"nn.Graph: {count} accumulation steps need inputs that all have the same number of "
+            f"rows, at least {count}, but the shapes are {[tuple(x.shape) for x in inputs]}."
+        )
+    (length,) = lengths
+
+    def piece(tensor: Tensor, rows: range) -> Tensor:
+        tensor = tensor.detach()
+        if not tensor.ndim:
+            return tensor
+        return convert("nn.Graph", tensor[rows.start : rows.stop], layout=tensor._spec.layout)
+
+    return [
+        ([piece(tensor, rows) for tensor in inputs], len(rows) / length)
+        for rows in nested_pieces(length, [count])
+    ]
+
+
+def join_outputs(returned: Sequence[Any]) -> Any:
+    """Tensors are joined along their first dimension, and 0-d ones along a new one."""
+    if len(returned) == 1:
+        return returned[0]
+    tensors, skeletons = zip(*map(trees.flatten, returned), strict=True)
+    joined = [cat(parts) if parts[0].ndim else stack(parts) for parts in zip(*tensors, strict=True)]
+    return trees.unflatten(skeletons[0], joined)

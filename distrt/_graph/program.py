@@ -1,0 +1,88 @@
+"""A recorded computation: a flat list of tasks on this rank's shards."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from distrt._backends import Array
+from distrt._core.tasks import Task
+
+_numbers = itertools.count()
+
+
+class Value:
+    """A shard, or a random key's number, that exists while a program runs."""
+
+    __slots__ = ("constant", "is_external", "kind", "number", "root")
+
+    def __init__(self, example: Array, *, is_external: bool = False) -> None:
+        self.number = next(_numbers)
+        is_array = hasattr(example, "shape")
+        self.kind = f"{example.dtype}{list(example.shape)}" if is_array else "number"
+        #: The value that owns its memory, if that is another one.
+        self.root: Value | None = None
+        #: Whether the memory outlasts a run, as a parameter's does.
+        self.is_external = is_external
+        #: The array itself, if it is the same one in every run.
+        self.constant: Array = None
+
+    @property
+    def owner(self) -> Value:
+        return self.root or self
+
+
+@dataclass(eq=False)
+class Instruction:
+    task: Task
+    #: Values, and numbers and Nones that were fixed by the recording.
+    arguments: Sequence[Any]
+    results: Sequence[Value] = ()
+    #: Whether the task returns a sequence of its results, rather than the only one.
+    returns_many: bool = False
+    #: The owners of the memory that it overwrites.
+    writes: Sequence[Value] = ()
+
+    @property
+    def reads(self) -> list[Value]:
+        return [argument for argument in self.arguments if isinstance(argument, Value)]
+
+
+@dataclass(eq=False)
+class Program:
+    #: What the caller supplies. The other values that no instruction makes are constants.
+    inputs: Sequence[Value]
+    instructions: list[Instruction]
+    outputs: Sequence[Value]
+    #: Inputs whose memory the caller looks at afterwards.
+    kept: Sequence[Value] = field(default=())
+
+    def readers(self) -> dict[Value, list[Instruction]]:
+        found: dict[Value, list[Instruction]] = {}
+        for instruction in self.instructions:
+            for value in dict.fromkeys(instruction.reads):
+                found.setdefault(value, []).append(instruction)
+        return found
+
+
+def listing(programs: Iterable[Program]) -> Iterator[str]:
+    """One line per instruction. Values are %0, %1, ..., and parameters and constants $0, $1, ..."""
+    names: dict[Value, str] = {}
+    counters = {"%": itertools.count(), "$": itertools.count()}
+
+    def name(argument: Any) -> str:
+        if not isinstance(argument, Value):
+            return repr(argument)
+        if argument not in names:
+            sign = "%" if argument.constant is None else "$"
+            names[argument] = f"{sign}{next(counters[sign])}"
+        return names[argument]
+
+    for program in programs:
+        yield from (f"{name(v)}: {v.kind} = input" for v in program.inputs if v not in names)
+        for instruction in program.instructions:
+            call = f"{instruction.task.name}({', '.join(map(name, instruction.arguments))})"
+            results = ", ".join(f"{name(value)}: {value.kind}" for value in instruction.results)
+            yield f"{results} = {call}" if results else call

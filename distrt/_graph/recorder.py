@@ -1,0 +1,220 @@
+"""Watching one eager run, which is then undone: every result comes from a replay."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from distrt._backends import Array, backend_for
+from distrt._core.convert import convert
+from distrt._core.hooks import claimed
+from distrt._core.launch import launch
+from distrt._core.random import Generator, GeneratorState, Key
+from distrt._core.state import override
+from distrt._core.storage import Storage
+from distrt._core.tape import Leaf
+from distrt._core.tasks import Effect, Task
+from distrt._core.tensor import Tensor, storage_of
+from distrt._core.views import ancestry, refresh
+from distrt._graph.gradients import Delivery
+from distrt._graph.program import Instruction, Value
+from distrt._layout.device import CPU, Device
+from distrt._layout.layout import Layout
+from distrt._layout.spec import Spec, make_spec
+from distrt._ops.creating.filled import filled
+
+
+class _Drawn(int):
+    """Half of a random key, which knows the value that replaces it in a replay."""
+
+    value: Value
+
+
+class Recorder:
+    """Implements `_core.tasks.Recorder`.
+
+    Shards are told apart by identity. One that no recorded task made is external.
+    """
+
+    def __init__(self, deliver: Task, weighs_seeds: bool) -> None:
+        self.instructions: list[Instruction] = []
+        #: How many instructions there were when the last backward pass ended.
+        self.backward_end: int | None = None
+        self.deliveries: list[Delivery] = []
+        #: The factor of each backward pass's first gradient.
+        self.weights: list[tuple[Spec, Value | None]] = []
+        #: What stands in for each leaf's `.grad` after backward.
+        self.gradients: dict[Leaf, tuple[Tensor, Value | None]] = {}
+        self.written: list[Storage] = []
+        self._deliver, self._weighs_seeds = deliver, weighs_seeds
+        self._values: dict[int, tuple[weakref.ref[Any], Value]] = {}
+        self._read: dict[int, weakref.ref[Tensor]] = {}
+        self._being_written: set[Value] = set()
+        self._old_contents: dict[Value, Array] = {}
+        self._old_grads: dict[Leaf, Tensor | None] = {}
+        self._old_keys: dict[Generator, GeneratorState] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Record what the block does, and then undo it, whether or not it raises."""
+        try:
+            with override(recorder=self):
+                yield
+                self._store_replaced_gradients()
+        finally:
+            for value, contents in reversed(self._old_contents.items()):
+                value.constant[...] = contents
+            for leaf, grad in self._old_grads.items():
+                leaf.grad = grad
+            for generator, before in self._old_keys.items():
+                generator._state = before
+            self._old_contents.clear()
+            mark_written(self.written)
+
+    # Values
+
+    def declare(self, tensor: Tensor) -> Value | None:
+        """Make a tensor's shard an input."""
+        return None if tensor._data is None else self._name(tensor._data, Value(tensor._data))
+
+    def value_of(self, shard: Array) -> Value | None:
+        if shard is None:
+            return None
+        reference, value = self._values.get(id(shard), (None, None))
+        if reference is None or reference() is not shard:
+            value = self._name(shard, Value(shard, is_external=True))
+            value.constant = shard
+        return value
+
+    def _name(self, shard: Array, value: Value) -> Value:
+        self._values[id(shard)] = (weakref.ref(shard), value)
+        return value
+
+    def tensors_read(self) -> list[Tensor]:
+        """Those of them that are still alive, which includes all that existed before."""
+        return [tensor for ref in self._read.values() if (tensor := ref()) is not None]
+
+    # Tasks
+
+    def perform(self, task: Task, arguments: Sequence[Any]) -> Any:
+        recorded = [self._argument(argument) for argument in arguments]
+        result = launch(task.run, *(int(a) if isinstance(a, _Drawn) else a for a in arguments))
+        instruction = Instruction(task, recorded, returns_many=isinstance(result, list))
+        shards = result if instruction.returns_many else [] if result is None else [result]
+        sources = [(a, v) for a, v in zip(arguments, recorded, strict=True) if _is_array(a)]
+        instruction.results = [self._result(shard, sources) for shard in shards]
+        if task.effect is Effect.WRITE:
+            instruction.writes = [recorded[0].owner]
+        else:
+            # A kernel under `update` may write its operands, and shows that by returning them.
+            owners = (value.owner for value in instruction.results)
+            instruction.writes = [owner for owner in owners if owner in self._being_written]
+        self.instructions.append(instruction)
+        return result
+
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, _Drawn):
+            return argument.value
+        return self.value_of(argument) if _is_array(argument) else argument
+
+    def _result(self, shard: Array, sources: Sequence[tuple[Array, Value]]) -> Value:
+        value = Value(shard)
+        for source, origin in sources:
+            if shard is source or _overlap(shard, source):
+                value.root = origin.owner
+                break
+        return self._name(shard, value)
+
+    def will_read(self, operands: Sequence[Any]) -> None:
+        for operand in operands:
+            if not isinstance(operand, Tensor):
+                continue
+            self._read[id(operand)] = weakref.ref(operand)
+            chain = [view for _, view in ancestry(operand)]
+            if chain and not chain[0].aliases_base and chain[0].recorder is not self:
+                # This older view's shard is a copy, so each replay has to take it afresh.
+                for view in chain:
+                    if view.recorder is not self:
+                        view.seen, view.recorder = -1, self
+                self.will_read([chain[-1].parent])
+                refresh(operand)
+
+    def will_write(self, tensor: Tensor) -> None:
+        self.will_read([tensor])
+        for target in (refresh(tensor), *(view.parent for _, view in ancestry(tensor))):
+            if (value := self.value_of(target._data)) is not None:
+                self._being_written.add(owner := value.owner)
+                if owner.constant is not None and owner not in self._old_contents:
+                    self._old_contents[owner] = owner.constant.copy()
+
+    def has_written(self, tensor: Tensor) -> None:
+        self._being_written.clear()
+        self.written.append(storage_of(tensor))
+
+    def next_key(self, generator: Generator, layout: Layout) -> Key:
+        self._old_keys.setdefault(generator, generator._state)
+        task = Task("random key", functools.partial(generator._next_key, layout), Effect.ALWAYS)
+        halves = [_Drawn(half) for half in task.run()]
+        for half in halves:
+            half.value = Value(half)
+        self.instructions.append(Instruction(task, (), [half.value for half in halves], True))
+        return Key(*halves)
+
+    # Backward
+
+    def weigh(self, seed: Tensor) -> Tensor:
+        if not self._weighs_seeds:
+            return seed
+        spec = make_spec((), seed.dtype, seed._spec.layout.replicated())
+        with override(recorder=None):
+            weight = filled(spec, 1)
+        self.weights.append((spec, self.declare(weight)))
+        return seed * weight
+
+    def add(self, leaf: Leaf, grad: Tensor) -> None:
+        self.will_read([grad])
+        value = self.value_of(refresh(grad)._data)
+        is_unclaimed = grad._storage is None and not (value and value.owner.is_external)
+        number = len(self.deliveries)
+        self.deliveries.append(Delivery(leaf, grad._spec, claimed(grad)._lineage, is_unclaimed))
+        self.instructions.append(Instruction(self._deliver, [number, value]))
+
+    def finish(self) -> None:
+        self.backward_end = len(self.instructions)
+        for delivery in self.deliveries:
+            for leaf in delivery.leaf.reduced_with():
+                if leaf not in self.gradients:
+                    with override(recorder=None):
+                        stand_in = filled(leaf.specs[0], 0)
+                    self._old_grads[leaf], leaf.grad = leaf.grad, stand_in
+                    self.gradients[leaf] = (stand_in, self.declare(stand_in))
+
+    def _store_replaced_gradients(self) -> None:
+        """`p.grad = f(p.grad)` is recorded as a write."""
+        for leaf, (stand_in, _) in self.gradients.items():
+            if leaf.grad is not None and leaf.grad is not stand_in:
+                stand_in.copy_(convert("grad", leaf.grad.detach(), copy=True))
+
+
+def mark_written(storages: Sequence[Storage]) -> None:
+    """Tell the aliases of some memory, such as views and cached casts, that it has changed."""
+    for storage in storages:
+        storage.version += 1
+        storage.memory.writes += 1
+
+
+def _is_array(argument: Any) -> bool:
+    # A NumPy scalar has a shape too, but no place of its own in memory.
+    return hasattr(argument, "shape") and not isinstance(argument, np.generic)
+
+
+def _overlap(first: Array, second: Array) -> bool:
+    if type(first) is not type(second):
+        return False
+    device = CPU if isinstance(first, np.ndarray) else Device("cuda")
+    return backend_for(device).xp.may_share_memory(first, second)

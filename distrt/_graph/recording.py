@@ -1,0 +1,162 @@
+"""What `build` does for one signature of inputs.
+
+It is cut where backward ends. The first part runs for each micro-batch. The second, which may read
+and write `.grad`, runs once the gradients have been accumulated, reduced and unscaled.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from distrt._backends import Array, backend_for
+from distrt._core import trees
+from distrt._core.mutation import write
+from distrt._core.state import override
+from distrt._core.tape import Node, version_of
+from distrt._core.tasks import Effect, Task
+from distrt._core.tensor import Tensor, storage_of, wrap
+from distrt._core.views import refresh
+from distrt._graph.gradients import Deliveries, Gradients
+from distrt._graph.program import Instruction, Program, Value, listing
+from distrt._graph.recorder import Recorder, mark_written
+from distrt._graph.replay import Replay
+from distrt._layout.spec import Spec
+from distrt._ops.creating.filled import filled
+
+
+class _Output(NamedTuple):
+    spec: Spec
+    lineage: int
+    value: Value | None
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    """Row-major whatever the tensor is, so that every replay aliases as the recording did."""
+    shard = refresh(tensor)._data
+    if shard is not None:
+        shard = backend_for(tensor._spec.layout.device).bind(shard.copy)(order="C")
+    return wrap(shard, tensor._spec.contiguous(), tensor._lineage)
+
+
+def _present(values: Sequence[Any]) -> list[Any]:
+    """A rank has no shard, and so no value, for a tensor on other ranks."""
+    return [value for value in values if value is not None]
+
+
+class Recording:
+    def __init__(
+        self, build: Callable[[list[Tensor]], Any], examples: Sequence[Tensor], weighs_seeds: bool
+    ) -> None:
+        self._deliveries = Deliveries()
+        recorder = Recorder(Task("gradient", self._deliveries.deliver, Effect.ALWAYS), weighs_seeds)
+        began = Node((), ()).order
+        inputs = [_own_copy(x).requires_grad_(x.requires_grad) for x in examples]
+        input_values = [recorder.declare(tensor) for tensor in inputs]
+        with recorder.watching():
+            tensors, self._skeleton = trees.flatten(build(inputs))
+            recorder.will_read(tensors)
+            self._outputs = [
+                _Output(t._spec, t._lineage, recorder.value_of(refresh(t)._data)) for t in tensors
+            ]
+        self._written_inputs = [index for index, x in enumerate(inputs) if version_of(x)]
+        self._input_leaves = [tensor._leaf for tensor in inputs]
+        del tensors, inputs
+
+        self.has_backward = recorder.backward_end is not None
+        self.weights = [spec for spec, _ in recorder.weights]
+        self.written = recorder.written
+        self._deliveries.expect(recorder.deliveries)
+        self._grads = {leaf: value for leaf, (_, value) in recorder.gradients.items()}
+        self._temporary_leaves = [leaf for leaf in self._grads if leaf.order > began]
+        recorder.gradients.clear()
+        self._guards = [(weakref.ref(t), _condition(t)) for t in recorder.tensors_read()]
+        self._compile(recorder, _present(input_values), _present([v for _, v in recorder.weights]))
+
+    def _compile(self, recorder: Recorder, inputs: list[Value], weights: list[Value]) -> None:
+        cut = recorder.backward_end or len(recorder.instructions)
+        head, tail = recorder.instructions[:cut], recorder.instructions[cut:]
+        grads = _present(list(self._grads.values()))
+        if not set(grads).isdisjoint(value for each in head for value in each.reads):
+            raise RuntimeError("nn.Graph: build may use .grad only after its last backward().")
+        outputs = _present([output.value for output in self._outputs])
+        from_head = {*inputs, *weights, *(value for each in head for value in each.results)}
+        wanted = [*outputs, *(value for each in tail for value in each.reads)]
+        carried = list(dict.fromkeys(value for value in wanted if value in from_head))
+        kept = inputs if self._written_inputs else []
+
+        def after_backward(instructions: list[Instruction], kept: list[Value]) -> Replay:
+            return Replay(Program([*carried, *grads], instructions, outputs, kept))
+
+        self._head = Replay(Program([*inputs, *weights], head, carried, kept))
+        self._last_tail = after_backward(tail, [*grads, *kept])
+        # For the other micro-batches only the outputs count, and the gradients must not change.
+        self._earlier_tail = after_backward(list(tail), kept)
+        writes = {v for each in self._earlier_tail.program.instructions for v in each.writes}
+        self._spoiled_grads = writes.intersection(grads)
+        self._lasting = set(grads)
+
+    def is_current(self) -> bool:
+        """Whether the tensors that it reads still have the memory and the layouts that they had."""
+        return all(
+            (tensor := reference()) is None or _condition(tensor) == condition
+            for reference, condition in self._guards
+        )
+
+    def begin(
+        self, inputs: Sequence[Tensor], weights: Sequence[Tensor], gradients: Gradients, last: bool
+    ) -> Callable[[], Any]:
+        """Run up to the end of backward. Returns the function that runs the rest."""
+        copies = [_own_copy(tensor) for tensor in inputs]
+        for leaf in self._temporary_leaves:
+            leaf.grad = None
+        try:
+            with self._deliveries.going_to(gradients, last):
+                carried = self._head(_present([tensor._data for tensor in (*copies, *weights)]))
+        finally:
+            mark_written(self.written)
+        changed = [(inputs[index], copies[index]) for index in self._written_inputs]
+
+        def end() -> Any:
+            results = self._end(carried, last)
+            with override(grad_enabled=False):
+                for original, copy in changed:
+                    write("nn.Graph", original, copy)
+            for original, leaf in zip(inputs, self._input_leaves, strict=True):
+                if leaf is not None and leaf.grad is not None:
+                    original.backward(leaf.grad)
+            return trees.unflatten(self._skeleton, results)
+
+        return end
+
+    def _end(self, carried: Sequence[Array], last: bool) -> list[Tensor]:
+        grads = []
+        for leaf, value in self._grads.items():
+            if value is not None:
+                grad = filled(leaf.specs[0], 0) if leaf.grad is None else refresh(leaf.grad)
+                is_spoiled = not last and value in self._spoiled_grads
+                grads.append(_own_copy(grad)._data if is_spoiled else grad._data)
+        shards = iter((self._last_tail if last else self._earlier_tail)([*carried, *grads]))
+        mark_written(self.written)
+
+        results, owners = [], set()
+        for spec, lineage, value in self._outputs:
+            shard = None if value is None else next(shards)
+            result = wrap(shard, spec, lineage)
+            # A result has memory of its own, which no later call and no other result touches.
+            is_shared = value is not None and (
+                value.owner.is_external or value.owner in self._lasting or value.owner in owners
+            )
+            if is_shared or not spec.is_contiguous:
+                result = _own_copy(result)
+            owners.add(value and value.owner)
+            results.append(result)
+        return results
+
+    def listing(self) -> Iterator[str]:
+        return listing([self._head.program, self._last_tail.program])
+
+
+def _condition(tensor: Tensor) -> tuple[object, ...]:
+    return tensor._spec, storage_of(tensor), tensor._node is None

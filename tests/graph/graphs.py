@@ -1,0 +1,24 @@
+import distrt as flow
+
+
+def graph_of(build, *modules, optimizer=None, schedule=None):
+    """A graph whose `build` is the given function. It counts the times that `build` has run."""
+
+    class Wrapped(flow.nn.Graph):
+        def __init__(self):
+            super().__init__()
+            self.modules, self.builds = list(modules), 0
+            if optimizer is not None:
+                self.add_optimizer(optimizer, lr_sch=schedule)
+
+        def build(self, *args, **kwargs):
+            self.builds += 1
+            return build(*args, **kwargs)
+
+    return Wrapped()
+
+
+def instructions(graph):
+    """The names of the tasks in the graph's latest recording."""
+    calls = [line.split(" = ")[-1].strip() for line in repr(graph).splitlines()[1:]]
+    return [call.rpartition("(")[0] for call in calls if call != "input"]

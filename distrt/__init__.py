@@ -3,7 +3,7 @@
 # ruff: noqa: F401, F403
 # Each op family names its public functions in its own `__all__`.
 
-from distrt import _startup, amp, autograd, comm, cuda, env, models, nn, optim, sbp, utils
+from distrt import _startup, amp, autograd, checkpoint, comm, cuda, env, models, nn, optim, sbp, utils
 from distrt._backends.cpu.threads import get_num_threads, set_num_threads
 from distrt._core.local_global import global_to_global, local_to_global, to_global, to_local
 from distrt._core.random import Generator
@@ -39,6 +39,7 @@ from distrt._ops.shaping import *
 from distrt._transport import DivergenceError
 from distrt.amp._autocast import autocast, get_autocast_dtype, is_autocast_enabled
 from distrt.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from distrt.checkpoint._single_file import load, save
 
 half, float, double = float16, float32, float64
 short, int, long = int16, int32, int64

@@ -13,6 +13,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "run": ("._run", "run a script on several ranks"),
     "doctor": ("._doctor", "check the MPI and CUDA installation"),
+    "checkpoint": ("._checkpoint", "show a checkpoint, or merge it into one file"),
 }
 
 

@@ -1,0 +1,127 @@
+"""Reading files that cannot be trusted, and writing files that must survive a crash."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrt._core.host import HostArray
+from distrt.checkpoint._documents import FormatError, require
+
+PathLike = str | os.PathLike[str]
+
+
+def path_argument(op: str, path: object) -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"{op}: expected a path, not {type(path).__name__}.")
+    if not (text := os.fsdecode(path)):
+        raise ValueError(f"{op}: the path is empty.")
+    return Path(text)
+
+
+def new_token() -> str:
+    """Makes a file's name unique, whatever the program has seeded."""
+    return os.urandom(8).hex()
+
+
+def bytes_of(array: HostArray) -> memoryview:
+    """The memory of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+class InputFile(contextlib.AbstractContextManager["InputFile"]):
+    def __init__(self, path: Path) -> None:
+        # Opening a named pipe would otherwise wait for a writer.
+        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        status = os.fstat(self._descriptor)
+        self.size = status.st_size
+        if not stat.S_ISREG(status.st_mode):
+            self.close()
+            raise FormatError("it is not a regular file")
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        while len(buffer):
+            done = os.preadv(self._descriptor, [buffer], offset)
+            require(done, f"it is cut short at byte {offset}")
+            buffer, offset = buffer[done:], offset + done
+
+    def read(self, length: int, offset: int = 0) -> bytes:
+        """Up to `length` bytes."""
+        buffer = bytearray(max(0, min(length, self.size - offset)))
+        self.read_into(memoryview(buffer), offset)
+        return bytes(buffer)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
+    """A new file, which is on the disk once its `with` block has ended without an error."""
+
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while len(rest):
+            rest = rest[os.write(self._descriptor, rest) :]
+
+    def rewind(self) -> None:
+        os.lseek(self._descriptor, 0, os.SEEK_SET)
+
+    def __exit__(self, error_type: object, *_: Any) -> None:
+        try:
+            if error_type is None:
+                os.fsync(self._descriptor)
+        finally:
+            os.close(self._descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    """Put the folder's list of names on the disk, where that can be asked for."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    """For a file that nothing refers to, so that it does no harm if it stays."""
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[OutputFile]:
+    """A file that takes the place of `path`, and its permissions, when it is complete."""
+    path = Path(os.path.realpath(path))
+    if path.is_dir():
+        raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+    require(path.is_file() or not path.exists(), "it is not a regular file")
+    draft = path.with_name(f".distrt-{new_token()}.tmp")
+    try:
+        with OutputFile(draft) as file:
+            with contextlib.suppress(OSError):
+                draft.chmod(stat.S_IMODE(path.stat().st_mode))
+            yield file
+        os.replace(draft, path)
+    finally:
+        remove(draft)
+    sync_folder(path.parent)

@@ -1,0 +1,183 @@
+"""Pairing a checkpoint's values with a program's. Nothing is read or changed here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from distrt._backends import backend_for
+from distrt._backends.cuda import gpu_count
+from distrt._core.tensor import Tensor, wrap
+from distrt._layout import sbp, strides
+from distrt._layout.device import Device
+from distrt._layout.layout import global_layout, local_layout
+from distrt._layout.placement import Placement
+from distrt._layout.spec import Spec, make_spec
+from distrt.checkpoint._index import Index, StoredTensor
+from distrt.checkpoint._owners import Owner, owner_of
+from distrt.checkpoint._values import (
+    Keys,
+    Reference,
+    children,
+    dotted,
+    has_state,
+    leaves,
+    mapped,
+    rebuilt,
+)
+
+OP = "checkpoint.load"
+
+
+class Fill(NamedTuple):
+    stored: StoredTensor
+    target: Tensor
+
+
+class Handover(NamedTuple):
+    name: str
+    owner: Owner
+    values: Any
+    #: The object's state dict as it was, with which the handover can be undone.
+    before: Any
+    #: Whether `values` has tensors that must have been filled in place first.
+    must_wait: bool
+
+
+class _Place(NamedTuple):
+    keys: Keys
+    #: The innermost object that this is in the state dict of, and the keys from there on.
+    owner: Owner | None = None
+    inner: Keys = ()
+
+    def __truediv__(self, key: Any) -> _Place:
+        return _Place((*self.keys, key), self.owner, (*self.inner, key))
+
+    def __str__(self) -> str:
+        return repr(dotted(self.keys))
+
+
+class Match:
+    def __init__(self, folder: Path, index: Index, state: Mapping[Any, Any]) -> None:
+        self._folder = folder
+        self._index = index
+        #: The program's own tensors, and tensors that were made to hold saved values.
+        self.existing: list[Fill] = []
+        self.new: list[Fill] = []
+        self.handovers: list[Handover] = []
+        self._made: dict[tuple[str, Spec], Tensor] = {}
+        #: The stored tensor that each of the program's shards gets, by the shard's id.
+        self._sources: dict[int, str] = {}
+
+        top = _Place(())
+        for key in state:
+            if key not in index.state:
+                self._refuse(f"has no {top / key}. It has {list(index.state)}")
+        #: What the state is to hold afterwards.
+        self.values = {
+            key: self._value(saved, state.get(key), top / key)
+            for key, saved in index.state.items()
+            if key in state or not any(isinstance(leaf, Reference) for leaf in leaves(saved))
+        }
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise RuntimeError(f"{OP}: the checkpoint in {self._folder} {problem}.")
+
+    def _value(self, saved: Any, current: Any, place: _Place) -> Any:
+        if has_state(current):
+            return self._object(saved, current, place)
+        if isinstance(saved, Reference):
+            if place.owner is None and _is_filled(current) and not isinstance(current, Tensor):
+                self._refuse(f"has a tensor as {place}, not a {type(current).__name__}")
+            return self._tensor(saved, current if isinstance(current, Tensor) else None, place)
+        if _is_filled(current):
+            self._check_container(saved, current, place)
+        if not isinstance(saved, dict | list | tuple):
+            return saved
+        known = dict(children(current))
+        return rebuilt(saved, lambda key, item: self._value(item, known.get(key), place / key))
+
+    def _check_container(self, saved: Any, current: Any, place: _Place) -> None:
+        """Raise if a tensor or an object in `current` would be left without a value."""
+        owner = place.owner
+        is_alike = isinstance(saved, dict if isinstance(current, dict) else list | tuple)
+        if isinstance(current, Tensor) or not is_alike:
+            if owner is None or owner.needs(place.inner, current):
+                kinds = type(saved).__name__, type(current).__name__
+                self._refuse(f"has a value of type {kinds[0]} as {place}, not a {kinds[1]}")
+            return
+        present = dict(children(saved))
+        for key, item in children(current):
+            if key not in present and (owner is None or owner.needs((*place.inner, key), item)):
+                self._refuse(f"has no {place / key}")
+
+    def _object(self, saved: Any, target: Any, place: _Place) -> Any:
+        if not callable(getattr(target, "load_state_dict", None)):
+            raise TypeError(f"{OP}: {place} is a {type(target).__name__} with no load_state_dict.")
+        owner, current = owner_of(target), target.state_dict()
+        place = _Place(place.keys, owner)
+        if isinstance(current, dict):
+            if not isinstance(saved, dict):
+                self._refuse(f"has no state dict as {place}")
+            self._check_container(saved, current, place)
+            if owner.is_strict and (extra := [key for key in saved if key not in current]):
+                self._refuse(f"has {place / extra[0]}, which this {type(target).__name__} lacks")
+        values = self._value(saved, current, place)
+        must_wait = owner.reads_filled_tensors and _is_filled(current)
+        before = mapped(current, lambda leaf: leaf)
+        self.handovers.append(Handover(dotted(place.keys), owner, values, before, must_wait))
+        return target
+
+    def _tensor(self, reference: Reference, current: Tensor | None, place: _Place) -> Tensor:
+        stored, owner = self._index.tensors[reference.name], place.owner
+        if current is None:
+            spec = _spec_as_saved(reference, stored)
+            return self._new(
+                reference, spec if owner is None else owner.spec_for(place.inner, spec)
+            )
+        spec = current._spec
+        if stored.shape != spec.shape:
+            self._refuse(f"has {place} with the shape {stored.shape}, not {spec.shape}")
+        if stored.dtype._kind > spec.dtype._kind:
+            self._refuse(f"has {place} as {stored.dtype}, which {spec.dtype} cannot hold")
+        if owner is not None and not owner.fills_in_place(place.inner, current):
+            return self._new(reference, spec.contiguous())
+        if strides.overlaps_itself(spec.shape, spec.strides):
+            raise RuntimeError(
+                f"{OP}: {place} was expanded to {spec.shape}, so several of its elements share one "
+                "memory location. Clone it before loading into it."
+            )
+        shard = current._data
+        source = stored.name if shard is None else self._sources.setdefault(id(shard), stored.name)
+        if source != stored.name and owner is not None:
+            # Two entries share memory now and did not when they were saved. The object decides.
+            return self._new(reference, spec.contiguous())
+        self.existing.append(Fill(stored, current))
+        return current
+
+    def _new(self, reference: Reference, spec: Spec) -> Tensor:
+        stored = self._index.tensors[reference.name]
+        if (stored.name, spec) not in self._made:
+            shape = spec.local_shape
+            backend = backend_for(spec.layout.device)
+            tensor = wrap(None if shape is None else backend.empty(shape, spec.dtype), spec)
+            self._made[stored.name, spec] = reference.dress(tensor)
+            self.new.append(Fill(stored, tensor))
+        return self._made[stored.name, spec]
+
+
+def _is_filled(value: object) -> bool:
+    """Whether `value` has a part that is filled, rather than replaced."""
+    return any(isinstance(leaf, Tensor) or has_state(leaf) for leaf in leaves(value))
+
+
+def _spec_as_saved(reference: Reference, stored: StoredTensor) -> Spec:
+    """The nearest that this job has to the layout in which a tensor was saved."""
+    device = "cuda" if reference.device == "cuda" and gpu_count() else "cpu"
+    layout = local_layout(backend_for(Device(device)).device)
+    if reference.is_global:
+        dim = reference.split
+        entry = sbp.split(dim) if dim is not None and dim < len(stored.shape) else sbp.B
+        layout = global_layout(Placement.all(device), (entry,))
+    return make_spec(stored.shape, stored.dtype, layout)

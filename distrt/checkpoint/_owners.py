@@ -1,0 +1,117 @@
+"""How the objects in a state take their saved values."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from distrt._core.tensor import Tensor
+from distrt._layout.spec import Spec, make_spec
+from distrt.checkpoint._values import Keys, leaves
+from distrt.nn._module import Module
+from distrt.optim._optimizer import Optimizer
+
+
+class Owner:
+    """Any object with `state_dict` and `load_state_dict`.
+
+    The tensors in its state dict are filled where they are, and then handed back to it, so no
+    second copy is needed. The keys that the methods take start at the object's state dict.
+    """
+
+    #: Whether a saved key that the object lacks is an error.
+    is_strict = False
+    #: Whether `hand_over` reads the tensors that are filled in place, and so must wait for them.
+    reads_filled_tensors = True
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def needs(self, keys: Keys, current: object) -> bool:
+        """Whether a checkpoint must have this entry. Numbered entries come and go."""
+        is_named = not keys or isinstance(keys[-1], str)
+        return is_named and any(isinstance(leaf, Tensor) for leaf in leaves(current))
+
+    def fills_in_place(self, keys: Keys, current: Tensor) -> bool:
+        return True
+
+    def spec_for(self, keys: Keys, saved: Spec) -> Spec:
+        """The spec of a tensor that the object does not have yet."""
+        return saved
+
+    def hand_over(self, values: Any) -> None:
+        self.target.load_state_dict(values)
+
+
+class _ModuleOwner(Owner):
+    def __init__(self, target: Module) -> None:
+        super().__init__(target)
+        # Hooks and overrides may rename or excuse keys.
+        self.is_strict = type(target).load_state_dict is Module.load_state_dict and not any(
+            module._hooks_of("load_pre") or module._hooks_of("load_post")
+            for module in target.modules()
+        )
+
+    def needs(self, keys: Keys, current: object) -> bool:
+        return self.is_strict and len(keys) == 1
+
+
+class _OptimizerOwner(Owner):
+    """`load_state_dict` copies what it is given, so state of a parameter's size goes around it."""
+
+    def __init__(self, target: Optimizer) -> None:
+        super().__init__(target)
+        self._parameters = dict(enumerate(target._all_parameters()))
+        self._is_standard = type(target).load_state_dict is Optimizer.load_state_dict
+        self.reads_filled_tensors = not self._is_standard
+
+    def needs(self, keys: Keys, current: object) -> bool:
+        return keys in (("state",), ("param_groups",))
+
+    def fills_in_place(self, keys: Keys, current: Tensor) -> bool:
+        return not self._is_standard or self._is_large(keys, current._spec)
+
+    def spec_for(self, keys: Keys, saved: Spec) -> Spec:
+        parameter = self._parameter(keys)
+        if parameter is None or (keys[2] == "step" and saved.layout.placement is None):
+            return saved
+        layout = parameter._spec.layout
+        if keys[2] == "step" or saved.shape != parameter._spec.shape:
+            return saved.with_layout(layout.replicated())
+        dtype = parameter.dtype if saved.dtype.is_floating_point else saved.dtype
+        return make_spec(saved.shape, dtype, layout)
+
+    def hand_over(self, values: Any) -> None:
+        if not self._is_standard:
+            return super().hand_over(values)
+        small: dict[Any, dict[str, Any]] = {number: {} for number in values["state"]}
+        large = []
+        for number, entries in values["state"].items():
+            for name, value in entries.items():
+                keys = ("state", number, name)
+                if isinstance(value, Tensor) and self._is_large(keys, value._spec):
+                    large.append((self._parameters[number], name, value))
+                else:
+                    small[number][name] = value
+        self.target.load_state_dict(values | {"state": small})
+        for parameter, name, value in large:
+            self.target.state[parameter][name] = value
+
+    def _parameter(self, keys: Keys) -> Tensor | None:
+        return self._parameters.get(keys[1]) if len(keys) > 2 and keys[0] == "state" else None
+
+    def _is_large(self, keys: Keys, spec: Spec) -> bool:
+        parameter = self._parameter(keys)
+        if parameter is None or len(keys) > 3 or keys[2] == "step":
+            return False
+        return spec.shape == parameter._spec.shape
+
+
+@functools.singledispatch
+def owner_of(target: object) -> Owner:
+    """A class whose state needs rules of its own registers a subclass of `Owner` here."""
+    return Owner(target)
+
+
+owner_of.register(Module, _ModuleOwner)
+owner_of.register(Optimizer, _OptimizerOwner)

@@ -1,0 +1,185 @@
+"""Writing a checkpoint."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from distrt import _transport as transport
+from distrt._backends import backend_for
+from distrt._core.host import HostArray
+from distrt._core.random import default_generator
+from distrt._core.tasks import refuse_while_recording
+from distrt._core.tensor import Tensor
+from distrt._layout.boxes import Box
+from distrt._layout.sbp import P
+from distrt._layout.spec import Spec
+from distrt._layout.world import world
+from distrt.checkpoint._agreement import find_ties, finishing, require_same_tensors, together
+from distrt.checkpoint._documents import checksum, naming, require
+from distrt.checkpoint._files import OutputFile, PathLike, bytes_of, path_argument, remove
+from distrt.checkpoint._folder import Replacement, claim_name, shard_name
+from distrt.checkpoint._grid import Grid, make_grid, packed, part_of
+from distrt.checkpoint._index import INDEX_NAME, Block, ShardFile, StoredTensor, index_text
+from distrt.checkpoint._random_state import RandomState
+from distrt.checkpoint._values import Encoder
+
+_OP = "checkpoint.save"
+
+
+class _Work(NamedTuple):
+    name: str
+    tensor: Tensor
+    grid: Grid
+    #: For each block, the rank that writes it and the offset in that rank's file.
+    places: dict[int, tuple[int, int]]
+
+
+def save(path: PathLike, state: Mapping[Any, Any]) -> None:
+    """Write `state` and the random state to the folder `path`. All ranks call it.
+
+    `state` holds objects with a `state_dict()`, tensors and plain values. Each rank writes its own
+    shards of global tensors; local tensors and plain values are rank 0's. A checkpoint that is in
+    the folder stays whole until the new one is.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     flow.checkpoint.save(folder, {"model": flow.nn.Linear(2, 3), "step": 7})
+    ...     flow.checkpoint.exists(folder)
+    True
+    """
+    refuse_while_recording(_OP)
+    with together(_OP, "collecting the state") as step:
+        folder = path_argument(_OP, path)
+        if not isinstance(state, Mapping):
+            raise TypeError(
+                f'{_OP}: the state must be a dict, such as {{"model": model}}, not '
+                f"{type(state).__name__}."
+            )
+        encoder = Encoder(_OP, takes_objects=True)
+        tree = encoder.encode(dict(state))
+        step.report = default_generator._state
+    random = RandomState.of(step.reports)
+    require_same_tensors(_OP, encoder.tensors)
+    ties = find_ties(_OP, encoder.tensors)
+    work, sizes = _share_out({n: t for n, t in encoder.tensors.items() if n not in ties})
+
+    with Replacement(_OP, folder) as replacement:
+        try:
+            token = _begin(replacement, folder)
+            checksums = _write_shards(folder / shard_name(token, world.rank), work, sizes)
+            with together(_OP, "writing the index") as step:
+                if world.rank == 0:
+                    tensors, files = _listing(token, work, sizes, checksums)
+                    with naming(_OP, folder / INDEX_NAME):
+                        text = index_text(tree, tensors, ties, files, random)
+                    step.report = replacement.commit(text, files)
+        except transport.DivergenceError:
+            raise
+        except Exception:
+            with together(_OP, "removing the unfinished files"):
+                if world.rank == 0:
+                    replacement.abandon()
+            raise
+        with together(_OP, "removing the old files"):
+            for name in step.reports[0][world.rank :: world.size]:
+                remove(folder / name)
+
+
+def _begin(replacement: Replacement, folder: Path) -> str:
+    """The token in the names of this save's files."""
+    with together(_OP, "preparing the folder") as step:
+        if world.rank == 0:
+            replacement.begin()
+            step.report = replacement.token
+    token = step.reports[0]
+    with together(_OP, "finding the folder"), naming(_OP, folder):
+        require(
+            (folder / claim_name(token)).exists(),
+            "it is not the folder that rank 0 sees. All ranks must name one folder, on a file "
+            "system that they share",
+        )
+    return token
+
+
+def _share_out(tensors: Mapping[str, Tensor]) -> tuple[list[_Work], list[int]]:
+    """Gives each block to the holder with least to write. Also returns each rank's bytes."""
+    work, sizes = [], [0] * world.size
+    for name, tensor in sorted(tensors.items()):
+        spec = tensor._spec
+        grid = make_grid(spec.shape, spec.dtype.itemsize, spec.layout)
+        places = {}
+        for box, ranks in _holders(spec).items():
+            for number, block in grid.blocks(box):
+                writer = min(ranks, key=sizes.__getitem__)
+                places[number] = (writer, sizes[writer])
+                sizes[writer] += math.prod(map(len, block)) * spec.dtype.itemsize
+        work.append(_Work(name, tensor, grid, places))
+    return work, sizes
+
+
+def _holders(spec: Spec) -> dict[Box, list[int]]:
+    placement = spec.layout.placement
+    holders: dict[Box, list[int]] = {}
+    # Copies of a local tensor may differ, so one rank writes all of it.
+    for rank in (0,) if placement is None else placement._ranks:
+        box = spec.layout.box(spec.shape, rank)
+        assert box is not None
+        holders.setdefault(box, []).append(rank)
+    return holders
+
+
+def _write_shards(path: Path, work: Sequence[_Work], sizes: Sequence[int]) -> list[list[str]]:
+    """The checksums of the blocks in each rank's file."""
+    checksums = []
+
+    def write(blocks: Iterator[HostArray]) -> None:
+        if sizes[world.rank]:
+            with naming(_OP, path), OutputFile(path) as file:
+                for block in blocks:
+                    checksums.append(checksum(bytes_of(block)))
+                    file.write(bytes_of(block))
+
+    with together(_OP, "writing the shards") as step:
+        finishing((block for item in work for block in _own_blocks(item)), write)
+        step.report = checksums
+    return step.reports
+
+
+def _own_blocks(work: _Work) -> Iterator[HostArray]:
+    """The blocks that this rank writes. Partial sums are added up a block at a time."""
+    tensor, spec = work.tensor, work.tensor._spec
+    if spec.box is None:
+        return
+    backend, placement = backend_for(spec.layout.device), spec.layout.placement
+    group = None
+    if placement is not None and spec.layout.is_partial:
+        axes = [axis for axis, entry in enumerate(spec.layout.sbp) if entry is P]
+        group = transport.group(placement._ranks_along(axes, placement._coordinates[world.rank]))
+    for number, block in work.grid.blocks(spec.box):
+        writer, _ = work.places[number]
+        values = part_of(tensor._data, spec.box, block)
+        if group is not None and writer in group.ranks:
+            intent = transport.Intent(f"{_OP}: adding up {spec}")
+            addend = backend.bind(values.copy)(order="C")
+            values = transport.all_reduce(group, intent, tensor._lineage, backend, addend)
+        if writer == world.rank:
+            yield packed(backend, values)
+
+
+def _listing(
+    token: str, work: Sequence[_Work], sizes: Sequence[int], checksums: Sequence[Sequence[str]]
+) -> tuple[list[StoredTensor], list[ShardFile]]:
+    writers = [rank for rank, size in enumerate(sizes) if size]
+    file_of = {rank: number for number, rank in enumerate(writers)}
+    remaining = [iter(listed) for listed in checksums]
+    tensors = []
+    for name, tensor, grid, places in work:
+        blocks = [
+            Block(file_of[rank], offset, next(remaining[rank]))
+            for _, (rank, offset) in sorted(places.items())
+        ]
+        tensors.append(StoredTensor(name, tensor.dtype, grid, blocks))
+    return tensors, [ShardFile(shard_name(token, rank), sizes[rank]) for rank in writers]

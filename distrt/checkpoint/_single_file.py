@@ -1,0 +1,201 @@
+"""`flow.save` and `flow.load`."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from distrt._backends import backend_for
+from distrt._core.convert import convert
+from distrt._core.host import HostArray
+from distrt._core.state import override
+from distrt._core.tasks import refuse_while_recording
+from distrt._core.tensor import Tensor, wrap
+from distrt._layout.boxes import whole_box
+from distrt._layout.device import Device
+from distrt._layout.digest import digest
+from distrt._layout.layout import Layout, global_layout, local_layout
+from distrt._layout.placement import Placement
+from distrt._layout.sbp import B
+from distrt._layout.spec import make_spec
+from distrt._layout.world import world
+from distrt.checkpoint import _safetensors as safetensors
+from distrt.checkpoint._agreement import (
+    Step,
+    find_ties,
+    finishing,
+    require_same_tensors,
+    together,
+)
+from distrt.checkpoint._documents import naming, require
+from distrt.checkpoint._files import InputFile, PathLike, path_argument
+from distrt.checkpoint._grid import make_grid, packed, part_of
+from distrt.checkpoint._safetensors import Entry, Header
+from distrt.checkpoint._values import Encoder, Reference, leaves, mapped
+
+
+def _step(op: str, name: str, is_shared: bool) -> contextlib.AbstractContextManager[Step]:
+    return together(op, name) if is_shared else contextlib.nullcontext(Step())
+
+
+def _rank_argument(op: str, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{op}: {name} must be a rank, not {value!r}.")
+    if not 0 <= operator.index(value) < world.size:
+        raise ValueError(f"{op}: {name} is {value}, but the ranks are 0 to {world.size - 1}.")
+    return operator.index(value)
+
+
+def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
+    """Write nested dicts, lists and tuples of tensors and plain values as one safetensors file.
+
+    With global tensors or a `global_dst_rank` all ranks call it, and that rank (by default 0)
+    writes the whole values. A file at `path` is replaced only once the new one is complete.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     flow.save({"w": flow.ones(2), "step": 7}, f"{folder}/state.safetensors")
+    ...     flow.load(f"{folder}/state.safetensors")["step"]
+    7
+    """
+    op = "save"
+    refuse_while_recording(op)
+    is_shared = global_dst_rank is not None or any(
+        isinstance(leaf, Tensor) and leaf.is_global for leaf in leaves(obj)
+    )
+    writer = 0 if is_shared else world.rank
+    if global_dst_rank is not None:
+        writer = _rank_argument(op, "global_dst_rank", global_dst_rank)
+    with _step(op, f"collecting the values for rank {writer}", is_shared):
+        encoder = Encoder(op)
+        tree = encoder.encode(obj)
+        if world.rank == writer:
+            destination = path_argument(op, path)
+    tensors = encoder.tensors
+    spread = {name: tensor for name, tensor in tensors.items() if tensor.is_global}
+    ties = find_ties(None, {name: t for name, t in tensors.items() if t.is_local})
+    if is_shared:
+        require_same_tensors(op, spread)
+        ties |= find_ties(op, spread)
+    entries = safetensors.in_file_order(
+        Entry(n, t.dtype, t._spec.shape) for n, t in tensors.items()
+    )
+
+    def write(wholes: Iterator[Tensor]) -> None:
+        if world.rank == writer:
+            with naming(op, destination):
+                safetensors.write(destination, tree, entries, ties, lambda _: _parts(next(wholes)))
+
+    with _step(op, "writing the file", is_shared), override(grad_enabled=False):
+        finishing((_whole_on(writer, tensors[entry.name]) for entry in entries), write)
+
+
+def _whole_on(rank: int, tensor: Tensor) -> Tensor:
+    layout = tensor._spec.layout
+    if layout.is_everywhere:
+        return tensor
+    return convert("save", tensor, layout=global_layout(Placement("cpu", rank), (B,)))
+
+
+def _parts(whole: Tensor) -> Iterator[HostArray]:
+    backend, shape = backend_for(whole._spec.layout.device), whole._spec.shape
+    for _, block in make_grid(shape, whole.dtype.itemsize).blocks():
+        yield packed(backend, part_of(whole._data, whole_box(shape), block))
+
+
+def load(
+    path: PathLike,
+    global_src_rank: int | None = None,
+    map_location: str | Device | Placement | None = None,
+) -> Any:
+    """What `flow.save` wrote, or the tensors of any other safetensors file as a flat dict.
+
+    Tensors are local, on their saved device type or on the device `map_location`. They are
+    broadcast on `map_location` if that is a placement, or else on `global_src_rank`, which alone
+    reads the file. With either of these, all ranks call it.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     flow.save(flow.ones(2), f"{folder}/w.safetensors")
+    ...     flow.load(f"{folder}/w.safetensors", map_location=flow.placement.all("cpu")).sbp
+    (distrt.sbp.broadcast,)
+    """
+    op = "load"
+    refuse_while_recording(op)
+    source = global_src_rank
+    if source is not None:
+        source = _rank_argument(op, "global_src_rank", source)
+    if not isinstance(map_location, str | Device | Placement | None):
+        raise TypeError(f"{op}: map_location is a device or a placement, not {map_location!r}.")
+    location = Device(map_location) if isinstance(map_location, str) else map_location
+    is_shared = source is not None or isinstance(location, Placement)
+
+    with contextlib.ExitStack() as stack:
+        with _step(op, f"reading the header, source rank {source}", is_shared) as step:
+            if source in (None, world.rank):
+                origin = path_argument(op, path)
+                with naming(op, origin):
+                    require(not origin.is_dir(), "it is a folder. Use flow.checkpoint.load")
+                    file = stack.enter_context(InputFile(origin))
+                    header = safetensors.read_header(file, origin)
+                if is_shared:
+                    step.report = digest(ascii(header.entries)) if source is None else header
+        if source is not None:
+            header = step.reports[source]
+        elif is_shared and len(set(step.reports)) > 1:
+            raise RuntimeError(
+                f"{op}: the ranks find different files, and a broadcast tensor has one value. "
+                "Name one file, or pass global_src_rank."
+            )
+
+        tensors: dict[str, Tensor] = {}
+        with _step(op, "reading the tensors", is_shared):
+            for name, reference in _references(header).items():
+                entry, layout = header.entries[name], _first_layout(reference, source, location)
+                shard = None
+                if layout.includes_this_rank:
+                    with naming(op, origin):
+                        array = safetensors.read_tensor(file, entry)
+                    shard = backend_for(layout.device).from_host(array)
+                tensors[name] = wrap(shard, make_spec(entry.shape, entry.dtype, layout))
+
+    for name, reference in _references(header).items():
+        if isinstance(location, Placement):
+            tensors[name] = convert(op, tensors[name], layout=_broadcast_on(location))
+        tensors[name] = reference.dress(tensors[name])
+    return mapped(
+        header.value,
+        lambda leaf: tensors[header.entries[leaf.name].name] if type(leaf) is Reference else leaf,
+    )
+
+
+def _references(header: Header) -> dict[str, Reference]:
+    """One for each tensor to read. Among tied ones, a parameter's or a trained tensor's wins."""
+    found = [leaf for leaf in leaves(header.value) if isinstance(leaf, Reference)]
+    found.sort(key=lambda reference: (reference.is_parameter, reference.requires_grad))
+    return {header.entries[reference.name].name: reference for reference in found}
+
+
+def _broadcast_on(placement: Placement) -> Layout:
+    return global_layout(placement, (B,) * len(placement._shape))
+
+
+def _first_layout(
+    reference: Reference, source: int | None, location: Device | Placement | None
+) -> Layout:
+    """Where a tensor is once it has been read, before anything is sent."""
+    if isinstance(location, Placement):
+        return _broadcast_on(location if source is None else Placement("cpu", source))
+    try:
+        device = backend_for(location or Device(reference.device)).device
+    except RuntimeError as error:
+        if location is not None:
+            raise
+        raise RuntimeError(
+            f'load: {reference.name!r} was saved on a GPU. Pass map_location="cpu", since {error}'
+        ) from None
+    if source is None:
+        return local_layout(device)
+    return _broadcast_on(Placement(device.type, source))

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from distrt._backends.base import Array, Backend
-from distrt._backends.cpu import special
+from distrt._backends.base import Array, Backend, Kernel
+from distrt._backends.cpu import special, tuned
+from distrt._backends.site import Site
 from distrt._layout.device import CPU
 from distrt._layout.dtypes import DType
 
@@ -34,6 +35,12 @@ class CpuBackend(Backend):
 
     def synchronize(self) -> None:
         pass
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return tuned.cast(array, dtype)
+
+    def tuned_kernel(self, op: Any, site: Site) -> Kernel | None:
+        return tuned.kernel_for(op, site)
 
 
 cpu_backend = CpuBackend()

@@ -1,0 +1,79 @@
+"""Numba kernels that replace plain formulas on large shards.
+
+To add one, write a factory `(op, site) -> kernel | None` and give it a row in `_FACTORIES`. Its
+module is imported on first need, so Numba is too. Replicas must get the same bits: a factory
+decides from the op and the specs alone, and a kernel's arithmetic depends neither on the number of
+threads nor on where or in what order a shard lies in memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+from distrt._backends.base import Array, Kernel
+from distrt._layout import dtypes
+from distrt._layout.dtypes import DType
+
+if TYPE_CHECKING:
+    from distrt._backends.site import Site
+
+#: From an op's name to the module and the name of its factory.
+_FACTORIES = {
+    "adam_step": "steps.adam",
+    "attention_backward": "attention.backward",
+    "cross_entropy": "softmax.cross_entropy",
+    "cross_entropy_backward": "softmax.cross_entropy_backward",
+    "dropout": "dropout.dropout",
+    "embedding_backward": "embedding.backward",
+    "gelu": "gelu.forward",
+    "gelu_backward": "gelu.backward",
+    "kept_weights": "dropout.kept_weights",
+    "layer_norm": "norms.layer_norm",
+    "log_softmax": "softmax.softmax",
+    "log_softmax_backward": "softmax.softmax_backward",
+    "norm_backward": "norms.backward",
+    "rms_norm": "norms.rms_norm",
+    "scaled_dot_product_attention": "attention.forward",
+    "sgd_step": "steps.sgd",
+    "softmax": "softmax.softmax",
+    "softmax_backward": "softmax.softmax_backward",
+}
+
+#: With fewer elements than this, an op gains too little to pay for importing Numba.
+MIN_ELEMENTS = 1 << 14
+ENABLED = os.environ.get("DISTRT_TUNED_KERNELS", "1") != "0"
+
+_CASTS = {
+    (source._numpy, target)
+    for half in (dtypes.float16, dtypes.bfloat16)
+    for source, target in ((half, dtypes.float32), (dtypes.float32, half))
+}
+
+
+def kernel_for(op: Any, site: Site) -> Kernel | None:
+    """No factory sees float64, an empty shard, or shards that are all small."""
+    if not ENABLED or op.name not in _FACTORIES:
+        return None
+    specs = [spec for spec in (*site.operands, *site.outputs) if spec and not spec.is_number]
+    sizes = [math.prod(spec.local_shape or ()) for spec in specs]
+    if max(sizes) < MIN_ELEMENTS or not min(sizes):
+        return None
+    if any(spec.dtype is dtypes.float64 for spec in specs):
+        return None
+    return _load(_FACTORIES[op.name])(op, site)
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    if array.size >= MIN_ELEMENTS and ENABLED and (array.dtype, dtype) in _CASTS:
+        return _load("casts.cast")(array, dtype)
+    return array.astype(dtype._numpy)
+
+
+@functools.cache
+def _load(path: str) -> Any:
+    module, name = path.split(".")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

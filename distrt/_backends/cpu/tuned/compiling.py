@@ -1,0 +1,77 @@
+"""Compiling loops with Numba, once per machine."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numba
+
+from distrt._backends.cpu.tuned.lanes import LANES
+
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+#: The files whose code is compiled into the loops of other files.
+_SHARED_SOURCES = ("compiling.py", "lanes.py", "vectors.py")
+#: A process that holds the cache for longer than this may have been stopped.
+_PATIENCE_SECONDS = 60
+
+_EDITION = zlib.crc32(
+    b"".join(Path(__file__).with_name(name).read_bytes() for name in _SHARED_SOURCES), LANES
+)
+
+
+def subroutine(function: Callable[..., Any]) -> Any:
+    """A function for the loops of its own file to call."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def loop(function: Callable[..., Any]) -> Any:
+    """A function for Python to call, compiled for each combination of dtypes on first use."""
+    # Numba names the cache file after the function, and watches only that function's own source.
+    function.__qualname__ += f"_{_EDITION:08x}"
+    try:
+        compiled: Any = numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    except RuntimeError:  # neither the package's folder nor the user's cache can be written
+        return numba.njit(**_OPTIONS)(function)
+    compile_now = compiled.compile
+
+    def compile_in_turn(signature: Any) -> Any:
+        with _turn(compiled.stats.cache_path):
+            try:
+                return compile_now(signature)
+            except OSError:
+                # A full disk loses the cache entry, but not the code.
+                if signature not in compiled.signatures:
+                    raise
+                return compile_now(signature)
+
+    compiled.compile = compile_in_turn
+    return compiled
+
+
+@contextlib.contextmanager
+def _turn(folder: str) -> Iterator[None]:
+    """Lock a cache folder, if its file system can.
+
+    Processes that save two signatures of a function at once can leave one's code under the other's
+    name. Taking turns also lets all but the first rank load the code instead of compiling it.
+    """
+    with contextlib.ExitStack() as cleanup:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            cleanup.callback(os.close, descriptor)
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    # Closing is not enough if another thread has forked meanwhile.
+                    cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+                    break
+                time.sleep(0.005)
+        yield

@@ -99,18 +99,19 @@ def transfers():
     """A list of the transfers of tensor data that this rank takes part in with others."""
     found = []
 
-    def spy(kind, size):
-        real = getattr(transport, kind)
+    def spy(name, size, kind=None):
+        real = getattr(transport, name)
 
         def call(group, intent, lineage, backend, *arguments):
             if group.size > 1:
-                found.append(Transfer(kind, size(*arguments), intent.description))
+                found.append(Transfer(kind or name, size(*arguments), intent.description))
             return real(group, intent, lineage, backend, *arguments)
 
-        return mock.patch.object(transport, kind, call)
+        return mock.patch.object(transport, name, call)
 
     with (
         spy("all_reduce", lambda array: array.nbytes),
+        spy("start_all_reduce", lambda array, *_: array.nbytes, "all_reduce"),
         spy("all_gather", lambda piece, out, counts: out.nbytes),
         spy("exchange", lambda sends, receives: sum(array.nbytes for _, array in receives)),
     ):

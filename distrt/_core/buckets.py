@@ -1,63 +1,117 @@
-"""Reducing the partial gradients of many leaves in few transfers."""
+"""Reducing the partial gradients of many leaves in few transfers, while backward goes on."""
 
 from __future__ import annotations
 
 import functools
-import math
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from distrt import _transport as transport
 from distrt._backends import Array, backend_for
 from distrt._core.convert import convert
-from distrt._core.launch import launch
-from distrt._core.moving import Mover
+from distrt._core.packing import Packing
 from distrt._core.state import state
 from distrt._core.tape import Leaf
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.views import refresh
+from distrt._layout.digest import digest
 from distrt._layout.layout import Layout
 from distrt._layout.redistribution import Kind, Step, plan_steps
-from distrt._layout.spec import Spec
+from distrt._layout.spec import Spec, make_spec
+from distrt._layout.strides import following
 from distrt._layout.world import world
 
 #: A bucket is reduced once its gradients' global sizes add up to this.
 BUCKET_BYTES = 16 << 20
+#: Backward waits for the oldest bucket beyond this many. Gradients that are to be added to an
+#: earlier `.grad` take memory of their own until then.
+MOST_UNDER_WAY = 3
+
+#: How many backward passes have started a bucket, by group.
+_epochs: Counter[transport.Group] = Counter()
+
+
+class _Started(NamedTuple):
+    #: None on a rank outside the placement.
+    reduction: transport.Reduction | None
+    leaves: Sequence[Leaf]
+    totals: list[Tensor]
 
 
 class Buckets:
-    """Collects gradients during one backward pass, and delivers them in their leaves' layouts."""
+    """Collects gradients during one backward pass, and delivers them in their leaves' layouts.
+
+    Delivery runs hooks, which may communicate, so its moment never depends on timing.
+    """
 
     def __init__(self, deliver: Callable[[Leaf, Tensor], object]) -> None:
         self._deliver = deliver
         self._open: dict[object, list[tuple[Leaf, Tensor]]] = {}
         self._nbytes: dict[object, int] = {}
+        self._started: deque[_Started] = deque()
+        self._epochs: dict[transport.Group, int] = {}
 
     def add(self, leaf: Leaf, grad: Tensor) -> None:
         spec, layout = grad._spec, leaf.specs[0].layout
         step = None if spec.layout is layout else _all_reduce_step(spec, layout)
-        is_recorded = grad._node is not None or state.recorder is not None
-        if step is None or is_recorded or spec.nbytes >= BUCKET_BYTES:
+        if step is None or grad._node is not None or state.recorder is not None:
             self._deliver(leaf, convert("backward", grad, layout=layout))
-            return
-        key = (layout.placement, step.axes, spec.dtype)
-        self._open.setdefault(key, []).append((leaf, refresh(grad)))
-        self._nbytes[key] = self._nbytes.get(key, 0) + spec.nbytes
-        if self._nbytes[key] >= BUCKET_BYTES:
-            self._reduce(key)
+        else:
+            key = (layout.placement, step.axes, spec.dtype)
+            self._open.setdefault(key, []).append((leaf, refresh(grad)))
+            self._nbytes[key] = nbytes = self._nbytes.get(key, 0) + spec.nbytes
+            if nbytes >= BUCKET_BYTES:
+                self._start(key)
+        if self._started:
+            transport.poke()
 
     def finish(self) -> None:
         for key in list(self._open):
-            self._reduce(key)
+            if self._started:
+                self._start(key)
+            else:
+                self._reduce_now(key)
+        while self._started:
+            self._finish_oldest()
 
-    def _reduce(self, key: object) -> None:
+    def _close(self, key: object) -> tuple[_Plan, Sequence[Leaf], Sequence[Tensor], int]:
         del self._nbytes[key]
         leaves, grads = zip(*self._open.pop(key), strict=True)
-        sources = tuple([grad._spec for grad in grads])
-        targets, reduce = _bucket_plan(sources, tuple([leaf.specs[0].layout for leaf in leaves]))
-        lineage = hash(tuple([grad._lineage for grad in grads]))
-        shards = launch(reduce, [grad._data for grad in grads], lineage)
-        for leaf, grad, shard, spec in zip(leaves, grads, shards, targets, strict=True):
-            self._deliver(leaf, wrap(shard, spec, grad._lineage))
+        plan = _plan(tuple([g._spec for g in grads]), tuple([leaf.specs[0] for leaf in leaves]))
+        return plan, leaves, grads, hash(tuple([grad._lineage for grad in grads]))
+
+    def _reduce_now(self, key: object) -> None:
+        """With nothing left to overlap, the blocking call is the cheaper one."""
+        plan, leaves, grads, lineage = self._close(key)
+        lineages = [grad._lineage for grad in grads]
+        flat = plan.pack(grads)
+        del grads
+        if plan.group is not None:
+            flat = transport.all_reduce(plan.group, plan.intent, lineage, plan.backend, flat)
+        for leaf, total in zip(leaves, plan.unpack(flat, lineages), strict=True):
+            self._deliver(leaf, total)
+
+    def _start(self, key: object) -> None:
+        plan, leaves, grads, lineage = self._close(key)
+        flat, group, reduction = plan.pack(grads), plan.group, None
+        if group is not None:
+            if group not in self._epochs:
+                self._epochs[group] = _epochs[group] = _epochs[group] + 1
+            reduction = transport.start_all_reduce(
+                group, plan.intent, lineage, plan.backend, flat, "", self._epochs[group]
+            )
+        totals = plan.unpack(flat, [grad._lineage for grad in grads])
+        self._started.append(_Started(reduction, leaves, totals))
+        if len(self._started) > MOST_UNDER_WAY:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        reduction, leaves, totals = self._started.popleft()
+        if reduction is not None:
+            reduction.finish()
+        for leaf, total in zip(leaves, totals, strict=True):
+            self._deliver(leaf, total)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -67,35 +121,46 @@ def _all_reduce_step(spec: Spec, layout: Layout) -> Step | None:
     return steps[0] if len(steps) == 1 and steps[0].kind is Kind.ALL_REDUCE else None
 
 
-@functools.lru_cache(maxsize=256)
-def _bucket_plan(sources: Sequence[Spec], layouts: Sequence[Layout]) -> tuple[list[Spec], Mover]:
-    targets = [
-        s.with_layout(layout).contiguous() for s, layout in zip(sources, layouts, strict=True)
-    ]
-    step = _all_reduce_step(sources[0], layouts[0])
-    assert step is not None
-    ranks = step.group(world.rank)
-    if not ranks:
-        return targets, lambda shards, lineage: shards
-    group = transport.group(ranks)
-    backend = backend_for(layouts[0].device)
-    intent = transport.Intent(
-        f"backward: summing {len(sources)} gradients of {sum(s.nbytes for s in sources)} bytes, "
-        f"the first of them {sources[0]}"
-    )
-    places = []
-    length = 0
-    for spec in sources:
-        assert spec.local_shape is not None
-        size = math.prod(spec.local_shape)
-        places.append((slice(length, length + size), spec.local_shape))
-        length += size
+def dense_like(spec: Spec) -> Spec:
+    """The spec of a leaf's gradient in a bucket: the leaf's order of dimensions, without gaps."""
+    return make_spec(spec.shape, spec.dtype, spec.layout, following(spec.shape, [spec.strides]))
 
-    def reduce(shards: Sequence[Array], lineage: int) -> list[Array]:
-        flat = backend.empty((length,), sources[0].dtype)
-        for shard, (place, shape) in zip(shards, places, strict=True):
-            flat[place].reshape(shape)[...] = shard
-        total = transport.all_reduce(group, intent, lineage, backend, flat)
-        return [total[place].reshape(shape) for place, shape in places]
 
-    return targets, backend.bind(reduce)
+def fingerprint(specs: Sequence[Spec]) -> str:
+    """Tells lists of specs apart in an intent. It leaves out which of a rank's GPUs they are on."""
+    facts = [(s.shape, s.strides, s.dtype, s.layout.device.type, s.layout.sbp) for s in specs]
+    return f"{digest(repr(facts)) % 16**8:08x}"
+
+
+class _Plan:
+    """One bucket's transfer, from gradients of `sources` to leaves of `leaves`."""
+
+    def __init__(self, sources: Sequence[Spec], leaves: Sequence[Spec]) -> None:
+        self._targets = list(map(dense_like, leaves))
+        step = _all_reduce_step(sources[0], leaves[0].layout)
+        assert step is not None
+        ranks = step.group(world.rank)
+        self.group = transport.group(ranks) if ranks else None
+        self.backend = backend_for(leaves[0].layout.device)
+        self.intent = transport.Intent(
+            f"backward: summing {len(sources)} gradients of {sum(s.nbytes for s in sources)} bytes "
+            f"(shapes {fingerprint(self._targets)}), the first of them {sources[0]}"
+        )
+        self._packing = Packing(self._targets if ranks else ())
+        self.pack: Callable[[Sequence[Tensor]], Array] = (
+            self.backend.bind(self._pack) if ranks else lambda grads: None
+        )
+
+    def _pack(self, grads: Sequence[Tensor]) -> Array:
+        # New memory each time, since the last pass's `.grad`s may still be in use.
+        flat = self.backend.empty((self._packing.length,), self._targets[0].dtype)
+        for place, grad in zip(self._packing.views(flat), grads, strict=True):
+            place[...] = grad._data
+        return flat
+
+    def unpack(self, flat: Array, lineages: Sequence[int]) -> list[Tensor]:
+        shards = [None] * len(lineages) if flat is None else self._packing.views(flat)
+        return list(map(wrap, shards, self._targets, lineages))
+
+
+_plan = functools.lru_cache(maxsize=256)(_Plan)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Collection, Sequence
 from operator import attrgetter
 
@@ -9,6 +10,7 @@ from distrt._core.buckets import Buckets
 from distrt._core.convert import convert
 from distrt._core.fitting import fit
 from distrt._core.hooks import claimed, deposit, run_hooks
+from distrt._core.replicas import Averaging, Replicas
 from distrt._core.state import override, state
 from distrt._core.tape import Edge, Leaf, Node
 from distrt._core.tasks import GradientSink
@@ -27,7 +29,19 @@ def run_backward(
     With `capture`, run only what leads to those edges, and return their gradients instead.
     """
     with override(grad_enabled=create_graph, autocast=(), default_layout=None):
-        return _Pass(seeds, capture).run(retain_graph)
+        outer = _running.averagings
+        try:
+            return _Pass(seeds, capture).run(retain_graph)
+        finally:
+            _running.averagings = outer
+
+
+class _Running(threading.local):
+    #: Those of the outermost backward pass that fills in `.grad`.
+    averagings: dict[Replicas, Averaging] | None = None
+
+
+_running = _Running()
 
 
 class _Pass:
@@ -41,7 +55,8 @@ class _Pass:
             self._leaves = state.recorder
             seeds = [(edge, state.recorder.weigh(grad)) for edge, grad in seeds]
         else:
-            self._leaves = leaf_gradients()
+            self._leaves = sink = _LeafGradients(_running.averagings)
+            _running.averagings = sink.averagings
         self._nodes, self._uses = _reachable([edge[0] for edge, _ in seeds])
         self._wanted = None if capture is None else _leading_to(capture, self._nodes)
         for edge, grad in seeds:
@@ -104,7 +119,32 @@ class _Pass:
 
 def leaf_gradients() -> GradientSink:
     """Reduces the gradients of one backward pass, and adds them to their leaves' `.grad`."""
-    return Buckets(_deliver)
+    return _LeafGradients(None)
+
+
+class _LeafGradients:
+    """A pass inside another, as recomputation makes, leaves the averaging to the `outer` one."""
+
+    def __init__(self, outer: dict[Replicas, Averaging] | None) -> None:
+        self.averagings = {} if outer is None else outer
+        self._is_outermost = outer is None
+        self._buckets = Buckets(_deliver)
+
+    def add(self, leaf: Leaf, grad: Tensor) -> None:
+        replicas = leaf.replicas
+        if replicas is None:
+            self._buckets.add(leaf, grad)
+            return
+        if replicas not in self.averagings:
+            self.averagings[replicas] = Averaging(replicas)
+        self.averagings[replicas].add(leaf, run_hooks((leaf, 0), grad) if leaf.hooks else grad)
+
+    def finish(self) -> None:
+        self._buckets.finish()
+        while self._is_outermost and self.averagings:
+            # Ranks may have reached the modules in different orders.
+            first = min(self.averagings, key=attrgetter("name"))
+            self.averagings.pop(first).finish()
 
 
 def _deliver(leaf: Leaf, grad: Tensor) -> None:

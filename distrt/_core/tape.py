@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from distrt._layout.spec import Spec
 
 if TYPE_CHECKING:
+    from distrt._core.replicas import Replicas
     from distrt._core.tensor import Tensor
 
 Gradients = Sequence["Tensor | None"]
@@ -58,19 +59,22 @@ class Node:
 class Leaf(Node):
     """Holds a tensor's `.grad`. It has no reference to the tensor, so there is no cycle."""
 
-    __slots__ = ("after_accumulation", "grad")
+    __slots__ = ("after_accumulation", "grad", "replicas")
 
     def __init__(self, spec: Spec) -> None:
         super().__init__((), (spec,))
         self.grad: Tensor | None = None
         self.after_accumulation: dict[Any, Callable[[], None]] = {}
+        #: Set if every rank has a copy of this local tensor, and their gradients are averaged.
+        self.replicas: Replicas | None = None
 
     def name(self) -> str:
         return "leaf"
 
     def reduced_with(self) -> Sequence[Leaf]:
         """The leaves that may get a gradient, from other ranks, whenever this one gets one."""
-        return (self,)
+        group = () if self.replicas is None else self.replicas.leaves()
+        return group if self in group else (self,)
 
 
 class Formula(Node):

@@ -13,6 +13,7 @@ from distrt._transport.collectives import (
 )
 from distrt._transport.groups import Group, Intent, group, world_group
 from distrt._transport.handshake import DivergenceError, agree
+from distrt._transport.lanes import Reduction, poke, start_all_reduce
 from distrt._transport.pairs import Header, receive, receive_header, send
 from distrt._transport.startup import start
 from distrt._transport.status import set_scope_describer
@@ -22,6 +23,7 @@ __all__ = [
     "Group",
     "Header",
     "Intent",
+    "Reduction",
     "agree",
     "all_gather",
     "all_reduce",
@@ -29,11 +31,13 @@ __all__ = [
     "exchange",
     "gather_objects",
     "group",
+    "poke",
     "receive",
     "receive_header",
     "reduce_scatter",
     "send",
     "set_scope_describer",
     "start",
+    "start_all_reduce",
     "world_group",
 ]

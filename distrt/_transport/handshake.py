@@ -58,7 +58,7 @@ def agree(group: Group, intent: Intent, lineage: int = 0, flag: bool = False) ->
 def shake_hands(group: Group, intent: Intent, lineage: int, bits: int = 0) -> int:
     """Begin a transfer, and return the group's combined bits. The caller ends the transfer."""
     if link.refusal is not None or group.index < 0:
-        _refuse(group, intent)
+        refuse(group, intent)
     link.refusal = IN_TRANSFER
     if not link.reads_gpu:
         bits |= HOST_ONLY
@@ -78,16 +78,17 @@ def shake_hands(group: Group, intent: Intent, lineage: int, bits: int = 0) -> in
         if incoming != outgoing:
             their_group, their_intent, their_lineage, their_bits = _MESSAGE.unpack(incoming)
             if their_group != group.digest:
-                _end_crossed_groups(group, intent, source)
+                end_crossed_groups(group, intent, source)
             bits |= their_bits
             if their_intent != intent.digest or their_lineage != lineage:
                 bits |= _MISMATCH
     if bits & _MISMATCH:
-        raise DivergenceError(_explain_mismatch(group, intent, lineage))
+        report = pickle.dumps((own_status(group, intent), lineage))
+        raise DivergenceError(explain_mismatch(group, share_objects(group, intent, report)))
     return bits
 
 
-def _refuse(group: Group, intent: Intent) -> None:
+def refuse(group: Group, intent: Intent) -> None:
     if group.index < 0:
         raise ValueError(f"{intent.description}: rank {world.rank} is not a member of {group}.")
     begin_transfer(intent.description)
@@ -105,7 +106,7 @@ def _prepare(group: Group) -> list[_Round]:
     return group.rounds
 
 
-def _end_crossed_groups(group: Group, intent: Intent, source: int) -> NoReturn:
+def end_crossed_groups(group: Group, intent: Intent, source: int) -> NoReturn:
     # The members of the two groups cannot all be told, so no exception would reach them all.
     control.status = status_here(f"waits in {intent.description}", group.ranks)
     # Lets the other ranks' waits grow long enough for them to say what they wait in.
@@ -114,10 +115,12 @@ def _end_crossed_groups(group: Group, intent: Intent, source: int) -> NoReturn:
     end_diverged_job(f"{pair} reached transfers among different sets of ranks")
 
 
-def _explain_mismatch(group: Group, intent: Intent, lineage: int) -> str:
-    """The same message on every member, all of whom know of the mismatch."""
-    own = status_here(intent.description, group.ranks)._replace(stack="")
-    reports: list[tuple[Status, int]] = share_objects(group, intent, pickle.dumps((own, lineage)))
+def own_status(group: Group, intent: Intent) -> Status:
+    return status_here(intent.description, group.ranks)._replace(stack="")
+
+
+def explain_mismatch(group: Group, reports: list[tuple[Status, int]]) -> str:
+    """The same message on every member, from each one's status and lineage."""
     statuses = {rank: status for rank, (status, _) in zip(group.ranks, reports, strict=True)}
     if len({status.activity for status in statuses.values()}) > 1:
         return (

@@ -7,7 +7,8 @@ from typing import Any
 # Message tags. The first three are the channels on which a rank may wait for one that is
 # elsewhere in its program, so their messages are counted.
 HANDSHAKE, HEADER, READY, DATA, PAYLOAD = range(5)
-COUNTED_CHANNELS = (HANDSHAKE, HEADER, READY)
+#: Each lane is a counted channel too. MPI promises no tag above 32767.
+LANE_TAGS = range(1024, 32768)
 
 # Reasons to refuse a transfer.
 NOT_CONNECTED = "this process is not connected to other ranks."
@@ -33,8 +34,8 @@ class Link:
     #: one that was cut short leaves messages that the next would mistake for its own.
     refusal: str | None = NOT_CONNECTED
     #: Messages so far, by channel and then by peer.
-    sent: list[list[int]] = field(default_factory=list)
-    received: list[list[int]] = field(default_factory=list)
+    sent: dict[int, list[int]] = field(default_factory=dict)
+    received: dict[int, list[int]] = field(default_factory=dict)
     #: Persistent requests, which are freed before MPI is finalised.
     persistent: list[Any] = field(default_factory=list)
     #: Whether this rank's MPI accepts pointers to GPU memory.

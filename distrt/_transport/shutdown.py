@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from distrt._layout.world import world
-from distrt._transport import pairs, wire
+from distrt._transport import lanes, pairs, wire
 from distrt._transport.control import control, flush_output
 from distrt._transport.failure import announce, end_job, failure_is_reported, report_failure
 from distrt._transport.link import FINISHED, HEADER, IN_TRANSFER, link
@@ -153,6 +153,7 @@ def _leave(status: Status, *, failed: bool = False) -> bool:
             f"{name_ranks(unread)} sent to it. Every flow.comm.send needs a flow.comm.recv."
         )
     control.close()
+    lanes.close()
     if orderly:
         for persistent in link.persistent:
             persistent.Free()

@@ -2,15 +2,17 @@
 
 import atexit
 import dataclasses
+import functools
 import json
 import os
 import sys
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from distrt._layout.world import world
 from distrt._transport.control import control
-from distrt._transport.link import COUNTED_CHANNELS, DESCENDANT, link
+from distrt._transport.link import DESCENDANT, link
 from distrt._transport.shutdown import leave_at_exit, report_uncaught_exceptions
 from distrt._transport.staging import mpi_reads_gpu
 
@@ -157,8 +159,9 @@ def _join(mpi: Any) -> None:
         link.spins = 4
     node.Free()
     link.mpi, link.comm, link.refusal = mpi, comm, None
-    link.sent = [[0] * world.size for _ in COUNTED_CHANNELS]
-    link.received = [[0] * world.size for _ in COUNTED_CHANNELS]
+    # The watchdog reads the counts too, and no thread switch can fall inside this factory.
+    zeros = functools.partial(list, [0] * world.size)
+    link.sent, link.received = defaultdict(zeros), defaultdict(zeros)
     link.reads_gpu = mpi_reads_gpu(mpi)
     control.open()
 

@@ -69,10 +69,14 @@ def finish(
     try:
         for request in requests:
             if not (request.Test() or request.Test()):
-                wait(request.Test, intent.description, ranks, None, 0.05 + size / _SLOWEST_LINK)
+                wait(request.Test, intent.description, ranks, None, seconds_awake(size))
     except BaseException:
         abandoned.append((requests, buffers))
         raise
+
+
+def seconds_awake(nbytes: int) -> float:
+    return 0.05 + nbytes / _SLOWEST_LINK
 
 
 def boundaries(counts: Sequence[int]) -> list[int]:

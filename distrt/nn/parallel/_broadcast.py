@@ -1,0 +1,75 @@
+"""Giving every rank the values of rank 0's local tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from distrt import _transport as transport
+from distrt._backends import Array, Backend, backend_for, cpu_backend
+from distrt._core import buckets
+from distrt._core.convert import convert
+from distrt._core.mutation import overwrite
+from distrt._core.tensor import Tensor
+from distrt._core.views import refresh
+from distrt._layout import dtypes, strides
+from distrt._layout.spec import Spec
+from distrt._layout.world import world
+
+#: Every dtype's elements may begin at a multiple of this.
+_ALIGNMENT = 16
+
+
+def broadcast_in_buckets(what: str, tensors: Sequence[Tensor]) -> None:
+    """For more values than there may be room for twice."""
+    start = nbytes = 0
+    for end, tensor in enumerate(tensors, 1):
+        nbytes += tensor._spec.nbytes
+        if nbytes >= buckets.BUCKET_BYTES or end == len(tensors):
+            broadcast(what, tensors[start:end])
+            start, nbytes = end, 0
+
+
+def broadcast(what: str, tensors: Sequence[Tensor]) -> None:
+    """One transfer, whatever the dtypes and devices.
+
+    Autograd does not see the writes, so a backward pass that is yet to run may use the tensors.
+    """
+    if world.size == 1 or not tensors:
+        return
+    intent, places, length = _lay_out(what, tuple([tensor._spec for tensor in tensors]))
+    backends = [backend_for(tensor._spec.layout.device) for tensor in tensors]
+    carrier = backends[0] if len(set(backends)) == 1 else cpu_backend
+    flat = carrier.empty((length,), dtypes.uint8)
+    slots = [
+        flat[place].view(tensor.dtype._numpy).reshape(tensor._spec.shape)
+        for place, tensor in zip(places, tensors, strict=True)
+    ]
+    if world.rank == 0:
+        for tensor, backend, slot in zip(tensors, backends, slots, strict=True):
+            _copy(backend, refresh(tensor)._data, carrier, slot)
+    transport.broadcast(transport.world_group(), intent, 0, carrier, flat, 0)
+    for tensor, backend, slot in zip(tensors, backends, slots, strict=True):
+        spec = tensor._spec
+        if not spec.is_contiguous and strides.overlaps_itself(spec.shape, spec.strides):
+            # An expanded tensor cannot be written.
+            tensor.data = convert(what, tensor.data, copy=True)
+        if world.rank != 0:
+            overwrite(what, tensor.data, functools.partial(_copy, carrier, slot, backend))
+
+
+def _copy(origin: Backend, source: Array, backend: Backend, destination: Array) -> None:
+    if origin is not backend:
+        source = backend.from_host(origin.to_host(source))
+    backend.bind(destination.__setitem__)(..., source)
+
+
+@functools.lru_cache(maxsize=256)
+def _lay_out(what: str, specs: Sequence[Spec]) -> tuple[transport.Intent, list[slice], int]:
+    places, length = [], 0
+    for spec in specs:
+        places.append(slice(length, length + spec.nbytes))
+        length += spec.nbytes + -spec.nbytes % _ALIGNMENT
+    shapes = buckets.fingerprint([spec.contiguous() for spec in specs])
+    description = f"{what}: {len(specs)} tensors of {length} bytes (shapes {shapes}) from rank 0"
+    return transport.Intent(description), places, length

@@ -1,0 +1,208 @@
+"""Data parallelism on local tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, cast
+
+from distrt import _transport as transport
+from distrt._core.replicas import Replicas, require_local
+from distrt._core.state import state
+from distrt._core.tasks import Effect, Task, perform, refuse_while_recording
+from distrt._layout.world import world
+from distrt.nn._module import Module
+from distrt.nn.parallel._broadcast import broadcast, broadcast_in_buckets
+
+_OP = "DistributedDataParallel"
+#: How many modules have been wrapped (under ""), and how many copies each has had.
+_made: Counter[str] = Counter()
+
+
+def _next_name(original: str) -> str:
+    _made[original] += 1
+    return f"{original}.{_made[original]}".lstrip(".")
+
+
+class DistributedDataParallel(Module):
+    """Trains one copy of `module` on each rank, and averages their gradients during backward.
+
+    All ranks start from rank 0's parameters, and training forward passes from its buffers. The
+    module's attributes, parameter names and state-dict keys stay as they were. Ranks may use
+    different parameters, but they make the same number of training forward and backward passes
+    outside `no_sync`. `device_ids`, `output_device`, `find_unused_parameters`,
+    `gradient_as_bucket_view` and `static_graph` are hints that distrt does not need.
+
+    >>> model = flow.nn.parallel.DistributedDataParallel(flow.nn.Linear(2, 1))
+    >>> model(flow.ones(3, 2)).sum().backward()
+    >>> model.bias.grad.tolist(), list(model.state_dict())
+    ([3.0], ['weight', 'bias'])
+    """
+
+    # Only these are the wrapper's own. It shares its `__dict__`, and so its members, with the module.
+    __slots__ = ("_buffers_are_due", "_replicas", "broadcast_buffers", "module")
+    _buffers_are_due: bool
+    _replicas: Replicas
+    broadcast_buffers: bool
+    module: Module
+
+    def __init__(
+        self,
+        module: Module,
+        *,
+        broadcast_buffers: bool = True,
+        broadcast_parameters: bool = True,
+        bucket_cap_mb: float | None = None,
+        device_ids: Sequence[object] | None = None,
+        output_device: object = None,
+        find_unused_parameters: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+    ) -> None:
+        refuse_while_recording(_OP, "compares and copies the ranks' parameters")
+        if not isinstance(module, Module):
+            raise TypeError(f"{_OP}: expected a Module, not {type(module).__name__}.")
+        if bucket_cap_mb is not None and not bucket_cap_mb > 0:
+            raise ValueError(f"{_OP}: bucket_cap_mb must be positive, not {bucket_cap_mb!r}.")
+        options = f"{broadcast_buffers=}, {broadcast_parameters=}, {bucket_cap_mb=}"
+        _check_ranks_alike(module, options, broadcast_buffers)
+
+        if broadcast_parameters:
+            broadcast_in_buckets(f"{_OP}'s parameters", list(module.parameters()))
+        if broadcast_buffers:
+            broadcast(f"{_OP}'s buffers", list(module.buffers()))
+        bucket_bytes = None if bucket_cap_mb is None else bucket_cap_mb * 2**20
+        self._wrap(module, broadcast_buffers, Replicas(_next_name(""), bucket_bytes))
+
+    def _wrap(self, module: Module, broadcast_buffers: bool, replicas: Replicas) -> None:
+        object.__setattr__(self, "__dict__", vars(module))
+        self.module, self.broadcast_buffers, self._replicas = module, broadcast_buffers, replicas
+        self._buffers_are_due = True
+        replicas.adopt(list(module.parameters()), from_others=True)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if state.grad_enabled:
+            self._replicas.adopt(list(self.module.parameters()))
+            begin = functools.partial(self._begin_step, self.module.training)
+            perform(Task("begin data-parallel step", begin, Effect.ALWAYS))
+        return self.module(*args, **kwargs)
+
+    forward = __call__
+
+    def _begin_step(self, is_training: bool) -> None:
+        # Ranks may record a graph at different times, so only its replays count.
+        if state.recorder is not None:
+            return
+        replicas = self._replicas
+        replicas.forward_in_no_sync = replicas.in_no_sync
+        if not is_training:
+            return
+        # Once for each average, however many passes a rank accumulates towards it.
+        is_due, self._buffers_are_due = self._buffers_are_due, not replicas.in_no_sync
+        if not replicas.in_no_sync:
+            replicas.epoch += 1
+        if is_due and self.broadcast_buffers and world.size > 1:
+            broadcast(f"{_OP}'s buffers", list(self.module.buffers()))
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Keep the gradients of the forward passes inside on this rank, until the next average.
+
+        >>> model = flow.nn.parallel.DistributedDataParallel(flow.nn.Linear(2, 1))
+        >>> with model.no_sync():
+        ...     model(flow.ones(2)).backward()
+        >>> model(flow.ones(2)).backward()
+        >>> model.bias.grad.tolist()
+        [2.0]
+        """
+        previous, self._replicas.in_no_sync = self._replicas.in_no_sync, True
+        try:
+            yield
+        finally:
+            self._replicas.in_no_sync = previous
+
+    # What the module's class defines, or may override
+
+    def __getattr__(self, name: str) -> Any:
+        if name in DistributedDataParallel.__slots__ or name.startswith("__"):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}.")
+        return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in DistributedDataParallel.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return operator.getitem(cast(Any, self.module), key)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(cast(Any, self.module))
+
+    def __len__(self) -> int:
+        return len(cast(Any, self.module))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Module]]:
+        return self.module.named_modules(*args, **kwargs)
+
+    def apply(self, fn: Callable[[Module], object]) -> Self:
+        self.module.apply(fn)
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        self.module.train(mode)
+        return self
+
+    def state_dict(self, **options: Any) -> dict[str, Any]:
+        return self.module.state_dict(**options)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.load_state_dict(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.module!r})"
+
+    # Copies. None communicates.
+
+    def __copy__(self) -> Self:
+        result = object.__new__(type(self))
+        result._wrap(self.module, self.broadcast_buffers, self._replicas)
+        return result
+
+    def __getstate__(self) -> tuple[Module, bool, str, float | None]:
+        return self.module, self.broadcast_buffers, self._replicas.name, self._replicas.bucket_bytes
+
+    def __setstate__(self, saved: tuple[Module, bool, str, float | None]) -> None:
+        module, broadcast_buffers, name, bucket_bytes = saved
+        self._wrap(module, broadcast_buffers, Replicas(_next_name(name), bucket_bytes))
+
+
+def _check_ranks_alike(module: Module, options: str, with_buffers: bool) -> None:
+    """Raise on every rank unless all have the same local tensors."""
+    tensors = [*module.named_parameters(), *(module.named_buffers() if with_buffers else ())]
+    descriptions = [
+        f"{name}: {t.dtype} {t._spec.shape} on {t._spec.layout.device.type}"
+        + " (global)" * t.is_global
+        + " (requires grad)" * t.requires_grad
+        + ("" if t._spec.is_contiguous else f" with strides {t._spec.strides}")
+        for name, t in tensors
+    ]
+    intent = transport.Intent(f"{_OP}: comparing the ranks' modules")
+    reports = transport.gather_objects(transport.world_group(), intent, [options, *descriptions])
+    for rank, report in enumerate(reports):
+        for first, other in itertools.zip_longest(reports[0], report, fillvalue="nothing"):
+            if first != other:
+                raise RuntimeError(
+                    f"{_OP}: rank 0 has {first} where rank {rank} has {other}. Every rank must "
+                    "wrap the same module, with the same options."
+                )
+    for name, tensor in tensors:
+        require_local(tensor._spec, name)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import NoneType
+from typing import Any, TypeVar
 
 from distrt._core.gradients import OpNode
+from distrt._core.launch import quiet_context
 from distrt._core.op import Op, ViewOp
 from distrt._core.plan import Plan
 from distrt._core.state import Scope, state
 from distrt._core.storage import ViewStep
-from distrt._core.tasks import perform
+from distrt._core.tape import Edge
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.views import link, refresh
 from distrt._layout.spec import Spec
+
+Other = TypeVar("Other")
 
 
 @functools.lru_cache(maxsize=16384)
@@ -32,8 +36,9 @@ def _plan(
 
 def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
     """Run an op. Returns its output, or a tuple if it infers a sequence of them."""
-    if state.recorder is not None:
-        state.recorder.will_read(operands)
+    recorder = state.recorder
+    if recorder is not None:
+        recorder.will_read(operands)
     specs: list[Spec | type] = []
     shards = []
     lineages = []
@@ -55,7 +60,12 @@ def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
     prepared: Sequence[Any] = operands
     if plan.preparations or plan.checks:
         prepared = _prepare(plan, operands, shards)
-    data = None if plan.task is None else perform(plan.task, *shards)
+    if plan.task is None:
+        data = None
+    elif recorder is None:
+        data = quiet_context().run(plan.task.run, *shards)
+    else:
+        data = recorder.perform(plan.task, shards)
     lineage = plan.stamp and hash((plan.stamp, *lineages))
 
     if plan.has_one_output:
@@ -68,6 +78,38 @@ def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
     if requires_grad and state.grad_enabled:
         _record(plan, prepared, outputs)
     return result
+
+
+def pairwise(
+    op_type: type[Op], general: Callable[[Tensor, Other], Tensor], *, with_none: bool = False
+) -> Callable[[Tensor, Other], Tensor]:
+    """A faster `general`, which for two tensors must be `apply(op_type, a, b)`.
+
+    Operators are what programs call most, and this is `apply` without its loops, for a plain plan.
+    `with_none` is for an op that has a third operand, None.
+    """
+
+    def run(input: Tensor, other: Other) -> Tensor:
+        if not (isinstance(other, Tensor) and input._view is other._view is state.recorder is None):
+            return general(input, other)
+        if with_none:
+            plan = _plan(op_type, state.autocast, (), input._spec, other._spec, NoneType)
+        else:
+            plan = _plan(op_type, state.autocast, (), input._spec, other._spec)
+        kernel = plan.plain_kernel
+        if kernel is None:
+            return general(input, other)
+        if with_none:
+            data = quiet_context().run(kernel, input._data, other._data, None)
+        else:
+            data = quiet_context().run(kernel, input._data, other._data)
+        lineage = plan.stamp and hash((plan.stamp, input._lineage, other._lineage))
+        result = wrap(data, plan.outputs[0], lineage)
+        if (input._node is not None or other._node is not None) and state.grad_enabled:
+            _record(plan, (input, other, None) if with_none else (input, other), (result,))
+        return result
+
+    return run
 
 
 def _prepare(plan: Plan, operands: Sequence[Any], shards: list[Any]) -> list[Any]:
@@ -91,12 +133,13 @@ def _wrap_all(plan: Plan, data: Any, lineage: int) -> Any:
 
 
 def _record(plan: Plan, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
-    edges = [
-        (operand._node, operand._output)
-        if differentiable and isinstance(operand, Tensor) and operand._node is not None
-        else None
-        for operand, differentiable in zip(operands, plan.differentiable, strict=True)
-    ]
-    needs = tuple([edge is not None for edge in edges])
-    if True in needs:
-        outputs[0]._node = OpNode(plan.recipe(needs), edges, operands, outputs)
+    edges: list[Edge | None] = [None] * len(operands)
+    needs = 0
+    for index in plan.differentiable:
+        operand = operands[index]
+        if operand._node is not None:
+            edges[index] = (operand._node, operand._output)
+            needs |= 1 << index
+    if needs:
+        recipe = plan.recipes.get(needs) or plan.add_recipe(needs)
+        outputs[0]._node = OpNode(recipe, edges, operands, outputs)

@@ -36,6 +36,9 @@ def build_kernel(op: Op, site: Site, number_dtypes: Sequence[DType | None]) -> K
         elif spec.dtype._is_half and op.computes and tuned is None:
             converters.append((index, functools.partial(backend.cast, dtype=dtypes.float32)))
 
+    if not (tuned or converters) and site.shape and (shortcut := op.shortcut(site)):
+        return backend.bind(shortcut)
+
     finishers = [_finisher(op, backend, spec) for spec in site.outputs]
 
     def finish_all(results: Sequence[Array]) -> list[Array]:

@@ -12,8 +12,10 @@ from distrt._backends import Kernel
 # `np.errstate` does.
 _quiet = contextvars.Context()
 _quiet.run(np.seterr, all="ignore")
+#: A context cannot be entered twice, as a second thread or a signal handler would do, so each call
+#: runs in a copy.
+quiet_context = _quiet.copy
 
 
 def launch(kernel: Kernel, *arguments: Any) -> Any:
-    # A context cannot be entered twice, which a second thread or a signal handler would do.
-    return _quiet.copy().run(kernel, *arguments)
+    return quiet_context().run(kernel, *arguments)

@@ -8,6 +8,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, dataclass_transform
 
+from distrt._backends import Kernel
+from distrt._backends.site import Site
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
@@ -112,6 +114,13 @@ class Op:
         inferred dtype. Shards may be empty, and in any memory order.
         """
         raise NotImplementedError
+
+    def shortcut(self, site: Site) -> Kernel | None:
+        """A function of the array library that is all that `kernel` does at `site`, if one is.
+
+        It is used where nothing needs converting, and saves a small op the calls around it.
+        """
+        return None
 
 
 class Source(Op):

@@ -84,9 +84,16 @@ class Plan:
                     op.name, build_kernel(op, site, targets), source=(op, site, targets)
                 )
 
+        is_plain = self.has_one_output and not (self.preparations or self.checks or self.is_view)
+        #: Set if a call is this kernel and nothing else.
+        self.plain_kernel = self.task.run if self.task and is_plain else None
+
+        has_gradient = differentiable_operands(type(op), len(cast))
         is_float = self.outputs[0].dtype.is_floating_point
-        self.differentiable = [is_float and d for d in differentiable_operands(type(op), len(cast))]
-        self._recipes: dict[tuple[bool, ...], Recipe] = {}
+        #: The positions of the tensors that a gradient can reach.
+        self.differentiable = [index for index in tensors if is_float and has_gradient[index]]
+        #: By the operands that need a gradient, one bit each.
+        self.recipes: dict[int, Recipe] = {}
 
     def _solve(
         self, home: Layout, cast: Sequence[Spec | None], results: Sequence[Result]
@@ -105,11 +112,9 @@ class Plan:
         rule = BoundRule(self.op.rule(*cast), shapes, [spec.shape for spec in outputs])
         return solve(rule, operands, [spec.nbytes for spec in outputs], home.mesh_shape)
 
-    def recipe(self, needs: tuple[bool, ...]) -> Recipe:
-        recipe = self._recipes.get(needs)
-        if recipe is None:
-            recipe = self._recipes[needs] = Recipe(self.op, self.specs, needs)
-        return recipe
+    def add_recipe(self, needs: int) -> Recipe:
+        flags = tuple(bool(needs >> index & 1) for index in range(len(self.specs)))
+        return self.recipes.setdefault(needs, Recipe(self.op, self.specs, flags))
 
 
 def _spec_of(op: Op, operand: Spec | type) -> Spec | None:

@@ -65,8 +65,10 @@ def test_a_layer_and_each_gradient_are_one_op_with_a_dense_result(product, shape
     weight = flow.ones(shape, requires_grad=True)
     seed = flow.ones(2, 5, 4)
     results = []
-    launch = dispatch.launch
-    monkeypatch.setattr(dispatch, "launch", lambda *a: results.append(launch(*a)) or results[-1])
+    wrap = dispatch.wrap
+    monkeypatch.setattr(
+        dispatch, "wrap", lambda data, *rest: results.append(data) or wrap(data, *rest)
+    )
     product(x, weight).backward(seed)
     assert [result.shape for result in results] == [(2, 5, 4), (2, 5, 3), shape]
     assert all(result.flags.c_contiguous for result in results)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from distrt._backends import Array
+from distrt._backends import Array, Kernel
 from distrt._backends.site import Site
 from distrt._core.convert import convert
-from distrt._core.dispatch import apply
+from distrt._core.dispatch import apply, pairwise
 from distrt._core.mutation import inplace
 from distrt._core.op import Autocast, Number, Result
 from distrt._core.tensor import Tensor
@@ -25,6 +25,9 @@ class Add(Pointwise):
 
     def kernel(self, site: Site, a: Array, b: Array) -> Array:
         return a + b
+
+    def shortcut(self, site: Site) -> Kernel:
+        return site.xp.add
 
     def grad_a(self, grad: Tensor) -> Tensor:
         return grad
@@ -51,6 +54,9 @@ class Sub(Pointwise):
 
     def kernel(self, site: Site, a: Array, b: Array) -> Array:
         return a - b
+
+    def shortcut(self, site: Site) -> Kernel:
+        return site.xp.subtract
 
     def grad_a(self, grad: Tensor) -> Tensor:
         return grad
@@ -125,6 +131,9 @@ class Mul(Scaling):
 
     def kernel(self, site: Site, a: Array, b: Array) -> Array:
         return a * b
+
+    def shortcut(self, site: Site) -> Kernel:
+        return site.xp.multiply
 
     def grad_a(self, grad: Tensor, b: Operand) -> Tensor:
         return grad * b
@@ -280,9 +289,9 @@ class ArithmeticMethods:
     negative, negative_ = neg, neg_
     positive = __pos__ = positive
 
-    __add__ = __radd__ = operator(add)
-    __mul__ = __rmul__ = operator(mul)
-    __sub__, __rsub__ = operator(sub), reflected(sub)
+    __add__ = __radd__ = pairwise(Add, operator(add))
+    __mul__ = __rmul__ = pairwise(Mul, operator(mul))
+    __sub__, __rsub__ = pairwise(Sub, operator(sub)), reflected(sub)
     __pow__, __rpow__ = operator(pow), reflected(pow)
     __iadd__, __isub__ = operator(add_), operator(sub_)
     __imul__, __ipow__ = operator(mul_), operator(pow_)

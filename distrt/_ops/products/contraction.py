@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from distrt._backends import Array
+from distrt._backends import Array, Kernel
 from distrt._backends.site import Site
 from distrt._core.dispatch import apply
 from distrt._core.op import Autocast, Op, Result
@@ -21,6 +21,8 @@ from distrt._layout.spec import Spec
 UNIT = "1"
 #: Enough labels for the most dimensions that an array can have.
 LABELS = "".join(map(chr, range(ord("A"), ord("A") + 128)))
+#: Up to this many elements in each operand, a product's time is mostly that of the calls.
+_SMALL = 4096
 
 
 class Terms(NamedTuple):
@@ -73,6 +75,25 @@ class Product(Op):
         if bias is not None:
             out += bias
         return out
+
+    def shortcut(self, site: Site) -> Kernel | None:
+        a, b, bias = site.operands
+        assert a is not None and b is not None
+        left, right, out = self.terms(a, b)
+        if bias or not site.backend.on_host or max(a.numel, b.numel) > _SMALL:
+            return None
+        shared = set(left) & set(right)
+        if UNIT in left + right or len(shared) != 1 or not len(left) == len(right) == len(out) == 2:
+            return None
+        (inner,) = shared
+        # `dot` has the least overhead, takes any strides, and reads the absent bias as `out=None`.
+        if out[0] in left:
+            turn_a, turn_b = left[0] == inner, right[1] == inner
+            if not (turn_a or turn_b):
+                return site.xp.ndarray.dot
+            return lambda a, b, _: (a.T if turn_a else a).dot(b.T if turn_b else b)
+        turn_b, turn_a = right[0] == inner, left[1] == inner
+        return lambda a, b, _: (b.T if turn_b else b).dot(a.T if turn_a else a)
 
     def grad_a(self, grad: Tensor, b: Tensor, specs: Sequence[Spec]) -> Tensor:
         return apply(Contract, grad, b, None, labels=_gradient_terms(self, specs[0], specs[1])[0])

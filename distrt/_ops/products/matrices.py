@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from distrt._core.convert import autocast_as
-from distrt._core.dispatch import apply
+from distrt._core.dispatch import apply, pairwise
 from distrt._core.mutation import inplace
 from distrt._core.op import Autocast, Number
 from distrt._core.tensor import Tensor
@@ -100,7 +100,14 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     >>> (flow.ones(2, 3) @ flow.ones(3)).tolist()
     [3.0, 3.0]
     """
+    return _multiply(tensor_argument("matmul", input), other)
+
+
+def _any_matmul(input: Tensor, other: Tensor) -> Tensor:
     return apply(Matmul, input, other, None)
+
+
+_multiply = pairwise(Matmul, _any_matmul, with_none=True)
 
 
 def _reflected_matmul(input: Tensor, other: Any) -> Tensor:
@@ -214,7 +221,8 @@ def addmv(
 
 
 class MatrixMethods:
-    matmul = __matmul__ = matmul
+    matmul = matmul
+    __matmul__ = _multiply
     __rmatmul__ = _reflected_matmul
     mm = mm
     bmm = bmm

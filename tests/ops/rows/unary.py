@@ -33,9 +33,9 @@ ROWS = [
         covers=["asinh_", "atanh_"],
     ),
     Row("logit:eps", lambda m, x: m.logit(x, 0.2), floats(5, 3, low=-0.2, high=1.2)),
-    each("abs", "abs absolute sign sgn floor ceil trunc fix round frac", floats(5), twice=False),
+    each("abs", "abs absolute sign sgn floor ceil trunc fix round frac", floats(5)),
     each("abs:integers", "abs sign floor round", ints(5, dtype=np.int16)),
-    each_inplace("abs_", "abs_ sign_ floor_ ceil_ trunc_ round_ frac_", floats(5), twice=False),
+    each_inplace("abs_", "abs_ sign_ floor_ ceil_ trunc_ round_ frac_", floats(5)),
     Row(
         "round:decimals",
         lambda m, x: (x.round(decimals=1), x.round(decimals=-1), abs(x) * x),

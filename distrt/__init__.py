@@ -3,7 +3,20 @@
 # ruff: noqa: F401, F403
 # Each op family names its public functions in its own `__all__`.
 
-from distrt import _startup, amp, autograd, checkpoint, comm, cuda, env, models, nn, optim, sbp, utils
+from distrt import (
+    _startup,
+    amp,
+    autograd,
+    checkpoint,
+    comm,
+    cuda,
+    env,
+    models,
+    nn,
+    optim,
+    sbp,
+    utils,
+)
 from distrt._backends.cpu.threads import get_num_threads, set_num_threads
 from distrt._core.local_global import global_to_global, local_to_global, to_global, to_local
 from distrt._core.random import Generator

@@ -128,7 +128,7 @@ def _blaming(name: str) -> Iterator[None]:
 
 
 def _hand_over_or_undo(items: Sequence[Handover]) -> None:
-    """Only an object knows whether it accepts a state dict, so those that can be undone go first."""
+    """Only an object knows whether it accepts a state dict, so its refusal undoes the others."""
     for position, item in enumerate(items):
         try:
             _hand_over(item)

@@ -83,7 +83,8 @@ class _OptimizerOwner(Owner):
 
     def hand_over(self, values: Any) -> None:
         if not self._is_standard:
-            return super().hand_over(values)
+            super().hand_over(values)
+            return
         small: dict[Any, dict[str, Any]] = {number: {} for number in values["state"]}
         large = []
         for number, entries in values["state"].items():

@@ -152,8 +152,8 @@ def _refuse_pickle(start: bytes, path: Path) -> None:
         raise FormatError(
             "it is a pickle, and loading one can run any code. Convert a state dict from PyTorch "
             "with\n  import torch, safetensors.torch; safetensors.torch.save_file({k: "
-            f"v.contiguous().clone() for k, v in torch.load({str(path)!r}, weights_only=True)"
-            f".items()}}, {str(path.with_suffix('.converted.safetensors'))!r})\n"
+            f"v.contiguous().clone() for k, v in torch.load(open({str(path)!r}, 'rb'), "
+            f"weights_only=True).items()}}, {str(path.with_suffix('.converted.safetensors'))!r})\n"
             "and load the result"
         )
 

@@ -198,4 +198,9 @@ def _first_layout(
         ) from None
     if source is None:
         return local_layout(device)
+    if world.rank == source and device != backend_for(Device(device.type)).device:
+        raise RuntimeError(
+            f"load: a rank keeps a global tensor on its own GPU, and {device} is not rank "
+            f'{source}\'s. Use map_location="cuda".'
+        )
     return _broadcast_on(Placement(device.type, source))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 
 from distrt._core.buckets import Buckets
@@ -122,13 +122,22 @@ def leaf_gradients() -> GradientSink:
     return _LeafGradients(None)
 
 
+def deposit_gradients(gradients: Iterable[tuple[Leaf, Tensor]]) -> None:
+    """Add gradients that a pass has captured, and so has shown to their hooks, to `.grad`."""
+    sink = _LeafGradients(_running.averagings, runs_hooks=False)
+    for leaf, grad in gradients:
+        sink.add(leaf, grad)
+    sink.finish()
+
+
 class _LeafGradients:
     """A pass inside another, as recomputation makes, leaves the averaging to the `outer` one."""
 
-    def __init__(self, outer: dict[Replicas, Averaging] | None) -> None:
+    def __init__(self, outer: dict[Replicas, Averaging] | None, runs_hooks: bool = True) -> None:
         self.averagings = {} if outer is None else outer
         self._is_outermost = outer is None
-        self._buckets = Buckets(_deliver)
+        self._runs_hooks = runs_hooks
+        self._buckets = Buckets(_deliver if runs_hooks else deposit)
 
     def add(self, leaf: Leaf, grad: Tensor) -> None:
         replicas = leaf.replicas
@@ -137,7 +146,9 @@ class _LeafGradients:
             return
         if replicas not in self.averagings:
             self.averagings[replicas] = Averaging(replicas)
-        self.averagings[replicas].add(leaf, run_hooks((leaf, 0), grad) if leaf.hooks else grad)
+        if leaf.hooks and self._runs_hooks:
+            grad = run_hooks((leaf, 0), grad)
+        self.averagings[replicas].add(leaf, grad)
 
     def finish(self) -> None:
         self._buckets.finish()

@@ -7,7 +7,7 @@ import pytest
 
 import distrt as flow
 from distrt._core import buckets
-from tests.layouts import WORLD, B, P, S, make, transfers
+from tests.layouts import WORLD, B, P, S, make, placements, transfers
 
 
 def leaf(*values):
@@ -210,6 +210,31 @@ def test_partial_gradients_are_reduced_in_buckets(monkeypatch, limit, count):
         x.sum().backward()
     assert [transfer.kind for transfer in moved] == ["all_reduce"] * (count if WORLD > 1 else 0)
     assert all(weight.grad.to_local().tolist() == [20, 25] for weight in weights)
+
+
+@pytest.mark.mpi
+def test_buckets_pass_other_transfers_and_outlive_an_exception(monkeypatch):
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 8)
+    for placement in placements():
+        axes = placement.ranks.ndim
+        weights = [make([1.0, 1.0], (B,) * axes, placement, requires_grad=True) for _ in range(6)]
+        x = make(
+            np.arange(10, dtype=np.float32).reshape(5, 2), (B,) * (axes - 1) + (S(0),), placement
+        )
+        seen = []
+
+        def backward(hook, x=x, weights=weights):
+            for weight in weights:
+                weight.grad, x = None, x * weight
+                if weight is weights[2]:
+                    x.register_hook(hook)
+            x.sum().backward()
+
+        with pytest.raises(ZeroDivisionError):
+            backward(lambda grad: 1 / 0)
+        backward(lambda grad, seen=seen: seen.append(grad.sum().item()))
+        assert seen == [10]
+        assert all(weight.grad.tolist() == [20, 25] for weight in weights)
 
 
 class Split(flow.autograd.Function):

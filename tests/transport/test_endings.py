@@ -193,13 +193,17 @@ def test_a_rank_that_leaves_in_the_middle_of_a_transfer():
 def test_reports_go_to_the_launcher_if_there_is_one(tmp_path):
     source = """
         waiting = os.path.join(os.environ["DISTRT_REPORT_DIR"], "waiting-0.txt")
+        ready = sys.argv[0] + ".ready"
         if rank == 1:
-            while not os.path.exists(waiting):
+            while not (os.path.exists(ready) and os.path.exists(waiting)):
                 time.sleep(0.05)
             print(open(waiting).read())
+        else:
+            # On a busy machine the first meeting may have left a report too, which is gone now.
+            open(ready, "w").close()
         meet()
+        assert rank == 1 or not os.path.exists(waiting)
         meet()
-        assert not os.path.exists(waiting)
         1 / (1 - rank)
         # Stopping the other ranks is the launcher's job, and there is none here.
         while not os.path.exists(waiting.replace("waiting-0.txt", "failure-1.json")):

@@ -43,7 +43,7 @@ class DistributedDataParallel(Module):
     ([3.0], ['weight', 'bias'])
     """
 
-    # Only these are the wrapper's own. It shares its `__dict__`, and so its members, with the module.
+    # Only these are the wrapper's own. Its `__dict__`, which holds the members, is the module's.
     __slots__ = ("_buffers_are_due", "_replicas", "broadcast_buffers", "module")
     _buffers_are_due: bool
     _replicas: Replicas

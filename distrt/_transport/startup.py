@@ -7,6 +7,7 @@ import json
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -160,7 +161,7 @@ def _join(mpi: Any) -> None:
     node.Free()
     link.mpi, link.comm, link.refusal = mpi, comm, None
     # The watchdog reads the counts too, and no thread switch can fall inside this factory.
-    zeros = functools.partial(list, [0] * world.size)
+    zeros: Callable[[], list[int]] = functools.partial(list, [0] * world.size)
     link.sent, link.received = defaultdict(zeros), defaultdict(zeros)
     link.reads_gpu = mpi_reads_gpu(mpi)
     control.open()

@@ -73,7 +73,8 @@ def pause(waited: float) -> None:
 
 def status_here(description: str, ranks: tuple[int, ...]) -> Status:
     """The status of this thread, which is in the transfer that `description` names."""
-    frame = sys._getframe()
+    # A frame that held itself would keep the whole stack's tensors until garbage is collected.
+    frame = sys._getframe(1)
     return Status(description, *user_line(frame), current_scope(), ranks, stack_of(frame))
 
 

@@ -1,6 +1,8 @@
 """The data movers, on every route, at whatever number of ranks the tests run on."""
 
+import gc
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -232,3 +234,18 @@ def test_device_arrays_are_staged_unless_every_mpi_reads_them(readers, monkeypat
     transport.broadcast(group, INTENT, 0, device, own, 0)
     assert own == 1
     check_route(int(world.rank == 0), int(world.rank != 0))
+
+
+@pytest.mark.mpi(min_size=2)
+def test_a_long_wait_does_not_keep_its_callers_arrays_alive():
+    def meet():
+        array = np.ones(3)
+        time.sleep(0.4 * (world.rank == 0))
+        transport.agree(transport.world_group(), INTENT)
+        return weakref.ref(array)
+
+    gc.disable()
+    try:
+        assert meet()() is None
+    finally:
+        gc.enable()

@@ -85,13 +85,15 @@ class DistributedDataParallel(Module):
         replicas.adopt(list(module.parameters()), from_others=True)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        # The hooks are the module's, which runs them, and so is a `forward` in the `__dict__`.
+        return type(self).forward(self, *args, **kwargs)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if state.grad_enabled:
             self._replicas.adopt(list(self.module.parameters()))
             begin = functools.partial(self._begin_step, self.module.training)
             perform(Task("begin data-parallel step", begin, Effect.ALWAYS))
         return self.module(*args, **kwargs)
-
-    forward = __call__
 
     def _begin_step(self, is_training: bool) -> None:
         # Ranks may record a graph at different times, so only its replays count.

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 _FACTORIES = {
     "adam_step": "steps.adam",
     "attention_backward": "attention.backward",
+    "convolution": "convolution.forward",
+    "convolution_weight": "convolution.weight",
     "cross_entropy": "softmax.cross_entropy",
     "cross_entropy_backward": "softmax.cross_entropy_backward",
     "dropout": "dropout.dropout",
@@ -41,6 +43,7 @@ _FACTORIES = {
     "sgd_step": "steps.sgd",
     "softmax": "softmax.softmax",
     "softmax_backward": "softmax.softmax_backward",
+    "transposed_convolution": "convolution.transposed",
 }
 
 #: With fewer elements than this, an op gains too little to pay for importing Numba.

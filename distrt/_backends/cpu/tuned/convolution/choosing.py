@@ -1,0 +1,81 @@
+"""The factories, which pick a method and give it float32 operands in the order that it takes.
+
+A method is a module with the functions `feature_map`, `image` and `weight`. Its images and feature
+maps are contiguous in (batch, height, width, channels), and its weights in PyTorch's shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from distrt._backends.base import Array, Kernel
+from distrt._backends.cpu import tuned
+from distrt._backends.cpu.tuned.convolution import depthwise, direct, winograd
+from distrt._backends.cpu.tuned.convolution.geometry import Axis, Geometry
+from distrt._backends.cpu.tuned.convolution.memory import channels_last
+from distrt._backends.site import Site
+from distrt._layout import dtypes
+
+
+def _geometry(
+    op: Any, image: Sequence[int], weight: Sequence[int], map_: Sequence[int]
+) -> Geometry:
+    rows, columns = (
+        Axis(size, count, window.kernel, window.stride, window.dilation, window.before)
+        for window, size, count in zip(op.windows, image[2:], map_[2:], strict=True)
+    )
+    return Geometry(image[0], image[1], map_[1], image[1] // weight[1], rows, columns)
+
+
+def _method(geometry: Geometry) -> ModuleType:
+    return next((method for method in (winograd, depthwise) if method.suits(geometry)), direct)
+
+
+def _shapes(site: Site) -> list[tuple[int, ...]]:
+    """Those of the first two operands' shards, and the result's."""
+    return [spec.local_shape or () for spec in (*site.operands[:2], *site.outputs) if spec]
+
+
+def _wide(array: Array) -> Array:
+    return array if array.dtype == np.float32 else tuned.cast(array, dtypes.float32)
+
+
+def _on_images(compute: Callable[..., Array], geometry: Geometry) -> Kernel:
+    def kernel(images: Array, weight: Array, bias: Array | None) -> Array:
+        weight = np.ascontiguousarray(_wide(weight))
+        bias = None if bias is None else np.ascontiguousarray(_wide(bias))
+        return compute(geometry, channels_last(_wide(images)), weight, bias).transpose(0, 3, 1, 2)
+
+    return kernel
+
+
+def forward(op: Any, site: Site) -> Kernel | None:
+    if site.dtype != np.float32:
+        return None
+    geometry = _geometry(op, *_shapes(site))
+    return _on_images(_method(geometry).feature_map, geometry)
+
+
+def transposed(op: Any, site: Site) -> Kernel | None:
+    if site.dtype != np.float32:
+        return None
+    geometry = _geometry(op, *reversed(_shapes(site)))
+    return _on_images(_method(geometry).image, geometry)
+
+
+def weight(op: Any, site: Site) -> Kernel | None:
+    if site.dtype != np.float32:
+        return None
+    image_shape, map_shape, shape = _shapes(site)
+    geometry = _geometry(op, image_shape, shape, map_shape)
+    compute = _method(geometry).weight
+
+    def kernel(image: Array, feature_map: Array) -> Array:
+        operands = channels_last(_wide(image)), channels_last(_wide(feature_map))
+        return compute(geometry, *operands).reshape(shape)
+
+    return kernel

@@ -1,0 +1,126 @@
+"""Convolutions with one filter for each channel, whose vectors run along the channels."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from distrt._backends.base import Array
+from distrt._backends.cpu.tuned import parallel
+from distrt._backends.cpu.tuned.compiling import loop
+from distrt._backends.cpu.tuned.convolution.geometry import Geometry, patches, phases
+from distrt._backends.cpu.tuned.convolution.memory import empty, offsets, swapped
+from distrt._backends.cpu.tuned.vectors import LANES, load, store
+
+#: The sums that advance together, because each has to wait for its last addition.
+_ABREAST = 4
+#: The positions whose part of the weight's gradient is summed on its own, in the cache.
+_POSITIONS = 64
+
+
+def suits(geometry: Geometry) -> bool:
+    return geometry.groups == geometry.channels == geometry.features > 1
+
+
+@loop
+def _filter(
+    start: int,
+    stop: int,
+    out: Array,
+    targets: Array,
+    x: Array,
+    windows: Array,
+    steps: Array,
+    filters: Array,
+    bias: Array,
+) -> None:
+    for i in range(start, stop, _ABREAST):
+        # At the end, the last pixel is computed more than once.
+        j, k, m = min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
+        at_i, at_j, at_k, at_m = windows[i], windows[j], windows[k], windows[m]
+        for c in range(0, len(bias), LANES):
+            count = len(bias) - c
+            sum_i = sum_j = sum_k = sum_m = load(bias, c, count)
+            for tap in range(len(steps)):
+                factor, step = load(filters, (tap, c), count), steps[tap] + c
+                sum_i += factor * load(x, at_i + step, count)
+                sum_j += factor * load(x, at_j + step, count)
+                sum_k += factor * load(x, at_k + step, count)
+                sum_m += factor * load(x, at_m + step, count)
+            store(out, targets[i] + c, count, sum_i)
+            store(out, targets[j] + c, count, sum_j)
+            store(out, targets[k] + c, count, sum_k)
+            store(out, targets[m] + c, count, sum_m)
+
+
+@loop
+def _sum_products(
+    start: int, stop: int, sums: Array, x: Array, windows: Array, steps: Array, grads: Array
+) -> None:
+    """Each of the `sums` covers an equal share of the positions."""
+    shares, taps, channels = sums.shape
+    for share in range(start, stop):
+        end = len(windows) * (share + 1) // shares
+        for first in range(len(windows) * share // shares, end, _POSITIONS):
+            for c in range(0, channels, LANES):
+                count = channels - c
+                for i in range(0, taps, 3):
+                    j, k = min(i + 1, taps - 1), min(i + 2, taps - 1)
+                    at_i, at_j, at_k = steps[i] + c, steps[j] + c, steps[k] + c
+                    sum_i = sum_j = sum_k = load(x, 0, 0)
+                    for position in range(first, min(first + _POSITIONS, end)):
+                        grad, window = load(grads, (position, c), count), windows[position]
+                        sum_i += grad * load(x, window + at_i, count)
+                        sum_j += grad * load(x, window + at_j, count)
+                        sum_k += grad * load(x, window + at_k, count)
+                    sum_i += load(sums, (share, i, c), count)
+                    sum_j += load(sums, (share, j, c), count)
+                    sum_k += load(sums, (share, k, c), count)
+                    store(sums, (share, i, c), count, sum_i)
+                    store(sums, (share, j, c), count, sum_j)
+                    store(sums, (share, k, c), count, sum_k)
+
+
+def _by_tap(weight: Array) -> Array:
+    return swapped(weight.reshape(1, len(weight), -1))[0]
+
+
+def _run_filter(
+    out: Array,
+    targets: Array,
+    x: Array,
+    windows: Array,
+    steps: Array,
+    filters: Array,
+    bias: Array | None,
+) -> None:
+    channels = filters.shape[1]
+    bias = np.zeros(channels, np.float32) if bias is None else bias
+    work = len(targets) * channels * (1 + len(steps) // 4)
+    arguments = out.ravel(), targets, x.ravel(), windows, steps, filters, bias
+    parallel.run(_filter, len(targets), work, *arguments)
+
+
+def feature_map(geometry: Geometry, image: Array, weight: Array, bias: Array | None) -> Array:
+    memory, windows, taps = patches(geometry, image)
+    out = empty(*geometry.map_shape)
+    targets = offsets((geometry.positions, geometry.channels))
+    _run_filter(out, targets, memory, windows, offsets(*taps), _by_tap(weight), bias)
+    return out
+
+
+def image(geometry: Geometry, feature_map: Array, weight: Array, bias: Array | None) -> Array:
+    out, filters = empty(*geometry.image_shape), _by_tap(weight)
+    for phase in phases(geometry, out, feature_map):
+        sources = phase.features, phase.windows, phase.shifts
+        _run_filter(phase.image, phase.pixels, *sources, filters[phase.taps], bias)
+    return out
+
+
+def weight(geometry: Geometry, image: Array, feature_map: Array) -> Array:
+    memory, windows, taps = patches(geometry, image)
+    shares = min(-(-geometry.positions // _POSITIONS), 32)
+    sums = np.zeros((shares, geometry.taps, geometry.channels), np.float32)
+    grads = feature_map.reshape(-1, geometry.channels)
+    work = grads.size * (1 + geometry.taps // 4)
+    parallel.run(_sum_products, shares, work, sums, memory.ravel(), windows, offsets(*taps), grads)
+    return sums.sum(0).T.copy()

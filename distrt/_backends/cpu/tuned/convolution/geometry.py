@@ -1,0 +1,149 @@
+"""Which pixels a convolution relates, as tables of offsets into channels-last memory."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from distrt._backends.base import Array
+from distrt._backends.cpu.tuned.convolution.memory import offsets, padded
+
+
+class Axis(NamedTuple):
+    """The height or the width."""
+
+    image: int
+    features: int
+    kernel: int
+    stride: int
+    dilation: int
+    #: The padding before the image.
+    before: int
+
+    @property
+    def after(self) -> int:
+        """The padding after the image that is read."""
+        last = (self.features - 1) * self.stride + (self.kernel - 1) * self.dilation
+        return last + 1 - self.before - self.image
+
+    def readers(self, phase: int) -> list[tuple[int, int]]:
+        """Each (tap, shift) with which window `i + shift` reads position `i * stride + phase`."""
+        distances = (phase + self.before - tap * self.dilation for tap in range(self.kernel))
+        return [
+            (tap, distance // self.stride)
+            for tap, distance in enumerate(distances)
+            if distance % self.stride == 0
+        ]
+
+    def phase_size(self, phase: int) -> int:
+        return len(range(phase, self.image, self.stride))
+
+    @property
+    def phases(self) -> range:
+        return range(min(self.stride, self.image))
+
+    @property
+    def feature_margins(self) -> tuple[int, int]:
+        """The windows beyond each end of the feature map that would read part of the image."""
+        before = after = 0
+        for phase in self.phases:
+            for _, shift in self.readers(phase):
+                before = max(before, -shift)
+                after = max(after, self.phase_size(phase) + shift - self.features)
+        return before, after
+
+
+class Geometry(NamedTuple):
+    """The sizes of one rank's convolution. Channels and features are those of all its groups."""
+
+    batch: int
+    channels: int
+    features: int
+    groups: int
+    rows: Axis
+    columns: Axis
+
+    @property
+    def taps(self) -> int:
+        return self.rows.kernel * self.columns.kernel
+
+    @property
+    def positions(self) -> int:
+        """The pixels of the feature map, over the batch."""
+        return self.batch * self.rows.features * self.columns.features
+
+    @property
+    def image_shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.rows.image, self.columns.image, self.channels
+
+    @property
+    def map_shape(self) -> tuple[int, int, int, int]:
+        return self.batch, self.rows.features, self.columns.features, self.features
+
+
+class Patches(NamedTuple):
+    """A padded image, the offset of each window in it, and a window's rows and columns."""
+
+    memory: Array
+    windows: Array
+    taps: tuple[tuple[int, int], tuple[int, int]]
+
+
+def patches(geometry: Geometry, image: Array) -> Patches:
+    rows, columns = geometry.rows, geometry.columns
+    image = padded(image, [(rows.before, rows.after), (columns.before, columns.after)])
+    batch, height, width, pixel = image.shape
+    line = width * pixel
+    windows = offsets(
+        (batch, height * line),
+        (rows.features, rows.stride * line),
+        (columns.features, columns.stride * pixel),
+    )
+    taps = (rows.kernel, rows.dilation * line), (columns.kernel, columns.dilation * pixel)
+    return Patches(image, windows, taps)
+
+
+class Phase(NamedTuple):
+    """The pixels of an image that are whole strides apart, and so are read by the same taps."""
+
+    #: The image from the first of them on, and their offsets in that.
+    image: Array
+    pixels: Array
+    #: The padded feature map. Tap `taps[t]` of the window at `windows[i] + shifts[t]` in it reads
+    #: pixel `i`.
+    features: Array
+    windows: Array
+    taps: Array
+    shifts: Array
+
+
+def phases(geometry: Geometry, image: Array, features: Array) -> Iterator[Phase]:
+    rows, columns, channels = geometry.rows, geometry.columns, geometry.channels
+    (top, _), (left, _) = margins = rows.feature_margins, columns.feature_margins
+    features = padded(features, margins)
+    batch, height, width, pixel = features.shape
+    image_line = columns.image * channels
+    for row, column in itertools.product(rows.phases, columns.phases):
+        row_count, column_count = rows.phase_size(row), columns.phase_size(column)
+        pixels = offsets(
+            (batch, rows.image * image_line),
+            (row_count, rows.stride * image_line),
+            (column_count, columns.stride * channels),
+        )
+        windows = offsets(
+            (batch, height * width * pixel), (row_count, width * pixel), (column_count, pixel)
+        )
+        pairs = list(itertools.product(rows.readers(row), columns.readers(column)))
+        taps = [i * columns.kernel + j for (i, _), (j, _) in pairs]
+        shifts = [((top + i) * width + left + j) * pixel for (_, i), (_, j) in pairs]
+        yield Phase(
+            image.ravel()[row * image_line + column * channels :],
+            pixels,
+            features,
+            windows,
+            np.array(taps, np.int64),
+            np.array(shifts, np.int64),
+        )

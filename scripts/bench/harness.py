@@ -31,13 +31,24 @@ RANK, WORLD = flow.env.get_rank(), flow.env.get_world_size()
 @contextmanager
 def peers_on_one_thread() -> Iterator[None]:
     """Starts PyTorch's gloo on the same ranks, and gives both sides one thread each."""
-    flow.set_num_threads(1)
-    torch.set_num_threads(1)
+    use_threads(1)
+    with peer_ranks("gloo"):
+        say(f"{describe_machine()}; {WORLD} ranks, one thread each\n")
+        yield
+
+
+def use_threads(count: int) -> None:
+    flow.set_num_threads(count)
+    torch.set_num_threads(count)
+
+
+@contextmanager
+def peer_ranks(backend: str) -> Iterator[None]:
+    """Makes the ranks of this job PyTorch's too."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         store = Path(COMM.bcast(folder)) / "store"
-        dist.init_process_group("gloo", store.as_uri(), rank=RANK, world_size=WORLD)
-        say(f"{describe_machine()}; {WORLD} ranks, one thread each\n")
+        dist.init_process_group(backend, store.as_uri(), rank=RANK, world_size=WORLD)
         yield
         dist.destroy_process_group()
         COMM.Barrier()
@@ -73,6 +84,23 @@ def race(
         for name, work in contenders.items():
             times[name].append(_seconds_per_call(work, calls[name]))
     return {name: statistics.median(found) for name, found in times.items()}
+
+
+def take_turns(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, seconds: float, rest: float
+) -> dict[str, list[float]]:
+    """The time of each single call: `rounds` per contender, and more until `seconds` are over.
+
+    Each call follows `rest` seconds in which the threads of the one before can stop spinning.
+    """
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    end = time.monotonic() + seconds
+    while rounds > 0 or COMM.bcast(time.monotonic() < end):
+        rounds -= 1
+        for name, work in contenders.items():
+            time.sleep(rest)
+            times[name].append(_seconds_per_call(work, 1))
+    return times
 
 
 @dataclass

@@ -1,0 +1,54 @@
+"""The process that finds one contender's peak memory. It imports only that side's library."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from speed import work
+from speed.work import Case
+
+#: The first step makes the momentum and records a graph, so the second is the first ordinary one.
+_STEPS = 2
+
+
+def _peak_resident_bytes() -> int:
+    """`getrusage` would not do: its peak starts from that of the parent process."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM:"))
+
+
+def _device_bytes(mode: str) -> int:
+    """What the library's pool has taken from the GPU. Neither gives any back unasked."""
+    if mode == work.PYTORCH:
+        return sys.modules["torch"].cuda.max_memory_reserved()
+    return sys.modules["cupy"].get_default_memory_pool().total_bytes()
+
+
+def main(case: dict[str, Any], mode: str, device: str) -> None:
+    row = Case(**case)
+    if mode == work.PYTORCH:
+        import torch
+
+        from speed import peers
+
+        imports = _peak_resident_bytes()
+        torch.set_num_threads(row.threads)
+        step = peers.step(row, mode, device)
+    else:
+        import distrt as flow
+        from speed import ours
+
+        imports = _peak_resident_bytes()
+        flow.set_num_threads(row.threads)
+        step = ours.step(row, mode, device, ours.new_model(row.model, row.dropout))
+    for _ in range(_STEPS):
+        step()
+    peak = _device_bytes(mode) if device == "cuda" else _peak_resident_bytes() - imports
+    print(json.dumps({"bytes": peak, "bytes_of_imports": imports}))
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))

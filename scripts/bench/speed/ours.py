@@ -1,0 +1,75 @@
+"""distrt's training steps."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+import distrt as flow
+from speed import work
+from speed.work import Case, Step
+
+Loss = Callable[[flow.Tensor, flow.Tensor], flow.Tensor]
+
+
+def new_model(name: str, dropout: float) -> flow.nn.Module:
+    flow.manual_seed(0)
+    if name == "GPT":
+        return flow.models.GPT(*work.GPT_SIZES, dropout=dropout)
+    return flow.models.resnet50()
+
+
+#: The model that every contender starts from a copy of.
+original = functools.cache(new_model)
+
+
+def weights(case: Case) -> dict[str, np.ndarray]:
+    state = original(case.model, case.dropout).state_dict()
+    return {name: tensor.numpy() for name, tensor in state.items()}
+
+
+class _Training(flow.nn.Graph):
+    def __init__(self, model: flow.nn.Module, optimizer: flow.optim.SGD, loss: Loss) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+        self.add_optimizer(optimizer)
+
+    def build(self, inputs: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
+        loss = self.loss(inputs, labels)
+        loss.backward()
+        return loss
+
+
+def step(case: Case, mode: str, device: str, model: flow.nn.Module | None = None) -> Step:
+    """`mode` is `EAGER` or `GRAPH`, and may end in `AUTOCAST`."""
+    model = (model or copy.deepcopy(original(case.model, case.dropout))).to(device)
+    tensors = [flow.tensor(a, device=device) for a in work.batch(case, flow.env.get_rank())]
+    if case.parallel and isinstance(model, flow.models.GPT):
+        # As the demo does it.
+        placement, splits_model = flow.placement.all(device), case.parallel == "tensor"
+        flow.distribute(model, placement, model.tensor_parallel_sbp() if splits_model else {})
+        sbp = flow.sbp.broadcast if splits_model else flow.sbp.split(0)
+        tensors = [tensor.to_global(placement, sbp) for tensor in tensors]
+    elif case.parallel:
+        model = flow.nn.parallel.DistributedDataParallel(model)
+    optimizer = flow.optim.SGD(model.parameters(), **work.SGD)
+
+    def loss_of(inputs: flow.Tensor, labels: flow.Tensor) -> flow.Tensor:
+        with flow.autocast(device, enabled=mode.endswith(work.AUTOCAST)):
+            logits = model(inputs)
+            return flow.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
+
+    def eager() -> float:
+        optimizer.zero_grad()
+        loss = loss_of(*tensors)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    if mode.startswith(work.EAGER):
+        return eager
+    graph = _Training(model, optimizer, loss_of)
+    return lambda: graph(*tensors).item()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import os
 import stat
@@ -16,6 +17,9 @@ from distrt._core.host import HostArray
 from distrt.checkpoint._documents import FormatError, require
 
 PathLike = str | os.PathLike[str]
+
+_FLUSH_BYTES = 16 << 20
+_SYNC_FILE_RANGE_WRITE = 2
 
 
 def path_argument(op: str, path: object) -> Path:
@@ -70,11 +74,16 @@ class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
 
     def __init__(self, path: Path) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._unflushed = 0
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
+        self._unflushed += len(rest)
         while len(rest):
             rest = rest[os.write(self._descriptor, rest) :]
+        if self._unflushed >= _FLUSH_BYTES:
+            self._unflushed = 0
+            _start_flushing(self._descriptor)
 
     def rewind(self) -> None:
         os.lseek(self._descriptor, 0, os.SEEK_SET)
@@ -85,6 +94,12 @@ class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
                 os.fsync(self._descriptor)
         finally:
             os.close(self._descriptor)
+
+
+def _start_flushing(descriptor: int) -> None:
+    """On Linux, let the disk work while the rest is written. Errors surface in the final fsync."""
+    if start := getattr(ctypes.CDLL(None), "sync_file_range", None):
+        start(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def sync_folder(folder: Path) -> None:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import torch
@@ -59,6 +60,7 @@ def main() -> int:
     options = parser.parse_args()
     if SHAPE[0] % COMM.size:
         parser.error(f"the number of ranks must divide {SHAPE[0]}")
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
     targets = Targets()
     with peers_on_one_thread(), tempfile.TemporaryDirectory(dir=options.folder) as folder:
         compare(Path(COMM.bcast(folder)), max(1, options.mib // 16), options.rounds, targets)

@@ -14,11 +14,12 @@ from tests.checkpoint.training import assert_same_run, start, train
 from tests.layouts import S
 
 FIXTURES = Path(__file__).with_name("fixtures")
-#: Saved on 4 ranks after two steps, with the "values" on a 2x2 mesh, and then four steps were run.
+#: Saved on 4 ranks after two steps, with the "values" on a 2x2 mesh; and the four steps after.
 CHECKPOINT, LATER_STEPS = FIXTURES / "checkpoint-1", FIXTURES / "checkpoint-1-later-steps.json"
 FILE = FIXTURES / "file-1.safetensors"
 
-DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
+FLOATS = ["float16", "bfloat16", "float32", "float64"]
+DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", *FLOATS]
 GRID = np.arange(15).reshape(5, 3) % 7
 
 

@@ -30,7 +30,7 @@ PRELUDE = """
     calls = []
 
     def die_at(point):
-        '''Counts the calls that change the disk, and dies before one, or halfway through a write.'''
+        '''Counts the calls that change the disk, and dies before one, or in mid-write.'''
         def watch(name, real):
             def call(*arguments):
                 if len(calls) == point:

@@ -78,6 +78,33 @@ def test_a_hook_can_rename_keys(folder):
     assert new.after.item() == 1
 
 
+SCHEDULES = {
+    "MultiStepLR": {"milestones": [1, 3]},
+    "ExponentialLR": {"gamma": 0.5},
+    "LinearLR": {},
+    "CosineAnnealingLR": {"T_max": 5},
+    "LambdaLR": {"lr_lambda": lambda step: 1 / (1 + step)},
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_schedules_go_on(folder, name):
+    def new_state():
+        optimizer = flow.optim.SGD([flow.ones(1)], lr=1.0)
+        kind = getattr(flow.optim.lr_scheduler, name)
+        phases = [kind(optimizer, **SCHEDULES[name]) for _ in range(2)]
+        schedule = flow.optim.lr_scheduler.SequentialLR(optimizer, phases, [4])
+        return {"schedule": schedule, "optimizer": optimizer}
+
+    def rates(state, steps):
+        return [state["schedule"].step() or state["schedule"].get_last_lr() for _ in range(steps)]
+
+    first = new_state()
+    rates(first, 2)
+    flow.checkpoint.save(folder, first)
+    assert rates(flow.checkpoint.load(folder, new_state()), 4) == rates(first, 4)
+
+
 def test_saved_mid_epoch_on_2_ranks_and_resumed_on_1_3_and_4(tmp_path):
     source = """
         import json, sys

@@ -83,7 +83,7 @@ def test_a_pickle_is_refused_with_a_line_that_converts_it(path):
 
 def test_a_failed_save_leaves_the_old_file(path):
     flow.save(1, path)
-    with pytest.raises(TypeError, match="'model' is of type Linear.*save its state_dict"):
+    with pytest.raises(TypeError, match=r"'model' is of type Linear.*save its state_dict"):
         flow.save({"model": flow.nn.Linear(1, 1)}, path)
     full = OSError(errno.ENOSPC, "No space left")
     for function in ("write", "fsync", "replace"):
@@ -127,7 +127,7 @@ def test_bad_paths_and_arguments(path):
 def test_an_altered_tensor_is_named(path):
     flow.save({"w": flow.ones(3)}, path)
     flip_byte(path, -1)
-    with pytest.raises(RuntimeError, match="state.safetensors: 'w' has the wrong checksum"):
+    with pytest.raises(RuntimeError, match=r"state\.safetensors: 'w' has the wrong checksum"):
         flow.load(path)
 
 

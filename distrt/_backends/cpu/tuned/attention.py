@@ -85,7 +85,7 @@ def _multiply(
 
 
 @subroutine
-def _exponentiate(scores: Array, row: int, visible: int, seen: int, shift: float) -> float:
+def _exponentiate(scores: Array, row: int, visible: int, seen: int, shift: float) -> Any:
     """exp(score - shift), then zeros from `visible` to `seen`. Gives the sum, or one for zero."""
     sums = repeated(0.0)
     for i in range(0, seen, LANES):

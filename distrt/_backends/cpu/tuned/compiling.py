@@ -15,7 +15,7 @@ import numba
 
 from distrt._backends.cpu.tuned.lanes import LANES
 
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 #: The files whose code is compiled into the loops of other files.
 _SHARED_SOURCES = ("compiling.py", "lanes.py", "vectors.py")
 #: A process that holds the cache for longer than this may have been stopped.
@@ -28,7 +28,8 @@ _EDITION = zlib.crc32(
 
 def subroutine(function: Callable[..., Any]) -> Any:
     """A function for the loops of its own file to call."""
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    options: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
+    return numba.njit(**options)(function)
 
 
 def loop(function: Callable[..., Any]) -> Any:
@@ -36,7 +37,7 @@ def loop(function: Callable[..., Any]) -> Any:
     # Numba names the cache file after the function, and watches only that function's own source.
     function.__qualname__ += f"_{_EDITION:08x}"
     try:
-        compiled: Any = numba.njit(cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+        compiled: Any = numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
         return numba.njit(**_OPTIONS)(function)
     compile_now = compiled.compile

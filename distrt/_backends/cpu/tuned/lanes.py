@@ -5,6 +5,9 @@ and it reorders sums by a loop's length. Spelled-out vectors have none of these 
 translates them for any processor.
 """
 
+# Numba does not annotate its code generation.
+# mypy: allow-untyped-calls
+
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence

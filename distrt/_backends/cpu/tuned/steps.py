@@ -76,7 +76,8 @@ def _step(compiled: Any, targets: Sequence[Array | None], grad: Array, *settings
     """The new targets: the given arrays where their memory order is the parameter's, or copies."""
     param: Array = targets[0]
     order = None if param.flags.c_contiguous else outermost_first(param.strides)
-    results, arrays = [], []
+    results: list[Array] = []
+    arrays: list[Array | None] = []
     for target in targets:
         if target is None:
             arrays.append(None)

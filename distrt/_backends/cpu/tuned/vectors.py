@@ -5,6 +5,9 @@ and with numbers, which are rounded to float32. Other functions are written with
 Nothing here checks an index, and the elements that a vector covers must be adjacent in memory.
 """
 
+# Numba does not annotate its code generation.
+# mypy: allow-untyped-calls
+
 from __future__ import annotations
 
 import functools
@@ -24,7 +27,7 @@ from distrt._backends.cpu.tuned import lanes
 from distrt._backends.cpu.tuned.lanes import FLOAT, INT32, LANES, Lanes, vector_of, where
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
+class _VectorType(types.Type):
     pass
 
 
@@ -46,6 +49,11 @@ _WRITERS: dict[Any, Callable[[Lanes], Lanes]] = {
     types.uint16: lanes.to_bfloat16,
     types.int16: lanes.to_float16,
 }
+
+
+def _operation(define: Callable[..., Any]) -> Any:
+    """`define` takes a typing context and the argument types. It gives a signature and its code."""
+    return intrinsic(define)
 
 
 def _as_lanes(context: Any, builder: Any, kind: Any, value: Any) -> Lanes:
@@ -70,7 +78,7 @@ def _for_numba(function: Callable[..., Lanes], result: Any) -> Any:
     names = ["typing_context", *inspect.signature(function).parameters]
     parameters = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_OR_KEYWORD) for n in names]
     vars(define)["__signature__"] = inspect.Signature(parameters)
-    return intrinsic(define)
+    return _operation(define)
 
 
 def on_lanes(function: Callable[..., Lanes]) -> Any:
@@ -104,8 +112,8 @@ def _address(context: Any, builder: Any, signature: Any, values: Any, position: 
     """That of the element which the argument at `position`, an array, and the next one name."""
     array_type, index_type = signature.args[position : position + 2]
     array, given = values[position : position + 2]
-    if isinstance(index_type, types.BaseTuple):
-        parts = zip(cgutils.unpack_tuple(builder, given), index_type, strict=True)
+    if isinstance(index_type, types.UniTuple | types.Tuple):
+        parts = zip(cgutils.unpack_tuple(builder, given), index_type.types, strict=True)
     else:
         parts = zip([given], [index_type], strict=True)
     index = [context.cast(builder, part, kind, types.intp) for part, kind in parts]
@@ -138,7 +146,7 @@ def _masked(builder: Any, action: str, stored: Any, result: Any, *arguments: Any
     return builder.call(function, arguments)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_operation
 def load(_: Any, array: Any, index: Any, count: Any) -> Any:
     """The elements from `array[index]` on. After the first `count`, the lanes are zero."""
 
@@ -156,7 +164,7 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
     return _VECTOR(array, index, count), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_operation
 def store(_: Any, array: Any, index: Any, count: Any, vector: Any) -> Any:
     """Write at most `count` lanes from `array[index]` on, rounded to the array's dtype."""
 
@@ -174,7 +182,7 @@ def store(_: Any, array: Any, index: Any, count: Any, vector: Any) -> Any:
     return types.none(array, index, count, _VECTOR), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_operation
 def transpose_square(_: Any, target: Any, corner: Any, source: Any, origin: Any) -> Any:
     """Copy `LANES` rows of `LANES` float32 from `source[origin]` on, as columns from `corner`."""
 
@@ -203,7 +211,7 @@ def transpose_square(_: Any, target: Any, corner: Any, source: Any, origin: Any)
     return types.none(target, corner, source, origin), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
+@_operation
 def element(_: Any, array: Any, index: Any) -> Any:
     """`array[index]` as a float32, without the test for a negative index."""
 

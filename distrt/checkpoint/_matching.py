@@ -120,7 +120,8 @@ class Match:
         if isinstance(current, dict):
             if not isinstance(saved, dict):
                 self._refuse(f"has no state dict as {place}")
-            self._check_container(saved, current, place)
+            if missing := [key for key in owner.required_keys(current) if key not in saved]:
+                self._refuse(f"has no {place / missing[0]}")
             if owner.is_strict and (extra := [key for key in saved if key not in current]):
                 self._refuse(f"has {place / extra[0]}, which this {type(target).__name__} lacks")
         values = self._value(saved, current, place)

@@ -27,10 +27,13 @@ class Owner:
     def __init__(self, target: Any) -> None:
         self.target = target
 
+    def required_keys(self, current: dict[Any, Any]) -> list[Any]:
+        """An object with tensors would miss a key too late, when they have been filled."""
+        return [key for key in current if isinstance(key, str)] if _has_tensors(current) else []
+
     def needs(self, keys: Keys, current: object) -> bool:
-        """Whether a checkpoint must have this entry. Numbered entries come and go."""
-        is_named = not keys or isinstance(keys[-1], str)
-        return is_named and any(isinstance(leaf, Tensor) for leaf in leaves(current))
+        """Whether a checkpoint must have tensors for this entry. Numbered entries come and go."""
+        return (not keys or isinstance(keys[-1], str)) and _has_tensors(current)
 
     def fills_in_place(self, keys: Keys, current: Tensor) -> bool:
         return True
@@ -43,6 +46,10 @@ class Owner:
         self.target.load_state_dict(values)
 
 
+def _has_tensors(value: object) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in leaves(value))
+
+
 class _ModuleOwner(Owner):
     def __init__(self, target: Module) -> None:
         super().__init__(target)
@@ -51,6 +58,9 @@ class _ModuleOwner(Owner):
             module._hooks_of("load_pre") or module._hooks_of("load_post")
             for module in target.modules()
         )
+
+    def required_keys(self, current: dict[Any, Any]) -> list[Any]:
+        return list(current) if self.is_strict else []
 
     def needs(self, keys: Keys, current: object) -> bool:
         return self.is_strict and len(keys) == 1
@@ -64,6 +74,9 @@ class _OptimizerOwner(Owner):
         self._parameters = dict(enumerate(target._all_parameters()))
         self._is_standard = type(target).load_state_dict is Optimizer.load_state_dict
         self.reads_filled_tensors = not self._is_standard
+
+    def required_keys(self, current: dict[Any, Any]) -> list[Any]:
+        return ["state", "param_groups"]
 
     def needs(self, keys: Keys, current: object) -> bool:
         return keys in (("state",), ("param_groups",))

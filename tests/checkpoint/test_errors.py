@@ -261,6 +261,7 @@ MISFITS = {
     "has 'model.2.weight', which this Sequential lacks": with_module("2", flow.nn.ReLU),
     "has no 'epoch'": lambda state: state.update(epoch=0),
     "has no 'batches.order'": lambda state: state.update(batches=Holder(order=flow.ones(1))),
+    "has no 'ema.count'": lambda state: state.update(ema=Holder(w=flow.zeros(2), count=0)),
     "type int as 'step', not a Tensor": lambda state: state.update(step=flow.ones(1)),
     "no state dict as 'step'": lambda state: state.update(step=Holder()),
     "'w' as distrt.float32, which distrt.int64": lambda state: state.update(w=flow.arange(2)),
@@ -274,9 +275,9 @@ MISFITS = {
 
 @pytest.mark.parametrize("message", MISFITS)
 def test_a_checkpoint_that_does_not_fit_changes_nothing(folder, message):
-    saved = start()
+    saved, w = start(), flow.ones(2)
     train(saved, 2)
-    flow.checkpoint.save(folder, saved | {"step": 2, "w": flow.ones(2)})
+    flow.checkpoint.save(folder, saved | {"step": 2, "w": w, "ema": Holder(w=w)})
     state = start(seed=1)
     train(state, 1)
     MISFITS[message](state)

@@ -225,7 +225,8 @@ def test_the_module_shows_through():
     assert copy.copy(model).module is net is not copy.deepcopy(model).module
 
 
-def test_a_gradient_has_its_parameters_order_of_dimensions():
+@pytest.mark.mpi(min_size=2)
+def test_a_bucket_keeps_each_parameters_order_of_dimensions():
     net = flow.nn.Module()
     net.weight = flow.nn.Parameter(flow.ones(2, 3, 4).permute(1, 2, 0))
     factor = flow.arange(24.0).reshape(3, 4, 2)

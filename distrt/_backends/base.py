@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,30 @@ if TYPE_CHECKING:
 #: A NumPy or a CuPy array.
 Array: TypeAlias = Any
 Kernel: TypeAlias = Callable[..., Any]
+
+
+class Stage(NamedTuple):
+    """One op of a run that a graph would fuse."""
+
+    op: Any
+    site: Site
+    #: Which operand is the first result of the stage before. The first stage has -1.
+    link: int
+    #: The operands that nothing needs afterwards, so that results may be written over them.
+    spent: Sequence[int]
+    #: Whether its first result is needed beyond the next stage.
+    is_kept: bool
+
+
+class Fusion(NamedTuple):
+    """An offer to run some ops as one kernel. Each reads the first result of the one before."""
+
+    names: tuple[str, ...]
+    #: Gives None to decline, whatever is spent. The kernel takes a list of operands per stage, with
+    #: None at the link and numbers as they were given. It returns all stages' results in one list,
+    #: with the values, dtypes and memory orders that the ops would give, and anything for a result
+    #: that is not kept. Or it writes nothing and returns None, and the ops run one by one.
+    build: Callable[[Sequence[Stage]], Kernel | None]
 
 
 class Backend(abc.ABC):
@@ -89,3 +113,7 @@ class Backend(abc.ABC):
         It takes the operands' shards in their own dtypes, half precision included.
         """
         return None
+
+    def fusions(self) -> Sequence[Fusion]:
+        """The runs of ops that it has fused kernels for, in the order in which to try them."""
+        return ()

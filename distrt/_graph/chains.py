@@ -17,23 +17,27 @@ from distrt._backends import Array, Kernel, cpu_backend
 from distrt._backends.site import Site
 from distrt._core.kernels import build_kernel
 from distrt._core.tasks import Task
+from distrt._graph.lifetimes import private_values
 from distrt._graph.program import Instruction, Program, Value
 from distrt._layout.layout import HOST
 from distrt._layout.spec import Spec, make_spec
+from distrt._ops.elementwise.arithmetic import Add
 from distrt._ops.elementwise.base import Pointwise
+from distrt._ops.elementwise.rectifier import Relu, ReluBackward
 
 #: Elements. A few blocks of float32 fit in a core's second-level cache.
 BLOCK = 1 << 15
+#: Their tuned kernels give the bits of their formulas, so it does not matter which a block gets.
+_EXACT = (Add, Relu, ReluBackward)
 
 
 def fuse_chains(program: Program) -> None:
     readers = program.readers()
     position = {instruction: index for index, instruction in enumerate(program.instructions)}
-    aliased = {value.root for each in program.instructions for value in each.results}
-    made = {value for each in program.instructions for value in each.results}
+    private = private_values(program)
     fused = []
     for chain in _chains(program.instructions):
-        if len(chain) == 1:
+        if len(chain) == 1 or all(map(_is_tuned, chain)):
             fused += chain
             continue
         inner = [instruction.results[0] for instruction in chain]
@@ -44,15 +48,7 @@ def fuse_chains(program: Program) -> None:
             for value in (*inner, *operands)
             if value in program.outputs or any(position[r] > last for r in readers.get(value, ()))
         }
-        # An operand that an earlier instruction read may have been handed out, as a gradient is.
-        spent = [
-            value in made
-            and value.root is None
-            and value not in aliased
-            and value not in outlasting
-            and all(reader.results for reader in readers[value])
-            for value in operands
-        ]
+        spent = [value in private and value not in outlasting for value in operands]
         results = [value for value in inner if value in outlasting]
         run = _Chain(chain, operands, results, spent).run
         name = f"fused[{' '.join(instruction.task.name for instruction in chain)}]"
@@ -65,6 +61,12 @@ def _site(instruction: Instruction) -> Site:
     return instruction.task.source[1]
 
 
+def _is_tuned(instruction: Instruction) -> bool:
+    assert instruction.task.source is not None
+    op, site, _ = instruction.task.source
+    return site.backend.tuned_kernel(op, site) is not None
+
+
 def _is_fusable(instruction: Instruction) -> bool:
     if instruction.task.source is None or instruction.writes:
         return False
@@ -75,7 +77,7 @@ def _is_fusable(instruction: Instruction) -> bool:
         and len(site.outputs) == 1
         and math.prod(site.shape) >= 2 * BLOCK
         and all(spec is None or spec.local_shape in (site.shape, ()) for spec in site.operands)
-        and site.backend.tuned_kernel(op, site) is None
+        and (isinstance(op, _EXACT) or not _is_tuned(instruction))
     )
 
 

@@ -9,9 +9,10 @@ from distrt._backends import Array
 from distrt._core.launch import launch
 from distrt._graph.chains import fuse_chains
 from distrt._graph.dead_work import drop_dead_work
+from distrt._graph.patterns import fuse_patterns
 from distrt._graph.program import Program, Value
 
-PASSES = (drop_dead_work, fuse_chains)
+PASSES = (drop_dead_work, fuse_patterns, fuse_chains)
 
 
 class Replay:

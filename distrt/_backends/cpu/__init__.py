@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from distrt._backends.base import Array, Backend, Kernel
+from distrt._backends.base import Array, Backend, Fusion, Kernel
 from distrt._backends.cpu import special, tuned
 from distrt._backends.site import Site
 from distrt._layout.device import CPU
@@ -41,6 +42,9 @@ class CpuBackend(Backend):
 
     def tuned_kernel(self, op: Any, site: Site) -> Kernel | None:
         return tuned.kernel_for(op, site)
+
+    def fusions(self) -> Sequence[Fusion]:
+        return tuned.FUSIONS
 
 
 cpu_backend = CpuBackend()

@@ -42,15 +42,19 @@ class _Table(NamedTuple):
     is_ragged: bool
 
 
+def _terms(filter: Filter, size: int, transposed: bool) -> list[Terms]:
+    if not transposed:
+        return filter.terms(size)
+    inputs: list[Terms] = [[] for _ in range(size)]
+    for output, terms in enumerate(filter.terms(size)):
+        for position, weight in terms:
+            inputs[position].append((output, weight))
+    return inputs
+
+
 @functools.lru_cache(maxsize=256)
 def _table(backend: Backend, dtype: DType, filter: Filter, size: int, transposed: bool) -> _Table:
-    outputs, end = filter.terms(size), size
-    if transposed:
-        inputs: list[Terms] = [[] for _ in range(size)]
-        for output, terms in enumerate(outputs):
-            for position, weight in terms:
-                inputs[position].append((output, weight))
-        outputs, end = inputs, len(outputs)
+    outputs, end = _terms(filter, size, transposed), filter.count(size) if transposed else size
     positions = np.full((max(map(len, outputs), default=0), len(outputs)), end)
     weights = np.ones(positions.shape)
     for output, terms in enumerate(outputs):
@@ -98,6 +102,11 @@ class Resample(Op):
     def rule(self, x: Spec) -> Rule:
         factors = planes(x.ndim, len(self.filters))
         return Rule([factors], [factors], linear=FIRST)
+
+    def terms(self) -> list[list[Terms]]:
+        """Those of each output, for each filtered dimension."""
+        pairs = zip(self.filters, self.sizes, strict=True)
+        return [_terms(filter, size, self.transposed) for filter, size in pairs]
 
     def kernel(self, site: Site, x: Array) -> Array:
         dtype, first = dtypes.widened(site.outputs[0].dtype), x.ndim - len(self.filters)

@@ -12,9 +12,10 @@ import functools
 import importlib
 import math
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from distrt._backends.base import Array, Kernel
+from distrt._backends.base import Array, Fusion, Kernel, Stage
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
@@ -24,7 +25,12 @@ if TYPE_CHECKING:
 #: From an op's name to the module and the name of its factory.
 _FACTORIES = {
     "adam_step": "steps.adam",
+    "add": "pointwise.elementwise",
     "attention_backward": "attention.backward",
+    "average_pool": "pools.average_pool",
+    "batch_norm": "batch_norms.forward",
+    "batch_norm_backward": "batch_norms.backward",
+    "block_moments": "batch_norms.block_moments",
     "convolution": "convolution.forward",
     "convolution_weight": "convolution.weight",
     "cross_entropy": "softmax.cross_entropy",
@@ -33,17 +39,30 @@ _FACTORIES = {
     "embedding_backward": "embedding.backward",
     "gelu": "gelu.forward",
     "gelu_backward": "gelu.backward",
+    "gradient_sums": "batch_norms.gradient_sums",
     "kept_weights": "dropout.kept_weights",
     "layer_norm": "norms.layer_norm",
     "log_softmax": "softmax.softmax",
     "log_softmax_backward": "softmax.softmax_backward",
+    "max_pool": "pools.max_pool",
+    "max_pool_backward": "pools.max_pool_backward",
     "norm_backward": "norms.backward",
+    "normalize_backward": "batch_norms.normalize_backward",
+    "relu": "pointwise.elementwise",
+    "relu_backward": "pointwise.elementwise",
     "rms_norm": "norms.rms_norm",
     "scaled_dot_product_attention": "attention.forward",
     "sgd_step": "steps.sgd",
     "softmax": "softmax.softmax",
     "softmax_backward": "softmax.softmax_backward",
     "transposed_convolution": "convolution.transposed",
+}
+#: The same for runs of ops in a graph.
+_FUSED_FACTORIES = {
+    ("add", "relu_backward", "batch_norm_backward"): "batch_norms.fused_backward",
+    ("batch_norm", "add", "relu"): "batch_norms.fused_forward",
+    ("batch_norm", "relu"): "batch_norms.fused_forward",
+    ("relu_backward", "batch_norm_backward"): "batch_norms.fused_backward",
 }
 
 #: With fewer elements than this, an op gains too little to pay for importing Numba.
@@ -58,16 +77,30 @@ _CASTS = {
 
 
 def kernel_for(op: Any, site: Site) -> Kernel | None:
-    """No factory sees float64, an empty shard, or shards that are all small."""
-    if not ENABLED or op.name not in _FACTORIES:
-        return None
-    specs = [spec for spec in (*site.operands, *site.outputs) if spec and not spec.is_number]
-    sizes = [math.prod(spec.local_shape or ()) for spec in specs]
-    if max(sizes) < MIN_ELEMENTS or not min(sizes):
-        return None
-    if any(spec.dtype is dtypes.float64 for spec in specs):
+    if op.name not in _FACTORIES or not _qualifies(op, site):
         return None
     return _load(_FACTORIES[op.name])(op, site)
+
+
+def _fused_kernel(path: str, stages: Sequence[Stage]) -> Kernel | None:
+    return _load(path)(stages) if all(_qualifies(each.op, each.site) for each in stages) else None
+
+
+FUSIONS = [
+    Fusion(names, functools.partial(_fused_kernel, path))
+    for names, path in _FUSED_FACTORIES.items()
+]
+
+
+def _qualifies(op: Any, site: Site) -> bool:
+    """No factory sees float64, an empty shard, or shards that are all small."""
+    specs = [spec for spec in (*site.operands, *site.outputs) if spec and not spec.is_number]
+    sizes = [math.prod(spec.local_shape or ()) for spec in specs]
+    if not ENABLED or max(sizes, default=0) < MIN_ELEMENTS or not min(sizes):
+        return False
+    if op.name == "block_moments":
+        specs.pop()  # they are float64 whatever they are taken of
+    return all(spec.dtype is not dtypes.float64 for spec in specs)
 
 
 def cast(array: Array, dtype: DType) -> Array:

@@ -1,0 +1,186 @@
+"""The loops of batch norm, and of the sums and the ReLUs around it.
+
+An optional step is a flag beside an array that is then not read, so that a loop is compiled only
+once per dtype. An output may be one of the inputs.
+
+Sums over the rows are taken in float32 within a group of rows, and in float64 over the groups.
+The loops that take them go from the last group to the first: that starts on what the op before has
+left in the cache, and leaves there what the next loop starts on.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from distrt._backends.base import Array
+from distrt._backends.cpu.tuned.compiling import loop
+from distrt._backends.cpu.tuned.lanes import where
+from distrt._backends.cpu.tuned.vectors import LANES, load, on_lanes, repeated, store
+
+#: The rows that are added in registers before the sums in memory are updated.
+_BAND = 4
+
+_relu = on_lanes(lambda x: where(x < 0.0, 0.0, x))
+_where_active = on_lanes(lambda y, grad: where(y.like(0.0) >= y, 0.0, grad))
+
+
+@loop
+def add(start: int, stop: int, out: Array, a: Array, b: Array) -> None:
+    for i in range(start, stop, LANES):
+        store(out, i, stop - i, load(a, i, stop - i) + load(b, i, stop - i))
+
+
+@loop
+def relu(start: int, stop: int, out: Array, x: Array) -> None:
+    for i in range(start, stop, LANES):
+        store(out, i, stop - i, _relu(load(x, i, stop - i)))
+
+
+@loop
+def relu_backward(start: int, stop: int, out: Array, grad: Array, y: Array) -> None:
+    for i in range(start, stop, LANES):
+        store(out, i, stop - i, _where_active(load(y, i, stop - i), load(grad, i, stop - i)))
+
+
+@loop
+def group_moments(start: int, stop: int, groups: Array, x: Array) -> None:
+    """Each group's guess at its mean, the sum of the deviations from it, and of their squares."""
+    height, width = x.shape
+    for group in range(stop - 1, start - 1, -1):
+        top, end = height * group // len(groups), height * (group + 1) // len(groups)
+        guesses, sums, squares = groups[group, 0], groups[group, 1], groups[group, 2]
+        for i in range(0, width, LANES):
+            count, guess = width - i, repeated(0.0)
+            for eighths in range(1, 8, 2):
+                guess += load(x, (top + (end - top) * eighths // 8, i), count) * 0.25
+            store(guesses, i, count, guess)
+            store(sums, i, count, repeated(0.0))
+            store(squares, i, count, repeated(0.0))
+        for band in range(top, end, _BAND):
+            for i in range(0, width, LANES):
+                count = width - i
+                guess, total, square = load(guesses, i, count), repeated(0.0), repeated(0.0)
+                for row in range(band, min(band + _BAND, end)):
+                    deviation = load(x, (row, i), count) - guess
+                    total += deviation
+                    square += deviation * deviation
+                store(sums, i, count, load(sums, i, count) + total)
+                store(squares, i, count, load(squares, i, count) + square)
+
+
+@loop
+def merge_moments(moments: Array, groups: Array, height: int) -> None:
+    """Fills two float64 rows of zeros with the mean and the biased variance."""
+    means, variances = moments[0], moments[1]
+    for group in range(len(groups)):
+        size = height * (group + 1) // len(groups) - height * group // len(groups)
+        for i in range(len(means)):
+            # All is measured from the first guess, so that no large sums are subtracted.
+            offset = np.float64(groups[group, 0, i]) - groups[0, 0, i]
+            means[i] += size * offset + groups[group, 1, i]
+            variances[i] += groups[group, 2, i] + offset * (2 * groups[group, 1, i] + size * offset)
+    for i in range(len(means)):
+        offset = means[i] / height
+        variance = variances[i] / height - offset * offset
+        variances[i] = 0.0 if variance < 0 else variance
+        means[i] = groups[0, 0, i] + offset if np.isfinite(offset) else np.nan
+
+
+@loop
+def normalize(
+    start: int,
+    stop: int,
+    out: Array,
+    x: Array,
+    mean: Array,
+    scale: Array,
+    bias: Array,
+    addend: Array,
+    adds: bool,
+    rectifies: bool,
+) -> None:
+    width = x.shape[1]
+    for row in range(start, stop):
+        for i in range(0, width, LANES):
+            at, count = (row, i), width - i
+            centred = load(x, at, count) - load(mean, i, count)
+            value = centred * load(scale, i, count) + load(bias, i, count)
+            if adds:
+                other = load(addend, at, count)
+                # Storing rounds half precision, as an op of its own would have.
+                store(out, at, count, value)
+                value = load(out, at, count) + other
+            store(out, at, count, _relu(value) if rectifies else value)
+
+
+@loop
+def group_gradient_sums(
+    start: int,
+    stop: int,
+    groups: Array,
+    grad: Array,
+    x: Array,
+    mean: Array,
+    masked: Array,
+    y: Array,
+    addend: Array,
+    adds: bool,
+    rectifies: bool,
+) -> None:
+    """Each group's sums of `grad * (x - mean)` and of `grad`.
+
+    With `rectifies`, `grad` (plus `addend`) first goes back through the ReLU that gave `y`, and is
+    stored in `masked`.
+    """
+    height, width = x.shape
+    for group in range(stop - 1, start - 1, -1):
+        top, end = height * group // len(groups), height * (group + 1) // len(groups)
+        products, sums = groups[group, 0], groups[group, 1]
+        for i in range(0, width, LANES):
+            store(products, i, width - i, repeated(0.0))
+            store(sums, i, width - i, repeated(0.0))
+        for band in range(top, end, _BAND):
+            for i in range(0, width, LANES):
+                count = width - i
+                centre, product, total = load(mean, i, count), repeated(0.0), repeated(0.0)
+                for row in range(band, min(band + _BAND, end)):
+                    at = row, i
+                    centred, incoming = load(x, at, count) - centre, load(grad, at, count)
+                    if rectifies:
+                        if adds:
+                            incoming += load(addend, at, count)
+                        store(masked, at, count, _where_active(load(y, at, count), incoming))
+                        incoming = load(masked, at, count)
+                    product += centred * incoming
+                    total += incoming
+                store(products, i, count, load(products, i, count) + product)
+                store(sums, i, count, load(sums, i, count) + total)
+
+
+@loop
+def merge_sums(totals: Array, groups: Array) -> None:
+    for group in range(len(groups)):
+        for kind in range(len(totals)):
+            for i in range(totals.shape[1]):
+                totals[kind, i] += groups[group, kind, i]
+
+
+@loop
+def input_gradient(
+    start: int,
+    stop: int,
+    out: Array,
+    grad: Array,
+    x: Array,
+    mean: Array,
+    slope: Array,
+    shift: Array,
+    scale: Array,
+) -> None:
+    width = x.shape[1]
+    for row in range(start, stop):
+        for i in range(0, width, LANES):
+            at, count = (row, i), width - i
+            centred = load(x, at, count) - load(mean, i, count)
+            shared = centred * load(slope, i, count) + load(shift, i, count)
+            store(out, at, count, (load(grad, at, count) - shared) * load(scale, i, count))

@@ -123,6 +123,8 @@ def accumulate(leaf: Leaf, grad: Tensor) -> None:
     if leaf.grad is None:
         # A tensor without a storage has no aliases, and giving it one claims it.
         is_unclaimed = grad._storage is None and grad._spec.strides == spec.strides
+        # Backward may still need it for other tensors, and a hook could write to it before then.
+        is_unclaimed = is_unclaimed and not leaf.after_accumulation
         grad = convert("backward", grad, layout=spec.layout, copy=not is_unclaimed)
         leaf.grad = claimed(grad)
     elif grad.requires_grad or leaf.grad.requires_grad:

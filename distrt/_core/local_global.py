@@ -187,6 +187,8 @@ def _survey(tensor: Tensor, layout: Layout, check_meta: bool) -> tuple[Pieces, S
         or not layout.placement._covers_world()
         or any(s._dim is not None for s in layout.sbp)
     ):
+        if state.recorder is not None:
+            state.recorder.depends_on_others = True
         reports = transport.gather_objects(transport.world_group(), _survey_intent(layout), mine)
     else:
         reports = [mine] * world.size

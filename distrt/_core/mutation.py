@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec
 
@@ -49,6 +50,7 @@ def write(op: str, target: Tensor, value: Tensor, *, replaces: bool = True) -> T
     _store(op, target, value)
     if tracked:
         _rewrite_history(op, target, value, history, replaces)
+        _part_histories(op, chain[len(history) :])
     _publish(op, target, chain, value._lineage)
     return target
 
@@ -159,13 +161,8 @@ def _shared_history(op: str, target: Tensor, chain: Chain) -> Chain:
     """The links through which a recorded write changes history. Raises if autograd cannot."""
     shared = []
     for tensor, view in chain:
-        if not view.is_differentiable:
+        if not view.is_differentiable or view.step.put_back is None:
             break
-        if view.step.put_back is None:
-            raise RuntimeError(
-                f"{op}: autograd cannot follow a write to memory that a local and a global tensor "
-                "share. Write inside flow.no_grad(), or convert with copy=True."
-            )
         shared.append((tensor, view))
     if isinstance((shared[-1][1].parent if shared else target)._node, Leaf):
         raise RuntimeError(
@@ -228,6 +225,28 @@ def _rewrite_history(op: str, target: Tensor, value: Tensor, chain: Chain, repla
     base._node = Formula(op, edges, base._spec, functools.partial(_split, steps, keeps_old))
     base._output = 0
     follow_retained_grad(base, previous)
+
+
+def _part_histories(op: str, chain: Chain) -> None:
+    """A local and a global tensor may share memory, but a write to one is not the other's history.
+
+    The other keeps the uses that it had. A later one, which would get a wrong gradient, raises.
+    """
+    if not chain or not chain[0][1].is_differentiable:
+        return
+    base = chain[0][1].parent
+    chain[0][1].is_differentiable = False
+    for _, view in itertools.takewhile(lambda link: link[1].is_differentiable, chain[1:]):
+        base = view.parent
+
+    def refuse(grad: Tensor) -> Gradients:
+        raise RuntimeError(
+            f"backward: a tensor ({grad._spec}) was used after {op} had written its memory through "
+            "the result of to_global or to_local. Convert with copy=True."
+        )
+
+    if base.grad_fn is not None:
+        base._node, base._output = Formula(op, (edge_to(base),), base._spec, refuse), 0
 
 
 def _split(steps: Sequence[ViewStep], keeps_old: bool, grad: Tensor) -> Gradients:

@@ -16,7 +16,7 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.layout import HOST, Layout
 
-_ADOPT = transport.Intent("a random draw: agreeing on the seed")
+_ADOPT = transport.Intent("adopting rank 0's seed (call manual_seed on every rank, or on none)")
 #: A saved state: the seed, the local draws, whether a global seed follows, and the global draws.
 _SAVED = struct.Struct("<QQ?QQ")
 
@@ -36,6 +36,14 @@ class GeneratorState(NamedTuple):
     global_draws: int
 
 
+def _seeded(seed: int) -> GeneratorState:
+    return GeneratorState(operator.index(seed) % 2**64, 0, None, 0)
+
+
+def _fresh_seed() -> int:
+    return int.from_bytes(os.urandom(7), "little")
+
+
 class Generator:
     """A stream of random numbers of its own, for the `generator=` argument of the random ops.
 
@@ -47,16 +55,22 @@ class Generator:
     def __init__(self, device: object = "cpu") -> None:
         # The numbers are the same on every device, so any generator serves any of them.
         del device
-        self.seed()
+        self._state = _seeded(_fresh_seed())
 
     def manual_seed(self, seed: int) -> Generator:
         """Restart from `seed`. Never communicates: the next global draw adopts rank 0's seed."""
-        self._state = GeneratorState(operator.index(seed) % 2**64, 0, None, 0)
+        return self._restart(_seeded(seed))
+
+    def _restart(self, new: GeneratorState) -> Generator:
+        if state.recorder is None:
+            self._state = new
+        else:
+            state.recorder.set_key_state(self, new)
         return self
 
     def seed(self) -> int:
         """Restart from a seed that the operating system supplies, and return it."""
-        return self.manual_seed(int.from_bytes(os.urandom(7), "little")).initial_seed()
+        return self.manual_seed(_fresh_seed()).initial_seed()
 
     def initial_seed(self) -> int:
         """The seed that this rank was last given."""
@@ -79,8 +93,8 @@ class Generator:
             )
         packed = whole_value("set_state", new_state).tobytes()
         seed, local_draws, is_shared, shared, global_draws = _SAVED.unpack(packed)
-        self._state = GeneratorState(seed, local_draws, shared if is_shared else None, global_draws)
-        return self
+        global_seed = shared if is_shared else None
+        return self._restart(GeneratorState(seed, local_draws, global_seed, global_draws))
 
     def _next_key(self, layout: Layout) -> Key:
         """Count one draw. Local and global draws count apart: a rank may draw alone."""

@@ -16,7 +16,7 @@ from distrt._transport.status import user_line
 if TYPE_CHECKING:
     from distrt._backends.site import Site
     from distrt._core.op import Op
-    from distrt._core.random import Generator, Key
+    from distrt._core.random import Generator, GeneratorState, Key
     from distrt._core.tape import Leaf
     from distrt._core.tensor import Tensor
     from distrt._layout.dtypes import DType
@@ -52,6 +52,9 @@ class GradientSink(Protocol):
 class Recorder(GradientSink, Protocol):
     """What the core tells a graph while its `build` runs."""
 
+    #: Set when the result depends on the shapes of other ranks' local tensors.
+    depends_on_others: bool
+
     def perform(self, task: Task, arguments: Sequence[Any]) -> Any: ...
 
     def will_read(self, operands: Sequence[Any]) -> None: ...
@@ -61,6 +64,10 @@ class Recorder(GradientSink, Protocol):
     def has_written(self, tensor: Tensor) -> None: ...
 
     def next_key(self, generator: Generator, layout: Layout) -> Key: ...
+
+    def set_key_state(self, generator: Generator, new: GeneratorState) -> None: ...
+
+    def will_set_grad(self, leaf: Leaf, grad: Tensor | None) -> None: ...
 
     def weigh(self, seed: Tensor) -> Tensor:
         """The gradient that starts a backward pass, times the loss scale and the batch's share."""

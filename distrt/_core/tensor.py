@@ -6,8 +6,10 @@ import dataclasses
 from typing import TYPE_CHECKING, TypeVar
 
 from distrt._backends import Array, backend_for
+from distrt._core.state import state
 from distrt._core.storage import Memory, Storage, View
 from distrt._core.tape import Leaf, Node, version_of
+from distrt._core.tasks import refuse_while_recording
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 from distrt._layout.placement import Placement
@@ -159,6 +161,8 @@ class Tensor(TensorMethods):
                     f"grad: a tensor that is {self._spec} cannot have a gradient that is "
                     f"{value._spec}. They may differ only in sbp."
                 )
+        if state.recorder is not None:
+            state.recorder.will_set_grad(leaf_of(self), value)
         leaf_of(self).grad = value
 
     @grad.deleter
@@ -178,7 +182,10 @@ class Tensor(TensorMethods):
             raise TypeError(f"data must be a tensor, not {type(value).__name__}.")
         if self._node is not None and not value.dtype.is_floating_point:
             raise RuntimeError(f"data: a tensor that requires grad cannot become {value.dtype}.")
-        if value._data is not self._data or value._spec is not self._spec or value._data is None:
+        if state.recorder is not None and _unsharded(value._spec) == _unsharded(self._spec):
+            # A replay cannot give a tensor other memory.
+            self.data.copy_(value.detach())
+        elif value._data is not self._data or value._spec is not self._spec or value._data is None:
             rebind(self, value)
         self._lineage = value._lineage
 
@@ -252,6 +259,7 @@ def bare_alias(tensor: Tensor) -> Tensor:
 
 def rebind(tensor: Tensor, values: Tensor) -> None:
     """Give `tensor` the memory and the spec of `values`. It keeps its identity, hooks and grad."""
+    refuse_while_recording("data", "gets another shape, dtype or place", "Convert it beforehand.")
     source = alias(values)
     tensor._storage = Storage(storage_of(source).memory, version_of(tensor))
     tensor._replacements = 0

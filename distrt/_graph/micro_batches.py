@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +13,11 @@ from distrt._layout.boxes import nested_pieces
 from distrt._ops.shaping import cat, stack
 
 
-def cut_batch(inputs: list[Tensor], count: int) -> list[tuple[list[Tensor], float]]:
-    """Each micro-batch's inputs, in the layouts of the whole ones, and its share of the rows."""
+def cut_batch(arguments: Any, count: int) -> list[tuple[Any, float]]:
+    """Each micro-batch's arguments, in the whole ones' layouts, and its share of the rows."""
     if count == 1:
-        return [(inputs, 1.0)]
+        return [(arguments, 1.0)]
+    inputs, _ = trees.flatten(arguments)
     lengths = {tensor.shape[0] for tensor in inputs if tensor.ndim}
     if len(lengths) != 1 or min(lengths) < count:
         raise RuntimeError(
@@ -24,14 +26,13 @@ def cut_batch(inputs: list[Tensor], count: int) -> list[tuple[list[Tensor], floa
         )
     (length,) = lengths
 
-    def piece(tensor: Tensor, rows: range) -> Tensor:
-        tensor = tensor.detach()
+    def piece(rows: range, tensor: Tensor) -> Tensor:
         if not tensor.ndim:
             return tensor
         return convert("nn.Graph", tensor[rows.start : rows.stop], layout=tensor._spec.layout)
 
     return [
-        ([piece(tensor, rows) for tensor in inputs], len(rows) / length)
+        (trees.map_tensors(arguments, functools.partial(piece, rows)), len(rows) / length)
         for rows in nested_pieces(length, [count])
     ]
 

@@ -17,8 +17,8 @@ from distrt._core.launch import launch
 from distrt._core.random import Generator, GeneratorState, Key
 from distrt._core.state import override
 from distrt._core.storage import Storage
-from distrt._core.tape import Leaf
-from distrt._core.tasks import Effect, Task
+from distrt._core.tape import Leaf, Node
+from distrt._core.tasks import Effect, Task, refuse_while_recording
 from distrt._core.tensor import Tensor, storage_of
 from distrt._core.views import ancestry, refresh
 from distrt._graph.gradients import Delivery
@@ -51,6 +51,8 @@ class Recorder:
         #: What stands in for each leaf's `.grad` after backward.
         self.gradients: dict[Leaf, tuple[Tensor, Value | None]] = {}
         self.written: list[Storage] = []
+        self.depends_on_others = False
+        self._began = Node((), ()).order
         self._deliver, self._weighs_seeds = deliver, weighs_seeds
         self._values: dict[int, tuple[weakref.ref[Any], Value]] = {}
         self._read: dict[int, weakref.ref[Tensor]] = {}
@@ -165,7 +167,20 @@ class Recorder:
         self.instructions.append(Instruction(task, (), [half.value for half in halves], True))
         return Key(*halves)
 
+    def set_key_state(self, generator: Generator, new: GeneratorState) -> None:
+        self._old_keys.setdefault(generator, generator._state)
+        self.perform(Task("seed", lambda: setattr(generator, "_state", new), Effect.ALWAYS), ())
+
     # Backward
+
+    def is_temporary(self, leaf: Leaf) -> bool:
+        return leaf.order > self._began
+
+    def will_set_grad(self, leaf: Leaf, grad: Tensor | None) -> None:
+        if not self.is_temporary(leaf) and (grad is None or leaf not in self.gradients):
+            refuse_while_recording(
+                "grad", "is cleared, or set before backward()", "Call zero_grad outside build."
+            )
 
     def weigh(self, seed: Tensor) -> Tensor:
         if not self._weighs_seeds:

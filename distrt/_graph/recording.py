@@ -14,10 +14,11 @@ from distrt._backends import Array, backend_for
 from distrt._core import trees
 from distrt._core.mutation import write
 from distrt._core.state import override
-from distrt._core.tape import Node, version_of
+from distrt._core.tape import Leaf, version_of
 from distrt._core.tasks import Effect, Task
-from distrt._core.tensor import Tensor, storage_of, wrap
+from distrt._core.tensor import Tensor, wrap
 from distrt._core.views import refresh
+from distrt._graph.attributes import condition
 from distrt._graph.gradients import Deliveries, Gradients
 from distrt._graph.program import Instruction, Program, Value, listing
 from distrt._graph.recorder import Recorder, mark_written
@@ -51,7 +52,6 @@ class Recording:
     ) -> None:
         self._deliveries = Deliveries()
         recorder = Recorder(Task("gradient", self._deliveries.deliver, Effect.ALWAYS), weighs_seeds)
-        began = Node((), ()).order
         inputs = [_own_copy(x).requires_grad_(x.requires_grad) for x in examples]
         input_values = [recorder.declare(tensor) for tensor in inputs]
         with recorder.watching():
@@ -66,12 +66,13 @@ class Recording:
 
         self.has_backward = recorder.backward_end is not None
         self.weights = [spec for spec, _ in recorder.weights]
-        self.written = recorder.written
-        self._deliveries.expect(recorder.deliveries)
+        self._written = recorder.written
+        self.depends_on_others = recorder.depends_on_others
         self._grads = {leaf: value for leaf, (_, value) in recorder.gradients.items()}
-        self._temporary_leaves = [leaf for leaf in self._grads if leaf.order > began]
+        temporary = dict.fromkeys(filter(recorder.is_temporary, self._grads))
+        self._deliveries.expect(recorder.deliveries, temporary)
         recorder.gradients.clear()
-        self._guards = [(weakref.ref(t), _condition(t)) for t in recorder.tensors_read()]
+        self._guards = [(weakref.ref(t), condition(t)) for t in recorder.tensors_read()]
         self._compile(recorder, _present(input_values), _present([v for _, v in recorder.weights]))
 
     def _compile(self, recorder: Recorder, inputs: list[Value], weights: list[Value]) -> None:
@@ -100,8 +101,8 @@ class Recording:
     def is_current(self) -> bool:
         """Whether the tensors that it reads still have the memory and the layouts that they had."""
         return all(
-            (tensor := reference()) is None or _condition(tensor) == condition
-            for reference, condition in self._guards
+            (tensor := reference()) is None or condition(tensor) == found
+            for reference, found in self._guards
         )
 
     def begin(
@@ -109,36 +110,37 @@ class Recording:
     ) -> Callable[[], Any]:
         """Run up to the end of backward. Returns the function that runs the rest."""
         copies = [_own_copy(tensor) for tensor in inputs]
-        for leaf in self._temporary_leaves:
-            leaf.grad = None
         try:
-            with self._deliveries.going_to(gradients, last):
+            with self._deliveries.going_to(gradients, last) as own:
                 carried = self._head(_present([tensor._data for tensor in (*copies, *weights)]))
         finally:
-            mark_written(self.written)
+            mark_written(self._written)
         changed = [(inputs[index], copies[index]) for index in self._written_inputs]
 
         def end() -> Any:
-            results = self._end(carried, last)
+            results = self._end(carried, own, last)
             with override(grad_enabled=False):
                 for original, copy in changed:
                     write("nn.Graph", original, copy)
             for original, leaf in zip(inputs, self._input_leaves, strict=True):
-                if leaf is not None and leaf.grad is not None:
-                    original.backward(leaf.grad)
+                if leaf is not None and (grad := own.get(leaf)) is not None:
+                    original.backward(grad, retain_graph=not last)
             return trees.unflatten(self._skeleton, results)
 
         return end
 
-    def _end(self, carried: Sequence[Array], last: bool) -> list[Tensor]:
+    def _end(
+        self, carried: Sequence[Array], own: dict[Leaf, Tensor | None], last: bool
+    ) -> list[Tensor]:
         grads = []
         for leaf, value in self._grads.items():
             if value is not None:
-                grad = filled(leaf.specs[0], 0) if leaf.grad is None else refresh(leaf.grad)
+                grad = own.get(leaf, leaf.grad)
+                grad = filled(leaf.specs[0], 0) if grad is None else refresh(grad)
                 is_spoiled = not last and value in self._spoiled_grads
                 grads.append(_own_copy(grad)._data if is_spoiled else grad._data)
         shards = iter((self._last_tail if last else self._earlier_tail)([*carried, *grads]))
-        mark_written(self.written)
+        mark_written(self._written)
 
         results, owners = [], set()
         for spec, lineage, value in self._outputs:
@@ -156,7 +158,3 @@ class Recording:
 
     def listing(self) -> Iterator[str]:
         return listing([self._head.program, self._last_tail.program])
-
-
-def _condition(tensor: Tensor) -> tuple[object, ...]:
-    return tensor._spec, storage_of(tensor), tensor._node is None

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from distrt._core import hooks
 from distrt._core.dispatch import apply
-from distrt._core.engine import run_backward
+from distrt._core.engine import deposit_gradients, run_backward
 from distrt._core.fitting import check_gradient
 from distrt._core.state import override
 from distrt._core.tape import Edge, edge_to
@@ -91,9 +91,8 @@ def backward(
     targets = list(dict.fromkeys(_listed("backward", inputs)))
     found = _gradients("backward", tensors, targets, grad_tensors, keep, create_graph)
     with override(grad_enabled=create_graph, autocast=()):
-        for target, gradient in zip(targets, found, strict=True):
-            if gradient is not None:
-                hooks.deposit(leaf_of(target), gradient)
+        pairs = zip(targets, found, strict=True)
+        deposit_gradients((leaf_of(target), grad) for target, grad in pairs if grad is not None)
 
 
 def grad(

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, alias
 
 
 def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    refuse_while_recording("zero_grad", "clears gradients", "Call it outside build.")
     for parameter in parameters:
         grad = parameter.grad
         if grad is None:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
-from distrt._core import trees
 from distrt._core.state import override, state
+from distrt._core.tape import Leaf
 from distrt._core.tensor import Tensor
+from distrt._graph.cache import Recordings, Setting
 from distrt._graph.gradients import Gradients
 from distrt._graph.micro_batches import cut_batch, join_outputs
 from distrt._graph.recording import Recording
 from distrt._layout import dtypes
 from distrt._layout.device import DEVICE_TYPES
 from distrt._layout.dtypes import DType
+from distrt._layout.spec import make_spec
 from distrt._ops.creating.filled import filled
 from distrt.nn._module import Module
 
@@ -24,9 +25,6 @@ if TYPE_CHECKING:
     from distrt.optim.lr_scheduler import LRScheduler
 
 __all__ = ["Graph", "GraphConfig"]
-
-#: The recording that has gone unused for longest makes way beyond this many.
-_MOST_RECORDINGS = 64
 
 
 class GraphConfig:
@@ -51,12 +49,6 @@ class GraphConfig:
         if not isinstance(value, int) or isinstance(value, bool) or value < 1:
             raise ValueError(f"set_gradient_accumulation_steps: {value!r} is no positive integer.")
         self._accumulation_steps = value
-
-
-class _Entry(NamedTuple):
-    recording: Recording
-    #: The modules' parameters and buffers when it was made.
-    members: list[Tensor]
 
 
 class Graph:
@@ -85,7 +77,7 @@ class Graph:
         self.config = GraphConfig()
         self._optimizers: dict[Optimizer, LRScheduler | None] = {}
         self._scaler: GradScaler | None = None
-        self._entries: dict[Hashable, _Entry] = {}
+        self._recordings = Recordings()
 
     def _build(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f'{type(self).__name__} does not define "build".')
@@ -102,7 +94,6 @@ class Graph:
         if optim in self._optimizers:
             raise ValueError("add_optimizer: this optimizer has already been added.")
         self._optimizers[optim] = lr_sch
-        self._entries.clear()
 
     def set_grad_scaler(self, grad_scaler: GradScaler) -> None:
         """Scale the loss and unscale the gradients, and skip the steps that overflow."""
@@ -111,31 +102,59 @@ class Graph:
         self._scaler = grad_scaler
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if "_entries" not in vars(self):
+        if "_recordings" not in vars(self):
             raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__().")
         if state.recorder is not None:
             raise RuntimeError("nn.Graph: a graph cannot be called inside another's build.")
-        tensors, skeleton = trees.flatten((args, kwargs))
-        batches = cut_batch(tensors, self.config._accumulation_steps if self._optimizers else 1)
-        recordings = [self._recording(skeleton, inputs) for inputs, _ in batches]
-        scaler = self._scaler if self._optimizers else None
-
+        batches = cut_batch((args, kwargs), self._micro_batches)
+        setting = self._setting()
+        runs = [self._recordings.find(self._checked_build, each, setting) for each, _ in batches]
+        if self._optimizers and not all(recording.has_backward for recording, _ in runs):
+            raise RuntimeError("nn.Graph: with an optimizer, build must call backward().")
+        if len(runs) > 1 and self._recordings.attributes.assigned:
+            holder, name = self._recordings.attributes.assigned[0]
+            raise RuntimeError(
+                f"nn.Graph: build assigns a tensor to {type(holder).__name__}.{name}, which cannot "
+                "be combined with gradient accumulation. Write it in place, with copy_."
+            )
         with override(grad_enabled=False, autocast=(), default_layout=None):
-            self._clear_gradients()
-            gradients, endings = Gradients(), []
-            for recording, (inputs, share) in zip(recordings, batches, strict=True):
-                weights = [filled(spec, share) for spec in recording.weights]
-                if scaler is not None:
-                    weights = scaler.scale(weights)
-                is_last = len(endings) == len(batches) - 1
-                endings.append(recording.begin(inputs, weights, gradients, is_last))
-            gradients.finish()
+            return self._replay(runs, [share for _, share in batches])
+
+    @property
+    def _micro_batches(self) -> int:
+        return self.config._accumulation_steps if self._optimizers else 1
+
+    def _replay(self, runs: list[tuple[Recording, list[Tensor]]], shares: list[float]) -> Any:
+        scaler = self._scaler if self._optimizers else None
+        self._clear_gradients()
+        gradients = Gradients(None if scaler is None else self._unscaler(scaler))
+        endings = []
+        for number, ((recording, inputs), share) in enumerate(zip(runs, shares, strict=True), 1):
+            weights = [filled(spec, share) for spec in recording.weights]
             if scaler is not None:
-                for optimizer in self._optimizers:
-                    scaler.unscale_(optimizer)
-            returned = join_outputs([end() for end in endings])
-            self._step(scaler)
-        return returned
+                weights = scaler.scale(weights)
+            endings.append(recording.begin(inputs, weights, gradients, number == len(runs)))
+        gradients.finish()
+        if scaler is not None:
+            for optimizer in self._optimizers:
+                scaler.unscale_(optimizer)
+        returned, assigned = zip(*(end() for end in endings), strict=True)
+        self._recordings.attributes.write(assigned[-1])
+        self._step(scaler)
+        return join_outputs(returned)
+
+    def _unscaler(self, scaler: GradScaler) -> Callable[[Leaf, Tensor], Tensor]:
+        """Unscales the gradients that no optimizer will, since the user never sees the scale."""
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        stepped = {parameter._leaf for group in groups for parameter in group["params"]}
+
+        def unscale(leaf: Leaf, grad: Tensor) -> Tensor:
+            if leaf in stepped:
+                return grad
+            one = filled(make_spec((), dtypes.float32, grad._spec.layout.replicated()), 1)
+            return grad * (1 / scaler.scale(one))
+
+        return unscale
 
     def _clear_gradients(self) -> None:
         for optimizer in self._optimizers:
@@ -163,61 +182,30 @@ class Graph:
                 if isinstance(root, Module):
                     yield from root.modules()
 
-    def _members(self) -> list[Tensor]:
-        groups = (g for module in self._modules() for g in (module._parameters, module._buffers))
-        return [tensor for group in groups for tensor in group.values() if tensor is not None]
-
-    def _recording(self, skeleton: Any, inputs: list[Tensor]) -> Recording:
-        low = self.config._low_precision
+    def _setting(self) -> Setting:
+        low, trains = self.config._low_precision, bool(self._optimizers)
         modes = {
             "autocast": tuple((on, low) for on in DEVICE_TYPES) if low else state.autocast,
-            "grad_enabled": state.grad_enabled or bool(self._optimizers),
+            "grad_enabled": state.grad_enabled or trains,
             "default_layout": state.default_layout,
         }
-        weighs_seeds = bool(self._optimizers) and (
-            self._scaler is not None or self.config._accumulation_steps > 1
-        )
-        key = (
-            trees.frozen(skeleton),
-            tuple((tensor._spec.contiguous(), tensor.requires_grad) for tensor in inputs),
-            tuple(module.training for module in self._modules()),
-            tuple(modes.values()),
-            weighs_seeds,
-        )
-        try:
-            hash(key)
-        except TypeError as error:
-            raise TypeError(
-                f"nn.Graph: an argument is a tensor or a hashable value, but one is not: {error}."
-            ) from None
-        entry, members = self._entries.pop(key, None), self._members()
-        if entry is None or not (_same(entry.members, members) and entry.recording.is_current()):
-            with override(**modes):
-                build = functools.partial(self._run_build, skeleton)
-                entry = _Entry(Recording(build, inputs, weighs_seeds), self._members())
-            if self._optimizers and not entry.recording.has_backward:
-                raise RuntimeError("nn.Graph: with an optimizer, build must call backward().")
-        self._entries[key] = entry
-        if len(self._entries) > _MOST_RECORDINGS:
-            del self._entries[next(iter(self._entries))]
-        return entry.recording
+        weighs_seeds = trains and (self._scaler is not None or self._micro_batches > 1)
+        return Setting([self, *self._modules()], modes, weighs_seeds)
 
-    def _run_build(self, skeleton: Any, inputs: list[Tensor]) -> Any:
-        buffers = [(m, name, b) for m in self._modules() for name, b in m._buffers.items()]
-        args, kwargs = trees.unflatten(skeleton, inputs)
+    def _checked_build(self, /, *args: Any, **kwargs: Any) -> Any:
+        def members() -> list[object]:
+            return [
+                (module, list(module._buffers), [id(p) for p in module._parameters.values()])
+                for module in self._modules()
+            ]
+
+        before = members()
         returned = self.build(*args, **kwargs)
-        replaced = [each for each in buffers if each[2] is not None and _is_replaced(*each)]
-        for module, name, buffer in replaced:
-            # A replay cannot assign attributes, so it writes the new values into the old buffer.
-            new = module._buffers[name]
-            module._buffers[name] = buffer
-            if new is None or (new.shape, new.dtype) != (buffer.shape, buffer.dtype):
-                raise RuntimeError(
-                    f"nn.Graph: build changes the shape or dtype of the buffer {name!r} of "
-                    f"{type(module).__name__}, which a replay cannot do."
-                )
-            with override(grad_enabled=False):
-                buffer.copy_(new)
+        if members() != before:
+            raise RuntimeError(
+                "nn.Graph: build adds or replaces modules or parameters, or registers buffers. "
+                "Make them first; for a model that does so lazily, call it once eagerly."
+            )
         return returned
 
     def _parts(self) -> dict[str, Any]:
@@ -243,19 +231,11 @@ class Graph:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has parameters of its own, so it records afresh.
-        return vars(self) | {"_entries": {}}
+        return vars(self) | {"_recordings": Recordings()}
 
     def __repr__(self) -> str:
         """The instructions that this rank ran in the latest call, one per line."""
-        if not vars(self).get("_entries"):
+        recording = self._recordings.latest() if "_recordings" in vars(self) else None
+        if recording is None:
             return f"{type(self).__name__}(not recorded yet)"
-        lines = next(reversed(self._entries.values())).recording.listing()
-        return "\n  ".join([f"{type(self).__name__}:", *lines])
-
-
-def _same(first: list[Tensor], second: list[Tensor]) -> bool:
-    return len(first) == len(second) and all(a is b for a, b in zip(first, second, strict=True))
-
-
-def _is_replaced(module: Module, name: str, buffer: Tensor) -> bool:
-    return module._buffers[name] is not buffer
+        return "\n  ".join([f"{type(self).__name__}:", *recording.listing()])

@@ -335,3 +335,10 @@ def test_a_norms_output_may_be_overwritten(layer):
 @pytest.mark.mpi
 def test_a_partial_sum_times_infinity():
     assert (make([3.0, -4.0], P) * float("inf")).tolist() == [float("inf"), -float("inf")]
+
+
+def test_a_hook_that_writes_one_gradient_leaves_the_others_alone():
+    a, b = leaf(1), leaf(1)
+    a.register_post_accumulate_grad_hook(lambda tensor: tensor.grad.zero_())
+    ((a + b * 2) * 3).backward()
+    assert (a.grad.item(), b.grad.item()) == (0, 6)

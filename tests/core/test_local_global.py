@@ -137,3 +137,24 @@ def test_a_partial_sum_is_added_up_before_a_narrowing_cast():
     assert total(0.5, 0.25).double().sbp == (P,)
     target = make(np.zeros(1, np.int64), P).copy_(total(0.75, 0.75))
     assert (target.sbp, target.tolist()) == ((P,), [1])
+
+
+@pytest.mark.parametrize("sbp", [B, P, S(0)])
+@pytest.mark.parametrize("placement", [everywhere(), flow.placement("cpu", [0])])
+def test_a_converted_tensor_may_be_written_under_autograd(sbp, placement):
+    def gradients(add, relu):
+        mine = flow.tensor([1.0, -9.0], requires_grad=True)
+        offset = make(1.0, B, placement, requires_grad=True)
+        y = relu(add((mine * 2).to_global(placement, sbp), offset))
+        (y * y).sum().backward()
+        return offset.grad.item(), None if mine.grad is None else mine.grad.tolist()
+
+    assert gradients(flow.Tensor.add_, flow.relu_) == gradients(flow.add, flow.relu)
+
+
+def test_the_other_side_of_such_a_write_never_gets_a_wrong_gradient():
+    piece = flow.ones(2, requires_grad=True) * 2
+    piece.to_global(everywhere(), S(0)).mul_(3)
+    assert piece.tolist() == [6, 6]
+    with pytest.raises(RuntimeError, match="after mul_ had written its memory"):
+        piece.sum().backward()

@@ -83,7 +83,7 @@ def test_writes_to_inputs_and_buffers_happen_once_per_call():
     graph = graph_of(model, model)
     for _ in range(3):
         graph(x)
-    assert (model.calls.item(), x.sum().item(), graph.builds) == (3, 32, 1)
+    assert (model.calls.item(), x.sum().item(), graph.builds) == (3, 32, 2)
 
 
 def test_eager_code_sees_that_a_replay_wrote():

@@ -1,0 +1,78 @@
+"""The tensors that a graph and its modules hold as attributes.
+
+A recording is tied to the ones that it found there. The exception is an attribute that `build`
+assigns, such as a running mean or a cache: that is one more input and one more output.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distrt._core.tensor import Tensor, storage_of
+
+
+class _Mark(enum.Enum):
+    ABSENT = enum.auto()
+    UNCHANGED = enum.auto()
+
+
+def condition(tensor: Tensor) -> tuple[object, ...]:
+    """What must stay the same about a tensor for a recording to go on using its shard."""
+    return tensor._spec, storage_of(tensor), tensor._node is None
+
+
+class Attributes:
+    def __init__(self) -> None:
+        #: (holder, name), for those that `build` has been seen to assign.
+        self.assigned: list[tuple[Any, str]] = []
+
+    def witness(self, holders: Sequence[object]) -> list[object]:
+        """Equal at two times if the other attributes have not been replaced in between."""
+        skipped = {(id(holder), name) for holder, name in self.assigned}
+        return [
+            *holders,
+            *(
+                condition(value)
+                for holder in holders
+                for name, value in vars(holder).items()
+                if isinstance(value, Tensor) and (id(holder), name) not in skipped
+            ),
+        ]
+
+    def read(self) -> list[Any]:
+        return [vars(holder).get(name, _Mark.ABSENT) for holder, name in self.assigned]
+
+    def write(self, values: Sequence[Any]) -> None:
+        for (holder, name), value in zip(self.assigned, values, strict=False):
+            if value is _Mark.ABSENT:
+                if name in vars(holder):
+                    delattr(holder, name)
+            elif value is not _Mark.UNCHANGED:
+                vars(holder)[name] = value
+
+    def try_out(
+        self, holders: Sequence[object], values: Sequence[Any], build: Callable[[], Any]
+    ) -> tuple[Any, list[Any]]:
+        """What `build` returns and assigns, given `values`. The attributes are then put back.
+
+        Those that it assigns for the first time join `assigned`, and it has to be recorded again.
+        """
+        original = self.read()
+        self.write(values)
+        before = [dict(vars(holder)) for holder in holders]
+        try:
+            returned = build()
+            after = zip(self.read(), values, strict=True)
+            return returned, [_Mark.UNCHANGED if new is old else new for new, old in after]
+        finally:
+            known = {(id(holder), name) for holder, name in self.assigned}
+            for holder, found in zip(holders, before, strict=True):
+                for name in {**found, **vars(holder)}:
+                    old, new = found.get(name, _Mark.ABSENT), vars(holder).get(name)
+                    is_tensor = isinstance(old, Tensor) or isinstance(new, Tensor)
+                    if is_tensor and new is not old and (id(holder), name) not in known:
+                        self.assigned.append((holder, name))
+                        original.append(old)
+            self.write(original)

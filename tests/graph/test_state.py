@@ -1,0 +1,116 @@
+"""State that `build` reads or assigns outside its arguments behaves as in eager."""
+
+import pytest
+
+import distrt as flow
+from distrt import nn
+from tests.graph.graphs import graph_of
+from tests.layouts import RANK, WORLD, S, everywhere
+
+
+def stateful():
+    module = nn.Module()
+    module.register_buffer("current", flow.zeros(1))
+    module.register_buffer("lazy", None)
+    module.weight, module.plain = nn.Parameter(flow.ones(1)), flow.ones(1)
+    return module
+
+
+def shift(m, x):
+    m.previous, m.current = m.current, x
+    return m.previous * 1
+
+
+def return_the_old_value(m, x):
+    old, m.current = m.current, m.current + x
+    return old
+
+
+def start_lazily(m, x):
+    m.lazy = x if m.lazy is None else m.lazy + x
+    return m.lazy
+
+
+def grow(m, x):
+    m.plain = flow.cat([m.plain, x])
+    return m.plain
+
+
+def assign_data(m, x):
+    m.weight.data = m.weight.data * 0.5 + x
+    return m.weight * 1
+
+
+def fixed_noise(m, x):
+    return x + flow.rand(1, generator=flow.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize(
+    "step", [shift, return_the_old_value, start_lazily, grow, assign_data, fixed_noise]
+)
+def test_a_step_that_keeps_state(step):
+    eager, model = stateful(), stateful()
+    graph = graph_of(lambda x: step(model, x), model)
+    for value in range(1, 5):
+        x = flow.full((1,), float(value))
+        assert graph(x).tolist() == step(eager, x).tolist()
+    for name, value in eager.state_dict().items():
+        assert model.state_dict()[name].tolist() == value.tolist()
+
+
+def test_a_build_that_raises_assigns_nothing():
+    model = stateful()
+    with pytest.raises(RuntimeError, match="cannot record"):
+        graph_of(lambda x: shift(model, x).item(), model)(flow.ones(1))
+    assert model.current.item() == 0 and not hasattr(model, "previous")
+
+
+def test_what_is_replaced_between_calls_is_seen():
+    model = stateful()
+    model.activation = nn.ReLU()
+    graph = graph_of(lambda x: model.activation(x * model.plain * model.weight.detach()), model)
+    assert graph(flow.ones(1)).item() == 1
+    model.plain = flow.full((1,), -2.0)
+    assert graph(flow.ones(1)).item() == 0
+    model.activation = nn.Identity()
+    assert graph(flow.ones(1)).item() == -2
+    model.weight.data = flow.full((1,), 7.0)
+    assert graph(flow.ones(1)).item() == -14
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda m: m.zero_grad(), "zero_grad clears"),
+        (lambda m: setattr(m.weight, "grad", None), "grad is cleared"),
+        (lambda m: m.double(), "another shape, dtype or place"),
+        (lambda m: setattr(m, "weight", nn.Parameter(flow.ones(1))), "adds or replaces"),
+    ],
+)
+def test_changes_that_a_replay_could_not_repeat_are_refused(step, message):
+    model = stateful()
+    weight = model.weight
+    with pytest.raises(RuntimeError, match=message):
+        graph_of(lambda: step(model), model)()
+    assert model.weight is weight and weight.dtype == flow.float32
+
+
+def test_gradients_outside_the_optimizer_come_out_unscaled_and_accumulated():
+    model, other, x = stateful(), stateful(), flow.ones(4, requires_grad=True)
+    graph = graph_of(
+        lambda x: (x * model.weight * other.weight).mean().backward(),
+        optimizer=flow.optim.SGD(model.parameters(), 0.0),
+    )
+    graph.set_grad_scaler(flow.amp.StaticGradScaler(128))
+    graph.config.set_gradient_accumulation_steps(2)
+    graph(x * 3)
+    assert (x.grad.tolist(), other.weight.grad.item()) == ([0.75] * 4, 3)
+
+
+@pytest.mark.mpi
+def test_local_pieces_may_change_length_on_some_ranks():
+    graph = graph_of(lambda x: x.to_global(everywhere(), S(0)).sum())
+    for last in (2, 1, 2, 0, 1):
+        rows = last if RANK == WORLD - 1 else 2
+        assert graph(flow.ones(rows)).item() == 2 * (WORLD - 1) + last
+    assert graph.builds == 3

@@ -1,7 +1,8 @@
 """The factories, which pick a method and give it float32 operands in the order that it takes.
 
-A method is a module with the functions `feature_map`, `image` and `weight`. Its images and feature
-maps are contiguous in (batch, height, width, channels), and its weights in PyTorch's shape.
+A method is a module with the functions `feature_map`, `image` and `weight`, each of which
+prepares a pass for a geometry. A pass's images and feature maps are contiguous in (batch, height,
+width, channels), and its weights in PyTorch's shape.
 """
 
 from __future__ import annotations
@@ -44,11 +45,11 @@ def _wide(array: Array) -> Array:
     return array if array.dtype == np.float32 else tuned.cast(array, dtypes.float32)
 
 
-def _on_images(compute: Callable[..., Array], geometry: Geometry) -> Kernel:
+def _on_images(prepare: Callable[[Geometry], Kernel], geometry: Geometry) -> Kernel:
     def kernel(images: Array, weight: Array, bias: Array | None) -> Array:
         weight = np.ascontiguousarray(_wide(weight))
         bias = None if bias is None else np.ascontiguousarray(_wide(bias))
-        return compute(geometry, channels_last(_wide(images)), weight, bias).transpose(0, 3, 1, 2)
+        return prepare(geometry)(channels_last(_wide(images)), weight, bias).transpose(0, 3, 1, 2)
 
     return kernel
 
@@ -72,10 +73,10 @@ def weight(op: Any, site: Site) -> Kernel | None:
         return None
     image_shape, map_shape, shape = _shapes(site)
     geometry = _geometry(op, image_shape, shape, map_shape)
-    compute = _method(geometry).weight
+    prepare = _method(geometry).weight
 
     def kernel(image: Array, feature_map: Array) -> Array:
         operands = channels_last(_wide(image)), channels_last(_wide(feature_map))
-        return compute(geometry, *operands).reshape(shape)
+        return prepare(geometry)(*operands).reshape(shape)
 
     return kernel

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import numpy as np
 
-from distrt._backends.base import Array
+from distrt._backends.base import Array, Kernel
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.compiling import loop
-from distrt._backends.cpu.tuned.convolution.geometry import Geometry, patches, phases
-from distrt._backends.cpu.tuned.convolution.memory import empty, offsets, swapped
+from distrt._backends.cpu.tuned.convolution.geometry import Geometry, patches, phases, prepared
+from distrt._backends.cpu.tuned.convolution.memory import empty, offsets, padded, swapped
 from distrt._backends.cpu.tuned.vectors import LANES, load, store
 
 #: The sums that advance together, because each has to wait for its last addition.
 _ABREAST = 4
 #: The positions whose part of the weight's gradient is summed on its own, in the cache.
 _POSITIONS = 64
+#: The threads that can work on it. The order of the sums must not depend on how many there are.
+_MOST_SHARES = 32
 
 
 def suits(geometry: Geometry) -> bool:
@@ -100,27 +102,44 @@ def _run_filter(
     parallel.run(_filter, len(targets), work, *arguments)
 
 
-def feature_map(geometry: Geometry, image: Array, weight: Array, bias: Array | None) -> Array:
-    memory, windows, taps = patches(geometry, image)
-    out = empty(*geometry.map_shape)
+@prepared
+def feature_map(geometry: Geometry) -> Kernel:
+    shape, margins = geometry.map_shape, geometry.image_margins
+    windows, taps = patches(geometry)
     targets = offsets((geometry.positions, geometry.channels))
-    _run_filter(out, targets, memory, windows, offsets(*taps), _by_tap(weight), bias)
-    return out
+
+    def compute(image: Array, weight: Array, bias: Array | None) -> Array:
+        out = empty(*shape)
+        _run_filter(out, targets, padded(image, margins), windows, taps, _by_tap(weight), bias)
+        return out
+
+    return compute
 
 
-def image(geometry: Geometry, feature_map: Array, weight: Array, bias: Array | None) -> Array:
-    out, filters = empty(*geometry.image_shape), _by_tap(weight)
-    for phase in phases(geometry, out, feature_map):
-        sources = phase.features, phase.windows, phase.shifts
-        _run_filter(phase.image, phase.pixels, *sources, filters[phase.taps], bias)
-    return out
+@prepared
+def image(geometry: Geometry) -> Kernel:
+    shape, margins, parts = geometry.image_shape, geometry.map_margins, list(phases(geometry))
+
+    def compute(feature_map: Array, weight: Array, bias: Array | None) -> Array:
+        feature_map, filters, out = padded(feature_map, margins), _by_tap(weight), empty(*shape)
+        for pixels, windows, taps, shifts in parts:
+            _run_filter(out, pixels, feature_map, windows, shifts, filters[taps], bias)
+        return out
+
+    return compute
 
 
-def weight(geometry: Geometry, image: Array, feature_map: Array) -> Array:
-    memory, windows, taps = patches(geometry, image)
-    shares = min(-(-geometry.positions // _POSITIONS), 32)
-    sums = np.zeros((shares, geometry.taps, geometry.channels), np.float32)
-    grads = feature_map.reshape(-1, geometry.channels)
-    work = grads.size * (1 + geometry.taps // 4)
-    parallel.run(_sum_products, shares, work, sums, memory.ravel(), windows, offsets(*taps), grads)
-    return sums.sum(0).T.copy()
+@prepared
+def weight(geometry: Geometry) -> Kernel:
+    channels, margins = geometry.channels, geometry.image_margins
+    windows, taps = patches(geometry)
+    shares = min(-(-geometry.positions // _POSITIONS), _MOST_SHARES)
+    work = geometry.positions * channels * (1 + len(taps) // 4)
+
+    def compute(image: Array, feature_map: Array) -> Array:
+        sums = np.zeros((shares, len(taps), channels), np.float32)
+        image, grads = padded(image, margins).ravel(), feature_map.reshape(-1, channels)
+        parallel.run(_sum_products, shares, work, sums, image, windows, taps, grads)
+        return sums.sum(0).T.copy()
+
+    return compute

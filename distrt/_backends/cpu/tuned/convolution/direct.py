@@ -4,71 +4,107 @@ from __future__ import annotations
 
 import numpy as np
 
-from distrt._backends.base import Array
-from distrt._backends.cpu.tuned.convolution.geometry import Geometry, patches, phases
-from distrt._backends.cpu.tuned.convolution.memory import empty, offsets, swapped
-from distrt._backends.cpu.tuned.convolution.products import Left, Out, Right, product
+from distrt._backends.base import Array, Kernel
+from distrt._backends.cpu.tuned.convolution.geometry import Geometry, patches, phases, prepared
+from distrt._backends.cpu.tuned.convolution.memory import empty, offsets, padded, swapped
+from distrt._backends.cpu.tuned.convolution.products import Left, Out, Product, Right
+
+
+def _runs(starts: Array, length: int, stride: int = 1) -> Array:
+    return np.add.outer(starts, offsets((length, stride))).ravel()
 
 
 def _taps_first(weight: Array) -> Array:
-    """(features, taps, channels), so that a sum goes through each pixel's channels in turn."""
+    """(features, taps, channels), which makes a tap's channels adjacent as a pixel's are."""
     return swapped(weight.reshape(*weight.shape[:2], -1))
 
 
-def feature_map(geometry: Geometry, image: Array, weight: Array, bias: Array | None) -> Array:
-    features, channels = geometry.features // geometry.groups, weight.shape[1]
+@prepared
+def feature_map(geometry: Geometry) -> Kernel:
+    features, channels = geometry.group_shape
     terms = channels * geometry.taps
-    memory, windows, taps = patches(geometry, image)
-    out = empty(*geometry.map_shape)
-    product(
-        Out(out, offsets((geometry.positions, geometry.features)), features),
-        Left(memory, windows, offsets(*taps, (channels, 1)), channels),
-        Right(_taps_first(weight), offsets((terms, 1)), terms, features * terms),
+    shape, margins = geometry.map_shape, geometry.image_margins
+    windows, taps = patches(geometry)
+    steps = _runs(taps, channels)
+    # Going through each pixel's channels in turn is faster, if that pays for reordering the weight.
+    reorders = geometry.positions > 4 * features
+    if not reorders:
+        steps = steps.reshape(-1, channels).T.ravel()
+    product = Product(
+        Out(offsets((geometry.positions, geometry.features)), features),
+        Left(windows, steps, channels),
+        Right(offsets((terms, 1)), terms, features * terms),
         geometry.groups,
-        bias,
     )
-    return out
 
-
-def image(geometry: Geometry, feature_map: Array, weight: Array, bias: Array | None) -> Array:
-    features, channels = geometry.features // geometry.groups, weight.shape[1]
-    filter_size = channels * geometry.taps
-    weight = _taps_first(weight)
-    out = empty(*geometry.image_shape)
-    for phase in phases(geometry, out, feature_map):
-        map_steps = np.add.outer(phase.shifts, offsets((features, 1))).ravel()
-        weight_steps = np.add.outer(phase.taps * channels, offsets((features, filter_size))).ravel()
-        product(
-            Out(phase.image, phase.pixels, channels),
-            Left(phase.features, phase.windows, map_steps, features),
-            Right(weight, weight_steps, 1, features * filter_size),
-            geometry.groups,
-            bias,
-        )
-    return out
-
-
-def weight(geometry: Geometry, image: Array, feature_map: Array) -> Array:
-    groups, all_features = geometry.groups, geometry.features
-    features, channels = all_features // groups, geometry.channels // groups
-    memory, windows, taps = patches(geometry, image)
-    positions = offsets((geometry.positions, all_features))
-    if geometry.taps == 1 and groups == 1:
-        out = empty(features, channels)
-        product(
-            Out(out, offsets((features, channels)), channels),
-            Left(feature_map, offsets((features, 1)), positions, 0),
-            Right(memory, windows, 1, 0),
-            groups,
-        )
+    def compute(image: Array, weight: Array, bias: Array | None) -> Array:
+        out = empty(*shape)
+        product(out, padded(image, margins), _taps_first(weight) if reorders else weight, bias)
         return out
+
+    return compute
+
+
+@prepared
+def image(geometry: Geometry) -> Kernel:
+    features, channels = geometry.group_shape
+    filter_size = channels * geometry.taps
+    shape, margins = geometry.image_shape, geometry.map_margins
+    products = [
+        Product(
+            Out(phase.pixels, channels),
+            Left(phase.windows, _runs(phase.shifts, features), features),
+            Right(_runs(phase.taps * channels, features, filter_size), 1, features * filter_size),
+            geometry.groups,
+        )
+        for phase in phases(geometry)
+    ]
+
+    def compute(feature_map: Array, weight: Array, bias: Array | None) -> Array:
+        feature_map, weight, out = padded(feature_map, margins), _taps_first(weight), empty(*shape)
+        for product in products:
+            product(out, feature_map, weight, bias)
+        return out
+
+    return compute
+
+
+@prepared
+def weight(geometry: Geometry) -> Kernel:
+    if geometry.taps == geometry.groups == 1:
+        return _pointwise_weight(geometry)
     # A filter's elements are not adjacent in the image, so the vectors run along the features.
-    out = empty(1, channels * geometry.taps, all_features)
-    rows = offsets((geometry.taps, all_features), (channels, geometry.taps * all_features))
-    product(
-        Out(out, rows, features),
-        Left(memory, offsets(*taps, (channels, 1)), windows, channels),
-        Right(feature_map, positions, 1, features),
-        groups,
+    features, channels = geometry.group_shape
+    width, margins = geometry.features, geometry.image_margins
+    windows, taps = patches(geometry)
+    product = Product(
+        Out(offsets((len(taps), width), (channels, len(taps) * width)), features),
+        Left(_runs(taps, channels), windows, channels),
+        Right(offsets((geometry.positions, width)), 1, features),
+        geometry.groups,
     )
-    return swapped(out)
+
+    def compute(image: Array, feature_map: Array) -> Array:
+        out = empty(1, channels * len(taps), width)
+        product(out, padded(image, margins), feature_map)
+        return swapped(out)
+
+    return compute
+
+
+def _pointwise_weight(geometry: Geometry) -> Kernel:
+    features, channels, margins = geometry.features, geometry.channels, geometry.image_margins
+    windows, _ = patches(geometry)
+    product = Product(
+        Out(offsets((features, channels)), channels),
+        Left(offsets((features, 1)), offsets((geometry.positions, features)), 0),
+        Right(windows, 1, 0),
+        groups=1,
+    )
+
+    def compute(image: Array, feature_map: Array) -> Array:
+        out = empty(features, channels)
+        product(out, feature_map, padded(image, margins))
+        return out
+
+    return compute

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from distrt._backends.base import Array
-from distrt._backends.cpu.tuned.convolution.memory import offsets, padded
+from distrt._backends.cpu.tuned.convolution.memory import Margins, offsets
+
+#: Keeps a pass that has been prepared for a geometry. Its tables grow with the batch, so the plans
+#: of a program whose images vary in size must not each hold on to one.
+prepared = functools.lru_cache(maxsize=128)
 
 
 class Axis(NamedTuple):
@@ -27,7 +32,7 @@ class Axis(NamedTuple):
     def after(self) -> int:
         """The padding after the image that is read."""
         last = (self.features - 1) * self.stride + (self.kernel - 1) * self.dilation
-        return last + 1 - self.before - self.image
+        return max(last + 1 - self.before - self.image, 0)
 
     def readers(self, phase: int) -> list[tuple[int, int]]:
         """Each (tap, shift) with which window `i + shift` reads position `i * stride + phase`."""
@@ -71,6 +76,11 @@ class Geometry(NamedTuple):
         return self.rows.kernel * self.columns.kernel
 
     @property
+    def group_shape(self) -> tuple[int, int]:
+        """The features and the channels of one group."""
+        return self.features // self.groups, self.channels // self.groups
+
+    @property
     def positions(self) -> int:
         """The pixels of the feature map, over the batch."""
         return self.batch * self.rows.features * self.columns.features
@@ -83,48 +93,47 @@ class Geometry(NamedTuple):
     def map_shape(self) -> tuple[int, int, int, int]:
         return self.batch, self.rows.features, self.columns.features, self.features
 
+    @property
+    def image_margins(self) -> Margins:
+        return self.rows.before, self.rows.after, self.columns.before, self.columns.after
 
-class Patches(NamedTuple):
-    """A padded image, the offset of each window in it, and a window's rows and columns."""
-
-    memory: Array
-    windows: Array
-    taps: tuple[tuple[int, int], tuple[int, int]]
+    @property
+    def map_margins(self) -> Margins:
+        return *self.rows.feature_margins, *self.columns.feature_margins
 
 
-def patches(geometry: Geometry, image: Array) -> Patches:
-    rows, columns = geometry.rows, geometry.columns
-    image = padded(image, [(rows.before, rows.after), (columns.before, columns.after)])
-    batch, height, width, pixel = image.shape
+def patches(geometry: Geometry) -> tuple[Array, Array]:
+    """The offset of each window in the image with its margins, and of each tap in a window."""
+    rows, columns, pixel = geometry.rows, geometry.columns, geometry.channels
+    height, width = (axis.before + axis.image + axis.after for axis in (rows, columns))
     line = width * pixel
     windows = offsets(
-        (batch, height * line),
+        (geometry.batch, height * line),
         (rows.features, rows.stride * line),
         (columns.features, columns.stride * pixel),
     )
-    taps = (rows.kernel, rows.dilation * line), (columns.kernel, columns.dilation * pixel)
-    return Patches(image, windows, taps)
+    taps = offsets((rows.kernel, rows.dilation * line), (columns.kernel, columns.dilation * pixel))
+    return windows, taps
 
 
 class Phase(NamedTuple):
-    """The pixels of an image that are whole strides apart, and so are read by the same taps."""
+    """The pixels of an image that are whole strides apart, and so are read by the same taps.
 
-    #: The image from the first of them on, and their offsets in that.
-    image: Array
+    Tap `taps[t]` reads `pixels[i]` for the window at `windows[i] + shifts[t]` in the feature map
+    with its margins.
+    """
+
     pixels: Array
-    #: The padded feature map. Tap `taps[t]` of the window at `windows[i] + shifts[t]` in it reads
-    #: pixel `i`.
-    features: Array
     windows: Array
     taps: Array
     shifts: Array
 
 
-def phases(geometry: Geometry, image: Array, features: Array) -> Iterator[Phase]:
+def phases(geometry: Geometry) -> Iterator[Phase]:
     rows, columns, channels = geometry.rows, geometry.columns, geometry.channels
-    (top, _), (left, _) = margins = rows.feature_margins, columns.feature_margins
-    features = padded(features, margins)
-    batch, height, width, pixel = features.shape
+    top, bottom, left, right = geometry.map_margins
+    batch, height, width, pixel = geometry.map_shape
+    height, width = top + height + bottom, left + width + right
     image_line = columns.image * channels
     for row, column in itertools.product(rows.phases, columns.phases):
         row_count, column_count = rows.phase_size(row), columns.phase_size(column)
@@ -139,10 +148,9 @@ def phases(geometry: Geometry, image: Array, features: Array) -> Iterator[Phase]
         pairs = list(itertools.product(rows.readers(row), columns.readers(column)))
         taps = [i * columns.kernel + j for (i, _), (j, _) in pairs]
         shifts = [((top + i) * width + left + j) * pixel for (_, i), (_, j) in pairs]
+        corner = row * image_line + column * channels
         yield Phase(
-            image.ravel()[row * image_line + column * channels :],
-            pixels,
-            features,
+            pixels + corner if corner else pixels,
             windows,
             np.array(taps, np.int64),
             np.array(shifts, np.int64),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
-from collections.abc import Sequence
+import threading
 
 import numpy as np
 
@@ -19,13 +20,29 @@ LINE = 16
 #: The columns that one piece of a transposition covers.
 _STRIP = 256
 
+#: The pixels before and after an image's rows, and before and after its columns.
+Margins = tuple[int, int, int, int]
+
 
 def empty(*shape: int) -> Array:
     """A float32 array that starts a cache line, so that no vector in it has to span two."""
-    size = math.prod(shape)
-    memory = np.empty(size + LINE, np.float32)
-    start = -memory.ctypes.data // memory.itemsize % LINE
-    return memory[start : start + size].reshape(shape)
+    memory = np.empty(math.prod(shape) + LINE, np.float32)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    return np.ndarray(shape, np.float32, memory, -address % (LINE * memory.itemsize))
+
+
+class _Scratch(threading.local):
+    memory = empty(0)
+
+
+_scratch = _Scratch()
+
+
+def scratch(size: int) -> Array:
+    """At least `size` elements for one loop's use. Unlike new ones, they may still be cached."""
+    if _scratch.memory.size < size:
+        _scratch.memory = empty(size)
+    return _scratch.memory
 
 
 @functools.lru_cache(maxsize=512)
@@ -67,13 +84,29 @@ def channels_last(images: Array) -> Array:
     return np.ascontiguousarray(pixels)
 
 
-def padded(pixels: Array, margins: Sequence[tuple[int, int]]) -> Array:
-    """With zeros before and after the rows and the columns. A negative margin counts as none."""
-    (top, bottom), (left, right) = ((max(before, 0), max(after, 0)) for before, after in margins)
-    if not (top or bottom or left or right):
+@loop
+def _pad(start: int, stop: int, out: Array, x: Array, top: int, left: int) -> None:
+    """The last dimension of each array is a whole row of pixels."""
+    height = out.shape[1]
+    for line in range(start, stop):
+        sample, row = divmod(line, height)
+        target = out[sample, row]
+        if 0 <= row - top < x.shape[1]:
+            source, inside = x[sample, row - top], target[left:]
+            target[:left] = 0
+            for i in range(len(source)):
+                inside[i] = source[i]
+            inside[len(source) :] = 0
+        else:
+            target[:] = 0
+
+
+def padded(pixels: Array, margins: Margins) -> Array:
+    if not any(margins):
         return pixels
+    top, bottom, left, right = margins
     batch, height, width, channels = pixels.shape
-    out = empty(batch, top + height + bottom, left + width + right, channels)
-    out[:, :top] = out[:, top + height :] = out[:, :, :left] = out[:, :, left + width :] = 0
-    out[:, top : top + height, left : left + width] = pixels
+    out = empty(batch, top + height + bottom, (left + width + right) * channels)
+    lines = pixels.reshape(batch, height, -1)
+    parallel.run(_pad, batch * out.shape[1], out.size, out, lines, top, left * channels)
     return out

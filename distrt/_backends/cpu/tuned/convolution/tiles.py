@@ -5,6 +5,7 @@ from __future__ import annotations
 from llvmlite import ir
 from numba.core import cgutils
 
+from distrt._backends.cpu.tuned.compiling import subroutine
 from distrt._backends.cpu.tuned.convolution.pointers import (
     ZEROS,
     Pointer,
@@ -22,6 +23,12 @@ _VECTORS = 4 if LANES == 16 else 2
 PANEL = _VECTORS * LANES
 
 
+@subroutine
+def tile_height(rows: int, tiles: int) -> int:
+    """That of the next of `tiles`. The last two share their rows, because a low tile is slow."""
+    return HEIGHT if tiles > 2 else -(-rows // tiles)
+
+
 @emitted
 def multiply(
     builder: ir.IRBuilder,
@@ -37,12 +44,12 @@ def multiply(
     bias: Pointer,
     accumulates: ir.Value,
     ahead: Pointer,
-    pace: ir.Value,
+    ahead_steps: Pointer,
 ) -> None:
     """`out[targets[i] + j] = bias[j] + sum(a[rows[i] + steps[k]] * panel[k, j] for k in depth)`.
 
-    If it `accumulates`, what was in `out` takes the place of the bias. Each step prefetches another
-    `pace` elements from `ahead` on.
+    If it `accumulates`, what was in `out` takes the place of the bias. Step k prefetches
+    `ahead[ahead_steps[k]]`, so that what a later call needs arrives while this one computes.
     """
     used = builder.sdiv(builder.add(width, INT64(LANES - 1)), INT64(LANES))
     for vectors in cases(builder, used, range(1, _VECTORS + 1)):
@@ -55,7 +62,7 @@ def multiply(
                 for part in result.every(LANES, vectors):
                     part.prefetch()
             with counting(builder, depth) as k:
-                (ahead + builder.mul(k, pace)).prefetch()
+                (ahead + (ahead_steps + k).element()).prefetch()
                 step = (steps + k).element()
                 panel_row = panel + builder.mul(k, INT64(PANEL))
                 factors = [part.load() for part in panel_row.every(LANES, vectors)]

@@ -9,21 +9,26 @@ if a result is not finite.
 
 from __future__ import annotations
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from distrt._backends.base import Array
+from distrt._backends.base import Array, Kernel
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.compiling import subroutine
 from distrt._backends.cpu.tuned.convolution import direct, transforms
-from distrt._backends.cpu.tuned.convolution.geometry import Geometry
-from distrt._backends.cpu.tuned.convolution.memory import LINE, empty, offsets
+from distrt._backends.cpu.tuned.convolution.geometry import Geometry, prepared
+from distrt._backends.cpu.tuned.convolution.memory import LINE, empty, offsets, scratch
 from distrt._backends.cpu.tuned.convolution.pointers import at, loop
-from distrt._backends.cpu.tuned.convolution.products import MULTIPLICATIONS_PER_COPY, thread_count
-from distrt._backends.cpu.tuned.convolution.tiles import HEIGHT, PANEL, multiply
+from distrt._backends.cpu.tuned.convolution.products import (
+    MULTIPLICATIONS_PER_COPY,
+    partition,
+    shares,
+    thread_count,
+)
+from distrt._backends.cpu.tuned.convolution.tiles import HEIGHT, PANEL, multiply, tile_height
 from distrt._backends.cpu.tuned.convolution.transforms import KERNEL, POINTS, TAPS, TILE
 from distrt._backends.cpu.tuned.lanes import LANES
 
@@ -34,7 +39,11 @@ _WEIGHT_TILES = 66
 _MOST_KEPT = 128 * 128
 #: The features whose gradient is transformed back at once.
 _FEATURES = 16
-_FIELDS = 6
+#: The columns of `_places`, and the last of them.
+_FIELDS, _CORNER = 6, 5
+#: The elements in which a thread notes overflow, and those that keep them apart from the next's.
+_CHECK = 2 * LINE
+_ADJACENT, _ZEROS = np.arange(PANEL), np.zeros(PANEL, np.float32)
 
 
 def suits(geometry: Geometry) -> bool:
@@ -47,17 +56,16 @@ def suits(geometry: Geometry) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=128)
 def _places(shape: tuple[int, ...], covered: tuple[int, ...], top: int, left: int) -> Array:
-    """For each tile that covers part of a height and width, its square in an image of `shape`.
+    """For each tile that covers part of the shape `covered`, its square in images of `shape`.
 
     A row has what `transforms` takes as a place, and then the offset of the square's corner.
     """
     batch, height, width, channels = shape
     sample, row, column = np.meshgrid(
         np.arange(batch),
-        np.arange(0, covered[0], TILE) - top,
-        np.arange(0, covered[1], TILE) - left,
+        np.arange(0, covered[1], TILE) - top,
+        np.arange(0, covered[2], TILE) - left,
         indexing="ij",
     )
     corner = ((sample * height + row) * width + column) * channels
@@ -68,6 +76,15 @@ def _places(shape: tuple[int, ...], covered: tuple[int, ...], top: int, left: in
 def _plane(rows: int) -> int:
     """The distance between planes. The extra line keeps them out of each other's cache sets."""
     return rows * PANEL + LINE
+
+
+_FILTER_PLANE, _SUM_PLANE = _plane(PANEL), _plane(_FEATURES)
+
+
+def _filter_lines(features: int, channels: int, depth: int) -> Array:
+    """The cache lines in a block of a weight with `channels`, for a product's steps to prefetch."""
+    lines = offsets((features, channels * TAPS), (PANEL * TAPS // LINE, LINE))
+    return lines[np.arange(POINTS * depth) * len(lines) // (POINTS * depth)]
 
 
 def _panels(channels: int) -> int:
@@ -88,16 +105,15 @@ def _multiply_planes(
     out: Any,
     out_plane: int,
     targets: Any,
-    zeros: Any,
     accumulates: bool,
     ahead: Any,
-    pace: int,
+    ahead_steps: Any,
 ) -> None:
-    tiles = -(-height // HEIGHT)
+    """The first tile of each plane prefetches for another `depth` of the `ahead_steps`."""
     for point in range(POINTS):
         i = 0
-        for tile in range(tiles):
-            lines = HEIGHT if tiles - tile > 2 else -((i - height) // (tiles - tile))
+        for remaining in range(-(-height // HEIGHT), 0, -1):
+            lines = tile_height(height - i, remaining)
             multiply(
                 lines,
                 width,
@@ -108,248 +124,250 @@ def _multiply_planes(
                 at(b, point * b_plane),
                 at(out, point * out_plane),
                 at(targets, i),
-                zeros,
+                at(_ZEROS, 0),
                 accumulates,
                 ahead,
-                pace,
+                at(ahead_steps, point * depth),
             )
-            ahead = at(ahead, pace * depth)
             i += lines
+
+
+@subroutine
+def _transform_filters(
+    depth: int, width: int, weight: Any, stride: int, is_flipped: bool, out: Any
+) -> None:
+    """A block of filters, in the order of their memory, whose features are `stride` apart."""
+    if is_flipped:
+        for k in range(depth):
+            for j in range(0, width, LANES):
+                source, target = at(weight, k * stride + j * TAPS), at(out, k * PANEL + j)
+                transforms.from_filters(source, TAPS, True, target, _FILTER_PLANE)
+    else:
+        for j in range(0, width, LANES):
+            for k in range(depth):
+                source, target = at(weight, j * stride + k * TAPS), at(out, k * PANEL + j)
+                transforms.from_filters(source, stride, False, target, _FILTER_PLANE)
+
+
+@subroutine
+def _channel(c: int, plane: int) -> int:
+    """Where a channel starts in consecutive blocks."""
+    return c // PANEL * POINTS * plane + c % PANEL
 
 
 @loop
 def _correlate_parts(
     start: int,
     stop: int,
-    column_parts: int,
-    block: int,
-    keeps: bool,
-    x: Array,
-    patches: Array,
-    weight: Array,
-    is_flipped: bool,
-    bias: Array,
     out: Array,
-    tiles: Array,
-    inputs: Array,
-    filters: Array,
-    sums: Array,
+    x: Array,
+    weight: Array,
+    bias: Array,
+    parts: Array,
     checks: Array,
-    adjacent: Array,
+    memory: Array,
+    own_size: int,
+    block: int,
+    plane: int,
+    keeps: bool,
+    is_flipped: bool,
+    patches: Array,
+    tiles: Array,
+    filter_lines: Array,
     panel_rows: Array,
-    zeros: Array,
 ) -> None:
-    channels, width = x.shape[3], out.shape[3]
-    plane, filter_plane = sums.shape[2], filters.shape[3]
-    row_parts, panel_count = len(checks) // column_parts, -(-width // PANEL)
-    channel_stride, column_stride = TAPS, channels * TAPS
-    if is_flipped:
-        channel_stride, column_stride = width * TAPS, TAPS
+    channels, stride = x.shape[3], weight.shape[1] * TAPS
+    channel_stride, column_stride = (stride, TAPS) if is_flipped else (TAPS, stride)
     for part in range(start, stop):
-        row_part, column_part = divmod(part, column_parts)
-        top, bottom = len(tiles) * row_part // row_parts, len(tiles) * (row_part + 1) // row_parts
-        left = panel_count * column_part // column_parts * PANEL
-        right = min(panel_count * (column_part + 1) // column_parts * PANEL, width)
-        own_inputs, own_sums = at(inputs, part * inputs[0].size), at(sums, part * POINTS * plane)
+        _, _, top, bottom, left, right = parts[part]
+        sums, check = at(memory, part * own_size), at(checks, part * _CHECK)
+        inputs = at(sums, POINTS * plane)
         for first in range(top, bottom, block):
             count = min(block, bottom - first)
             for i in range(count):
                 place = at(patches, (first + i) * _FIELDS)
                 for c in range(0, channels, LANES):
-                    target = at(own_inputs, c // PANEL * POINTS * plane + i * PANEL + c % PANEL)
-                    transforms.from_patch(at(x, place[_FIELDS - 1] + c), place, target, plane)
-            slot = part * filters.shape[1]
+                    target = at(inputs, _channel(c, plane) + i * PANEL)
+                    transforms.from_patch(at(x, place[_CORNER] + c), place, target, plane)
+            filters = at(inputs, -(-channels // PANEL) * POINTS * plane)
             for column in range(left, right, PANEL):
                 columns = min(PANEL, right - column)
                 for c in range(0, channels, PANEL):
                     depth = min(PANEL, channels - c)
-                    own_filters = at(filters, slot * POINTS * filter_plane)
-                    slot += keeps
+                    source = at(weight, c * channel_stride + column * column_stride)
                     if first == top or not keeps:
-                        source = at(weight, c * channel_stride + column * column_stride)
-                        for n in range(depth * columns // LANES):
-                            if is_flipped:
-                                k, j = divmod(n, columns // LANES)
-                            else:
-                                j, k = divmod(n, depth)
-                            transforms.from_filters(
-                                at(source, k * channel_stride + j * LANES * column_stride),
-                                column_stride,
-                                is_flipped,
-                                at(own_filters, k * PANEL + j * LANES),
-                                filter_plane,
-                            )
+                        _transform_filters(depth, columns, source, stride, is_flipped, filters)
+                    following = at(source, PANEL * channel_stride)
+                    if c + PANEL >= channels:
+                        following = at(weight, (column + PANEL) * column_stride)
                     _multiply_planes(
                         count,
                         columns,
                         depth,
-                        at(own_inputs, c // PANEL * POINTS * plane),
+                        at(inputs, _channel(c, plane)),
                         plane,
                         at(panel_rows, 0),
-                        at(adjacent, 0),
-                        own_filters,
-                        filter_plane,
-                        own_sums,
+                        at(_ADJACENT, 0),
+                        filters,
+                        _FILTER_PLANE,
+                        sums,
                         plane,
                         at(panel_rows, 0),
-                        at(zeros, 0),
                         c > 0,
-                        own_sums,
-                        0,
+                        following,
+                        at(filter_lines, 0),
                     )
+                    if keeps:
+                        filters = at(filters, POINTS * _FILTER_PLANE)
                 for i in range(count):
                     place = at(tiles, (first + i) * _FIELDS)
                     for j in range(0, columns, LANES):
-                        transforms.to_tile(
-                            at(own_sums, i * PANEL + j),
-                            plane,
-                            at(bias, column + j),
-                            at(out, place[_FIELDS - 1] + column + j),
-                            place,
-                            at(checks, part * checks.shape[1]),
-                        )
+                        corner = at(out, place[_CORNER] + column + j)
+                        point = at(sums, i * PANEL + j)
+                        transforms.to_tile(point, plane, at(bias, column + j), corner, place, check)
 
 
-def _tables(rows: int) -> tuple[Array, Array, Array]:
-    return offsets((PANEL, 1)), offsets((rows, PANEL)), np.zeros(PANEL, np.float32)
+def _work(tiles: int, channels: int, features: int) -> int:
+    return 2 * tiles * POINTS * channels * features // MULTIPLICATIONS_PER_COPY
 
 
-def _correlate(
-    out: Array, x: Array, weight: Array, bias: Array | None, top: int, left: int, is_flipped: bool
-) -> bool:
-    """Says whether all results are finite. `top` and `left` are the padding of `x`."""
-    channels, width = x.shape[3], out.shape[3]
-    tiles = _places(out.shape, out.shape[1:3], 0, 0)
-    multiplications = len(tiles) * POINTS * channels * width
-    threads = thread_count(2 * multiplications)
+def _correlation(
+    shape: tuple[int, ...],
+    patches: Array,
+    channels: int,
+    is_flipped: bool,
+    fallback: Callable[[], Kernel],
+) -> Kernel:
+    """Makes images of `shape` from the `patches` of others with `channels`."""
+    width, tiles = shape[3], _places(shape, shape, 0, 0)
+    work = _work(len(tiles), channels, width)
     keeps = channels * width <= _MOST_KEPT and len(tiles) > _MANY_TILES
-    # Threads that share the tiles each transform all filters, and the others all patches.
-    column_parts = math.gcd(threads, _panels(width)) if len(tiles) < width else 1
     block = min(_FEW_TILES if keeps else _MANY_TILES, len(tiles))
-    slots = _panels(channels) * _panels(width) if keeps else 1
-    checks = np.zeros((threads, 2 * LINE), np.float32)
-    parallel.run(
-        _correlate_parts,
-        threads,
-        2 * multiplications // MULTIPLICATIONS_PER_COPY,
-        *(column_parts, block, keeps),
-        *(x, _places(x.shape, out.shape[1:3], top, left)),
-        *(weight.ravel(), is_flipped, np.zeros(width, np.float32) if bias is None else bias),
-        *(out, tiles),
-        empty(threads, _panels(channels), POINTS, _plane(block)),
-        empty(threads, slots, POINTS, _plane(PANEL)),
-        empty(threads, POINTS, _plane(block)),
-        checks,
-        *_tables(block),
+    filter_blocks = _panels(channels) * _panels(width) if keeps else 1
+    own_size = POINTS * ((1 + _panels(channels)) * _plane(block) + filter_blocks * _FILTER_PLANE)
+    filter_lines = _filter_lines(PANEL, width if is_flipped else channels, PANEL)
+    tables = patches, tiles, filter_lines, offsets((block, PANEL))
+    layout = own_size, block, _plane(block), keeps, is_flipped, *tables
+    zeros = np.zeros(width, np.float32)
+
+    def compute(x: Array, weight: Array, bias: Array | None) -> Array:
+        # Threads that share the tiles each transform all filters, and the others all patches.
+        parts = partition(thread_count(work), 1, len(tiles), width, len(tiles) < width)
+        out, checks = empty(*shape), np.zeros(len(parts) * _CHECK, np.float32)
+        arrays = out, x, weight, zeros if bias is None else bias, parts, checks
+        memory = scratch(len(parts) * own_size)
+        parallel.run(_correlate_parts, len(parts), work, *arrays, memory, *layout)
+        return fallback()(x, weight, bias) if np.count_nonzero(checks) else out
+
+    return compute
+
+
+@prepared
+def feature_map(geometry: Geometry) -> Kernel:
+    shape = geometry.map_shape
+    patches = _places(geometry.image_shape, shape, geometry.rows.before, geometry.columns.before)
+    return _correlation(
+        shape, patches, geometry.channels, False, lambda: direct.feature_map(geometry)
     )
-    return not checks.any()
 
 
-def feature_map(geometry: Geometry, image: Array, weight: Array, bias: Array | None) -> Array:
-    out = empty(*geometry.map_shape)
-    if _correlate(out, image, weight, bias, geometry.rows.before, geometry.columns.before, False):
-        return out
-    return direct.feature_map(geometry, image, weight, bias)
-
-
-def image(geometry: Geometry, feature_map: Array, weight: Array, bias: Array | None) -> Array:
-    out = empty(*geometry.image_shape)
+@prepared
+def image(geometry: Geometry) -> Kernel:
+    shape = geometry.image_shape
     top, left = (KERNEL - 1 - axis.before for axis in (geometry.rows, geometry.columns))
-    if _correlate(out, feature_map, weight, bias, top, left, True):
-        return out
-    return direct.image(geometry, feature_map, weight, bias)
+    patches = _places(geometry.map_shape, shape, top, left)
+    return _correlation(shape, patches, geometry.features, True, lambda: direct.image(geometry))
 
 
 @loop
 def _weight_parts(
     start: int,
     stop: int,
-    block: int,
-    image: Array,
-    patches: Array,
-    feature_map: Array,
-    tiles: Array,
     out: Array,
-    inputs: Array,
-    grads: Array,
-    sums: Array,
+    image: Array,
+    feature_map: Array,
+    parts: Array,
     checks: Array,
-    adjacent: Array,
+    memory: Array,
+    own_size: int,
+    block: int,
+    plane: int,
+    patches: Array,
+    tiles: Array,
+    filter_lines: Array,
     panel_rows: Array,
-    zeros: Array,
 ) -> None:
-    channels, strips = image.shape[3], feature_map.shape[3] // _FEATURES
-    plane, sum_plane = inputs.shape[2], sums.shape[2]
+    channels = image.shape[3]
     for part in range(start, stop):
-        top = strips * part // len(checks) * _FEATURES
-        height = strips * (part + 1) // len(checks) * _FEATURES - top
-        own_inputs, own_grads = at(inputs, part * POINTS * plane), at(grads, part * grads[0].size)
-        own_sums = at(sums, part * POINTS * sum_plane)
+        top, bottom = parts[part]
+        sums, check = at(memory, part * own_size), at(checks, part * _CHECK)
+        inputs = at(sums, POINTS * _SUM_PLANE)
+        grads = at(inputs, POINTS * plane)
         for first in range(0, len(tiles), block):
             count = min(block, len(tiles) - first)
             for i in range(count):
                 place = at(tiles, (first + i) * _FIELDS)
-                for f in range(0, height, LANES):
-                    target = at(own_grads, f // PANEL * POINTS * plane + i * PANEL + f % PANEL)
-                    corner = at(feature_map, place[_FIELDS - 1] + top + f)
-                    transforms.from_tile(corner, place, target, plane)
+                for f in range(top, bottom, LANES):
+                    target = at(grads, _channel(f - top, plane) + i * PANEL)
+                    transforms.from_tile(at(feature_map, place[_CORNER] + f), place, target, plane)
             for c in range(0, channels, PANEL):
                 columns = min(PANEL, channels - c)
                 for i in range(count):
                     place = at(patches, (first + i) * _FIELDS)
                     for j in range(0, columns, LANES):
-                        corner = at(image, place[_FIELDS - 1] + c + j)
-                        transforms.from_patch(corner, place, at(own_inputs, i * PANEL + j), plane)
-                for f in range(0, height, _FEATURES):
+                        corner = at(image, place[_CORNER] + c + j)
+                        transforms.from_patch(corner, place, at(inputs, i * PANEL + j), plane)
+                for f in range(top, bottom, _FEATURES):
+                    filters = at(out, (f * channels + c) * TAPS)
                     _multiply_planes(
                         _FEATURES,
                         columns,
                         count,
-                        at(own_grads, f // PANEL * POINTS * plane + f % PANEL),
+                        at(grads, _channel(f - top, plane)),
                         plane,
-                        at(adjacent, 0),
+                        at(_ADJACENT, 0),
                         at(panel_rows, 0),
-                        own_inputs,
+                        inputs,
                         plane,
-                        own_sums,
-                        sum_plane,
+                        sums,
+                        _SUM_PLANE,
                         at(panel_rows, 0),
-                        at(zeros, 0),
                         False,
-                        own_sums,
-                        0,
+                        filters,
+                        at(filter_lines, 0),
                     )
                     for i in range(_FEATURES):
                         for j in range(0, columns, LANES):
-                            transforms.to_filters(
-                                at(own_sums, i * PANEL + j),
-                                sum_plane,
-                                at(out, ((top + f + i) * channels + c + j) * TAPS),
-                                first > 0,
-                                at(checks, part * checks.shape[1]),
-                            )
+                            point = at(sums, i * PANEL + j)
+                            target = at(filters, (i * channels + j) * TAPS)
+                            transforms.to_filters(point, _SUM_PLANE, target, first > 0, check)
 
 
-def weight(geometry: Geometry, image: Array, feature_map: Array) -> Array:
-    channels, features, covered = geometry.channels, geometry.features, feature_map.shape[1:3]
-    tiles = _places(feature_map.shape, covered, 0, 0)
-    multiplications = len(tiles) * POINTS * channels * features
-    strips = features // _FEATURES
-    threads = min(thread_count(2 * multiplications), strips)
+@prepared
+def weight(geometry: Geometry) -> Kernel:
+    channels, features, shape = geometry.channels, geometry.features, geometry.map_shape
+    tiles = _places(shape, shape, 0, 0)
+    patches = _places(geometry.image_shape, shape, geometry.rows.before, geometry.columns.before)
+    work = _work(len(tiles), channels, features)
     block = math.ceil(len(tiles) / math.ceil(len(tiles) / _WEIGHT_TILES))
-    out = empty(features, channels, TAPS)
-    checks = np.zeros((threads, 2 * LINE), np.float32)
-    parallel.run(
-        _weight_parts,
-        threads,
-        2 * multiplications // MULTIPLICATIONS_PER_COPY,
+    filter_lines = _filter_lines(_FEATURES, channels, block)
+    layout = (
         block,
-        *(image, _places(image.shape, covered, geometry.rows.before, geometry.columns.before)),
-        *(feature_map, tiles, out),
-        empty(threads, POINTS, _plane(block)),
-        empty(threads, _panels(math.ceil(strips / threads) * _FEATURES), POINTS, _plane(block)),
-        empty(threads, POINTS, _plane(_FEATURES)),
-        checks,
-        *_tables(max(block, _FEATURES)),
+        _plane(block),
+        patches,
+        tiles,
+        filter_lines,
+        offsets((max(block, _FEATURES), PANEL)),
     )
-    return direct.weight(geometry, image, feature_map) if checks.any() else out
+
+    def compute(image: Array, feature_map: Array) -> Array:
+        threads = min(thread_count(work), features // _FEATURES)
+        parts = np.array(shares(features, threads, _FEATURES))
+        grad_blocks = _panels(features // threads + _FEATURES - 1)
+        own_size = POINTS * (_SUM_PLANE + (1 + grad_blocks) * _plane(block))
+        out, checks = empty(features, channels, TAPS), np.zeros(threads * _CHECK, np.float32)
+        arrays = out, image, feature_map, parts, checks, scratch(threads * own_size)
+        parallel.run(_weight_parts, threads, work, *arrays, own_size, *layout)
+        return direct.weight(geometry)(image, feature_map) if np.count_nonzero(checks) else out
+
+    return compute

@@ -35,13 +35,30 @@ def vector_of(element: ir.Type) -> ir.VectorType:
     return ir.VectorType(element, LANES)
 
 
+def _is_product(value: ir.Value) -> bool:
+    return getattr(value, "opname", None) == "fmul"
+
+
+def _fused(model: Lanes, left: ir.Value, right: ir.Value, subtracts: bool) -> Lanes:
+    """A sum or difference with a product, as one multiply-add.
+
+    Left to itself, LLVM fuses differently in the copies that it makes of a loop's body. An
+    element's last bit would then depend on where a thread's range ends.
+    """
+    signed = model.builder.fneg if subtracts else lambda value: value
+    if _is_product(right):
+        return model.intrinsic("fmuladd", signed(right.operands[0]), right.operands[1], left)
+    return model.intrinsic("fmuladd", *left.operands, signed(right))
+
+
 def _arithmetic(on_floats: str, on_integers: str) -> Callable[[Lanes, Any], Lanes]:
     def method(self: Lanes, other: Any) -> Lanes:
         operands = self.value, self.like(other).value
-        if self.is_float:
-            # Fusing a product with a sum is the only liberty: NaN and infinity keep their rules.
-            return self.new(getattr(self.builder, on_floats)(*operands, flags=["contract"]))
-        return self.new(getattr(self.builder, on_integers)(*operands))
+        if not self.is_float:
+            return self.new(getattr(self.builder, on_integers)(*operands))
+        if on_floats in ("fadd", "fsub") and any(map(_is_product, operands)):
+            return _fused(self, *operands, subtracts=on_floats == "fsub")
+        return self.new(getattr(self.builder, on_floats)(*operands))
 
     return method
 
@@ -94,11 +111,15 @@ class Lanes:
         resize = self.builder.zext if grows else self.builder.trunc
         return self.new(resize(self.value, vector_of(element)))
 
-    def sqrt(self) -> Lanes:
-        signature = ir.FunctionType(self.value.type, [self.value.type])
-        name = f"llvm.sqrt.v{LANES}f32"
+    def intrinsic(self, name: str, *operands: ir.Value) -> Lanes:
+        """One of LLVM's functions of float32 vectors."""
+        signature = ir.FunctionType(vector_of(FLOAT), [operand.type for operand in operands])
+        name = f"llvm.{name}.v{LANES}f32"
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
-        return self.new(self.builder.call(function, [self.value]))
+        return self.new(self.builder.call(function, operands))
+
+    def sqrt(self) -> Lanes:
+        return self.intrinsic("sqrt", self.value)
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")

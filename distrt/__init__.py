@@ -11,6 +11,7 @@ from distrt import (
     comm,
     cuda,
     env,
+    linalg,
     models,
     nn,
     optim,
@@ -39,16 +40,40 @@ from distrt._layout.dtypes import (
 from distrt._layout.dtypes import bool_ as bool
 from distrt._layout.placement import Placement as placement
 from distrt._layout.spec import Size
+from distrt._ops.activations import (
+    celu,
+    celu_,
+    hardshrink,
+    prelu,
+    selu,
+    selu_,
+    threshold,
+    threshold_,
+)
 from distrt._ops.conversion import *
 from distrt._ops.creating import *
 from distrt._ops.elementwise import *
+from distrt._ops.in_place import *
 from distrt._ops.indexing import *
 from distrt._ops.interop import *
+from distrt._ops.memory_formats import MemoryFormat as memory_format
+from distrt._ops.memory_formats import contiguous_format, preserve_format
 from distrt._ops.metadata import *
 from distrt._ops.normalizing import *
 from distrt._ops.products import *
 from distrt._ops.reductions import *
 from distrt._ops.shaping import *
+from distrt._ops.spatial import (
+    adaptive_avg_pool1d,
+    avg_pool1d,
+    conv1d,
+    conv2d,
+    conv_transpose1d,
+    conv_transpose2d,
+    group_norm,
+    max_pool1d,
+    max_pool2d,
+)
 from distrt._transport import DivergenceError
 from distrt.amp._autocast import autocast, get_autocast_dtype, is_autocast_enabled
 from distrt.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled

@@ -263,7 +263,7 @@ def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     >>> flow.nn.functional.hardshrink(flow.tensor([-0.25, 2.0])).tolist()
     [0.0, 2.0]
     """
-    return input.masked_fill(tensor_argument("hardshrink", input).abs() <= lambd, 0)
+    return tensor_argument("hardshrink", input).masked_fill(input.abs() <= lambd, 0)
 
 
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:

@@ -2,13 +2,45 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 from distrt._core.tensor import Tensor
 
 Dims = int | Sequence[int] | None
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class OutOfBoundsError(IndexError, RuntimeError):
+    """An index or a label is out of range. PyTorch raises either type, depending on the op."""
+
+
+def other_names(**names: str) -> Callable[[Function], Function]:
+    """A decorator that lets callers spell keywords otherwise: `other_names(axis="dim")`."""
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if not kwargs:
+                return function(*args)
+            for other in names.keys() & kwargs.keys():
+                if names[other] in kwargs:
+                    raise TypeError(
+                        f"{function.__name__}: {names[other]} is given twice, under two names. "
+                        "Pass one."
+                    )
+                kwargs[names[other]] = kwargs.pop(other)
+            return function(*args, **kwargs)
+
+        return cast(Function, run)
+
+    return decorate
+
+
+#: PyTorch also takes NumPy's keywords.
+numpy_keywords = other_names(axis="dim", keepdims="keepdim")
 
 
 def tensor_argument(op: str, value: object, name: str = "input") -> Tensor:
@@ -31,6 +63,14 @@ def normalize_dim(op: str, dim: int, ndim: int) -> int:
     return dim % span
 
 
+def existing_dim(op: str, x: Tensor, dim: int, error: type[Exception] = IndexError) -> int:
+    """`dim` counted from the front, for an op that cannot take a 0-d tensor."""
+    ndim = tensor_argument(op, x)._spec.ndim
+    if ndim == 0:
+        raise error(f"{op}: the tensor has no dimensions, and needs at least one dimension.")
+    return normalize_dim(op, dim, ndim)
+
+
 def normalize_dims(op: str, dims: Dims, ndim: int) -> tuple[int, ...]:
     """The sorted dimensions that `dims` names. None or an empty sequence names them all."""
     if dims is None:
@@ -40,6 +80,13 @@ def normalize_dims(op: str, dims: Dims, ndim: int) -> tuple[int, ...]:
     if len(set(found)) < len(found):
         raise RuntimeError(f"{op}: a dimension appears more than once in {dims}.")
     return tuple(found) if found and ndim else tuple(range(ndim))
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be an integer, not {value!r}.") from None
 
 
 def integers(op: str, values: Sequence[Any]) -> tuple[int, ...]:

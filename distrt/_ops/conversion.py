@@ -19,7 +19,9 @@ from distrt._layout.dtypes import DType
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import tensor_argument
+from distrt._ops.creating.data import TypedConstructor
 from distrt._ops.creating.options import DeviceLike
+from distrt._ops.memory_formats import MemoryFormat, contiguous_format, wants_contiguous
 
 __all__ = ["clone", "detach"]
 
@@ -50,7 +52,7 @@ def parse_to(op: str, *args: Any, **kwargs: Any) -> tuple[Device | None, DType |
     for argument in args:
         if isinstance(argument, Tensor):
             device, dtype = argument._spec.layout.device, argument.dtype
-        elif isinstance(argument, DType):
+        elif isinstance(argument, DType | type):
             dtype = argument
         elif argument is not None and not isinstance(argument, bool):
             device = argument
@@ -60,7 +62,13 @@ def parse_to(op: str, *args: Any, **kwargs: Any) -> tuple[Device | None, DType |
     )
 
 
-def to(input: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
+def to(
+    input: Tensor,
+    *args: Any,
+    copy: bool = False,
+    memory_format: MemoryFormat | None = None,
+    **kwargs: Any,
+) -> Tensor:
     """On another device, with another dtype, or like another tensor in both.
 
     A global tensor keeps its ranks and its sbp, except that a partial sum is added up before a cast
@@ -70,6 +78,8 @@ def to(input: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
     distrt.int64
     """
     device, dtype = parse_to("to", *args, **kwargs)
+    if memory_format is not None and wants_contiguous("to", memory_format):
+        input = contiguous(input)
     layout = input._spec.layout
     if dtype is not None and not dtypes.keeps_sums(input.dtype, dtype):
         layout = layout.reduced()
@@ -95,22 +105,28 @@ def cuda(input: Tensor, device: DeviceLike | None = None, non_blocking: bool = F
     return to(input, target)
 
 
-def clone(input: Tensor) -> Tensor:
+def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
     """A copy in the same layout, through which gradients flow.
 
     >>> flow.ones(2).clone().tolist()
     [1.0, 1.0]
     """
-    return convert("clone", input, copy=True)
+    if wants_contiguous("clone", memory_format):
+        return apply(Contiguous, tensor_argument("clone", input))
+    return convert("clone", tensor_argument("clone", input), copy=True)
 
 
-def contiguous(input: Tensor) -> Tensor:
+def contiguous(input: Tensor, *, memory_format: MemoryFormat = contiguous_format) -> Tensor:
     """`input` if it is contiguous, and otherwise a copy that is.
 
     >>> flow.ones(2, 3).permute(1, 0).contiguous().is_contiguous()
     True
     """
-    return input if input._spec.is_contiguous else apply(Contiguous, input)
+    if input._spec.is_contiguous and memory_format is contiguous_format:
+        return input
+    if not wants_contiguous("contiguous", memory_format):
+        raise RuntimeError(f"contiguous: memory_format cannot be {memory_format!r}.")
+    return apply(Contiguous, input)
 
 
 def detach(input: Tensor) -> Tensor:
@@ -119,7 +135,7 @@ def detach(input: Tensor) -> Tensor:
     >>> flow.ones(2, requires_grad=True).detach().requires_grad
     False
     """
-    return alias(input)
+    return alias(tensor_argument("detach", input))
 
 
 def copy_(input: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
@@ -146,8 +162,10 @@ def _type_as(input: Tensor, other: Tensor) -> Tensor:
     return to(input, tensor_argument("type_as", other, "other"))
 
 
-def _type(input: Tensor, dtype: DType) -> Tensor:
-    """`input.to(dtype)`."""
+def _type(input: Tensor, dtype: DType | TypedConstructor, non_blocking: bool = False) -> Tensor:
+    """`input.to(dtype)`. A class such as `flow.LongTensor` stands for its dtype, on the CPU."""
+    if isinstance(dtype, TypedConstructor):
+        return to(input, CPU, dtype._dtype)
     return convert("type", input, dtypes.checked("type", dtype))
 
 
@@ -160,12 +178,18 @@ def _as_bool(input: Tensor) -> bool:
     return bool(host.item(input))
 
 
+def _only_element(op: str, input: Tensor) -> Any:
+    if input._spec.numel != 1:
+        raise ValueError(f"{op}: a tensor of shape {input._spec.shape} is not one number.")
+    return host.item(input)
+
+
 def _as_float(input: Tensor) -> float:
-    return float(host.item(input))
+    return float(_only_element("float", input))
 
 
 def _as_int(input: Tensor) -> int:
-    return int(host.item(input))
+    return int(_only_element("int", input))
 
 
 def _as_index(input: Tensor) -> int:

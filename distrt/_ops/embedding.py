@@ -102,7 +102,7 @@ def embedding(
     if padding_idx is not None:
         rows = table.shape[0]
         if not -rows <= padding_idx < rows:
-            raise IndexError(f"embedding: padding_idx {padding_idx} is not one of {rows} rows.")
+            raise AssertionError(f"embedding: padding_idx {padding_idx} is not one of {rows} rows.")
         padding_idx = int(padding_idx % rows)
     layout = ids._spec.layout
     if layout.placement is not None and layout.placement == table.layout.placement:

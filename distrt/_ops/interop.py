@@ -9,6 +9,7 @@ import numpy as np
 from distrt._backends import Array, Backend, backend_for, cpu_backend
 from distrt._backends.dlpack import DEVICE_CODES, export_array, import_array
 from distrt._core.host import HostArray, numpy
+from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._core.views import refresh
 from distrt._layout import dtypes
@@ -85,6 +86,7 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 
 
 def _own_shard(op: str, input: Tensor) -> Array:
+    refuse_while_recording(op, "hands out a tensor's memory")
     if input.is_global:
         raise BufferError(
             f"{op}: a global tensor is not in one piece of memory. Use .to_local() for this "
@@ -120,7 +122,10 @@ def data_ptr(input: Tensor) -> int:
     >>> x.data_ptr() == x.detach().data_ptr()
     True
     """
+    refuse_while_recording("data_ptr", "hands out a tensor's memory")
     shard = refresh(input)._data
+    # An in-place op may give new memory to a tensor that shares none, which would move it.
+    storage_of(input).memory.is_shared = True
     if shard is None or shard.size == 0:
         return 0
     return shard.ctypes.data if input.is_cpu else shard.data.ptr

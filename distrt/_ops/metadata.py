@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import overload
+from typing import Any, overload
 
 from distrt._core.tensor import Tensor
 from distrt._layout.spec import Size
-from distrt._ops.arguments import normalize_dim
+from distrt._ops.arguments import existing_dim, tensor_argument
+from distrt._ops.memory_formats import MemoryFormat, wants_contiguous
 
-__all__ = ["is_floating_point", "is_tensor", "numel"]
+__all__ = ["is_complex", "is_floating_point", "is_tensor", "numel"]
 
 
 def is_tensor(obj: object) -> bool:
@@ -26,7 +27,7 @@ def numel(input: Tensor) -> int:
     >>> flow.numel(flow.ones(2, 3))
     6
     """
-    return input._spec.numel
+    return tensor_argument("numel", input)._spec.numel
 
 
 def is_floating_point(input: Tensor) -> bool:
@@ -35,7 +36,17 @@ def is_floating_point(input: Tensor) -> bool:
     >>> flow.ones(2).is_floating_point()
     True
     """
-    return input._spec.dtype.is_floating_point
+    return tensor_argument("is_floating_point", input)._spec.dtype.is_floating_point
+
+
+def is_complex(input: Tensor) -> bool:
+    """False, since there are no complex dtypes.
+
+    >>> flow.ones(2).is_complex()
+    False
+    """
+    tensor_argument("is_complex", input)
+    return False
 
 
 @overload
@@ -44,19 +55,13 @@ def size(input: Tensor, dim: None = None) -> Size: ...
 def size(input: Tensor, dim: int) -> int: ...
 def size(input: Tensor, dim: int | None = None) -> Size | int:
     """The global shape, or its length along `dim`."""
-    return input.shape if dim is None else input._spec.shape[_existing_dim("size", input, dim)]
+    return input.shape if dim is None else input._spec.shape[existing_dim("size", input, dim)]
 
 
 def stride(input: Tensor, dim: int | None = None) -> tuple[int, ...] | int:
     """The strides of the global tensor, which decide what is a view of it."""
     steps = input._spec.strides
-    return steps if dim is None else steps[_existing_dim("stride", input, dim)]
-
-
-def _existing_dim(op: str, input: Tensor, dim: int) -> int:
-    if input.ndim == 0:
-        raise IndexError(f"{op}: dimension {dim} was asked of a tensor that has no dimensions.")
-    return normalize_dim(op, dim, input.ndim)
+    return steps if dim is None else steps[existing_dim("stride", input, dim)]
 
 
 def dim(input: Tensor) -> int:
@@ -69,8 +74,9 @@ def element_size(input: Tensor) -> int:
     return input._spec.dtype.itemsize
 
 
-def is_contiguous(input: Tensor) -> bool:
+def is_contiguous(input: Tensor, *, memory_format: MemoryFormat | None = None) -> bool:
     """Whether the global tensor's elements are in row-major order without gaps."""
+    wants_contiguous("is_contiguous", memory_format)
     return input._spec.is_contiguous
 
 
@@ -88,4 +94,16 @@ class MetadataMethods:
     element_size = element_size
     is_floating_point = is_floating_point
     is_contiguous = is_contiguous
+    is_complex = is_complex
+    is_sparse = False
     __len__ = _length
+
+    @property
+    def itemsize(self: Any) -> int:
+        """The bytes that one element takes."""
+        return element_size(self)
+
+    @property
+    def nbytes(self: Any) -> int:
+        """The bytes that the elements of the global tensor take."""
+        return numel(self) * element_size(self)

@@ -5,6 +5,7 @@ from distrt._ops.backward import BackwardMethods
 from distrt._ops.conversion import ConversionMethods
 from distrt._ops.creating import CreatingMethods
 from distrt._ops.elementwise import ElementwiseMethods
+from distrt._ops.in_place import SynonymMethods
 from distrt._ops.indexing import IndexingMethods
 from distrt._ops.interop import InteropMethods
 from distrt._ops.metadata import MetadataMethods
@@ -26,6 +27,7 @@ class TensorMethods(
     ProductMethods,
     ReductionMethods,
     ShapingMethods,
+    SynonymMethods,
 ):
     # A NumPy scalar on the left of an operator then leaves the work to the tensor.
     __array_priority__ = 1000

@@ -40,7 +40,9 @@ __all__ = [
 ]
 
 
-class _Activation(Module):
+class ShownLayer(Module):
+    """A layer whose `repr` shows its settings."""
+
     #: The attributes that the layer's `repr` shows, besides `inplace`.
     _shown: ClassVar[tuple[str, ...]] = ()
 
@@ -51,7 +53,7 @@ class _Activation(Module):
         return ", ".join(settings)
 
 
-class _MayBeInplace(_Activation):
+class _MayBeInplace(ShownLayer):
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
         self.inplace = inplace
@@ -96,7 +98,7 @@ class LeakyReLU(_MayBeInplace):
         return activations.leaky_relu(input, self.negative_slope, self.inplace)
 
 
-class PReLU(_Activation):
+class PReLU(ShownLayer):
     """`functional.prelu` as a layer, with `num_parameters` slopes that start as `init`.
 
     >>> flow.nn.PReLU()(flow.tensor([-1.0, 2.0])).tolist()
@@ -229,7 +231,7 @@ class CELU(_MayBeInplace):
         return activations.celu(input, self.alpha, self.inplace)
 
 
-class GELU(_Activation):
+class GELU(ShownLayer):
     """`functional.gelu` as a layer.
 
     >>> round(flow.nn.GELU()(flow.tensor(-1.0)).item(), 4)
@@ -268,7 +270,7 @@ class Mish(_MayBeInplace):
         return activations.mish(input, self.inplace)
 
 
-class Softplus(_Activation):
+class Softplus(ShownLayer):
     """`functional.softplus` as a layer.
 
     >>> round(flow.nn.Softplus()(flow.tensor(-1.0)).item(), 4)
@@ -286,7 +288,7 @@ class Softplus(_Activation):
         return activations.softplus(input, self.beta, self.threshold)
 
 
-class Sigmoid(_Activation):
+class Sigmoid(ShownLayer):
     """`functional.sigmoid` as a layer.
 
     >>> round(flow.nn.Sigmoid()(flow.tensor(-1.0)).item(), 4)
@@ -297,7 +299,7 @@ class Sigmoid(_Activation):
         return activations.sigmoid(input)
 
 
-class LogSigmoid(_Activation):
+class LogSigmoid(ShownLayer):
     """`functional.logsigmoid` as a layer.
 
     >>> round(flow.nn.LogSigmoid()(flow.tensor(-1.0)).item(), 4)
@@ -308,7 +310,7 @@ class LogSigmoid(_Activation):
         return activations.logsigmoid(input)
 
 
-class Tanh(_Activation):
+class Tanh(ShownLayer):
     """`functional.tanh` as a layer.
 
     >>> round(flow.nn.Tanh()(flow.tensor(-1.0)).item(), 4)
@@ -319,7 +321,7 @@ class Tanh(_Activation):
         return activations.tanh(input)
 
 
-class Softsign(_Activation):
+class Softsign(ShownLayer):
     """`functional.softsign` as a layer.
 
     >>> round(flow.nn.Softsign()(flow.tensor(-1.0)).item(), 4)
@@ -330,7 +332,7 @@ class Softsign(_Activation):
         return activations.softsign(input)
 
 
-class GLU(_Activation):
+class GLU(ShownLayer):
     """`functional.glu` as a layer.
 
     >>> flow.nn.GLU()(flow.tensor([6.0, 0.0])).tolist()
@@ -347,7 +349,7 @@ class GLU(_Activation):
         return activations.glu(input, self.dim)
 
 
-class Hardshrink(_Activation):
+class Hardshrink(ShownLayer):
     """`functional.hardshrink` as a layer.
 
     >>> flow.nn.Hardshrink()(flow.tensor([-0.25, 2.0])).tolist()
@@ -364,7 +366,7 @@ class Hardshrink(_Activation):
         return activations.hardshrink(input, self.lambd)
 
 
-class Softshrink(_Activation):
+class Softshrink(ShownLayer):
     """`functional.softshrink` as a layer.
 
     >>> flow.nn.Softshrink()(flow.tensor([-0.25, 2.0])).tolist()
@@ -381,7 +383,7 @@ class Softshrink(_Activation):
         return activations.softshrink(input, self.lambd)
 
 
-class Tanhshrink(_Activation):
+class Tanhshrink(ShownLayer):
     """`functional.tanhshrink` as a layer.
 
     >>> round(flow.nn.Tanhshrink()(flow.tensor(-1.0)).item(), 4)

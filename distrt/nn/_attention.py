@@ -22,6 +22,10 @@ from distrt.nn._parameter import Parameter
 _NAME = "MultiheadAttention"
 
 
+class _ShapeError(RuntimeError, AssertionError):
+    """PyTorch raises either type, depending on which shape is wrong."""
+
+
 class MultiheadAttention(Module):
     """Projects queries, keys and values, attends with each head, and projects the joined heads.
 
@@ -58,7 +62,7 @@ class MultiheadAttention(Module):
     ) -> None:
         super().__init__()
         if embed_dim <= 0 or num_heads <= 0 or embed_dim % num_heads:
-            raise ValueError(
+            raise (ValueError if min(embed_dim, num_heads) <= 0 else AssertionError)(
                 f"{_NAME}: embed_dim must be a positive multiple of a positive num_heads, but they "
                 f"are {embed_dim} and {num_heads}."
             )
@@ -156,7 +160,7 @@ class MultiheadAttention(Module):
             problem = f"The batch, which is dimension {batch}, must have one size"
         else:
             return
-        raise RuntimeError(
+        raise _ShapeError(
             f"{_NAME}: query, key and value have the shapes {q}, {k} and {v}. {problem}."
         )
 
@@ -219,7 +223,7 @@ class MultiheadAttention(Module):
 def _additive(name: str, mask: Tensor, shapes: list[tuple[int, ...]], dtype: DType) -> Tensor:
     shape = tensor_argument(_NAME, mask, name)._spec.shape
     if shape not in shapes:
-        raise RuntimeError(
+        raise _ShapeError(
             f"{_NAME}: {name} must have the shape {' or '.join(map(str, shapes))}, not {shape}."
         )
     if mask.dtype is dtypes.bool_:

@@ -110,7 +110,7 @@ class Embedding(Module):
         super().__init__()
         if padding_idx is not None:
             if not -num_embeddings <= padding_idx < num_embeddings:
-                raise ValueError(
+                raise AssertionError(
                     f"Embedding: padding_idx={padding_idx} is not one of the {num_embeddings} rows."
                 )
             padding_idx %= num_embeddings

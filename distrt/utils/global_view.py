@@ -2,36 +2,19 @@
 
 from __future__ import annotations
 
-import copy as copying
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from distrt._core.local_global import SbpLike
 from distrt._core.modes import Mode
 from distrt._core.state import state
 from distrt._core.tensor import Tensor
+from distrt._core.trees import map_tensors
 from distrt._layout.layout import parse_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B, Sbp
 
 __all__ = ["current_global_mode", "global_mode", "to_global", "to_local"]
-
-
-def _map_tensors(value: Any, convert: Callable[[Tensor], Tensor], done: dict[int, Tensor]) -> Any:
-    """Containers keep their types, and a tensor that appears twice is converted once."""
-    if isinstance(value, Tensor):
-        if id(value) not in done:
-            done[id(value)] = convert(value)
-        return done[id(value)]
-    if isinstance(value, MutableMapping):
-        mapping = copying.copy(value)
-        for key, item in value.items():
-            mapping[key] = _map_tensors(item, convert, done)
-        return mapping
-    if isinstance(value, list | tuple):
-        items = [_map_tensors(item, convert, done) for item in value]
-        return getattr(type(value), "_make", type(value))(items)
-    return value
 
 
 def to_global(
@@ -53,7 +36,7 @@ def to_global(
         chosen = sbp(input, tensor) if callable(sbp) and not isinstance(sbp, Sbp) else sbp
         return tensor.to_global(placement, chosen)
 
-    return _map_tensors(input, convert, {})
+    return map_tensors(input, convert)
 
 
 def to_local(input: Any, *, copy: bool = False) -> Any:
@@ -63,7 +46,7 @@ def to_local(input: Any, *, copy: bool = False) -> Any:
     >>> flow.utils.global_view.to_local([x])[0].is_local
     True
     """
-    return _map_tensors(input, lambda tensor: tensor.to_local(copy=copy), {})
+    return map_tensors(input, lambda tensor: tensor.to_local(copy=copy))
 
 
 class global_mode(Mode):

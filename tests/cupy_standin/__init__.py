@@ -70,6 +70,10 @@ def _erf(x):
     return call("erf", lambda values: cpu_backend.erf(values), x)
 
 
+def as_strided(x, shape=None, strides=None):
+    return call("as_strided", np.lib.stride_tricks.as_strided, x, shape, strides)
+
+
 def _module(name, **members):
     module = types.ModuleType(name)
     vars(module).update(members)
@@ -90,6 +94,8 @@ def _build():
     )
     cuda = _module("cupy.cuda", Device=devices.Device, runtime=runtime)
     scipy = _module("cupyx.scipy", special=_module("cupyx.scipy.special", erf=_erf))
+    lib = _module("cupy.lib", stride_tricks=_module("stride_tricks", as_strided=as_strided))
+    members["lib"] = lib
     return {
         "cupy": _module("cupy", cuda=cuda, **members),
         "cupyx": _module("cupyx", scipy=scipy),

@@ -20,7 +20,7 @@ _SCALARS = bool | int | float | np.generic
 _VIEWS = {
     *("asarray", "ascontiguousarray", "astype", "broadcast_arrays", "broadcast_to", "diagonal"),
     *("expand_dims", "flip", "moveaxis", "ravel", "reshape", "split", "squeeze", "swapaxes"),
-    *("transpose", "view", "may_share_memory", "getitem"),
+    *("transpose", "view", "may_share_memory", "getitem", "as_strided"),
 }
 
 

@@ -15,17 +15,17 @@ every_row = pytest.mark.parametrize("row", all_rows(), ids=repr)
 
 #: Rows with a shape that depends on values, or that return Python values. A graph refuses them.
 READ_VALUES = {
-    "__getitem__:host",
+    "__contains__",
     "__getitem__:mask",
     "__getitem__:scalar",
-    "__setitem__:constant",
-    "__setitem__:mask",
+    "__setitem__:counted",
+    "bincount",
     "equal",
     "masked_select",
     "nonzero",
-    "one_hot",
-    "repeat_interleave",
-    "where:number",
+    "one_hot:counted",
+    "repeat_interleave:counted",
+    "unique",
 }
 #: Rows that step an optimizer, which a graph does itself: see test_training.py.
 STEP = {"Adagrad", "AdamW", "RMSprop", "SGD", "clip_grad_norm_"}

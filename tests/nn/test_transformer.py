@@ -183,7 +183,7 @@ def test_bad_input(call, message):
 
 
 def test_bad_options():
-    with pytest.raises(ValueError, match="8 and 3"):
+    with pytest.raises(AssertionError, match="8 and 3"):
         flow.nn.MultiheadAttention(8, 3)
     with pytest.raises(RuntimeError, match="'swish'"):
         flow.nn.TransformerEncoderLayer(8, 2, activation="swish")

@@ -60,10 +60,10 @@ def kernel_calls():
 
 @functools.cache
 def calls_of(row):
-    """From a local run, and from split ones, which reach the ops that only splits need."""
+    """From a local run with second derivatives, and from split ones, which reach more ops."""
     arrays = row.arrays()
     with kernel_calls() as calls:
-        run(row, arrays)
+        run(row, arrays, twice=row.twice)
         for dim in (0, -1):
             layouts = [(S(dim % array.ndim) if array.ndim else B,) for array in arrays]
             run(row, arrays, everywhere(), layouts)

@@ -99,25 +99,41 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike | None =
     return _from_data("as_tensor", data, None, {"dtype": dtype, "device": device})
 
 
-def _construct(op: str, default: DType, arguments: tuple[Any, ...], options: Options) -> Tensor:
+def _construct(
+    op: str,
+    default: DType,
+    arguments: tuple[Any, ...],
+    options: Options,
+    like: Tensor | None = None,
+) -> Tensor:
     """A tensor from either sizes or data."""
     options["dtype"] = options.get("dtype") or default
     if len(arguments) == 1 and not isinstance(arguments[0], Size):
         kind = dtypes.kind_of_number(type(arguments[0]))
         if kind is None:
-            return _from_data(op, arguments[0], None, options)
+            return _from_data(op, arguments[0], like, options)
         if kind is not Kind.INTEGER:
             raise TypeError(
                 f"{op}: expected sizes or a sequence, not {arguments[0]!r}. Use flow.tensor."
             )
-    return empty(*arguments or (0,), **options)
+    sizes = arguments or (0,)
+    return empty(*sizes, **options) if like is None else like.new_empty(*sizes, **options)
+
+
+def new(input: Tensor, *arguments: Any, **options: Unpack[Options]) -> Tensor:
+    """`new_empty` for sizes, and `new_tensor` for data.
+
+    >>> flow.ones(3).new(2, 1).shape, flow.ones(3).new([2, 1]).tolist()
+    (distrt.Size([2, 1]), [2.0, 1.0])
+    """
+    return _construct("new", input.dtype, arguments, options, input)
 
 
 def _initialize(self: Tensor, *arguments: Any, **options: Unpack[Options]) -> None:
     become(self, _construct("Tensor", dtypes.float32, arguments, options))
 
 
-class _TypedConstructor(type):
+class TypedConstructor(type):
     _dtype: DType
 
     def __call__(cls, *arguments: Any, **options: Unpack[Options]) -> Tensor:
@@ -129,13 +145,13 @@ class _TypedConstructor(type):
         return isinstance(instance, Tensor) and instance.dtype is cls._dtype and instance.is_cpu
 
 
-def _typed(name: str, dtype: DType) -> _TypedConstructor:
+def _typed(name: str, dtype: DType) -> TypedConstructor:
     doc = f"""`flow.Tensor` for {dtype}.
 
     >>> flow.{name}([1, 0]).dtype
     {dtype}
     """
-    return _TypedConstructor(name, (), {"_dtype": dtype, "__doc__": doc, "__module__": __name__})
+    return TypedConstructor(name, (), {"_dtype": dtype, "__doc__": doc, "__module__": __name__})
 
 
 BoolTensor = _typed("BoolTensor", dtypes.bool_)
@@ -153,3 +169,4 @@ DoubleTensor = _typed("DoubleTensor", dtypes.float64)
 class DataMethods:
     __init__ = _initialize
     new_tensor = new_tensor
+    new = new

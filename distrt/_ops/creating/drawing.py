@@ -43,7 +43,9 @@ def redrawn(
 
 def floating(op: str, spec: Spec) -> Spec:
     if not spec.dtype.is_floating_point:
-        raise RuntimeError(f"{op}: the dtype must be a floating point one, not {spec.dtype}.")
+        raise NotImplementedError(
+            f"{op}: the dtype must be a floating point one, not {spec.dtype}."
+        )
     return spec
 
 

@@ -18,6 +18,7 @@ from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
 from distrt._layout.spec import Spec, make_spec
 from distrt._ops.arguments import integers, tensor_argument
+from distrt._ops.memory_formats import MemoryFormat, wants_contiguous
 
 DeviceLike = Device | str | int
 
@@ -30,6 +31,7 @@ class Options(TypedDict, total=False):
     placement: Placement | None
     sbp: SbpLike | None
     requires_grad: bool
+    memory_format: MemoryFormat | None
 
 
 def new_spec(
@@ -43,6 +45,7 @@ def new_spec(
     """The spec of a new tensor. What `options` leave open follows `like`, or `global_mode`."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"{op}: the argument {min(unknown)!r} is not supported.")
+    wants_contiguous(op, options.get("memory_format"))
     if min(shape, default=0) < 0:
         raise RuntimeError(f"{op}: the shape {tuple(shape)} has a negative size.")
     dtype = options.get("dtype")
@@ -58,6 +61,8 @@ def spec_like(op: str, like: Tensor, options: Options) -> Spec:
     if not options and model.is_contiguous:
         return model
     spec = new_spec(op, model.shape, model.dtype, like, **options)
+    if wants_contiguous(op, options.get("memory_format")):
+        return spec
     steps = strides.following(model.shape, [model.strides])
     return make_spec(spec.shape, spec.dtype, spec.layout, steps)
 

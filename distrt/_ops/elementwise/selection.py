@@ -169,7 +169,10 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     >>> flow.masked_fill(flow.ones(2), flow.tensor([True, False]), 5).tolist()
     [5.0, 1.0]
     """
-    result: Tensor = apply(MaskedFill, mask, value, tensor_argument("masked_fill", input))
+    dtype = tensor_argument("masked_fill", input)._spec.dtype
+    if isinstance(value, float) and not dtype.is_floating_point:
+        check_fits("masked_fill", value, dtype)
+    result: Tensor = apply(MaskedFill, mask, value, input)
     return _fitting("masked_fill", result, value)
 
 

@@ -14,10 +14,12 @@ from distrt._ops.indexing.gathering import (
     scatter_add,
     take_along_dim,
 )
-from distrt._ops.indexing.masks import MaskMethods, masked_scatter, masked_select, nonzero
+from distrt._ops.indexing.masks import MaskMethods, argwhere, masked_scatter, masked_select, nonzero
+from distrt._ops.indexing.patches import PatchMethods, pixel_shuffle, pixel_unshuffle
 from distrt._ops.indexing.subscripts import SubscriptMethods, index_put
 
 __all__ = [
+    "argwhere",
     "gather",
     "index_add",
     "index_copy",
@@ -27,11 +29,13 @@ __all__ = [
     "masked_scatter",
     "masked_select",
     "nonzero",
+    "pixel_shuffle",
+    "pixel_unshuffle",
     "scatter",
     "scatter_add",
     "take_along_dim",
 ]
 
 
-class IndexingMethods(ArrayMethods, GatherMethods, MaskMethods, SubscriptMethods):
+class IndexingMethods(ArrayMethods, GatherMethods, MaskMethods, PatchMethods, SubscriptMethods):
     pass

@@ -14,7 +14,7 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import broadcast_shape, normalize_dim, tensor_argument
+from distrt._ops.arguments import OutOfBoundsError, broadcast_shape, normalize_dim, tensor_argument
 from distrt._ops.indexing.kernels import store, take
 from distrt._ops.shaping.joining import with_ndim
 from distrt._ops.shaping.parts import Put, put, put_, spreading
@@ -22,7 +22,7 @@ from distrt._ops.shaping.parts import Put, put, put_, spreading
 
 def index_bounds(operand: int, dim: int, size: int, *, wraps: bool) -> Bounds:
     message = f"index {{}} is out of bounds for dimension {dim} with size {size}."
-    return Bounds(operand, range(-size if wraps else 0, size), message)
+    return Bounds(operand, range(-size if wraps else 0, size), message, error=OutOfBoundsError)
 
 
 def indexed_shape(op: str, x: Spec, dim: int, indices: Sequence[Spec]) -> tuple[int, ...]:

@@ -13,7 +13,13 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import broadcast_shape, integers, normalize_dim, tensor_argument
+from distrt._ops.arguments import (
+    OutOfBoundsError,
+    broadcast_shape,
+    integer,
+    normalize_dim,
+    tensor_argument,
+)
 from distrt._ops.indexing.arrays import index_argument, index_bounds, same_dtype
 from distrt._ops.indexing.kernels import store, take
 from distrt._ops.shaping.joining import with_ndim
@@ -144,12 +150,14 @@ def _index_for(op: str, x: Tensor, index: Tensor) -> Tensor:
     return index.reshape([0] * max(x.ndim, 1))
 
 
-def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+def gather(input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     """For each element of `index`, that of `input` at the same place but for `dim`.
 
     >>> flow.tensor([[1, 2], [3, 4]]).gather(1, flow.tensor([[1], [0]])).tolist()
     [[2], [3]]
     """
+    if sparse_grad:
+        raise NotImplementedError("gather: sparse_grad=True is not supported.")
     dim = normalize_dim("gather", dim, tensor_argument("gather", input).ndim)
     result: Tensor = apply(Gather, with_ndim(input, 1), _index_for("gather", input, index), dim=dim)
     return result if result.ndim == index.ndim else result.reshape(index.shape)
@@ -241,12 +249,14 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     >>> flow.zeros(3).scatter_add(0, flow.tensor([1, 1]), flow.ones(2)).tolist()
     [0.0, 2.0, 0.0]
     """
-    return _scatter(ScatterAdd, input, dim, index, src, in_place=False)
+    source = tensor_argument("scatter_add", src, "src")
+    return _scatter(ScatterAdd, input, dim, index, source, in_place=False)
 
 
 def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     """The in-place form of `scatter_add`."""
-    return _scatter(ScatterAdd, input, dim, index, src, in_place=True)
+    source = tensor_argument("scatter_add_", src, "src")
+    return _scatter(ScatterAdd, input, dim, index, source, in_place=True)
 
 
 class OneHot(Op):
@@ -260,7 +270,7 @@ class OneHot(Op):
 
     def bounds(self, labels: Spec) -> Sequence[Bounds]:
         message = f"class {{}} is out of bounds for num_classes={self.classes}."
-        return [Bounds(0, range(self.classes), message)]
+        return [Bounds(0, range(self.classes), message, error=OutOfBoundsError)]
 
     def kernel(self, site: Site, labels: Array) -> Array:
         return labels[..., None] == site.indices(labels.ndim)
@@ -275,7 +285,7 @@ def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     index_argument("one_hot", input)
     if num_classes == -1 and input.numel():
         num_classes = max(int(input.max()), 0) + 1
-    (num_classes,) = integers("one_hot", [[num_classes]])
+    num_classes = integer("one_hot", "num_classes", num_classes)
     if num_classes < 1:
         raise RuntimeError(
             f"one_hot: num_classes must be a positive integer, or -1 for a tensor that is not "

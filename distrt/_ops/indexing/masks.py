@@ -83,6 +83,15 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Tensor | tuple[Tensor, 
     return rows if input.ndim else rows[:, :0]
 
 
+def argwhere(input: Tensor) -> Tensor:
+    """`nonzero`, with one row for each element.
+
+    >>> flow.argwhere(flow.tensor([0, 3])).tolist()
+    [[1]]
+    """
+    return nonzero(tensor_argument("argwhere", input))
+
+
 def _mask_argument(op: str, mask: Tensor) -> Tensor:
     if tensor_argument(op, mask, "mask").dtype is not dtypes.bool_:
         raise RuntimeError(f"{op}: the mask must be bool, not {mask.dtype}. Use .bool().")
@@ -138,6 +147,7 @@ def masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
 class MaskMethods:
     nonzero = nonzero
+    argwhere = argwhere
     masked_select = masked_select
     masked_scatter = masked_scatter
     masked_scatter_ = masked_scatter_

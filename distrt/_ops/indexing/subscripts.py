@@ -44,6 +44,8 @@ class Subscript(NamedTuple):
 
 
 def _is_mask(item: object) -> bool:
+    if isinstance(item, np.ndarray):
+        return True
     return isinstance(item, Tensor) and item.dtype in (dtypes.bool_, dtypes.uint8)
 
 
@@ -58,7 +60,7 @@ def _host_index(item: Any) -> np.ndarray[Any, Any]:
     if array.size == 0 and not isinstance(item, np.ndarray):
         return array.astype(np.int64)
     if array.dtype.kind != "b":
-        raise IndexError(
+        raise (TypeError if isinstance(item, str) else IndexError)(
             f"index: {item!r} is not an index. Use integers, slices, None, ..., or tensors, arrays "
             "and lists of integers or bools."
         )
@@ -66,10 +68,12 @@ def _host_index(item: Any) -> np.ndarray[Any, Any]:
 
 
 def _normalized(x: Tensor, item: Any) -> Any:
-    """`item` as one of the plain kinds, as a bool, or as a tensor that has dimensions."""
+    """`item` as one of the plain kinds, a bool, a NumPy mask, or a tensor that has dimensions."""
     if not isinstance(item, Tensor):
         array = _host_index(item)
-        return constant_beside(x, array) if array.ndim else array.item()
+        if array.ndim == 0:
+            return array.item()
+        return array if array.dtype == np.bool_ else constant_beside(x, array)
     if item.dtype.is_floating_point or (item.ndim and item.dtype in (dtypes.int8, dtypes.int16)):
         raise IndexError(f"index: an index must be int64, int32 or bool, not {item.dtype}.")
     if item.ndim == 0:
@@ -93,7 +97,7 @@ def _items(x: Tensor, key: Any) -> list[Any]:
 
 def _span(item: Any) -> int:
     """How many of the tensor's dimensions an item uses up."""
-    if isinstance(item, Tensor):
+    if isinstance(item, Tensor | np.ndarray):
         return item.ndim if _is_mask(item) else 1
     return type(item) is int or type(item) is slice
 
@@ -132,12 +136,17 @@ def _parse(x: Tensor, key: Any) -> Subscript:
             window.append(NEW)
         else:
             span = _span(item)
-            if _is_mask(item) and item._spec.shape != shape[dim : dim + span]:
+            if _is_mask(item) and item.shape != shape[dim : dim + span]:
                 raise IndexError(
-                    f"index: the shape of the mask {item._spec.shape} does not match the shape "
+                    f"index: the shape of the mask {tuple(item.shape)} does not match the shape "
                     f"{shape} from dimension {dim} on."
                 )
-            arrays[len(window) - window.count(PICK)] = item
+            first = len(window) - window.count(PICK)
+            if isinstance(item, Tensor):
+                arrays[first] = item
+            else:
+                # Counted on the host, so that no tensor's values have to be read.
+                arrays.update(enumerate((constant_beside(x, at) for at in item.nonzero()), first))
             window += [ALL] * span
             dim += span
     return Subscript((*window, *[ALL] * unnamed), starts, arrays)
@@ -242,7 +251,12 @@ def _contains(x: Tensor, element: Tensor | Number) -> bool:
     return bool((x == element).any())
 
 
+def _delete(x: Tensor, key: Any) -> None:
+    raise TypeError("del: a tensor's elements cannot be deleted. Index those that should stay.")
+
+
 class SubscriptMethods:
+    __delitem__ = _delete
     __getitem__ = _get
     __setitem__ = _set
     __contains__ = _contains

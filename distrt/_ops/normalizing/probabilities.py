@@ -15,7 +15,7 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import normalize_dim, tensor_argument
+from distrt._ops.arguments import normalize_dim, numpy_keywords, tensor_argument
 from distrt._ops.reductions.sums import accurate_sum
 
 
@@ -119,6 +119,7 @@ def _normalize(op: type[_AlongDim], x: Tensor, dim: int | None, dtype: DType | N
     return apply(op, x, dim=dim)
 
 
+@numpy_keywords
 @autocast_as(Autocast.FLOAT32)
 def softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
     """Exponentials, scaled to sum to one along `dim`. The input is first cast to `dtype`.
@@ -129,6 +130,7 @@ def softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None) -
     return _normalize(Softmax, input, dim, dtype)
 
 
+@numpy_keywords
 @autocast_as(Autocast.FLOAT32)
 def log_softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
     """The logarithm of `softmax`, which stays accurate where that rounds to zero.

@@ -1,5 +1,6 @@
 """Reductions, scans and sorting."""
 
+from distrt._ops.reductions.counting import CountingMethods, bincount, isin, median, unique
 from distrt._ops.reductions.extremes import (
     ExtremeMethods,
     all,
@@ -11,7 +12,15 @@ from distrt._ops.reductions.extremes import (
     max,
     min,
 )
-from distrt._ops.reductions.norms import NormMethods, cosine_similarity, dist, logsumexp, norm
+from distrt._ops.reductions.norms import (
+    NormMethods,
+    cdist,
+    cosine_similarity,
+    dist,
+    logsumexp,
+    norm,
+    pairwise_distance,
+)
 from distrt._ops.reductions.scans import ScanMethods, cumprod, cumsum, prod
 from distrt._ops.reductions.sorting import SortMethods, argsort, sort, topk
 from distrt._ops.reductions.statistics import StatisticsMethods, std, std_mean, var, var_mean
@@ -25,30 +34,42 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "bincount",
+    "cdist",
     "cosine_similarity",
     "count_nonzero",
     "cumprod",
     "cumsum",
     "dist",
+    "isin",
     "logsumexp",
     "max",
     "mean",
+    "median",
     "min",
     "nanmean",
     "nansum",
     "norm",
+    "pairwise_distance",
     "prod",
     "sort",
     "std",
     "std_mean",
     "sum",
     "topk",
+    "unique",
     "var",
     "var_mean",
 ]
 
 
 class ReductionMethods(
-    ExtremeMethods, NormMethods, ScanMethods, SortMethods, StatisticsMethods, SumMethods
+    CountingMethods,
+    ExtremeMethods,
+    NormMethods,
+    ScanMethods,
+    SortMethods,
+    StatisticsMethods,
+    SumMethods,
 ):
     pass

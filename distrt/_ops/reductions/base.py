@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
 
 from distrt._core.convert import convert
 from distrt._core.op import Op
@@ -23,11 +21,6 @@ from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import Dims, normalize_dim, normalize_dims, tensor_argument
 
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
-
-_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
-
 
 class Reduction(Op):
     dims: tuple[int, ...]
@@ -40,24 +33,6 @@ class Reduction(Op):
 
     def reduced_shape(self, x: Spec) -> list[int]:
         return [1 if dim is None else x.shape[dim] for dim in self.kept(x.ndim)]
-
-
-def numpy_keywords(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
-    """Lets callers write `axis=` and `keepdims=`, as PyTorch does."""
-
-    @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Returned:
-        if "axis" in kwargs or "keepdims" in kwargs:
-            renamed = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
-            if len(renamed) < len(kwargs):
-                raise TypeError(
-                    f"{function.__name__}: axis is another name for dim, and keepdims for keepdim. "
-                    "Pass one of each."
-                )
-            kwargs = renamed
-        return function(*args, **kwargs)
-
-    return run
 
 
 def reduced_dims(op: str, input: Tensor, dim: Dims) -> tuple[int, ...]:

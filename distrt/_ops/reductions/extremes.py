@@ -14,15 +14,8 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import Dims, tensor_argument
-from distrt._ops.reductions.base import (
-    Reduction,
-    added_up,
-    numpy_keywords,
-    one_dim,
-    reduced_dims,
-    with_gradient,
-)
+from distrt._ops.arguments import Dims, numpy_keywords, tensor_argument
+from distrt._ops.reductions.base import Reduction, added_up, one_dim, reduced_dims, with_gradient
 from distrt._ops.reductions.folds import Fold, Kind, fold, is_cut
 from distrt._ops.reductions.selection import Selection, selected
 from distrt._ops.reductions.sums import spread, total

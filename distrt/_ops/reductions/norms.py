@@ -13,15 +13,15 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import common_dtype
-from distrt._ops.arguments import Dims, broadcast_shape, normalize_dims, tensor_argument
-from distrt._ops.elementwise.base import Pointwise
-from distrt._ops.reductions.base import (
-    added_up,
-    in_dtype,
+from distrt._ops.arguments import (
+    Dims,
+    broadcast_shape,
+    normalize_dims,
     numpy_keywords,
-    reduced_dims,
-    require_floats,
+    tensor_argument,
 )
+from distrt._ops.elementwise.base import Pointwise
+from distrt._ops.reductions.base import added_up, in_dtype, reduced_dims, require_floats
 from distrt._ops.reductions.extremes import amax, amin
 from distrt._ops.reductions.folds import fold
 from distrt._ops.reductions.sums import spread, total
@@ -72,6 +72,7 @@ def _vector_norm(
     return abs_power(total(abs_power(x, p), dims, keepdim), 1 / p)
 
 
+@numpy_keywords
 @autocast_as(Autocast.FLOAT32)
 def norm(
     input: Tensor,
@@ -102,6 +103,57 @@ def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     5.0
     """
     return norm(tensor_argument("dist", input) - tensor_argument("dist", other, "other"), p)
+
+
+@autocast_as(Autocast.FLOAT32)
+def pairwise_distance(
+    x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Tensor:
+    """The `p`-norm of `x1 - x2 + eps` along the last dimension.
+
+    >>> flow.pairwise_distance(flow.tensor([[4.0, 5.0]]), flow.ones(1, 2), eps=0).tolist()
+    [5.0]
+    """
+    op = "pairwise_distance"
+    broadcast_shape(op, tensor_argument(op, x1, "x1").shape, tensor_argument(op, x2, "x2").shape)
+    return norm(x1 - x2 + eps, p, -1, keepdim)
+
+
+#: By `compute_mode`, the most vectors for which Euclidean distances come from their differences.
+_MOST_DIFFERENCES = {
+    "use_mm_for_euclid_dist_if_necessary": 25,
+    "use_mm_for_euclid_dist": -1,
+    "donot_use_mm_for_euclid_dist": math.inf,
+}
+
+
+@autocast_as(Autocast.FLOAT32)
+def cdist(
+    x1: Tensor,
+    x2: Tensor,
+    p: float = 2.0,
+    compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
+) -> Tensor:
+    """The `p`-norm distance from each row of `x1` to each row of `x2`.
+
+    >>> flow.cdist(flow.zeros(1, 2), flow.tensor([[3.0, 4.0], [0.0, 1.0]])).tolist()
+    [[5.0, 1.0]]
+    """
+    op = "cdist"
+    a, b = tensor_argument(op, x1, "x1")._spec.shape, tensor_argument(op, x2, "x2")._spec.shape
+    if min(len(a), len(b)) < 2 or a[-1] != b[-1] or p < 0:
+        raise RuntimeError(
+            f"{op}: expected matrices with equally long rows, and p of at least 0, but got the "
+            f"shapes {a} and {b}, and p={p}."
+        )
+    if compute_mode not in _MOST_DIFFERENCES:
+        raise ValueError(f"{op}: {compute_mode!r} is not one of {list(_MOST_DIFFERENCES)}.")
+    require_floats(op, x1)
+    require_floats(op, x2)
+    if p != 2 or max(a[-2], b[-2]) <= _MOST_DIFFERENCES[compute_mode]:
+        return norm(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    squares = x1.square().sum(-1).unsqueeze(-1) + x2.square().sum(-1).unsqueeze(-2)
+    return abs_power((squares - 2 * (x1 @ x2.mT)).clamp(min=0), 0.5)
 
 
 @autocast_as(Autocast.FLOAT32)

@@ -14,15 +14,8 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import tensor_argument
-from distrt._ops.reductions.base import (
-    added_up,
-    in_dtype,
-    numpy_keywords,
-    one_dim,
-    reduced_dims,
-    with_gradient,
-)
+from distrt._ops.arguments import numpy_keywords, tensor_argument
+from distrt._ops.reductions.base import added_up, in_dtype, one_dim, reduced_dims, with_gradient
 from distrt._ops.reductions.folds import Kind, Parts, fold, fold_blocks, held_blocks
 from distrt._ops.reductions.sums import spread, total
 

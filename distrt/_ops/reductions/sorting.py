@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 
 from distrt._backends import Array
@@ -15,7 +14,8 @@ from distrt._layout import dtypes
 from distrt._layout.boxes import nested_pieces
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
-from distrt._ops.reductions.base import numpy_keywords, one_dim
+from distrt._ops.arguments import integer, numpy_keywords
+from distrt._ops.reductions.base import one_dim
 from distrt._ops.reductions.folds import Parts, gathered, held_blocks
 from distrt._ops.reductions.selection import Selection, selected
 
@@ -118,7 +118,7 @@ def topk(
     >>> flow.tensor([5, 1, 3]).topk(2).indices.tolist()
     [0, 2]
     """
-    return _first_sorted("topk", input, operator.index(k), dim, largest)
+    return _first_sorted("topk", input, integer("topk", "k", k), dim, largest)
 
 
 class SortMethods:

@@ -7,8 +7,8 @@ import math
 from distrt._core.convert import convert
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
-from distrt._ops.arguments import Dims
-from distrt._ops.reductions.base import added_up, numpy_keywords, reduced_dims, require_floats
+from distrt._ops.arguments import Dims, numpy_keywords
+from distrt._ops.reductions.base import added_up, reduced_dims, require_floats
 from distrt._ops.reductions.norms import abs_power
 from distrt._ops.reductions.sums import spread, total
 

@@ -17,15 +17,8 @@ from distrt._layout.dtypes import DType
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.sbp import Sbp
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import Dims, integers
-from distrt._ops.reductions.base import (
-    Reduction,
-    added_up,
-    in_dtype,
-    numpy_keywords,
-    reduced_dims,
-    require_floats,
-)
+from distrt._ops.arguments import Dims, integers, numpy_keywords
+from distrt._ops.reductions.base import Reduction, added_up, in_dtype, reduced_dims, require_floats
 
 #: The most float32 values that are added one after another.
 _RUN = 256

@@ -11,7 +11,15 @@ from distrt._ops.shaping.axes import (
     unsqueeze,
 )
 from distrt._ops.shaping.joining import cat, hstack, stack, vstack
-from distrt._ops.shaping.matrices import MatrixMethods, diag, diag_embed, diagonal, tril, triu
+from distrt._ops.shaping.matrices import (
+    MatrixMethods,
+    diag,
+    diag_embed,
+    diagonal,
+    trace,
+    tril,
+    triu,
+)
 from distrt._ops.shaping.repeating import (
     RepeatMethods,
     flip,
@@ -76,6 +84,7 @@ __all__ = [
     "t",
     "tensor_split",
     "tile",
+    "trace",
     "transpose",
     "tril",
     "triu",

@@ -16,7 +16,14 @@ from distrt._core.tensor import Tensor, become, storage_of
 from distrt._core.views import refresh
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import Dims, integers, normalize_dim, normalize_dims, tensor_argument
+from distrt._ops.arguments import (
+    Dims,
+    integers,
+    normalize_dim,
+    normalize_dims,
+    numpy_keywords,
+    tensor_argument,
+)
 
 Arguments = ParamSpec("Arguments")
 
@@ -142,6 +149,7 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
     return apply(Permute, input, dims=tuple(dims))
 
 
+@numpy_keywords
 def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     """A view without the dimensions of size 1, or without those of them that are named.
 
@@ -157,6 +165,7 @@ def squeeze(input: Tensor, dim: Dims = None, *more: int) -> Tensor:
     return apply(Permute, input, dims=tuple(kept))
 
 
+@numpy_keywords
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     """A view with a new dimension of size 1 at `dim`.
 

@@ -9,7 +9,7 @@ from distrt._core.convert import convert
 from distrt._core.dispatch import apply
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import promote_types
-from distrt._ops.arguments import normalize_dim, tensor_argument
+from distrt._ops.arguments import normalize_dim, numpy_keywords, tensor_argument
 from distrt._ops.shaping.axes import unsqueeze
 from distrt._ops.shaping.pieces import Cat
 
@@ -24,7 +24,8 @@ def _listed(
     return [tensor_argument(op, tensor, "each element") for tensor in tensors]
 
 
-def cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
+@numpy_keywords
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """`tensors` joined along `dim`, which may also be given as `axis`.
 
     >>> flow.cat([flow.ones(2), flow.zeros(1)]).tolist()
@@ -41,11 +42,12 @@ def cat(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> 
         if not filled:
             return apply(Cat, *parts, dim=0)
         parts = filled
-    dim = normalize_dim("cat", dim if axis is None else axis, parts[0]._spec.ndim)
+    dim = normalize_dim("cat", dim, parts[0]._spec.ndim)
     return apply(Cat, *parts, dim=dim)
 
 
-def stack(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -> Tensor:
+@numpy_keywords
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """`tensors`, which have one shape, joined along a new dimension.
 
     >>> flow.stack([flow.ones(2), flow.zeros(2)]).tolist()
@@ -59,7 +61,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None) -
                 f"stack: each tensor must be of equal size, but tensor 0 has the shape {shape} and "
                 f"tensor {number} has {part._spec.shape}."
             )
-    dim = normalize_dim("stack", dim if axis is None else axis, len(shape) + 1)
+    dim = normalize_dim("stack", dim, len(shape) + 1)
     return apply(Cat, *[unsqueeze(part, dim) for part in parts], dim=dim)
 
 

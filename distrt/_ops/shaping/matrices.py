@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,11 +10,11 @@ from distrt._backends import Array
 from distrt._backends.site import Site
 from distrt._core.dispatch import apply
 from distrt._core.mutation import inplace
-from distrt._core.op import Op, Result, ViewOp
+from distrt._core.op import Number, Op, Result, ViewOp
 from distrt._core.tensor import Tensor
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import normalize_dim, tensor_argument
+from distrt._ops.arguments import integer, normalize_dim, tensor_argument
 from distrt._ops.shaping.axes import movedim
 from distrt._ops.shaping.parts import constant_beside
 
@@ -91,7 +90,7 @@ def tril(input: Tensor, diagonal: int = 0) -> Tensor:
     >>> flow.ones(2, 2).tril().tolist()
     [[1.0, 0.0], [1.0, 1.0]]
     """
-    return apply(Tril, input, operator.index(diagonal))
+    return apply(Tril, input, integer("tril", "diagonal", diagonal))
 
 
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
@@ -100,7 +99,7 @@ def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     >>> flow.ones(2, 2).triu(1).tolist()
     [[0.0, 1.0], [0.0, 0.0]]
     """
-    return apply(Triu, input, operator.index(diagonal))
+    return apply(Triu, input, integer("triu", "diagonal", diagonal))
 
 
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
@@ -113,7 +112,9 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     dims = [normalize_dim("diagonal", dim, ndim) for dim in (dim1, dim2)]
     if dims[0] == dims[1]:
         raise RuntimeError(f"diagonal: the dimensions {dim1} and {dim2} are the same one.")
-    return apply(Diagonal, movedim(input, dims, (-2, -1)), offset=operator.index(offset))
+    return apply(
+        Diagonal, movedim(input, dims, (-2, -1)), offset=integer("diagonal", "offset", offset)
+    )
 
 
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
@@ -122,7 +123,9 @@ def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -
     >>> flow.diag_embed(flow.tensor([[1, 2]])).tolist()
     [[[1, 0], [0, 2]]]
     """
-    size = tensor_argument("diag_embed", input).size(-1) + abs(operator.index(offset))
+    size = tensor_argument("diag_embed", input).size(-1) + abs(
+        integer("diag_embed", "offset", offset)
+    )
     matrices = Diagonal(offset=offset).embedded(input, (*input.shape[:-1], size, size))
     return movedim(matrices, (-2, -1), (dim1, dim2)).contiguous()
 
@@ -138,7 +141,38 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
     return diag_embed(input, diagonal) if input.ndim == 1 else input.diagonal(diagonal).clone()
 
 
+def trace(input: Tensor) -> Tensor:
+    """The sum of a matrix's diagonal.
+
+    >>> flow.eye(3).trace().item()
+    3.0
+    """
+    if tensor_argument("trace", input).ndim != 2:
+        raise RuntimeError(f"trace: expected a matrix, not the shape {input._spec.shape}.")
+    positions = constant_beside(input, np.arange(min(input.shape), dtype=np.int64))
+    return input[positions, positions].sum()
+
+
+def fill_diagonal_(input: Tensor, fill_value: Number, wrap: bool = False) -> Tensor:
+    """Write `fill_value` where all indices are equal. With `wrap`, a tall matrix starts over.
+
+    >>> flow.ones(2, 2).fill_diagonal_(0).tolist()
+    [[0.0, 1.0], [1.0, 0.0]]
+    """
+    shape = input._spec.shape
+    if len(shape) < 2 or (len(shape) > 2 and len(set(shape)) > 1):
+        raise RuntimeError(
+            f"fill_diagonal_: expected a matrix, or more dimensions of one size, not {shape}."
+        )
+    rows = np.arange(shape[0] if wrap else min(shape), dtype=np.int64)
+    rows = rows[rows % (shape[1] + 1) < shape[1]]
+    input[rows, *[rows % (shape[1] + 1)] * (len(shape) - 1)] = fill_value
+    return input
+
+
 class MatrixMethods:
+    trace = trace
+    fill_diagonal_ = fill_diagonal_
     tril = tril
     triu = triu
     tril_ = inplace(tril)

@@ -59,6 +59,12 @@ def _sources(mode: str, size: int, before: int, after: int) -> HostArray:
     return first + (positions - first) % kept
 
 
+def _sequence(pad: Sequence[int]) -> Sequence[int]:
+    if not isinstance(pad, Sequence):
+        raise TypeError(f"pad: expected a sequence of margins such as (1, 1), not {pad!r}.")
+    return pad
+
+
 def pad(
     input: Tensor, pad: Sequence[int], mode: str = "constant", value: Number | None = None
 ) -> Tensor:
@@ -69,7 +75,7 @@ def pad(
     >>> flow.nn.functional.pad(flow.ones(2), (1, 0)).tolist()
     [0.0, 1.0, 1.0]
     """
-    ndim, amounts = tensor_argument("pad", input).ndim, integers("pad", [pad])
+    ndim, amounts = tensor_argument("pad", input).ndim, integers("pad", _sequence(pad))
     if len(amounts) % 2 or len(amounts) > 2 * ndim:
         raise RuntimeError(
             f"pad: {amounts} must be pairs, for at most the {ndim} dimensions of "

@@ -5,23 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from distrt._backends import Array
 from distrt._backends.site import Site
+from distrt._core.convert import convert
 from distrt._core.dispatch import apply
-from distrt._core.host import HostArray, whole_value
-from distrt._core.op import Op, Result
+from distrt._core.op import Bounds, Op, Result
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes, strides
-from distrt._layout.rule import FIRST, Rule
+from distrt._layout.rule import FIRST, WHOLE, Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import integers, normalize_dims, tensor_argument
+from distrt._ops.arguments import existing_dim, integer, integers, normalize_dims, tensor_argument
 from distrt._ops.conversion import Contiguous
 from distrt._ops.shaping.axes import Permute
 from distrt._ops.shaping.joining import with_ndim
-from distrt._ops.shaping.parts import constant_beside
-from distrt._ops.shaping.slices import existing_dim
 
 
 class Flip(Op):
@@ -126,19 +122,43 @@ def tile(input: Tensor, *given: Any, dims: Sequence[int] | None = None) -> Tenso
     return repeat(input, (1,) * (tensor_argument("tile", input).ndim - len(counts)) + counts)
 
 
-def _sources(repeats: Tensor, size: int) -> HostArray:
+class RepeatInterleave(Op):
+    """Each position of `repeats`, as many times as it says. That must come to `length`."""
+
+    length: int
+
+    def infer(self, repeats: Spec, total: Spec) -> Result:
+        return Result((self.length,), repeats.dtype)
+
+    def rule(self, repeats: Spec, total: Spec) -> Rule:
+        return WHOLE
+
+    def bounds(self, repeats: Spec, total: Spec) -> Sequence[Bounds]:
+        negative = "repeats can not be negative, but one is {}."
+        mismatch = f"output_size is {self.length}, but the repeats add up to {{}}."
+        return [
+            Bounds(0, range(2**63), negative, error=RuntimeError),
+            Bounds(1, range(self.length, self.length + 1), mismatch, error=RuntimeError),
+        ]
+
+    def kernel(self, site: Site, repeats: Array, total: Array) -> Array:
+        return site.xp.searchsorted(repeats.cumsum(), site.indices(0), side="right")
+
+
+def _sources(repeats: Tensor, size: int, length: int | None) -> Tensor:
     """Each of `size` positions, as many times as `repeats` says."""
+    op = "repeat_interleave"
     if repeats.dtype not in (dtypes.int64, dtypes.int32):
-        raise RuntimeError(f"repeat_interleave: repeats must be integers, not {repeats.dtype}.")
-    counts = whole_value("repeat_interleave", repeats)
-    if counts.shape not in ((), (1,), (size,)):
+        raise NotImplementedError(f"{op}: repeats must be integers, not {repeats.dtype}.")
+    if repeats._spec.shape not in ((), (1,), (size,)):
         raise RuntimeError(
-            f"repeat_interleave: repeats has the shape {counts.shape}, but must be one count or "
-            f"one for each of {size} positions."
+            f"{op}: repeats has the shape {repeats._spec.shape}, but must be one count or one for "
+            f"each of {size} positions."
         )
-    if (least := counts.min(initial=0)) < 0:
-        raise RuntimeError(f"repeat_interleave: repeats can not be negative, but one is {least}.")
-    return np.repeat(np.arange(size, dtype=np.int64), counts)
+    counts = convert(op, repeats, layout=repeats._spec.layout.replicated()).expand(size)
+    total = counts.sum()
+    length = int(total) if length is None else length
+    return apply(RepeatInterleave, counts, total, length=max(length, 0))
 
 
 def repeat_interleave(
@@ -151,7 +171,7 @@ def repeat_interleave(
     """Each position of `dim`, or each element, `repeats` times in a row.
 
     `repeats` is one count or a vector of them. Given only such a vector, the result is the indices
-    that it repeats.
+    that it repeats. With `output_size`, the counts do not have to be read.
 
     >>> flow.tensor([1, 2]).repeat_interleave(2).tolist()
     [1, 1, 2, 2]
@@ -160,11 +180,11 @@ def repeat_interleave(
     x = tensor_argument(op, input).flatten() if dim is None else input
     dim = existing_dim(op, x, dim or 0)
     if repeats is None:
-        result = constant_beside(input, _sources(input, len(x)))
+        result = _sources(input, len(x), output_size)
     elif isinstance(repeats, Tensor):
-        result = x.index_select(dim, constant_beside(repeats, _sources(repeats, x.shape[dim])))
+        result = x.index_select(dim, _sources(repeats, x.shape[dim], output_size))
     else:
-        (count,) = integers(op, [[repeats]])
+        count = integer(op, "repeats", repeats)
         if count < 0:
             raise RuntimeError(f"{op}: repeats can not be negative, but it is {count}.")
         counts = [count if each == dim else 1 for each in range(x.ndim)]

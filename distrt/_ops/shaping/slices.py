@@ -24,7 +24,7 @@ from distrt._layout.boxes import Box
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import normalize_dim, tensor_argument
+from distrt._ops.arguments import existing_dim, integer
 from distrt._ops.shaping.parts import Put, fitted, nothing, put, put_, spreading
 
 ALL: Final = "all"
@@ -226,14 +226,6 @@ def assign(x: Tensor, window: Window, starts: Sequence[int], value: Tensor | Num
     put_("setitem", PutSlice, x, value, *starts, window=window)
 
 
-def existing_dim(op: str, x: Tensor, dim: int, error: type[Exception] = IndexError) -> int:
-    """`dim` counted from the front, for an op that cannot take a 0-d tensor."""
-    ndim = tensor_argument(op, x)._spec.ndim
-    if ndim == 0:
-        raise error(f"{op}: the tensor must have at least one dimension.")
-    return normalize_dim(op, dim, ndim)
-
-
 def position(op: str, index: int, dim: int, size: int) -> int:
     """`index` counted from the front."""
     if not -size <= index < size:
@@ -259,7 +251,8 @@ def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
     [2, 3]
     """
     dim = existing_dim("narrow", input, dim, RuntimeError)
-    size, start, length = input._spec.shape[dim], operator.index(start), operator.index(length)
+    size = input._spec.shape[dim]
+    start, length = integer("narrow", "start", start), integer("narrow", "length", length)
     start = start if start == size else position("narrow", start, dim, size)
     if not 0 <= length <= size - start:
         raise RuntimeError(

@@ -7,9 +7,23 @@ from collections.abc import Iterator, Sequence
 
 from distrt._core.tensor import Tensor
 from distrt._layout.boxes import nested_pieces
-from distrt._ops.arguments import integers, tensor_argument
+from distrt._ops.arguments import (
+    existing_dim,
+    integer,
+    integers,
+    numpy_keywords,
+    other_names,
+    tensor_argument,
+)
 from distrt._ops.shaping.pieces import Pieces, pieces, positions, unsplit
-from distrt._ops.shaping.slices import existing_dim, stretch
+from distrt._ops.shaping.slices import stretch
+
+_cut_keywords = other_names(
+    indices="indices_or_sections",
+    sections="indices_or_sections",
+    tensor_indices_or_sections="indices_or_sections",
+    axis="dim",
+)
 
 
 def split(tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0) -> Pieces:
@@ -37,12 +51,13 @@ def _split_method(input: Tensor, split_size: int | Sequence[int], dim: int = 0) 
 
 
 def _count(op: str, count: object) -> int:
-    (number,) = integers(op, [[count]])
+    number = integer(op, "the number of pieces", count)
     if number <= 0:
         raise RuntimeError(f"{op}: the number of pieces must be greater than 0, not {number}.")
     return number
 
 
+@numpy_keywords
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> Pieces:
     """At most `chunks` views of one length along `dim`. The last may be shorter.
 
@@ -54,6 +69,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> Pieces:
     return split(input, -(-size // chunks) if size else [0] * chunks, dim)
 
 
+@_cut_keywords
 def tensor_split(
     input: Tensor, indices_or_sections: int | Sequence[int] | Tensor, dim: int = 0
 ) -> Pieces:
@@ -88,6 +104,7 @@ def _even_split(op: str, x: Tensor, cuts: int | Sequence[int], dim: int) -> Piec
     return tensor_split(x, cuts, dim)
 
 
+@_cut_keywords
 def hsplit(input: Tensor, indices_or_sections: int | Sequence[int]) -> Pieces:
     """`tensor_split` between columns. A number of pieces must divide them evenly.
 
@@ -98,6 +115,7 @@ def hsplit(input: Tensor, indices_or_sections: int | Sequence[int]) -> Pieces:
     return _even_split("hsplit", input, indices_or_sections, min(input.ndim - 1, 1))
 
 
+@_cut_keywords
 def vsplit(input: Tensor, indices_or_sections: int | Sequence[int]) -> Pieces:
     """`tensor_split` between rows. A number of pieces must divide them evenly.
 
@@ -109,6 +127,7 @@ def vsplit(input: Tensor, indices_or_sections: int | Sequence[int]) -> Pieces:
     return _even_split("vsplit", input, indices_or_sections, 0)
 
 
+@numpy_keywords
 def unbind(input: Tensor, dim: int = 0) -> Pieces:
     """A view of each position of `dim`, without that dimension.
 

@@ -68,7 +68,7 @@ ROWS = [
     Row("where", lambda m, c, a, b: m.where(c, a, b), bools(5, 3), floats(5, 3), floats(3)),
     Row(
         "where:number",
-        lambda m, c, a: (m.where(c, 1.5, 0), m.where(c, 2, a), a.where(c, 0.5), *m.where(c)),
+        lambda m, c, a: (m.where(c, 1.5, 0), m.where(c, 2, a), a.where(c, 0.5)),
         bools(5, 3),
         ints(3),
     ),

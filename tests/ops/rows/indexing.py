@@ -55,6 +55,7 @@ def host_reads(m, x):
         x[[]],
         x[[True, False, True, False, True], 1:],
         x[True, ..., [1]],
+        x[1:, np.eye(2, 3, dtype=bool)],
         x[False],
     )
 
@@ -70,9 +71,9 @@ def array_writes(m, x, rows, y):
 def mask_writes(m, x, mask, y):
     return (
         assigned(x, mask, -1.5),
-        assigned(x, mask[:, 0], y),
+        assigned(x, [True, False, False, True, True], y),
         assigned(x, (slice(None), mask[0]), y[1]),
-        assigned(x, mask, x[mask] * 2),
+        assigned(x, np.eye(5, 3, dtype=bool), y),
     )
 
 
@@ -143,6 +144,13 @@ ROWS = [
     Row("__setitem__:itself", shifted, floats(5, 3)),
     Row("__setitem__:arrays", array_writes, floats(5, 2, 3), np.array([4, -1, 1]), floats(2, 1)),
     Row("__setitem__:mask", mask_writes, floats(5, 3), bools(5, 3), floats(3)),
+    Row(
+        "__setitem__:counted",
+        lambda m, x, mask, y: (assigned(x, mask[:, 0], y), assigned(x, mask, x[mask] * 2)),
+        floats(5, 3),
+        bools(5, 3),
+        floats(3),
+    ),
     Row(
         "__setitem__:constant",
         lambda m, x, mask, y: (*mask_writes(m, x, mask, y), *basic_writes(m, x, y)),
@@ -239,18 +247,22 @@ ROWS = [
     ),
     Row(
         "one_hot",
-        lambda m, x: (m.nn.functional.one_hot(x), m.nn.functional.one_hot(x[0, 0], 7)),
+        lambda m, x: (m.nn.functional.one_hot(x, 4), m.nn.functional.one_hot(x[0, 0], 7)),
         ints(5, 3, low=0, high=4),
     ),
+    Row("one_hot:counted", lambda m, x: m.nn.functional.one_hot(x), ints(5, 3, low=0, high=4)),
     Row(
         "nonzero",
         lambda m, x: (
             m.nonzero(x),
             *x.nonzero(as_tuple=True),
             x[0].nonzero(),
+            *m.where(x > 0),
+            m.argwhere(x),
             (x[0, 0] * 0 + 1).nonzero(),
         ),
         ints(5, 3, low=-1, high=2),
+        covers=["argwhere"],
     ),
     Row(
         "masked_select",

@@ -172,12 +172,32 @@ ROWS = [
         lambda m, x, counts: (
             m.repeat_interleave(x, 2),
             x.repeat_interleave(3, dim=0),
-            x.repeat_interleave(counts, dim=1),
-            m.repeat_interleave(counts),
+            x.repeat_interleave(counts, dim=1, output_size=5),
         ),
         floats(5, 3),
         np.array([2, 0, 3]),
     ),
+    Row(
+        "repeat_interleave:counted",
+        lambda m, x, counts: (
+            x.repeat_interleave(counts, dim=1),
+            x.repeat_interleave(counts[0], dim=0),
+            m.repeat_interleave(counts.int()),
+        ),
+        floats(5, 3),
+        np.array([2, 0, 3]),
+    ),
+    Row(
+        "trace",
+        lambda m, x: (
+            m.trace(x),
+            x.clone().fill_diagonal_(7),
+            x.detach()[:, :2].clone().fill_diagonal_(7, wrap=True),
+        ),
+        floats(5, 3),
+        covers=["fill_diagonal_"],
+    ),
+    Row("new", lambda m, x: (x.new(2, 3).zero_(), x.new([1, 2]), x.new()), ints(5, 3)),
     Row("flip", lambda m, x: (m.flip(x, [0]), x.flip(1, -1), x.flip([])), floats(5, 1, 3)),
     Row("roll", lambda m, x: (m.roll(x, 2, 0), x.roll((-1, 7), (1, 0)), x.roll(4)), floats(5, 3)),
     Row(

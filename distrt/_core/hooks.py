@@ -8,6 +8,7 @@ from typing import Any
 
 from distrt._core.convert import convert
 from distrt._core.fitting import check_gradient, fit
+from distrt._core.preparation import preparation
 from distrt._core.tape import Edge, Leaf
 from distrt._core.tensor import Tensor, leaf_of, storage_of
 from distrt._core.views import refresh
@@ -126,6 +127,9 @@ def accumulate(leaf: Leaf, grad: Tensor) -> None:
         # Backward may still need it for other tensors, and a hook could write to it before then.
         is_unclaimed = is_unclaimed and not leaf.after_accumulation
         grad = convert("backward", grad, layout=spec.layout, copy=not is_unclaimed)
+        if not is_unclaimed:
+            # Strides are only a matter of record, and a gradient has its leaf's.
+            grad._spec = preparation("backward", spec, spec.dtype, spec.layout).dense_spec
         leaf.grad = claimed(grad)
     elif grad.requires_grad or leaf.grad.requires_grad:
         leaf.grad = convert("backward", leaf.grad + grad, layout=spec.layout)

@@ -71,11 +71,12 @@ def whole_value(op: str, tensor: Tensor) -> HostArray:
     return preparation(op, spec, spec.dtype, everywhere.replicated()).shard(tensor)
 
 
-def numpy(input: Tensor) -> HostArray:
+def numpy(input: Tensor, *, force: bool = True) -> HostArray:
     """The values as a NumPy array; bfloat16 comes back as float32.
 
     A local CPU tensor shares its memory with the array. A global tensor gives its whole value on
-    every rank, so all ranks call this, unless it is broadcast on the whole world.
+    every rank, so all ranks call this, unless it is broadcast on the whole world. It works on
+    any device and with or without `requires_grad`, so `force` changes nothing.
 
     >>> flow.ones(2).numpy()
     array([1., 1.], dtype=float32)

@@ -6,9 +6,12 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from distrt import _transport as transport
 from distrt._backends import backend_for
 from distrt._core.convert import convert
+from distrt._core.host import from_whole
 from distrt._core.moving import Exchange
 from distrt._core.state import state
 from distrt._core.storage import ViewStep
@@ -16,7 +19,7 @@ from distrt._core.tape import Formula, Gradients, edge_to
 from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.views import link, refresh
-from distrt._layout import dtypes
+from distrt._layout import dtypes, strides
 from distrt._layout.boxes import Box
 from distrt._layout.layout import Layout, local_layout, parse_layout
 from distrt._layout.pieces import Pieces, fit_pieces
@@ -36,10 +39,10 @@ def to_global(
     input: Tensor,
     placement: Placement | None = None,
     sbp: SbpLike | None = None,
-    *,
     grad_sbp: SbpLike | None = None,
-    check_meta: bool = True,
     copy: bool = False,
+    *,
+    check_meta: bool = True,
 ) -> Tensor:
     """`local_to_global` for a local tensor, and `global_to_global` for a global one.
 
@@ -59,14 +62,16 @@ def global_to_global(
     input: Tensor,
     placement: Placement | None = None,
     sbp: SbpLike | None = None,
-    *,
     grad_sbp: SbpLike | None = None,
     copy: bool = False,
+    *,
+    check_meta: bool = True,
 ) -> Tensor:
     """The same values in another layout, in new memory. All ranks call it.
 
     `placement` and `sbp` default to the tensor's own. The gradient comes back as `grad_sbp`, on the
-    tensor's own placement, if that is given.
+    tensor's own placement, if that is given. `check_meta` changes nothing: ranks always compare
+    what they are about to move.
 
     >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.broadcast)
     >>> x.global_to_global(sbp=flow.sbp.partial_sum).tolist()
@@ -92,7 +97,7 @@ def global_to_global(
     return convert("to_global", input, layout=layout, copy=True, gradient=gradient)
 
 
-def to_local(input: Tensor, *, copy: bool = False) -> Tensor:
+def to_local(input: Tensor, copy: bool = False) -> Tensor:
     """This rank's piece or addend, in the same memory unless `copy` is set.
 
     Outside the placement every dimension is 0. The gradients of a broadcast tensor's copies are
@@ -163,6 +168,7 @@ def local_to_global(
     if spec.box is not None:
         local = convert("to_global", input, layout=local_layout(backend.device))
     if B not in layout.sbp and pieces.are_balanced:
+        copy = copy or strides.overlaps_itself(local._spec.shape, local._spec.strides)
         result = _global_view(spec, lineage, pieces, convert("to_global", local, copy=copy))
     else:
         shard = None
@@ -228,19 +234,21 @@ def _global_view(spec: Spec, lineage: int, pieces: Pieces | None, local: Tensor)
 
 
 def _record(result: Tensor, local: Tensor, pieces: Pieces | None, force: bool = False) -> None:
-    if force or (local._node is not None and state.grad_enabled and result._spec.box is not None):
+    # Whether an outsider's tensor requires grad counts for nothing, but its history goes on: it may
+    # lead to other global tensors.
+    is_outsider = pieces is not None and result._spec.box is None
+    if force or (local._node is not None and state.grad_enabled and not is_outsider):
         gradient = functools.partial(_piece_gradient, result._spec, pieces, local._spec)
-        edge = None if result._spec.box is None else edge_to(local)
-        result._node = Formula("to_global", (edge,), result._spec, gradient)
-        if result._view is not None and edge is None:
-            result._view.is_differentiable = False
+        result._node = Formula("to_global", (edge_to(local),), result._spec, gradient)
+    if result._view is not None and (force or is_outsider):
+        result._view.is_differentiable = False
 
 
 def _piece_gradient(spec: Spec, pieces: Pieces | None, local: Spec, grad: Tensor) -> Gradients:
     """This rank's part of a global tensor's gradient. Each addend's is the whole of it."""
     grad = convert("backward", grad, layout=spec.layout.reduced())
     if spec.box is None:
-        return (None,)
+        return (from_whole(np.zeros(local.shape, spec.dtype._numpy), local.layout),)
     if pieces is None or pieces.are_balanced:
         piece = _local_view(grad)
         wins = pieces is None or spec.layout.is_first(B, world.rank)

@@ -185,7 +185,7 @@ class Tensor(TensorMethods):
         if state.recorder is not None and _unsharded(value._spec) == _unsharded(self._spec):
             # A replay cannot give a tensor other memory.
             self.data.copy_(value.detach())
-        elif value._data is not self._data or value._spec is not self._spec or value._data is None:
+        elif not _is_same_view(value, self):
             rebind(self, value)
         self._lineage = value._lineage
 
@@ -203,6 +203,12 @@ _new = object.__new__
 
 def _unsharded(spec: Spec) -> object:
     return spec.shape, spec.dtype, spec.layout.device, spec.layout.placement
+
+
+def _is_same_view(first: Tensor, second: Tensor) -> bool:
+    """As after `p.data -= x`. The answer must not differ on a rank that holds no shard."""
+    is_alike = first._spec is second._spec and first._data is second._data
+    return is_alike and storage_of(first).memory is storage_of(second).memory
 
 
 def wrap(data: Array, spec: Spec, lineage: int = 0) -> Tensor:

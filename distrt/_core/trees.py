@@ -59,13 +59,14 @@ def unflatten(skeleton: Any, tensors: list[Tensor]) -> Any:
     return _map(skeleton, Hole, lambda hole: tensors[hole.index], {})
 
 
-def frozen(skeleton: Any) -> Hashable:
-    """A key that is equal for equal skeletons. Hashing it fails if a plain value is unhashable."""
+def frozen(skeleton: Any, check: Callable[[Any], None]) -> Hashable:
+    """A key that is equal for equal skeletons. `check` sees each value that is no container."""
     if isinstance(skeleton, Mapping):
-        return type(skeleton), tuple((key, frozen(item)) for key, item in skeleton.items())
+        return type(skeleton), tuple((key, frozen(item, check)) for key, item in skeleton.items())
     if isinstance(skeleton, list | tuple):
-        return type(skeleton), tuple(map(frozen, skeleton))
+        return type(skeleton), tuple(frozen(item, check) for item in skeleton)
     if dataclasses.is_dataclass(skeleton) and not isinstance(skeleton, type | Hole):
         items = [getattr(skeleton, field.name) for field in dataclasses.fields(skeleton)]
-        return type(skeleton), frozen(items)
+        return type(skeleton), frozen(items, check)
+    check(skeleton)
     return type(skeleton), skeleton

@@ -33,6 +33,7 @@ class Attributes:
         skipped = {(id(holder), name) for holder, name in self.assigned}
         return [
             *holders,
+            *(hooks.all() for holder in holders if (hooks := vars(holder).get("_module_hooks"))),
             *(
                 condition(value)
                 for holder in holders
@@ -62,11 +63,20 @@ class Attributes:
         original = self.read()
         self.write(values)
         before = [dict(vars(holder)) for holder in holders]
+        # A recording must not depend on when it was made, which may differ between ranks.
+        tensors = [
+            value for found in before for value in found.values() if isinstance(value, Tensor)
+        ]
+        lineages = [tensor._lineage for tensor in tensors]
+        for tensor in tensors:
+            tensor._lineage = 0
         try:
             returned = build()
             after = zip(self.read(), values, strict=True)
             return returned, [_Mark.UNCHANGED if new is old else new for new, old in after]
         finally:
+            for tensor, lineage in zip(tensors, lineages, strict=True):
+                tensor._lineage = lineage
             known = {(id(holder), name) for holder, name in self.assigned}
             for holder, found in zip(holders, before, strict=True):
                 for name in {**found, **vars(holder)}:

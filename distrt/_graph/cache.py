@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 import functools
+import numbers
 from collections.abc import Callable, Hashable, Sequence
+from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from distrt import _transport as transport
 from distrt._core import trees
@@ -12,10 +17,18 @@ from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._graph.attributes import Attributes
 from distrt._graph.recording import Recording
+from distrt._layout.device import Device
+from distrt._layout.dtypes import DType
+from distrt._layout.placement import Placement
+from distrt._layout.sbp import Sbp
 
 #: The recording that has gone unused for longest makes way beyond this many.
 _MOST_RECORDINGS = 64
 _COMPARE = transport.Intent("nn.Graph: comparing the ranks' local inputs")
+_PLAIN = (
+    *(NoneType, EllipsisType, numbers.Number, np.generic, str, bytes, range, enum.Enum, trees.Hole),
+    *(DType, Device, Placement, Sbp, type, FunctionType, BuiltinFunctionType),
+)
 
 
 class Setting(NamedTuple):
@@ -70,24 +83,29 @@ class Recordings:
         if self._depends_on_others:
             own = tuple(tensor._spec.shape for tensor in inputs)
             others = transport.gather_objects(transport.world_group(), _COMPARE, own)
-        key = (
-            trees.frozen(skeleton),
+        return (
+            trees.frozen(skeleton, _check_plain),
             tuple((tensor._spec.contiguous(), tensor.requires_grad) for tensor in inputs),
             tuple(others),
             tuple(getattr(holder, "training", None) for holder in setting.holders),
             tuple(setting.modes.values()),
             setting.weighs_seeds,
         )
-        try:
-            hash(key)
-        except TypeError as error:
-            raise TypeError(
-                f"nn.Graph: an argument is a tensor or a hashable value, but one is not: {error}."
-            ) from None
-        return key
 
     def _run(
         self, build: Callable[..., Any], skeleton: Any, holders: Sequence[Any], inputs: list[Tensor]
     ) -> Any:
         (args, kwargs), assigned = trees.unflatten(skeleton, inputs)
-        return self.attributes.try_out(holders, assigned, lambda: build(*args, **kwargs))
+        found = self.attributes.try_out(holders, assigned, lambda: build(*args, **kwargs))
+        trees.frozen(trees.flatten(found)[1], _check_plain)
+        return found
+
+
+def _check_plain(value: object) -> None:
+    """Any other object could change, or hold tensors, without the graph seeing it."""
+    if not isinstance(value, _PLAIN):
+        raise TypeError(
+            f"nn.Graph: build cannot take or return a {type(value).__name__}. Use tensors and "
+            "plain values, also inside lists, tuples, dicts and dataclasses. Assign modules to the "
+            "graph."
+        )

@@ -59,9 +59,12 @@ class Deliveries:
         self._final = {delivery.leaf: number for number, delivery in enumerate(deliveries)}
 
     @contextmanager
-    def going_to(self, gradients: Gradients, last: bool) -> Iterator[dict[Leaf, Tensor | None]]:
+    def going_to(
+        self, gradients: Gradients, last: bool, lineage: int
+    ) -> Iterator[dict[Leaf, Tensor | None]]:
         """For one replay. The dict then holds its gradients of the temporary leaves."""
         self._lasting, self._own, self._is_last_batch = gradients, Gradients(gradients.adjust), last
+        self._lineage = lineage
         found: dict[Leaf, Tensor | None] = {}
         try:
             yield found
@@ -73,7 +76,9 @@ class Deliveries:
 
     def deliver(self, number: int, shard: Array) -> None:
         delivery = self._deliveries[number]
-        grad = wrap(shard, delivery.spec, delivery.lineage)
+        grad = wrap(
+            shard, delivery.spec, delivery.lineage and hash((delivery.lineage, self._lineage))
+        )
         is_last = self._is_last_batch and self._final[delivery.leaf] == number
         gradients = self._own if delivery.leaf in self._temporary else self._lasting
         gradients.add(

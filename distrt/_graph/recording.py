@@ -16,14 +16,16 @@ from distrt._core.mutation import write
 from distrt._core.state import override
 from distrt._core.tape import Leaf, version_of
 from distrt._core.tasks import Effect, Task
-from distrt._core.tensor import Tensor, wrap
+from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._core.views import refresh
 from distrt._graph.attributes import condition
 from distrt._graph.gradients import Deliveries, Gradients
 from distrt._graph.program import Instruction, Program, Value, listing
 from distrt._graph.recorder import Recorder, mark_written
 from distrt._graph.replay import Replay
+from distrt._graph.tails import for_earlier_batches
 from distrt._layout.spec import Spec
+from distrt._ops.backward import backward
 from distrt._ops.creating.filled import filled
 
 
@@ -53,6 +55,8 @@ class Recording:
         self._deliveries = Deliveries()
         recorder = Recorder(Task("gradient", self._deliveries.deliver, Effect.ALWAYS), weighs_seeds)
         inputs = [_own_copy(x).requires_grad_(x.requires_grad) for x in examples]
+        for tensor in inputs:
+            tensor._lineage = 0
         input_values = [recorder.declare(tensor) for tensor in inputs]
         with recorder.watching():
             tensors, self._skeleton = trees.flatten(build(inputs))
@@ -92,8 +96,7 @@ class Recording:
 
         self._head = Replay(Program([*inputs, *weights], head, carried, kept))
         self._last_tail = after_backward(tail, [*grads, *kept])
-        # For the other micro-batches only the outputs count, and the gradients must not change.
-        self._earlier_tail = after_backward(list(tail), kept)
+        self._earlier_tail = after_backward(for_earlier_batches(tail, carried, grads), kept)
         writes = {v for each in self._earlier_tail.program.instructions for v in each.writes}
         self._spoiled_grads = writes.intersection(grads)
         self._lasting = set(grads)
@@ -110,27 +113,39 @@ class Recording:
     ) -> Callable[[], Any]:
         """Run up to the end of backward. Returns the function that runs the rest."""
         copies = [_own_copy(tensor) for tensor in inputs]
+        self._check_aliases(inputs)
+        # Ranks may have recorded on different calls, so the inputs' histories count only here.
+        lineage = hash(tuple([tensor._lineage for tensor in inputs]))
         try:
-            with self._deliveries.going_to(gradients, last) as own:
+            with self._deliveries.going_to(gradients, last, lineage) as own:
                 carried = self._head(_present([tensor._data for tensor in (*copies, *weights)]))
         finally:
             mark_written(self._written)
         changed = [(inputs[index], copies[index]) for index in self._written_inputs]
 
         def end() -> Any:
-            results = self._end(carried, own, last)
+            results = self._end(carried, own, last, lineage)
             with override(grad_enabled=False):
                 for original, copy in changed:
                     write("nn.Graph", original, copy)
-            for original, leaf in zip(inputs, self._input_leaves, strict=True):
-                if leaf is not None and (grad := own.get(leaf)) is not None:
-                    original.backward(grad, retain_graph=not last)
+            pairs = zip(inputs, self._input_leaves, strict=True)
+            grads = {x: grad for x, leaf in pairs if leaf and (grad := own.get(leaf)) is not None}
+            if grads:
+                backward(list(grads), list(grads.values()), retain_graph=not last)
             return trees.unflatten(self._skeleton, results)
 
         return end
 
+    def _check_aliases(self, inputs: Sequence[Tensor]) -> None:
+        memories = [storage_of(tensor).memory for tensor in inputs] if self._written_inputs else []
+        if any(memories.count(memories[index]) > 1 for index in self._written_inputs):
+            raise RuntimeError(
+                "nn.Graph: build writes to an input that shares its memory with another input. "
+                "Pass a clone."
+            )
+
     def _end(
-        self, carried: Sequence[Array], own: dict[Leaf, Tensor | None], last: bool
+        self, carried: Sequence[Array], own: dict[Leaf, Tensor | None], last: bool, history: int
     ) -> list[Tensor]:
         grads = []
         for leaf, value in self._grads.items():
@@ -145,7 +160,7 @@ class Recording:
         results, owners = [], set()
         for spec, lineage, value in self._outputs:
             shard = None if value is None else next(shards)
-            result = wrap(shard, spec, lineage)
+            result = wrap(shard, spec, lineage and hash((lineage, history)))
             # A result has memory of its own, which no later call and no other result touches.
             is_shared = value is not None and (
                 value.owner.is_external or value.owner in self._lasting or value.owner in owners

@@ -21,7 +21,7 @@ from distrt._core.tape import (
     edge_to,
     version_of,
 )
-from distrt._core.tensor import Tensor, alias
+from distrt._core.tensor import Tensor, alias, storage_of
 from distrt._core.views import refresh
 from distrt._layout.spec import Spec, make_spec
 from distrt._ops.creating.filled import Full
@@ -119,7 +119,7 @@ class Function:
         if not any(edges):
             return returned
         values = returned if isinstance(returned, tuple) else (returned,)
-        outputs = _FunctionNode(cls, ctx, args, edges, values).attach(values)
+        outputs = _FunctionNode(cls, ctx, args, edges, values).attach(args, values)
         return tuple(outputs) if isinstance(returned, tuple) else outputs[0]
 
 
@@ -145,18 +145,22 @@ class _FunctionNode(Node):
         #: Each saved tensor, its version, and its number if it is an output.
         self._saved: list[tuple[Tensor, int, int | None] | None] | None = None
 
-    def attach(self, values: Sequence[Any]) -> list[Any]:
+    def attach(self, args: Sequence[Any], values: Sequence[Any]) -> list[Any]:
         """The outputs with this node as their history."""
         ctx = self._ctx
         outputs = list(values)
         numbers = {}
+        inputs = [storage_of(arg).memory for arg in args if isinstance(arg, Tensor)]
         for number, value in enumerate(values):
             if not isinstance(value, Tensor):
                 continue
             outputs[number] = output = alias(refresh(value))
+            is_dirty = _among(value, ctx._dirty)
+            if not is_dirty and any(memory is storage_of(output).memory for memory in inputs):
+                # A write to it would change an input behind the back of that input's history.
+                outputs[number] = output = convert(self.name(), output, copy=True)
             if value.dtype.is_floating_point and not _among(value, ctx._constant):
                 output._node, output._output = self, number
-                is_dirty = _among(value, ctx._dirty)
                 if is_dirty or value._node is None:
                     numbers[id(value)] = number
                 if is_dirty:

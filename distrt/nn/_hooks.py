@@ -46,6 +46,9 @@ class Hooks:
                 table[key] = table.pop(key)
         return handle
 
+    def all(self) -> list[Hook]:
+        return [hook for table in self._tables.values() for hook in table.values()]
+
     def of(self, event: str) -> list[Hook]:
         """A copy, since a hook may remove itself."""
         return list(self._tables.get(event, {}).values())

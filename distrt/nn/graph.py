@@ -127,12 +127,15 @@ class Graph:
     def _replay(self, runs: list[tuple[Recording, list[Tensor]]], shares: list[float]) -> Any:
         scaler = self._scaler if self._optimizers else None
         self._clear_gradients()
+        if scaler is not None:
+            # An earlier call may have raised half way.
+            scaler._verdicts.clear()
         gradients = Gradients(None if scaler is None else self._unscaler(scaler))
         endings = []
         for number, ((recording, inputs), share) in enumerate(zip(runs, shares, strict=True), 1):
             weights = [filled(spec, share) for spec in recording.weights]
             if scaler is not None:
-                weights = scaler.scale(weights)
+                weights = [scaler.scale(weight).to(weight.dtype) for weight in weights]
             endings.append(recording.begin(inputs, weights, gradients, number == len(runs)))
         gradients.finish()
         if scaler is not None:

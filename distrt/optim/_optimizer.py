@@ -69,6 +69,11 @@ class Optimizer:
         name = type(self).__name__
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError(f'{name}: a parameter group must be a dict with the key "params".')
+        if "clip_grad_max_norm" in param_group:
+            raise NotImplementedError(
+                f"{name}: a parameter group does not clip. Call flow.nn.utils.clip_grad_norm_ "
+                "after backward(), in a graph's build too."
+            )
         given = param_group["params"]
         names: dict[Tensor, str | None] = {}
         for entry in [given] if isinstance(given, Tensor) else _ordered(name, given):

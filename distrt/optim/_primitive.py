@@ -10,7 +10,7 @@ from distrt._core.state import override
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
-from distrt._layout.layout import Layout
+from distrt._layout.layout import HOST, Layout
 from distrt._layout.spec import Spec, make_spec
 from distrt._ops.creating.filled import filled
 from distrt._ops.placing import Replicas, placed
@@ -63,6 +63,8 @@ class PrimitiveOptimizer(Optimizer):
     def _step_unless(self, skip: Replicas | None) -> None:
         """A step that leaves parameters, state and counts as they are if the flag is set."""
         refuse_while_recording("step", "changes the optimizer's state", "Use add_optimizer.")
+        if skip is not None and not self.state and self._skips_first_step(skip):
+            return
         work = []
         counts: dict[Spec, list[Tensor]] = {}
         for group in self.param_groups:
@@ -76,6 +78,11 @@ class PrimitiveOptimizer(Optimizer):
             update(CountSteps, alike, None if skip is None else skip[spec.layout])
         for recipe, parameters, states in work:
             _run(recipe, parameters, states, skip)
+
+    def _skips_first_step(self, skip: Replicas) -> bool:
+        """A skipped step creates no state, which is the one case where the flag is read here."""
+        has_state = any(self._recipe(group).state for group in self.param_groups)
+        return has_state and skip[HOST].item()
 
     def _state_of(self, parameter: Tensor, recipe: Recipe) -> dict[str, Any]:
         if not recipe.state:

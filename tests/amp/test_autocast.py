@@ -151,3 +151,25 @@ def test_ranks_in_different_scopes_get_an_error_when_the_result_moves():
     with pytest.raises(RuntimeError, match="autocast"):
         result.numpy()
     assert untouched.numpy().sum() == 32
+
+
+@pytest.mark.parametrize(("cast", "dtype"), [(None, flow.bfloat16), (flow.float32, flow.float32)])
+def test_a_custom_backward_runs_in_its_forwards_scope(cast, dtype):
+    seen = []
+
+    class Product(flow.autograd.Function):
+        @staticmethod
+        @flow.amp.custom_fwd(device_type="cpu", cast_inputs=cast)
+        def forward(ctx, x):
+            return x @ x
+
+        @staticmethod
+        @flow.amp.custom_bwd(device_type="cpu")
+        def backward(ctx, grad):
+            seen.append(product_dtype())
+            return grad
+
+    with flow.autocast("cpu"):
+        y = Product.apply(flow.ones(2, 2, dtype=flow.bfloat16, requires_grad=True))
+    y.sum().backward()
+    assert [y.dtype, *seen] == [dtype, dtype]

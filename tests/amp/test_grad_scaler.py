@@ -123,6 +123,14 @@ def test_one_small_transfer_for_any_number_of_parameters():
     assert len(moved) == (WORLD > 1)
 
 
+def test_a_first_step_that_overflows_creates_no_state():
+    weight = flow.ones(1, requires_grad=True)
+    optimizer, scaler = flow.optim.Adam([weight]), flow.amp.GradScaler()
+    scaler.scale(weight * float("inf")).backward()
+    scaler.step(optimizer)
+    assert (weight.item(), dict(optimizer.state)) == (1, {})
+
+
 def test_state_dict_new_scale_and_the_largest_scale():
     weight = flow.ones(1, requires_grad=True)
     optimizer, scaler = flow.optim.SGD([weight]), flow.amp.GradScaler()

@@ -342,3 +342,19 @@ def test_a_hook_that_writes_one_gradient_leaves_the_others_alone():
     a.register_post_accumulate_grad_hook(lambda tensor: tensor.grad.zero_())
     ((a + b * 2) * 3).backward()
     assert (a.grad.item(), b.grad.item()) == (0, 6)
+
+
+def test_a_write_to_a_functions_output_never_reaches_its_input():
+    class Identity(flow.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x)
+        backward = staticmethod(lambda ctx, grad: grad)
+
+    hidden = leaf(1) * 1
+    Identity.apply(hidden).mul_(3)
+    assert hidden.item() == 1
+
+
+def test_a_gradient_has_its_leafs_strides():
+    x = flow.ones(2, 3).t().requires_grad_()
+    (x.contiguous() * 2).sum().backward()
+    assert x.grad.stride() == x.stride() == (1, 3)

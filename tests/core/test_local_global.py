@@ -158,3 +158,15 @@ def test_the_other_side_of_such_a_write_never_gets_a_wrong_gradient():
     assert piece.tolist() == [6, 6]
     with pytest.raises(RuntimeError, match="after mul_ had written its memory"):
         piece.sum().backward()
+
+
+@pytest.mark.parametrize("sbp", [B, S(0)])
+def test_ranks_outside_a_placement_go_on_with_backward_through_local_tensors(sbp):
+    first = flow.placement("cpu", [0])
+    weight = make([1.0, 2.0], S(0), requires_grad=True)
+    (weight.to_global(first).to_local() * 3).to_global(first, sbp).sum().backward()
+    assert weight.grad.tolist() == [3, 3]
+
+
+def test_an_expanded_piece_becomes_a_tensor_that_can_be_written():
+    assert flow.zeros(1).expand(2).to_global(everywhere(), S(0)).add_(1).sum().item() == 2 * WORLD

@@ -2,6 +2,7 @@
 
 import copy
 import tracemalloc
+import types
 
 import numpy as np
 import pytest
@@ -21,9 +22,17 @@ def test_build_runs_once_per_signature():
     assert (graph.builds, results[3]["scale"]) == (3, 5)
 
 
-def test_an_unhashable_argument_is_refused():
-    with pytest.raises(TypeError, match="a tensor or a hashable value"):
-        graph_of(lambda x: x)(np.ones(2))
+def test_objects_that_the_graph_cannot_see_into_are_refused():
+    with pytest.raises(TypeError, match="cannot take or return a ndarray"):
+        graph_of(lambda x: None)(np.ones(2))
+    with pytest.raises(TypeError, match="cannot take or return a SimpleNamespace"):
+        graph_of(lambda x: types.SimpleNamespace(y=x))(flow.ones(2))
+
+
+def test_a_written_input_must_not_alias_another():
+    x = flow.zeros(2)
+    with pytest.raises(RuntimeError, match="shares its memory with another input"):
+        graph_of(lambda a, b: a.add_(1) + b)(x, x[:1])
 
 
 def test_replays_draw_the_numbers_that_eager_draws():

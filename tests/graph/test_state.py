@@ -5,7 +5,7 @@ import pytest
 import distrt as flow
 from distrt import nn
 from tests.graph.graphs import graph_of
-from tests.layouts import RANK, WORLD, S, everywhere
+from tests.layouts import RANK, WORLD, B, S, everywhere, make
 
 
 def stateful():
@@ -76,6 +76,8 @@ def test_what_is_replaced_between_calls_is_seen():
     assert graph(flow.ones(1)).item() == -2
     model.weight.data = flow.full((1,), 7.0)
     assert graph(flow.ones(1)).item() == -14
+    model.activation.register_forward_hook(lambda module, args, output: output * 2)
+    assert graph(flow.ones(1)).item() == -28
 
 
 @pytest.mark.parametrize(
@@ -114,3 +116,49 @@ def test_local_pieces_may_change_length_on_some_ranks():
         rows = last if RANK == WORLD - 1 else 2
         assert graph(flow.ones(rows)).item() == 2 * (WORLD - 1) + last
     assert graph.builds == 3
+
+
+def test_writes_after_backward_count_once_unless_they_come_from_the_micro_batch():
+    model = stateful()
+
+    def build(x):
+        loss = (x * model.weight).mean()
+        loss.backward()
+        model.weight.data.mul_(0.5)
+        model.plain.add_(model.weight.grad)
+        model.current.add_(loss.detach())
+
+    graph = graph_of(build, model, optimizer=flow.optim.SGD(model.parameters(), 0.0))
+    graph.config.set_gradient_accumulation_steps(4)
+    graph(flow.full((4,), 2.0))
+    assert (model.weight.item(), model.plain.item(), model.current.item()) == (0.5, 3, 8)
+
+
+@pytest.mark.mpi
+def test_ranks_may_record_at_different_times():
+    model = flow.distribute(stateful(), everywhere(), B)
+    graph = graph_of(lambda x: x * model.weight, model)
+    if RANK == 0:
+        graph(make([1.0, 2.0], B) + 1)
+    model.weight.data.add_(0)
+    model.load_state_dict({"weight": flow.full((1,), 3.0), "current": flow.zeros(1)})
+    assert graph(make([1.0, 2.0], B)).to_global(sbp=S(0)).tolist() == [3, 6]
+
+
+@pytest.mark.mpi
+def test_updating_data_in_place_keeps_the_recording_on_every_rank():
+    first = flow.placement("cpu", [0])
+    model = flow.distribute(stateful(), first, B)
+    graph = graph_of(lambda: (model.weight * 1).to_global(everywhere()), model)
+    graph()
+    model.weight.data *= 0.5
+    assert (graph().item(), graph.builds) == (0.5, 1)
+
+
+@pytest.mark.mpi
+@pytest.mark.skipif(WORLD == 1, reason="needs ranks that can differ")
+def test_a_graph_does_not_hide_that_ranks_used_different_scopes():
+    with flow.autocast("cpu", enabled=RANK == 0):
+        y = make([[1.0]] * 4, S(0)) @ make([[1.0]], B)
+    with pytest.raises(RuntimeError, match="autocast"):
+        graph_of(lambda x: x * 2)(y.float()).tolist()

@@ -1,0 +1,49 @@
+"""What `build` does after backward, when a call has several micro-batches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from distrt._core.tasks import Task
+from distrt._graph.program import Instruction, Value
+
+
+def for_earlier_batches(
+    tail: Sequence[Instruction], of_batch: Sequence[Value], grads: Sequence[Value]
+) -> list[Instruction]:
+    """`tail`, for the micro-batches before the last.
+
+    A write to a parameter or a buffer counts once per call, unless it comes from the micro-batch
+    and not from `.grad`.
+    """
+    from_batch, from_grads = {value.owner for value in of_batch}, set(grads)
+    repeated = []
+    for each in tail:
+        sources = {value.owner for value in each.reads}
+        changed = [*(value.owner for value in each.results), *each.writes]
+        uses_batch, uses_grads = bool(sources & from_batch), bool(sources & from_grads)
+        from_batch.update(changed if uses_batch else ())
+        from_grads.update(changed if uses_grads else ())
+        if any(owner.is_external for owner in each.writes) and (uses_grads or not uses_batch):
+            repeated.append(_without_effect(each))
+        else:
+            repeated.append(each)
+    return repeated
+
+
+def _without_effect(write: Instruction) -> Instruction:
+    """The instruction on copies of what it writes. Unless it has results, it is then dead work."""
+    positions = [
+        index
+        for index, argument in enumerate(write.arguments)
+        if isinstance(argument, Value) and argument.owner in write.writes
+    ]
+
+    def run(*arguments: Any) -> Any:
+        copies = [a.copy() if i in positions else a for i, a in enumerate(arguments)]
+        return write.task.run(*copies)
+
+    return Instruction(
+        Task(write.task.name, run), write.arguments, write.results, write.returns_many
+    )

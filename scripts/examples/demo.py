@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from demo_options import Options, parse
@@ -20,6 +21,7 @@ import distrt as flow
 B, S0 = flow.sbp.broadcast, flow.sbp.split(0)
 LEARNING_RATE, BETAS, WARMUP_STEPS = 3e-3, (0.9, 0.99), 40
 SAMPLE_LENGTH = 240
+STEPS_PER_SAVE = 10
 
 
 class Corpus:
@@ -48,6 +50,30 @@ class State:
     scaler: flow.amp.GradScaler
     #: The number of finished steps.
     step: int = 0
+
+    def save(self, folder: Path) -> None:
+        with one_line_errors():
+            flow.checkpoint.save(folder, vars(self))
+
+    def resume(self, folder: Path) -> None:
+        with one_line_errors():
+            saved = flow.checkpoint.load(folder, vars(self) | {"scaler": None})
+        self.step = saved["step"]
+        # Only a run in float16 has a loss scale, and the run that saved may not have been one.
+        if saved["scaler"]:
+            self.scaler.load_state_dict(saved["scaler"])
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    """A checkpoint's error is raised on every rank, so one of them can speak for all."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        if flow.env.get_rank() == 0:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        flow.comm.barrier()
+        sys.exit(2)
 
 
 def learning_rate_factor(finished_steps: int) -> float:
@@ -156,6 +182,12 @@ def train(options: Options) -> None:
         f"device: {device}, precision: {str(trainer.precision).removeprefix('distrt.')}",
         flush=True,
     )
+    folder = options.checkpoint
+    if folder is not None and flow.checkpoint.exists(folder):
+        state.resume(folder)
+        print(f"Resuming from {folder} after {state.step} steps", flush=True)
+    elif folder is not None:
+        state.save(folder)
 
     durations: list[float] = []
     speed = 0.0
@@ -167,8 +199,13 @@ def train(options: Options) -> None:
             # The first step also makes the plans and loads the kernels.
             recent = durations[1:][-100:] or durations
             speed = options.batch_size * options.context_length * len(recent) / sum(recent)
+            if folder is not None and (
+                state.step % STEPS_PER_SAVE == 0 or state.step == options.steps
+            ):
+                state.save(folder)
             show(state.step, loss, speed)
-    print(f"{speed:,.0f} tokens per second", flush=True)
+    if durations:
+        print(f"{speed:,.0f} tokens per second", flush=True)
     print(f"\nA sample of generated text:\n{trainer.sample(SAMPLE_LENGTH)}")
 
 

@@ -20,6 +20,7 @@ class Options:
     text: Path | None = None
     autocast: bool = True
     dropout: float = 0.1
+    checkpoint: Path | None = None
 
     batch_size: int = 16
     context_length: int = 64
@@ -105,6 +106,7 @@ def parse(arguments: list[str]) -> Options:
     add("--text", type=Path, metavar="FILE", help="UTF-8 or UTF-16; default: Python's manual")
     add("--no-autocast", dest="autocast", action="store_false", help="compute in float32")
     add("--dropout", type=float, metavar="P", help=f"default: {Options.dropout}")
+    add("--checkpoint", type=Path, metavar="DIR", help="save there, and resume from there")
     given = vars(parser.parse_args(arguments))
     if given.get("parallel") == "both":
         given.setdefault("ranks", 4)

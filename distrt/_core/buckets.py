@@ -18,8 +18,7 @@ from distrt._core.views import refresh
 from distrt._layout.digest import digest
 from distrt._layout.layout import Layout
 from distrt._layout.redistribution import Kind, Step, plan_steps
-from distrt._layout.spec import Spec, make_spec
-from distrt._layout.strides import following
+from distrt._layout.spec import Spec
 from distrt._layout.world import world
 
 #: A bucket is reduced once its gradients' global sizes add up to this.
@@ -121,11 +120,6 @@ def _all_reduce_step(spec: Spec, layout: Layout) -> Step | None:
     return steps[0] if len(steps) == 1 and steps[0].kind is Kind.ALL_REDUCE else None
 
 
-def dense_like(spec: Spec) -> Spec:
-    """The spec of a leaf's gradient in a bucket: the leaf's order of dimensions, without gaps."""
-    return make_spec(spec.shape, spec.dtype, spec.layout, following(spec.shape, [spec.strides]))
-
-
 def fingerprint(specs: Sequence[Spec]) -> str:
     """Tells lists of specs apart in an intent. It leaves out which of a rank's GPUs they are on."""
     facts = [(s.shape, s.strides, s.dtype, s.layout.device.type, s.layout.sbp) for s in specs]
@@ -136,7 +130,7 @@ class _Plan:
     """One bucket's transfer, from gradients of `sources` to leaves of `leaves`."""
 
     def __init__(self, sources: Sequence[Spec], leaves: Sequence[Spec]) -> None:
-        self._targets = list(map(dense_like, leaves))
+        self._targets = [spec.dense() for spec in leaves]
         step = _all_reduce_step(sources[0], leaves[0].layout)
         assert step is not None
         ranks = step.group(world.rank)

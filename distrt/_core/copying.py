@@ -11,7 +11,7 @@ from distrt._backends import backend_for
 from distrt._core.preparation import preparation
 from distrt._core.tensor import Tensor, alias, become, wrap
 from distrt._core.views import ancestry, refresh
-from distrt._layout import dtypes, strides
+from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.layout import global_layout, local_layout
 from distrt._layout.placement import Placement
@@ -70,7 +70,7 @@ def reduce(tensor: Tensor, protocol: object) -> tuple[Any, ...]:
         record["sbp"] = [entry._code for entry in layout.sbp]
         record["rank"] = world.rank
         record["lineage"] = tensor._lineage
-        record["strides"] = strides.following(spec.shape, [spec.strides])
+        record["strides"] = spec.dense().strides
     return rebuild, (type(tensor), record), vars(tensor) or None
 
 

@@ -19,6 +19,7 @@ from distrt._core.views import link, refresh
 from distrt._layout.spec import Spec
 
 Other = TypeVar("Other")
+_ABSENT: Any = NoneType
 
 
 @functools.lru_cache(maxsize=16384)
@@ -93,7 +94,7 @@ def pairwise(
         if not (isinstance(other, Tensor) and input._view is other._view is state.recorder is None):
             return general(input, other)
         if with_none:
-            plan = _plan(op_type, state.autocast, (), input._spec, other._spec, NoneType)
+            plan = _plan(op_type, state.autocast, (), input._spec, other._spec, _ABSENT)
         else:
             plan = _plan(op_type, state.autocast, (), input._spec, other._spec)
         kernel = plan.plain_kernel

@@ -8,7 +8,6 @@ from typing import Any
 
 from distrt._core.convert import convert
 from distrt._core.fitting import check_gradient, fit
-from distrt._core.preparation import preparation
 from distrt._core.tape import Edge, Leaf
 from distrt._core.tensor import Tensor, leaf_of, storage_of
 from distrt._core.views import refresh
@@ -114,8 +113,9 @@ def run_hooks(edge: Edge, grad: Tensor, *, retains: bool = True) -> Tensor:
 def deposit(leaf: Leaf, grad: Tensor) -> None:
     """Accumulate a finished gradient, and call the hooks that wait for that."""
     accumulate(leaf, grad)
-    for hook in list(leaf.after_accumulation.values()):
-        hook()
+    if leaf.after_accumulation:
+        for hook in list(leaf.after_accumulation.values()):
+            hook()
 
 
 def accumulate(leaf: Leaf, grad: Tensor) -> None:
@@ -126,10 +126,10 @@ def accumulate(leaf: Leaf, grad: Tensor) -> None:
         is_unclaimed = grad._storage is None and grad._spec.strides == spec.strides
         # Backward may still need it for other tensors, and a hook could write to it before then.
         is_unclaimed = is_unclaimed and not leaf.after_accumulation
-        grad = convert("backward", grad, layout=spec.layout, copy=not is_unclaimed)
-        if not is_unclaimed:
+        if not is_unclaimed or grad._spec.layout is not spec.layout:
+            grad = convert("backward", grad, layout=spec.layout, copy=True)
             # Strides are only a matter of record, and a gradient has its leaf's.
-            grad._spec = preparation("backward", spec, spec.dtype, spec.layout).dense_spec
+            grad._spec = spec.dense()
         leaf.grad = claimed(grad)
     elif grad.requires_grad or leaf.grad.requires_grad:
         leaf.grad = convert("backward", leaf.grad + grad, layout=spec.layout)

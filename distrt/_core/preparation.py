@@ -10,7 +10,7 @@ from distrt._core.moving import mover, only_slices
 from distrt._core.state import state
 from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor, storage_of, wrap
-from distrt._layout import dtypes, strides
+from distrt._layout import dtypes
 from distrt._layout.digest import digest
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import Layout
@@ -26,10 +26,7 @@ class Preparation:
 
     def __init__(self, op: str, source: Spec, dtype: DType, layout: Layout) -> None:
         self.spec = make_spec(source.shape, dtype, layout, source.strides)
-        #: The spec of a copy, which has no gaps or repeated elements.
-        self.dense_spec = make_spec(
-            source.shape, dtype, layout, strides.following(source.shape, [source.strides])
-        )
+        self.dense_spec = self.spec.dense()
         self.stamp = digest(repr(self.spec)) if layout.placement is not None else 0
 
         self._casts = dtype is not source.dtype

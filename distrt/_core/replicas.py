@@ -89,7 +89,7 @@ def _lay_out(name: str, specs: tuple[Spec, ...], limit: float) -> list[_Bucket]:
             filling[key] = (members, nbytes + spec.nbytes)
     filled = sorted([*filled, *(members for members, _ in filling.values())], key=max)
 
-    dense = list(map(buckets.dense_like, specs))
+    dense = [spec.dense() for spec in specs]
     whole = f"{len(specs)} gradients (shapes {buckets.fingerprint(dense)}) of {_OP} {name}"
     laid_out = []
     for number, members in enumerate(filled, 1):

@@ -17,14 +17,15 @@ Scope = tuple[tuple[str, DType], ...]
 
 
 class _State(threading.local):
-    grad_enabled = True
-    autocast: Scope = ()
-    #: Casts of weights, while an autocast scope with caching is open.
-    cast_cache: dict[tuple[int, DType], CachedCast] | None = None
-    #: Where creation ops put their results inside `global_mode`.
-    default_layout: Layout | None = None
-    #: Set while a graph's `build` runs.
-    recorder: Recorder | None = None
+    def __init__(self) -> None:
+        self.grad_enabled = True
+        self.autocast: Scope = ()
+        #: Casts of weights, while an autocast scope with caching is open.
+        self.cast_cache: dict[tuple[int, DType], CachedCast] | None = None
+        #: Where creation ops put their results inside `global_mode`.
+        self.default_layout: Layout | None = None
+        #: Set while a graph's `build` runs.
+        self.recorder: Recorder | None = None
 
 
 state = _State()
@@ -39,10 +40,9 @@ class override:
         self._values = values
 
     def __enter__(self) -> None:
-        self._previous = [(name, getattr(state, name)) for name in self._values]
-        for name, value in self._values.items():
-            setattr(state, name, value)
+        fields = state.__dict__
+        self._previous = {name: fields[name] for name in self._values}
+        fields.update(self._values)
 
     def __exit__(self, *exception: object) -> None:
-        for name, value in self._previous:
-            setattr(state, name, value)
+        state.__dict__.update(self._previous)

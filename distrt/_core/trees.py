@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, cast
 
 from distrt._core.tensor import Tensor
 
@@ -69,4 +69,4 @@ def frozen(skeleton: Any, check: Callable[[Any], None]) -> Hashable:
         items = [getattr(skeleton, field.name) for field in dataclasses.fields(skeleton)]
         return type(skeleton), frozen(items, check)
     check(skeleton)
-    return type(skeleton), skeleton
+    return cast(Hashable, (type(skeleton), skeleton))

@@ -88,6 +88,13 @@ class Spec:
     def contiguous(self) -> Spec:
         return self if self.is_contiguous else make_spec(self.shape, self.dtype, self.layout)
 
+    def dense(self) -> Spec:
+        """The spec of a copy: the same order of dimensions, without gaps or repeated elements."""
+        if self.is_contiguous:
+            return self
+        steps = strides.following(self.shape, [self.strides])
+        return make_spec(self.shape, self.dtype, self.layout, steps)
+
     def __repr__(self) -> str:
         if self.is_number:
             return f"{self.dtype._kind.name.lower()} number"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from distrt._core.tape import Edge, edge_to
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, leaf_of
 from distrt._core.views import refresh
-from distrt._layout.spec import make_spec
+from distrt._layout.spec import Spec, make_spec
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.creating.filled import Full
 
@@ -39,6 +40,11 @@ def _edge(op: str, role: str, position: int, tensor: Tensor) -> Edge:
     return edge
 
 
+@functools.lru_cache(maxsize=256)
+def _gradient_spec(spec: Spec) -> Spec:
+    return make_spec(spec.shape, spec.dtype, spec.layout.reduced())
+
+
 def _seeds(op: str, outputs: Tensors, gradients: OptionalTensors) -> list[tuple[Edge, Tensor]]:
     tensors = _listed(op, outputs)
     if gradients is None:
@@ -52,7 +58,7 @@ def _seeds(op: str, outputs: Tensors, gradients: OptionalTensors) -> list[tuple[
         if gradient is not None:
             check_gradient(op, gradient, spec)
         elif spec.numel == 1:
-            gradient = apply(Full, 1, spec=make_spec(spec.shape, spec.dtype, spec.layout.reduced()))
+            gradient = apply(Full, 1, spec=_gradient_spec(spec))
         else:
             raise RuntimeError(
                 f"{op}: a gradient is implied only for scalar outputs, and this one has shape "

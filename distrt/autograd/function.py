@@ -196,7 +196,7 @@ class _FunctionNode(Node):
         grads = [
             self._incoming(grad, spec) for grad, spec in zip(gradients, self.specs, strict=True)
         ]
-        ctx._saved = tuple(entry and self._unpack(*entry) for entry in self._saved)  # type: ignore[misc]
+        ctx._saved = tuple(entry and self._unpack(*entry) for entry in self._saved)
         try:
             returned = self._function.backward(ctx, *grads)
         finally:

@@ -9,9 +9,10 @@ import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-#: glibc's upper limit. Larger arrays get mappings of their own, which NumPy backs with huge pages.
-_LARGEST_REUSED = 32 << 20
-_MOST_KEPT_FREE = 1 << 30
+#: Larger arrays get mappings of their own, which NumPy backs with huge pages. An older glibc
+#: refuses the first limit.
+_LARGEST_REUSED = (256 << 20, 32 << 20)
+_MOST_KEPT_FREE = (2 << 30) - 1
 
 
 def keep_freed_memory() -> None:
@@ -21,5 +22,7 @@ def keep_freed_memory() -> None:
     )
     if platform.libc_ver()[0] == "glibc" and not is_tuned:
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED)
+        for limit in _LARGEST_REUSED:
+            if mallopt(_M_MMAP_THRESHOLD, limit):
+                break
         mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_FREE)

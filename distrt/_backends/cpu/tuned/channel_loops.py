@@ -5,7 +5,8 @@ once per dtype. An output may be one of the inputs.
 
 Sums over the rows are taken in float32 within a group of rows, and in float64 over the groups.
 The loops that take them go from the last group to the first: that starts on what the op before has
-left in the cache, and leaves there what the next loop starts on.
+left in the cache, and leaves there what the next loop starts on. They take one row at a time, with
+the sums in memory, because reading several rows at once defeats the processor's prefetching.
 """
 
 from __future__ import annotations
@@ -16,9 +17,6 @@ from distrt._backends.base import Array
 from distrt._backends.cpu.tuned.compiling import loop
 from distrt._backends.cpu.tuned.lanes import where
 from distrt._backends.cpu.tuned.vectors import LANES, load, on_lanes, repeated, store
-
-#: The rows that are added in registers before the sums in memory are updated.
-_BAND = 4
 
 _relu = on_lanes(lambda x: where(x < 0.0, 0.0, x))
 _where_active = on_lanes(lambda y, grad: where(y.like(0.0) >= y, 0.0, grad))
@@ -56,16 +54,12 @@ def group_moments(start: int, stop: int, groups: Array, x: Array) -> None:
             store(guesses, i, count, guess)
             store(sums, i, count, repeated(0.0))
             store(squares, i, count, repeated(0.0))
-        for band in range(top, end, _BAND):
+        for row in range(top, end):
             for i in range(0, width, LANES):
                 count = width - i
-                guess, total, square = load(guesses, i, count), repeated(0.0), repeated(0.0)
-                for row in range(band, min(band + _BAND, end)):
-                    deviation = load(x, (row, i), count) - guess
-                    total += deviation
-                    square += deviation * deviation
-                store(sums, i, count, load(sums, i, count) + total)
-                store(squares, i, count, load(squares, i, count) + square)
+                deviation = load(x, (row, i), count) - load(guesses, i, count)
+                store(sums, i, count, load(sums, i, count) + deviation)
+                store(squares, i, count, load(squares, i, count) + deviation * deviation)
 
 
 @loop
@@ -139,22 +133,18 @@ def group_gradient_sums(
         for i in range(0, width, LANES):
             store(products, i, width - i, repeated(0.0))
             store(sums, i, width - i, repeated(0.0))
-        for band in range(top, end, _BAND):
+        for row in range(top, end):
             for i in range(0, width, LANES):
-                count = width - i
-                centre, product, total = load(mean, i, count), repeated(0.0), repeated(0.0)
-                for row in range(band, min(band + _BAND, end)):
-                    at = row, i
-                    centred, incoming = load(x, at, count) - centre, load(grad, at, count)
-                    if rectifies:
-                        if adds:
-                            incoming += load(addend, at, count)
-                        store(masked, at, count, _where_active(load(y, at, count), incoming))
-                        incoming = load(masked, at, count)
-                    product += centred * incoming
-                    total += incoming
-                store(products, i, count, load(products, i, count) + product)
-                store(sums, i, count, load(sums, i, count) + total)
+                at, count = (row, i), width - i
+                centred = load(x, at, count) - load(mean, i, count)
+                incoming = load(grad, at, count)
+                if rectifies:
+                    if adds:
+                        incoming += load(addend, at, count)
+                    store(masked, at, count, _where_active(load(y, at, count), incoming))
+                    incoming = load(masked, at, count)
+                store(products, i, count, load(products, i, count) + centred * incoming)
+                store(sums, i, count, load(sums, i, count) + incoming)
 
 
 @loop

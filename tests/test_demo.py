@@ -38,7 +38,7 @@ def losses(trainer, steps=20):
 
 @functools.cache
 def local_losses(options):
-    return losses(demo.Trainer(options, manual(), None))
+    return losses(demo.Trainer(dataclasses.replace(options, eager=True), manual(), None))
 
 
 def global_trainer(options, parallel):
@@ -52,9 +52,10 @@ every_mode = pytest.mark.parametrize("parallel", ["data", "tensor", *["both"] * 
 
 @pytest.mark.mpi
 @every_mode
-def test_the_losses_are_those_of_one_process(parallel):
+@pytest.mark.parametrize("eager", [False, True])
+def test_the_losses_are_those_of_one_process(parallel, eager):
     assert SMALL.dropout > 0
-    actual = losses(global_trainer(SMALL, parallel))
+    actual = losses(global_trainer(dataclasses.replace(SMALL, eager=eager), parallel))
     np.testing.assert_allclose(actual, local_losses(SMALL), rtol=0, atol=1e-4)
 
 

@@ -20,6 +20,7 @@ import distrt as flow
 
 B, S0 = flow.sbp.broadcast, flow.sbp.split(0)
 LEARNING_RATE, BETAS, WARMUP_STEPS = 3e-3, (0.9, 0.99), 40
+MAX_GRADIENT_NORM = 1.0
 SAMPLE_LENGTH = 240
 STEPS_PER_SAVE = 10
 
@@ -82,6 +83,22 @@ def learning_rate_factor(finished_steps: int) -> float:
     return min(progress, progress**-0.25)
 
 
+class Step(flow.nn.Graph):
+    """`Trainer.eager_step`, recorded once and then replayed."""
+
+    def __init__(self, state: State, loss: Callable[..., flow.Tensor]) -> None:
+        super().__init__()
+        self.model, self.loss = state.model, loss
+        self.add_optimizer(state.optimizer, lr_sch=state.schedule)
+        self.set_grad_scaler(state.scaler)
+
+    def build(self, inputs: flow.Tensor, targets: flow.Tensor) -> flow.Tensor:
+        loss = self.loss(inputs, targets)
+        loss.backward()
+        flow.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
+        return loss
+
+
 class Trainer:
     """Trains on the global tensors of `placement`, or without one on local tensors."""
 
@@ -113,6 +130,7 @@ class Trainer:
         schedule = flow.optim.lr_scheduler.LambdaLR(optimizer, learning_rate_factor)
         scaler = flow.amp.GradScaler(self.device, enabled=self.precision is flow.float16)
         self.state = State(model, optimizer, schedule, scaler)
+        self.graph = None if options.eager else Step(self.state, self.loss)
 
     def batch(self, step: int) -> tuple[flow.Tensor, flow.Tensor]:
         """Some stretches of the text, and the character that follows each of theirs."""
@@ -127,17 +145,21 @@ class Trainer:
 
     def step(self) -> float:
         """Train on the next batch, and return its loss."""
+        loss = (self.graph or self.eager_step)(*self.batch(self.state.step + 1))
+        self.state.step += 1
+        return float(loss)
+
+    def eager_step(self, inputs: flow.Tensor, targets: flow.Tensor) -> flow.Tensor:
         state = self.state
-        loss = self.loss(*self.batch(state.step + 1))
+        loss = self.loss(inputs, targets)
         state.optimizer.zero_grad()
         state.scaler.scale(loss).backward()
         state.scaler.unscale_(state.optimizer)
-        flow.nn.utils.clip_grad_norm_(state.model.parameters(), 1.0)
+        flow.nn.utils.clip_grad_norm_(state.model.parameters(), MAX_GRADIENT_NORM)
         state.scaler.step(state.optimizer)
         state.scaler.update()
         state.schedule.step()
-        state.step += 1
-        return loss.item()
+        return loss
 
     def sample(self, length: int) -> str:
         """The model's continuation of a stretch of the text."""

@@ -19,6 +19,7 @@ class Options:
     steps: int = 400
     text: Path | None = None
     autocast: bool = True
+    eager: bool = False
     dropout: float = 0.1
     checkpoint: Path | None = None
 
@@ -105,6 +106,7 @@ def parse(arguments: list[str]) -> Options:
     add("--steps", type=int, metavar="K", help=f"default: {Options.steps}")
     add("--text", type=Path, metavar="FILE", help="UTF-8 or UTF-16; default: Python's manual")
     add("--no-autocast", dest="autocast", action="store_false", help="compute in float32")
+    add("--eager", action="store_true", help="dispatch every op, rather than replay an nn.Graph")
     add("--dropout", type=float, metavar="P", help=f"default: {Options.dropout}")
     add("--checkpoint", type=Path, metavar="DIR", help="save there, and resume from there")
     given = vars(parser.parse_args(arguments))

@@ -84,9 +84,19 @@ def normalize_dims(op: str, dims: Dims, ndim: int) -> tuple[int, ...]:
 
 def integer(op: str, name: str, value: Any) -> int:
     try:
-        return operator.index(value)
+        number = operator.index(value)
     except TypeError:
         raise TypeError(f"{op}: {name} must be an integer, not {value!r}.") from None
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{op}: {name} must fit into 64 bits, but it is {number}.")
+    return number
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    """For a switch that a kernel reads, where a bad value would fail on some ranks only."""
+    if isinstance(value, Tensor) or value not in (False, True):
+        raise TypeError(f"{op}: {name} must be True or False, not a {type(value).__name__}.")
+    return bool(value)
 
 
 def integers(op: str, values: Sequence[Any]) -> tuple[int, ...]:

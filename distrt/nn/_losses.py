@@ -18,6 +18,7 @@ __all__ = [
     "MarginRankingLoss",
     "NLLLoss",
     "SmoothL1Loss",
+    "TripletMarginLoss",
 ]
 
 
@@ -240,4 +241,32 @@ class MarginRankingLoss(_Loss):
     def forward(self, input1: Tensor, input2: Tensor, target: Tensor) -> Tensor:
         return losses.margin_ranking_loss(
             input1, input2, target, self.margin, reduction=self.reduction
+        )
+
+
+class TripletMarginLoss(_Loss):
+    """`functional.triplet_margin_loss` as a module.
+
+    >>> x = flow.ones(1, 2)
+    >>> flow.nn.TripletMarginLoss(0.5, eps=0)(x, x, x).item()
+    0.5
+    """
+
+    def __init__(
+        self,
+        margin: float = 1.0,
+        p: float = 2.0,
+        eps: float = 1e-6,
+        swap: bool = False,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(size_average, reduce, reduction)
+        self.margin, self.p, self.eps, self.swap = margin, p, eps, swap
+
+    def forward(self, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+        settings = self.margin, self.p, self.eps, self.swap
+        return losses.triplet_margin_loss(
+            anchor, positive, negative, *settings, reduction=self.reduction
         )

@@ -12,6 +12,7 @@ LABELS = np.array([0, 2, 1, 1, 0])
 
 #: By the start of the message, a call on `X` and `LABELS`.
 CALLS = {
+    ".*: keepdim .*NoneType": lambda m, x, i: x.amax(0, keepdim=None),
     "bincount: .* -1": lambda m, x, i: m.bincount(i - 1),
     "bincount: .*float32": lambda m, x, i: m.bincount(x[0]),
     r"cdist: .*\(3, 5\)": lambda m, x, i: m.cdist(x, x.T),
@@ -35,6 +36,7 @@ CALLS = {
     "repeat_interleave: .* 3.* 4": lambda m, x, i: x.repeat_interleave(i, 0, output_size=3),
     "scatter_add_: .*float": lambda m, x, i: x.scatter_add_(1, i[:, None], 1.0),
     "sum: dim is given twice": lambda m, x, i: x.sum(dim=0, axis=1),
+    "sum: keepdim .*str": lambda m, x, i: x.sum(0, keepdim="yes"),
     "topk: k .*1.5": lambda m, x, i: x.topk(1.5),
     "unfold: .*size 9": lambda m, x, i: x.unfold(0, 9, 1),
 }

@@ -8,6 +8,7 @@ from tests.ops.row import all_rows
 #: Functions that compute no tensor from tensors, or that PyTorch does not have.
 ELSEWHERE = {
     "amp/test_autocast.py": "get_autocast_dtype is_autocast_enabled",
+    "checkpoint/": "load save",
     "core/test_autograd.py": (
         "backward is_grad_enabled register_hook register_post_accumulate_grad_hook "
         "requires_grad_ retain_grad"

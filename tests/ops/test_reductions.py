@@ -152,7 +152,7 @@ def test_saved_tensors_are_checked_and_freed(reduce):
         (lambda x: x.max((0, 1)), TypeError, "must be an integer"),
         (lambda x: x.max(keepdim=True), TypeError, "with dim"),
         (lambda x: x.bool().argmax(), RuntimeError, "bool"),
-        (lambda x: x.sum(dim=0, axis=1), TypeError, "another name"),
+        (lambda x: x.sum(dim=0, axis=1), TypeError, "given twice"),
         (lambda x: x.topk(4), RuntimeError, "k is 4"),
         (lambda x: x.sum_to_size(2), RuntimeError, "does not broadcast"),
         (lambda x: flow.ones(2, 0).max(), RuntimeError, "no element"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from typing import ClassVar
 
 from distrt._backends import Array
@@ -10,6 +9,7 @@ from distrt._backends.site import Site
 from distrt._core.dispatch import apply
 from distrt._core.mutation import inplace
 from distrt._core.tensor import Tensor
+from distrt._ops.arguments import integer
 from distrt._ops.elementwise.base import FLOATS, NUMBERS, Operand, Pointwise, Predicate
 
 
@@ -177,7 +177,9 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """
     if decimals == 0:
         return apply(Round, input)
-    return apply(RoundToDecimals, input, decimals=operator.index(decimals))
+    if not -308 <= integer("round", "decimals", decimals) <= 308:
+        raise ValueError(f"round: no dtype has {decimals} decimals. Pass from -308 to 308.")
+    return apply(RoundToDecimals, input, decimals=int(decimals))
 
 
 def copysign(input: Tensor, other: Operand) -> Tensor:

@@ -13,7 +13,7 @@ from distrt._core.op import Result, ViewOp
 from distrt._core.tensor import Tensor
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import existing_dim, integer, integers, tensor_argument
+from distrt._ops.arguments import existing_dim, integer, tensor_argument
 from distrt._ops.conversion import Contiguous
 from distrt._ops.indexing.arrays import PutAt, TakeBackward
 from distrt._ops.shaping.padding import pad
@@ -75,7 +75,7 @@ def windows(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     >>> flow.arange(5).unfold(0, 3, 2).tolist()
     [[0, 1, 2], [2, 3, 4]]
     """
-    size, step = integers("unfold", (size, step))
+    size, step = integer("unfold", "size", size), integer("unfold", "step", step)
     return apply(Unfold, input, dim=existing_dim("unfold", input, dimension), size=size, step=step)
 
 

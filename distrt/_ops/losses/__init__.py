@@ -10,6 +10,7 @@ from distrt._ops.losses.elementwise import (
     margin_ranking_loss,
     mse_loss,
     smooth_l1_loss,
+    triplet_margin_loss,
 )
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "mse_loss",
     "nll_loss",
     "smooth_l1_loss",
+    "triplet_margin_loss",
 ]

@@ -19,6 +19,7 @@ from distrt._ops.arguments import broadcast_shape, tensor_argument
 from distrt._ops.elementwise.base import Pointwise
 from distrt._ops.elementwise.special import xlogy
 from distrt._ops.losses.reduction import REDUCTIONS, chosen_reduction, reduce_losses
+from distrt._ops.reductions.norms import pairwise_distance
 
 #: Where binary cross-entropy cuts off its logarithms, and the divisor of its gradient.
 _LEAST_LOG = -100.0
@@ -321,4 +322,43 @@ def margin_ranking_loss(
             f"are {input1._spec.shape}, {input2._spec.shape} and {target._spec.shape}."
         )
     losses = (margin - target * (input1 - input2)).clamp(min=0)
+    return reduce_losses(op, losses, reduction, dtype)
+
+
+@autocast_as(Autocast.FLOAT32)
+def triplet_margin_loss(
+    anchor: Tensor,
+    positive: Tensor,
+    negative: Tensor,
+    margin: float = 1.0,
+    p: float = 2,
+    eps: float = 1e-6,
+    swap: bool = False,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """By how much `negative` fails to be `margin` further from `anchor` than `positive` is.
+
+    With `swap`, its distance from `positive` counts if that is smaller.
+
+    >>> x = flow.ones(1, 2)
+    >>> flow.nn.functional.triplet_margin_loss(x, x, x, margin=0.5, eps=0).item()
+    0.5
+    """
+    op = "triplet_margin_loss"
+    reduction = chosen_reduction(op, size_average, reduce, reduction)
+    if not margin > 0:
+        raise ValueError(f"{op}: margin must be greater than 0, not {margin}.")
+    dtype, parts = _widened(op, anchor=anchor, positive=positive, negative=negative)
+    if len({part.ndim for part in parts}) > 1:
+        raise RuntimeError(
+            f"{op}: the inputs need the same number of dimensions, but their shapes are "
+            f"{[part._spec.shape for part in parts]}."
+        )
+    anchor, positive, negative = parts
+    far = pairwise_distance(anchor, negative, p, eps)
+    if swap:
+        far = far.minimum(pairwise_distance(positive, negative, p, eps))
+    losses = (margin + pairwise_distance(anchor, positive, p, eps) - far).clamp(min=0)
     return reduce_losses(op, losses, reduction, dtype)

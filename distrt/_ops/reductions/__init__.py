@@ -21,7 +21,7 @@ from distrt._ops.reductions.norms import (
     norm,
     pairwise_distance,
 )
-from distrt._ops.reductions.scans import ScanMethods, cumprod, cumsum, prod
+from distrt._ops.reductions.scans import ScanMethods, cumprod, cumsum, diff, prod
 from distrt._ops.reductions.sorting import SortMethods, argsort, sort, topk
 from distrt._ops.reductions.statistics import StatisticsMethods, std, std_mean, var, var_mean
 from distrt._ops.reductions.sums import SumMethods, count_nonzero, mean, nanmean, nansum, sum
@@ -40,6 +40,7 @@ __all__ = [
     "count_nonzero",
     "cumprod",
     "cumsum",
+    "diff",
     "dist",
     "isin",
     "logsumexp",

@@ -19,7 +19,7 @@ from distrt._core.tensor import Tensor, alias
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import Dims, normalize_dim, normalize_dims, tensor_argument
+from distrt._ops.arguments import Dims, flag, normalize_dim, normalize_dims, tensor_argument
 
 
 class Reduction(Op):
@@ -29,7 +29,8 @@ class Reduction(Op):
     def kept(self, ndim: int) -> list[int | None]:
         """The operand's dimension behind each of the result's."""
         dims = [None if dim in self.dims else dim for dim in range(ndim)]
-        return [dim for dim in dims if self.keepdim or dim is not None]
+        keepdim = flag(self.name, "keepdim", self.keepdim)
+        return [dim for dim in dims if keepdim or dim is not None]
 
     def reduced_shape(self, x: Spec) -> list[int]:
         return [1 if dim is None else x.shape[dim] for dim in self.kept(x.ndim)]

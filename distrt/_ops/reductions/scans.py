@@ -14,10 +14,11 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import numpy_keywords, tensor_argument
+from distrt._ops.arguments import existing_dim, integer, numpy_keywords, tensor_argument
 from distrt._ops.reductions.base import added_up, in_dtype, one_dim, reduced_dims, with_gradient
 from distrt._ops.reductions.folds import Kind, Parts, fold, fold_blocks, held_blocks
 from distrt._ops.reductions.sums import spread, total
+from distrt._ops.shaping.joining import cat
 
 
 class Scan(Op):
@@ -160,7 +161,34 @@ def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     return convert("cumprod", _running_product(x, dims[0]) if dims else x.clone(), dtype)
 
 
+@numpy_keywords
+def diff(
+    input: Tensor,
+    n: int = 1,
+    dim: int = -1,
+    prepend: Tensor | None = None,
+    append: Tensor | None = None,
+) -> Tensor:
+    """The differences of neighbours along `dim`, taken `n` times, after joining the two ends on.
+
+    >>> flow.tensor([1, 4, 9]).diff().tolist()
+    [3, 5]
+    """
+    dim = existing_dim("diff", input, dim, RuntimeError)
+    if integer("diff", "n", n) < 0:
+        raise RuntimeError(f"diff: n can not be negative, but it is {n}.")
+    if n == 0:
+        return input.clone()
+    if prepend is not None or append is not None:
+        input = cat([part for part in (prepend, input, append) if part is not None], dim)
+    for length in reversed(range(input.shape[dim])[-n:]):
+        later, earlier = input.narrow(dim, 1, length), input.narrow(dim, 0, length)
+        input = later != earlier if input.dtype is dtypes.bool_ else later - earlier
+    return input
+
+
 class ScanMethods:
+    diff = diff
     prod = prod
     cumsum = cumsum
     cumsum_ = inplace(cumsum)

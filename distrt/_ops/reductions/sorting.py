@@ -14,7 +14,7 @@ from distrt._layout import dtypes
 from distrt._layout.boxes import nested_pieces
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import integer, numpy_keywords
+from distrt._ops.arguments import flag, integer, numpy_keywords
 from distrt._ops.reductions.base import one_dim
 from distrt._ops.reductions.folds import Parts, gathered, held_blocks
 from distrt._ops.reductions.selection import Selection, selected
@@ -62,7 +62,7 @@ class Sort(Op):
 
 
 def _first_sorted(op: str, input: Tensor, k: int | None, dim: int, descending: bool) -> Selection:
-    dims = one_dim(op, input, dim)
+    dims, descending = one_dim(op, input, dim), flag(op, "the direction", descending)
     size = input._spec.shape[dims[0]] if dims else 1
     k = size if k is None else k
     if not 0 <= k <= size:

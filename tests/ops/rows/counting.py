@@ -45,6 +45,11 @@ ROWS = [
         lambda m, x: (x.median(), *x.median(1)),
         np.array([[2, np.nan, 1], [3, 1, 2]], np.float32),
     ),
+    Row(
+        "diff",
+        lambda m, x: (m.diff(x), x.diff(2, 0, x[:1], x[3:]), x.diff(9), x.diff(0), (x > 0).diff()),
+        floats(5, 3),
+    ),
     Row("norm:linalg", linalg_norms, floats(5, 3, 2), autocast="float32"),
     Row(
         "cdist",

@@ -123,4 +123,13 @@ ROWS = [
         "kl_div:zeros", floats(3), np.float32([0, 1, 0]), reductions=["none"], row={"constant": [1]}
     ),
     loss("margin_ranking_loss", floats(5, 3), floats(5, 3), SIGNS, margin=0.3),
+    Row(
+        "triplet_margin_loss",
+        lambda m, *x: (
+            m.nn.functional.triplet_margin_loss(*x),
+            m.nn.TripletMarginLoss(2.0, p=3, swap=True, reduction="none")(*x),
+        ),
+        *[floats(5, 3)] * 3,
+        autocast="float32",
+    ),
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from typing import Any
 
@@ -65,10 +66,15 @@ def whole_value(op: str, tensor: Tensor) -> HostArray:
     spec = refresh(tensor)._spec
     if spec.layout.is_everywhere:
         return backend_for(spec.layout.device).to_host(tensor._data)
-    everywhere = global_layout(Placement.all("cpu"), (B,))
-    if spec.layout.placement is not None and spec.layout.placement._covers_world():
-        everywhere = global_layout(spec.layout.placement._with_type("cpu"), spec.layout.sbp)
-    return preparation(op, spec, spec.dtype, everywhere.replicated()).shard(tensor)
+    return preparation(op, spec, spec.dtype, _on_every_host(spec.layout)).shard(tensor)
+
+
+@functools.lru_cache(maxsize=256)
+def _on_every_host(layout: Layout) -> Layout:
+    """A mesh that already covers the world is kept, so that data moves only along its axes."""
+    if layout.placement is not None and layout.placement._covers_world():
+        return global_layout(layout.placement._with_type("cpu"), layout.replicated().sbp)
+    return global_layout(Placement.all("cpu"), (B,))
 
 
 def numpy(input: Tensor, *, force: bool = True) -> HostArray:

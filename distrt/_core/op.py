@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import inspect
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, dataclass_transform
@@ -81,7 +82,7 @@ class Op:
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
         # Generating methods for a few hundred dataclasses would dominate the import time.
-        if vars(cls).get("__annotations__"):
+        if inspect.get_annotations(cls):
             dataclasses.dataclass(cls, repr=False, eq=False, match_args=False)
 
     def __repr__(self) -> str:

@@ -20,12 +20,14 @@ class OutOfBoundsError(IndexError, RuntimeError):
 def other_names(**names: str) -> Callable[[Function], Function]:
     """A decorator that lets callers spell keywords otherwise: `other_names(axis="dim")`."""
 
+    others = frozenset(names)
+
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def run(*args: Any, **kwargs: Any) -> Any:
-            if not kwargs:
-                return function(*args)
-            for other in names.keys() & kwargs.keys():
+            if others.isdisjoint(kwargs):
+                return function(*args, **kwargs)
+            for other in sorted(others.intersection(kwargs)):
                 if names[other] in kwargs:
                     raise TypeError(
                         f"{function.__name__}: {names[other]} is given twice, under two names. "

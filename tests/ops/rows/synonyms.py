@@ -12,7 +12,7 @@ def other_keywords(m, x):
         m.cat(x.unbind(axis=1), axis=0),
         *x.tensor_split(sections=2, axis=1),
         *m.vsplit(x, indices=[1]),
-        x.type(m.DoubleTensor),
+        x.type(m.DoubleTensor).to(x.device),
     )
 
 

@@ -6,6 +6,7 @@ figure is the median over the rounds of the slowest rank's time.
 
 from __future__ import annotations
 
+import importlib
 import os
 import platform
 import statistics
@@ -38,6 +39,8 @@ def peers_on_one_thread() -> Iterator[None]:
 
 
 def use_threads(count: int) -> None:
+    # Starting Numba's threads sets OpenMP's count, which is PyTorch's too, so that comes first.
+    importlib.import_module("numba")
     flow.set_num_threads(count)
     torch.set_num_threads(count)
 

@@ -19,6 +19,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -34,9 +35,13 @@ sys.path += _SEARCHED
 from speed import report, work  # noqa: E402
 from speed.work import Case  # noqa: E402
 
-_TIMED_IMPORT = (
-    "import time; t = time.perf_counter(); import distrt; print(time.perf_counter() - t)"
-)
+_TIMED_IMPORT = """
+import sys, time
+sys.dont_write_bytecode = False
+start = time.perf_counter()
+import distrt
+print(time.perf_counter() - start)
+"""
 _DESCRIBE = """
 import json, torch, harness, distrt
 has_gpu = torch.cuda.is_available() and distrt.cuda.is_available()
@@ -109,9 +114,14 @@ def measure(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
         yield (smaller := report.memory(case, peaks, smaller))
 
     if "import" in options.rows:
-        yield report.imported(
-            [each for _ in range(5) for each in run(["-c", _TIMED_IMPORT], limit)]
-        )
+        yield report.imported(import_seconds(limit))
+
+
+def import_seconds(limit: float) -> list[float]:
+    """With bytecode, as an installed package has it. The first process writes it."""
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = ["-X", f"pycache_prefix={folder}", "-c", _TIMED_IMPORT]
+        return [seconds for _ in range(6) for seconds in run(arguments, limit)][1:]
 
 
 def positive(text: str) -> int:

@@ -88,4 +88,4 @@ def text(result: dict[str, Any]) -> str:
         f"{name} {p['bytes'] / 2**20:.0f} MiB" for name, p in result.get("peaks", {}).items()
     ]
     figures = [_figure_text(*each) for each in result["figures"].items()]
-    return f"  {result['name']:<32} {', '.join(amounts)}\n  {'':<32} {', '.join(figures)}"
+    return f"  {result['name']:<36} {', '.join(amounts)}\n  {'':<36} {', '.join(figures)}"

@@ -59,6 +59,8 @@ def measure(case: Case, device: str, rounds: int, seconds: float) -> dict[str, A
     first = _agreed_losses(case, losses, 0)
     gc.collect()
     times = take_turns(contenders, rounds, seconds, _REST_SECONDS if case.threads > 1 else 0)
+    if (counts := (flow.get_num_threads(), torch.get_num_threads())) != (case.threads,) * 2:
+        sys.exit(f"{case}: distrt and PyTorch ended up with {counts} threads.")
     return {"seconds": times, "losses": [first, _agreed_losses(case, losses, 1)]}
 
 

@@ -67,6 +67,10 @@ def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
         data = quiet_context().run(plan.task.run, *shards)
     else:
         data = recorder.perform(plan.task, shards)
+    for index in plan.shared_numbers:
+        # NaN's hash is its address.
+        number = operands[index]
+        lineages.append(number if number == number else 0)
     lineage = plan.stamp and hash((plan.stamp, *lineages))
 
     if plan.has_one_output:

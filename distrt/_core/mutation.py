@@ -151,8 +151,8 @@ def _writable(op: str, target: Tensor) -> Chain:
         spec = tensor._spec
         if not spec.is_contiguous and strides.overlaps_itself(spec.shape, spec.strides):
             raise RuntimeError(
-                f"{op}: the target was expanded to {spec.shape}, so several of its elements share "
-                "one memory location. Clone it before writing to it."
+                f"{op}: the target was expanded or unfolded to {spec.shape}, so several of its "
+                "elements share one memory location. Clone it before writing to it."
             )
     return chain
 

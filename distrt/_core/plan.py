@@ -72,6 +72,10 @@ class Plan:
         self.view_step: ViewStep | None = None
         #: Zero for a local op, whose results have no lineage.
         self.stamp = 0 if home.placement is None else digest(f"{op} {prepared}") | 1
+        #: The positions of the numbers, which the ranks of a global op must pass alike.
+        self.shared_numbers = [
+            index for index, spec in enumerate(self.specs) if self.stamp and spec and spec.is_number
+        ]
 
         #: None on a rank outside the placement.
         self.task: Task | None = None

@@ -60,6 +60,7 @@ ALL = (bool_, uint8, int8, int16, int32, int64, float16, bfloat16, float32, floa
 #: The dtype that a Python number of each kind becomes.
 DEFAULTS = {Kind.BOOL: bool_, Kind.INTEGER: int64, Kind.FLOAT: float32}
 
+_OF_PYTHON_TYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64}
 _BY_NAME = {dtype._name: dtype for dtype in ALL}
 _BY_NUMPY = {dtype._numpy: dtype for dtype in ALL}
 
@@ -76,7 +77,9 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
 
 
 def checked(op: str, dtype: object) -> DType:
-    """`dtype`, which a user passed to `op`, if it is one."""
+    """`dtype`, which a user passed to `op`, if it is one or is Python's bool, int or float."""
+    if isinstance(dtype, type) and dtype in _OF_PYTHON_TYPES:
+        return _OF_PYTHON_TYPES[dtype]
     if not isinstance(dtype, DType):
         raise TypeError(f"{op}: dtype must be a distrt dtype such as flow.float32, not {dtype!r}.")
     return dtype

@@ -28,8 +28,13 @@ def is_contiguous(shape: Sequence[int], strides: Strides) -> bool:
 
 
 def overlaps_itself(shape: Sequence[int], strides: Strides) -> bool:
-    """Whether several elements are one memory location, as after `expand`."""
-    return any(size > 1 and step == 0 for size, step in zip(shape, strides, strict=True))
+    """Whether several elements may be one memory location, as after `expand` or `unfold`."""
+    reach = 0
+    for step, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and step <= reach:
+            return 0 not in shape
+        reach += step * max(size - 1, 0)
+    return False
 
 
 def broadcast(shape: Sequence[int], strides: Strides, target: Sequence[int]) -> Strides:

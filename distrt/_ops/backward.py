@@ -107,8 +107,9 @@ def grad(
     grad_outputs: OptionalTensors = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
-    *,
+    only_inputs: bool = True,
     allow_unused: bool = False,
+    *,
     materialize_grads: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """The gradients of `outputs` with respect to `inputs`, in their layouts. No `.grad` changes.
@@ -117,6 +118,8 @@ def grad(
     >>> flow.autograd.grad((x * x).sum(), x)[0].tolist()
     [2.0, 2.0]
     """
+    if not only_inputs:
+        raise NotImplementedError("grad: only_inputs=False is not supported. Use backward().")
     targets = _listed("grad", inputs)
     keep = create_graph if retain_graph is None else retain_graph
     found = _gradients("grad", outputs, targets, grad_outputs, keep, create_graph)

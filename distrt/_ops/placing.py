@@ -30,7 +30,7 @@ def placed(op: str, value: Tensor, layout: Layout, dtype: DType | None = None) -
     return convert(op, value, dtype, layout, copy=True)
 
 
-class Replicas(dict[Layout, Tensor]):
+class Copies(dict[Layout, Tensor]):
     """Copies of a local tensor that all ranks hold alike, by the layout that each is to meet.
 
     A copy is made on first use, without communication.

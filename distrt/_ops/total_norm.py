@@ -28,7 +28,7 @@ from distrt._layout.sbp import B, split
 from distrt._layout.spec import Spec, make_spec
 from distrt._layout.world import world
 from distrt._ops.creating.filled import filled
-from distrt._ops.placing import Replicas
+from distrt._ops.placing import Copies
 from distrt._ops.updates import Rescale
 
 _ROW = (1, 2)
@@ -172,7 +172,7 @@ def _gathered(op: str, row: Tensor, lineage: int) -> Tensor:
     return wrap(rows._data, spec.with_layout(here))
 
 
-def rescale_gradients(parameters: Sequence[Tensor], factor: Replicas) -> None:
+def rescale_gradients(parameters: Sequence[Tensor], factor: Copies) -> None:
     for parameter in parameters:
         if (grad := parameter.grad) is not None:
             update(Rescale, (grad,), factor[grad._spec.layout])

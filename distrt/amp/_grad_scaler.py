@@ -18,7 +18,7 @@ from distrt._layout.device import Device
 from distrt._layout.layout import HOST, local_layout
 from distrt._layout.spec import make_spec
 from distrt._ops.creating.filled import filled
-from distrt._ops.placing import Replicas
+from distrt._ops.placing import Copies
 from distrt._ops.total_norm import rescale_gradients, total_norm
 from distrt._ops.updates import AdjustScale
 from distrt.optim._optimizer import Optimizer
@@ -93,7 +93,7 @@ class GradScaler:
                 gpu = local_layout(backend_for(layout.device).device)
                 self._scale = convert("scale", self._scale, layout=gpu)
                 self._streak = convert("scale", self._streak, layout=gpu)
-            return outputs * Replicas("scale", self._scale)[layout]
+            return outputs * Copies("scale", self._scale)[layout]
         if isinstance(outputs, str) or not isinstance(outputs, Iterable):
             raise ValueError(f"scale: expected tensors, not {type(outputs).__name__}.")
         scaled = [self.scale(output) for output in outputs]
@@ -116,7 +116,7 @@ class GradScaler:
                 "float32, and compute in float16 with flow.autocast."
             )
         with override(grad_enabled=False, autocast=()):
-            rescale_gradients(parameters, Replicas("unscale_", 1 / self._scale))
+            rescale_gradients(parameters, Copies("unscale_", 1 / self._scale))
             largest = total_norm("unscale_", parameters, math.inf, always_agree=True).value
             overflowed = convert("unscale_", ~largest.isfinite(), layout=self._scale._spec.layout)
         self._verdicts[optimizer] = _Verdict(overflowed)
@@ -135,7 +135,7 @@ class GradScaler:
         verdict.has_stepped = True
         is_built_in = getattr(optimizer.step, "__func__", None) is PrimitiveOptimizer.step
         if is_built_in and isinstance(optimizer, PrimitiveOptimizer) and not args and not kwargs:
-            optimizer._step_unless(Replicas("step", verdict.overflowed))
+            optimizer._step_unless(Copies("step", verdict.overflowed))
             return None
         # Someone else's `step` knows nothing of the flag, so it has to be read here.
         return None if verdict.overflowed.item() else optimizer.step(*args, **kwargs)

@@ -10,7 +10,7 @@ from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.placing import Replicas
+from distrt._ops.placing import Copies
 from distrt._ops.total_norm import rescale_gradients, total_norm
 
 
@@ -59,8 +59,8 @@ def clip_grad_norm_(
                 "clipped. Pass error_if_nonfinite=False to scale them all the same."
             )
         factor = (limit / (norm + 1e-6)).clamp(max=1.0)
-        rescale_gradients(tensors, Replicas(op, factor, lineage))
-        return Replicas(op, norm.to(dtype), lineage)[layout]
+        rescale_gradients(tensors, Copies(op, factor, lineage))
+        return Copies(op, norm.to(dtype), lineage)[layout]
 
 
 def clip_grad_value_(

@@ -13,7 +13,7 @@ from distrt._layout import dtypes
 from distrt._layout.layout import HOST, Layout
 from distrt._layout.spec import Spec, make_spec
 from distrt._ops.creating.filled import filled
-from distrt._ops.placing import Replicas, placed
+from distrt._ops.placing import Copies, placed
 from distrt._ops.updates import CountSteps, OptimizerStep
 from distrt.optim._optimizer import Group, Optimizer
 
@@ -60,7 +60,7 @@ class PrimitiveOptimizer(Optimizer):
         self._step_unless(None)
         return loss
 
-    def _step_unless(self, skip: Replicas | None) -> None:
+    def _step_unless(self, skip: Copies | None) -> None:
         """A step that leaves parameters, state and counts as they are if the flag is set."""
         refuse_while_recording("step", "changes the optimizer's state", "Use add_optimizer.")
         if skip is not None and not self.state and self._skips_first_step(skip):
@@ -79,7 +79,7 @@ class PrimitiveOptimizer(Optimizer):
         for recipe, parameters, states in work:
             _run(recipe, parameters, states, skip)
 
-    def _skips_first_step(self, skip: Replicas) -> bool:
+    def _skips_first_step(self, skip: Copies) -> bool:
         """A skipped step creates no state, which is the one case where the flag is read here."""
         has_state = any(self._recipe(group).state for group in self.param_groups)
         return has_state and skip[HOST].item()
@@ -123,7 +123,7 @@ def _run(
     recipe: Recipe,
     parameters: Sequence[Tensor],
     states: Sequence[Mapping[str, Tensor]],
-    skip: Replicas | None,
+    skip: Copies | None,
 ) -> None:
     primitive, names, settings, attributes, counts_steps = recipe
     shared: dict[Layout, list[Any]] = {}
@@ -141,4 +141,4 @@ def _operand(setting: float | Tensor, layout: Layout) -> float | Tensor:
     if not isinstance(setting, Tensor):
         return float(setting)
     scalar = setting.detach().reshape(())
-    return scalar if scalar.is_global else Replicas("step", scalar)[layout]
+    return scalar if scalar.is_global else Copies("step", scalar)[layout]

@@ -170,3 +170,11 @@ def test_ranks_outside_a_placement_go_on_with_backward_through_local_tensors(sbp
 
 def test_an_expanded_piece_becomes_a_tensor_that_can_be_written():
     assert flow.zeros(1).expand(2).to_global(everywhere(), S(0)).add_(1).sum().item() == 2 * WORLD
+
+
+@several_ranks
+def test_tensors_that_differ_only_in_a_number_never_pair_up():
+    x = make([1.0, 2.0, 3.0, 4.0], S(0))
+    with pytest.raises(flow.DivergenceError, match="different ops"):
+        [x * 2, x * 3][RANK == 0].numpy()
+    assert np.isnan((x * float("nan")).numpy()).all()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import distrt as flow
-from tests.layouts import WORLD, S, make, placements
+from tests.layouts import S, make, placements
 
 X = np.arange(15, dtype=np.float32).reshape(5, 3)
 LABELS = np.array([0, 2, 1, 1, 0])
@@ -56,8 +56,7 @@ def test_a_bad_call_raises_as_in_pytorch(message):
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize("dim", [0])
-@pytest.mark.skipif(WORLD == 1, reason="the windows move only if the tensor is really split")
+@pytest.mark.parametrize("dim", [0, 1])
 def test_a_write_through_overlapping_windows_is_refused(dim):
     x = make(X, S(dim))
     with pytest.raises(RuntimeError, match=r"overlap|share one memory location"):

@@ -1,6 +1,7 @@
 """The tuned convolutions against the plain formulas."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -22,7 +23,7 @@ CASES = {
     "many pixels": (direct, (3, 5, 23, 19), (18, 5, 1, 1), {}),
     "subsampling": (direct, (2, 20, 7, 8), (70, 20, 1, 1), {"stride": 2}),
     "padded pointwise": (direct, (2, 6, 4, 5), (7, 6, 1, 1), {"padding": (2, 1), "stride": (3, 1)}),
-    "stem": (direct, (2, 3, 21, 18), (64, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "stem": (direct, (2, 3, 21, 18), (40, 3, 7, 7), {"stride": 2, "padding": 3}),
     "strided": (direct, (2, 48, 8, 9), (33, 48, 3, 3), {"stride": 2, "padding": 1}),
     "patches": (direct, (2, 3, 13, 14), (24, 3, 4, 4), {"stride": 4}),
     "stride beyond the image": (direct, (2, 4, 2, 3), (5, 4, 3, 2), {"stride": 5, "padding": 1}),
@@ -114,10 +115,24 @@ def test_a_non_finite_value_reaches_only_its_own_sums(case, value):
 
 
 def test_values_that_would_overflow_in_a_transform():
-    image, weight = np.zeros((1, 32, 8, 8), np.float32), values(32, 32, 3, 3) * 1e-3
+    image, weight = np.zeros((2, 32, 8, 8), np.float32), values(32, 32, 3, 3) * 1e-3
     image[0, 0, 3:5, 3:5] = 3e38
-    with compared():
+    with compared(), mock.patch.object(direct, "feature_map", wraps=direct.feature_map) as fallback:
         assert F.conv2d(flow.tensor(image), flow.tensor(weight)).isfinite().all()
+    assert fallback.called
+
+
+def test_threads_may_convolve_at_once():
+    weight = flow.tensor(values(64, 64, 3, 3))
+    images = [flow.tensor(values(2, 64, 20, 20, seed=seed)) for seed in range(4)]
+
+    def results(image):
+        return [F.conv2d(image, weight, stride=stride).numpy() for stride in (1, 2) * 5]
+
+    with ThreadPoolExecutor(len(images)) as pool:
+        for image, together in zip(images, list(pool.map(results, images)), strict=True):
+            for pair in zip(together, results(image), strict=True):
+                np.testing.assert_array_equal(*pair)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +157,8 @@ def test_random_geometries():
     rng = np.random.default_rng(5)
     for _ in range(40):
         kernel, stride, dilation = rng.integers(1, 4, (3, 2))
-        groups, channels, features = map(int, rng.choice([1, 1, 2, 3, 17], 3))
+        groups, features = map(int, rng.choice([1, 1, 2, 3, 15], 2))
+        channels = int(rng.choice([1, 2, 17]))
         size = (kernel - 1) * dilation + rng.integers(1, 8, 2)
         arguments = {"stride": stride.tolist(), "dilation": dilation.tolist(), "groups": groups}
         arguments["padding"] = rng.integers(0, 4, 2).tolist()

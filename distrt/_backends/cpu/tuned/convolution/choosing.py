@@ -65,6 +65,10 @@ def transposed(op: Any, site: Site) -> Kernel | None:
     if site.dtype != np.float32:
         return None
     geometry = _geometry(op, *reversed(_shapes(site)))
+    features, channels = geometry.group_shape
+    if channels < 4 and features >= 16 * channels:
+        # Vectors of so few channels are nearly empty, and the formula's patches are small.
+        return None
     return _on_images(_method(geometry).image, geometry)
 
 

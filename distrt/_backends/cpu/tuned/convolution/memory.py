@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 import threading
 
@@ -45,7 +44,6 @@ def scratch(size: int) -> Array:
     return _scratch.memory
 
 
-@functools.lru_cache(maxsize=512)
 def offsets(*dimensions: tuple[int, int]) -> Array:
     """Where the elements of an array lie, given the size and the stride of each dimension."""
     table = np.zeros(1, np.int64)

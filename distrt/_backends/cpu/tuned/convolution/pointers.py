@@ -4,6 +4,9 @@ Numba would take minutes over the unrolled code of a tile or a transform. A poin
 its array alive, so it may only point into an array that the loop was given as an argument.
 """
 
+# Numba does not annotate its code generation.
+# mypy: allow-untyped-calls
+
 from __future__ import annotations
 
 import contextlib
@@ -11,7 +14,7 @@ import inspect
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -26,7 +29,7 @@ _VECTOR = vector_of(FLOAT)
 ZEROS = _VECTOR([0.0] * LANES)
 
 #: A number of elements, known when the code is written or when it runs.
-Count = int | ir.Value
+Count: TypeAlias = int | ir.Value
 
 
 def _integer(count: Count) -> ir.Value:
@@ -40,10 +43,13 @@ class Pointer:
         self.builder, self.value = builder, value
 
     @classmethod
-    def to_zeros(cls, builder: ir.IRBuilder) -> Pointer:
-        """A vector of its own on the stack."""
-        memory = cgutils.alloca_once_value(builder, ZEROS)
-        return cls(builder, builder.bitcast(memory, FLOAT.as_pointer()))
+    def to_zeros(cls, builder: ir.IRBuilder, count: int = LANES) -> Pointer:
+        """Elements of its own on the stack."""
+        memory = cgutils.alloca_once(builder, _VECTOR, count // LANES)
+        pointer = cls(builder, builder.bitcast(memory, FLOAT.as_pointer()))
+        for part in pointer.every(LANES, count // LANES):
+            part.store(Lanes(builder, ZEROS))
+        return pointer
 
     def __add__(self, count: Count) -> Pointer:
         return Pointer(self.builder, self.builder.gep(self.value, [_integer(count)]))
@@ -74,9 +80,15 @@ class Pointer:
         address = self.builder.bitcast(self.value, _VECTOR.as_pointer())
         if isinstance(count, int) and count >= LANES:
             self.builder.store(x.value, address, align=4)
-        else:
-            name = f"llvm.masked.store.v{LANES}f32.p0"
-            self._call(name, ir.VoidType(), x.value, address, INT32(4), self._mask(count))
+            return
+        # Without AVX-512, a masked store takes many times as long as a whole one.
+        is_whole = self.builder.icmp_signed(">=", _integer(count), INT64(LANES))
+        with self.builder.if_else(is_whole, likely=True) as (whole, part):
+            with whole:
+                self.store(x)
+            with part:
+                name = f"llvm.masked.store.v{LANES}f32.p0"
+                self._call(name, ir.VoidType(), x.value, address, INT32(4), self._mask(count))
 
     def prefetch(self) -> None:
         """Ask for the cache line, into the second level. Any address will do."""
@@ -92,10 +104,7 @@ class Pointer:
         return self.builder.call(function, arguments)
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def at(_: Any, memory: Any, index: Any) -> Any:
-    """The address `index` elements into a contiguous array, or beyond another address."""
-
+def _define_at(_: Any, memory: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         start = values[0]
         if isinstance(memory, types.Array):
@@ -103,6 +112,10 @@ def at(_: Any, memory: Any, index: Any) -> Any:
         return builder.gep(start, [context.cast(builder, values[1], index, types.int64)])
 
     return types.CPointer(memory.dtype)(memory, index), generate
+
+
+#: `at(memory, index)` is the address `index` elements into a contiguous array, or beyond another.
+at: Any = intrinsic(_define_at)
 
 
 def emitted(function: Callable[..., None]) -> Any:

@@ -1,5 +1,8 @@
 """The innermost steps of a matrix product: a tile of sums in registers, and a transposed square."""
 
+# Numba does not annotate its code generation.
+# mypy: allow-untyped-calls
+
 from __future__ import annotations
 
 from llvmlite import ir
@@ -21,6 +24,8 @@ HEIGHT = 6
 _VECTORS = 4 if LANES == 16 else 2
 #: A tile's columns. A panel is a matrix whose rows are this far apart.
 PANEL = _VECTORS * LANES
+#: With narrower vectors, a step is too short to hide two more instructions.
+_PREFETCHES = LANES == 16
 
 
 @subroutine
@@ -62,7 +67,8 @@ def multiply(
                 for part in result.every(LANES, vectors):
                     part.prefetch()
             with counting(builder, depth) as k:
-                (ahead + (ahead_steps + k).element()).prefetch()
+                if _PREFETCHES:
+                    (ahead + (ahead_steps + k).element()).prefetch()
                 step = (steps + k).element()
                 panel_row = panel + builder.mul(k, INT64(PANEL))
                 factors = [part.load() for part in panel_row.every(LANES, vectors)]

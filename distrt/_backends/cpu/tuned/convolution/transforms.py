@@ -8,12 +8,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from llvmlite import ir
 
-from distrt._backends.cpu.tuned.convolution.pointers import Pointer, emitted, transposed
+from distrt._backends.cpu.tuned.convolution.pointers import (
+    Pointer,
+    cases,
+    counting,
+    emitted,
+    transposed,
+)
+from distrt._backends.cpu.tuned.convolution.tiles import PANEL
 from distrt._backends.cpu.tuned.lanes import INT64, LANES, Lanes
 
 KERNEL, TILE, PATCH = 3, 4, 6
@@ -24,58 +31,77 @@ _NEAR, _FAR = 0.625, 1.5
 Line = Sequence[Lanes]
 
 
-def _sum(values: Iterable[Lanes]) -> Lanes:
-    return functools.reduce(operator.add, values)
-
-
 def _evaluated(coefficients: Line) -> Line:
     constant, linear, square, *cubic = coefficients
     values = [constant]
     for point in (_NEAR, _FAR):
-        even = square * point**2 + constant
-        odd = cubic[0] * point**2 + linear if cubic else linear
-        values += [odd * point + even, odd * -point + even]
+        even, odd = square * point**2 + constant, linear * point
+        if cubic:
+            odd = cubic[0] * point**3 + odd
+        values += [even + odd, even - odd]
     return [*values, coefficients[-1]]
 
 
-def _collected(count: int, values: Line) -> Line:
-    """The transpose of `_evaluated` for `count` coefficients."""
-    zero, near, minus_near, far, minus_far, infinity = values
-    pairs = [(near + minus_near, far + minus_far), (near - minus_near, far - minus_far)]
-    results = [zero + _sum(pairs[0])]
-    for power in range(1, count):
-        from_near, from_far = pairs[power % 2]
-        total = from_near * _NEAR**power
-        if power == count - 1:
-            total += infinity
-        results.append(from_far * _FAR**power + total)
-    return results
-
-
 def _interpolated(pixels: Line) -> Line:
-    """The products with the coefficients of each point's Lagrange polynomial."""
+    """The products with the coefficients of each point's Lagrange polynomial, undivided."""
     product, total = (_NEAR * _FAR) ** 2, _NEAR**2 + _FAR**2
     zero, infinity = (
         pixels[i] * product + (pixels[i + 2] * -total + pixels[i + 4]) for i in range(2)
     )
-    values = [zero * (1 / product)]
+    values = [zero]
     for point, other in ((_NEAR, _FAR), (_FAR, _NEAR)):
-        scale = 1 / (2 * point**2 * (point**2 - other**2))
-        even = (pixels[2] * -(other**2) + pixels[4]) * scale
-        odd = pixels[1] * -(other**2) + pixels[3]
-        values += [odd * (point * scale) + even, odd * (-point * scale) + even]
+        even = pixels[2] * -(other**2) + pixels[4]
+        odd = (pixels[1] * -(other**2) + pixels[3]) * point
+        values += [even + odd, even - odd]
     return [*values, infinity]
 
 
-def _both_ways(transform: Callable[[Line], Line], size: int, square: Line) -> Line:
-    """Transform the columns and then the rows of a square, which is listed row by row."""
-    columns = [transform(square[column::size]) for column in range(size)]
-    return [value for row in zip(*columns, strict=True) for value in transform(row)]
+def _collected(count: int, values: Line) -> Line:
+    """The transpose of `_evaluated` for `count` coefficients, with Lagrange's divisions."""
+    zero, near, minus_near, far, minus_far, infinity = values
+    pairs = [(near + minus_near, far + minus_far), (near - minus_near, far - minus_far)]
+    ends = {0: zero * (_NEAR * _FAR) ** -2, count - 1: infinity}
+    divisor = 2 * (_NEAR**2 - _FAR**2)
+    results = []
+    for power in range(count):
+        from_near, from_far = pairs[power % 2]
+        total = from_near * (_NEAR ** (power - 2) / divisor)
+        if power in ends:
+            total += ends[power]
+        results.append(from_far * (_FAR ** (power - 2) / -divisor) + total)
+    return results
 
 
-def _store_all(targets: Sequence[Pointer], values: Line) -> None:
-    for target, value in zip(targets, values, strict=True):
-        target.store(value)
+def _both_ways(
+    transform: Callable[[Line], Line], size: int, read: Callable[[int], Lanes]
+) -> Iterator[Lanes]:
+    """Transform the columns and then the rows of a square, whose elements count row by row.
+
+    Elements are read and given as late and as early as possible, as the registers cannot hold all.
+    """
+    columns = [transform([*map(read, range(left, size * size, size))]) for left in range(size)]
+    for row in zip(*columns, strict=True):
+        yield from transform(row)
+
+
+def _store_planes(out: Pointer, plane: ir.Value, values: Iterable[Lanes]) -> None:
+    for value in values:
+        out.store(value)
+        out += plane
+
+
+def _collect_planes(
+    source: Pointer, plane: ir.Value, count: int, check: Pointer
+) -> Iterator[Lanes]:
+    """Leaves a NaN in `check` unless all results are finite."""
+    points = source.every(plane, POINTS)
+    total = check.load()
+    for value in _both_ways(
+        functools.partial(_collected, count), PATCH, lambda i: points[i].load()
+    ):
+        total += value
+        yield value
+    check.store(total * 0.0)
 
 
 def _is_outside(
@@ -103,32 +129,32 @@ def _square(
     ]
 
 
-@emitted
-def from_patch(
-    builder: ir.IRBuilder, corner: Pointer, place: Pointer, out: Pointer, plane: ir.Value
-) -> None:
-    pixels = _square(builder, PATCH, corner, place, Pointer.to_zeros(builder))
-    values = _both_ways(_interpolated, PATCH, [pixel.load() for pixel in pixels])
-    _store_all(out.every(plane, POINTS), values)
+def _from_square(transform: Callable[[Line], Line], size: int) -> Any:
+    def from_square(
+        builder: ir.IRBuilder,
+        width: ir.Value,
+        corner: Pointer,
+        place: Pointer,
+        out: Pointer,
+        plane: ir.Value,
+    ) -> None:
+        """Transform `width` channels, which fit a panel."""
+        pixels = _square(builder, size, corner, place, Pointer.to_zeros(builder, PANEL))
+        with counting(builder, width, LANES) as channel:
+            values = _both_ways(transform, size, lambda i: (pixels[i] + channel).load())
+            _store_planes(out + channel, plane, values)
+
+    from_square.__name__ += f"_{size}"
+    return emitted(from_square)
 
 
-@emitted
-def from_tile(
-    builder: ir.IRBuilder, corner: Pointer, place: Pointer, out: Pointer, plane: ir.Value
-) -> None:
-    pixels = _square(builder, TILE, corner, place, Pointer.to_zeros(builder))
-    values = _both_ways(_evaluated, TILE, [pixel.load() for pixel in pixels])
-    _store_all(out.every(plane, POINTS), values)
-
-
-def _note_overflow(check: Pointer, values: Line) -> None:
-    """Leave a NaN in `check` unless all values are finite."""
-    check.store(_sum(values) * 0.0 + check.load())
+from_patch, from_tile = _from_square(_interpolated, PATCH), _from_square(_evaluated, TILE)
 
 
 @emitted
 def to_tile(
     builder: ir.IRBuilder,
+    width: ir.Value,
     source: Pointer,
     plane: ir.Value,
     bias: Pointer,
@@ -136,12 +162,12 @@ def to_tile(
     place: Pointer,
     check: Pointer,
 ) -> None:
-    values = [point.load() for point in source.every(plane, POINTS)]
-    values = _both_ways(functools.partial(_collected, TILE), PATCH, values)
-    _note_overflow(check, values)
-    offset = bias.load()
-    pixels = _square(builder, TILE, corner, place, Pointer.to_zeros(builder))
-    _store_all(pixels, [value + offset for value in values])
+    pixels = _square(builder, TILE, corner, place, Pointer.to_zeros(builder, PANEL))
+    with counting(builder, width, LANES) as channel:
+        offset = (bias + channel).load()
+        values = _collect_planes(source + channel, plane, TILE, check)
+        for value, pixel in zip(values, pixels, strict=True):
+            (pixel + channel).store(value + offset)
 
 
 @emitted
@@ -158,11 +184,9 @@ def from_filters(
     for start in range(0, TAPS, LANES):
         rows = [row.load(TAPS - start) for row in (filters + start).every(stride, LANES)]
         taps += transposed(rows)[: TAPS - start]
-    taps = [
-        tap.new(builder.select(is_flipped, opposite.value, tap.value))
-        for tap, opposite in zip(taps, reversed(taps), strict=True)
-    ]
-    _store_all(out.every(plane, POINTS), _both_ways(_evaluated, KERNEL, taps))
+    for flips in cases(builder, builder.zext(is_flipped, INT64), (0, 1)):
+        ordered = taps[::-1] if flips else taps
+        _store_planes(out, plane, _both_ways(_evaluated, KERNEL, ordered.__getitem__))
 
 
 @emitted
@@ -175,9 +199,7 @@ def to_filters(
     check: Pointer,
 ) -> None:
     """Make `LANES` adjacent filters, or add to them."""
-    values = [point.load() for point in source.every(plane, POINTS)]
-    taps = _both_ways(functools.partial(_collected, KERNEL), PATCH, values)
-    _note_overflow(check, taps)
+    taps = list(_collect_planes(source, plane, KERNEL, check))
     zeros = Pointer.to_zeros(builder)
     for index, target in enumerate(filters.every(LANES, TAPS)):
         places = [divmod(index * LANES + lane, TAPS) for lane in range(LANES)]

@@ -32,9 +32,11 @@ from distrt._backends.cpu.tuned.convolution.tiles import HEIGHT, PANEL, multiply
 from distrt._backends.cpu.tuned.convolution.transforms import KERNEL, POINTS, TAPS, TILE
 from distrt._backends.cpu.tuned.lanes import LANES
 
-#: The most tiles that are transformed at once, if the filters are transformed once or every time.
-_FEW_TILES, _MANY_TILES = 24, 66
-_WEIGHT_TILES = 66
+#: With fewer pixels than this in the batch, transforming the filters costs more than it saves.
+_FEWEST_PIXELS = 40
+#: The most tiles that are transformed at once: if the filters' transforms are kept, and if the
+#: tiles have to make up for transforming them again.
+_FEW_TILES, _MANY_TILES = 18, 66
 #: The most filters whose transforms a thread keeps.
 _MOST_KEPT = 128 * 128
 #: The features whose gradient is transformed back at once.
@@ -53,6 +55,7 @@ def suits(geometry: Geometry) -> bool:
         and all((axis.kernel, axis.stride, axis.dilation) == (KERNEL, 1, 1) for axis in axes)
         and geometry.channels % 16 == geometry.features % 16 == 0
         and all(min(axis.image, axis.features) >= TILE for axis in axes)
+        and geometry.positions >= _FEWEST_PIXELS
     )
 
 
@@ -109,7 +112,7 @@ def _multiply_planes(
     ahead: Any,
     ahead_steps: Any,
 ) -> None:
-    """The first tile of each plane prefetches for another `depth` of the `ahead_steps`."""
+    """`multiply` in every plane, each of which prefetches with another `depth` of `ahead_steps`."""
     for point in range(POINTS):
         i = 0
         for remaining in range(-(-height // HEIGHT), 0, -1):
@@ -186,9 +189,10 @@ def _correlate_parts(
             count = min(block, bottom - first)
             for i in range(count):
                 place = at(patches, (first + i) * _FIELDS)
-                for c in range(0, channels, LANES):
+                for c in range(0, channels, PANEL):
+                    corner = at(x, place[_CORNER] + c)
                     target = at(inputs, _channel(c, plane) + i * PANEL)
-                    transforms.from_patch(at(x, place[_CORNER] + c), place, target, plane)
+                    transforms.from_patch(min(PANEL, channels - c), corner, place, target, plane)
             filters = at(inputs, -(-channels // PANEL) * POINTS * plane)
             for column in range(left, right, PANEL):
                 columns = min(PANEL, right - column)
@@ -221,10 +225,10 @@ def _correlate_parts(
                         filters = at(filters, POINTS * _FILTER_PLANE)
                 for i in range(count):
                     place = at(tiles, (first + i) * _FIELDS)
-                    for j in range(0, columns, LANES):
-                        corner = at(out, place[_CORNER] + column + j)
-                        point = at(sums, i * PANEL + j)
-                        transforms.to_tile(point, plane, at(bias, column + j), corner, place, check)
+                    corner, point = at(out, place[_CORNER] + column), at(sums, i * PANEL)
+                    transforms.to_tile(
+                        columns, point, plane, at(bias, column), corner, place, check
+                    )
 
 
 def _work(tiles: int, channels: int, features: int) -> int:
@@ -307,16 +311,16 @@ def _weight_parts(
             count = min(block, len(tiles) - first)
             for i in range(count):
                 place = at(tiles, (first + i) * _FIELDS)
-                for f in range(top, bottom, LANES):
+                for f in range(top, bottom, PANEL):
+                    corner = at(feature_map, place[_CORNER] + f)
                     target = at(grads, _channel(f - top, plane) + i * PANEL)
-                    transforms.from_tile(at(feature_map, place[_CORNER] + f), place, target, plane)
+                    transforms.from_tile(min(PANEL, bottom - f), corner, place, target, plane)
             for c in range(0, channels, PANEL):
                 columns = min(PANEL, channels - c)
                 for i in range(count):
                     place = at(patches, (first + i) * _FIELDS)
-                    for j in range(0, columns, LANES):
-                        corner = at(image, place[_CORNER] + c + j)
-                        transforms.from_patch(corner, place, at(inputs, i * PANEL + j), plane)
+                    corner = at(image, place[_CORNER] + c)
+                    transforms.from_patch(columns, corner, place, at(inputs, i * PANEL), plane)
                 for f in range(top, bottom, _FEATURES):
                     filters = at(out, (f * channels + c) * TAPS)
                     _multiply_planes(
@@ -349,7 +353,7 @@ def weight(geometry: Geometry) -> Kernel:
     tiles = _places(shape, shape, 0, 0)
     patches = _places(geometry.image_shape, shape, geometry.rows.before, geometry.columns.before)
     work = _work(len(tiles), channels, features)
-    block = math.ceil(len(tiles) / math.ceil(len(tiles) / _WEIGHT_TILES))
+    block = math.ceil(len(tiles) / math.ceil(len(tiles) / _MANY_TILES))
     filter_lines = _filter_lines(_FEATURES, channels, block)
     layout = (
         block,

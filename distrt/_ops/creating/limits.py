@@ -34,7 +34,8 @@ class finfo:
     """
 
     def __init__(self, type: DType = dtypes.float32) -> None:
-        if not dtypes.checked("finfo", type).is_floating_point:
+        type = dtypes.checked("finfo", type)
+        if not type.is_floating_point:
             raise TypeError(f"finfo: {type} is not a floating point dtype. Use flow.iinfo.")
         info = ml_dtypes.finfo(type._numpy)  # type: ignore[no-untyped-call]
         self.dtype = type._name
@@ -55,7 +56,8 @@ class iinfo:
     """
 
     def __init__(self, type: DType) -> None:
-        if dtypes.checked("iinfo", type)._kind is not Kind.INTEGER:
+        type = dtypes.checked("iinfo", type)
+        if type._kind is not Kind.INTEGER:
             raise TypeError(f"iinfo: {type} is not an integer dtype. For floats use flow.finfo.")
         info = np.iinfo(type._numpy)
         self.dtype = type._name

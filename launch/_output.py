@@ -40,18 +40,19 @@ class Output:
         """Raises OSError if the launcher's own stream takes no more."""
         self.log(rank, data)
         with self._locks[stream]:
+            open_line = self._open_line[stream]
             if self._tagged:
-                data = self._tag(rank, self._open_line[stream], data)
+                data = self._tag(rank, data, goes_on=open_line == rank)
+            if open_line not in (None, rank):
+                data = b"\n" + data
             self._open_line[stream] = None if data.endswith((b"\n", b"\r")) else rank
             _write_all(stream, data)
 
     @staticmethod
-    def _tag(rank: int, open_line: int | None, data: bytes) -> bytes:
+    def _tag(rank: int, data: bytes, goes_on: bool) -> bytes:
         tag = b"[%d] " % rank
         tagged = b"".join(tag + line for line in _LINE.findall(data))
-        if open_line == rank:
-            return tagged.removeprefix(tag)
-        return tagged if open_line is None else b"\n" + tagged
+        return tagged.removeprefix(tag) if goes_on else tagged
 
     def log(self, rank: int, data: bytes) -> None:
         if rank not in self._logs:

@@ -28,6 +28,7 @@ _LOCAL_RANK = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 _LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _POLL_SECONDS = 0.1
 _LONGEST_LINE = 1 << 20
+_OPEN_LINE_SECONDS = 2.0
 
 
 def _from_mpiexec(names: tuple[str, ...]) -> str:
@@ -56,7 +57,10 @@ class _Supervisor:
     def run(self, order: _wire.Message) -> None:
         child = self._start(order)
         pipes = {_wire.STDOUT: child.stdout, _wire.STDERR: child.stderr}
-        relays = [_spawn(self._relay, stream, pipe) for stream, pipe in pipes.items() if pipe]
+        patience = (
+            _POLL_SECONDS if order["environment"]["WORLD_SIZE"] == "1" else _OPEN_LINE_SECONDS
+        )
+        relays = [_spawn(self._relay, *item, patience) for item in pipes.items() if item[1]]
         listener = _spawn(self._obey, child.pid)
         watcher = _spawn(self._watch_reports)
 
@@ -127,20 +131,24 @@ class _Supervisor:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def _relay(self, stream: int, pipe: IO[bytes]) -> None:
-        """Pass output on in whole lines, or as it is when the rank pauses within a line."""
-        pending = b""
+    def _relay(self, stream: int, pipe: IO[bytes], patience: float) -> None:
+        """Pass output on in whole lines. A line that stays open, like a prompt, goes as it is."""
+        pending, due = b"", 0.0
         while True:
             last_look = self._alone.is_set()
             if select.select([pipe], [], [], _POLL_SECONDS)[0]:
                 data = os.read(pipe.fileno(), 1 << 16)
-                pending += data
                 finished = not data
-                cut = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
-                if finished or len(pending) > _LONGEST_LINE:
-                    cut = len(pending)
             else:
-                finished, cut = last_look, len(pending)
+                data, finished = b"", last_look
+            cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            if cut or not pending:
+                due = time.monotonic() + patience
+            if cut:
+                cut += len(pending)
+            pending += data
+            if finished or len(pending) > _LONGEST_LINE or time.monotonic() > due:
+                cut = len(pending)
             if cut:
                 self._channel.send_frame(stream, pending[:cut])
                 pending = pending[cut:]

@@ -17,6 +17,8 @@ _ELECTION_SECONDS = 0.15
 _DEFERENCE_SECONDS = 10.0
 #: mpiexec drops the output that it has not forwarded when the job is aborted.
 _FORWARDING_SECONDS = 0.25
+#: The real one. Under a plain mpiexec, `os._exit` is replaced by one that tells the other ranks.
+exit_now = os._exit
 
 
 def write_report(name: str, text: str) -> bool:
@@ -83,13 +85,13 @@ def announce(text: str) -> None:
 def end_job(text: str, status: int = 1) -> NoReturn:
     flush_output()
     if report_failure(text, status):
-        os._exit(status)
+        exit_now(status)
     try:
         announce(text)
     finally:
         if link.mpi is not None:
             link.mpi.COMM_WORLD.Abort(status)
-        os._exit(status)
+        exit_now(status)
 
 
 def end_stuck_job(headline: str, remedy: str, *, stacks: bool = False) -> NoReturn:

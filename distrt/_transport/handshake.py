@@ -5,15 +5,17 @@ what it has heard so far. Messages between two ranks arrive in order whatever th
 calls that do not belong together meet here instead of passing each other.
 """
 
+import functools
 import pickle
 import struct
 from typing import Any, NamedTuple, NoReturn
 
+from distrt._layout.digest import digest
 from distrt._layout.world import world
 from distrt._transport.control import Need, control
 from distrt._transport.groups import Group, Intent
 from distrt._transport.link import HANDSHAKE, IN_TRANSFER, begin_transfer, link
-from distrt._transport.status import Status, name_ranks, tabulate
+from distrt._transport.status import Status, current_scope, name_ranks, tabulate
 from distrt._transport.waiting import SAME_CALLS, end_diverged_job, status_here, wait
 from distrt._transport.wire import share_objects
 
@@ -23,6 +25,7 @@ FLAG, HOST_ONLY, _MISMATCH = 1, 2, 4
 #: Group digest, intent digest, lineage and bits.
 _MESSAGE = struct.Struct("<4q")
 _pack_into = _MESSAGE.pack_into
+_scope_digest = functools.cache(digest)
 
 
 class DivergenceError(RuntimeError):
@@ -62,9 +65,11 @@ def shake_hands(group: Group, intent: Intent, lineage: int, bits: int = 0) -> in
     link.refusal = IN_TRANSFER
     if not link.reads_gpu:
         bits |= HOST_ONLY
+    # Only a global tensor has a lineage. Each rank's local tensors may have a scope of their own.
+    purpose = intent.digest ^ _scope_digest(current_scope()) if lineage else intent.digest
     sent, received = link.sent[HANDSHAKE], link.received[HANDSHAKE]
     for target, source, outgoing, incoming, sending, receiving in group.rounds or _prepare(group):
-        _pack_into(outgoing, 0, group.digest, intent.digest, lineage, bits)
+        _pack_into(outgoing, 0, group.digest, purpose, lineage, bits)
         sending.Start()
         receiving.Start()
         sent[target] += 1
@@ -76,11 +81,11 @@ def shake_hands(group: Group, intent: Intent, lineage: int, bits: int = 0) -> in
         if not sending.Test():
             wait(sending.Test, intent.description, group.ranks)
         if incoming != outgoing:
-            their_group, their_intent, their_lineage, their_bits = _MESSAGE.unpack(incoming)
+            their_group, their_purpose, their_lineage, their_bits = _MESSAGE.unpack(incoming)
             if their_group != group.digest:
                 end_crossed_groups(group, intent, source)
             bits |= their_bits
-            if their_intent != intent.digest or their_lineage != lineage:
+            if their_purpose != purpose or their_lineage != lineage:
                 bits |= _MISMATCH
     if bits & _MISMATCH:
         report = pickle.dumps((own_status(group, intent), lineage))
@@ -129,6 +134,11 @@ def explain_mismatch(group: Group, reports: list[tuple[Status, int]]) -> str:
             "under different autocast scopes on these ranks."
         )
     histories = list(dict.fromkeys(history for _, history in reports))
+    if len(histories) == 1:
+        return (
+            "the ranks have diverged: they reached one transfer under different autocast scopes.\n"
+            f"{tabulate(statuses)}\nEvery rank must enter and leave autocast at the same points."
+        )
     for rank, (status, history) in zip(group.ranks, reports, strict=True):
         activity = f"{status.activity} (history {histories.index(history) + 1})"
         statuses[rank] = status._replace(activity=activity)

@@ -2,11 +2,14 @@
 
 import atexit
 import builtins
+import dis
 import math
+import os
 import sys
+import threading
 import time
 import traceback
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,7 +17,13 @@ import numpy as np
 from distrt._layout.world import world
 from distrt._transport import lanes, pairs, wire
 from distrt._transport.control import control, flush_output
-from distrt._transport.failure import announce, end_job, failure_is_reported, report_failure
+from distrt._transport.failure import (
+    announce,
+    end_job,
+    exit_now,
+    failure_is_reported,
+    report_failure,
+)
 from distrt._transport.link import FINISHED, HEADER, IN_TRANSFER, link
 from distrt._transport.status import Status, name_ranks, tabulate, user_line
 from distrt._transport.waiting import pause
@@ -34,6 +43,7 @@ class _Exit(SystemExit):
         # Only the interpreter itself reads the code with no Python frame left on the stack.
         if name == "code" and sys._getframe().f_back is None:
             _Exit.final = self
+            _stop_others_waiting_for_threads(self)
         return super().__getattribute__(name)
 
     @property
@@ -48,6 +58,49 @@ def _exit(code: object = None, /) -> NoReturn:
     request = _Exit() if code is None else _Exit(code)
     request.line = user_line(sys._getframe())
     raise request
+
+
+def _stop_others_waiting_for_threads(request: _Exit) -> None:
+    """Python runs the exit handlers only once the other threads have ended, which may be never."""
+    code = SystemExit.__getattribute__(request, "code")
+    if code and sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        control.status = Status(f"has exited with {code!r}, but a thread runs on", *request.line)
+        control.exited = True
+
+
+def _exit_at_once(status: int) -> NoReturn:
+    """`os._exit`, after which mpiexec would kill the other ranks in silence, even with status 0."""
+    try:
+        if (mpi := link.mpi) is not None:
+            ending = Status(f"has called os._exit({status})", *user_line(sys._getframe()))
+            is_free = link.refusal is None and threading.current_thread() is threading.main_thread()
+            if is_free and _leave(ending, failed=True):
+                mpi.Finalize()
+            else:
+                end_job(_left_early(ending), status % 256 or 1)
+    finally:
+        exit_now(status)
+
+
+def _left_early(status: Status) -> str:
+    return f"distrt: a rank left the job early.\n{tabulate({world.rank: status})}\n"
+
+
+def _script_frame() -> FrameType | None:
+    """The top level of the main module. The frame remembers its last instruction when it ends."""
+    frame: FrameType | None = sys._getframe()
+    found = None
+    while frame is not None:
+        if frame.f_globals is vars(sys.modules["__main__"]):
+            found = frame
+        frame = frame.f_back
+    return found
+
+
+def _how_it_ended(script: FrameType | None) -> Status:
+    if script is None or dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN"):
+        return Status("has reached the end of its program", *user_line(script))
+    return Status("has left through SystemExit or another exception", *user_line(script))
 
 
 def report_uncaught_exceptions() -> None:
@@ -71,7 +124,9 @@ def leave_at_exit(*, finalize: bool) -> None:
     for name in ("exit", "quit"):
         if hasattr(builtins, name):
             setattr(builtins, name, _exit)
-    atexit.register(_on_exit, finalize)
+    if link.report_dir is None:
+        os._exit = _exit_at_once
+    atexit.register(_on_exit, finalize, _script_frame())
     # MPI_Finalize begins by deleting the attributes of COMM_SELF.
     key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _on_finalize())
     mpi.COMM_SELF.Set_attr(key, True)
@@ -82,14 +137,14 @@ def _on_finalize() -> None:
         _leave(Status("has called MPI.Finalize()", *user_line(sys._getframe())))
 
 
-def _on_exit(finalize: bool) -> None:
+def _on_exit(finalize: bool, script: FrameType | None) -> None:
     mpi = link.mpi
     if mpi is None:
         return
     final = _Exit.final
     code = final.status if final else 0
     if final is None:
-        status = Status("has reached the end of its program")
+        status = _how_it_ended(script)
     else:
         status = Status(f"has exited with status {code}", *final.line)
     try:
@@ -108,7 +163,7 @@ def _abandon_job(status: Status, code: int, finalize: bool) -> None:
     """End the job once Python has run the other exit handlers and closed its files."""
     from mpi4py.run import set_abort_status
 
-    text = f"distrt: a rank left the job early.\n{tabulate({world.rank: status})}\n"
+    text = _left_early(status)
     reported = failure_is_reported() or report_failure(text, code)
     if not reported:
         announce(text)

@@ -13,6 +13,7 @@ from typing import Any
 
 from distrt._layout.world import world
 from distrt._transport.control import control
+from distrt._transport.joining import initialise_watched
 from distrt._transport.link import DESCENDANT, link
 from distrt._transport.shutdown import leave_at_exit, report_uncaught_exceptions
 from distrt._transport.staging import mpi_reads_gpu
@@ -140,7 +141,10 @@ def _initialise() -> Any:
             f"Open MPI's launcher started this process, but the library is {_library(MPI)}: the "
             f"launcher does not match the MPI library. {_REMEDY}"
         )
-    MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    if any(name in os.environ for name in _CONNECTION):
+        initialise_watched(MPI)
+    else:
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
     return MPI
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import NamedTuple
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+#: How the names of files that are not the user's begin.
+_NOT_THE_USERS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
 _describe_scope: Callable[[], str] = str
 
 
@@ -38,7 +39,7 @@ def current_scope() -> str:
 
 def user_line(frame: FrameType | None) -> tuple[str, str]:
     """The place and the text of the innermost line outside distrt, from `frame` outwards."""
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     if frame is None:
         return "", ""

@@ -74,6 +74,20 @@ def test_tagged_lines_stay_whole_and_are_logged(launcher):
     assert sorted(done.stderr.splitlines()) == ["[0] complaint", "[1] complaint"]
 
 
+def test_a_line_that_is_printed_in_parts_is_not_mixed_with_another(launcher):
+    launcher.script("""
+        if rank == 0:
+            print("working", end="... ", flush=True)
+            ready()
+        wait_for("ready-0")
+        time.sleep(0.3 if rank else 0.6)
+        print("other" if rank else "finished")
+        print("no newline", end="")
+    """)
+    lines = launcher.run("-n", 2, "job.py").stdout.splitlines()
+    assert sorted(lines) == ["no newline", "no newline", "other", "working... finished"]
+
+
 def test_ranks_see_the_terminal(launcher):
     launcher.script("print(sys.stdout.isatty(), sys.stderr.isatty(), file=sys.stderr)")
     screen, terminal = pty.openpty()

@@ -47,7 +47,7 @@ def test_a_read_on_one_rank_never_pairs_with_another_transfer(launcher):
     assert re.search(r"ranks 1, 2: .*\n +at .*job.py:9: y.to_global", job.stderr)
 
 
-def test_an_op_under_autocast_on_one_rank_only():
+def test_an_op_or_a_transfer_under_autocast_on_one_rank_only():
     source = """
         w = flow.ones(6, 6, placement=everyone, sbp=flow.sbp.broadcast)
         with flow.autocast("cpu", enabled=rank == 0):
@@ -59,6 +59,15 @@ def test_an_op_under_autocast_on_one_rank_only():
         else:
             raise AssertionError
         assert x.sum().item() == 36
+        try:
+            with flow.autocast("cpu", enabled=rank == 0):
+                flow.comm.all_reduce(flow.ones(2))
+                x.numpy()
+        except flow.DivergenceError as error:
+            assert "one transfer under different autocast scopes" in str(error)
+            assert "x.numpy()" in str(error)
+        else:
+            raise AssertionError
     """
     job = run(source, 2)
     assert job.returncode == 0, job.output

@@ -69,6 +69,11 @@ def test_an_uncaught_divergence_error_is_printed_once():
     [
         ("pass", "rank 1: has reached the end of its program"),
         ("from mpi4py import MPI; MPI.Finalize()", "rank 1: has called MPI.Finalize()"),
+        ("raise SystemExit(7)", ": raise SystemExit(7)\n"),
+        (
+            "import threading; threading.Timer(600, print).start(); sys.exit(4)",
+            "rank 1: has exited with 4, but a thread runs on",
+        ),
     ],
 )
 def test_waiting_for_a_rank_that_has_left(leave, words):
@@ -82,6 +87,20 @@ def test_an_exit_status_ends_the_job_while_another_rank_sleeps():
     job = run("if rank == 1:\n    sys.exit(7)\ntime.sleep(600)", 2)
     assert job.returncode == 7
     assert re.search(r"rank 1: has exited with status 7\n +at .*: sys.exit\(7\)", job.stderr)
+
+
+def test_os_exit_is_a_failure_unless_all_ranks_are_leaving():
+    report = report_of("os._exit(0) if rank else meet()", 2)
+    assert re.search(r"rank 1: has called os._exit\(0\)\n +at .*job.py:\d+: os._exit", report)
+    job = run("print('done', flush=True)\nos._exit(0)", 2)
+    assert (job.returncode, job.stdout.count("done"), job.stderr) == (0, 2, "")
+
+
+def test_a_rank_that_ends_before_the_import_does_not_leave_the_others_in_it():
+    job = run_job("import os\nif os.environ['PMI_RANK'] != '1':\n    import distrt", 2)
+    assert job.returncode != 0
+    assert "rank 1 ended before importing distrt" in job.stderr
+    assert re.search(r"rank 0: waits in the import.*\n +at .*job.py:3: import distrt", job.stderr)
 
 
 def test_a_cycle_of_waiting_ranks():

@@ -84,9 +84,13 @@ class _Pass:
             return
         if node.hooks or self._capture:
             grads = [g if g is None else self._observe((node, i), g) for i, g in enumerate(grads)]
-        if self._wanted is not None and not any(e and e[0] in self._wanted for e in node.edges):
-            return
-        results = node.backward(grads)
+        if self._wanted is None:
+            results = node.backward(grads)
+        else:
+            wanted = [edge is not None and edge[0] in self._wanted for edge in node.edges]
+            if not any(wanted):
+                return
+            results = node.backward_for(grads, wanted)
         if not retain_graph:
             node.release()
         for edge, grad in zip(node.edges, results, strict=True):

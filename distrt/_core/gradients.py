@@ -15,6 +15,8 @@ from distrt._layout.spec import Spec
 
 #: Where an argument is in the list [*operands, rest, out, specs, needs].
 Position = int | slice
+#: A gradient method, and where its further arguments are.
+Call = tuple[Callable[..., Any], list[Position]]
 _EXTRAS = {"rest": -4, "out": -3, "specs": -2, "needs": -1}
 
 
@@ -53,7 +55,7 @@ class Recipe:
         else:
             names = list(_operand_positions(type(op)))
             methods = [f"grad_{names[index]}" if need else None for index, need in enumerate(needs)]
-        self.calls: list[tuple[Callable[..., Any], list[Position]] | None] = [
+        self.calls: list[Call | None] = [
             None if method is None else (getattr(op, method), _argument_positions(type(op), method))
             for method in methods
         ]
@@ -100,7 +102,13 @@ class OpNode(Node):
     def name(self) -> str:
         return self._recipe.name
 
-    def backward(self, gradients: Gradients) -> Gradients:
+    def backward_for(self, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
+        calls = self._recipe.calls
+        if not self._recipe.is_joint:
+            calls = [call if want else None for call, want in zip(calls, wanted, strict=True)]
+        return self.backward(gradients, calls)
+
+    def backward(self, gradients: Gradients, calls: Sequence[Call | None] = ()) -> Gradients:
         recipe, saved = self._recipe, self._saved
         if saved is None:
             raise already_released(recipe.name)
@@ -110,7 +118,8 @@ class OpNode(Node):
             saved = saved.copy()
             saved[-3] = self._with_history(saved[-3])
         grad = gradients[0]
-        results = [call and call[0](grad, *[saved[at] for at in call[1]]) for call in recipe.calls]
+        calls = calls or recipe.calls
+        results = [call and call[0](grad, *[saved[at] for at in call[1]]) for call in calls]
         return results[0] if recipe.is_joint else results  # type: ignore[return-value]
 
     def _with_history(self, out: Any) -> Any:

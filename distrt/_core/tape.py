@@ -44,6 +44,10 @@ class Node:
     def backward(self, gradients: Gradients) -> Gradients:
         raise NotImplementedError
 
+    def backward_for(self, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
+        """`backward`, which may leave out the gradients of the operands that are not wanted."""
+        return self.backward(gradients)
+
     def release(self) -> None:
         """Drop the tensors that were saved for `backward`."""
 

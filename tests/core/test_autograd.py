@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import distrt as flow
-from distrt._core import buckets
+from distrt._core import buckets, dispatch
 from tests.layouts import WORLD, B, P, S, make, placements, transfers
 
 
@@ -358,3 +358,11 @@ def test_a_gradient_has_its_leafs_strides():
     x = flow.ones(2, 3).t().requires_grad_()
     (x.contiguous() * 2).sum().backward()
     assert x.grad.stride() == x.stride() == (1, 3)
+
+
+def test_grad_computes_only_the_gradients_that_are_asked_for(monkeypatch):
+    x, weight = flow.ones(2, 3, requires_grad=True), flow.ones(3, 4, requires_grad=True)
+    y, seed, shapes, wrap = x @ weight, flow.ones(2, 4), [], dispatch.wrap
+    monkeypatch.setattr(dispatch, "wrap", lambda *args: shapes.append(args[0].shape) or wrap(*args))
+    flow.autograd.grad(y, x, seed)
+    assert shapes == [(2, 3)]

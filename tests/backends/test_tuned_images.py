@@ -9,7 +9,7 @@ import distrt as flow
 from distrt._backends.cpu.tuned.channels import is_channels_last
 from tests.backends.test_tuned_kernels import NON_FINITE, backward, every_dtype, leaf, values
 from tests.backends.tuned import compared
-from tests.layouts import RANK, WORLD, B, S, make
+from tests.layouts import RANK, B, S, make
 
 F = flow.nn.functional
 
@@ -63,10 +63,8 @@ def test_batch_norm_of_a_split_batch():
     x, weight = make(values(3, 19, 5, 4), S(0)), make(values(19), B)
     with compared() as names:
         backward(F.batch_norm(x.requires_grad_(), None, None, weight, training=True))
-    if WORLD > 1 and RANK < 3:
-        assert names == {"block_moments", "batch_norm", "gradient_sums", "normalize_backward"}
-    else:
-        assert names == ({"batch_norm", "batch_norm_backward"} if WORLD == 1 else set())
+    tuned = {"block_moments", "batch_norm", "gradient_sums", "normalize_backward"}
+    assert names == (tuned if RANK < 3 else set())
 
 
 @pytest.mark.parametrize("dtype", [flow.float32, flow.bfloat16], ids=str)

@@ -147,8 +147,7 @@ def addend_has_another_order(x, y):
 
 
 def another_reader_moves_past(x, y):
-    early, late = norm(x), norm(x).relu()
-    return [(early + late.flip(0)).relu()]
+    return [(out + y * 2).relu() for out in (norm(x), norm(x))]
 
 
 @pytest.mark.parametrize(

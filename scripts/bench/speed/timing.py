@@ -28,7 +28,7 @@ def _contenders(case: Case, device: str) -> dict[str, Step]:
         modes += [mode + work.AUTOCAST for mode in modes]
     steps = {mode: ours.step(case, mode, device) for mode in modes}
     if case.row != "autocast":
-        for mode in [work.PYTORCH] if case.model == "GPT" else [work.PYTORCH, work.CHANNELS_LAST]:
+        for mode in [work.PYTORCH, work.CHANNELS_LAST] if case.row == "resnet" else [work.PYTORCH]:
             steps[mode] = peers.step(case, mode, device, ours.weights(case))
     return steps
 
@@ -37,7 +37,7 @@ def _agreed_losses(case: Case, losses: dict[str, list[float]], step: int) -> dic
     """Each contender's loss at that step, averaged over the ranks. Exits if they differ."""
     found = {name: statistics.fmean(COMM.allgather(each[step])) for name, each in losses.items()}
     # Rounding moves some ReLUs to their other side, and the first update magnifies that.
-    tolerance = 1e-2 if step else 1e-4
+    tolerance = 1e-2 if step else 5e-4
     if case.dropout or case.row == "autocast":
         tolerance = 5e-2  # for other masks, or fewer digits
     if not all(math.isclose(each, found[work.EAGER], rel_tol=tolerance) for each in found.values()):

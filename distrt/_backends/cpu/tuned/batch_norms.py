@@ -100,7 +100,7 @@ def _backward(
 ) -> list[Array]:
     """Fills `out`, and returns the gradients of the weight and the bias."""
     grad, x, vectors = pixels(shards[0]), pixels(shards[1]), shards[2:]
-    sums = list(map(_vector, _gradient_sums(op, grad, x, *vectors[1:], relu)))
+    sums = list(map(_vector, _gradient_sums(op, grad, x, vectors[1], vectors[2], relu)))
     _input_gradient(op, site, out, grad if relu is None else relu.masked, x, vectors, sums)
     return sums
 

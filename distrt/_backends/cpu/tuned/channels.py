@@ -9,11 +9,11 @@ import numpy as np
 
 from distrt._backends.base import Array
 from distrt._backends.cpu.tuned.arrays import raw
+from distrt._backends.cpu.tuned.convolution.memory import empty, swapped
 from distrt._layout.dtypes import DType
 
 #: With fewer channels, most of a vector would be idle.
 FEWEST_CHANNELS = 4
-_LINE_BYTES = 64
 
 
 def _moved(shard: Array) -> Array:
@@ -26,13 +26,18 @@ def is_channels_last(shard: Array) -> bool:
 
 def pixels(shard: Array) -> Array:
     """A contiguous matrix with a column per channel. Of a channels-last shard it is a view."""
-    return raw(np.ascontiguousarray(_moved(shard))).reshape(-1, shard.shape[1])
+    moved = _moved(shard)
+    if not moved.flags.c_contiguous:
+        if shard.flags.c_contiguous and shard.dtype == np.float32:
+            moved = swapped(shard.reshape(*shard.shape[:2], -1))
+        else:
+            moved = moved.copy()
+    return raw(moved).reshape(-1, shard.shape[1])
 
 
 def empty_channels_last(shape: Sequence[int], dtype: DType) -> Array:
     """It starts a cache line, so that a vector in it seldom spans two."""
     batch, channels, *plane = shape
-    memory = np.empty(math.prod(shape) * dtype._numpy.itemsize + _LINE_BYTES, np.uint8)
-    start = -memory.ctypes.data % _LINE_BYTES
-    moved: Array = np.ndarray((batch, *plane, channels), dtype._numpy, memory, start)
+    memory = empty(math.ceil(math.prod(shape) * dtype._numpy.itemsize / 4))
+    moved: Array = np.ndarray((batch, *plane, channels), dtype._numpy, memory)
     return moved.transpose(0, -1, *range(1, len(shape) - 1))

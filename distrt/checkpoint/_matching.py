@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,7 +15,7 @@ from distrt._layout.layout import global_layout, local_layout
 from distrt._layout.placement import Placement
 from distrt._layout.spec import Spec, make_spec
 from distrt.checkpoint._index import Index, StoredTensor
-from distrt.checkpoint._owners import Owner, owner_of
+from distrt.checkpoint._owners import Owner, owner_of, parts_of
 from distrt.checkpoint._values import (
     Keys,
     Reference,
@@ -115,20 +115,31 @@ class Match:
     def _object(self, saved: Any, target: Any, place: _Place) -> Any:
         if not callable(getattr(target, "load_state_dict", None)):
             raise TypeError(f"{OP}: {place} is a {type(target).__name__} with no load_state_dict.")
+        if (parts := parts_of(target)) is not None:
+            if isinstance(parts, dict):
+                self._check_keys(saved, target, place, list(parts), allowed=parts)
+            self._value(saved, parts, _Place(place.keys))
+            return target
         owner, current = owner_of(target), target.state_dict()
         place = _Place(place.keys, owner)
         if isinstance(current, dict):
-            if not isinstance(saved, dict):
-                self._refuse(f"has no state dict as {place}")
-            if missing := [key for key in owner.required_keys(current) if key not in saved]:
-                self._refuse(f"has no {place / missing[0]}")
-            if owner.is_strict and (extra := [key for key in saved if key not in current]):
-                self._refuse(f"has {place / extra[0]}, which this {type(target).__name__} lacks")
+            allowed = current if owner.is_strict else saved
+            self._check_keys(saved, target, place, owner.required_keys(current), allowed)
         values = self._value(saved, current, place)
         must_wait = owner.reads_filled_tensors and _is_filled(current)
         before = mapped(current, lambda leaf: leaf)
         self.handovers.append(Handover(dotted(place.keys), owner, values, before, must_wait))
         return target
+
+    def _check_keys(
+        self, saved: Any, target: Any, place: _Place, required: list[Any], allowed: Container[Any]
+    ) -> None:
+        if not isinstance(saved, dict):
+            self._refuse(f"has no state dict as {place}")
+        if missing := [key for key in required if key not in saved]:
+            self._refuse(f"has no {place / missing[0]}")
+        if extra := [key for key in saved if key not in allowed]:
+            self._refuse(f"has {place / extra[0]}, which this {type(target).__name__} lacks")
 
     def _tensor(self, reference: Reference, current: Tensor | None, place: _Place) -> Tensor:
         stored, owner = self._index.tensors[reference.name], place.owner

@@ -9,6 +9,8 @@ from distrt._core.tensor import Tensor
 from distrt._layout.spec import Spec, make_spec
 from distrt.checkpoint._values import Keys, leaves
 from distrt.nn._module import Module
+from distrt.nn.graph import Graph
+from distrt.nn.parallel import DistributedDataParallel
 from distrt.optim._optimizer import Optimizer
 
 
@@ -119,6 +121,25 @@ class _OptimizerOwner(Owner):
         if parameter is None or len(keys) > 3 or keys[2] == "step":
             return False
         return spec.shape == parameter._spec.shape
+
+
+def parts_of(target: object) -> Any:
+    """What to load instead of `target`, if it only passes its state dict on to other objects.
+
+    Each of those is then checked, and given its layouts, by its own rules.
+    """
+    if isinstance(target, Graph) and _has_methods_of(Graph, target):
+        return target._parts()
+    if isinstance(target, DistributedDataParallel) and _has_methods_of(
+        DistributedDataParallel, target
+    ):
+        return target.module
+    return None
+
+
+def _has_methods_of(base: type, target: object) -> bool:
+    names = ("state_dict", "load_state_dict")
+    return all(getattr(type(target), name) is getattr(base, name) for name in names)
 
 
 @functools.singledispatch

@@ -22,7 +22,7 @@ from tests.checkpoint.support import (
     same_error,
     shard_files,
 )
-from tests.checkpoint.training import start, train
+from tests.checkpoint.training import Step, start, train
 from tests.layouts import RANK, WORLD, B, P, S, make
 
 pytestmark = pytest.mark.mpi
@@ -281,5 +281,29 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(folder, message):
     state = start(seed=1)
     train(state, 1)
     MISFITS[message](state)
+    with unchanged(state), same_error(RuntimeError, message):
+        flow.checkpoint.load(folder, state)
+
+
+@pytest.mark.parametrize("message", [text for text in MISFITS if re.search("model|optim", text)])
+def test_a_graph_that_does_not_fit_changes_nothing(folder, message):
+    saved, state = start(), start(seed=1)
+    train(saved, 2)
+    flow.checkpoint.save(folder, {"graph": Step(saved)})
+    MISFITS[message](state)
+    state["schedule"].optimizer = state["optimizer"]
+    message = message.replace("'model", "'graph.model").replace("'optimizer", "'graph.optimizer.0")
+    with unchanged(state), same_error(RuntimeError, message):
+        flow.checkpoint.load(folder, {"graph": Step(state)})
+
+
+@pytest.mark.parametrize(("layers", "message"), [(1, "has 'm.1.weight'"), (3, "no 'm.2.weight'")])
+def test_a_data_parallel_module_that_does_not_fit_changes_nothing(folder, layers, message):
+    def wrapped(layers):
+        model = flow.nn.Sequential(*(flow.nn.Linear(2, 2) for _ in range(layers)))
+        return {"m": flow.nn.parallel.DistributedDataParallel(model)}
+
+    flow.checkpoint.save(folder, wrapped(2))
+    state = wrapped(layers)
     with unchanged(state), same_error(RuntimeError, message):
         flow.checkpoint.load(folder, state)

@@ -6,7 +6,7 @@ import pytest
 
 import distrt as flow
 from distrt.checkpoint._random_state import RandomState
-from tests.checkpoint.training import assert_same_run, start, train
+from tests.checkpoint.training import Step, assert_same_run, start, train
 from tests.cuda.conftest import cuda  # noqa: F401
 from tests.jobs import run_job
 from tests.layouts import B, S, make
@@ -36,6 +36,22 @@ def test_resuming_in_another_layout(folder, optimizer, saved_after, trained_for)
     assert_same_run(train(second, 4), expected)
     if optimizer is OwnLoading:
         assert (second["optimizer"].total > 0) == (saved_after > 0)
+
+
+@pytest.mark.mpi
+def test_a_fresh_graph_resumes_in_its_own_layouts(folder):
+    x = make([[1.0, 2.0, 4.0], [3.0, 0.0, -1.0], [0.5, 2.0, 1.0]], S(0))
+    first = Step(start())
+    for _ in range(3):
+        first(x)
+    flow.checkpoint.save(folder, {"graph": first})
+    expected = [first(x).item() for _ in range(3)]
+    parts = start({"0.weight": S(1), "*.bias": S(0)}, seed=1)
+    second = Step(parts)
+    flow.checkpoint.load(folder, {"graph": second})
+    moments = [state["exp_avg"].sbp for state in parts["optimizer"].state.values()]
+    assert moments == [parameter.sbp for parameter in parts["model"].parameters()]
+    assert [second(x).item() for _ in range(3)] == pytest.approx(expected, rel=2e-5)
 
 
 @pytest.mark.mpi

@@ -61,6 +61,19 @@ def train(state, steps):
     return log
 
 
+class Step(flow.nn.Graph):
+    def __init__(self, state):
+        super().__init__()
+        self.model = state["model"]
+        self.add_optimizer(state["optimizer"], state["schedule"])
+        self.set_grad_scaler(state["scaler"])
+
+    def build(self, x):
+        loss = flow.nn.functional.mse_loss(self.model(x), x)
+        loss.backward()
+        return loss
+
+
 def assert_same_run(log, expected):
     assert [(batch, scale) for batch, _, scale in log] == [(b, s) for b, _, s in expected]
     np.testing.assert_allclose([step[1] for step in log], [step[1] for step in expected], rtol=2e-5)

@@ -1,0 +1,35 @@
+"""Letting OpenBLAS's idle threads go to sleep sooner.
+
+After each product they spin for a tenth of a second, on the cores that the threads of the tuned
+kernels need next. One linear layer would halve the speed of the convolutions that follow it.
+"""
+
+import contextlib
+import os
+import threading
+
+_VARIABLE = "OPENBLAS_THREAD_TIMEOUT"
+#: The logarithm of the clock cycles to spin for. They bridge the gap between two products in a row.
+_TIMEOUT = 19
+
+
+def shorten_blas_spinning() -> None:
+    """Does nothing with another BLAS, or if the user has chosen a timeout.
+
+    OpenBLAS reads the variable when it is loaded, which may be long past. So it is made to read it
+    again and to end its threads, as it does before a fork. The next product starts new ones.
+    """
+    # Another thread could be in the middle of a product.
+    if _VARIABLE in os.environ or threading.active_count() > 1:
+        return
+    import threadpoolctl
+
+    os.environ[_VARIABLE] = str(_TIMEOUT)
+    try:
+        for library in threadpoolctl.ThreadpoolController().lib_controllers:
+            if library.internal_api == "openblas" and library.threading_layer == "pthreads":
+                with contextlib.suppress(AttributeError):  # a build that hides these functions
+                    library.dynlib.openblas_read_env()
+                    library.dynlib.blas_thread_shutdown_()
+    finally:
+        del os.environ[_VARIABLE]

@@ -43,7 +43,7 @@ def convert(
     sum is added up if the cast needs that.
     """
     source = tensor._spec
-    dtype = dtype or source.dtype
+    dtype = source.dtype if dtype is None else dtypes.checked(op, dtype)
     if layout is None:
         layout = (
             source.layout if dtypes.keeps_sums(source.dtype, dtype) else source.layout.reduced()

@@ -78,11 +78,11 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
 
 def checked(op: str, dtype: object) -> DType:
     """`dtype`, which a user passed to `op`, if it is one or is Python's bool, int or float."""
+    if isinstance(dtype, DType):
+        return dtype
     if isinstance(dtype, type) and dtype in _OF_PYTHON_TYPES:
         return _OF_PYTHON_TYPES[dtype]
-    if not isinstance(dtype, DType):
-        raise TypeError(f"{op}: dtype must be a distrt dtype such as flow.float32, not {dtype!r}.")
-    return dtype
+    raise TypeError(f"{op}: dtype must be a distrt dtype such as flow.float32, not {dtype!r}.")
 
 
 def kind_of_number(number_type: type) -> Kind | None:

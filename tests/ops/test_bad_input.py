@@ -62,3 +62,10 @@ def test_a_write_through_overlapping_windows_is_refused(dim):
     with pytest.raises(RuntimeError, match=r"overlap|share one memory location"):
         x.unfold(0, 3, 1).add_(1)
     assert x.tolist() == X.tolist()
+
+
+@pytest.mark.parametrize("name", ["sum", "nansum", "mean", "prod", "cumsum", "cumprod", "softmax"])
+def test_pythons_float_is_a_dtype(name):
+    x = flow.ones(2, dtype=int)
+    assert (x.dtype, x.to(bool).dtype, flow.finfo(float).bits) == (flow.int64, flow.bool, 64)
+    assert getattr(x.float(), name)(0, dtype=float).dtype == flow.float64

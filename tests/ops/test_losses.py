@@ -166,6 +166,7 @@ BAD_CALLS = {
 
 
 @pytest.mark.parametrize("call", BAD_CALLS.values(), ids=BAD_CALLS)
+@pytest.mark.filterwarnings("ignore:reduction. 'mean' divides")
 def test_bad_input_raises_what_pytorch_raises(call):
     with pytest.raises((RuntimeError, ValueError)) as expected:
         call(torch, torch.nn.functional, torch.ones(2, 3))

@@ -142,7 +142,7 @@ def test_saved_tensors_are_checked_and_freed(reduce):
         (lambda x: x.sum(2), IndexError, "sum: dimension 2"),
         (lambda x: x.mean((0, -2)), RuntimeError, "more than once"),
         (lambda x: flow.sum([1]), TypeError, "must be a tensor"),
-        (lambda x: x.sum(dtype=float), TypeError, "dtype"),
+        (lambda x: x.sum(dtype="float"), TypeError, "dtype"),
         (lambda x: x.long().mean(), RuntimeError, "mean.*floating point"),
         (lambda x: x.long().var(), RuntimeError, "var.*floating point"),
         (lambda x: x.long().norm(), RuntimeError, "norm.*floating point"),

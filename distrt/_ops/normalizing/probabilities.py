@@ -102,7 +102,7 @@ def _over_pieces(op: type[_AlongDim], x: Tensor, dim: int) -> Tensor:
 def _normalize(op: type[_AlongDim], x: Tensor, dim: int | None, dtype: DType | None) -> Tensor:
     tensor_argument(op.name, x)
     if dtype is not None:
-        x = convert(op.name, x, dtypes.checked(op.name, dtype))
+        x = convert(op.name, x, dtype)
     spec = x._spec
     if not spec.dtype.is_floating_point:
         raise NotImplementedError(

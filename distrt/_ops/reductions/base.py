@@ -16,7 +16,6 @@ from distrt._core.tape import (
     version_of,
 )
 from distrt._core.tensor import Tensor, alias
-from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import Dims, flag, normalize_dim, normalize_dims, tensor_argument
@@ -47,7 +46,7 @@ def added_up(op: str, input: Tensor, dtype: DType | None = None) -> Tensor:
 
 def in_dtype(op: str, input: Tensor, dtype: DType | None) -> Tensor:
     """`input` cast to a user's `dtype=`, if there is one."""
-    return input if dtype is None else convert(op, input, dtypes.checked(op, dtype))
+    return input if dtype is None else convert(op, input, dtype)
 
 
 def require_floats(op: str, input: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Initialising MPI under MPICH's launcher, which waits for ever for a rank that never does."""
+"""The waits in the import of distrt, which MPI would never give up if a rank did not come."""
 
 import contextlib
 import ctypes
@@ -6,11 +6,13 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from distrt._transport.failure import say
 from distrt._transport.link import link
 from distrt._transport.status import Status, name_ranks, tabulate, user_line
+from distrt._transport.waiting import pause
 
 _PERIOD = 1.0
 #: Ranks start seconds apart when they load large libraries, whatever limit the user has set.
@@ -23,23 +25,38 @@ def initialise_watched(mpi: Any) -> None:
     if initialise is None:
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
         return
-    joined = threading.Event()
-    status = Status("waits in the import of distrt", *user_line(sys._getframe()))
-    watcher = threading.Thread(target=_watch, args=(joined, status), daemon=True)
-    watcher.start()
-    try:
+    with _watched(int(os.environ.get("PMI_RANK") or os.environ.get("PMI_ID") or 0)):
         error = initialise(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
-    finally:
-        joined.set()
-        watcher.join()
     if error:
         raise RuntimeError(f"MPI could not start (error {error}). Run `distrt doctor`.")
     for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
 
 
-def _watch(joined: threading.Event, status: Status) -> None:
-    here = tabulate({int(os.environ.get("PMI_RANK") or os.environ.get("PMI_ID") or 0): status})
+def copy_of_world(mpi: Any) -> Any:
+    """If the script has initialised MPI itself, this is where the ranks first meet."""
+    comm, request = mpi.COMM_WORLD.Idup()
+    start = time.monotonic()
+    with _watched(mpi.COMM_WORLD.Get_rank()):
+        while not request.Test():
+            pause(time.monotonic() - start)
+    return comm
+
+
+@contextlib.contextmanager
+def _watched(rank: int) -> Iterator[None]:
+    status = Status("waits in the import of distrt", *user_line(sys._getframe()))
+    joined = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(joined, tabulate({rank: status})), daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        joined.set()
+        watcher.join()
+
+
+def _watch(joined: threading.Event, here: str) -> None:
     limit = max(link.timeout, _SHORTEST_TIMEOUT)
     start, warned = time.monotonic(), False
     gone: set[int] = set()

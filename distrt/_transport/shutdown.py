@@ -2,7 +2,10 @@
 
 import atexit
 import builtins
+import contextlib
 import dis
+import faulthandler
+import io
 import math
 import os
 import sys
@@ -25,7 +28,7 @@ from distrt._transport.failure import (
     report_failure,
 )
 from distrt._transport.link import FINISHED, HEADER, IN_TRANSFER, link
-from distrt._transport.status import Status, name_ranks, tabulate, user_line
+from distrt._transport.status import Status, name_ranks, script_frame, tabulate, user_line
 from distrt._transport.waiting import pause
 
 #: How long a rank that exits with an error waits for the others to do the same.
@@ -86,21 +89,24 @@ def _left_early(status: Status) -> str:
     return f"distrt: a rank left the job early.\n{tabulate({world.rank: status})}\n"
 
 
-def _script_frame() -> FrameType | None:
-    """The top level of the main module. The frame remembers its last instruction when it ends."""
-    frame: FrameType | None = sys._getframe()
-    found = None
-    while frame is not None:
-        if frame.f_globals is vars(sys.modules["__main__"]):
-            found = frame
-        frame = frame.f_back
-    return found
-
-
 def _how_it_ended(script: FrameType | None) -> Status:
+    """A frame that has ended still knows its last instruction."""
     if script is None or dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN"):
         return Status("has reached the end of its program", *user_line(script))
     return Status("has left through SystemExit or another exception", *user_line(script))
+
+
+def keep_last_words() -> None:
+    """Write whole lines as they are printed, and the stack after a crash.
+
+    A rank may be killed at any moment, and its output is merged with that of the others.
+    """
+    for stream in (sys.__stdout__, sys.__stderr__):
+        if isinstance(stream, io.TextIOWrapper):
+            with contextlib.suppress(OSError, ValueError):
+                stream.reconfigure(line_buffering=True, write_through=False)
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2, all_threads=False)
 
 
 def report_uncaught_exceptions() -> None:
@@ -126,7 +132,7 @@ def leave_at_exit(*, finalize: bool) -> None:
             setattr(builtins, name, _exit)
     if link.report_dir is None:
         os._exit = _exit_at_once
-    atexit.register(_on_exit, finalize, _script_frame())
+    atexit.register(_on_exit, finalize, script_frame(sys._getframe()))
     # MPI_Finalize begins by deleting the attributes of COMM_SELF.
     key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _on_finalize())
     mpi.COMM_SELF.Set_attr(key, True)

@@ -13,9 +13,9 @@ from typing import Any
 
 from distrt._layout.world import world
 from distrt._transport.control import control
-from distrt._transport.joining import initialise_watched
+from distrt._transport.joining import copy_of_world, initialise_watched
 from distrt._transport.link import DESCENDANT, link
-from distrt._transport.shutdown import leave_at_exit, report_uncaught_exceptions
+from distrt._transport.shutdown import keep_last_words, leave_at_exit, report_uncaught_exceptions
 from distrt._transport.staging import mpi_reads_gpu
 
 #: Holds the pid of the process that owns MPI, and what its descendants need to know.
@@ -103,6 +103,7 @@ def _connect(launched_size: int | None) -> None:
         os.environ.pop(name, None)
     if mpi.COMM_WORLD.Get_size() > 1:
         _join(mpi)
+        keep_last_words()
         leave_at_exit(finalize=ours)
         return
     if ours:
@@ -154,7 +155,7 @@ def _library(mpi: Any) -> str:
 
 
 def _join(mpi: Any) -> None:
-    comm = mpi.COMM_WORLD.Dup()
+    comm = copy_of_world(mpi)
     node = comm.Split_type(mpi.COMM_TYPE_SHARED, key=comm.Get_rank())
     world.rank, world.size = comm.Get_rank(), comm.Get_size()
     world.local_rank, world.local_size = node.Get_rank(), node.Get_size()

@@ -2,13 +2,20 @@
 
 import linecache
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import NamedTuple
 
-#: How the names of files that are not the user's begin.
-_NOT_THE_USERS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
+import numpy as np
+
+_PYTHON = os.path.dirname(traceback.__file__) + os.sep
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(np.__file__) + os.sep,
+    "<frozen ",
+)
 _describe_scope: Callable[[], str] = str
 
 
@@ -37,9 +44,15 @@ def current_scope() -> str:
     return _describe_scope()
 
 
+def _is_the_users(filename: str) -> bool:
+    """Whether the file is outside distrt, NumPy and the standard library."""
+    is_standard = filename.startswith(_PYTHON) and "-packages" not in filename
+    return not (is_standard or filename.startswith(_LIBRARIES))
+
+
 def user_line(frame: FrameType | None) -> tuple[str, str]:
-    """The place and the text of the innermost line outside distrt, from `frame` outwards."""
-    while frame is not None and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
+    """The place and the text of the user's innermost line, from `frame` outwards."""
+    while frame is not None and not _is_the_users(frame.f_code.co_filename):
         frame = frame.f_back
     if frame is None:
         return "", ""
@@ -48,12 +61,26 @@ def user_line(frame: FrameType | None) -> tuple[str, str]:
 
 
 def stack_of(frame: FrameType | None) -> str:
-    """The stack that leads to `frame`, without the transport's own frames."""
+    """The stack from the script to `frame`, without the transport's own frames."""
     if frame is None:
         return ""
-    transport = os.path.dirname(__file__) + os.sep
-    frames = [f for f in traceback.extract_stack(frame) if not f.filename.startswith(transport)]
-    return "".join(traceback.format_list(frames))
+    transport, script = os.path.dirname(__file__) + os.sep, script_frame(frame)
+    frames = traceback.extract_stack(frame)
+    if script is not None:
+        del frames[: sum(1 for _ in traceback.walk_stack(script)) - 1]
+    return "".join(
+        traceback.format_list([f for f in frames if not f.filename.startswith(transport)])
+    )
+
+
+def script_frame(frame: FrameType | None) -> FrameType | None:
+    """The outermost frame of the main module, from `frame` outwards."""
+    main, found = vars(sys.modules["__main__"]), None
+    while frame is not None:
+        if frame.f_globals is main:
+            found = frame
+        frame = frame.f_back
+    return found
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

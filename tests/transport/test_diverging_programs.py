@@ -47,6 +47,18 @@ def test_a_read_on_one_rank_never_pairs_with_another_transfer(launcher):
     assert re.search(r"ranks 1, 2: .*\n +at .*job.py:9: y.to_global", job.stderr)
 
 
+def test_the_line_is_the_users_when_a_library_is_in_between():
+    source = """
+        import numpy as np
+        if rank == 0:
+            flow.save({"x": x}, sys.argv[0] + ".safetensors")
+        np.testing.assert_array_equal(x, 1)
+    """
+    report = run(source, 2).stderr
+    assert re.search(r"rank 0: .*\n +at .*job.py:8: flow.save", report)
+    assert re.search(r"rank 1: .*\n +at .*job.py:9: np.testing", report)
+
+
 def test_an_op_or_a_transfer_under_autocast_on_one_rank_only():
     source = """
         w = flow.ones(6, 6, placement=everyone, sbp=flow.sbp.broadcast)
@@ -93,6 +105,21 @@ def test_a_rank_ends_while_another_gathers(launcher):
 def test_an_exit_status_is_the_jobs(leave):
     job = run(f"if rank == 1:\n    {leave}\ntime.sleep(600)", 2, "distrt")
     assert job.returncode == 7, job.output
+
+
+def test_a_crash_shows_its_line_and_keeps_the_lines_that_were_printed():
+    source = """
+        import os, signal
+        print("printed by", rank)
+        x.numpy()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGABRT)
+        x.numpy()
+    """
+    job = run_job(PRELUDE + textwrap.dedent(source).lstrip(), 2, env={"PYTHONUNBUFFERED": ""})
+    assert job.returncode != 0
+    assert {"printed by 0", "printed by 1"} <= set(job.stdout.splitlines())
+    assert 'job.py", line 10' in job.stderr
 
 
 def test_a_killed_rank_ends_the_job():

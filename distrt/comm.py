@@ -4,9 +4,10 @@ Every rank of the job makes the same call, except for `send` and `recv`. Autogra
 these calls. Global tensors need none of them: use `to_global`.
 """
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from distrt import _transport as transport
 from distrt._backends import Array, Backend, backend_for
@@ -100,9 +101,11 @@ def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor) -> None:
     """
     op = "comm.all_gather"
     _check_list(op, "tensor_list", tensor_list, tensor)
-    _check_shapes(op, "this rank's entry of tensor_list", [tensor_list[world.rank]], tensor)
+    call = _call(op, *tensor_list)
+    with _checked_together(call):
+        _check_shapes(op, f"tensor_list[{world.rank}]", [tensor_list[world.rank]], tensor)
     outputs = dict(enumerate(tensor_list))
-    _swap(op, _call(op, *tensor_list), dict.fromkeys(outputs, _read(tensor)), outputs)
+    _swap(op, call, dict.fromkeys(outputs, _read(tensor)), outputs)
 
 
 def gather(tensor: Tensor, gather_list: Sequence[Tensor] | None = None, dst: int = 0) -> None:
@@ -114,11 +117,12 @@ def gather(tensor: Tensor, gather_list: Sequence[Tensor] | None = None, dst: int
     op = "comm.gather"
     _check_local(op, tensor)
     dst = _rank(op, "dst", dst)
-    outputs = {}
-    if world.rank == dst:
-        outputs = dict(enumerate(_check_list(op, "gather_list", gather_list, tensor)))
-        _check_shapes(op, "every entry of gather_list", list(outputs.values()), tensor)
-    _swap(op, _call(f"{op} to rank {dst}", tensor), {dst: _read(tensor)}, outputs)
+    call, outputs = _call(f"{op} to rank {dst}", tensor), {}
+    with _checked_together(call):
+        if world.rank == dst:
+            outputs = dict(enumerate(_check_list(op, "gather_list", gather_list, tensor)))
+            _check_shapes(op, "every entry of gather_list", list(outputs.values()), tensor)
+    _swap(op, call, {dst: _read(tensor)}, outputs)
 
 
 def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: int = 0) -> None:
@@ -131,11 +135,12 @@ def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: i
     _check_local(op, tensor)
     src = _rank(op, "src", src)
     inputs: Sequence[Tensor] = ()
-    if world.rank == src:
-        inputs = _check_list(op, "scatter_list", scatter_list, tensor)
-        _check_shapes(op, "every entry of scatter_list", inputs, tensor)
-    arrays = dict(enumerate(map(_read, inputs)))
-    _swap(op, _call(f"{op} from rank {src}", tensor), arrays, {src: tensor})
+    call = _call(f"{op} from rank {src}", tensor)
+    with _checked_together(call):
+        if world.rank == src:
+            inputs = _check_list(op, "scatter_list", scatter_list, tensor)
+            _check_shapes(op, "every entry of scatter_list", inputs, tensor)
+    _swap(op, call, dict(enumerate(map(_read, inputs))), {src: tensor})
 
 
 def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
@@ -146,9 +151,10 @@ def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
     """
     op = "comm.reduce_scatter"
     _check_list(op, "input_list", input_list, output)
-    _check_shapes(op, "this rank's entry of input_list", [input_list[world.rank]], output)
-    parts = list(map(_read, input_list))
-    _put(op, output, transport.reduce_scatter(*_call(op, *input_list), parts))
+    call = _call(op, *input_list)
+    with _checked_together(call):
+        _check_shapes(op, f"input_list[{world.rank}]", [input_list[world.rank]], output)
+    _put(op, output, transport.reduce_scatter(*call, list(map(_read, input_list))))
 
 
 def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence[Tensor]) -> None:
@@ -266,6 +272,19 @@ def _call(name: str, *tensors: Tensor) -> _Call:
     shapes = ", ".join(str(tensor._spec.shape) for tensor in tensors)
     intent = _intent(f"{name} of {_kind(tensors[0])} {shapes}")
     return transport.world_group(), intent, 0, _backend(tensors[0])
+
+
+@contextlib.contextmanager
+def _checked_together(call: _Call) -> Iterator[None]:
+    """For checks that differ from rank to rank. If any fails, all ranks raise its error."""
+    group, intent, *_ = call
+    error = None
+    try:
+        yield
+    except (TypeError, ValueError, RuntimeError) as caught:
+        error = caught
+    if transport.agree(group, intent, flag=error is not None):
+        raise next(filter(None, transport.gather_objects(group, intent, error)))
 
 
 def _kind(tensor: Tensor) -> str:

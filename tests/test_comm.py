@@ -131,10 +131,22 @@ def test_bad_arguments():
         (TypeError, "dst must be a rank", lambda: comm.reduce(x, 0.0)),
         (ValueError, "which is this rank", lambda: comm.send(x, RANK)),
         (ValueError, "one tensor per rank", lambda: comm.all_gather([], x)),
-        (TypeError, "gather_list must be a list", lambda: comm.gather(x, None, RANK)),
         (RuntimeError, "must have shape", lambda: comm.all_gather([flow.ones(3)] * SIZE, x)),
         (RuntimeError, "one dtype", lambda: comm.all_gather([x] * SIZE, x.to(flow.int64))),
         (RuntimeError, "parts of shape", lambda: comm.all_gather_into_tensor(flow.ones(9), x)),
     ]:
         with pytest.raises(error, match=words):
             call()
+
+
+def test_an_argument_that_only_one_rank_can_check_is_an_error_on_all():
+    pieces = [flow.ones(2) for _ in RANKS]
+    odd = flow.ones(3 if RANK == LAST else 2)
+    with pytest.raises(TypeError, match="gather_list must be a list"):
+        comm.gather(flow.ones(2), dst=0)
+    with pytest.raises(ValueError, match="scatter_list must have one tensor per rank"):
+        comm.scatter(flow.ones(2), pieces * 2, src=0)
+    with pytest.raises(RuntimeError, match=rf"tensor_list\[{LAST}\] must have shape \(3,\)"):
+        comm.all_gather(pieces, odd)
+    with pytest.raises(RuntimeError, match=rf"input_list\[{LAST}\] must have shape \(3,\)"):
+        comm.reduce_scatter(odd, pieces)

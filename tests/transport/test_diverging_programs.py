@@ -47,6 +47,11 @@ def test_a_read_on_one_rank_never_pairs_with_another_transfer(launcher):
     assert re.search(r"ranks 1, 2: .*\n +at .*job.py:9: y.to_global", job.stderr)
 
 
+def test_tensors_that_differ_only_in_a_number_never_pair():
+    job = run("a, b = x * 2, x * 3\nprint((a if rank else b).numpy())", 2)
+    assert (job.stdout, job.stderr.count("computed by different ops")) == ("", 1), job.output
+
+
 def test_the_line_is_the_users_when_a_library_is_in_between():
     source = """
         import numpy as np

@@ -2,6 +2,7 @@
 
 from distrt import _transport as transport
 from distrt._backends.cpu.allocator import keep_freed_memory
+from distrt._backends.cpu.spinning import shorten_blas_spinning
 from distrt._backends.cpu.threads import share_cores
 from distrt._core.autocast import describe_scope
 from distrt._layout.world import world
@@ -9,6 +10,8 @@ from distrt._ops.methods import attach_methods
 
 
 def start() -> None:
+    # First, while this is the only thread.
+    shorten_blas_spinning()
     transport.start()
     transport.set_scope_describer(describe_scope)
     share_cores(world.local_size)

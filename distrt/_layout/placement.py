@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -86,8 +87,7 @@ class Placement:
         )
 
     def _describe(self) -> str:
-        ranks = np.array2string(self.ranks, separator=", ", threshold=16, formatter={"int": str})
-        return f"{self._type} {' '.join(ranks.split())}"
+        return _description(self)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Placement) and self._type == other._type and self._same_mesh(other)
@@ -100,6 +100,15 @@ class Placement:
 
     def __reduce__(self) -> tuple[builtins.type[Placement], tuple[Any, ...]]:
         return Placement, (self._type, self.ranks.tolist())
+
+
+@functools.lru_cache(maxsize=256)
+def _description(placement: Placement) -> str:
+    """Plans are fingerprinted by this text, so it depends on no print option and omits no rank."""
+    ranks, first = placement._ranks, placement._ranks[0]
+    if len(ranks) > 16 and ranks == tuple(range(first, first + len(ranks))):
+        return f"{placement.type} [{first}..{ranks[-1]}] as {'x'.join(map(str, placement._shape))}"
+    return f"{placement.type} {placement.ranks.tolist()}"
 
 
 def _parse_mesh(ranks: Any) -> np.ndarray[Any, Any]:

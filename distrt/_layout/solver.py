@@ -1,5 +1,6 @@
 """Choosing the signature that is cheapest to reach."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -54,19 +55,18 @@ def solve(
 
     def cost(solution: Solution) -> tuple[float, ...]:
         pairs = list(zip(operands, solution.operands, strict=True))
-        now = sum(_transfer_cost(o.nbytes, o.sbp, sbp, priced) for o, sbp in pairs)
-        # A partial sum is a transfer that has been put off.
-        later = sum(
-            _transfer_cost(nbytes, sbp, tuple(B if s is P else s for s in sbp), priced)
-            for nbytes, sbp in zip(output_nbytes, solution.outputs, strict=True)
-        )
+        total = sum(_transfer_cost(o.nbytes, o.sbp, sbp, priced) for o, sbp in pairs)
+        if total:
+            # A partial sum is a transfer that has been put off.
+            for nbytes, sbp in zip(output_nbytes, solution.outputs, strict=True):
+                total += _transfer_cost(nbytes, sbp, tuple(B if s is P else s for s in sbp), priced)
         unpreferred = sum(
             wanted._dim is not None and actual is not wanted
             for wanted, actual in zip(rule.rule.prefer, solution.outputs[0], strict=False)
         )
         changes = [sum(a is not b for a, b in zip(o.sbp, sbp, strict=True)) for o, sbp in pairs]
         splits = sum(entry._dim is not None for sbp in solution.operands for entry in sbp)
-        return (now and now + later, unpreferred, sum(changes), splits, *changes)
+        return (total, unpreferred, sum(changes), splits, *changes)
 
     def reachable(solution: Solution) -> bool:
         # Making a partial sum is free, but it only costs a reduction later.
@@ -80,6 +80,7 @@ def solve(
     return min(filter(reachable, candidates(rule, mesh_shape)), key=cost)
 
 
+@functools.lru_cache(maxsize=4096)
 def _transfer_cost(nbytes: int, source: NdSbp, target: NdSbp, mesh_shape: tuple[int, ...]) -> float:
     """Roughly the bytes that one rank receives."""
     moving = moving_axes(source, target, mesh_shape)

@@ -176,14 +176,18 @@ class Graph:
         self._clear_gradients()
 
     def _named_modules(self) -> dict[str, Module]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Module)}
+        """Those that are attributes, or are in an attribute's list, tuple or dict."""
+        found = {}
+        for name, value in vars(self).items():
+            if isinstance(value, list | tuple | dict):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                found |= {f"{name}.{key}": item for key, item in items if isinstance(item, Module)}
+            elif isinstance(value, Module):
+                found[name] = value
+        return found
 
     def _modules(self) -> Iterator[Module]:
-        for value in vars(self).values():
-            held = value.values() if isinstance(value, dict) else value
-            for root in held if isinstance(value, list | tuple | dict) else [value]:
-                if isinstance(root, Module):
-                    yield from root.modules()
+        return (module for root in self._named_modules().values() for module in root.modules())
 
     def _setting(self) -> Setting:
         low, trains = self.config._low_precision, bool(self._optimizers)

@@ -139,9 +139,8 @@ def test_a_bad_label_raises_in_a_replay_and_changes_no_parameter():
 def test_a_graphs_state_resumes_its_training():
     def trainer_and_graph():
         trainer = Trainer(placements()[0], scaler=flow.amp.GradScaler(init_scale=8))
-        graph = trainer.graph()
-        graph.model = trainer.model.eval()
-        return trainer, graph
+        trainer.model.eval()
+        return trainer, trainer.graph()
 
     (trainer, first), (_, second) = trainer_and_graph(), trainer_and_graph()
     for step in range(4):

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from distrt._backends.cpu import threads
-from tests.jobs import launch_command
+from tests.jobs import launch_command, run_job
 
 CORES = min(len(os.sched_getaffinity(0)), threads._cgroup_quota())
 UNSET = {f"{name}_NUM_THREADS": "" for name in ("OMP", "OPENBLAS", "MKL")}
@@ -85,3 +85,13 @@ def test_a_bad_count_changes_nothing(count, error):
     with pytest.raises(error, match="set_num_threads"):
         threads.set_num_threads(count)
     assert threads.get_num_threads() == before
+
+
+def test_importing_numba_leaves_other_libraries_openmp_threads_alone():
+    source = """
+        import distrt, torch
+        torch.set_num_threads(1)
+        import numba
+        print(torch.get_num_threads())
+    """
+    assert run_job(source, 1, launcher="python").stdout == "1\n"

@@ -83,7 +83,14 @@ def _limit(count: int, exceptions: dict[str, int]) -> None:
 
 
 def _limit_numba(numba: ModuleType) -> None:
+    import threadpoolctl
+
+    # Starting Numba's threads resets OpenMP's count, which other libraries share.
+    openmp = threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers
+    counts = [library.num_threads for library in openmp]
     numba.set_num_threads(min(_numba_count, numba.config.NUMBA_NUM_THREADS))
+    for library, count in zip(openmp, counts, strict=True):
+        library.set_num_threads(count)
 
 
 class _NumbaWatcher:

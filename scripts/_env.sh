@@ -50,5 +50,7 @@ use_environment() {
             echo "$wanted" >"$VENV/.installed-$extra"
         done
     fi
+    # pip does not compile an editable install, and with PYTHONDONTWRITEBYTECODE no import would.
+    "$PYTHON" -m compileall -q "$ROOT/distrt" "$ROOT/launch" >/dev/null || true
     export PATH="$VENV/bin:$PATH"
 }

@@ -31,6 +31,15 @@ MOST_UNDER_WAY = 3
 _epochs: Counter[transport.Group] = Counter()
 
 
+class _Bucket:
+    __slots__ = ("grads", "leaves", "nbytes")
+
+    def __init__(self) -> None:
+        self.leaves: list[Leaf] = []
+        self.grads: list[Tensor] = []
+        self.nbytes = 0
+
+
 class _Started(NamedTuple):
     #: None on a rank outside the placement.
     reduction: transport.Reduction | None
@@ -46,21 +55,22 @@ class Buckets:
 
     def __init__(self, deliver: Callable[[Leaf, Tensor], object]) -> None:
         self._deliver = deliver
-        self._open: dict[object, list[tuple[Leaf, Tensor]]] = {}
-        self._nbytes: dict[object, int] = {}
+        self._open: dict[object, _Bucket] = {}
         self._started: deque[_Started] = deque()
         self._epochs: dict[transport.Group, int] = {}
 
     def add(self, leaf: Leaf, grad: Tensor) -> None:
         spec, layout = grad._spec, leaf.specs[0].layout
-        step = None if spec.layout is layout else _all_reduce_step(spec, layout)
-        if step is None or grad._node is not None or state.recorder is not None:
+        if spec.layout is layout:
+            self._deliver(leaf, grad)
+        elif (key := _bucket_key(spec, layout)) is None or grad._node or state.recorder:
             self._deliver(leaf, convert("backward", grad, layout=layout))
         else:
-            key = (layout.placement, step.axes, spec.dtype)
-            self._open.setdefault(key, []).append((leaf, refresh(grad)))
-            self._nbytes[key] = nbytes = self._nbytes.get(key, 0) + spec.nbytes
-            if nbytes >= BUCKET_BYTES:
+            bucket = self._open.get(key) or self._open.setdefault(key, _Bucket())
+            bucket.leaves.append(leaf)
+            bucket.grads.append(grad if grad._view is None else refresh(grad))
+            bucket.nbytes += spec.nbytes
+            if bucket.nbytes >= BUCKET_BYTES:
                 self._start(key)
         if self._started:
             transport.poke()
@@ -74,34 +84,36 @@ class Buckets:
         while self._started:
             self._finish_oldest()
 
-    def _close(self, key: object) -> tuple[_Plan, Sequence[Leaf], Sequence[Tensor], int]:
-        del self._nbytes[key]
-        leaves, grads = zip(*self._open.pop(key), strict=True)
-        plan = _plan(tuple([g._spec for g in grads]), tuple([leaf.specs[0] for leaf in leaves]))
-        return plan, leaves, grads, hash(tuple([grad._lineage for grad in grads]))
+    def _close(self, key: object) -> tuple[_Plan, list[Leaf], Array, list[int]]:
+        """The bucket's plan and leaves, its gradients laid end to end, and their lineages."""
+        bucket = self._open.pop(key)
+        sources, targets, lineages = [], [], []
+        for leaf, grad in zip(bucket.leaves, bucket.grads, strict=True):
+            sources.append(grad._spec)
+            targets.append(leaf.specs[0])
+            lineages.append(grad._lineage)
+        plan = _plan(tuple(sources), tuple(targets))
+        return plan, bucket.leaves, plan.pack(bucket.grads), lineages
 
     def _reduce_now(self, key: object) -> None:
         """With nothing left to overlap, the blocking call is the cheaper one."""
-        plan, leaves, grads, lineage = self._close(key)
-        lineages = [grad._lineage for grad in grads]
-        flat = plan.pack(grads)
-        del grads
+        plan, leaves, flat, lineages = self._close(key)
         if plan.group is not None:
+            lineage = hash(tuple(lineages))
             flat = transport.all_reduce(plan.group, plan.intent, lineage, plan.backend, flat)
         for leaf, total in zip(leaves, plan.unpack(flat, lineages), strict=True):
             self._deliver(leaf, total)
 
     def _start(self, key: object) -> None:
-        plan, leaves, grads, lineage = self._close(key)
-        flat, group, reduction = plan.pack(grads), plan.group, None
+        plan, leaves, flat, lineages = self._close(key)
+        group, reduction, lineage = plan.group, None, hash(tuple(lineages))
         if group is not None:
             if group not in self._epochs:
                 self._epochs[group] = _epochs[group] = _epochs[group] + 1
             reduction = transport.start_all_reduce(
                 group, plan.intent, lineage, plan.backend, flat, "", self._epochs[group]
             )
-        totals = plan.unpack(flat, [grad._lineage for grad in grads])
-        self._started.append(_Started(reduction, leaves, totals))
+        self._started.append(_Started(reduction, leaves, plan.unpack(flat, lineages)))
         if len(self._started) > MOST_UNDER_WAY:
             self._finish_oldest()
 
@@ -114,6 +126,12 @@ class Buckets:
 
 
 @functools.lru_cache(maxsize=4096)
+def _bucket_key(spec: Spec, layout: Layout) -> str | None:
+    """Gradients can share a bucket if one all-reduce among the same ranks is all that they need."""
+    step = _all_reduce_step(spec, layout)
+    return None if step is None else f"{layout.placement} {step.axes} {spec.dtype}"
+
+
 def _all_reduce_step(spec: Spec, layout: Layout) -> Step | None:
     """The step from `spec` to `layout`, if one all-reduce is all that it takes."""
     steps = plan_steps(spec.shape, spec.layout, layout)

@@ -89,14 +89,14 @@ class OpNode(Node):
             saved[index] = operand = operands[index]
             if isinstance(operand, Tensor):
                 self._versions.append((operand, version_of(operand)))
-        if recipe.saves_rest:
+        if len(outputs) > 1 and (recipe.saves_rest or recipe.saves_output):
             saved[-4] = outputs[1:]
             self._versions += [(output, version_of(output)) for output in outputs[1:]]
         if recipe.saves_output:
             # An alias, because the output itself refers to this node and would make a cycle.
-            aliases = [bare_alias(output) for output in outputs]
-            self._versions += [(output, version_of(output)) for output in aliases]
-            saved[-3] = aliases[0] if len(aliases) == 1 else tuple(aliases)
+            out = bare_alias(outputs[0])
+            self._versions.append((out, version_of(out)))
+            saved[-3] = out if len(outputs) == 1 else (out, *outputs[1:])
         self._saved: list[Any] | None = saved
 
     def name(self) -> str:
@@ -118,9 +118,10 @@ class OpNode(Node):
             saved = saved.copy()
             saved[-3] = self._with_history(saved[-3])
         grad = gradients[0]
-        calls = calls or recipe.calls
-        results = [call and call[0](grad, *[saved[at] for at in call[1]]) for call in calls]
-        return results[0] if recipe.is_joint else results  # type: ignore[return-value]
+        results: list[Any] = []
+        for call in calls or recipe.calls:
+            results.append(call and call[0](grad, *map(saved.__getitem__, call[1])))
+        return results[0] if recipe.is_joint else results
 
     def _with_history(self, out: Any) -> Any:
         if isinstance(out, tuple):

@@ -50,6 +50,7 @@ class Spec:
         "is_number",
         "layout",
         "local_shape",
+        "nbytes",
         "ndim",
         "numel",
         "shape",
@@ -65,6 +66,7 @@ class Spec:
         self.size = Size(shape)
         self.ndim = len(shape)
         self.numel = math.prod(shape)
+        self.nbytes = self.numel * dtype.itemsize
         self.dtype = dtype
         self.layout = layout
         self.strides = steps
@@ -74,10 +76,6 @@ class Spec:
         #: What this rank holds; None outside the placement. Plans must not depend on these two.
         self.box = layout.box(shape, world.rank)
         self.local_shape = None if self.box is None else box_shape(self.box)
-
-    @property
-    def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
 
     def with_dtype(self, dtype: DType) -> Spec:
         return make_spec(self.shape, dtype, self.layout, self.strides)

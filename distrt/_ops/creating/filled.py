@@ -30,10 +30,12 @@ class Full(Source):
         return self.spec.dtype
 
     def kernel(self, site: Site, value: Any) -> Array:
-        if any(value.tobytes()):
-            return site.xp.full(site.shape, value, self.spec.dtype._numpy)
-        # The system supplies zeroed pages only as they are touched.
-        return site.xp.zeros(site.shape, self.spec.dtype._numpy)
+        if not any(value.tobytes()):
+            # The system supplies zeroed pages only as they are touched.
+            return site.xp.zeros(site.shape, self.spec.dtype._numpy)
+        out = site.xp.empty(site.shape, self.spec.dtype._numpy)
+        out[...] = value
+        return out
 
 
 def filled(spec: Spec, value: Number) -> Tensor:

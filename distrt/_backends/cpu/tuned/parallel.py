@@ -2,28 +2,134 @@
 
 Numba's own thread pools are not used: depending on what is installed, they end the process after a
 fork, or when two threads enter them at once.
+
+Waking a thread takes about as long as a small layer does. So a thread that has nothing to do first
+watches a counter for a moment, without the GIL and giving way to anything else that can run. The
+counters only save time: work and outcomes pass through queues.
 """
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
+import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
+import numpy as np
+from numba import types
+
+from distrt._backends.base import Array
 from distrt._backends.cpu.threads import get_num_threads
+from distrt._backends.cpu.tuned import compiling
 
-#: The least work that pays for waking a thread, in elements of a loop that only copies.
-GRAIN = 1 << 19
+#: The least work that pays for handing it to a thread, in elements of a loop that only copies.
+GRAIN = 1 << 18
+#: How often a thread looks before it sleeps: about a millisecond.
+_LOOKS = 3000
+#: How long, in looks, the caller takes to let go of the GIL once it has posted a job.
+_HEAD_START = 30
+
+_give_way = types.ExternalFunction("sched_yield", types.intc())  # type: ignore[no-untyped-call]
 
 
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(os.cpu_count(), "distrt-kernel")
+@compiling.loop
+def _report_and_watch(own: Array, value: int, watched: Array, wanted: int, linger: int) -> None:
+    own[0] = value
+    for _ in range(_LOOKS):
+        if watched.sum() >= wanted:
+            break
+        _give_way()
+    for _ in range(linger):
+        _give_way()
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)
+class _Job(NamedTuple):
+    number: int
+    loop: Callable[..., None]
+    arguments: tuple[Any, ...]
+    #: Each is taken by whichever thread gets to it first.
+    ranges: deque[tuple[int, int]]
+    #: One for each range that a worker took.
+    outcomes: SimpleQueue[BaseException | None]
+
+
+class _Team:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._inboxes: list[SimpleQueue[_Job]] = []
+        #: The number of the latest job, and how many ranges each worker has finished.
+        self._posted = np.zeros(1, np.int64)
+        self._finished = np.zeros(max(os.cpu_count() or 1, 64), np.int64)
+        self._unwatched = np.zeros(1, np.int64)
+        self._handed_over = 0
+
+    def run(
+        self, loop: Callable[..., None], ranges: deque[tuple[int, int]], arguments: Any
+    ) -> None:
+        count, own = len(ranges), 0
+        self._hire(count - 1)
+        job = _Job(int(self._posted[0]) + 1, loop, arguments, ranges, SimpleQueue())
+        try:
+            for inbox in self._inboxes[: count - 1]:
+                inbox.put(job)
+            self._posted[0] = job.number
+            while (bounds := _take(ranges.popleft)) is not None:
+                own += 1
+                loop(*bounds, *arguments)
+        finally:
+            while _take(ranges.popleft) is not None:
+                own += 1
+            self._handed_over += count - own
+            finished = self._finished[: len(self._inboxes)]
+            _report_and_watch(self._unwatched, 0, finished, self._handed_over, 0)
+            errors = [job.outcomes.get() for _ in range(count - own)]
+        for error in filter(None, errors):
+            raise error
+
+    def _hire(self, count: int) -> None:
+        # While Python exits no thread can start, and the caller does all the work.
+        with contextlib.suppress(RuntimeError):
+            for index in range(len(self._inboxes), min(count, len(self._finished))):
+                inbox: SimpleQueue[_Job] = SimpleQueue()
+                tally = self._finished[index : index + 1]
+                thread = threading.Thread(None, self._serve, "distrt", (inbox, tally), daemon=True)
+                thread.start()
+                self._inboxes.append(inbox)
+
+    def _serve(self, inbox: SimpleQueue[_Job], tally: Array) -> None:
+        finished = 0
+        while True:
+            number, done = _work_on(inbox.get())
+            finished += done
+            _report_and_watch(tally, finished, self._posted, number + 1, _HEAD_START)
+
+
+def _work_on(job: _Job) -> tuple[int, int]:
+    """The job's number, and how many of its ranges this thread took."""
+    done = 0
+    while (bounds := _take(job.ranges.pop)) is not None:
+        done += 1
+        try:
+            job.loop(*bounds, *job.arguments)
+        except BaseException as error:
+            job.outcomes.put(error)
+        else:
+            job.outcomes.put(None)
+    return job.number, done
+
+
+def _take(pop: Callable[[], tuple[int, int]]) -> tuple[int, int] | None:
+    try:
+        return pop()
+    except IndexError:
+        return None
+
+
+_team = _Team()
+os.register_at_fork(after_in_child=_team.__init__)  # type: ignore[misc]
 
 
 def run(loop: Callable[..., None], count: int, work: int, *arguments: Any) -> None:
@@ -32,28 +138,13 @@ def run(loop: Callable[..., None], count: int, work: int, *arguments: Any) -> No
     `work` is that of the whole loop, in the unit of `GRAIN`. The loop must release the GIL.
     """
     parts = 1 if work < 2 * GRAIN else min(get_num_threads(), work // GRAIN, count)
-    if parts <= 1:
+    lock = _team.lock
+    # The team serves one caller at a time. Another has a core of its own.
+    if parts <= 1 or not lock.acquire(blocking=False):
         loop(0, count, *arguments)
         return
-    first, *others = ((count * i // parts, count * (i + 1) // parts) for i in range(parts))
-    own = [first]
-    handed: dict[Future[None], tuple[int, int]] = {}
     try:
-        for bounds in others:
-            try:
-                handed[_pool().submit(loop, *bounds, *arguments)] = bounds
-            except RuntimeError as error:
-                if "shutdown" not in str(error):
-                    raise
-                own.append(bounds)  # in an atexit function, the pool takes no more work
-        for bounds in own:
-            loop(*bounds, *arguments)
-        for future, bounds in handed.items():
-            # A range that no thread has reached yet is sooner done here.
-            if future.cancel():
-                loop(*bounds, *arguments)
+        ranges = deque([(count * i // parts, count * (i + 1) // parts) for i in range(parts)])
+        _team.run(loop, ranges, arguments)
     finally:
-        started = [future for future in handed if not future.cancel()]
-        wait(started)
-    for future in started:
-        future.result()
+        lock.release()

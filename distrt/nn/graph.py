@@ -177,7 +177,7 @@ class Graph:
 
     def _named_modules(self) -> dict[str, Module]:
         """Those that are attributes, or are in an attribute's list, tuple or dict."""
-        found = {}
+        found: dict[str, Module] = {}
         for name, value in vars(self).items():
             if isinstance(value, list | tuple | dict):
                 items = value.items() if isinstance(value, dict) else enumerate(value)

@@ -32,7 +32,7 @@ _LOOKS = 3000
 #: How long, in looks, the caller takes to let go of the GIL once it has posted a job.
 _HEAD_START = 30
 
-_give_way = types.ExternalFunction("sched_yield", types.intc())  # type: ignore[no-untyped-call]
+_give_way = types.ExternalFunction("sched_yield", types.intc())
 
 
 @compiling.loop

@@ -130,8 +130,13 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
     with open(terminal, "w", encoding="utf-8") as stream:
         with mock.patch.object(sys, "stdout", stream), demo.progress(9) as show:
             show(3, 2.5, 1234.0)
-        shown = os.read(screen, 1 << 16).decode(errors="replace")
+        # A terminal passes output on in pieces, so it is read up to a mark.
+        print("the end", file=stream, flush=True)
+        output = b""
+        while b"the end" not in output:
+            output += os.read(screen, 1 << 16)
     os.close(screen)
+    shown = output.decode()
     assert "3/9" in shown and "loss 2.500  1,234 tokens/s" in shown
 
 

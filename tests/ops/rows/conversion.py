@@ -4,7 +4,8 @@ CASTS = ["bool", "byte", "char", "short", "int", "long", "half", "bfloat16", "fl
 
 
 def copies(m, x, y):
-    return m.clone(x), m.detach(x) * x, x.clone().detach_(), x.cpu(), x.clone().copy_(y)
+    there_and_back = x.cpu().to(x.device)
+    return m.clone(x), m.detach(x) * x, x.clone().detach_(), there_and_back, x.clone().copy_(y)
 
 
 def metadata(m, x):

@@ -6,6 +6,7 @@ import argparse
 import io
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,7 +53,9 @@ class Options:
         if self.text is None:
             from pydoc_data.topics import topics
 
-            return "\n".join(topics[name] for name in sorted(topics))
+            manual = "\n".join(topics[name] for name in sorted(topics))
+            # A small model that has begun a table's padding or a rule would never leave it.
+            return re.sub(r"([-=*~ ])\1{3,}", r"\1\1\1", manual)
         text = _decoded(self.text)
         if not text:
             raise ValueError(f"{self.text} is empty")

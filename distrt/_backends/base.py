@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,9 +13,10 @@ from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 
 if TYPE_CHECKING:
+    from distrt._backends.fusion.groups import Group
+    from distrt._backends.fusion.primitives import Primitive
     from distrt._backends.graph_pool import GraphPool
     from distrt._backends.site import Site
-    from distrt._layout.spec import Spec
 
 #: A NumPy or a CuPy array.
 Array: TypeAlias = Any
@@ -44,15 +45,6 @@ class Fusion(NamedTuple):
     #: with the values, dtypes and memory orders that the ops would give, and anything for a result
     #: that is not kept. Or it writes nothing and returns None, and the ops run one by one.
     build: Callable[[Sequence[Stage]], Kernel | None]
-
-
-class Link(NamedTuple):
-    """An elementwise op or a cast that a graph would make part of a chain."""
-
-    #: None for a cast.
-    op: Any
-    operands: Sequence[Spec | None]
-    result: Spec
 
 
 class Backend(abc.ABC):
@@ -176,17 +168,21 @@ class Backend(abc.ABC):
         """The runs of ops that it has fused kernels for, in the order in which to try them."""
         return ()
 
-    def can_chain(self, link: Link) -> bool:
-        """Whether `chain_kernel` takes `link`."""
+    def can_fuse(self, primitive: Primitive, elements: int) -> bool:
+        """Whether a generated kernel may do this work, whose largest array has `elements`."""
         return False
 
-    def chain_kernel(
-        self, links: Sequence[Link], sources: Sequence[Sequence[int]], kept: Sequence[int]
-    ) -> Kernel:
-        """One kernel for links whose results have one local shape, each rounded as if alone.
+    def is_worth_fusing(self, primitives: Sequence[Primitive], elements: int) -> bool:
+        """Whether a group of these gets a generated kernel. Otherwise its ops keep their own.
 
-        Values are numbered: the kernel's arguments (shards, then numbers), then the links' results.
-        `sources` has each link's operands other than None. The kernel returns a list of the values
-        in `kept`, which ends with the last one.
+        Replicas may group their ops differently. So the answer must be yes for any group with an
+        op whose own kernel gives other bits than the generated one.
+        """
+        return False
+
+    def fused_kernel(self, group: Group, reused: Mapping[int, int]) -> Kernel:
+        """A kernel that takes the group's inputs, and returns a list of its outputs.
+
+        `reused` has, for some outputs, the number of an input that they may be written over.
         """
         raise NotImplementedError

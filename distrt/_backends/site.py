@@ -37,6 +37,12 @@ class Site:
             for entry, size in zip(spec.layout.sbp, spec.layout.mesh_shape, strict=True)
         )
 
+    def shape_of(self, operand: int) -> tuple[int, ...]:
+        """The shape of this rank's shard of an operand."""
+        spec = self.operands[operand]
+        assert spec is not None and spec.local_shape is not None
+        return spec.local_shape
+
     def held(self, operand: int, dim: int) -> range:
         """The global indices that this rank holds in dimension `dim` of an operand."""
         spec = self.operands[operand]

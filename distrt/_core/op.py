@@ -6,10 +6,11 @@ import dataclasses
 import enum
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, dataclass_transform
 
 from distrt._backends import Kernel
+from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
@@ -76,6 +77,8 @@ class Op:
     #: Whether the output only shows elements of the first operand. If that has a `gather_axis`, the
     #: op takes it as it is stored, and the output is gathered for each use in turn.
     selects: ClassVar[bool] = False
+    #: Whether each element of the output comes from one element of each operand.
+    is_elementwise: ClassVar[bool] = False
 
     if TYPE_CHECKING:
         # Without this, mypy does not see that the class itself can be a cache key.
@@ -123,6 +126,14 @@ class Op:
         """A function of the array library that is all that `kernel` does at `site`, if one is.
 
         It is used where nothing needs converting, and saves a small op the calls around it.
+        """
+        return None
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
+        """What `kernel` does at `site`, in the terms of the kernel generator, if it has any.
+
+        `numbers` has the operands that are fixed numbers, by position and as `kernel` gets them.
+        The other operands that are not None are the primitive's.
         """
         return None
 

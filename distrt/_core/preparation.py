@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 
 from distrt._backends import Array, backend_for
-from distrt._backends.base import Link
 from distrt._backends.plans import plan_cache
 from distrt._core.autocast import cached_cast
 from distrt._core.moving import mover, only_slices
@@ -102,7 +101,5 @@ def _optional_mover(op: str, source: Spec, target: Layout) -> Task | None:
 def _caster(source: Spec, layout: Layout, dtype: DType) -> Task:
     backend = backend_for(layout.device)
     run = backend.bind(lambda shard: backend.cast(shard, dtype))
-    if dtype is source.dtype:
-        return Task("copy", run)
-    before, after = (make_spec(source.shape, each, layout) for each in (source.dtype, dtype))
-    return Task("cast", run, cast=(backend, Link(None, [before], after)))
+    name = "copy" if dtype is source.dtype else "cast"
+    return Task(name, run, cast=make_spec(source.shape, dtype, layout, source.strides))

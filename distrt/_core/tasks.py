@@ -14,7 +14,6 @@ from distrt._core.state import state
 from distrt._transport.status import user_line
 
 if TYPE_CHECKING:
-    from distrt._backends.base import Backend, Link
     from distrt._backends.site import Site
     from distrt._core.op import Op
     from distrt._core.random import Generator, GeneratorState, Key
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from distrt._core.tensor import Tensor
     from distrt._layout.dtypes import DType
     from distrt._layout.layout import Layout
+    from distrt._layout.spec import Spec
 
 
 class Effect(enum.Enum):
@@ -54,8 +54,8 @@ class Task:
     effect: Effect = Effect.NONE
     #: What `run` was built from, if it is an op's kernel.
     source: tuple[Op, Site, Sequence[DType | None]] | None = None
-    #: The same, if it is a cast.
-    cast: tuple[Backend, Link] | None = None
+    #: The spec of its result, if it is a cast or a copy.
+    cast: Spec | None = None
     #: From where and to where, if it is a transfer. All ranks perform those, outsiders too.
     move: tuple[Layout, Layout] | None = None
 

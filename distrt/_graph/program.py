@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from distrt._backends import Array, Backend, backend_of
+from distrt._backends.orders import memory_order
 from distrt._core.tasks import Effect, Task
+from distrt._layout import dtypes
 
 _numbers = itertools.count()
 #: Where a run can stop, to let other micro-batches go on.
@@ -18,12 +20,18 @@ PAUSE = Task("pause", lambda: None, Effect.ALWAYS)
 class Value:
     """A shard, or a number such as half of a random key, that exists while a program runs."""
 
-    __slots__ = ("backend", "constant", "is_external", "kind", "number", "number_dtype", "root")
+    __slots__ = (
+        *("_strides", "backend", "constant", "dtype", "is_external", "kind", "number"),
+        *("number_dtype", "root", "shape"),
+    )
 
     def __init__(self, example: Array, *, is_external: bool = False) -> None:
         self.number = next(_numbers)
         is_array = hasattr(example, "shape")
         self.kind = f"{example.dtype}{list(example.shape)}" if is_array else "number"
+        self.shape: tuple[int, ...] = example.shape if is_array else ()
+        self.dtype = dtypes.from_numpy(example.dtype) if is_array else dtypes.float64
+        self._strides: tuple[int, ...] | None = getattr(example, "strides", None)
         #: Where a shard lies. None for a number.
         self.backend = backend_of(example) if is_array else None
         #: What a number becomes in a device's memory.
@@ -41,6 +49,11 @@ class Value:
         value = Value(shard, is_external=True)
         value.constant = shard
         return value
+
+    @property
+    def order(self) -> tuple[int, ...] | None:
+        """The order in memory that its dimensions had in the recording, if it had memory."""
+        return None if self._strides is None else memory_order(self.shape, [self._strides])
 
     @property
     def is_on_device(self) -> bool:

@@ -8,13 +8,22 @@ from typing import Any, NamedTuple, TypeVar
 
 from distrt._backends import Array, Kernel
 from distrt._core.launch import launch
-from distrt._graph.chains import fuse_chains
 from distrt._graph.dead_work import drop_dead_work
 from distrt._graph.hoisting import draw_keys_first, upload_constants_once
+from distrt._graph.passes.fusion import fuse
+from distrt._graph.passes.recomputation import recompute_cheap_values
 from distrt._graph.patterns import fuse_patterns
 from distrt._graph.program import PAUSE, Program, Value
 
-PASSES = (draw_keys_first, upload_constants_once, drop_dead_work, fuse_patterns, fuse_chains)
+PASSES = (
+    draw_keys_first,
+    upload_constants_once,
+    drop_dead_work,
+    fuse_patterns,
+    recompute_cheap_values,
+    drop_dead_work,
+    fuse,
+)
 
 Result = TypeVar("Result")
 #: A run that yields at each of its program's pauses.

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from distrt._backends import Array
+from distrt._backends.fusion import primitives
+from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
 from distrt._core import copying, host, local_global, printing
 from distrt._core.convert import convert, on_device
@@ -38,6 +40,9 @@ class Contiguous(Op):
 
     def kernel(self, site: Site, x: Array) -> Array:
         return x.copy(order="C")
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
+        return primitives.copy(primitives.identity(len(site.shape)))
 
     def grad_x(self, grad: Tensor) -> Tensor:
         return grad

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from distrt._backends.base import Array, Backend, Fusion, Kernel
-from distrt._backends.cpu import special, tuned
+from distrt._backends.cpu import generated, special, tuned
+from distrt._backends.fusion.groups import Group
+from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
 from distrt._layout.device import CPU
 from distrt._layout.dtypes import DType
@@ -41,10 +43,19 @@ class CpuBackend(Backend):
         return tuned.cast(array, dtype)
 
     def tuned_kernel(self, op: Any, site: Site) -> Kernel | None:
-        return tuned.kernel_for(op, site)
+        return tuned.kernel_for(op, site) or generated.kernel_for(op, site)
 
     def fusions(self) -> Sequence[Fusion]:
         return tuned.FUSIONS
+
+    def can_fuse(self, primitive: Primitive, elements: int) -> bool:
+        return generated.can_fuse(primitive, elements)
+
+    def is_worth_fusing(self, primitives: Sequence[Primitive], elements: int) -> bool:
+        return elements >= tuned.MIN_ELEMENTS
+
+    def fused_kernel(self, group: Group, reused: Mapping[int, int]) -> Kernel:
+        return generated.fused_kernel(group, reused)
 
 
 cpu_backend = CpuBackend()

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from distrt._backends.base import Array, Backend, Fusion, Kernel, Link
-from distrt._backends.cuda import copies, pinned, tuned, uploading
+from distrt._backends.base import Array, Backend, Fusion, Kernel
+from distrt._backends.cuda import copies, expressions, pinned, tuned, uploading
 from distrt._backends.cuda.capture import CudaGraphPool
+from distrt._backends.cuda.fused import CudaKernel
 from distrt._backends.cuda.memory import accounts_of
-from distrt._backends.cuda.switches import is_on
+from distrt._backends.cuda.switches import is_on, is_tuned
+from distrt._backends.fusion.groups import Group
+from distrt._backends.fusion.primitives import Map, Primitive, Repack, functions_of
 from distrt._backends.graph_pool import GraphPool
 from distrt._backends.site import Site
 from distrt._layout import dtypes
@@ -130,13 +133,13 @@ class CudaBackend(Backend):
     def fusions(self) -> Sequence[Fusion]:
         return tuned.fusions()
 
-    def can_chain(self, link: Link) -> bool:
-        family = tuned.chains()
-        return family is not None and family.can_chain(link)
+    def can_fuse(self, primitive: Primitive, elements: int) -> bool:
+        is_allowed = is_tuned("fusion") and is_on("pointwise")
+        return is_allowed and functions_of(primitive) <= {"sum", *expressions.NAMES}
 
-    def chain_kernel(
-        self, links: Sequence[Link], sources: Sequence[Sequence[int]], kept: Sequence[int]
-    ) -> Kernel:
-        family = tuned.chains()
-        assert family is not None
-        return family.chain_kernel(self.xp, links, sources, kept)
+    def is_worth_fusing(self, primitives: Sequence[Primitive], elements: int) -> bool:
+        """A single elementwise op or copy has a kernel of its own, which gives the same bits."""
+        return len(primitives) > 1 or not isinstance(primitives[0], Map | Repack)
+
+    def fused_kernel(self, group: Group, reused: Mapping[int, int]) -> Kernel:
+        return CudaKernel(self.xp, group)

@@ -16,8 +16,9 @@ from distrt._backends.base import Array
 from distrt._backends.cuda import elementwise
 from distrt._backends.cuda.arrays import C_TYPES, struct
 from distrt._backends.cuda.compiling import Extent, Launcher, divided_up, kernel
-from distrt._backends.cuda.elementwise import THREADS, Formula, Placing, Step, placing
+from distrt._backends.cuda.elementwise import THREADS, Formula, Placing, placing
 from distrt._backends.cuda.switches import is_tuned
+from distrt._backends.orders import memory_order
 from distrt._backends.plans import plan_cache
 
 #: The dtypes that kernels compute with as float.
@@ -34,7 +35,7 @@ def _is_on() -> bool:
     return is_tuned("pointwise")
 
 
-def can_cast(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+def _can_cast(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     """Whether C's conversion by way of float is the cast. The others are left to CuPy."""
     return target in FLOATS and (source in FLOATS or source in _FLAGS)
 
@@ -43,9 +44,9 @@ def can_cast(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
 def _conversion(source: np.dtype[Any], target: np.dtype[Any]) -> Formula | None:
     if source == target:
         source = target = _BITS[source.itemsize]
-    elif not can_cast(source, target):
+    elif not _can_cast(source, target):
         return None
-    return Formula((source,), 0, (Step("{0}", (0,), target),), (1,))
+    return Formula((source,), target, "x0")
 
 
 def cast(xp: Any, array: Array, dtype: np.dtype[Any]) -> Array:
@@ -55,7 +56,7 @@ def cast(xp: Any, array: Array, dtype: np.dtype[Any]) -> Array:
     # CuPy leaves a copy in C order to the driver.
     if formula is None or (is_copy and array.flags.c_contiguous) or not (array.size and _is_on()):
         return array.astype(dtype)
-    (result,) = elementwise.evaluate(xp, formula, array.shape, array)
+    result = elementwise.evaluate(xp, formula, array.shape, array)
     return result.view(dtype) if is_copy else result
 
 
@@ -95,10 +96,10 @@ def _plan(
     if formula is None or 0 in shape:
         return None
     strides = [
-        elementwise.element_strides(shape, target, to_dtype),
-        elementwise.element_strides(shape, source, from_dtype),
+        elementwise.broadcast_strides(shape, target, to_dtype),
+        elementwise.broadcast_strides(shape, source, from_dtype),
     ]
-    order = elementwise.memory_order(shape, strides[:1])
+    order = memory_order(shape, strides[:1])
     sizes, (to, of) = elementwise.collapsed(shape, order, strides)
     if len(sizes) in (2, 3) and to[-1] == of[-2] == 1 != of[-1] and min(sizes[-2:]) >= _TILE // 2:
         batches, rows, columns = (1, *sizes)[-3:]
@@ -110,7 +111,7 @@ def _plan(
 
 
 def _transposer(formula: Formula) -> Launcher:
-    types = f"{C_TYPES[formula.steps[0].dtype]}, {C_TYPES[formula.inputs[0]]}"
+    types = f"{C_TYPES[formula.dtype]}, {C_TYPES[formula.arrays[0]]}"
     return kernel("transpose.cu", f"transpose<{types}>", "pointwise")
 
 

@@ -17,6 +17,8 @@ import numpy as np
 from distrt._backends.base import Array
 from distrt._backends.cuda.arrays import C_TYPES, PACK_BYTES, struct
 from distrt._backends.cuda.compiling import Launcher, divided_up, generated
+from distrt._backends.orders import Allocation, element_strides, memory_order
+from distrt._layout.strides import dense
 
 Shape: TypeAlias = tuple[int, ...]
 #: An array's shape, its strides in bytes, and its address modulo the size of the widest access.
@@ -30,19 +32,20 @@ _LONG_ROW = 1024
 
 _SOURCE = """\
 #include "elementwise.cuh"
-#include "pointwise.cuh"
 
 struct Body {{
     {members};
 
     template <int N>
     __device__ __forceinline__ void run(const i64* at, const i64* steps) const {{
-        {before}
+        Pack<{result}, N> result;
+        {fetches}
 #pragma unroll
         for (int i = 0; i < N; ++i) {{
-            {each}
+            {statements}
+            result[i] = Narrow<{result}>::from({expression});
         }}
-        {after}
+        put<{access}>(out + at[0], steps[0], result);
     }}
 }};
 
@@ -52,38 +55,24 @@ __global__ void elementwise(Geometry<{dims}, {arrays}> geometry, {parameters}) {
 """
 
 
-class Step(NamedTuple):
-    #: C, with {0}, {1}, ... for its operands. Half precision comes as float.
-    expression: str
-    #: Values are numbered from the formula's inputs on through the results of its steps.
-    operands: tuple[int, ...]
-    #: What its result is rounded to.
-    dtype: np.dtype[Any]
-
-
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """Compared by identity, which keeps looking up a launch cheap."""
+    """C for one element. It is compared by identity, which keeps looking up a launch cheap."""
 
-    inputs: tuple[np.dtype[Any], ...]
-    #: The inputs that are NumPy scalars and not arrays. They follow all the arrays.
-    number_count: int
-    steps: tuple[Step, ...]
-    #: The values that are stored.
-    results: tuple[int, ...]
+    #: The dtypes of the arrays. Their elements are x0, x1 and so on, and half precision is float.
+    arrays: tuple[np.dtype[Any], ...]
+    #: What the result is rounded to.
+    dtype: np.dtype[Any]
+    expression: str
+    #: Definitions that the expression needs.
+    statements: tuple[str, ...] = ()
+    #: How many float32 numbers follow the arrays. Their names go on from those of the arrays.
+    numbers: int = 0
     switch: str = "pointwise"
-
-    @property
-    def array_count(self) -> int:
-        return len(self.inputs) - self.number_count
-
-    def dtype_of(self, value: int) -> np.dtype[Any]:
-        count = len(self.inputs)
-        return self.inputs[value] if value < count else self.steps[value - count].dtype
 
 
 class Launch(NamedTuple):
-    """`launcher(grid, THREADS, geometry, *results, *inputs)`."""
+    """`launcher(grid, THREADS, geometry, result, *inputs)`."""
 
     launcher: Launcher
     grid: int
@@ -94,82 +83,28 @@ def placing(array: Array) -> Placing:
     return array.shape, array.strides, array.data.ptr % PACK_BYTES
 
 
-def evaluate(xp: Any, formula: Formula, shape: Shape, *inputs: Any) -> list[Array]:
-    """The results, in the operands' memory order. They broadcast to `shape`, which is not empty."""
-    arrays = inputs[: -formula.number_count] if formula.number_count else inputs
-    (launcher, grid, geometry), outputs = _plan(formula, shape, *map(placing, arrays))
-    results = [
-        xp.empty(sizes, dtype) if axes is None else xp.empty(sizes, dtype).transpose(axes)
-        for sizes, dtype, axes in outputs
-    ]
-    launcher(grid, THREADS, geometry, *results, *inputs)
-    return results
-
-
-class Allocation(NamedTuple):
-    """A new array is `empty(sizes, dtype)`, transposed by `axes` unless that is None."""
-
-    sizes: Shape
-    dtype: np.dtype[Any]
-    axes: Shape | None
-
-    @classmethod
-    def ordered(cls, shape: Shape, dtype: np.dtype[Any], order: Shape) -> Allocation:
-        axes = tuple(map(order.index, range(len(shape))))
-        sizes = tuple(shape[dim] for dim in order)
-        return cls(sizes, dtype, None if list(order) == sorted(order) else axes)
+def evaluate(xp: Any, formula: Formula, shape: Shape, *inputs: Any) -> Array:
+    """The result, in the operands' memory order. They broadcast to `shape`, which is not empty."""
+    arrays = inputs[: len(formula.arrays)]
+    (launcher, grid, geometry), allocation = _plan(formula, shape, *map(placing, arrays))
+    result = allocation.new(xp)
+    launcher(grid, THREADS, geometry, result, *inputs)
+    return result
 
 
 @functools.lru_cache(maxsize=8192)
-def _plan(formula: Formula, shape: Shape, *arrays: Placing) -> tuple[Launch, list[Allocation]]:
-    strides = [
-        element_strides(shape, array, dtype)
-        for array, dtype in zip(arrays, formula.inputs, strict=False)
-    ]
-    # Each step gets the memory order that it would have alone, so fusing changes no later view.
-    known = dict(enumerate(strides))
-    orders = {}
-    for value, step in enumerate(formula.steps, len(formula.inputs)):
-        orders[value] = memory_order(shape, [known[v] for v in step.operands if v in known])
-        known[value] = dense_strides(shape, orders[value])
-    results = formula.results
-    everything = [*(known[value] for value in results), *strides]
-    addresses = [*(0 for _ in results), *(address for _, _, address in arrays)]
-    sizes, everything = collapsed(shape, orders[results[0]], everything)
-    outputs = [Allocation.ordered(shape, formula.dtype_of(v), orders[v]) for v in results]
-    return plan_launch(formula, sizes, everything, addresses), outputs
+def _plan(formula: Formula, shape: Shape, *arrays: Placing) -> tuple[Launch, Allocation]:
+    pairs = zip(arrays, formula.arrays, strict=True)
+    strides = [broadcast_strides(shape, array, dtype) for array, dtype in pairs]
+    order = memory_order(shape, strides)
+    sizes, steps = collapsed(shape, order, [dense(shape, order), *strides])
+    launch = plan_launch(formula, sizes, steps, [0, *(address for _, _, address in arrays)])
+    return launch, Allocation.ordered(shape, formula.dtype, order)
 
 
-def element_strides(shape: Shape, array: Placing, dtype: np.dtype[Any]) -> Shape:
+def broadcast_strides(shape: Shape, array: Placing, dtype: np.dtype[Any]) -> Shape:
     """The strides, in elements, of an array that is broadcast to `shape`."""
-    own = [0 if n == 1 else step // dtype.itemsize for n, step in zip(*array[:2], strict=True)]
-    return (0,) * (len(shape) - len(own)) + tuple(own)
-
-
-def dense_strides(shape: Shape, order: Shape) -> Shape:
-    return tuple(
-        math.prod(shape[inner] for inner in order[order.index(dim) + 1 :])
-        for dim in range(len(shape))
-    )
-
-
-def memory_order(shape: Shape, operands: Sequence[Shape]) -> Shape:
-    """The dimensions, outermost first, as the first operand that is not broadcast has them.
-
-    A channels-last operand goes before the others, since the next convolution will want that.
-    """
-    dims = range(len(shape))
-    long = [dim for dim in dims if shape[dim] > 1]
-    found = [
-        sorted(long, key=[-abs(step) for step in strides].__getitem__)
-        for strides in operands
-        if all(strides[dim] for dim in long)
-    ]
-    channels_last = sorted(long, key=lambda dim: dim == 1)
-    if len(shape) > 3 and channels_last in found:
-        found = [channels_last]
-    moved = iter(found[0] if found else long)
-    return tuple(next(moved) if shape[dim] > 1 else dim for dim in dims)
+    return (0,) * (len(shape) - len(array[0])) + element_strides(*array[:2], dtype.itemsize)
 
 
 def collapsed(shape: Shape, order: Shape, arrays: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
@@ -189,9 +124,8 @@ def collapsed(shape: Shape, order: Shape, arrays: Sequence[Shape]) -> tuple[Shap
 def plan_launch(
     formula: Formula, sizes: Shape, strides: Sequence[Shape], addresses: Sequence[int]
 ) -> Launch:
-    """`strides` and `addresses` are those of the results and then of the array inputs."""
-    values = (*formula.results, *range(formula.array_count))
-    itemsizes = [formula.dtype_of(value).itemsize for value in values]
+    """`strides` and `addresses` are those of the result and then of the array inputs."""
+    itemsizes = [dtype.itemsize for dtype in (formula.dtype, *formula.arrays)]
     moving = [size for size, steps in zip(itemsizes, strides, strict=True) if steps[-1]]
     width = min(_MOST_PER_THREAD, PACK_BYTES // max(moving, default=1))
 
@@ -201,9 +135,9 @@ def plan_launch(
 
     accesses = list(map(access, strides, addresses, itemsizes))
     gap, length = 1, sizes[-1]
-    if set(accesses[: len(formula.results)]) != {"PACKED"} or (len(sizes) > 1 and length % width):
+    if accesses[0] != "PACKED" or (len(sizes) > 1 and length % width):
         if length < _LONG_ROW:
-            width, accesses = 1, ["PACKED"] * len(values)
+            width, accesses = 1, ["PACKED"] * len(itemsizes)
         else:
             # With one element for each thread, too few loads are under way to keep memory busy.
             gap, length = _WARP, length + -length % (width * _WARP)
@@ -219,36 +153,26 @@ def plan_launch(
 def _source(
     formula: Formula, dims: int, width: int, gap: int, index: str, accesses: Sequence[str]
 ) -> str:
-    """Value k is the parameter ak, the pack pk, the rounded element rk and the widened one vk."""
-    parameters, before, each, after = [], [], [], []
-    types = [C_TYPES[dtype] for dtype in (*formula.inputs, *(s.dtype for s in formula.steps))]
-    for slot, k in enumerate(formula.results):
-        parameters.append(f"{types[k]}* a{k}")
-        before.append(f"Pack<{types[k]}, N> p{k};")
-        after.append(f"put<{accesses[slot]}>(a{k} + at[{slot}], steps[{slot}], p{k});")
-    for k, access in enumerate(accesses[len(formula.results) :]):
-        slot = len(formula.results) + k
-        parameters.append(f"const {types[k]}* a{k}")
-        before.append(f"const auto p{k} = fetch<N, {access}>(a{k} + at[{slot}], steps[{slot}]);")
-        each.append(f"const auto v{k} = widen(p{k}[i]);")
-    for k in range(formula.array_count, len(formula.inputs)):
-        parameters.append(f"{types[k]} a{k}")
-        each.append(f"const auto v{k} = a{k};")
-    read = {value for step in formula.steps for value in step.operands}
-    for k, step in enumerate(formula.steps, len(formula.inputs)):
-        expression = step.expression.format(*(f"v{value}" for value in step.operands))
-        each.append(f"const auto r{k} = Narrow<{types[k]}>::from({expression});")
-        if k in read:
-            each.append(f"const auto v{k} = widen(r{k});")
-        if k in formula.results:
-            each.append(f"p{k}[i] = r{k};")
+    """Array k is the parameter ak, and its pack is pk."""
+    count, result = len(formula.arrays), C_TYPES[formula.dtype]
+    numbers = range(count, count + formula.numbers)
+    parameters = [f"{result}* out"]
+    parameters += [f"const {C_TYPES[dtype]}* a{k}" for k, dtype in enumerate(formula.arrays)]
+    parameters += [f"float x{k}" for k in numbers]
+    fetches = [
+        f"const auto p{k} = fetch<N, {access}>(a{k} + at[{k + 1}], steps[{k + 1}]);"
+        for k, access in enumerate(accesses[1:])
+    ]
+    elements = [f"const auto x{k} = widen(p{k}[i]);" for k in range(count)]
     return _SOURCE.format(
         members="; ".join(parameters),
         parameters=", ".join(parameters),
         names=", ".join(parameter.split()[-1] for parameter in parameters),
-        before="\n        ".join(before),
-        each="\n            ".join(each),
-        after="\n        ".join(after),
+        fetches="\n        ".join(fetches),
+        statements="\n            ".join([*elements, *formula.statements]),
+        expression=formula.expression,
+        result=result,
+        access=accesses[0],
         dims=dims,
         arrays=len(accesses),
         width=width,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from distrt._backends.base import Array, Backend, Fusion, Kernel
 from distrt._backends.cpu import CpuBackend, tuned
+from distrt._backends.fusion.groups import Group
 from distrt._backends.meta import kernels
 from distrt._backends.meta.arrays import MetaArray
 from distrt._backends.meta.listening import note_copy
@@ -78,6 +79,9 @@ class MetaBackend(Backend):
         """The host and the GPUs fuse the same runs."""
         return self._fusions
 
+    def fused_kernel(self, group: Group, reused: Mapping[int, int]) -> Kernel:
+        return kernels.generated(self, group, reused if self.on_host else {})
+
     def repeatable(self, transfer: Kernel) -> Kernel:
         return rehearsed(transfer, self.device_type)
 
@@ -143,10 +147,7 @@ class MetaHost(MetaBackend):
     def to_host(self, array: Array) -> Array:
         return array
 
-    def tuned_kernel(self, op: Any, site: Site) -> Kernel | None:
-        """A graph fuses only the ops that have none."""
-        is_tuned = tuned.is_offered(op, site)
-        return kernels.pretender(self, op, site) if is_tuned else None
+    can_fuse, is_worth_fusing = CpuBackend.can_fuse, CpuBackend.is_worth_fusing
 
 
 meta_host = MetaHost()

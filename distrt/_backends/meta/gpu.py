@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrt._backends.base import Array, Kernel, Link
-from distrt._backends.cuda import tuned
+from distrt._backends.base import Array
+from distrt._backends.cuda.backend import CudaBackend
 from distrt._backends.cuda.memory import Usage
 from distrt._backends.meta.arrays import MetaArray
 from distrt._backends.meta.backend import MetaBackend, meta_host
-from distrt._backends.meta.kernels import new_shard
-from distrt._backends.meta.listening import note_copy, note_guess
+from distrt._backends.meta.listening import note_guess
 from distrt._backends.meta.memory import tallies
 from distrt._backends.meta.placeholders import NUMBER, HostArray
 from distrt._layout.device import Device
@@ -97,20 +95,4 @@ class MetaGpu(MetaBackend):
     def pinned_empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return MetaArray(meta_host, shape, np.dtype(dtype))
 
-    def can_chain(self, link: Link) -> bool:
-        family = tuned.chains()
-        return family is not None and family.can_chain(link)
-
-    def chain_kernel(
-        self, links: Sequence[Link], sources: Sequence[Sequence[int]], kept: Sequence[int]
-    ) -> Kernel:
-        first = kept[-1] + 1 - len(links)
-        specs = [links[value - first].result for value in kept]
-
-        def run(*operands: Any) -> list[Array]:
-            results = [new_shard(self, spec) for spec in specs]
-            # Fused, the chain costs about what writing its results does.
-            note_copy(sum(result.nbytes for result in results), "cuda", "cuda")
-            return results
-
-        return run
+    can_fuse, is_worth_fusing = CudaBackend.can_fuse, CudaBackend.is_worth_fusing

@@ -5,14 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from distrt._backends.base import Array, Kernel, Stage
+from distrt._backends.fusion.groups import Group
 from distrt._backends.meta.arrays import MetaArray
-from distrt._backends.meta.listening import listeners
+from distrt._backends.meta.listening import listeners, note_copy
 from distrt._backends.meta.memory import Block, adopt
 from distrt._backends.meta.placeholders import NUMBER
 from distrt._backends.meta.temporaries import temporary_bytes
@@ -125,6 +126,24 @@ def fused(backend: MetaBackend, stages: Sequence[Stage]) -> Kernel:
         main = next(stage for stage in stages if stage.op.name.startswith("batch_norm"))
         for listener in listeners:
             listener.ran(main.op, main.site)
+        return results
+
+    return run
+
+
+def generated(backend: MetaBackend, group: Group, reused: Mapping[int, int]) -> Kernel:
+    """As `Backend.fused_kernel`."""
+
+    def run(*inputs: Array) -> list[Array]:
+        results = [
+            inputs[reused[number]] if number in reused else new_shard(backend, output.spec)
+            for number, output in enumerate(group.outputs)
+        ]
+        for result in results:
+            forget(result)
+        # It takes as long as a copy that reads and writes as many bytes.
+        moved = sum(array.nbytes for array in (*inputs, *results))
+        note_copy(moved // 2, backend.device_type, backend.device_type)
         return results
 
     return run

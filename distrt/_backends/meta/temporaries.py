@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from distrt._backends.cpu import tuned
+from distrt._backends.cpu import generated, tuned
 from distrt._backends.cuda.tuned.attention import _suits_flash
 from distrt._backends.site import Site
 from distrt._layout.spec import Spec
@@ -22,7 +22,9 @@ def temporary_bytes(op: Any, site: Site) -> int:
         query, key = _shape(site.operands[0]), _shape(site.operands[1])
         scores = math.prod(query[:-1]) * key[-2]
         return (scores + math.prod(query)) * _SCORES[op.name] * _FLOAT32_BYTES + _widened(site)
-    is_plain = site.backend.on_host and not tuned.is_offered(op, site)
+    is_plain = site.backend.on_host and not (
+        tuned.is_offered(op, site) or generated.primitive_for(op, site)
+    )
     return _widened(site) if is_plain and op.computes else 0
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from distrt._backends import Array
+from distrt._backends.fusion.primitives import Join, Primitive
 from distrt._backends.site import Site
 from distrt._core.dispatch import apply
 from distrt._core.mutation import write
@@ -36,6 +37,9 @@ class Full(Source):
         out = site.xp.empty(site.shape, self.spec.dtype._numpy)
         out[...] = value
         return out
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
+        return Join([], [], float(numbers[0]))
 
 
 def filled(spec: Spec, value: Number) -> Tensor:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from distrt._backends import Array, Kernel
 from distrt._backends.site import Site
 from distrt._core.convert import convert
@@ -156,11 +158,12 @@ class Neg(Pointwise):
 class Pow(Pointwise):
     autocast = Autocast.FLOAT32
     kinds = NUMBERS
+    #: The exponents that the formula treats apart, since the general power is many times slower.
+    SHORT_CUTS = (2, 3, 0.5, -0.5)
 
     def kernel(self, site: Site, base: Array, exponent: Array) -> Array:
-        xp, spec = site.xp, site.operands[1]
-        if spec is not None and spec.is_number:
-            # The general power is many times slower than these.
+        xp = site.xp
+        if isinstance(exponent, np.generic):
             if exponent == 2:
                 return base * base
             if exponent == 3:

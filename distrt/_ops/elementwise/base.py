@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from distrt._backends import Array
+from distrt._backends.fusion.formulas import trace
+from distrt._backends.fusion.primitives import Map, Primitive, broadcasting
 from distrt._backends.site import Site
 from distrt._core.op import Autocast, Number, Op, Result
 from distrt._core.tensor import Tensor
@@ -42,6 +44,7 @@ def pointwise_result(op: str, operands: Sequence[Spec | None], dtype: DType) -> 
 class Pointwise(Op):
     """An op whose operands are broadcast and promoted to one dtype, which is the result's."""
 
+    is_elementwise = True
     #: The groups of operands that it is linear in: see `Rule.linear`.
     linear: ClassVar[Sequence[Sequence[int]]] = ()
     #: Whether integer and bool operands become float32.
@@ -72,6 +75,14 @@ class Pointwise(Op):
     def rule(self, *operands: Any, **_: Any) -> Rule:
         ndims = (0 if spec is None else spec.ndim for spec in operands)
         return Rule.elementwise(*ndims, linear=self.linear)
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
+        arrays = {n: spec for n, spec in enumerate(site.operands) if spec and n not in numbers}
+        kinds = {n: dtypes.float32 if spec.is_number else spec.dtype for n, spec in arrays.items()}
+        arguments = [kinds.get(n, numbers.get(n)) for n in range(len(site.operands))]
+        formula = trace(self.kernel, site, arguments)
+        shapes = [spec.local_shape or () for spec in arrays.values()]
+        return formula and Map(formula, [broadcasting(shape, site.shape) for shape in shapes])
 
 
 class Predicate(Pointwise):

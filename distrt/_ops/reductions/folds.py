@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 
 from distrt._backends import Array
+from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
 from distrt._core.convert import convert
 from distrt._core.dispatch import apply
@@ -22,7 +23,7 @@ from distrt._layout.rule import Rule
 from distrt._layout.sbp import B
 from distrt._layout.spec import Spec
 from distrt._ops.reductions.base import Reduction
-from distrt._ops.reductions.sums import accurate_sum
+from distrt._ops.reductions.sums import accurate_sum, row_reduction
 
 #: The name of the array method that reduces.
 Kind = Literal["max", "min", "prod", "sum"]
@@ -79,6 +80,12 @@ class Fold(Reduction):
 
     def kernel(self, site: Site, x: Array) -> Array:
         return _reduce(site, self.kind, x, self.dims, self.keepdim)
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
+        is_float = site.outputs[0].dtype.is_floating_point
+        if not is_float or self.kind not in ("max", "min"):
+            return None
+        return row_reduction(site, self.kind, self.dims)
 
 
 class FoldBlocks(Op):

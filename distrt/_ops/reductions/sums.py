@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 from distrt._backends import Array
+from distrt._backends.fusion import primitives
+from distrt._backends.fusion.formulas import trace
+from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
 from distrt._core.convert import autocast_as, convert
 from distrt._core.dispatch import apply
@@ -48,6 +51,20 @@ def accurate_sum(site: Site, x: Array, dims: tuple[int, ...], keepdim: bool) -> 
     return x if keepdim else x.squeeze(dims)
 
 
+def _has_rows(site: Site) -> bool:
+    """Whether the operand's last dimension is the innermost in memory, as far as specs can tell."""
+    spec = site.operands[0]
+    return spec is not None and spec.ndim > 0 and spec.strides[-1] == 1
+
+
+def row_reduction(
+    site: Site, kind: Literal["sum", "max", "min"], dims: tuple[int, ...], count: int = 1
+) -> Primitive | None:
+    shape = site.shape_of(0)
+    fits = dims == (len(shape) - 1,) and _has_rows(site) and shape[-1] <= primitives.LONGEST_ROW
+    return primitives.RowReduction(kind, shape, count) if fits else None
+
+
 class Sum(Reduction):
     """Half precision gives float32, so that a partial sum is rounded only when it is complete."""
 
@@ -66,6 +83,12 @@ class Sum(Reduction):
     def kernel(self, site: Site, x: Array) -> Array:
         total = accurate_sum(site, x, self.dims, self.keepdim)
         return total if self.count == 1 else total / self.count
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
+        shape = site.shape_of(0)
+        if self.dims and self.dims == tuple(range(len(shape) - 1)) and _has_rows(site):
+            return primitives.ColumnSum(shape, self.count)
+        return row_reduction(site, "sum", self.dims, self.count)
 
     def grad_x(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
         return spread(grad, specs[0], self.dims, self.keepdim, self.count)
@@ -96,6 +119,13 @@ class Spread(Reduction):
         out = site.xp.empty(site.shape, site.dtype)
         out[...] = x if self.count == 1 else x / self.count
         return out
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
+        formula = trace(lambda _, x: x / self.count, site, [site.outputs[0].dtype])
+        shape, ndim = site.shape_of(0), len(site.shape)
+        dims = [dim for dim in range(ndim) if self.keepdim or dim not in self.dims]
+        dims_read = [dim if size > 1 else None for dim, size in zip(dims, shape, strict=False)]
+        return formula and primitives.Map(formula, [primitives.index_map(ndim, dims_read)])
 
     def grad_x(self, grad: Tensor) -> Tensor:
         return apply(Sum, grad, dims=self.dims, keepdim=self.keepdim, count=self.count)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec
 
 from distrt._backends import Array
+from distrt._backends.fusion import primitives
+from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
 from distrt._core.dispatch import apply
 from distrt._core.op import Result, ViewOp
@@ -53,6 +55,11 @@ class Permute(ViewOp):
     def _undone(self, view: Tensor, ndim: int) -> Tensor:
         back = [self.dims.index(dim) if dim in self.dims else None for dim in range(ndim)]
         return apply(Permute, view, dims=tuple(back))
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
+        own = range(len(site.shape_of(0)))
+        dims = [self.dims.index(dim) if dim in self.dims else None for dim in own]
+        return primitives.View(primitives.index_map(len(self.dims), dims))
 
     def grad_x(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
         return self._undone(grad, specs[0].ndim)

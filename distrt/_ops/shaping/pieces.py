@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from distrt._backends import Array
+from distrt._backends.fusion import primitives
+from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
 from distrt._core.dispatch import apply
 from distrt._core.op import Op, Result, ViewOp
@@ -35,6 +38,9 @@ class Unsplit(ViewOp):
 
     def kernel(self, site: Site, x: Array) -> Array:
         return x[...]
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
+        return primitives.View(primitives.identity(len(site.shape)))
 
     def grad_x(self, grad: Tensor) -> Tensor:
         return grad
@@ -68,6 +74,15 @@ class Cat(Op):
 
     def kernel(self, site: Site, *parts: Array) -> Array:
         return site.xp.concatenate(parts, axis=self.dim)
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
+        dims, boxes, sources, start = range(len(site.shape)), [], [], 0
+        for part in range(len(site.operands)):
+            held = range(start, start + site.shape_of(part)[self.dim])
+            boxes.append(tuple(held if d == self.dim else range(site.shape[d]) for d in dims))
+            sources.append(primitives.index_map(len(dims), dims, [-d.start for d in boxes[-1]]))
+            start = held.stop
+        return primitives.Join(boxes, sources)
 
     def grads(self, grad: Tensor, specs: Sequence[Spec]) -> Gradients:
         return pieces(grad, self.dim, [spec.shape[self.dim] for spec in specs])

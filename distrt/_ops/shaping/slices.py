@@ -8,10 +8,12 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from distrt._backends import Array
+from distrt._backends.fusion import primitives
+from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
 from distrt._core.convert import convert
 from distrt._core.dispatch import apply
@@ -129,6 +131,17 @@ class Slice(ViewOp):
                 )
         return x[(*index, ...)]
 
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
+        source = primitives.index_map(len(site.shape), [None] * len(site.shape_of(0)))
+        dims, starts = iter(range(len(site.shape))), iter(numbers.values())
+        for entry, own in _dimensions(self.window):
+            dim = None if entry == PICK else next(dims)
+            if entry not in (ALL, NEW):
+                source[own, -1] = next(starts)
+            if entry not in (PICK, NEW):
+                source[own, dim] = 1 if entry == ALL else entry[1]
+        return primitives.View(source)
+
     def grads(self, grad: Tensor, starts: Sequence[int], specs: Sequence[Spec]) -> Gradients:
         whole = apply(Surround, grad, None, *starts, window=self.window, like=specs[0])
         return [whole, *[None] * len(starts)]
@@ -148,6 +161,9 @@ class SliceAddends(Slice):
         if (found := _held(self.window, starts, box)) is not None:
             result[(*found[1], ...)] = x[found[0]]
         return result
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> None:
+        return None
 
 
 class Surround(Op):
@@ -172,6 +188,28 @@ class Surround(Op):
         else:
             result = site.xp.full(site.shape, fill, part.dtype)
         return _fill(site, result, self.window, starts, part)
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
+        shape, box, dims, offsets = site.shape_of(0), [], [], []
+        if len(shape) != len(_kept(self.window)):
+            return None
+        starts = (number for position, number in numbers.items() if position > 1)
+        for entry, dim in _dimensions(self.window):
+            start = 0
+            if dim is not None and entry == ALL:
+                box.append(range(site.shape[dim]))
+            elif dim is not None:
+                length, step = (1, 1) if entry == PICK else entry
+                if step != 1:
+                    return None
+                start = int(next(starts)) - site.box[dim].start
+                box.append(range(start, start + length))
+            if entry != PICK:
+                is_repeated = shape[len(dims)] == 1
+                dims.append(None if is_repeated else dim)
+                offsets.append(0 if is_repeated else -start)
+        source = primitives.index_map(len(box), dims, offsets)
+        return primitives.Join([tuple(box)], [source], float(numbers.get(1, 0)))
 
     def grads(self, grad: Tensor, starts: Sequence[int]) -> Gradients:
         return [sliced(grad, self.window, starts), None, *[None] * len(starts)]

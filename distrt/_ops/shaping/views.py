@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distrt._backends import Array
+from distrt._backends.fusion import primitives
+from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
 from distrt._core.dispatch import apply
 from distrt._core.op import Result, ViewOp
@@ -63,6 +65,10 @@ class Reshape(ViewOp):
             x = x.copy(order="C")
         return x.reshape(site.shape)
 
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
+        source = primitives.regrouping(site.shape_of(0), site.shape)
+        return primitives.Repack(site.shape_of(0)) if source is None else primitives.View(source)
+
     def grad_x(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
         return reshape(grad, specs[0].shape)
 
@@ -97,6 +103,9 @@ class Expand(ViewOp):
         if spec.numel == site.outputs[0].numel and x.size == math.prod(site.shape):
             return x.reshape(site.shape)
         return site.xp.broadcast_to(x, site.shape)
+
+    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
+        return primitives.View(primitives.broadcasting(site.shape_of(0), site.shape))
 
     def grad_x(self, grad: Tensor) -> Tensor:
         return grad

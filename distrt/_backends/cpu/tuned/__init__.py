@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 #: From an op's name to the module and the name of its factory.
 _FACTORIES = {
     "adam_step": "steps.adam",
-    "add": "pointwise.elementwise",
     "attention_backward": "attention.backward",
     "average_pool": "pools.average_pool",
     "batch_norm": "batch_norms.forward",
@@ -37,8 +36,6 @@ _FACTORIES = {
     "cross_entropy_backward": "softmax.cross_entropy_backward",
     "dropout": "dropout.dropout",
     "embedding_backward": "embedding.backward",
-    "gelu": "gelu.forward",
-    "gelu_backward": "gelu.backward",
     "gradient_sums": "batch_norms.gradient_sums",
     "kept_weights": "dropout.kept_weights",
     "layer_norm": "norms.layer_norm",
@@ -48,8 +45,6 @@ _FACTORIES = {
     "max_pool_backward": "pools.max_pool_backward",
     "norm_backward": "norms.backward",
     "normalize_backward": "batch_norms.normalize_backward",
-    "relu": "pointwise.elementwise",
-    "relu_backward": "pointwise.elementwise",
     "rms_norm": "norms.rms_norm",
     "scaled_dot_product_attention": "attention.forward",
     "sgd_step": "steps.sgd",

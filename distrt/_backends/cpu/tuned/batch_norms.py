@@ -17,7 +17,6 @@ from distrt._backends.cpu.tuned.channels import (
     is_channels_last,
     pixels,
 )
-from distrt._backends.cpu.tuned.pointwise import is_uniform
 from distrt._backends.site import Site
 from distrt._layout.spec import Spec
 
@@ -158,7 +157,16 @@ def normalize_backward(op: Any, site: Site) -> Kernel | None:
 
 
 def _can_fuse(norm: Stage, others: Sequence[Stage]) -> bool:
-    return _has_channels(norm.site.operands[0]) and all(is_uniform(stage.site) for stage in others)
+    return _has_channels(norm.site.operands[0]) and all(_is_uniform(each.site) for each in others)
+
+
+def _is_uniform(site: Site) -> bool:
+    """Whether the operands are floats with the shape and the dtype of the result."""
+    dtype = site.outputs[0].dtype
+    return dtype.is_floating_point and all(
+        spec and not spec.is_number and spec.dtype is dtype and spec.local_shape == site.shape
+        for spec in site.operands
+    )
 
 
 def _spent(stages: Sequence[Stage], shards: Sequence[_Shards], shape: Any) -> list[Array]:

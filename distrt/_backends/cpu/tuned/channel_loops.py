@@ -23,24 +23,6 @@ _where_active = on_lanes(lambda y, grad: where(y.like(0.0) >= y, 0.0, grad))
 
 
 @loop
-def add(start: int, stop: int, out: Array, a: Array, b: Array) -> None:
-    for i in range(start, stop, LANES):
-        store(out, i, stop - i, load(a, i, stop - i) + load(b, i, stop - i))
-
-
-@loop
-def relu(start: int, stop: int, out: Array, x: Array) -> None:
-    for i in range(start, stop, LANES):
-        store(out, i, stop - i, _relu(load(x, i, stop - i)))
-
-
-@loop
-def relu_backward(start: int, stop: int, out: Array, grad: Array, y: Array) -> None:
-    for i in range(start, stop, LANES):
-        store(out, i, stop - i, _where_active(load(y, i, stop - i), load(grad, i, stop - i)))
-
-
-@loop
 def group_moments(start: int, stop: int, groups: Array, x: Array) -> None:
     """Each group's guess at its mean, the sum of the deviations from it, and of their squares."""
     height, width = x.shape

@@ -146,6 +146,17 @@ def _masked(builder: Any, action: str, stored: Any, result: Any, *arguments: Any
     return builder.call(function, arguments)
 
 
+def masked_load(builder: Any, stored: Any, address: Any, count: Any) -> Any:
+    """The first `count` lanes of a vector of the type `stored`, and zeros."""
+    arguments = address, INT32(1), _mask(builder, count), stored(None)
+    return _masked(builder, "load", stored, stored, *arguments)
+
+
+def masked_store(builder: Any, value: Any, address: Any, count: Any) -> None:
+    arguments = value, address, INT32(1), _mask(builder, count)
+    _masked(builder, "store", value.type, ir.VoidType(), *arguments)
+
+
 @_operation
 def load(_: Any, array: Any, index: Any, count: Any) -> Any:
     """The elements from `array[index]` on. After the first `count`, the lanes are zero."""
@@ -157,8 +168,7 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
             with whole:
                 builder.store(builder.load(address, align=1), result)
             with part:
-                arguments = address, INT32(1), _mask(builder, count), stored(None)
-                builder.store(_masked(builder, "load", stored, stored, *arguments), result)
+                builder.store(masked_load(builder, stored, address, count), result)
         return _READERS[array.dtype](Lanes(builder, builder.load(result))).value
 
     return _VECTOR(array, index, count), generate
@@ -169,14 +179,13 @@ def store(_: Any, array: Any, index: Any, count: Any, vector: Any) -> Any:
     """Write at most `count` lanes from `array[index]` on, rounded to the array's dtype."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        stored, address, count, is_whole = _access(context, builder, signature, values)
+        _, address, count, is_whole = _access(context, builder, signature, values)
         value = _WRITERS[array.dtype](Lanes(builder, values[3])).value
         with builder.if_else(is_whole, likely=True) as (whole, part):
             with whole:
                 builder.store(value, address, align=1)
             with part:
-                arguments = value, address, INT32(1), _mask(builder, count)
-                _masked(builder, "store", stored, ir.VoidType(), *arguments)
+                masked_store(builder, value, address, count)
         return context.get_dummy_value()
 
     return types.none(array, index, count, _VECTOR), generate
@@ -225,7 +234,7 @@ def element(_: Any, array: Any, index: Any) -> Any:
     return types.float32(array, index), generate
 
 
-def _fold(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+def fold(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
     distance = LANES
     while distance := distance // 2:
         x = combine(x, x.shuffled([lane ^ distance for lane in range(LANES)]))
@@ -272,5 +281,5 @@ maximum = on_lanes(_maximum)
 exp = on_lanes(exponential)
 sqrt = on_lanes(lambda x: x.sqrt())
 #: The sum and the maximum of a vector's lanes.
-total = _for_numba(lambda x: _fold(x, operator.add), types.float32)
-greatest = _for_numba(lambda x: _fold(x, _maximum), types.float32)
+total = _for_numba(lambda x: fold(x, operator.add), types.float32)
+greatest = _for_numba(lambda x: fold(x, _maximum), types.float32)

@@ -73,6 +73,10 @@ template <typename T>
 __device__ __forceinline__ T max_or_nan(T a, T b) {
     return a > b || a != a ? a : b;
 }
+template <typename T>
+__device__ __forceinline__ T min_or_nan(T a, T b) {
+    return a < b || a != a ? a : b;
+}
 
 // All 32 lanes must call a warp's reduction, and all get the same bits.
 template <typename T, typename Combine>

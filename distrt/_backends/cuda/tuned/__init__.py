@@ -36,6 +36,8 @@ FAMILIES = (
     "reductions",
     "pointwise",
 )
+#: In a family's `FACTORIES`, the key for any elementwise op that has no entry of its own.
+ELEMENTWISE = "*"
 
 
 def _families() -> Iterator[ModuleType]:
@@ -47,7 +49,8 @@ def kernel_for(op: Any, site: Site) -> Kernel | None:
     if not math.prod(site.shape) and len(site.outputs) == 1:
         return None
     for family in _families():
-        factory = family.FACTORIES.get(op.name)
+        general = family.FACTORIES.get(ELEMENTWISE) if op.is_elementwise else None
+        factory = family.FACTORIES.get(op.name, general)
         if factory is not None and (kernel := factory(op, site)) is not None:
             return kernel
     return None
@@ -59,13 +62,6 @@ def product(backend: Backend, a: Array, b: Array, out: Array | None) -> Array:
     if family is None:
         return backend.xp.matmul(a, b, out=out)
     return family.matmul(backend, a, b, out)
-
-
-def chains() -> ModuleType | None:
-    """The family that compiles elementwise chains, unless that is turned off."""
-    if not is_tuned("fusion"):
-        return None
-    return importlib.import_module(f"{__name__}.pointwise") if is_on("pointwise") else None
 
 
 def batched_kernel_for(op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:

@@ -13,12 +13,12 @@ from distrt._backends.base import Array, Kernel
 from distrt._backends.cuda import copies, elementwise
 from distrt._backends.cuda.arrays import C_TYPES, PACK_BYTES, packed, struct
 from distrt._backends.cuda.compiling import Launcher, boolean, divided_up, kernel, power_of_two
-from distrt._backends.cuda.elementwise import Allocation, Formula, Shape, Step
+from distrt._backends.cuda.elementwise import Formula, Shape
+from distrt._backends.orders import Allocation, memory_order
 from distrt._backends.site import Site
 from distrt._layout.spec import Spec
 
 _FLOAT32 = np.dtype(np.float32)
-_ONE = np.float32(1)
 #: As in kernels/reductions.cu.
 _THREADS = 256
 #: Enough blocks to fill a large GPU. It is not the device's own figure, so all GPUs add alike.
@@ -76,6 +76,20 @@ def _passes(dtype: np.dtype[Any], groups: list[tuple[int, bool]]) -> list[_Pass]
     return passes or [_pass(dtype, 1, 1, math.prod(sizes))[0]]
 
 
+def _run(xp: Any, passes: list[_Pass], x: Array, count: int) -> Array:
+    for each in passes:
+        sums, divisor = xp.empty(each.size, _FLOAT32), count if each is passes[-1] else 1
+        each.launcher(each.grid, _THREADS, sums, x, each.summation, np.float32(divisor))
+        x = sums
+    return x
+
+
+def sum_of_rows(xp: Any, matrix: Array, count: int) -> Array:
+    """For a new float32 matrix. The sum is divided by `count`."""
+    rows, columns = matrix.shape
+    return _run(xp, _passes(_FLOAT32, [(rows, True), (columns, False)]), matrix, count)
+
+
 def _summing_order(spec: Spec, shape: Shape, dims: Shape) -> Shape:
     """The memory order in which a shard is summed. One that lies otherwise is copied first.
 
@@ -84,7 +98,7 @@ def _summing_order(spec: Spec, shape: Shape, dims: Shape) -> Shape:
     # A sum over the pixels of each channel most likely follows a convolution.
     if spec.is_contiguous and spec.ndim == 4 and dims in ((2, 3), (0, 2, 3)):
         return (0, 2, 3, 1)
-    return elementwise.memory_order(shape, [tuple(spec.strides)])
+    return memory_order(shape, [tuple(spec.strides)])
 
 
 def _sum(op: Any, site: Site) -> Kernel | None:
@@ -99,20 +113,15 @@ def _sum(op: Any, site: Site) -> Kernel | None:
         (math.prod(shape[dim] for dim in group), is_summed)
         for is_summed, group in itertools.groupby(long, dims.__contains__)
     ]
-    *earlier, last = _passes(dtype, groups)
+    passes = _passes(dtype, groups)
     kept = [dim for dim in range(len(shape)) if op.keepdim or dim not in dims]
     kept_order = tuple(kept.index(dim) for dim in order if dim in kept)
     sizes, _, axes = Allocation.ordered(site.shape, _FLOAT32, kept_order)
-    xp, count, is_permuted = site.xp, np.float32(op.count), list(order) != sorted(order)
+    xp, is_permuted = site.xp, list(order) != sorted(order)
 
     def run(x: Array) -> Array:
         x = packed(x.transpose(order) if is_permuted else x)
-        for launcher, grid, summation, size in earlier:
-            sums = xp.empty(size, _FLOAT32)
-            launcher(grid, _THREADS, sums, x, summation, _ONE)
-            x = sums
-        out = xp.empty(sizes, _FLOAT32)
-        last.launcher(last.grid, _THREADS, out, x, last.summation, count)
+        out = _run(xp, passes, x, op.count).reshape(sizes)
         return out if axes is None else out.transpose(axes)
 
     return run
@@ -123,13 +132,13 @@ def _spread(op: Any, site: Site) -> Kernel | None:
     dtype = site.outputs[0].dtype._numpy
     if dtype not in copies.FLOATS:
         return None
-    formula = Formula((dtype, _FLOAT32), 1, (Step("{0} / {1}", (0, 1), dtype),), (2,), "reductions")
+    formula = Formula((dtype,), dtype, "x0 / x1", numbers=1, switch="reductions")
     xp, shape, count = site.xp, site.shape, np.float32(op.count)
 
     def run(x: Array) -> Array:
         if x.ndim and not op.keepdim:
             x = xp.expand_dims(x, op.dims)
-        return elementwise.evaluate(xp, formula, shape, x, count)[0]
+        return elementwise.evaluate(xp, formula, shape, x, count)
 
     return run
 

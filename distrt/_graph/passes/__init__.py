@@ -1,0 +1,1 @@
+"""The passes, each of which improves a program in place."""

@@ -1,0 +1,216 @@
+"""The pass that groups instructions into generated kernels, on every device.
+
+It goes from the last instruction to the first. Each joins the groups that read its result, and
+those that read the same large operand, if the whole can still be one kernel. A group runs at one
+place in the program, and no instruction outside the groups ever moves.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from distrt._backends.fusion.groups import Group, NotFusable, compose
+from distrt._core.tasks import Effect, Task
+from distrt._graph.lifetimes import private_values
+from distrt._graph.passes.fusable import Fusable, elements, moves_no_data, size
+from distrt._graph.program import PAUSE, Instruction, Program, Value
+
+#: A group that reached across more other kernels would keep its operands alive for long.
+_MOST_KERNELS_CROSSED = 8
+_MOST_MEMBERS = 64
+#: A group that has to run before some instruction gets that one's place, less this.
+_GAP = 2.0**-10
+#: Stands for the memory of all external values, since any two may be views of one array.
+_EXTERNAL = "external"
+
+
+@dataclass(eq=False)
+class _Cluster:
+    """Instructions that will be one group."""
+
+    #: In their recorded order.
+    members: list[Instruction]
+    #: Where they run, counted in recorded instructions.
+    place: float
+
+
+def fuse(program: Program) -> None:
+    fusable = Fusable(program)
+    if not any(_is_worth_fusing(fusable, [each]) for each in fusable.members) and not any(
+        each.results[0].is_on_device for each in fusable.members
+    ):
+        return
+    clustering = _Clustering(program, fusable)
+    clustering.run()
+    groups: dict[Instruction, Group] = {}
+    instructions = []
+    for cluster in clustering.in_order():
+        group = clustering.group(cluster) if _is_worth_fusing(fusable, cluster) else None
+        if group is None:
+            instructions += cluster
+            continue
+        names = " ".join(each.task.name for each in cluster)
+        task = Task(f"fused[{names}]" if len(cluster) > 1 else names, _not_built)
+        results = [output.operand for output in group.outputs]
+        instructions.append(Instruction(task, group.inputs, results, returns_many=True))  # type: ignore[arg-type]
+        groups[instructions[-1]] = group
+    program.instructions = list(_with_views(instructions, program.outputs, fusable.views))
+    _build_kernels(program, groups)
+
+
+def _not_built(*_: object) -> None:
+    raise AssertionError("A group's kernel is built when the program is complete.")
+
+
+def _is_worth_fusing(fusable: Fusable, cluster: Sequence[Instruction]) -> bool:
+    # Filling an array is best left to the library, which may get zeros from the system.
+    if cluster[0] not in fusable.members or not cluster[-1].reads:
+        return False
+    backend = cluster[0].results[0].backend
+    assert backend is not None
+    primitives = [fusable.members[each].primitive for each in cluster]
+    return backend.is_worth_fusing(primitives, max(map(size, cluster)))
+
+
+def _with_views(
+    instructions: Sequence[Instruction], outputs: Sequence[Value], views: dict[Value, Instruction]
+) -> Iterator[Instruction]:
+    """Puts each view before its first reader. One that only groups have read is gone."""
+    pending = dict(views)
+
+    def make(values: Sequence[Value]) -> Iterator[Instruction]:
+        for value in values:
+            if (view := pending.pop(value, None)) is not None:
+                yield from make(view.reads)
+                yield view
+
+    for instruction in instructions:
+        yield from make(instruction.reads)
+        yield instruction
+    yield from make(outputs)
+
+
+def _build_kernels(program: Program, groups: dict[Instruction, Group]) -> None:
+    """A result is written over an operand that nothing needs afterwards, where there is one."""
+    private, readers = private_values(program), program.readers()
+    for instruction, group in groups.items():
+        reused: dict[int, int] = {}
+        for input, value in enumerate(instruction.reads):
+            if value in private and readers[value][-1] is instruction:
+                free = (n for n in range(len(group.outputs)) if n not in reused)
+                output = next((n for n in free if group.may_overwrite(input, n)), None)
+                if output is not None:
+                    reused[output] = input
+        backend = instruction.results[0].backend
+        assert backend is not None
+        kernel = backend.bind(backend.fused_kernel(group, reused))
+        instruction.task = Task(instruction.task.name, kernel)
+
+
+class _Clustering:
+    def __init__(self, program: Program, fusable: Fusable) -> None:
+        self._fusable = fusable
+        self._instructions = [each for each in program.instructions if not fusable.is_view(each)]
+        self._position = {each: n for n, each in enumerate(self._instructions)}
+        self._clusters = {each: _Cluster([each], n) for each, n in self._position.items()}
+        self._outputs = set(map(fusable.base, program.outputs))
+        self._makers = {value: each for each in self._instructions for value in each.results}
+        self._operands = {
+            each: list(dict.fromkeys(map(fusable.base, each.reads))) for each in self._instructions
+        }
+        self._readers: dict[Value, list[Instruction]] = {}
+        for each, operands in self._operands.items():
+            for value in operands:
+                self._readers.setdefault(value, []).append(each)
+        #: For each position, how many kernels outside the groups come up to there.
+        self._kernels = list(
+            itertools.accumulate(
+                each not in fusable.members and not moves_no_data(each)
+                for each in self._instructions
+            )
+        )
+        self._earliest = self._nearest_writes(self._instructions, -1)
+        self._latest = self._nearest_writes(self._instructions[::-1], len(self._instructions))
+
+    def _nearest_writes(
+        self, instructions: Sequence[Instruction], edge: int
+    ) -> dict[Instruction, int]:
+        """For each member, the position of the closest one before it that it must not pass."""
+        is_forward, found = edge < 0, {}
+        closest = max if is_forward else min
+        writes: dict[Hashable, int] = {}
+        for each in instructions:
+            position = self._position[each]
+            if each in self._fusable.members:
+                memory = map(_memory, each.reads)
+                found[each] = closest([edge, *(writes.get(key, edge) for key in memory)])
+            elif each.task is PAUSE:
+                edge = position
+            writes.update(dict.fromkeys(map(_memory, each.writes), position))
+            if each.task.effect is Effect.ALWAYS and not is_forward:
+                # A transfer or a gradient's receiver may take its operands over. A receiver also
+                # runs hooks, which may change a parameter.
+                writes.update(dict.fromkeys(map(_memory, each.reads), position))
+                if not each.results:
+                    writes[_EXTERNAL] = position
+        return found
+
+    def run(self) -> None:
+        for each in reversed(self._instructions):
+            if each not in self._fusable.members:
+                continue
+            shared = [value for value in self._operands[each] if 2 * elements(value) >= size(each)]
+            for value in (each.results[0], *shared):
+                for reader in self._readers.get(value, ()):
+                    is_later = self._position[reader] > self._position[each]
+                    if is_later and reader in self._fusable.members:
+                        self._try_merging(self._clusters[each], self._clusters[reader])
+
+    def in_order(self) -> list[list[Instruction]]:
+        clusters = dict.fromkeys(self._clusters.values())
+        return [cluster.members for cluster in sorted(clusters, key=lambda each: each.place)]
+
+    def group(self, members: Sequence[Instruction]) -> Group | None:
+        inside, described = set(members), self._fusable.members
+        results = [
+            value
+            for value in (each.results[0] for each in members)
+            if value in self._outputs or not inside.issuperset(self._readers.get(value, ()))
+        ]
+        try:
+            return compose({each.results[0]: described[each] for each in members}, results)
+        except NotFusable:
+            return None
+
+    def _try_merging(self, first: _Cluster, second: _Cluster) -> None:
+        if first is second or first.members[0].backends != second.members[0].backends:
+            return
+        members = sorted(first.members + second.members, key=self._position.__getitem__)
+        start, end = (self._kernels[self._position[members[n]]] for n in (0, -1))
+        if len(members) > _MOST_MEMBERS or end - start > _MOST_KERNELS_CROSSED:
+            return
+        low, high = self._window(members)
+        place = min(max(first.place, second.place), high - _GAP)
+        if place > low and self.group(members) is not None:
+            self._clusters.update(dict.fromkeys(members, _Cluster(members, place)))
+
+    def _window(self, members: Sequence[Instruction]) -> tuple[float, float]:
+        """The places between which all of `members` can run."""
+        inside, low, high = set(members), -math.inf, math.inf
+        for each in members:
+            makers = (self._makers.get(value) for value in self._operands[each])
+            before = [self._clusters[m].place for m in makers if m and m not in inside]
+            readers = self._readers.get(each.results[0], ())
+            after = [self._clusters[reader].place for reader in readers if reader not in inside]
+            low, high = (
+                max(low, self._earliest[each], *before),
+                min(high, self._latest[each], *after),
+            )
+        return low, high
+
+
+def _memory(value: Value) -> Hashable:
+    return _EXTERNAL if value.owner.is_external else value.owner

@@ -1,0 +1,123 @@
+"""The pass that computes cheap values again where they are needed, instead of storing them.
+
+Backward reads many elementwise results of forward, such as a normalised input or an activation.
+If it keeps what such a value is made from anyway, the value is made again inside the kernel that
+reads it. Fusion runs next, and merges the copies with their readers.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+
+from distrt._backends.fusion.primitives import Map
+from distrt._graph.passes.fusable import Fusable, elements, moves_no_data, size
+from distrt._graph.program import Instruction, Program, Value
+
+#: A reader is late if more kernels than this, other than fused ones, run since the value was made.
+_NEAR = 2
+#: The longest chain of ops that is repeated.
+_MOST_STEPS = 4
+
+
+def recompute_cheap_values(program: Program) -> None:
+    fusable = Fusable(program)
+    planner = _Planner(program, fusable)
+    instructions: list[Instruction] = []
+    copies: dict[tuple[Value, int], Value] = {}
+
+    def again(value: object, repeated: set[Value], time: int) -> object:
+        """What takes the place of an argument, for a reader at `time`."""
+        if not isinstance(value, Value) or fusable.base(value) not in repeated:
+            return value
+        if (value, time) not in copies:
+            maker = planner.makers[value]
+            arguments = [again(each, repeated, time) for each in maker.arguments]
+            result = copies[value, time] = copy.copy(value)
+            if value.root is not None:
+                result.root = next(each for each in arguments if isinstance(each, Value)).owner
+            instructions.append(dataclasses.replace(maker, arguments=arguments, results=[result]))
+        return copies[value, time]
+
+    for each in program.instructions:
+        if each in fusable.members:
+            time, arguments = planner.times[each], list(each.arguments)
+            for position, value in enumerate(arguments):
+                if isinstance(value, Value) and planner.is_late(fusable.base(value), time):
+                    repeated = planner.recipes.get(fusable.base(value), set())
+                    arguments[position] = again(value, repeated, time)
+            each.arguments = arguments
+        instructions.append(each)
+    program.instructions = instructions
+
+
+def _nbytes(value: Value) -> int:
+    return elements(value) * value.dtype.itemsize
+
+
+class _Planner:
+    def __init__(self, program: Program, fusable: Fusable) -> None:
+        self._fusable = fusable
+        instructions = [each for each in program.instructions if not fusable.is_view(each)]
+        counts = (each not in fusable.members and not moves_no_data(each) for each in instructions)
+        #: For each instruction, how many kernels that cannot be fused come up to there.
+        self.times = dict(zip(instructions, itertools.accumulate(counts), strict=True))
+        self.makers = {value: each for each in program.instructions for value in each.results}
+        self._written = {owner for each in instructions for owner in each.writes}
+        self._writes_external = any(owner.is_external for owner in self._written)
+        self._readers: dict[Value, list[Instruction]] = {}
+        for each in instructions:
+            for value in each.reads:
+                self._readers.setdefault(fusable.base(value), []).append(each)
+        #: For each value that is not stored for its late readers, the values to compute again.
+        self.recipes: dict[Value, set[Value]] = {}
+        outputs = set(map(fusable.base, program.outputs))
+        for each in fusable.members:
+            if each.results[0] not in outputs:
+                self._plan(each.results[0])
+
+    def is_late(self, value: Value, time: int) -> bool:
+        return value in self.makers and time > self.times[self.makers[value]] + _NEAR
+
+    def _plan(self, value: Value) -> None:
+        readers = self._readers.get(value, ())
+        late = [each for each in readers if self.is_late(value, self.times[each])]
+        members, backend = self._fusable.members, value.backend
+        if not late or not all(each in members for each in late):
+            return
+        assert backend is not None
+        together = [members[each].primitive for each in (self.makers[value], late[0])]
+        found = self._recipe(value, self.times[late[-1]], _MOST_STEPS)
+        is_smaller = found is not None and 2 * found[0] <= _nbytes(value)
+        if found and is_smaller and backend.is_worth_fusing(together, size(self.makers[value])):
+            self.recipes[value] = found[1]
+
+    def _recipe(self, value: Value, time: int, steps: int) -> tuple[int, set[Value]] | None:
+        """The bytes that must be stored longer to make `value` at `time`, and what is made."""
+        maker = self.makers.get(value)
+        member = self._fusable.members.get(maker) if maker else None
+        if not steps or member is None or not isinstance(member.primitive, Map):
+            return None
+        assert maker is not None
+        operands = dict.fromkeys(map(self._fusable.base, maker.reads))
+        if any(map(self._may_change, (value, *operands))):
+            return None
+        total, repeated = 0, {value}
+        for operand in operands:
+            if self._is_stored(operand, time):
+                continue
+            found = self._recipe(operand, time, steps - 1)
+            if found is not None and found[0] < _nbytes(operand):
+                total, repeated = total + found[0], repeated | found[1]
+            else:
+                total += _nbytes(operand)
+        return total, repeated
+
+    def _may_change(self, value: Value) -> bool:
+        return value.owner in self._written or (value.owner.is_external and self._writes_external)
+
+    def _is_stored(self, value: Value, time: int) -> bool:
+        if value.owner.is_external:
+            return True
+        return value not in self.recipes and self.times[self._readers[value][-1]] >= time

@@ -22,3 +22,8 @@ def instructions(graph):
     """The names of the tasks in the graph's latest recording."""
     calls = [line.split(" = ")[-1].strip() for line in repr(graph).splitlines()[1:]]
     return [call.rpartition("(")[0] for call in calls if call != "input"]
+
+
+def fused(graph):
+    """For each fused task, the names of its ops."""
+    return [name[6:-1] for name in instructions(graph) if name.startswith("fused[")]

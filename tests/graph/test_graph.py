@@ -9,7 +9,7 @@ import pytest
 
 import distrt as flow
 from distrt import nn
-from distrt._graph.chains import BLOCK
+from distrt._backends.cpu.tuned import MIN_ELEMENTS
 from tests.graph.graphs import graph_of, instructions
 from tests.layouts import S, make
 
@@ -196,7 +196,7 @@ def test_an_elementwise_chain_is_fused(dtype, arrange):
         middle = product * scale + arrange(y)
         return middle, (middle > 0).logical_or(product < -1), middle.sin() - product
 
-    rows = 2 * BLOCK // 5 + 7
+    rows = 2 * MIN_ELEMENTS // 5 + 7
     graph = graph_of(build)
     for _ in range(2):
         inputs = [flow.randn(shape, dtype=dtype) for shape in [(rows, 5), (rows, 5), ()]]
@@ -212,7 +212,7 @@ def test_memory_is_reused():
             x = (x.flip(0) * 0.5 + 1).sqrt()
         return x
 
-    graph, x = graph_of(build), flow.ones(2, 8 * BLOCK)
+    graph, x = graph_of(build), flow.ones(2, 8 * MIN_ELEMENTS)
     graph(x)
     tracemalloc.start()
     graph(x)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import distrt as flow
-from tests.graph.graphs import graph_of, instructions
+from tests.graph.graphs import fused, graph_of
 from tests.layouts import S, make
 
 F = flow.nn.functional
@@ -15,10 +15,6 @@ CHANNELS = 21
 
 def images(dtype=flow.float32):
     return flow.randn(3, CHANNELS, 17, 19).to(dtype)
-
-
-def fusions(graph):
-    return [name[6:-1] for name in instructions(graph) if name.startswith("fused[")]
 
 
 def norm(x):
@@ -71,7 +67,7 @@ def test_training_equals_eager(dtype, inplace):
         assert_same(model.state_dict().values(), twin.state_dict().values())
     masked = "relu_backward batch_norm_backward"
     forward = ["batch_norm relu", "batch_norm add relu"] * 2
-    assert fusions(graph) == [*forward, masked, masked, f"add {masked}", masked]
+    assert fused(graph) == [*forward, masked, masked, f"add {masked}", masked]
 
 
 def test_evaluation_is_fused_too():
@@ -79,7 +75,7 @@ def test_evaluation_is_fused_too():
     graph, x = graph_of(model, model), images()
     with flow.no_grad():
         assert_same([graph(x)], [model(x)])
-    assert fusions(graph) == ["batch_norm relu", "batch_norm add relu"] * 2
+    assert fused(graph) == ["batch_norm relu", "batch_norm add relu"] * 2
 
 
 @pytest.mark.mpi
@@ -87,7 +83,7 @@ def test_a_split_batch():
     x = make(np.random.default_rng(0).normal(size=(4, CHANNELS, 30, 31)).astype("f"), S(0))
     graph = graph_of(lambda x: norm(norm(x)).relu())
     assert_same([graph(x)], [norm(norm(x)).relu()])
-    assert fusions(graph) == ["batch_norm relu"]
+    assert fused(graph) == ["batch_norm relu"]
 
 
 def result_is_returned(x, y):
@@ -176,7 +172,7 @@ def test_other_readers_and_writers_are_respected(function, count):
     for _ in range(2):
         inputs = images(), images()
         assert_same(graph(*inputs), build(*inputs))
-    assert sum("batch_norm" in name for name in fusions(graph)) == count
+    assert sum("batch_norm" in name for name in fused(graph)) == count
 
 
 def test_a_gradient_that_is_handed_out_is_not_written_over():
@@ -193,4 +189,4 @@ def test_a_gradient_that_is_handed_out_is_not_written_over():
         run(x, images())
         found.append((x.grad, shift.grad))
     assert_same(*found)
-    assert "relu_backward batch_norm_backward" in fusions(graph)
+    assert "relu_backward batch_norm_backward" in fused(graph)

@@ -101,11 +101,11 @@ class CudaKernel(GeneratedKernel):
         geometry = by_value(launch.table(rows_per_part, sharing.tiles))
         return lambda arrays: kernel(grid, block, geometry, *arrays)
 
-    def add_parts(self, partial_sums: Array, count: int) -> Array:
+    def add_parts(self, partial_sums: Array, divisor: int) -> Array:
         # That module is otherwise loaded only if its switch is on.
         from distrt._backends.cuda.tuned.reductions import sum_of_rows
 
-        return sum_of_rows(self.xp, partial_sums, count)
+        return sum_of_rows(self.xp, partial_sums, divisor)
 
 
 def _block(nest: Nest, sharing: _Sharing) -> tuple[int, int]:

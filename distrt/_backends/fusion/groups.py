@@ -75,7 +75,7 @@ class Output(NamedTuple):
     shape: Shape
     source: IndexMap
     #: For a column sum, what it is divided by.
-    count: int | None
+    divisor: int | None
     spec: Spec
 
 
@@ -96,11 +96,11 @@ class Group(NamedTuple):
 
     def may_overwrite(self, input: int, output: int) -> bool:
         """Whether each element of an input is last read just before the output's is written."""
-        source, (target, shape, index, count, _) = self.inputs[input], self.outputs[output]
+        source, (target, shape, index, divisor, _) = self.inputs[input], self.outputs[output]
         own = Access(input, _steps(index))
         loads = [node.attribute for node in self.nodes if node.name == "load"]
         return (
-            count is None
+            divisor is None
             and source.shape == target.shape == shape
             and source.dtype is target.dtype
             and bool(index[:, -2].any())
@@ -139,10 +139,10 @@ def compose(members: Mapping[Operand, Member], results: Sequence[Operand]) -> Gr
     for number, (result, shape) in enumerate(zip(results, shapes, strict=True)):
         width, index = _place(shape, rows)
         primitive = members[result].primitive
-        count = primitive.count if isinstance(primitive, ColumnSum) else None
-        if (count is not None and width != shape[-1]) or (lengths and width > max(lengths)):
+        divisor = primitive.divisor if isinstance(primitive, ColumnSum) else None
+        if (divisor is not None and width != shape[-1]) or (lengths and width > max(lengths)):
             raise NotFusable
-        outputs.append(Output(result, shape, index, count, members[result].spec))
+        outputs.append(Output(result, shape, index, divisor, members[result].spec))
         by_width.setdefault(width, []).append(number)
 
     evaluator = _Evaluator(members, outputs, bool(reduced))
@@ -242,7 +242,7 @@ class _Evaluator:
             return self.builder.constant(primitive.fill)
         if not isinstance(primitive, RowReduction) or index[:, -2].any():
             raise NotFusable
-        (kind, shape, count), (operand, source) = primitive, reads[0]
+        (kind, shape, divisor), (operand, source) = primitive, reads[0]
         whole_row = index_map(len(box), [*[None] * (len(shape) - 1), len(box) - 1])
         whole_row[: len(shape) - 1] = index[: len(shape) - 1]
         try:
@@ -252,7 +252,9 @@ class _Evaluator:
             raise NotFusable from None
         node = self.builder.add(f"row_{kind}", element, attribute=shape[-1])
         return (
-            node if count == 1 else self.builder.add("divide", node, self.builder.constant(count))
+            node
+            if divisor == 1
+            else self.builder.add("divide", node, self.builder.constant(divisor))
         )
 
 

@@ -37,7 +37,7 @@ class GeneratedKernel(abc.ABC):
         self._unfinished = [
             (number, output)
             for number, output in enumerate(group.outputs)
-            if output.count is not None or output.shape != output.operand.shape
+            if output.divisor is not None or output.shape != output.operand.shape
         ]
 
     @abc.abstractmethod
@@ -49,8 +49,8 @@ class GeneratedKernel(abc.ABC):
         """What runs `launch` for inputs that have the same `key` as these."""
 
     @abc.abstractmethod
-    def add_parts(self, partial_sums: Array, count: int) -> Array:
-        """The sum of a matrix's rows, divided by `count`."""
+    def add_parts(self, partial_sums: Array, divisor: int) -> Array:
+        """The sum of a matrix's rows, divided by `divisor`."""
 
     def key(self, inputs: Sequence[Array]) -> Hashable:
         return tuple([array.strides for array in inputs])
@@ -61,8 +61,8 @@ class GeneratedKernel(abc.ABC):
         outputs = [inputs[each] if type(each) is int else each.new(self.xp) for each in plan.places]  # type: ignore[union-attr]
         for launcher in plan.launchers:
             launcher((*inputs, *outputs))
-        for number, (operand, _, _, count, _) in self._unfinished:
-            found = outputs[number] if count is None else self.add_parts(outputs[number], count)
+        for number, (operand, _, _, divisor, _) in self._unfinished:
+            found = outputs[number] if divisor is None else self.add_parts(outputs[number], divisor)
             outputs[number] = found.reshape(operand.shape)
         return outputs
 
@@ -73,7 +73,7 @@ class GeneratedKernel(abc.ABC):
         for number, output in enumerate(self.group.outputs):
             dtype, order = output.operand.dtype._numpy, self._order(output, strides[: len(inputs)])
             strides.append(element_strides(output.shape, dense(output.shape, order), 1))
-            if output.count is not None:
+            if output.divisor is not None:
                 rows = math.prod(output.shape[:-1])
                 rows_per_part = self.rows_per_part(rows)
                 places.append(Allocation((-(-rows // rows_per_part), output.shape[-1]), dtype))
@@ -86,7 +86,7 @@ class GeneratedKernel(abc.ABC):
 
     def _order(self, output: Output, strides: Sequence[Shape]) -> Shape:
         shape = output.shape
-        if output.count is not None or shape != output.operand.shape:
+        if output.divisor is not None or shape != output.operand.shape:
             return tuple(range(len(shape)))
         if output.operand.order is not None:
             return output.operand.order

@@ -160,7 +160,7 @@ def _launch(
     ]
 
     pointer_of = dict(zip(stored, range(len(loads), len(accesses)), strict=True))
-    summed = {pointer_of[n] for n in stored if group.outputs[n].count is not None}
+    summed = {pointer_of[n] for n in stored if group.outputs[n].divisor is not None}
     for pointer in summed:
         width = group.outputs[accesses[pointer].array - len(group.inputs)].shape[-1]
         steps[pointer] = (0, 1, width, *[0] * (len(dims) - 1))

@@ -47,18 +47,18 @@ class Join(NamedTuple):
 
 
 class RowReduction(NamedTuple):
-    """Reduces the last dimension of an operand of `shape`, and divides by `count`."""
+    """Reduces the last dimension of an operand of `shape`, and divides by `divisor`."""
 
     kind: Literal["sum", "max", "min"]
     shape: Shape
-    count: int = 1
+    divisor: int = 1
 
 
 class ColumnSum(NamedTuple):
-    """Sums all but the last dimension of an operand of `shape`, and divides by `count`."""
+    """Sums all but the last dimension of an operand of `shape`, and divides by `divisor`."""
 
     shape: Shape
-    count: int = 1
+    divisor: int = 1
 
 
 class Repack(NamedTuple):

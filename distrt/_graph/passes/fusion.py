@@ -39,9 +39,8 @@ class _Cluster:
 
 def fuse(program: Program) -> None:
     fusable = Fusable(program)
-    if not any(_is_worth_fusing(fusable, [each]) for each in fusable.members) and not any(
-        each.results[0].is_on_device for each in fusable.members
-    ):
+    # Grouping takes time, which is wasted if all the ops are too small to gain from it.
+    if not any(_is_worth_fusing(fusable, [each, each]) for each in fusable.members):
         return
     clustering = _Clustering(program, fusable)
     clustering.run()

@@ -190,7 +190,8 @@ class Surround(Op):
         return _fill(site, result, self.window, starts, part)
 
     def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
-        shape, box, dims, offsets = site.shape_of(0), [], [], []
+        shape, box, offsets = site.shape_of(0), [], []
+        dims: list[int | None] = []
         if len(shape) != len(_kept(self.window)):
             return None
         starts = (number for position, number in numbers.items() if position > 1)

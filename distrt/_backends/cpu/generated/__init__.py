@@ -79,11 +79,11 @@ class _Operand:
 
 def kernel_for(op: Any, site: Site) -> Kernel | None:
     """Numbers are inputs of the kernel, so that a new value or size compiles nothing."""
-    primitive, count = primitive_for(op, site), 1
+    primitive, divisor = primitive_for(op, site), 1
     if primitive is None:
         return None
     if isinstance(primitive, RowReduction | ColumnSum):
-        primitive, count = primitive._replace(count=1), primitive.count
+        primitive, divisor = primitive._replace(divisor=1), primitive.divisor
     given = {position: spec for position, spec in enumerate(site.operands) if spec is not None}
     operands: dict[Operand, int] = {
         _Operand(spec.local_shape or (), dtypes.float32 if spec.is_number else spec.dtype): position
@@ -97,6 +97,6 @@ def kernel_for(op: Any, site: Site) -> Kernel | None:
 
     def run(*shards: Any) -> Array:
         (found,) = kernel(*[asarray(shards[position], dtype) for position, dtype in inputs])
-        return found if count == 1 else found / count
+        return found if divisor == 1 else found / divisor
 
     return run

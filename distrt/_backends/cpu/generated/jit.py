@@ -70,7 +70,7 @@ def compiled(nest: Nest) -> Callable[..., None]:
     signature = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, *arrays)
     function: Any = signature(engine.get_function_address(emitter.NAME))
     function.engine = engine  # which owns the code
-    return function  # type: ignore[no-any-return]
+    return function
 
 
 def _read(path: Path) -> bytes | None:

@@ -39,6 +39,6 @@ class CpuKernel(GeneratedKernel):
         # Copying an element takes a load and a store.
         return lambda arrays: parallel.run(function, count, work // 2, table, *arrays)
 
-    def add_parts(self, partial_sums: Array, count: int) -> Array:
+    def add_parts(self, partial_sums: Array, divisor: int) -> Array:
         total = partial_sums.sum(axis=0, dtype=np.float64).astype(np.float32)
-        return total if count == 1 else total / count
+        return total if divisor == 1 else total / divisor

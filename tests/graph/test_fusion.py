@@ -1,0 +1,77 @@
+"""Fused kernels on the CPU give the bits that the same ops give one by one."""
+
+import contextlib
+import random
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import distrt as flow
+import distrt.nn.functional as F
+from distrt._graph import replay
+from distrt._graph.passes.fusion import fuse
+from distrt._graph.passes.recomputation import recompute_cheap_values
+from tests.graph.graphs import fused, graph_of, instructions
+from tests.graph.programs import random_inputs, random_program
+from tests.layouts import B, S, make
+
+#: Large enough to be fused. Some rows are no multiple of a vector, and one is shorter than that.
+SHAPES = [(4, 66, 64), (3, 61, 101), (2, 3, 4099), (40, 70, 6)]
+
+
+def without(monkeypatch, *passes):
+    monkeypatch.setattr(replay, "PASSES", [each for each in replay.PASSES if each not in passes])
+
+
+def assert_same(found, expected):
+    for index, (actual, wanted) in enumerate(zip(found, expected, strict=True)):
+        assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
+        np.testing.assert_array_equal(
+            actual.float().numpy(), wanted.float().numpy(), err_msg=f"result {index}"
+        )
+
+
+def check(function, make_inputs, monkeypatch):
+    """Compares a fused graph with an unfused one, on other inputs than they were recorded with."""
+    graph, unfused = graph_of(function), graph_of(function)
+    graph(*make_inputs(0))
+    with monkeypatch.context() as patch:
+        without(patch, fuse, recompute_cheap_values)
+        unfused(*make_inputs(0))
+    assert not fused(unfused)
+    assert_same(graph(*make_inputs(1)), unfused(*make_inputs(1)))
+    return graph
+
+
+def under(autocast, program):
+    def function(*inputs):
+        with flow.autocast("cpu") if autocast else contextlib.nullcontext():
+            return program(*inputs)
+
+    return function
+
+
+@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("N", 24))))
+def test_random_programs(seed, monkeypatch):
+    def inputs(variant):
+        x, y, *others = map(flow.tensor, random_inputs(variant, SHAPES[seed % len(SHAPES)]))
+        if seed % 5 == 0:
+            y = y.permute(2, 0, 1).contiguous().permute(1, 2, 0)
+        return x, y, *others
+
+    assert fused(check(under(seed % 3 == 0, random_program(seed)), inputs, monkeypatch))
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("seed", range(100, 104))
+def test_random_programs_on_shards(seed, monkeypatch):
+    choices = random.Random(seed)
+    layouts = [choices.choice([S(0), S(1), S(2)]), choices.choice([S(0), B]), B, S(0)]
+
+    def inputs(variant):
+        return [
+            make(*each) for each in zip(random_inputs(variant, (5, 67, 202)), layouts, strict=True)
+        ]
+
+    check(under(seed % 2, random_program(seed, length=8)), inputs, monkeypatch)

@@ -35,8 +35,8 @@ def test_ranks_that_start_together_compile_a_kernel_once(tmp_path):
     source = f"""{GELU}
     flow.comm.barrier()
     gelu(10**5)
-    from distrt._backends.cpu.tuned.gelu import _forward
-    print("compiled" if _forward.stats.cache_misses else "loaded", flush=True)
+    from distrt._backends.cpu.tuned.casts import _copy
+    print("compiled" if _copy.stats.cache_misses else "loaded", flush=True)
     """
     job = run_job(source, 3, env={"NUMBA_CACHE_DIR": str(tmp_path)})
     check(job)

@@ -13,8 +13,8 @@ from distrt._core.kernels import build_kernel
 
 #: One unit in the last place for half precision, which a sum in another order may cost.
 _TOLERANCES = {"float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}
-#: The indices of a pool, and the moments of float32 values.
-_TOLERANCES |= {"int64": 0, "float64": 1e-5}
+#: Masks, the indices of a pool, and the moments of float32 values.
+_TOLERANCES |= {"bool": 0, "int64": 0, "float64": 1e-5}
 
 
 def _reversed_dimensions(array):

@@ -1,6 +1,4 @@
-"""Elementwise kernels, casts and copies on a GPU, alone and as the chains of a graph."""
-
-import random
+"""Elementwise kernels, casts and copies on a GPU."""
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +8,7 @@ import distrt as flow
 import distrt.nn.functional as F
 from distrt._backends.cuda import arrays, copies, elementwise
 from tests.cuda.tuned import compare, switched_off
+from tests.graph.graphs import fused, graph_of
 
 pytestmark = [pytest.mark.nvidia, pytest.mark.usefixtures("cuda")]
 
@@ -23,19 +22,6 @@ def values(*shape, dtype=np.float32):
 
 def as_nhwc(x):
     return x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
-
-
-class Traced(flow.nn.Graph):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def build(self, *inputs):
-        return self.function(*inputs)
-
-
-def fused_lines(graph):
-    return [line for line in repr(graph).splitlines() if "fused[" in line]
 
 
 def slope(activation):
@@ -63,6 +49,7 @@ def extremes(a, b):
     return [
         *(x.maximum(b), x.minimum(b), x.clamp(min=-1), x.clamp(max=1), x.clamp(-1, 1)),
         *(x.addcmul(a, b, value=2), x.addcdiv(a, b, value=2), x.lerp(b, 0.75)),
+        *(x.div(b, rounding_mode="trunc"), x.floor(), x.ceil(), x.round(), x.fmod(b)),
     ]
 
 
@@ -97,9 +84,9 @@ def selections(a, b):
     "group", [arithmetic, extremes, functions, powers, activations, predicates, selections]
 )
 def test_expressions_treat_special_values_as_the_formulas_do(group):
-    """Each group is made one chain, so that a single kernel holds all its expressions."""
+    """Each group is fused, so that a single kernel holds all its expressions."""
     a, b = (flow.tensor(x.copy(), device="cuda") for x in np.meshgrid(SPECIAL, SPECIAL))
-    graph = Traced(group)
+    graph = graph_of(group)
     with switched_off("pointwise"):
         wanted = group(a, b)
     with switched_off("graphs"), pytest.MonkeyPatch.context() as patch:
@@ -107,7 +94,7 @@ def test_expressions_treat_special_values_as_the_formulas_do(group):
         patch.setattr("distrt._backends.cuda.tuned.pointwise.FACTORIES", {})
         graph(a, b)
         got = graph(a, b)
-    assert len(fused_lines(graph)) == 1
+    assert len(fused(graph)) == 1
     for index, (x, y) in enumerate(zip(got, wanted, strict=True)):
         assert x.dtype is y.dtype
         x, y = x.cpu().numpy(), y.cpu().numpy()
@@ -168,9 +155,9 @@ def test_numbers_are_rounded_as_the_op_asks_and_compile_nothing():
     assert elementwise.generated.cache_info().misses == before
 
 
-def test_other_dtypes_and_divisions_keep_their_formulas():
+def test_other_dtypes_and_empty_tensors_keep_their_formulas():
     def function(x):
-        return [x.double() + 1, x.long() * 3, x.div(0.3, rounding_mode="trunc"), x[:0] + 1]
+        return [x.double() + 1, x.long() * 3, x[:0] + 1]
 
     compare("pointwise", function, values(9), ran=())
 
@@ -261,61 +248,6 @@ def test_the_gradient_of_a_slice_is_placed_by_a_copy_kernel(monkeypatch):
     x[:, :-1].backward(flow.tensor(grad, device="cuda"))
     assert (2, 2, 8) in shapes
     np.testing.assert_array_equal(x.grad.cpu().numpy(), np.pad(grad, [(0, 0), (0, 1), (0, 0)]))
-
-
-STEPS = (
-    lambda a, b: a + b,
-    lambda a, b: a * b,
-    lambda a, b: a * 0.3 - b,
-    lambda a, b: a.relu(),
-    lambda a, b: a.bfloat16(),
-    lambda a, b: a.float(),
-    lambda a, b: flow.where(a > 0.1, a, b),
-    lambda a, b: a.flip(0),
-    lambda a, b: a.clone().add_(b),
-)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random_chains_give_the_bits_of_separate_ops(seed):
-    def function(*inputs):
-        choices, known = random.Random(seed), list(inputs)
-        for _ in range(12):
-            known.append(choices.choice(STEPS)(choices.choice(known[-2:]), choices.choice(known)))
-        return [known[-1], known[-2], *choices.sample(known[len(inputs) :], 2)]
-
-    host = values(8, 1, 1), values(2, 8, 3, 4, dtype=BF16), values(2, 8, 3, 4) * 3
-    bias, half, single = (flow.tensor(x, device="cuda") for x in host)
-    inputs = bias, as_nhwc(half) if seed % 2 else half, as_nhwc(single)
-    with switched_off("pointwise"):
-        wanted = function(*inputs)
-    graph = Traced(function)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("distrt._backends.cuda.tuned.pointwise.FACTORIES", {})
-        for _ in range(3):
-            for x, y in zip(graph(*inputs), wanted, strict=True):
-                assert x.dtype is y.dtype
-                np.testing.assert_array_equal(x.float().cpu().numpy(), y.float().cpu().numpy())
-    assert fused_lines(graph)
-
-
-def test_a_chain_takes_in_casts_and_stops_at_a_write():
-    def function(x):
-        y = x.clone()
-        before = (y.bfloat16() * 2).float()
-        y.zero_()
-        return before + y
-
-    x = flow.tensor(values(40), device="cuda")
-    graph = Traced(function)
-    for _ in range(3):
-        assert graph(x).tolist() == function(x).tolist()
-    (line,) = fused_lines(graph)
-    assert "fused[cast mul cast]" in line
-    with switched_off("fusion"):
-        unfused = Traced(function)
-        unfused(x)
-    assert not fused_lines(unfused)
 
 
 def test_structs_have_no_fields(cuda):

@@ -58,8 +58,6 @@ EXACT_STEPS = (
     lambda x, y, row, column: (x - column).relu(),
     lambda x, y, row, column: flow.where(x > y, x, -y),
     lambda x, y, row, column: x.masked_fill(row < 0, 0.25),
-    lambda x, y, row, column: x.bfloat16(),
-    lambda x, y, row, column: x.float(),
     lambda x, y, row, column: x.flip(1),
     lambda x, y, row, column: _rotated(x, -1) * row + y,
     lambda x, y, row, column: _rotated(x, 1) + y,
@@ -69,6 +67,7 @@ EXACT_STEPS = (
     lambda x, y, row, column: _interleaved(x, y),
     lambda x, y, row, column: _written(x, y),
 )
+CASTS = (lambda x, *_: x.bfloat16(), lambda x, *_: x.half(), lambda x, *_: x.float())
 ROUNDED_STEPS = (
     lambda x, y, row, column: F.silu(x) * y.tanh(),
     lambda x, y, row, column: F.gelu(x + row),
@@ -85,7 +84,7 @@ ROUNDED_STEPS = (
 )
 
 
-def random_program(seed, steps=EXACT_STEPS + ROUNDED_STEPS, length=10, *, backward=True):
+def random_program(seed, steps=EXACT_STEPS + CASTS + ROUNDED_STEPS, length=10, *, backward=True):
     """A function of the `random_inputs`, which returns some values and the inputs' gradients."""
 
     def program(*inputs):

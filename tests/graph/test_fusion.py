@@ -2,17 +2,15 @@
 
 import contextlib
 import random
-import tracemalloc
 
 import numpy as np
 import pytest
 
 import distrt as flow
-import distrt.nn.functional as F
 from distrt._graph import replay
 from distrt._graph.passes.fusion import fuse
 from distrt._graph.passes.recomputation import recompute_cheap_values
-from tests.graph.graphs import fused, graph_of, instructions
+from tests.graph.graphs import fused, graph_of
 from tests.graph.programs import random_inputs, random_program
 from tests.layouts import B, S, make
 
@@ -52,7 +50,7 @@ def under(autocast, program):
     return function
 
 
-@pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("N", 24))))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_programs(seed, monkeypatch):
     def inputs(variant):
         x, y, *others = map(flow.tensor, random_inputs(variant, SHAPES[seed % len(SHAPES)]))

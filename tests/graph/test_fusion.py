@@ -2,15 +2,17 @@
 
 import contextlib
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import distrt as flow
+import distrt.nn.functional as F
 from distrt._graph import replay
 from distrt._graph.passes.fusion import fuse
 from distrt._graph.passes.recomputation import recompute_cheap_values
-from tests.graph.graphs import fused, graph_of
+from tests.graph.graphs import fused, graph_of, instructions
 from tests.graph.programs import random_inputs, random_program
 from tests.layouts import B, S, make
 
@@ -73,3 +75,53 @@ def test_random_programs_on_shards(seed, monkeypatch):
         ]
 
     check(under(seed % 2, random_program(seed, length=8)), inputs, monkeypatch)
+
+
+def test_a_norm_that_is_written_out_is_one_kernel_each_way():
+    def function(x, grad, weight, _):
+        x, weight = (each.detach().requires_grad_() for each in (x, weight))
+        normalised = weight * (x * flow.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+        # Products come between forward and backward, as they do in a model.
+        out = normalised @ flow.eye(64) @ flow.eye(64)
+        return out.detach(), *flow.autograd.grad(out, [x, weight], grad)
+
+    graph, inputs = graph_of(function), list(map(flow.tensor, random_inputs(0, SHAPES[0])))
+    assert_same(graph(*inputs), function(*inputs))
+    assert len(fused(graph)) == 2
+    assert not {"mul", "sum", "add"} & set(instructions(graph))
+
+
+def test_a_kernel_never_writes_over_what_the_caller_or_a_later_op_reads():
+    def function(x, *_):
+        product = x @ flow.eye(64)
+        row = product[0]
+        return (x + 1) * 2, (product + 1) * 2, row.flip(0), (product.transpose(0, 1) * 3).abs()
+
+    graph, inputs = graph_of(function), list(map(flow.tensor, random_inputs(0, SHAPES[0])))
+    expected = function(*inputs)
+    earlier = graph(*inputs)
+    assert_same([*earlier, *graph(*inputs)], 2 * expected)
+
+
+def test_cheap_values_are_not_stored_for_backward(monkeypatch):
+    weights = [flow.nn.Parameter(flow.randn(64, 64) / 8) for _ in range(12)]
+
+    def function(x):
+        for first, second in zip(weights[::2], weights[1::2], strict=True):
+            x = F.silu(x @ first) * (x @ second)
+        return flow.autograd.grad(x.square().mean(), weights)
+
+    def peak(x):
+        graph = graph_of(function)
+        graph(x)
+        tracemalloc.start()
+        graph(x)
+        found = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return found / (4 * x.numel())
+
+    x = flow.randn(2048, 64)
+    recomputed = peak(x)
+    without(monkeypatch, recompute_cheap_values)
+    # Each of the six layers stores three arrays in place of four.
+    assert recomputed < peak(x) - 4

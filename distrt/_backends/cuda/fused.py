@@ -121,7 +121,7 @@ def _kernel(launch: Launch, sharing: _Sharing, addresses: Sequence[int]) -> comp
         f"{'const ' * (n < len(addresses))}{C_TYPES[dtype._numpy]}* __restrict__ a{n}"
         for n, dtype in enumerate(nest.dtypes)
     ]
-    sums = [pointer for loop in nest.loops for pointer, _ in loop.sums]
+    sums = [f"sums{n}_{pointer}" for n, loop in enumerate(nest.loops) for pointer, _ in loop.sums]
     threads, rows = _block(nest, sharing)
     index = "u32" if launch.rows * sharing.tiles < 2**31 else "u64"
     source = _SOURCE.format(
@@ -136,7 +136,7 @@ def _kernel(launch: Launch, sharing: _Sharing, addresses: Sequence[int]) -> comp
         part="unit" if nest.reduces_rows else f"{index}(unit) / {index}(g.tiles)",
         tile="i64(0)" if nest.reduces_rows else "(unit - part * g.tiles)",
         rows_per_part="g.rows_per_part" if sums else 1,
-        sums=_lines([f"Pack<float, N> sums{pointer}[ITEMS] = {{}};" for pointer in sums], 1),
+        sums=_lines([f"Pack<float, N> {name}[ITEMS] = {{}};" for name in sums], 1),
         row=_lines(writer.row(), 2),
         finish=_lines(writer.finish(), 1),
     )
@@ -171,7 +171,7 @@ class _Writer:
             puts = [
                 f"put<{self._is_packed(n, number)}>(a{self._nest.pointers[n].array} + part * "
                 f"g.steps[{n}].row[0], column, 1, part * g.rows_per_part < g.rows ? count : 0, "
-                f"sums{n}[item]);"
+                f"sums{number}_{n}[item]);"
                 for n, _ in loop.sums
             ]
             if puts:
@@ -188,7 +188,7 @@ class _Writer:
             functor, operand = _REDUCTIONS[nodes[node].name][0], nodes[node].operands[0]
             each.append(f"if (i < count) v{node} = {functor}(v{node}, v{operand});")
         each += [f"p{n}[i] = from_float<{self._type(n)}>(v{node});" for n, node in loop.stores]
-        each += [f"if (exists) sums{n}[item][i] += v{node};" for n, node in loop.sums]
+        each += [f"if (exists) sums{number}_{n}[item][i] += v{node};" for n, node in loop.sums]
         yield f"#pragma unroll\nfor (int i = 0; i < N; ++i) {{\n    {_lines(each, 1)}\n}}"
         for n, _ in loop.stores:
             arguments = f"r{n}, column, g.steps[{n}].column, exists ? count : 0, p{n}"

@@ -82,6 +82,10 @@ class Backend(abc.ABC):
     def erf(self, array: Array) -> Array:
         """The error function of a float32 or float64 array, which NumPy lacks."""
 
+    def ndtr(self, array: Array) -> Array:
+        """The normal distribution function. Generated kernels also keep the digits of its tail."""
+        return 0.5 * (1 + self.erf(array * 0.5**0.5))
+
     @abc.abstractmethod
     def synchronize(self) -> None:
         """Wait for the work that was queued on this device."""

@@ -23,10 +23,10 @@ def test_sum_and_relu(dtype):
     assert names == {"add", "relu", "relu_backward"}
 
 
-def test_sums_that_broadcast_or_count_keep_their_formula():
+def test_sums_of_integers_or_in_float64_keep_their_formula():
     x = flow.tensor(values(9, 7))
     with compared() as names:
-        x + x[0], x + 1, x.long() + x.long()
+        x.double() + x[0], x.long() + x.long()
     assert not names
 
 

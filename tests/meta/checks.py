@@ -154,7 +154,9 @@ def check_kernels_take_their_temporaries():
     query = flow.ones(1, 1, 1024, 64, device="cuda")
     assert beyond_result(attend, *[query] * 3) >= 4 * MIB
     assert beyond_result(attend, *[query.half()] * 3) < MIB
-    assert beyond_result(flow.sin, flow.ones(BIG, dtype=flow.float16)) == 8 * MIB
+    # The plain formula widens its operand and its result. A generated kernel needs neither.
+    assert beyond_result(flow.atan, flow.ones(BIG, dtype=flow.float16)) == 8 * MIB
+    assert beyond_result(flow.sin, flow.ones(BIG, dtype=flow.float16)) == 0
 
 
 def check_a_repeated_transfer_takes_the_same_memory():

@@ -18,6 +18,7 @@ _LIBRARY = (
 _RENAMED = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
     "abs": "fabs",
+    "ndtr": "normcdf",
     "power": "pow",
 }
 _SIGNS = {

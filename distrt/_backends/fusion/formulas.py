@@ -1,7 +1,7 @@
 """Scalar formulas, and tracing an op's NumPy formula to get one.
 
 A formula is a list of nodes, each of which is a float32 or a truth value. A node has the name of
-the NumPy function that it stands for, or one of these:
+the function of NumPy or of `Backend` that it stands for, or one of these:
 
     input       the operand whose number is its attribute
     constant    the float32 whose bits are its attribute

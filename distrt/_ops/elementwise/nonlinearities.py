@@ -157,14 +157,19 @@ class SiluBackward(Pointwise):
         return grad * incoming * gate * (1 - gate) * (2 + x * (1 - 2 * gate))
 
 
+def _tanh_gate(site: Site, x: Array) -> Array:
+    """GELU's `(1 + tanh(u)) / 2`, as the logistic function of `2 * u`, which keeps its tail."""
+    return logistic(site, x * (2 * _TANH_SCALE + 2 * _TANH_SCALE * _TANH_CUBIC * (x * x)))
+
+
 class Gelu(Activation):
     #: "none" or "tanh".
     approximate: str
 
     def kernel(self, site: Site, x: Array) -> Array:
         if self.approximate == "tanh":
-            return 0.5 * x * (1 + site.xp.tanh(_TANH_SCALE * x * (1 + _TANH_CUBIC * x * x)))
-        return 0.5 * x * (1 + site.backend.erf(x * math.sqrt(0.5)))
+            return x * _tanh_gate(site, x)
+        return x * site.backend.ndtr(x)
 
     def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:
         return apply(GeluBackward, grad, x, approximate=self.approximate)
@@ -176,11 +181,10 @@ class GeluBackward(Pointwise):
     def kernel(self, site: Site, incoming: Array, x: Array) -> Array:
         square = x * x
         if self.approximate == "tanh":
-            t = site.xp.tanh(_TANH_SCALE * x * (1 + _TANH_CUBIC * square))
-            inner_slope = _TANH_SCALE * (1 + 3 * _TANH_CUBIC * square)
-            return incoming * (0.5 * (1 + t + x * (1 - t * t) * inner_slope))
-        probability = 0.5 * (1 + site.backend.erf(x * math.sqrt(0.5)))
-        return incoming * (probability + _NORMAL_PEAK * x * site.xp.exp(-0.5 * square))
+            gate = _tanh_gate(site, x)
+            inner_slope = 2 * _TANH_SCALE + 6 * _TANH_SCALE * _TANH_CUBIC * square
+            return incoming * (gate + x * (gate * (1 - gate)) * inner_slope)
+        return incoming * (site.backend.ndtr(x) + _NORMAL_PEAK * x * site.xp.exp(-0.5 * square))
 
     def grad_incoming(self, grad: Tensor, x: Tensor) -> Tensor:
         return apply(GeluBackward, grad, x, approximate=self.approximate)

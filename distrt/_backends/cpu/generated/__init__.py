@@ -29,7 +29,7 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
 #: What functions.py approximates, and sums.
-_ROUNDED = frozenset({"sum", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"})
+_ROUNDED = frozenset({"sum", "exp", "expm1", "log", "log1p", "tanh", "erf", "ndtr", "sin", "cos"})
 #: NumPy does one exact float32 operation as fast as one thread can. So such an op needs this many
 #: times more elements than others to gain from a kernel.
 _SIMPLE_FACTOR = 16

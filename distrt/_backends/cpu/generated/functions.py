@@ -98,6 +98,23 @@ def erf(x: Lanes) -> Lanes:
     return _with_sign(where(size < 1.0, near, 1.0 - tail), x)
 
 
+#: How fast the variable of the polynomial for the normal distribution's tail falls with x.
+_FALL = 0.3
+
+
+def _normal_tail_factor(t: float) -> float:
+    x = (1 / t - 1) / _FALL
+    return math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) / t
+
+
+def ndtr(x: Lanes) -> Lanes:
+    # The tail beyond x is exp(-x * x / 2) times a smooth function of t. From 14 on it is zero.
+    t = 1 / (abs(x) * _FALL + 1)
+    factor = polynomial(t, _fit(_normal_tail_factor, 9, 1 / (1 + _FALL * 14), 1))
+    tail = exponential(x * x * -0.5) * t * factor
+    return where(x < 0.0, tail, 1.0 - tail)
+
+
 def _sine(x: Lanes, quarter_turns: int, library_name: str) -> Lanes:
     """The sine of x plus some quarter turns."""
     builder, doubles, largest = x.builder, vector_of(ir.DoubleType()), 2.0**20

@@ -2,10 +2,13 @@
 
     python scripts/bench/speed_stats.py [--rows resnet ddp] [--batches 4 1] [--json FILE]
 
-A step is forward in train mode, the loss, backward and SGD with momentum, in float32. All
-contenders start from the same weights and batch, on the same number of threads. After a first step,
-whose losses must agree, they take turns, and their second losses must agree too. A time is the
-median of the turns. The exit status is 1 if a target is missed, and 2 if a job fails.
+A step is forward in train mode, the loss, backward and the optimizer, in float32: AdamW for GPT-2
+and Llama, and SGD with momentum for the rest. PyTorch runs eagerly, with channels_last where there
+are images, and compiled, always with its fused optimizer. A ratio is to the fastest of those.
+
+All contenders start from the same weights and batch, on the same number of threads. After a first
+step, whose losses must agree, they take turns, and their second losses must agree too. A time is
+the median of the turns. The exit status is 1 if a target is missed, and 2 if a job fails.
 
 Both libraries are timed in one process. Importing distrt makes glibc's malloc keep freed memory,
 which spares PyTorch page faults as well. For peak memory each side has a process to itself.
@@ -13,10 +16,11 @@ which spares PyTorch page faults as well. For peak memory each side has a proces
 The loader's rows are those of loader.py, which describes them.
 
 With --device cuda, every row of ResNet-50 is timed in float32 and under bfloat16 autocast, GPT-2
-small is added, and PyTorch's step as a CUDA graph stands beside its eager one. Both sides keep
+and Llama have their real sizes, and PyTorch's steps also run as CUDA graphs. Both sides keep
 PyTorch's defaults: TF32 in convolutions but not in matrix products, and no cuDNN benchmarking. A
-turn is several steps, between two waits for the GPU. --quick fits that table into three minutes:
-it lists the rows that it had no time for, and two ranks on one GPU get only two batch sizes.
+turn is several steps, between two waits for the GPU. --quick fits that table into a few minutes:
+it lists the rows that it had no time for, two ranks on one GPU get only two batch sizes, and
+PyTorch compiles only GPT-2 and Llama.
 """
 
 from __future__ import annotations
@@ -62,8 +66,9 @@ print(json.dumps({"host": harness.describe_machine(), "gpu": gpu, "gpus": count}
 """
 #: An object or a number. NCCL logs to stdout too, and its lines start with the host's name.
 _JSON_LINE = re.compile(r"\{.*|[\d.e-]+")
-_GPU_ROWS = ["gpt2", "resnet", "ddp", "memory"]
-_GPT2_BATCH = 8
+_GPU_ROWS = ["gpt2", "llama", "resnet", "ddp", "memory"]
+_GPU_DECODERS = {"gpt2": "GPT-2 124M", "llama": "Llama 134M"}
+_DECODER_BATCH, _GPU_DECODER_BATCH = 4, 8
 _CONTENDERS = (work.EAGER, work.GRAPH, work.PYTORCH)
 
 
@@ -100,7 +105,11 @@ def run(arguments: Sequence[str], limit: float, ranks: int = 1) -> Iterator[Any]
 
 def timed_cases(options: argparse.Namespace) -> list[Case]:
     batches, demo = options.batches, work.DEMO
-    cases = [Case("resnet", "ResNet-50", b, n) for n in options.threads for b in batches]
+    cases = [
+        Case(row, model, _DECODER_BATCH, max(options.threads))
+        for row, model in (("gpt2", "GPT-2 style"), ("llama", "Llama style"))
+    ]
+    cases += [Case("resnet", "ResNet-50", b, n) for n in options.threads for b in batches]
     cases += [
         Case("autocast", "ResNet-50", sorted(batches)[(len(batches) - 1) // 2]),
         Case("autocast", "GPT", demo.batch_size, dropout=demo.dropout),
@@ -140,7 +149,9 @@ def measure(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
 
 def gpu_cases(options: argparse.Namespace) -> list[Case]:
     precisions = ["float32", "bfloat16"]
-    cases = [Case("gpt2", "GPT-2 small", _GPT2_BATCH, precision="bfloat16")]
+    cases = [
+        Case(*each, _GPU_DECODER_BATCH, precision="bfloat16") for each in _GPU_DECODERS.items()
+    ]
     for row, parallel in (("resnet", None), ("ddp", "data")):
         # No target is claimed for ranks that share a GPU, so those rows are the first to go.
         is_cut = options.quick and parallel and options.gpus < 2
@@ -156,9 +167,14 @@ def gpu_cases(options: argparse.Namespace) -> list[Case]:
 def gpu_memory(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Each process has its own pool, and nothing is timed, so they run side by side."""
     cases = [Case("memory", "ResNet-50", b, precision="float32") for b in options.memory_batches]
-    cases.append(Case("memory", "GPT-2 small", _GPT2_BATCH, precision="bfloat16"))
+    for model in _GPU_DECODERS.values():
+        cases.append(Case("memory", model, _GPU_DECODER_BATCH, precision="bfloat16"))
+
+    def modes(case: Case) -> Sequence[str]:
+        return (*_CONTENDERS, work.COMPILED) if case.model in work.DECODERS else _CONTENDERS
+
     with ThreadPoolExecutor(len(_CONTENDERS) * (2 if options.quick else 1)) as pool:
-        jobs = [{m: pool.submit(peak, case, m, options) for m in _CONTENDERS} for case in cases]
+        jobs = [{m: pool.submit(peak, case, m, options) for m in modes(case)} for case in cases]
         for case, peaks in zip(cases, jobs, strict=True):
             try:
                 yield report.memory(case, {m: job.result() for m, job in peaks.items()}, None)
@@ -236,16 +252,14 @@ def parse() -> argparse.Namespace:
     add("--time-limit", 600.0, "seconds after which a row is given up", type=float)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--budget", float("inf"), "on a GPU, about how many seconds all may take", type=float)
-    parser.add_argument("--quick", action="store_true", help="on a GPU, take about three minutes")
+    parser.add_argument("--quick", action="store_true", help="on a GPU, take about four minutes")
     if parser.parse_args().quick:
         # The ends of the range come first, in case the time runs out.
-        parser.set_defaults(batches=[16, 1, 4, 8, 2], memory_batches=[16], seconds=0, budget=180)
-        parser.set_defaults(time_limit=90)
+        parser.set_defaults(batches=[16, 1, 4, 8, 2], memory_batches=[16], seconds=0, budget=240)
+        parser.set_defaults(time_limit=180)
     options = parser.parse_args()
     if options.device == "cpu" and (options.quick or options.budget < float("inf")):
         parser.error("--quick and --budget need --device cuda")
-    if options.device == "cpu" and "gpt2" in (options.rows or ()):
-        parser.error("the row gpt2 needs --device cuda")
     options.rows = options.rows or (_GPU_ROWS if options.device == "cuda" else rows)
     return options
 

@@ -27,11 +27,13 @@ _STEPS_PER_TURN = 10 if WORLD == 1 else 4
 _LOSS_TOLERANCES = (0.05, 0.15)
 
 
-def _modes(case: Case) -> list[str]:
-    modes = [work.PYTORCH, work.EAGER, work.GRAPH]
-    if case.model == "ResNet-50":
-        modes.append(work.CHANNELS_LAST)
-    return [*modes, work.CUDA_GRAPH] if case.parallel is None else modes
+def _modes(case: Case, is_quick: bool) -> list[str]:
+    modes = [work.EAGER, work.GRAPH, *case.peers]
+    if case.parallel is None:
+        modes += [work.CUDA_GRAPH, work.COMPILED_CUDA_GRAPH]
+    # The targets of ResNet-50 are against eager PyTorch, and compiling it takes a minute a row.
+    is_skipped = is_quick and case.model not in work.DECODERS
+    return [mode for mode in modes if not (is_skipped and work.COMPILED in mode)]
 
 
 def _wait() -> None:
@@ -68,9 +70,9 @@ def _disagreements(losses: dict[str, list[float]]) -> list[str]:
     return problems
 
 
-def measure(case: Case, device: str, rounds: int, seconds: float) -> dict[str, Any]:
+def measure(case: Case, device: str, rounds: int, seconds: float, is_quick: bool) -> dict[str, Any]:
     turns, losses, problems = {}, {}, []
-    for mode in _modes(case):
+    for mode in _modes(case, is_quick):
         try:
             step, losses[mode] = _warmed_up(case, mode, device)
         except Exception as error:
@@ -99,7 +101,7 @@ def main(
     with peer_ranks("gloo" if shares_gpu else "nccl") if WORLD > 1 else contextlib.nullcontext():
         for case in cases:
             start = time.monotonic()
-            measured = measure(Case(**case), device, rounds, seconds)
+            measured = measure(Case(**case), device, rounds, seconds, math.isfinite(budget))
             say(json.dumps(measured | {"shares_gpu": shares_gpu}))
             gc.collect()
             flow.cuda.empty_cache()

@@ -22,7 +22,7 @@ def _peak_resident_bytes() -> int:
 
 def main(case: dict[str, Any], mode: str, device: str) -> None:
     row = Case(**case)
-    if mode == work.PYTORCH:
+    if mode in work.PEERS:
         import torch
 
         from speed import peers
@@ -41,7 +41,7 @@ def main(case: dict[str, Any], mode: str, device: str) -> None:
         step().item()
     if device == "cuda":
         # What the pool has taken from the GPU counts, since no other process can have that.
-        cuda = sys.modules["torch" if mode == work.PYTORCH else "distrt"].cuda
+        cuda = sys.modules["torch" if mode in work.PEERS else "distrt"].cuda
         peak = {"bytes": cuda.max_memory_reserved(), "bytes_in_use": cuda.max_memory_allocated()}
     else:
         peak = {"bytes": _peak_resident_bytes() - imports, "bytes_of_imports": imports}

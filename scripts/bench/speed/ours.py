@@ -17,8 +17,10 @@ Loss = Callable[[flow.Tensor, flow.Tensor], flow.Tensor]
 
 def new_model(name: str, dropout: float) -> flow.nn.Module:
     flow.manual_seed(0)
-    if name in work.GPT_SIZES:
-        return flow.models.GPT(*work.GPT_SIZES[name], dropout=dropout)
+    if name in work.DECODERS:
+        return work.DECODERS[name](flow, work.SIZES[name])
+    if name == "GPT":
+        return flow.models.GPT(*work.SIZES[name], dropout=dropout)
     return flow.models.resnet50()
 
 

@@ -19,8 +19,10 @@ _STEPS_BEFORE_CAPTURE = 3
 
 
 def _model(case: Case, weights: Mapping[str, np.ndarray] | None) -> torch.nn.Module:
-    if case.model in work.GPT_SIZES:
-        model = torch_gpt.GPT(*work.GPT_SIZES[case.model], dropout=case.dropout)
+    if case.model in work.DECODERS:
+        model = work.DECODERS[case.model](torch, work.SIZES[case.model])
+    elif case.model == "GPT":
+        model = torch_gpt.GPT(*work.SIZES[case.model], dropout=case.dropout)
     elif weights is None:
         model = torch_resnet.resnet50()
     else:
@@ -87,7 +89,7 @@ def _as_cuda_graph(run: Step) -> Step:
 def step(
     case: Case, mode: str, device: str, weights: Mapping[str, np.ndarray] | None = None
 ) -> Step:
-    """`mode` is `PYTORCH`, `CHANNELS_LAST` or, on one rank, `CUDA_GRAPH`."""
+    """`mode` is one of `PEERS`. Those with a CUDA graph are for one rank."""
     # Replicas that see the same tokens must drop the same elements.
     torch.manual_seed(0)
     model = _model(case, weights).to(device)
@@ -100,17 +102,27 @@ def step(
     elif case.parallel == "tensor":
         _split_blocks(model, device)
     kind, settings = case.optimizer
-    is_captured = mode == work.CUDA_GRAPH
+    is_captured = mode in (work.CUDA_GRAPH, work.COMPILED_CUDA_GRAPH)
     if is_captured and kind == "AdamW":
         settings = settings | {"capturable": True}
-    optimizer = getattr(torch.optim, kind)(model.parameters(), **settings)
+    # The fused optimizers refuse a mix of DTensors and plain tensors.
+    is_fused = case.parallel != "tensor"
+    optimizer = getattr(torch.optim, kind)(model.parameters(), fused=is_fused, **settings)
     casts = case.precision == "bfloat16"
+
+    def loss_of(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=casts, cache_enabled=not is_captured):
+            logits = model(inputs)
+            return torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
+
+    if mode in (work.COMPILED, work.COMPILED_CUDA_GRAPH):
+        # Otherwise the rows would share a limit on recompiling, and then quietly run eagerly.
+        torch.compiler.reset()
+        loss_of = torch.compile(loss_of, dynamic=False)
 
     def run() -> torch.Tensor:
         optimizer.zero_grad(set_to_none=True)
-        with torch.autocast(device, torch.bfloat16, enabled=casts, cache_enabled=not is_captured):
-            logits = model(inputs)
-            loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
+        loss = loss_of(inputs, labels)
         loss.backward()
         optimizer.step()
         return loss.detach()

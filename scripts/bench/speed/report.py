@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from speed.work import AUTOCAST, CHANNELS_LAST, CUDA_GRAPH, EAGER, GRAPH, PYTORCH, Case
+from speed.work import AUTOCAST, DECODERS, EAGER, GRAPH, PEERS, PYTORCH, Case
 
 _MODES = (EAGER, GRAPH)
-#: The least ratios of the peer's time to that of each mode.
-_SPEEDUPS = {"resnet": (1.1, 1.33), "ddp": (1.1, 1.33), "gpt": (1.0, 1.2), "tensor": (1.2, 1.5)}
+#: The least ratios of the fastest PyTorch's time to that of each mode.
+_SPEEDUPS = {
+    **dict.fromkeys(["resnet", "ddp"], (1.1, 1.33)),
+    **dict.fromkeys(["gpt2", "llama", "gpt"], (1.0, 1.2)),
+    "tensor": (1.2, 1.5),
+}
+_GPU_DECODER_SPEEDUP = 1.1
 _MOST_AUTOCAST, _MOST_MEMORY, _MOST_IMPORT_SECONDS = 1.3, 1.2, 0.5
-#: On a GPU, by batch size: the ratios that OneFlow published, which a Graph has to beat.
+#: On a GPU, by batch size: the ratios to eager PyTorch that OneFlow published, for a Graph to beat.
 _PUBLISHED = {
     "resnet": {16: 1.33, 8: 1.40, 4: 1.99, 2: 2.03, 1: 1.91},
     "ddp": {16: 1.33, 8: 1.26, 4: 1.41, 2: 1.54, 1: 1.51},
@@ -20,8 +26,9 @@ _PUBLISHED = {
 _SHARED_GPU = "two ranks share one GPU, so PyTorch uses gloo: no target is claimed"
 
 TITLES = {
-    "resnet": "One process. Ratios are PyTorch's time over distrt's",
-    "gpt2": "GPT-2 small with AdamW, on a GPU only. Ratios are PyTorch's time over distrt's",
+    "gpt2": "GPT-2 with AdamW. Ratios are the fastest PyTorch's time over distrt's",
+    "llama": "Llama with AdamW. Ratios are the fastest PyTorch's time over distrt's",
+    "resnet": "One process. Ratios are the fastest PyTorch's time over distrt's",
     "ddp": "DistributedDataParallel on 2 ranks, with the batch of each rank",
     "gpt": "Data parallel on 2 ranks: global tensors against PyTorch's DDP",
     "tensor": "Tensor parallel on 2 ranks: global tensors against PyTorch's DTensor",
@@ -44,39 +51,39 @@ def _summary(seconds: list[float]) -> dict[str, Any]:
     return {"median": median, "spread": (high - low) / 2 / median, "all": seconds}
 
 
+def _speedups(
+    seconds: dict[str, Any], peers: Sequence[str], targets: Sequence[float | None], label: str = ""
+) -> dict[str, Any]:
+    """Of each mode that has a time, over the fastest of `peers`."""
+    theirs = [seconds[peer]["median"] for peer in peers if peer in seconds]
+    return {
+        mode + label: _figure(min(theirs) / seconds[mode]["median"], least)
+        for mode, least in zip(_MODES, targets, strict=True)
+        if theirs and mode in seconds
+    }
+
+
 def timed(case: Case, measured: dict[str, Any]) -> dict[str, Any]:
     seconds = {name: _summary(each) for name, each in measured["seconds"].items()}
-
-    def ratio(first: str, second: str) -> float:
-        return seconds[first]["median"] / seconds[second]["median"]
-
     if case.row == "autocast":
-        figures = {m: _figure(ratio(m + AUTOCAST, m), at_most=_MOST_AUTOCAST) for m in _MODES}
+        ratios = {m: seconds[m + AUTOCAST]["median"] / seconds[m]["median"] for m in _MODES}
+        figures = {mode: _figure(ratio, at_most=_MOST_AUTOCAST) for mode, ratio in ratios.items()}
     else:
-        targets = zip(_MODES, _SPEEDUPS[case.row], strict=True)
-        figures = {m: _figure(ratio(PYTORCH, m), at_least=least) for m, least in targets}
-        if CHANNELS_LAST in seconds:
-            figures |= {f"{m} to {CHANNELS_LAST}": _figure(ratio(CHANNELS_LAST, m)) for m in _MODES}
+        figures = _speedups(seconds, PEERS, _SPEEDUPS[case.row])
     return {"name": str(case), **asdict(case), **measured, "seconds": seconds, "figures": figures}
-
-
-def _gpu_targets(case: Case) -> tuple[float, float]:
-    if case.row in _PUBLISHED:
-        return 1.0, _PUBLISHED[case.row].get(case.batch, 1.0)
-    return _SPEEDUPS["gpt" if case.row == "gpt2" else case.row]
 
 
 def timed_on_gpu(case: Case, measured: dict[str, Any]) -> dict[str, Any]:
     """A contender that failed has an entry in `problems`, and no time."""
     seconds = {name: _summary(each) for name, each in measured["seconds"].items()}
-    is_claimed = not measured["shares_gpu"]
-    figures = {}
-    for peer in (PYTORCH, CHANNELS_LAST, CUDA_GRAPH):
-        for mode, least in zip(_MODES, _gpu_targets(case), strict=True):
-            if peer in seconds and mode in seconds:
-                ratio = seconds[peer]["median"] / seconds[mode]["median"]
-                name = mode if peer == PYTORCH else f"{mode} to {peer}"
-                figures[name] = _figure(ratio, least if is_claimed and peer == PYTORCH else None)
+    is_claimed, no_targets = not measured["shares_gpu"], (None, None)
+    if case.row in _PUBLISHED:
+        targets = (1.0, _PUBLISHED[case.row].get(case.batch, 1.0)) if is_claimed else no_targets
+        figures = _speedups(seconds, PEERS, no_targets)
+        figures |= _speedups(seconds, [PYTORCH], targets, " to eager PyTorch")
+    else:
+        targets = (None, _GPU_DECODER_SPEEDUP) if case.model in DECODERS else _SPEEDUPS[case.row]
+        figures = _speedups(seconds, PEERS, targets if is_claimed else no_targets)
     result = {"name": str(case), **asdict(case), **measured, "seconds": seconds, "figures": figures}
     return result | {"notes": [] if is_claimed else [_SHARED_GPU]}
 
@@ -87,10 +94,11 @@ def unmeasured(case: Case, reason: str) -> dict[str, Any]:
 
 def memory(case: Case, peaks: dict[str, Any], smaller: dict[str, Any] | None) -> dict[str, Any]:
     """`smaller` is the result for a smaller batch."""
-    figures = {}
+    figures, theirs = {}, min(peaks[peer]["bytes"] for peer in PEERS if peer in peaks)
     for mode in _MODES:
         peak = peaks[mode]["bytes"]
-        figures[mode] = _figure(peak / peaks[PYTORCH]["bytes"], at_most=_MOST_MEMORY)
+        most = {EAGER: None, GRAPH: 1.0}[mode] if case.model in DECODERS else _MOST_MEMORY
+        figures[mode] = _figure(peak / theirs, at_most=most)
         if smaller is not None:
             growth = peak / smaller["peaks"][mode]["bytes"]
             figures[f"{mode} growth"] = _figure(growth, at_most=case.batch / smaller["batch"])

@@ -28,7 +28,7 @@ def _contenders(case: Case, device: str) -> dict[str, Step]:
         modes += [mode + work.AUTOCAST for mode in modes]
     steps = {mode: ours.step(case, mode, device) for mode in modes}
     if case.row != "autocast":
-        for mode in [work.PYTORCH, work.CHANNELS_LAST] if case.row == "resnet" else [work.PYTORCH]:
+        for mode in case.peers:
             steps[mode] = peers.step(case, mode, device, ours.weights(case))
     return steps
 

@@ -9,13 +9,17 @@ from typing import Any
 import numpy as np
 from demo_options import Options
 
+from speed import decoders
+
 #: One training step, which returns its loss as a tensor: reading it would wait for a GPU.
 Step = Callable[[], Any]
 
 EAGER, GRAPH = "eager", "Graph"
-PYTORCH, CHANNELS_LAST = "PyTorch", "channels_last"
-#: PyTorch's whole step as one CUDA graph, with channels_last too where there are images.
-CUDA_GRAPH = "CUDA graph"
+#: PyTorch's settings. All have the fused optimizer, and all but the first have channels_last.
+PYTORCH, CHANNELS_LAST, COMPILED = "PyTorch", "channels_last", "compiled"
+#: The whole step as one CUDA graph, of eager PyTorch's kernels or of the compiled ones.
+CUDA_GRAPH, COMPILED_CUDA_GRAPH = "CUDA graph", "compiled CUDA graph"
+PEERS = (PYTORCH, CHANNELS_LAST, COMPILED, CUDA_GRAPH, COMPILED_CUDA_GRAPH)
 AUTOCAST = " autocast"
 
 #: The rate is small, so that a model that sees one batch again and again stays finite.
@@ -26,11 +30,16 @@ GPU_WARM_UP_STEPS = 6
 DEMO = Options()
 #: About the number of distinct characters in the demo's text.
 VOCABULARY = 104
-#: Vocabulary, context length, width, layers and heads.
-GPT_SIZES = {
-    "GPT": (VOCABULARY, DEMO.context_length, DEMO.width, DEMO.layers, DEMO.heads),
-    "GPT-2 small": (50257, 1024, 768, 12, 12),
+#: The models that read tokens. "GPT" is the demo's, and the others are `decoders`.
+SIZES = {
+    "GPT": decoders.Sizes(VOCABULARY, DEMO.context_length, DEMO.width, DEMO.layers, DEMO.heads),
+    "GPT-2 style": decoders.Sizes(8192, 128, 256, 4, 4),
+    "Llama style": decoders.Sizes(8192, 128, 256, 4, 4),
+    "GPT-2 124M": decoders.Sizes(50257, 1024, 768, 12, 12),
+    "Llama 134M": decoders.Sizes(32000, 1024, 768, 12, 12),
 }
+DECODERS = {name: decoders.llama if "Llama" in name else decoders.gpt2 for name in SIZES}
+del DECODERS["GPT"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +49,7 @@ class Case:
     #: The name that `--rows` has for it.
     row: str
     model: str
-    #: Per rank for ResNet-50, and in all for the GPT.
+    #: Per rank for ResNet-50, and in all for the others.
     batch: int
     threads: int = 1
     #: "data" or "tensor", on two ranks.
@@ -51,7 +60,12 @@ class Case:
 
     @property
     def optimizer(self) -> tuple[str, dict[str, Any]]:
-        return ("AdamW", ADAMW) if self.model == "GPT-2 small" else ("SGD", SGD)
+        return ("AdamW", ADAMW) if self.model in DECODERS else ("SGD", SGD)
+
+    @property
+    def peers(self) -> list[str]:
+        """PyTorch's settings for it, without those that need a GPU."""
+        return [PYTORCH, *[CHANNELS_LAST] * (self.model not in SIZES), COMPILED]
 
     @property
     def ranks(self) -> int:
@@ -59,7 +73,7 @@ class Case:
 
     def __str__(self) -> str:
         parts = [self.model, f"batch {self.batch}"]
-        if self.model in GPT_SIZES:
+        if self.model == "GPT":
             parts.append(f"dropout {self.dropout:g}")
         if self.precision:
             parts.append(self.precision)
@@ -70,8 +84,8 @@ class Case:
 
 def batch(case: Case, rank: int) -> tuple[np.ndarray, np.ndarray]:
     """A rank's inputs and their labels."""
-    if case.model in GPT_SIZES:
-        vocabulary, length, *_ = GPT_SIZES[case.model]
+    if case.model in SIZES:
+        vocabulary, length, *_ = SIZES[case.model]
         tokens = np.random.default_rng(0).integers(vocabulary, size=(case.batch, length + 1))
         if case.parallel == "data":
             tokens = np.array_split(tokens, case.ranks)[rank]

@@ -10,6 +10,8 @@ from distrt._backends.cpu import cpu_backend, tuned
 from distrt._backends.site import Site
 from distrt._core.kernels import build_kernel
 from distrt._ops.attention import KeptWeights
+from distrt.nn.attention.bias import causal_lower_right
+from tests.attention_masks import masks
 from tests.backends.tuned import compared
 from tests.layouts import B, S, make, placements, sbps
 
@@ -130,6 +132,63 @@ def test_attention_in_half_precision(dtype):
     assert names >= ATTENTION
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("name", masks(2, 3, 45, 150))
+def test_attention_with_a_mask(name, is_causal):
+    mask = flow.tensor(masks(2, 3, 45, 150)[name])
+    with compared() as names:
+        attend((2, 3), 45, 150, 8, 5, attn_mask=mask, is_causal=is_causal)
+    assert names >= ATTENTION
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 3, 1, 40), (2, 1, 35, 40), (40,), ()], ids=str)
+def test_the_gradient_of_a_mask_with_dropout(shape):
+    mask = leaf(values(*shape) if shape else np.float32(1))
+    with compared() as names:
+        attend((2, 2, 3), 35, 40, 6, 6, attn_mask=mask, dropout_p=0.3, is_causal=True)
+    assert names >= ATTENTION and mask.grad is not None
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(9, 140), (40, 73), (75, 20)])
+def test_attention_with_a_cache(queries, keys):
+    with compared() as names:
+        attend((2,), queries, keys, 70, 35, attn_mask=causal_lower_right(queries, keys))
+    assert names >= ATTENTION
+
+
+@pytest.mark.parametrize(("batch", "heads"), [((), 1), ((1,), 2), ((4,), 2), ((2, 2), 1)])
+def test_attention_with_grouped_heads(batch, heads):
+    query, key = leaf(values(*batch, 6, 35, 5)), leaf(values(*batch, heads, 37, 5))
+    with compared() as names:
+        backward(F.scaled_dot_product_attention(query, key, key, is_causal=True, enable_gqa=True))
+    assert names >= ATTENTION
+
+
+@pytest.mark.parametrize("hidden", [False, -math.inf, -1e9])
+def test_attention_skips_the_tiles_that_a_mask_hides(hidden, monkeypatch):
+    """Any product with the hidden keys would give NaN."""
+    monkeypatch.setattr(tuned, "MIN_ELEMENTS", 1)
+    visible = np.arange(112) // 16 % 3 == 1
+    query, key = values(3, 47, 9), values(3, 112, 9)
+    expected = F.scaled_dot_product_attention(leaf(query), *[leaf(key[:, visible])] * 2)
+    key[:, ~visible] = math.nan
+    mask = visible if hidden is False else np.float32(np.where(visible, 0, hidden))
+    query, key = leaf(query), leaf(key)
+    backward(found := F.scaled_dot_product_attention(query, key, key, flow.tensor(mask)))
+    np.testing.assert_allclose(found.detach().numpy(), expected.detach().numpy(), atol=1e-5)
+    assert query.grad.isfinite().all() and not key.grad.numpy()[:, ~visible].any()
+
+
+def test_attention_gives_everything_in_the_order_of_a_projection():
+    packed = leaf(values(2, 19, 3, 4, 5))
+    inputs = [part.transpose(1, 2) for part in packed.unbind(2)]
+    with compared() as names:
+        out = F.scaled_dot_product_attention(*inputs, is_causal=True)
+        results = [out, *flow.autograd.grad(out, inputs, out.detach())]
+    assert names >= ATTENTION
+    assert all(each.transpose(1, 2)._data.flags.c_contiguous for each in results)
+
+
 @pytest.mark.parametrize("position", range(3))
 def test_a_nan_spoils_its_own_head_only(position):
     inputs = [values(2, 3, 19, 5, seed=seed) for seed in range(3)]
@@ -222,7 +281,7 @@ def test_what_the_kernels_do_not_handle_gets_the_formula():
         F.gelu(x.double())
         F.gelu(x[:0])
         F.softmax(x, 1)
-        F.scaled_dot_product_attention(x, x, x, flow.ones(9, 9).bool()).sum().backward()
+        F.scaled_dot_product_attention(x[:, :1], x, x).sum().backward()
         flow.optim.Adam([x], amsgrad=True).step()
     assert names.isdisjoint({"gelu", "softmax", "adam_step", *ATTENTION})
 
@@ -244,6 +303,9 @@ def test_kernels_that_use_their_shards_offsets(placement):
             query = spread(values(4, 5, 41, 6), (S(dim),) * axes)
             key = spread(values(4, 5, 35, 6), (S(dim) if dim < 2 else B,) * axes)
             backward(F.scaled_dot_product_attention(query, key, key, None, 0.3, is_causal=True))
+            mask = make(masks(4, 5, 41, 35)["random"], (B,) * axes, placement)
+            for given in (mask, causal_lower_right(41, 35)):
+                backward(F.scaled_dot_product_attention(query, key[:, :1], key[:, :1], given))
     is_member = flow.env.get_rank() in placement.ranks
     expected = {"dropout", "kept_weights", "embedding_backward", *ATTENTION}
     assert names >= expected if is_member else not names

@@ -10,6 +10,8 @@ import distrt as flow
 from distrt._backends.cuda import capture, switches
 from distrt._backends.cuda.tuned import attention, batch_norm
 from distrt.nn import functional
+from distrt.nn.attention.bias import causal_lower_right
+from tests.attention_masks import masks
 from tests.cuda.modes import HAS_GPU
 from tests.cuda.tuned import compare, solved_by_cudnn, switched_off
 
@@ -405,7 +407,68 @@ def test_flash_attention_with_shared_heads(solved, query, shared):
         return functional.scaled_dot_product_attention(*operands, enable_gqa=True)
 
     check("attention", function, flow.float16, *normal(query, shared, shared), ran=ATTENTIONS)
-    assert "sdpa" in solved
+    assert solved == {"sdpa", "sdpa_backward"}
+
+
+MASKS = masks(2, 2, 64, 128)
+GROUPED = (2, 2, 64, 8), (2, 1, 128, 8), (2, 1, 128, 8)
+
+
+def attend_with(mask, dtype=None, **options):
+    def function(*operands):
+        given = flow.tensor(mask, device="cuda")
+        given = given.to(dtype) if dtype and given.is_floating_point() else given
+        return functional.scaled_dot_product_attention(*operands, given, **options)
+
+    return function
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("name", [name for name in MASKS if name != "queries only"])
+def test_flash_attention_with_a_mask(solved, name, is_causal):
+    """A query that loses its scores to rounding adds nothing to the gradient of the keys."""
+    attend = with_gradients(attend_with(MASKS[name], is_causal=is_causal), flow.float16)
+
+    def function(*operands):
+        out, of_query, of_key, of_value = attend(*operands)
+        return out, of_query, of_key[1:] if "huge" in name else of_key, of_value
+
+    with switched_off("pointwise"):
+        compare("attention", function, *normal(*GROUPED), rtol=1e-2, atol=1e-2)
+    assert solved == {"sdpa", "sdpa_backward"}
+
+
+@pytest.mark.parametrize(("dtype", "shift"), [(flow.float16, -3e4), (flow.bfloat16, 50.0)], ids=str)
+def test_flash_attention_with_a_half_precision_mask_far_from_zero(solved, dtype, shift):
+    function = attend_with(MASKS["bias"] + np.float32(shift), dtype, dropout_p=0.25)
+    with switched_off("pointwise"):
+        check("attention", function, dtype, *normal(*GROUPED))
+    assert solved == {"sdpa", "sdpa_backward"}
+
+
+def test_cudnn_gets_no_expanded_operands_and_skips_padding(library, monkeypatch):
+    query, key, _ = (flow.tensor(each, device="cuda").half() for each in normal(*GROUPED))
+    mask = flow.tensor(np.arange(128) < np.array([40, 99]).reshape(2, 1, 1, 1), device="cuda")
+    biases, build = [], attention._Bias
+    monkeypatch.setattr(attention, "_Bias", lambda *a: biases.append(build(*a)) or biases[-1])
+    functional.scaled_dot_product_attention(query, key, key, mask.expand(2, 2, 64, 128))
+    (run,), (bias,) = library.runs, biases
+    assert run.addresses["k"] == key._data.data.ptr
+    assert run.addresses["seq_len_kv"] == bias.key_counts.data.ptr
+    assert bias.values.shape == (2, 1, 1, 128)
+    assert bias.key_counts.get().ravel().tolist() == [40, 99]
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(64, 192), (128, 64)])
+def test_attention_with_a_cache(solved, queries, keys):
+    def function(*operands):
+        mask = causal_lower_right(queries, keys)
+        return functional.scaled_dot_product_attention(*operands, mask, 0.25, enable_gqa=True)
+
+    shapes = (4, queries, 8), (2, keys, 8), (2, keys, 8)
+    with switched_off("pointwise"):
+        check("attention", function, flow.float16, *normal(*shapes), ran=ATTENTIONS)
+    assert solved == ({"sdpa", "sdpa_backward"} if queries < keys else set())
 
 
 @pytest.mark.parametrize("declined", ["sdpa", "sdpa_backward"])
@@ -432,6 +495,13 @@ def test_attention_by_products(solved, dtype, options):
     assert not solved
 
 
+def test_the_gradient_of_an_additive_mask_after_flash_attention(solved):
+    function = functional.scaled_dot_product_attention
+    with switched_off("pointwise"):
+        check("attention", function, flow.float16, *normal(*GROUPED, (2, 1, 128)), ran=ATTENTIONS)
+    assert solved == {"sdpa"}
+
+
 def test_the_gradient_of_an_additive_mask():
     inputs = normal((2, 3, 4), (2, 5, 4), (2, 5, 6), (3, 5))
     function = functional.scaled_dot_product_attention
@@ -439,16 +509,18 @@ def test_the_gradient_of_an_additive_mask():
 
 
 @pytest.mark.mpi
-def test_causal_attention_of_split_queries():
+def test_causal_attention_of_split_queries(solved):
     def function():
-        query, key = normal((1, 128, 8), (1, 128, 8))
-        query = everywhere(query, flow.sbp.split(1)).half()
-        key = everywhere(key, flow.sbp.broadcast).half()
+        query, key = normal(*[(1, 64 * flow.env.get_world_size(), 8)] * 2)
+        query = everywhere(query, flow.sbp.split(1)).half().requires_grad_()
+        key = everywhere(key, flow.sbp.broadcast).half().requires_grad_()
         out = functional.scaled_dot_product_attention(query, key, key, is_causal=True)
-        return out.to_global(sbp=flow.sbp.broadcast).to_local()
+        results = [out, *flow.autograd.grad(out, [query, key], out.detach())]
+        return [each.to_global(sbp=flow.sbp.broadcast).to_local() for each in results]
 
     with switched_off("pointwise"):
         compare("attention", function, rtol=1e-2, atol=1e-2)
+    assert solved == {"sdpa", "sdpa_backward"}
 
 
 class Attending(flow.nn.Module):

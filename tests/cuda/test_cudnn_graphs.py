@@ -15,6 +15,7 @@ from distrt._backends.cuda.cudnn import Choice, Routine
 from distrt._backends.cuda.tuned import FAMILIES
 from distrt.models._gpt import Attention
 from distrt.nn import functional
+from distrt.nn.attention.bias import causal_lower_right
 from tests.cuda.modes import HAS_GPU
 from tests.cuda.tuned import switched_off
 
@@ -115,6 +116,19 @@ def test_gpt2_and_other_shapes(problems, tmp_path, monkeypatch):
     both_ways(Attention(768, 12, 0.1).to("cuda").bfloat16(), (1, 1024, 768), dtype=flow.bfloat16)
     jobs += [(problem, Choice(deterministic=True), True) for problem in problems]
     assert_accepted(jobs, tmp_path)
+
+
+@without_gpu
+def test_grouped_attention_with_a_cache_or_an_additive_mask(problems, tmp_path):
+    bias = flow.zeros(2, 1, 128, 256, device="cuda")
+    for mask in (causal_lower_right(128, 256), bias.bfloat16(), bias[0, 0, 0]):
+
+        def attend(query, key, mask=mask):
+            return functional.scaled_dot_product_attention(query, key, key, mask, enable_gqa=True)
+
+        both_ways(attend, (2, 8, 128, 64), (2, 2, 256, 64), dtype=flow.bfloat16)
+    assert len(problems) == 6
+    assert_accepted([(problem, Choice(), True) for problem in problems], tmp_path)
 
 
 def test_the_stand_in_has_only_real_names():

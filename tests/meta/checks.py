@@ -152,6 +152,11 @@ def check_kernels_take_their_temporaries():
 
     attend = flow.nn.functional.scaled_dot_product_attention
     query = flow.ones(1, 1, 1024, 64, device="cuda")
+    half, padding = [query.half()] * 3, flow.zeros(1024, device="cuda")
+    assert beyond_result(attend, *half, padding.expand(1024, -1)) < MIB
+    assert 2 * MIB <= beyond_result(attend, *half, padding.expand(1024, -1).bool().tril()) < 3 * MIB
+    on_host = [query.cpu()] * 3
+    assert MIB // 2 < beyond_result(attend, *on_host, padding.cpu()) < 2 * MIB
     assert beyond_result(attend, *[query] * 3) >= 4 * MIB
     assert beyond_result(attend, *[query.half()] * 3) < MIB
     # The plain formula widens its operand and its result. A generated kernel needs neither.

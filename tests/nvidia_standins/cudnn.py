@@ -17,7 +17,7 @@ import torch
 
 from tests.cupy_standin import devices
 
-data_type = enum.Enum("data_type", "NOT_SET HALF BFLOAT16 FLOAT DOUBLE")
+data_type = enum.Enum("data_type", "NOT_SET HALF BFLOAT16 FLOAT DOUBLE INT32")
 heur_mode = enum.Enum("heur_mode", "A B FALLBACK")
 numerical_note = enum.Enum("numerical_note", "TENSOR_CORE DOWN_CONVERT_INPUTS NONDETERMINISTIC")
 _DTYPES = {
@@ -25,6 +25,7 @@ _DTYPES = {
     data_type.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
     data_type.FLOAT: np.dtype(np.float32),
     data_type.DOUBLE: np.dtype(np.float64),
+    data_type.INT32: np.dtype(np.int32),
 }
 
 
@@ -131,10 +132,31 @@ def _gradient(function, shape, loss):
         return torch.autograd.grad(function(x), x, loss)[0]
 
 
-def _scores(q, k, bias, attn_scale, use_causal_mask):
-    scores = q @ k.mT * attn_scale + (0 if bias is None else bias)
-    hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1) & use_causal_mask
-    return scores.masked_fill(hidden, -torch.inf)
+def _for_each_query_head(shared, q):
+    return shared.repeat_interleave(q.shape[1] // shared.shape[1], 1)
+
+
+def _scores(q, k, attn_scale, right_bound, bias=None, seq_len_q=None, seq_len_kv=None):
+    """Rounded to float32, as cuDNN's are. A huge or infinite bias gives NaN, as it may there."""
+    scores = q @ _for_each_query_head(k, q).mT * attn_scale
+    queries, keys = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
+    if bias is not None:
+        scores = scores + bias.where(bias.abs() < 1e9, torch.nan)
+    if right_bound is not None:
+        scores = scores.masked_fill(keys > queries + right_bound, -torch.inf)
+    if seq_len_kv is not None:
+        scores = scores.masked_fill((keys >= seq_len_kv) | (queries >= seq_len_q), -torch.inf)
+    return scores.float().to(q.dtype)
+
+
+def _masking(q, k, right_bound, use_padding_mask, **tensors):
+    """Checks the arguments that hide keys, and gives those that are tensors."""
+    _require(q.dim[1] % k.dim[1] == 0, "the key heads divide the query heads")
+    _require(right_bound is None or right_bound >= 0, "the right bound is not negative")
+    for name in ("seq_len_q", "seq_len_kv"):
+        _require(use_padding_mask is (tensors[name] is not None), "padding needs both lengths")
+        _require(not use_padding_mask or tensors[name].dim == [q.dim[0], 1, 1, 1], "per sample")
+    return tensors
 
 
 class backend_graph:
@@ -207,14 +229,38 @@ class backend_graph:
         inputs = dict(grad=grad, input=input, scale=scale, mean=mean, inverse=inv_variance)  # noqa: C408
         return self._node("batchnorm_backward", inputs, 3, compute)
 
-    def sdpa(self, *, q, k, v, attn_scale, use_causal_mask, generate_stats, bias=None, dropout=()):
+    def sdpa(
+        self,
+        *,
+        q,
+        k,
+        v,
+        attn_scale,
+        diagonal_band_right_bound,
+        use_padding_mask,
+        generate_stats,
+        bias=None,
+        seq_len_q=None,
+        seq_len_kv=None,
+        dropout=(),
+    ):
         assert generate_stats is True
 
-        def compute(q, k, v, bias=None, mask=1, scale=1):
-            scores = _scores(q, k, bias, attn_scale, use_causal_mask)
+        def compute(q, k, v, mask=1, scale=1, **masking):
+            scores = _scores(q, k, attn_scale, diagonal_band_right_bound, **masking)
+            v = _for_each_query_head(v, q)
             return [scores.softmax(-1) * mask * scale @ v, scores.logsumexp(-1, keepdim=True)]
 
-        inputs = {"q": q, "k": k, "v": v, "bias": bias}
+        inputs = {"q": q, "k": k, "v": v}
+        inputs |= _masking(
+            q,
+            k,
+            diagonal_band_right_bound,
+            use_padding_mask,
+            bias=bias,
+            seq_len_q=seq_len_q,
+            seq_len_kv=seq_len_kv,
+        )
         inputs |= zip(("mask", "scale"), dropout, strict=bool(dropout))
         return self._node("sdpa", inputs, 2, compute)
 
@@ -228,20 +274,35 @@ class backend_graph:
         dO,
         stats,
         attn_scale,
-        use_causal_mask,
+        diagonal_band_right_bound,
+        use_padding_mask,
         use_deterministic_algorithm,
         bias=None,
+        seq_len_q=None,
+        seq_len_kv=None,
         dropout=(),
     ):
         self.is_deterministic = use_deterministic_algorithm
 
-        def compute(q, k, v, o, dO, stats, bias=None, mask=1, scale=1, inverse=1):
-            weights = (_scores(q, k, bias, attn_scale, use_causal_mask) - stats).exp()
+        def compute(q, k, v, o, dO, stats, mask=1, scale=1, inverse=1, **masking):
+            scores = _scores(q, k, attn_scale, diagonal_band_right_bound, **masking)
+            weights, groups = (scores - stats).exp(), (k.shape[1], -1)
+            k, v = _for_each_query_head(k, q), _for_each_query_head(v, q)
             expected = (dO * o).sum(-1, keepdim=True) * inverse
             of_scores = weights * (dO @ v.mT * mask - expected) * scale * attn_scale
-            return [of_scores @ k, of_scores.mT @ q, (weights * mask * scale).mT @ dO]
+            shared = of_scores.mT @ q, (weights * mask * scale).mT @ dO
+            return [of_scores @ k, *(each.unflatten(1, groups).sum(2) for each in shared)]
 
-        inputs = {"q": q, "k": k, "v": v, "o": o, "dO": dO, "stats": stats, "bias": bias}
+        inputs = {"q": q, "k": k, "v": v, "o": o, "dO": dO, "stats": stats}
+        inputs |= _masking(
+            q,
+            k,
+            diagonal_band_right_bound,
+            use_padding_mask,
+            bias=bias,
+            seq_len_q=seq_len_q,
+            seq_len_kv=seq_len_kv,
+        )
         inputs |= zip(("mask", "scale", "inverse"), dropout, strict=bool(dropout))
         return self._node("sdpa_backward", inputs, 3, compute)
 
@@ -263,11 +324,15 @@ class backend_graph:
     def build_operation_graph(self):
         self._advance(2)
         for each in self._tensors:
+            if each in (self._inputs.get("seq_len_q"), self._inputs.get("seq_len_kv")):
+                _require(each.kind is data_type.INT32, "lengths are int32")
+                continue
             if self.node.startswith("sdpa"):
                 is_wide = each.dim[-1] == 1
                 _require(self._io in (data_type.HALF, data_type.BFLOAT16), "half precision only")
                 _require(each.stride[-1] == 1, "the last stride is 1")
                 _require(is_wide or not any(n % 8 for n in (each.dim[-1], *each.stride[:3])), "8")
+                is_wide |= each is self._inputs.get("bias") and each.kind is data_type.FLOAT
             else:
                 is_wide = self.node.startswith("batch") and each.dim[0] == each.dim[2] == 1
                 _require(each.stride[1] == 1, "channels last only")

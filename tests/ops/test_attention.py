@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import distrt as flow
+from distrt.nn.attention.bias import causal_lower_right, causal_upper_left
+from tests.attention_masks import masks
 from tests.layouts import WORLD, B, S, make, placements, sbps, transfers
 
 F = flow.nn.functional
@@ -47,6 +49,61 @@ def test_groups_of_heads_do_not_move():
     with transfers() as moved:
         run(attend, *(make(x, S(0)) for x in (query, key, key, query)), enable_gqa=True)
     assert moved == []
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("heads", [1, 2, 3])
+def test_grouped_heads_on_split_queries_or_heads(heads):
+    random = np.random.default_rng(0)
+    query, key = (random.standard_normal((count, 5, 4), np.float32) for count in (6, heads))
+    arrays, options = (query, key, -key, query), {"is_causal": True, "enable_gqa": True}
+    expected = run(attend, *map(flow.tensor, arrays), **options)
+    for sbp in (S(0), S(1)):
+        tensors = [make(x, each) for x, each in zip(arrays, (sbp, B, B, sbp), strict=True)]
+        with transfers() as moved:
+            out = attend(*tensors[:3], **options)
+        assert (out.sbp, moved) == ((sbp,), [])
+        assert_close(run(attend, *tensors, **options), expected)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize(("queries", "keys"), [(1, 5), (3, 5), (5, 5), (5, 2)])
+def test_a_causal_bias_is_its_mask(queries, keys):
+    arrays = QUERY[:, :, :queries], KEY[:, :, :keys], VALUE[:, :, :keys], GRAD[:, :, :queries]
+    for bias, diagonal in ((causal_upper_left, 0), (causal_lower_right, keys - queries)):
+        mask = flow.tensor(np.tri(queries, keys, diagonal, dtype=bool))
+        expected = run(attend, *map(flow.tensor, arrays), attn_mask=mask)
+        tensors = [make(x, sbp) for x, sbp in zip(arrays, (S(2), B, B, S(2)), strict=True)]
+        assert_close(run(attend, *tensors, attn_mask=bias(queries, keys)), expected)
+        out = attend(*tensors[:3], bias(queries, keys))
+        composed = flow.autograd.grad(out, tensors[:3], tensors[3], create_graph=True)
+        assert_close([each.detach() for each in composed], expected[1:])
+
+
+def test_a_causal_bias_that_does_not_fit_is_refused():
+    x = flow.ones(5, 4)
+    with pytest.raises(RuntimeError, match="for 4 queries and 5 keys, but there are 5 and 5"):
+        attend(x, x, x, causal_lower_right(4, 5))
+    with pytest.raises(ValueError, match="is_causal must be False"):
+        attend(x, x, x, causal_lower_right(5, 5), is_causal=True)
+    with pytest.raises(ValueError, match="seq_len_q"):
+        causal_lower_right(-1, 5)
+
+
+@pytest.mark.parametrize("name", masks(2, 4, 40, 70))
+def test_real_masks_give_the_results_of_pytorch(name):
+    """The operands are large enough for the tuned kernels, and the mask comes expanded."""
+    random, mask = np.random.default_rng(0), masks(2, 4, 40, 70)[name]
+    query, grad = random.standard_normal((2, 2, 4, 40, 64), np.float32)
+    key, value = random.standard_normal((2, 2, 2, 70, 64), np.float32)
+    leaves = [torch.tensor(x, requires_grad=True) for x in (query, key, value)]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        out = torch.nn.functional.scaled_dot_product_attention(
+            *leaves, torch.tensor(mask), enable_gqa=True
+        )
+    expected = [out, *torch.autograd.grad(out, leaves, torch.tensor(grad))]
+    options = {"attn_mask": flow.tensor(mask).expand(2, 4, 40, 70), "enable_gqa": True}
+    assert_close(run(attend, *map(flow.tensor, (query, key, value, grad)), **options), expected)
 
 
 @pytest.mark.mpi

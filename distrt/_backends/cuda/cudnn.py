@@ -34,7 +34,13 @@ FLOAT32 = np.dtype(np.float32)
 _LIBRARIES = ("cudart", "nvrtc", "cublasLt", "cudnn")
 _OLDEST_FRONTEND = (1, 28)
 _OLDEST_CUDNN = 90500
-_DATA_TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT", "float64": "DOUBLE"}
+_DATA_TYPES = {
+    "float16": "HALF",
+    "bfloat16": "BFLOAT16",
+    "float32": "FLOAT",
+    "float64": "DOUBLE",
+    "int32": "INT32",
+}
 #: A plan's workspace may be this large, or twice the size of its operands.
 _WORKSPACE_BYTES = 256 << 20
 _TIMED_PLANS = 10

@@ -5,32 +5,30 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from distrt._backends.attention import key_gradient_heads, local_shape, suits_cpu_loops
 from distrt._backends.cpu import generated, tuned
-from distrt._backends.cuda.tuned.attention import _suits_flash
+from distrt._backends.cpu.threads import get_num_threads
+from distrt._backends.cuda.tuned.attention import suits_flash
 from distrt._backends.site import Site
+from distrt._layout import dtypes
 from distrt._layout.spec import Spec
 
 _FLOAT32_BYTES = 4
-#: How many arrays of scores an attention kernel holds, unless it works block by block.
-_SCORES = {"scaled_dot_product_attention": 1, "attention_backward": 2}
+#: The scratch of attention's CPU loops has about this many values per key, beside keys and values.
+_CPU_BLOCK_VALUES = 128
 
 
 def temporary_bytes(op: Any, site: Site) -> int:
-    if op.name in _SCORES:
-        if _attends_by_blocks(op, site):
-            return 0
-        query, key = _shape(site.operands[0]), _shape(site.operands[1])
-        scores = math.prod(query[:-1]) * key[-2]
-        return (scores + math.prod(query)) * _SCORES[op.name] * _FLOAT32_BYTES + _widened(site)
+    if op.name in ("scaled_dot_product_attention", "attention_backward"):
+        return _attention_bytes(op, site)
     is_plain = site.backend.on_host and not (
         tuned.is_offered(op, site) or generated.primitive_for(op, site)
     )
     return _widened(site) if is_plain and op.computes else 0
 
 
-def _shape(spec: Spec | None) -> tuple[int, ...]:
-    assert spec is not None and spec.local_shape is not None
-    return spec.local_shape
+def _count(spec: Spec | None) -> int:
+    return 0 if spec is None else math.prod(local_shape(spec))
 
 
 def _widened(site: Site) -> int:
@@ -39,7 +37,45 @@ def _widened(site: Site) -> int:
     return sum(math.prod(spec.local_shape or ()) for spec in specs) * _FLOAT32_BYTES
 
 
-def _attends_by_blocks(op: Any, site: Site) -> bool:
-    if site.backend.on_host:
-        return tuned.is_offered(op, site) and site.operands[3] is None
-    return _suits_flash(op, site)
+def _attention_bytes(op: Any, site: Site) -> int:
+    is_backward = op.name == "attention_backward"
+    if site.backend.on_host and tuned.is_offered(op, site) and suits_cpu_loops(site):
+        return _cpu_attention_bytes(site, is_backward)
+    if not site.backend.on_host and suits_flash(op, site):
+        return _flash_attention_bytes(site, is_backward)
+    query, key, _, mask = site.operands[:4]
+    scores = math.prod(local_shape(query)[:-1]) * local_shape(key)[-2]
+    values = (scores + _count(query)) * (2 if is_backward else 1)
+    if is_backward and op.of_mask:
+        values -= scores  # the gradient of the scores is a result
+    elif not is_backward and mask is not None and mask.dtype is dtypes.bool_:
+        values += _count(mask)
+    return values * _FLOAT32_BYTES + _widened(site)
+
+
+def _cpu_attention_bytes(site: Site, is_backward: bool) -> int:
+    """Each thread holds one head's keys and values, and in backward also their gradients."""
+    query, key, value = site.operands[:3]
+    *batch, keys, width = (1, *local_shape(key))
+    per_key = (width + local_shape(value)[-1]) * (2 if is_backward else 1) + _CPU_BLOCK_VALUES
+    values = min(get_num_threads(), math.prod(local_shape(query)[:-2])) * keys * per_key
+    if is_backward and (parts := key_gradient_heads(site) // batch[-1]) > 1:
+        values += parts * (_count(key) + _count(value))
+    return values * _FLOAT32_BYTES
+
+
+def _flash_attention_bytes(site: Site, is_backward: bool) -> int:
+    """What cuDNN is given in place of the masks, and the large parts of its workspace."""
+    query, key, value, mask, keep = site.operands[:5]
+    itemsize = site.outputs[0].dtype.itemsize
+    nbytes = _count(keep) * itemsize
+    if mask is not None and mask.dtype is dtypes.bool_:
+        nbytes += _count(mask) * itemsize
+    elif mask is not None:
+        nbytes += _count(mask) * mask.dtype.itemsize + _count(query) * itemsize
+    if is_backward:
+        # cuDNN adds up the query's gradient in float32, and the others for each query head first.
+        nbytes += _count(query) * _FLOAT32_BYTES
+        group = math.prod(local_shape(query)[:-2]) // max(math.prod(local_shape(key)[:-2]), 1)
+        nbytes += group * (_count(key) + _count(value)) * itemsize if group > 1 else 0
+    return nbytes

@@ -52,6 +52,16 @@ ROWS = [
         *(floats(6, 3, 2), floats(2, 5, 2), floats(3, 5, 2)),
     ),
     row(
+        "grouped_and_masked",
+        lambda m, q, k, v, mask: attend(m, q, k, v, mask, enable_gqa=True),
+        *(floats(2, 4, 3, 2), floats(2, 2, 5, 2), floats(2, 2, 5, 3), floats(4, 1, 5)),
+    ),
+    row(
+        "one_key_head",
+        lambda m, q, k: attend(m, q, k, k, is_causal=True),
+        *(floats(2, 3, 3, 2), floats(2, 1, 5, 2)),
+    ),
+    row(
         "dropout",
         lambda m, x: [attend(m, x, x, x, dropout_p=p) for p in (1e-12, 1.0)],
         floats(2, 3, 2),

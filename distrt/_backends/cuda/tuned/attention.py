@@ -12,9 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from distrt._backends.attention import (
+    keys_seen_by_first_query,
+    local_shape,
+    sum_over_queries,
+    times_shared,
+)
 from distrt._backends.base import Array, Kernel
 from distrt._backends.cuda import compiling
-from distrt._backends.cuda.arrays import C_TYPES, dense
+from distrt._backends.cuda.arrays import C_TYPES, dense, packed
 from distrt._backends.cuda.compiling import Launcher
 from distrt._backends.cuda.cudnn import ALIGNMENT, FLOAT32, Operand, Problem, Routine
 from distrt._backends.cuda.switches import settings
@@ -26,8 +32,6 @@ from distrt._layout.spec import Spec
 #: that are no multiples of `_ROUND_LENGTH` need this many scores to repay that.
 FLASH_MIN_SCORES = 1 << 24
 _ROUND_LENGTH = 64
-#: The bias of a hidden score. With -inf, a row that is hidden altogether could give NaN.
-_HIDDEN = -60000.0
 _ROWS_PER_BLOCK = 4
 _THREADS = 256
 
@@ -36,9 +40,9 @@ def _launcher(name: str) -> Launcher:
     return compiling.kernel("attention.cu", name)
 
 
-def _local_shape(spec: Spec | None) -> tuple[int, ...]:
-    assert spec is not None and spec.local_shape is not None
-    return spec.local_shape
+def _warp_per_row(rows: int) -> tuple[int, int]:
+    """The blocks and the threads of a launch."""
+    return -(-rows // _ROWS_PER_BLOCK), _ROWS_PER_BLOCK * 32
 
 
 class _Output:
@@ -47,7 +51,7 @@ class _Output:
     def __init__(self, site: Site, spec: Spec, dtype: Any) -> None:
         last = spec.ndim - 1
         order = [*sorted(range(last), key=lambda dim: -spec.strides[dim]), last]
-        self._shape = tuple(_local_shape(spec)[dim] for dim in order)
+        self._shape = tuple(local_shape(spec)[dim] for dim in order)
         self._axes = tuple(map(order.index, range(spec.ndim)))
         self._empty, self._dtype = site.xp.empty, dtype
 
@@ -59,11 +63,11 @@ class _Products:
     """Attention in float32, with all of its scores in memory."""
 
     def __init__(self, op: Any, site: Site) -> None:
-        self._site, self._scale, self._matmul = site, op.scale, site.backend.matmul
-        *batch, queries, _ = _local_shape(site.operands[0])
-        keys, rows = _local_shape(site.operands[1])[-2], math.prod(batch) * queries
-        horizon = site.held(0, -2).start + 1 if op.is_causal else keys
-        self._launch = -(-rows // _ROWS_PER_BLOCK), _ROWS_PER_BLOCK * 32
+        self._site, self._scale = site, op.scale
+        *batch, queries, _ = local_shape(site.operands[0])
+        keys, rows = local_shape(site.operands[1])[-2], math.prod(batch) * queries
+        horizon = keys_seen_by_first_query(op, site)
+        self._launch = _warp_per_row(rows)
         self._sizes = *map(np.int64, (rows, queries, keys, horizon)), np.float32(op.keep_scale)
         self._outputs = [_Output(site, spec, FLOAT32) for spec in site.outputs]
         self._scores_shape = *batch, queries, keys
@@ -74,7 +78,7 @@ class _Products:
 
     def _pairs(self, rows: Array, columns: Array) -> Array:
         out = self._site.xp.empty(self._scores_shape, FLOAT32)
-        return self._matmul(rows, columns.swapaxes(-1, -2), out=out)
+        return times_shared(self._site, rows, columns.swapaxes(-1, -2), out)
 
     def _scores(self, scaled_query: Array, key: Array, mask: Array | None) -> Array:
         scores = self._pairs(scaled_query, key)
@@ -90,7 +94,7 @@ class _Products:
         logsumexp = self._site.xp.empty(weights.shape[:-1], FLOAT32)
         keep = None if keep is None else dense(keep)
         _launcher("attention_weights")(*self._launch, weights, logsumexp, keep, *self._sizes)
-        return self._matmul(weights, value, out=self._outputs[0]()), logsumexp
+        return times_shared(self._site, weights, value, self._outputs[0]()), logsumexp
 
     def backward(self, *operands: Array) -> list[Array]:
         mask, keep, grad, _, logsumexp = operands[3:]
@@ -101,10 +105,10 @@ class _Products:
         _launcher("attention_gradients")(*self._launch, *arguments, *self._sizes)
 
         of_query, of_key, of_value = (make() for make in self._outputs[:3])
-        self._matmul(of_scores, key, out=of_query)
+        times_shared(self._site, of_scores, key, of_query)
         of_query *= self._scale
-        self._matmul(of_scores.swapaxes(-1, -2), query, out=of_key)
-        self._matmul(weights.swapaxes(-1, -2), grad, out=of_value)
+        sum_over_queries(self._site, of_scores, query, of_key)
+        sum_over_queries(self._site, weights, grad, of_value)
         return [of_query, of_key, of_value, of_scores][: len(self._outputs)]
 
 
@@ -130,12 +134,14 @@ def _operand(shard: Array) -> Operand:
     return Operand(dims, tuple(strides), shard.dtype)
 
 
-def _suits_flash(op: Any, site: Site) -> bool:
+def suits_flash(op: Any, site: Site) -> bool:
+    """Whether cuDNN is asked. The gradient of a mask needs all the scores, so it takes products."""
     query, _, value, mask, keep = site.operands[:5]
-    *batch, queries, width = _local_shape(query)
-    keys, value_width = _local_shape(value)[-2:]
+    *batch, queries, width = local_shape(query)
+    keys, value_width = local_shape(value)[-2:]
     scores = math.prod(batch) * queries * keys
     is_round = queries % _ROUND_LENGTH == 0 and keys % _ROUND_LENGTH == 0
+    per_score = [local_shape(spec) for spec in (mask, keep) if spec is not None]
     return (
         site.outputs[0].dtype._is_half
         and len(batch) <= 2
@@ -144,11 +150,66 @@ def _suits_flash(op: Any, site: Site) -> bool:
         and (is_round or scores >= FLASH_MIN_SCORES)
         and op.scale > 0
         and op.dropout_p < 1
-        and not (op.is_causal and site.held(0, -2).start)
-        # An additive mask may hold -inf and huge numbers, whose rows cuDNN does not renormalise.
-        and (mask is None or mask.dtype is dtypes.bool_)
-        and ((mask is None and keep is None) or (keys % 8 == 0 and scores < 2**31))
+        and keys_seen_by_first_query(op, site) > 0
+        and not getattr(op, "of_mask", False)
+        and all(shape[-1:] == (keys,) and math.prod(shape) < 2**31 for shape in per_score)
+        and (not per_score or keys % 8 == 0)
     )
+
+
+class _Bias:
+    """A mask in the form that cuDNN takes, with the dimensions that broadcast left at size 1.
+
+    cuDNN's softmax cannot be trusted with infinite or huge biases, so the bias is shifted and
+    clamped, and the two kinds of query for which that matters are corrected here. A query that
+    sees no key gives zeros. A query whose mask is huge for every key, as `finfo.min` is, loses its
+    scores to rounding and weighs its keys equally. cuDNN gets zeros for such a query, which
+    therefore adds nothing to the gradient of the keys.
+    """
+
+    def __init__(self, xp: Any, mask: Array, query: Array, horizon: int) -> None:
+        mask = dense(mask).reshape((1,) * (4 - mask.ndim) + mask.shape)
+        *matrices, own_rows, keys = mask.shape
+        samples, _, queries, _ = _operand(query).dims
+        # Queries that share a row of the mask differ only if they see different parts of it.
+        distinct = queries if horizon < keys else own_rows
+        rows = math.prod(matrices) * distinct
+        self._is_bool = mask.dtype == bool
+        self.values = xp.empty(mask.shape, query.dtype if self._is_bool else mask.dtype)
+        facts = xp.empty((5, *matrices, distinct, 1), FLOAT32)
+        reach = xp.empty((matrices[0], rows // matrices[0], 1, 1), np.int32)
+        launch = _launcher(f"attention_bias<{C_TYPES[self.values.dtype]}, {C_TYPES[mask.dtype]}>")
+        sizes = *map(np.int64, (rows, distinct, keys, horizon)), np.bool_(own_rows < distinct)
+        launch(*_warp_per_row(rows), self.values, facts, reach, mask, *sizes)
+
+        # For each query: its greatest mask, its greatest bias, and that bias again or, if it loses
+        # its scores, the logsumexp of its biases. Then ones where it sees a key, and ones where it
+        # also keeps its scores.
+        shape = facts.shape[1:][4 - query.ndim :]
+        self._peak, self._base, self._offset, self._sees, self._keeps_scores = (
+            facts[i].reshape(shape) for i in range(5)
+        )
+        #: cuDNN skips the keys of a sample from `key_counts` on. The mask hides all of those.
+        self.key_counts = xp.empty((samples, 1, 1, 1), np.int32)
+        self.key_counts[...] = reach.max(axis=1, keepdims=True)
+        self.query_counts = xp.full((samples, 1, 1, 1), queries, np.int32)
+
+    def corrected_query(self, query: Array) -> Array:
+        return query if self._is_bool else query * self._keeps_scores.astype(query.dtype)
+
+    def correct_results(self, out: Array, stats: Array) -> None:
+        """Make cuDNN's output and logsumexp those of the mask."""
+        out *= self._sees.astype(out.dtype)
+        if not self._is_bool:
+            stats -= self._base
+            stats += self._peak
+        stats *= self._sees
+
+    def stats_for_backward(self, logsumexp: Array) -> Array:
+        """The logsumexp that belongs to the bias, from the one that belongs to the mask."""
+        if self._is_bool:
+            return logsumexp
+        return (logsumexp - self._peak) * self._keeps_scores + self._offset
 
 
 class _Flash:
@@ -158,35 +219,34 @@ class _Flash:
         self._op, self._site, self._xp = op, site, site.xp
         self._dtype = site.outputs[0].dtype._numpy
         self._outputs = [_Output(site, spec, self._dtype) for spec in site.outputs]
-        self._lengths = _local_shape(site.operands[0])[-2], _local_shape(site.operands[1])[-2]
+        self._horizon = keys_seen_by_first_query(op, site)
+        self._is_causal = self._horizon < local_shape(site.operands[1])[-2]
         self._has_replicas = site.has_replicas
         self._routines: dict[Any, Routine] = {}
         self._declined: set[Any] = set()
 
-    def _masks(self, mask: Array | None, keep: Array | None) -> list[tuple[str, Array]]:
-        xp, masks = self._xp, []
-        if mask is not None:
-            bias = xp.empty((*mask.shape[:-2], *self._lengths), self._dtype)
-            bias[...] = xp.where(mask, np.float32(0), np.float32(_HIDDEN))
-            masks.append(("bias", bias))
-        if keep is not None:
-            keep = dense(keep)
-            keep = keep.copy() if keep.data.ptr % 8 else keep
-            factors, packs = xp.empty(keep.shape, self._dtype), keep.size // 8
-            widen = _launcher(f"widen_mask<{C_TYPES[self._dtype]}>")
-            widen(-(-packs // _THREADS), _THREADS, factors, keep.view(np.uint8), np.int64(packs))
-            masks.append(("dropout", factors))
-        return masks
+    def _bias(self, mask: Array | None, query: Array) -> _Bias | None:
+        return None if mask is None else _Bias(self._xp, mask, query, self._horizon)
 
-    def _problem(
-        self, node: str, inputs: Sequence[tuple[str, Array]], outputs: Sequence[Array]
-    ) -> Problem:
+    def _dropout_factors(self, keep: Array) -> Array:
+        keep = dense(keep)
+        keep = keep.copy() if keep.data.ptr % 8 else keep
+        factors, packs = self._xp.empty(keep.shape, self._dtype), keep.size // 8
+        widen = _launcher(f"widen_mask<{C_TYPES[self._dtype]}>")
+        widen(-(-packs // _THREADS), _THREADS, factors, keep.view(np.uint8), np.int64(packs))
+        return factors
+
+    def _problem(self, node: str, inputs: dict[str, Array], outputs: Sequence[Array]) -> Problem:
         op, is_forward = self._op, node == "sdpa"
-        given: list[tuple[str, Operand | float]] = [(name, _operand(x)) for name, x in inputs]
-        if inputs[-1][0] == "dropout":
+        given: list[tuple[str, Operand | float]] = [(n, _operand(x)) for n, x in inputs.items()]
+        if "dropout" in inputs:
             scales = [op.keep_scale] if is_forward else [op.keep_scale, 1 - op.dropout_p]
             given += [("dropout", scale) for scale in scales]
-        options = {"attn_scale": op.scale, "use_causal_mask": op.is_causal}
+        options = {
+            "attn_scale": op.scale,
+            "diagonal_band_right_bound": self._horizon - 1 if self._is_causal else None,
+            "use_padding_mask": "seq_len_kv" in inputs,
+        }
         if is_forward:
             options["generate_stats"] = True
         else:
@@ -197,38 +257,34 @@ class _Flash:
     def _run(
         self,
         node: str,
-        named: dict[str, Array],
+        inputs: dict[str, Array],
         outputs: Sequence[Array],
-        mask: Array | None,
+        bias: _Bias | None,
         keep: Array | None,
     ) -> bool:
-        key = settings.cudnn_deterministic, *(shard.strides for shard in named.values())
+        key = settings.cudnn_deterministic, *(shard.strides for shard in inputs.values())
         if key in self._declined:
             return False
-        inputs = [*named.items(), *self._masks(mask, keep)]
+        if bias is not None:
+            inputs.update(bias=bias.values, seq_len_q=bias.query_counts, seq_len_kv=bias.key_counts)
+        if keep is not None:
+            inputs["dropout"] = self._dropout_factors(keep)
         if key not in self._routines:
             self._routines[key] = Routine(self._site, self._problem(node, inputs, outputs))
-        if self._routines[key](*(shard for _, shard in inputs), *outputs):
+        if self._routines[key](*inputs.values(), *outputs):
             return True
         self._declined.add(key)
         return False
 
-    def _seeing_queries(self, mask: Array) -> Array:
-        """Whether each query sees a key, with a last dimension of size 1."""
-        xp, (queries, keys) = self._xp, self._lengths
-        if self._op.is_causal:
-            mask = mask & (xp.arange(keys) <= xp.arange(queries)[:, None])
-        return mask.any(axis=-1, keepdims=True) if mask.ndim else mask
-
     def forward(self, query: Array, key: Array, value: Array, mask: Array, keep: Array) -> Any:
-        named = {"q": _readable(query), "k": _readable(key), "v": _readable(value)}
+        if bias := self._bias(mask, query):
+            query = bias.corrected_query(query)
+        inputs = {"q": _readable(query), "k": _readable(key), "v": _readable(value)}
         out, stats = self._outputs[0](), self._xp.empty((*query.shape[:-1], 1), FLOAT32)
-        if not self._run("sdpa", named, (out, stats), mask, keep):
+        if not self._run("sdpa", inputs, (out, stats), bias, keep):
             return None
-        if mask is not None:
-            sees = self._seeing_queries(mask)
-            out *= sees.astype(self._dtype)
-            stats *= sees
+        if bias:
+            bias.correct_results(out, stats)
         return out, stats[..., 0]
 
     def backward(self, *operands: Array) -> list[Array] | None:
@@ -237,28 +293,32 @@ class _Flash:
         # Not every engine reads the two in different orders.
         if grad.strides != out.strides and _operand(grad) != _operand(out):
             grad, out = dense(grad), dense(out)
-        stats = dense(logsumexp)
-        stats = stats.copy() if stats.data.ptr % ALIGNMENT else stats
-        named = {"q": _readable(query), "k": _readable(key), "v": _readable(value)}
-        named |= {"o": out, "dO": grad, "stats": stats[..., None]}
-        grads = [make() for make in self._outputs]
-        return grads if self._run("sdpa_backward", named, grads, mask, keep) else None
+        stats, grads = logsumexp[..., None], [make() for make in self._outputs]
+        if bias := self._bias(mask, query):
+            query, stats = bias.corrected_query(query), bias.stats_for_backward(stats)
+            # cuDNN need not write the gradients of the keys that it skips.
+            grads[1].fill(0)
+            grads[2].fill(0)
+        inputs = {"q": _readable(query), "k": _readable(key), "v": _readable(value)}
+        inputs |= {"o": out, "dO": grad, "stats": packed(stats)}
+        return grads if self._run("sdpa_backward", inputs, grads, bias, keep) else None
 
 
 def _attend(op: Any, site: Site) -> Kernel | None:
-    sizes = [math.prod(_local_shape(spec)) for spec in site.operands[:3]]
+    sizes = [math.prod(local_shape(spec)) for spec in site.operands[:3]]
     if site.outputs[0].dtype is dtypes.float64 or not all(sizes):
         return None
     method = "backward" if op.name == "attention_backward" else "forward"
     products: Kernel = getattr(_Products(op, site), method)
-    if not _suits_flash(op, site):
+    if not suits_flash(op, site):
         return products
     flash = getattr(_Flash(op, site), method)
     return lambda *shards: (settings.cudnn_enabled and flash(*shards)) or products(*shards)
 
 
 def examples() -> Iterable[Launcher]:
-    return map(_launcher, ("attention_weights", "attention_gradients", "widen_mask<bf16>"))
+    biases = [f"attention_bias<{types}>" for types in ("bf16, bool", "f16, f16", "float, float")]
+    return map(_launcher, ("attention_weights", "attention_gradients", "widen_mask<bf16>", *biases))
 
 
 FACTORIES = {"scaled_dot_product_attention": _attend, "attention_backward": _attend}

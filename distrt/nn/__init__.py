@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401, F403
 
-from distrt.nn import functional, graph, init, parallel, parameter, utils
+from distrt.nn import attention, functional, graph, init, parallel, parameter, utils
 from distrt.nn._activations import *
 from distrt.nn._basic import *
 from distrt.nn._containers import *

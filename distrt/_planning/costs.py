@@ -45,7 +45,9 @@ def flops(op: Op, site: Site) -> int:
         return 2 * _count(out) * math.prod(sizes[label] for label in terms.summed())
     if isinstance(op, Attention | AttentionBackward):
         query, key, value = map(_shape, operands[:3])
-        scores = math.prod(query[:-1]) * key[-2] // (2 if op.is_causal else 1)
+        # A causal query sees, on average, half of the keys that the first one does not see.
+        last = max(op.diagonal, 0) if op.is_causal else key[-2]
+        scores = math.prod(query[:-1]) * (last + key[-2]) // 2
         if isinstance(op, Attention):
             return 2 * scores * (query[-1] + value[-1])
         # The scores once more, and then the gradients of weights, values, queries and keys.

@@ -24,6 +24,9 @@ from distrt._layout import dtypes
 from distrt._layout.spec import Spec
 
 _CACHE_LINE = 64
+# The loops take these in place of None, for which Numba would compile them once more.
+_NO_DROPOUT = np.empty((0, 0, 0, 0), np.bool_)
+_NO_GRADIENT = np.empty((0, 0, 0, 0), np.float32)
 
 
 def _adjacent(array: Array) -> Array:
@@ -31,10 +34,8 @@ def _adjacent(array: Array) -> Array:
     return array if array.strides[-1] == array.itemsize else np.ascontiguousarray(array)
 
 
-def _heads(array: Array | None) -> Array | None:
+def _heads(array: Array) -> Array:
     """`array` as (sample, head, row, column)."""
-    if array is None:
-        return None
     array = _adjacent(array)
     if array.ndim != 4:
         array = array.reshape(-1, array.shape[-3] if array.ndim > 2 else 1, *array.shape[-2:])
@@ -60,11 +61,13 @@ def _for_any_strides(loop: Any, arguments: tuple[Any, ...]) -> Callable[..., Non
 
     Called directly, it would be compiled again for each mix of contiguous and strided arrays.
     """
-    kinds = [
+    kinds = tuple(
         kind.copy(layout="A", readonly=False) if isinstance(kind, numba.types.Array) else kind
         for kind in map(numba.typeof, arguments)
-    ]
-    compiled: Callable[..., None] = loop.compile(tuple(kinds))
+    )
+    if kinds not in loop.overloads:
+        loop.compile(kinds)
+    compiled: Callable[..., None] = loop.get_overload(kinds)
     return compiled
 
 
@@ -93,13 +96,14 @@ class _Runner:
             keys_seen_by_first_query(op, site),
         )
 
-    def __call__(self, others: tuple[Array | None, ...], *operands: Array | None) -> None:
+    def __call__(self, others: tuple[Array, ...], *operands: Array | None) -> None:
         """`operands` are the op's first five, and `others` are the arrays that precede them."""
         query, key, value, mask, keep = operands
         if mask is not None:
             mask = _heads(np.atleast_2d(mask))
             mask = np.broadcast_to(mask, (len(mask), *self._rows, mask.shape[-1]))
-        arguments = *others, *map(_heads, (query, key, value)), mask, _heads(keep), *self._settings
+        keep = _NO_DROPOUT if keep is None else _heads(keep)
+        arguments = *others, *map(_heads, (query, key, value)), mask, keep, *self._settings
         if self._compiled is None:
             self._compiled = _for_any_strides(self._loop, (0, 0, *self._scratch(), *arguments))
         parallel.run(self._run_range, self._count, self._work, self._compiled, *arguments)
@@ -111,10 +115,6 @@ class _Runner:
         loop(start, stop, *self._scratch(), *arguments)
 
 
-def _per_query(array: Array, like: Array) -> Array:
-    return _adjacent(array).reshape(like.shape[:-1])
-
-
 def forward(op: Any, site: Site) -> Kernel | None:
     if not suits_cpu_loops(site):
         return None
@@ -123,7 +123,7 @@ def forward(op: Any, site: Site) -> Kernel | None:
     def kernel(*operands: Array | None) -> tuple[Array, Array]:
         out, logsumexp = _empty(site.outputs[0]), np.empty(site.shape[:-1], np.float32)
         heads = _heads(out)
-        run((heads, _per_query(logsumexp, heads)), *operands)
+        run((heads, logsumexp.reshape(heads.shape[:-1])), *operands)
         return out, logsumexp
 
     return kernel
@@ -140,12 +140,12 @@ def backward(op: Any, site: Site) -> Kernel | None:
     def kernel(*operands: Any) -> list[Array]:
         grad, out, logsumexp = operands[5:]
         grads = [_empty(spec) for spec in site.outputs[:3]]
-        of_mask = np.zeros(local_shape(site.outputs[3]), np.float32) if op.of_mask else None
+        of_mask = np.zeros(local_shape(site.outputs[3]), np.float32) if op.of_mask else _NO_GRADIENT
         shared = grads[1:]
         if parts > 1:
             shared = [np.empty((*each[:-3], heads, *each[-2:]), np.float32) for each in shapes]
         arrays = tuple(map(_heads, (grads[0], *shared, of_mask, grad, out)))
-        run((*arrays, _per_query(logsumexp, arrays[0])), *operands[:5])
+        run((*arrays, _adjacent(logsumexp).reshape(arrays[0].shape[:-1])), *operands[:5])
         if parts > 1:
             for whole, addends in zip(grads[1:], shared, strict=True):
                 whole[...] = addends.reshape(*whole.shape[:-2], parts, *whole.shape[-2:]).sum(-3)

@@ -15,6 +15,7 @@ query of the block sees are skipped, so a NaN among them spoils fewer queries th
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -46,10 +47,8 @@ _TILE = LANES // 2
 _SPAN = 128
 #: A key whose mask is this far below that of another key gets a weight of exactly zero.
 _NEGLIGIBLE = -5e8
-#: An offset from the diagonal that leaves out no term of a product.
-_FAR = np.int64(1 << 40)
 # Numba compiles a subroutine once more for each Python constant that it is called with.
-_NO, _YES, _ZERO, _BLOCK = np.False_, np.True_, np.int64(0), np.int64(BLOCK)
+_ZERO = np.int64(0)
 
 #: It need not keep a NaN, since a NaN score spoils its query's sum anyway.
 _larger = on_lanes(lambda a, b: where(a > b, a, b))
@@ -63,97 +62,112 @@ _matters = on_lanes(lambda mask, peak: where(mask - peak < _NEGLIGIBLE, mask.lik
 def scratch_shapes(
     keys: int, width: int, value_width: int, is_backward: bool
 ) -> list[tuple[int, int]]:
-    """Those of the float32 matrices that a loop takes as `scratch`. They need no initial values."""
-    shapes = [(keys, width), (keys, value_width), (BLOCK, width), (width, BLOCK)]
-    shapes += [(keys + 1, BLOCK), (BLOCK, keys), (keys, BLOCK), (2, BLOCK), (BLOCK, value_width)]
+    """The shapes of the float32 matrices in a loop's `scratch`, which need no initial values."""
+    shapes = [
+        *[(keys, width), (keys, value_width)],  # k, v
+        *[(BLOCK, width), (width, BLOCK)],  # q, q_columns
+        *[(BLOCK, keys), (keys, BLOCK)],  # flags, flag_columns: a block of the mask or of `keep`
+        *[(keys + 1, BLOCK), (2, BLOCK)],  # weights, stats
+        (BLOCK, value_width),  # the output or its gradient
+    ]
     if is_backward:
-        shapes += [(value_width, BLOCK), (keys, BLOCK), (BLOCK, width), *shapes[:2]]
+        shapes += [(value_width, BLOCK), (keys, BLOCK)]  # g_columns, of_scores
+        shapes += [(BLOCK, width), (keys, width), (keys, value_width)]  # of_q, of_k, of_v
     padded = [(-(-rows // BLOCK) * BLOCK, -(-columns // BLOCK) * BLOCK) for rows, columns in shapes]
     # An odd number of vectors keeps long rows from competing for the same cache lines.
     return [(rows, columns + LANES * (columns > BLOCK)) for rows, columns in padded]
 
 
 def empty_spans(keys: int) -> Array:
-    """What a loop takes as `spans`: room for the start and the stop of each."""
+    """A loop's `span_room`, which has a row for the start and the stop of each span."""
     return np.empty((keys // _TILE + 1, 2), np.int64)
 
 
-@intrinsic
-def _multiply_tile(
-    _: Any, out: Any, a: Any, b: Any, bounds: Any, transposes: Any, adds: Any
-) -> Any:
-    """One tile of `_multiply`. `bounds` has its first row and column, and the range of terms."""
+def _tile_product(transposes: bool) -> Any:
+    """Makes `multiply(out, a, b, (top, left, start, stop), adds)` for scratch matrices.
+
+    It sets the tile at `out[top, left]` to that of `a[:, start:stop] @ b[start:stop]`, or with
+    `adds` adds that to it. If `transposes`, it takes `a.T` in place of `a`.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        out, a, b = (
-            context.make_array(kind)(context, builder, value)
-            for kind, value in zip(signature.args[:3], values, strict=_NO)
-        )
+        out, a, b = (context.make_array(signature.args[0])(context, builder, x) for x in values[:3])
         top, left, start, stop = cgutils.unpack_tuple(builder, values[3])
-        transposes, adds = values[4:]
         rows = [builder.add(top, INT64(row)) for row in range(_TILE)]
         columns = [builder.add(left, INT64(column)) for column in range(0, BLOCK, LANES)]
-        a_width = builder.extract_value(a.shape, 1)
-        row_step = builder.select(transposes, INT64(1), a_width)
-        term_step = builder.select(transposes, a_width, INT64(1))
+
+        def address(matrix: Any, row: Any, column: Any, width: Any = None) -> Any:
+            width = builder.extract_value(matrix.shape, 1) if width is None else width
+            return builder.gep(matrix.data, [builder.add(builder.mul(row, width), column)])
 
         def vector_at(matrix: Any, row: Any, column: Any) -> Any:
-            offset = builder.add(builder.mul(row, builder.extract_value(matrix.shape, 1)), column)
-            address = builder.gep(matrix.data, [offset])
-            return builder.bitcast(address, vector_of(FLOAT).as_pointer())
+            return builder.bitcast(address(matrix, row, column), vector_of(FLOAT).as_pointer())
+
+        def read(place: Any) -> Lanes:
+            return Lanes(builder, builder.load(place, align=4))
 
         zero = vector_of(FLOAT)(None)
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
         with cgutils.for_range_slice(builder, start, stop, INT64(1)) as (term, _):
-            line = [builder.load(vector_at(b, term, column), align=4) for column in columns]
-            for row, row_sums in zip(rows, sums, strict=_YES):
-                offset = builder.add(builder.mul(row, row_step), builder.mul(term, term_step))
-                factor = Lanes.repeating(builder, builder.load(builder.gep(a.data, [offset])))
-                for vector, place in zip(line, row_sums, strict=_YES):
-                    builder.store(
-                        (factor * factor.new(vector) + factor.new(builder.load(place))).value, place
-                    )
+            line = [read(vector_at(b, term, column)) for column in columns]
+            for row, row_sums in zip(rows, sums, strict=True):
+                # Only scores are transposed, and a constant width saves address arithmetic.
+                at = address(a, term, row, INT64(BLOCK)) if transposes else address(a, row, term)
+                factor = Lanes.repeating(builder, builder.load(at))
+                for vector, place in zip(line, row_sums, strict=True):
+                    builder.store((factor * vector + read(place)).value, place)
 
-        places = [
-            (vector_at(out, row, column), place)
-            for row, row_sums in zip(rows, sums, strict=_YES)
-            for column, place in zip(columns, row_sums, strict=_YES)
-        ]
-        with builder.if_then(adds):
-            for target, place in places:
-                builder.store(
-                    builder.fadd(builder.load(target, align=4), builder.load(place)), place
-                )
-        for target, place in places:
-            builder.store(builder.load(place), target, align=4)
+        targets = [vector_at(out, row, column) for row in rows for column in columns]
+        pairs = list(zip(targets, itertools.chain(*sums), strict=True))
+        with builder.if_then(values[4]):
+            for target, place in pairs:
+                builder.store((read(target) + read(place)).value, place)
+        for target, place in pairs:
+            builder.store(read(place).value, target, align=4)
         return context.get_dummy_value()
 
-    return types.none(
-        out, a, b, types.UniTuple(types.int64, 4), types.boolean, types.boolean
-    ), generate
+    def multiply(_: Any, out: Any, a: Any, b: Any, bounds: Any, adds: Any) -> Any:
+        return types.none(out, a, b, types.UniTuple(types.int64, 4), types.boolean), generate
+
+    return intrinsic(multiply)
+
+
+_multiply, _multiply_transposed = _tile_product(False), _tile_product(True)
 
 
 @subroutine
-def _multiply(
-    out: Array,
-    a: Array,
-    b: Array,
-    rows: tuple[int, int],
-    columns: int,
-    terms: tuple[int, int],
-    band: tuple[int, int],
-    transposes: bool,
-    adds: bool,
+def _pair(
+    scores: Array, by_key: Array, columns: Array, spans: Array, width: int, adds: bool
 ) -> None:
-    """`out[rows, :columns] = a[rows, terms] @ b[terms, :columns]`, rounded up to whole tiles.
+    """`scores = by_key @ columns`, or `+=`, for the keys in `spans`."""
+    for span in range(len(spans)):
+        for key in range(spans[span, 0], spans[span, 1], _TILE):
+            _multiply(scores, by_key, columns, (key, 0, 0, width), adds)
 
-    It uses `a.T` if `transposes`, and `+=` if `adds`. The factor for a row and a term must be
-    zero unless `band[0] <= term - row < band[1]`, and most such terms are skipped.
-    """
-    for column in range(0, columns, BLOCK):
-        for row in range(rows[0], rows[1], _TILE):
-            start, stop = max(terms[0], row + band[0]), min(terms[1], row + _TILE - 1 + band[1])
-            _multiply_tile(out, a, b, (row, column, start, stop), transposes, adds)
+
+@subroutine
+def _sum_over_keys(
+    out: Array, scores: Array, by_key: Array, spans: Array, rows: int, horizon: int
+) -> None:
+    """`out = scores.T @ by_key`. The scores must be zero beyond each query's horizon."""
+    for span in range(len(spans)):
+        for left in range(0, out.shape[1] // BLOCK * BLOCK, BLOCK):
+            for top in range(0, rows, _TILE):
+                stop = min(spans[span, 1], horizon + top + _TILE - 1)
+                _multiply_transposed(
+                    out, scores, by_key, (top, left, spans[span, 0], stop), span > 0
+                )
+
+
+@subroutine
+def _add_over_queries(
+    out: Array, scores: Array, by_query: Array, spans: Array, rows: int, horizon: int
+) -> None:
+    """`out += scores @ by_query`. The scores must be zero beyond each query's horizon."""
+    for span in range(len(spans)):
+        for key in range(spans[span, 0], spans[span, 1], _TILE):
+            for left in range(0, out.shape[1] // BLOCK * BLOCK, BLOCK):
+                _multiply(out, scores, by_query, (key, left, max(0, key + 1 - horizon), rows), True)
 
 
 @subroutine
@@ -188,8 +202,15 @@ def _transpose(target: Array, block: Array) -> None:
 
 
 @subroutine
-def _causal_spans(spans: Array, seen: int) -> int:
-    """Fill `spans` with ranges that make up `range(seen)`, and return their number."""
+def _seen(keys: int, rows: int, horizon: int) -> int:
+    """How many keys the last of `rows` queries sees, rounded up to whole tiles."""
+    return max(0, min(keys, -(-(horizon + rows - 1) // _TILE) * _TILE))
+
+
+@subroutine
+def _causal_spans(spans: Array, keys: int, rows: int, horizon: int) -> int:
+    """Fill `spans` with the keys that a block sees, and return their number: at least one."""
+    seen = _seen(keys, rows, horizon)
     count = max(1, -(-seen // _SPAN))
     for span in range(count):
         spans[span, 0], spans[span, 1] = span * _SPAN, min(seen, (span + 1) * _SPAN)
@@ -199,19 +220,19 @@ def _causal_spans(spans: Array, seen: int) -> int:
 @subroutine
 def _masked_spans(
     spans: Array,
-    scores: Array,
-    mask: Array,
-    columns: int,
-    is_bool: bool,
+    keys: int,
     rows: int,
-    seen: int,
     horizon: int,
+    mask: Array,
+    form: tuple[int, bool],
+    scores: Array,
 ) -> int:
-    """Like `_causal_spans`, but it leaves out each tile of keys that the mask hides.
+    """Like `_causal_spans`, but it leaves out each tile of keys that the block's `mask` hides.
 
-    `mask` is the block's mask, with `columns` keys or one for all. It is copied to `scores` as
-    numbers to add.
+    `form` says how many keys the mask has, which may be one for all, and whether it was bool. The
+    mask is copied to `scores`, as numbers to add.
     """
+    seen, (columns, is_bool) = _seen(keys, rows, horizon), form
     # The row after the last key has the greatest mask of each query.
     peaks = scores.shape[0] - 1
     for lane in range(0, BLOCK, LANES):
@@ -240,15 +261,26 @@ def _masked_spans(
 
 
 @subroutine
-def _exponentiate(
-    scores: Array, spans: Array, count: int, lane: int, horizon: int, shift: Any
-) -> Any:
+def _peak(scores: Array, spans: Array, lane: int, horizon: int) -> Any:
+    """The greatest visible score of each of `LANES` queries, or zero if it has none."""
+    peak = repeated(-np.inf)
+    for span in range(len(spans)):
+        for key in range(spans[span, 0], spans[span, 1]):
+            hidden, score = key + 1 - horizon - lane, load(scores, (key, lane), LANES)
+            if hidden > 0:
+                score = first(hidden, repeated(-np.inf), score)
+            peak = _larger(score, peak)
+    return _zero_if_hidden(peak)
+
+
+@subroutine
+def _exponentiate(scores: Array, spans: Array, lane: int, horizon: int, shift: Any) -> Any:
     """Overwrite the scores of `LANES` queries with exp(score - shift), or zero if they are hidden.
 
     Returns the sum for each query, or one in place of zero.
     """
     sums = repeated(0.0)
-    for span in range(count):
+    for span in range(len(spans)):
         part = repeated(0.0)
         for key in range(spans[span, 0], spans[span, 1]):
             hidden, power = key + 1 - horizon - lane, repeated(0.0)
@@ -263,9 +295,12 @@ def _exponentiate(
 
 
 @subroutine
-def _seen(keys: int, rows: int, horizon: int) -> int:
-    """How many keys the last of `rows` queries sees, rounded up to whole tiles."""
-    return max(0, min(keys, -(-(horizon + rows - 1) // _TILE) * _TILE))
+def _drop(scores: Array, factors: Array, spans: Array) -> None:
+    for span in range(len(spans)):
+        for key in range(spans[span, 0], spans[span, 1]):
+            for lane in range(0, BLOCK, LANES):
+                at = key, lane
+                store(scores, at, LANES, load(scores, at, LANES) * load(factors, at, LANES))
 
 
 @loop
@@ -273,95 +308,57 @@ def forward(
     start: int,
     stop: int,
     scratch: tuple[Array, ...],
-    spans: Array,
+    span_room: Array,
     out: Array,
     logsumexp: Array,
     query: Array,
     key: Array,
     value: Array,
     mask: Array | None,
-    keep: Array | None,
+    keep: Array,
     mask_samples: Array,
     mask_is_bool: bool,
     scale: float,
     keep_scale: float,
     first_horizon: int,
 ) -> None:
-    """Compute the heads from `start` to `stop`, counted through all samples."""
+    """Compute the heads from `start` to `stop`, counted through all samples.
+
+    A sample's mask is `mask[mask_samples[sample]]`. `keep` is empty without dropout.
+    """
     _, heads, queries, width = query.shape
-    is_masked = _NO if mask is None else _YES
     _, key_heads, keys, value_width = value.shape
-    group, everything = heads // key_heads, (-_FAR, _FAR)
-    k, v, q, q_columns, scores, flags, flag_columns, stats, mixed = scratch
+    k, v, q, q_columns, flags, flag_columns, weights, stats, mixed = scratch
     for index in range(start, stop):
         sample, head = index // heads, index % heads
-        if index == start or head % group == 0:
-            _read(k, key, (sample, head // group, _ZERO), keys, 1.0)
-            _read(v, value, (sample, head // group, _ZERO), keys, 1.0)
+        if index == start or head % (heads // key_heads) == 0:
+            shared = sample, head * key_heads // heads, _ZERO
+            _read(k, key, shared, keys, 1.0)
+            _read(v, value, shared, keys, 1.0)
         for top in range(0, queries, BLOCK):
             rows, horizon = min(BLOCK, queries - top), first_horizon + top
-            corner, seen = (sample, head, top), _seen(keys, rows, horizon)
-            _read(q, query, corner, rows, scale)
+            _read(q, query, (sample, head, top), rows, scale)
             _transpose(q_columns, q)
             if mask is None:
-                count = _causal_spans(spans, seen)
+                count = _causal_spans(span_room, keys, rows, horizon)
             else:
                 _read(flags, mask, (mask_samples[sample], head, top), rows, 1.0)
                 _transpose(flag_columns, flags)
-                count = _masked_spans(
-                    spans, scores, flag_columns, mask.shape[3], mask_is_bool, rows, seen, horizon
-                )
-            for span in range(count):
-                part = spans[span, 0], spans[span, 1]
-                _multiply(
-                    scores,
-                    k,
-                    q_columns,
-                    part,
-                    _BLOCK,
-                    (_ZERO, width),
-                    everything,
-                    _NO,
-                    is_masked,
-                )
+                form = mask.shape[3], mask_is_bool
+                count = _masked_spans(span_room, keys, rows, horizon, flag_columns, form, weights)
+            spans = span_room[:count]
+            _pair(weights, k, q_columns, spans, width, np.bool_(mask is not None))
 
             for lane in range(0, BLOCK, LANES):
-                peak = repeated(-np.inf)
-                for span in range(count):
-                    for i in range(spans[span, 0], spans[span, 1]):
-                        score = load(scores, (i, lane), LANES)
-                        if i >= horizon + lane:
-                            score = first(i + 1 - horizon - lane, repeated(-np.inf), score)
-                        peak = _larger(score, peak)
-                peak = _zero_if_hidden(peak)
+                peak = _peak(weights, spans, lane, horizon)
                 store(stats, (0, lane), LANES, peak)
-                store(
-                    stats,
-                    (1, lane),
-                    LANES,
-                    _exponentiate(scores, spans, count, lane, horizon, peak),
-                )
-            if keep is not None:
-                _read(flags, keep, corner, rows, 1.0)
+                store(stats, (1, lane), LANES, _exponentiate(weights, spans, lane, horizon, peak))
+            if keep.size:
+                _read(flags, keep, (sample, head, top), rows, 1.0)
                 _transpose(flag_columns, flags)
-                for i in range(seen):
-                    for lane in range(0, BLOCK, LANES):
-                        kept = load(flag_columns, (i, lane), LANES)
-                        store(scores, (i, lane), LANES, load(scores, (i, lane), LANES) * kept)
+                _drop(weights, flag_columns, spans)
 
-            for span in range(count):
-                part = spans[span, 0], spans[span, 1]
-                _multiply(
-                    mixed,
-                    scores,
-                    v,
-                    (_ZERO, rows),
-                    value_width,
-                    part,
-                    (-_FAR, horizon),
-                    _YES,
-                    span > 0,
-                )
+            _sum_over_keys(mixed, weights, v, spans, rows, horizon)
             for row in range(rows):
                 whole = element(stats, (1, row))
                 logsumexp[sample, head, top + row] = element(stats, (0, row)) + np.log(whole)
@@ -375,11 +372,11 @@ def backward(
     start: int,
     stop: int,
     scratch: tuple[Array, ...],
-    spans: Array,
+    span_room: Array,
     of_query: Array,
     of_key: Array,
     of_value: Array,
-    of_mask: Array | None,
+    of_mask: Array,
     grad: Array,
     out: Array,
     logsumexp: Array,
@@ -387,7 +384,7 @@ def backward(
     key: Array,
     value: Array,
     mask: Array | None,
-    keep: Array | None,
+    keep: Array,
     mask_samples: Array,
     mask_is_bool: bool,
     scale: float,
@@ -397,25 +394,25 @@ def backward(
     """Compute the heads of `of_key` from `start` to `stop`, and the query heads that add to them.
 
     `of_key` and `of_value` may have more heads than the key. Each is then the sum over a part of
-    a group of query heads. `of_mask` must be zero, and gets the gradient of the scores.
+    a group of query heads. `of_mask` is empty, or is zero and gets the gradient of the scores.
     """
     _, heads, queries, width = query.shape
-    is_masked = _NO if mask is None else _YES
     _, key_heads, keys, value_width = value.shape
-    parts, everything = of_key.shape[1], (-_FAR, _FAR)
-    k, v, q, q_columns, weights, flags, flag_columns, stats, g = scratch[:9]
+    k, v, q, q_columns, flags, flag_columns, weights, stats, g = scratch[:9]
     g_columns, of_scores, of_q, of_k, of_v = scratch[9:]
+    parts = of_key.shape[1]
     for index in range(start, stop):
-        sample, part_index = index // parts, index % parts
-        shared = sample, part_index * key_heads // parts, _ZERO
+        sample, part = index // parts, index % parts
+        shared = sample, part * key_heads // parts, _ZERO
         _read(k, key, shared, keys, 1.0)
         _read(v, value, shared, keys, 1.0)
+        # Reading no rows leaves zeros.
         _read(of_k, key, shared, _ZERO, 1.0)
         _read(of_v, value, shared, _ZERO, 1.0)
-        for head in range(part_index * heads // parts, (part_index + 1) * heads // parts):
+        for head in range(part * heads // parts, (part + 1) * heads // parts):
             for top in range(0, queries, BLOCK):
                 rows, horizon = min(BLOCK, queries - top), first_horizon + top
-                corner, seen = (sample, head, top), _seen(keys, rows, horizon)
+                corner = sample, head, top
                 _read(q, query, corner, rows, scale)
                 _read(g, grad, corner, rows, 1.0)
                 _transpose(q_columns, q)
@@ -425,76 +422,46 @@ def backward(
                     for i in range(0, value_width, LANES):
                         result = load(out, (sample, head, top + row, i), value_width - i)
                         products += result * load(g, (row, i), LANES)
-                    store(stats, (0, row), 1, repeated(total(products)))
+                    stats[0, row] = total(products)
                 if mask is None:
-                    count = _causal_spans(spans, seen)
+                    count = _causal_spans(span_room, keys, rows, horizon)
                 else:
                     _read(flags, mask, (mask_samples[sample], head, top), rows, 1.0)
                     _transpose(flag_columns, flags)
+                    form = mask.shape[3], mask_is_bool
                     count = _masked_spans(
-                        spans,
-                        weights,
-                        flag_columns,
-                        mask.shape[3],
-                        mask_is_bool,
-                        rows,
-                        seen,
-                        horizon,
+                        span_room, keys, rows, horizon, flag_columns, form, weights
                     )
-                if keep is not None:
+                spans = span_room[:count]
+                _pair(weights, k, q_columns, spans, width, np.bool_(mask is not None))
+                _pair(of_scores, v, g_columns, spans, value_width, np.False_)
+
+                if keep.size:
                     _read(flags, keep, corner, rows, keep_scale)
                     _transpose(flag_columns, flags)
-                for span in range(count):
-                    part = spans[span, 0], spans[span, 1]
-                    _multiply(
-                        weights,
-                        k,
-                        q_columns,
-                        part,
-                        _BLOCK,
-                        (_ZERO, width),
-                        everything,
-                        _NO,
-                        is_masked,
-                    )
-                    _multiply(
-                        of_scores,
-                        v,
-                        g_columns,
-                        part,
-                        _BLOCK,
-                        (_ZERO, value_width),
-                        everything,
-                        _NO,
-                        _NO,
-                    )
-
+                    _drop(of_scores, flag_columns, spans)
                 for lane in range(0, BLOCK, LANES):
                     shift = load(logsumexp, (sample, head, top + lane), rows - lane)
                     expected = load(stats, (0, lane), rows - lane)
                     # The sum is not one where huge scores have left the logsumexp rounded.
-                    share = 1.0 / _exponentiate(weights, spans, count, lane, horizon, shift)
+                    share = 1.0 / _exponentiate(weights, spans, lane, horizon, shift)
                     for span in range(count):
                         for i in range(spans[span, 0], spans[span, 1]):
-                            weight, kept = load(weights, (i, lane), LANES) * share, repeated(1.0)
-                            if keep is not None:
-                                kept = load(flag_columns, (i, lane), LANES)
-                            of_weight = load(of_scores, (i, lane), LANES) * kept
+                            weight = load(weights, (i, lane), LANES) * share
+                            of_weight = load(of_scores, (i, lane), LANES)
+                            store(weights, (i, lane), LANES, weight)
                             store(of_scores, (i, lane), LANES, weight * (of_weight - expected))
-                            store(weights, (i, lane), LANES, weight * kept)
+                if keep.size:
+                    _drop(weights, flag_columns, spans)
 
-                by_query, by_key = (-_FAR, horizon), (1 - horizon, _FAR)
-                for span in range(count):
-                    part = spans[span, 0], spans[span, 1]
-                    _multiply(
-                        of_q, of_scores, k, (_ZERO, rows), width, part, by_query, _YES, span > 0
-                    )
-                    _multiply(of_k, of_scores, q, part, width, (_ZERO, rows), by_key, _NO, _YES)
-                    _multiply(of_v, weights, g, part, value_width, (_ZERO, rows), by_key, _NO, _YES)
-                    if of_mask is not None:
-                        for row in range(rows):
-                            for i in range(*part):
-                                of_mask[sample, head, top + row, i] = of_scores[i, row]
+                _add_over_queries(of_v, weights, g, spans, rows, horizon)
+                _add_over_queries(of_k, of_scores, q, spans, rows, horizon)
+                _sum_over_keys(of_q, of_scores, k, spans, rows, horizon)
                 _write(of_query, corner, of_q, rows, scale)
-        _write(of_key, (sample, part_index, _ZERO), of_k, keys, 1.0)
-        _write(of_value, (sample, part_index, _ZERO), of_v, keys, 1.0)
+                if mask is not None and of_mask.size:
+                    for span in range(count):
+                        for row in range(rows):
+                            for i in range(spans[span, 0], spans[span, 1]):
+                                of_mask[sample, head, top + row, i] = of_scores[i, row]
+        _write(of_key, (sample, part, _ZERO), of_k, keys, 1.0)
+        _write(of_value, (sample, part, _ZERO), of_v, keys, 1.0)

@@ -364,7 +364,7 @@ def attend_to_heads(mask=None, **options):
 
     def function(x):
         query, key, value = x.unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4).unbind(0)
-        given = None if mask is None else flow.tensor(mask, device="cuda")
+        given = flow.tensor(mask, device="cuda") if isinstance(mask, np.ndarray) else mask
         out = functional.scaled_dot_product_attention(query, key, value, given, **options)
         return out.transpose(1, 2).flatten(-2)
 
@@ -527,9 +527,10 @@ class Attending(flow.nn.Module):
     def __init__(self, dtype):
         super().__init__()
         self.dtype, self.gain = dtype, flow.nn.Parameter(flow.ones(48))
+        self.register_buffer("mask", flow.zeros(64).masked_fill(flow.arange(64) < 3, -np.inf))
 
     def forward(self, x):
-        attend = attend_to_heads(is_causal=True, dropout_p=0.5)
+        attend = attend_to_heads(self.mask, is_causal=True, dropout_p=0.5)
         return attend((x * self.gain).to(self.dtype)).float().square().mean()
 
 

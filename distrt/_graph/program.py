@@ -30,7 +30,9 @@ class Value:
         is_array = hasattr(example, "shape")
         self.kind = f"{example.dtype}{list(example.shape)}" if is_array else "number"
         self.shape: tuple[int, ...] = example.shape if is_array else ()
-        self.dtype = dtypes.from_numpy(example.dtype) if is_array else dtypes.float64
+        # A random key in a device's memory is an array of uint64, which is no tensor's dtype.
+        is_shard = is_array and example.dtype != "uint64"
+        self.dtype = dtypes.from_numpy(example.dtype) if is_shard else dtypes.float64
         self._strides: tuple[int, ...] | None = getattr(example, "strides", None)
         #: Where a shard lies. None for a number.
         self.backend = backend_of(example) if is_array else None

@@ -125,7 +125,16 @@ class MultiheadAttention(Module):
             )
         is_batched = query.ndim == 3
         query, key, value = self._project(query, key, value)
-        mask = self._mask(query, key, attn_mask, key_padding_mask)
+        mask, padding = self._masks(query, key, attn_mask, key_padding_mask)
+        # A diagonal in place of the causal mask saves building a mask for each sample. PyTorch
+        # reads the mask when there is padding, which differs for added keys or unequal lengths.
+        has_added_keys = self.bias_k is not None or self.add_zero_attn
+        is_square = query.shape[-2] == key.shape[-2] and not has_added_keys
+        uses_diagonal = is_causal and not need_weights and (padding is None or is_square)
+        if uses_diagonal or mask is None:
+            mask = padding
+        elif padding is not None:
+            mask = mask + padding
         key, value, mask = self._with_added_keys(key, value, mask)
         p = self.dropout if self.training else 0.0
 
@@ -136,10 +145,8 @@ class MultiheadAttention(Module):
             heads = weights.to(value.dtype) @ value
             if average_attn_weights:
                 weights = weights.mean(-3)
-        elif is_causal and key_padding_mask is None:
-            heads = scaled_dot_product_attention(query, key, value, None, p, is_causal=True)
         else:
-            heads = scaled_dot_product_attention(query, key, value, mask, p)
+            heads = scaled_dot_product_attention(query, key, value, mask, p, uses_diagonal)
 
         if is_batched and not self.batch_first:
             return self.out_proj(heads.permute(2, 0, 1, 3).flatten(-2)), weights
@@ -177,14 +184,14 @@ class MultiheadAttention(Module):
             projected.append(heads.permute(1, 2, 0, 3) if length_first else heads.transpose(-2, -3))
         return projected
 
-    def _mask(
+    def _masks(
         self,
         query: Tensor,
         key: Tensor,
         attn_mask: Tensor | None,
         padding: Tensor | None,
-    ) -> Tensor | None:
-        """Both masks as one, to be added to the scores."""
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Both masks, as numbers to add to the scores."""
         *batch, heads, length, _ = query.shape
         keys = key.shape[-2]
         if attn_mask is not None:
@@ -192,11 +199,10 @@ class MultiheadAttention(Module):
             attn_mask = _additive("attn_mask", attn_mask, shapes, query.dtype)
             if attn_mask.ndim == 3:
                 attn_mask = attn_mask.reshape(*batch, heads, length, keys)
-        if padding is None:
-            return attn_mask
-        padding = _additive("key_padding_mask", padding, [(*batch, keys)], query.dtype)
-        padding = padding.reshape(*batch, 1, 1, keys)
-        return padding if attn_mask is None else attn_mask + padding
+        if padding is not None:
+            padding = _additive("key_padding_mask", padding, [(*batch, keys)], query.dtype)
+            padding = padding.reshape(*batch, 1, 1, keys)
+        return attn_mask, padding
 
     def _with_added_keys(
         self, key: Tensor, value: Tensor, mask: Tensor | None

@@ -21,6 +21,7 @@ def normal(*shape):
 X, MEMORY = normal(BATCH, LENGTH, WIDTH), normal(BATCH, KEYS, WIDTH)
 CAUSAL = ~np.tri(LENGTH, dtype=bool)
 PADDING = np.arange(LENGTH) >= np.array([[5], [2], [4]])
+HINTED = {"attn_mask": CAUSAL, "is_causal": True, "need_weights": False}
 
 
 def attention(**options):
@@ -42,10 +43,16 @@ CASES = {
         [X, X, X],
         {"attn_mask": CAUSAL, "key_padding_mask": PADDING, "average_attn_weights": False},
     ),
-    "causal": (
-        attention(batch_first=True, bias=False),
+    "causal": (attention(batch_first=True, bias=False), [X, X, X], HINTED),
+    "causal and padded": (
+        attention(batch_first=True),
         [X, X, X],
-        {"attn_mask": CAUSAL, "is_causal": True, "need_weights": False},
+        {**HINTED, "key_padding_mask": PADDING},
+    ),
+    "causal and padded, with a zero key": (
+        attention(batch_first=True, add_zero_attn=True),
+        [X, X, X],
+        {**HINTED, "key_padding_mask": PADDING},
     ),
     "other widths": (
         attention(batch_first=True, kdim=3, vdim=5),

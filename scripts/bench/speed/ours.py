@@ -33,7 +33,7 @@ def weights(case: Case) -> dict[str, np.ndarray]:
     return {name: tensor.numpy() for name, tensor in state.items()}
 
 
-class _Training(flow.nn.Graph):
+class Training(flow.nn.Graph):
     def __init__(self, model: flow.nn.Module, optimizer: flow.optim.Optimizer, loss: Loss) -> None:
         super().__init__()
         self.model, self.loss = model, loss
@@ -75,5 +75,5 @@ def step(case: Case, mode: str, device: str, model: flow.nn.Module | None = None
 
     if mode.startswith(work.EAGER):
         return eager
-    graph = _Training(model, optimizer, loss_of)
+    graph = Training(model, optimizer, loss_of)
     return lambda: graph(*tensors)

@@ -13,8 +13,10 @@ from distrt._core.state import state
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
+from distrt._layout.spec import Spec
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.losses.labels import CrossEntropy, LabelWeights, Nll, per_sample_layout
+from distrt._ops.losses.labels import LabelWeights, Nll, per_sample_layout
+from distrt._ops.losses.logits import sample_losses
 from distrt._ops.losses.reduction import chosen_reduction, reduce_losses
 from distrt._ops.normalizing.probabilities import added_up, is_split
 
@@ -38,11 +40,12 @@ def nll_loss(
     """
     op = "nll_loss"
     reduction = chosen_reduction(op, size_average, reduce, reduction)
-    dim, dtype = _check_scores(op, input, target, weight)
-    labels = _labels(op, input, target, weight, dim)
+    dim, dtype = check_scores(op, tensor_argument(op, input)._spec, target, weight)
+    labels = checked_labels(op, input._spec, target, weight, dim)
     ignore_index = operator.index(ignore_index)
     losses = apply(Nll, input, labels, dim=dim, ignore_index=ignore_index)
-    losses, weights = _weighted(losses, labels, weight, ignore_index)
+    weights = sample_weights(labels, weight, ignore_index)
+    losses = losses if weight is None else losses * weights
     return reduce_losses(op, losses, reduction, dtype, weights)
 
 
@@ -66,30 +69,21 @@ def cross_entropy(
     """
     op = "cross_entropy"
     reduction = chosen_reduction(op, size_average, reduce, reduction)
-    dim, dtype = _check_scores(op, input, target, weight)
+    dim, dtype = check_scores(op, tensor_argument(op, input)._spec, target, weight)
     ignore_index = operator.index(ignore_index)
-    if not 0 <= label_smoothing <= 1:
-        raise RuntimeError(f"{op}: label_smoothing must be from 0 to 1, not {label_smoothing}.")
+    check_smoothing(op, label_smoothing)
     if target._spec.shape == input._spec.shape:
         losses = _against_probabilities(input, target, weight, dim, ignore_index, label_smoothing)
         for other in (target, weight):
             if other is not None:
-                dtype = dtypes.promote_types(dtype, _dtype_under_autocast(other))
+                dtype = dtypes.promote_types(dtype, _dtype_under_autocast(other._spec))
         return reduce_losses(op, losses, reduction, dtype)
 
-    labels = _labels(op, input, target, weight, dim)
-    if label_smoothing or is_split(input._spec, dim):
-        log_probabilities = _log_probabilities(input, dim)
-        losses = apply(Nll, log_probabilities, labels, dim=dim, ignore_index=ignore_index)
-    else:
-        # The kernel widens half precision as it reads, so autocast needs no copy of the logits.
-        losses = apply(CrossEntropy, input, labels, dim=dim, ignore_index=ignore_index)[0]
-    losses, weights = _weighted(losses, labels, weight, ignore_index)
-    if label_smoothing:
-        uniform = -_sum_over_classes(log_probabilities, weight, dim) / input.shape[dim]
-        uniform = uniform.masked_fill(labels.long() == ignore_index, 0)
-        losses = (1 - label_smoothing) * losses + label_smoothing * uniform
-    return reduce_losses(op, losses, reduction, dtype, weights)
+    labels = checked_labels(op, input._spec, target, weight, dim)
+    # The kernels widen half precision as they read, so autocast needs no copy of the logits.
+    losses = sample_losses(input, labels, weight, dim, ignore_index, float(label_smoothing))
+    count = sample_weights(labels, weight, ignore_index) if reduction == "mean" else None
+    return reduce_losses(op, losses, reduction, dtype, count)
 
 
 def _against_probabilities(
@@ -114,44 +108,35 @@ def _against_probabilities(
     target = convert(op, target, dtypes.widened(target.dtype), layout)
     if smoothing:
         target = target * (1 - smoothing) + smoothing / max(logits.shape[dim], 1)
-    return -_sum_over_classes(_log_probabilities(logits, dim) * target, weight, dim)
-
-
-def _log_probabilities(logits: Tensor, dim: int) -> Tensor:
-    return logits.log_softmax(dim, dtype=dtypes.widened(logits.dtype))
-
-
-def _sum_over_classes(values: Tensor, weight: Tensor | None, dim: int) -> Tensor:
-    op = "cross_entropy"
+    values = logits.log_softmax(dim, dtype=dtypes.widened(logits.dtype)) * target
     if weight is not None:
         weight = convert(op, weight, layout=weight._spec.layout.replicated())
         values = values * weight.reshape(weight.shape[0], *[1] * (values.ndim - dim - 1))
-    return added_up(op, values.sum(dim))
+    return -added_up(op, values.sum(dim))
 
 
-def _weighted(
-    losses: Tensor, labels: Tensor, weight: Tensor | None, ignore_index: int
-) -> tuple[Tensor, Tensor]:
-    """The losses times their weights, and how much each sample counts in a mean."""
+def sample_weights(labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    """How much each sample counts in a mean."""
     if weight is None:
-        return losses, labels.long() != ignore_index
-    weights = apply(LabelWeights, labels, weight, ignore_index=ignore_index)
-    return losses * weights, weights
+        return labels.long() != ignore_index
+    return apply(LabelWeights, labels, weight, ignore_index=ignore_index)
 
 
-def _dtype_under_autocast(tensor: Tensor) -> DType:
+def _dtype_under_autocast(given: Spec) -> DType:
     if not state.autocast:
-        return tensor.dtype
-    (spec,) = autocast_specs(Autocast.FLOAT32, state.autocast, [tensor._spec])
+        return given.dtype
+    (spec,) = autocast_specs(Autocast.FLOAT32, state.autocast, [given])
     assert spec is not None
     return spec.dtype
 
 
-def _check_scores(
-    op: str, input: Tensor, target: Tensor, weight: Tensor | None
-) -> tuple[int, DType]:
+def check_smoothing(op: str, label_smoothing: float) -> None:
+    if not 0 <= label_smoothing <= 1:
+        raise RuntimeError(f"{op}: label_smoothing must be from 0 to 1, not {label_smoothing}.")
+
+
+def check_scores(op: str, spec: Spec, target: Tensor, weight: Tensor | None) -> tuple[int, DType]:
     """The dimension of the classes and the dtype of the loss."""
-    spec = tensor_argument(op, input)._spec
     others = [tensor_argument(op, target, "target")._spec]
     if weight is not None:
         others.append(tensor_argument(op, weight, "weight")._spec)
@@ -160,7 +145,7 @@ def _check_scores(
         raise ValueError(f"{op}: the input needs a dimension of classes, but its shape is ().")
     if not spec.dtype.is_floating_point:
         raise NotImplementedError(f"{op}: the input must be floating point, not {spec.dtype}.")
-    dim, dtype = min(spec.ndim - 1, 1), _dtype_under_autocast(input)
+    dim, dtype = min(spec.ndim - 1, 1), _dtype_under_autocast(spec)
     if weight is not None and weight._spec.shape != (spec.shape[dim],):
         raise RuntimeError(
             f"{op}: weight needs one value for each of the {spec.shape[dim]} classes, but its "
@@ -169,9 +154,11 @@ def _check_scores(
     return dim, dtype
 
 
-def _labels(op: str, input: Tensor, target: Tensor, weight: Tensor | None, dim: int) -> Tensor:
+def checked_labels(
+    op: str, scores: Spec, target: Tensor, weight: Tensor | None, dim: int
+) -> Tensor:
     """`target` checked, and brought to the scores if those must stay where they are."""
-    scores, shape = input._spec, target._spec.shape
+    shape = target._spec.shape
     wanted = scores.shape[:dim] + scores.shape[dim + 1 :]
     if not wanted and shape == (1,):
         target = target.reshape(())
@@ -185,9 +172,11 @@ def _labels(op: str, input: Tensor, target: Tensor, weight: Tensor | None, dim: 
         raise RuntimeError(
             f"{op}: class indices must be int64 or uint8, not {target.dtype}. Use target.long()."
         )
-    if weight is not None and _dtype_under_autocast(weight) is not _dtype_under_autocast(input):
+    if weight is not None and _dtype_under_autocast(weight._spec) is not _dtype_under_autocast(
+        scores
+    ):
         raise RuntimeError(
-            f"{op}: the input is {input.dtype}, but weight is {weight.dtype}. Cast one with .to()."
+            f"{op}: the input is {scores.dtype}, but weight is {weight.dtype}. Cast one with .to()."
         )
     if weight is not None and weight.requires_grad and state.grad_enabled:
         raise RuntimeError(f"{op}: class weights have no gradient. Pass weight.detach().")

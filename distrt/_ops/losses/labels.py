@@ -10,14 +10,12 @@ from distrt._backends.site import Site
 from distrt._core.convert import convert
 from distrt._core.dispatch import apply
 from distrt._core.op import Bounds, Op, Result
-from distrt._core.state import state
 from distrt._core.tensor import Tensor
-from distrt._layout import dtypes, strides
+from distrt._layout import dtypes
 from distrt._layout.layout import Layout
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.sbp import B, Sbp, split
 from distrt._layout.spec import Spec
-from distrt._ops.reductions.sums import accurate_sum
 
 
 def per_sample_layout(scores: Spec, dim: int) -> Layout:
@@ -27,7 +25,16 @@ def per_sample_layout(scores: Spec, dim: int) -> Layout:
     return scores.layout.with_sbp(sbp)
 
 
-class _Labelled(Op):
+def label_bounds(operand: int, classes: int, ignore_index: int) -> Sequence[Bounds]:
+    """The check that each label in an operand is a class, or is ignored."""
+    message = (
+        f"target {{}} is out of bounds. There are {classes} classes, and ignore_index is "
+        f"{ignore_index}."
+    )
+    return [Bounds(operand, range(classes), message, ignore_index)]
+
+
+class Labelled(Op):
     """An op on scores and on labels, which have the scores' shape without the classes."""
 
     #: The dimension of the classes.
@@ -36,17 +43,6 @@ class _Labelled(Op):
 
     def _samples(self, ndim: int) -> list[int]:
         return [dim for dim in range(ndim) if dim != self.dim]
-
-    def _with_whole_classes(self, ndim: int) -> list[int | None]:
-        return [None if dim == self.dim else dim for dim in range(ndim)]
-
-    def _label_bounds(self, x: Spec) -> Sequence[Bounds]:
-        count = x.shape[self.dim]
-        message = (
-            f"target {{}} is out of bounds. There are {count} classes, and ignore_index is "
-            f"{self.ignore_index}."
-        )
-        return [Bounds(1, range(count), message, self.ignore_index)]
 
     def _locate(self, site: Site, labels: Array, classes: range) -> tuple[Any, Array]:
         """The index of each label in a shard that holds `classes`, and which labels count there.
@@ -60,7 +56,7 @@ class _Labelled(Op):
         return tuple(index), counts
 
 
-class Nll(_Labelled):
+class Nll(Labelled):
     """Minus each sample's score at its label, or zero where that is ignored."""
 
     def infer(self, x: Spec, labels: Spec) -> Result:
@@ -71,7 +67,7 @@ class Nll(_Labelled):
         return Rule([range(x.ndim), samples], [samples], linear=FIRST)
 
     def bounds(self, x: Spec, labels: Spec) -> Sequence[Bounds]:
-        return self._label_bounds(x)
+        return label_bounds(1, x.shape[self.dim], self.ignore_index)
 
     def kernel(self, site: Site, x: Array, labels: Array) -> Array:
         if x.size == 0:
@@ -89,7 +85,7 @@ class Nll(_Labelled):
         )
 
 
-class NllBackward(_Labelled):
+class NllBackward(Labelled):
     """Zeros, with minus each sample's `grad` at its label."""
 
     classes: int
@@ -114,69 +110,6 @@ class NllBackward(_Labelled):
 
     def grad_grad(self, grad: Tensor, labels: Tensor) -> Tensor:
         return apply(Nll, grad, labels, dim=self.dim, ignore_index=self.ignore_index)
-
-
-class CrossEntropy(_Labelled):
-    """Each sample's loss, zero where its label is ignored, and its logsumexp in two parts.
-
-    The parts are the greatest logit, and the sum of the exponentials after subtracting that. As
-    one number, the second would be lost in the rounding of large logits.
-    """
-
-    def infer(self, x: Spec, labels: Spec) -> Sequence[Result]:
-        return [Result(labels.shape, dtypes.widened(x.dtype))] * 3
-
-    def rule(self, x: Spec, labels: Spec) -> Rule:
-        samples = self._samples(x.ndim)
-        return Rule([self._with_whole_classes(x.ndim), samples], [samples] * 3)
-
-    def bounds(self, x: Spec, labels: Spec) -> Sequence[Bounds]:
-        return self._label_bounds(x)
-
-    def kernel(self, site: Site, x: Array, labels: Array) -> Sequence[Array]:
-        xp = site.xp
-        if x.size == 0:
-            return [xp.zeros(site.shape, site.dtype) for _ in range(3)]
-        index, counts = self._locate(site, labels, range(x.shape[self.dim]))
-        peak = x.max(axis=self.dim)
-        shifted = x - xp.expand_dims(peak, self.dim)
-        picked = shifted[index].copy()
-        total = accurate_sum(site, xp.exp(shifted, out=shifted), (self.dim,), keepdim=False)
-        return xp.where(counts, xp.log(total) - picked, 0), peak, total
-
-    def grad_x(self, grad: Tensor, x: Tensor, labels: Tensor, rest: Any) -> Tensor:
-        if not state.grad_enabled:
-            return apply(CrossEntropyBackward, grad, x, labels, *rest, **vars(self))
-        grad = grad.masked_fill(labels.long() == self.ignore_index, 0)
-        at_labels = apply(
-            NllBackward, grad, labels, classes=x.shape[self.dim], sbp=(), **vars(self)
-        )
-        return x.softmax(self.dim, dtype=grad.dtype) * grad.unsqueeze(self.dim) + at_labels
-
-
-class CrossEntropyBackward(_Labelled):
-    """The gradient of the logits, with its dimensions in their memory order."""
-
-    def infer(self, grad: Spec, x: Spec, *_: Spec) -> Result:
-        return Result(x.shape, x.dtype, strides.following(x.shape, [x.strides]))
-
-    def rule(self, grad: Spec, x: Spec, *_: Spec) -> Rule:
-        samples, full = self._samples(x.ndim), self._with_whole_classes(x.ndim)
-        return Rule([samples, full, samples, samples, samples], [full])
-
-    def kernel(
-        self, site: Site, grad: Array, x: Array, labels: Array, peak: Array, total: Array
-    ) -> Array:
-        xp = site.xp
-        if x.size == 0:
-            return xp.zeros(site.shape, site.dtype)
-        index, counts = self._locate(site, labels, range(x.shape[self.dim]))
-        grad = xp.where(counts, grad, 0)
-        result = x - xp.expand_dims(peak, self.dim)
-        xp.exp(result, out=result)
-        result *= xp.expand_dims(grad / total, self.dim)
-        result[index] -= grad
-        return result
 
 
 class LabelWeights(Op):

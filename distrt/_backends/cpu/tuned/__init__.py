@@ -34,6 +34,7 @@ _FACTORIES = {
     "convolution_weight": "convolution.weight",
     "cross_entropy": "softmax.cross_entropy",
     "cross_entropy_backward": "softmax.cross_entropy_backward",
+    "cross_entropy_blocks": "softmax.cross_entropy_blocks",
     "dropout": "dropout.dropout",
     "embedding_backward": "embedding.backward",
     "gradient_sums": "batch_norms.gradient_sums",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,13 +26,15 @@ from distrt._backends.cpu.tuned.vectors import (
 from distrt._backends.site import Site
 
 _COST = 4
+_LOWEST = float(np.finfo(np.float32).min)
+_NO_WEIGHT = np.empty(0, np.float32)
 
 
 @subroutine
-def _exponentiate(powers: Array, x: Array, row: int) -> tuple[float, float]:
-    """Fill `powers` with exp(row - its peak). Gives the peak and the sum."""
+def _exponentiate(powers: Array, x: Array, row: int, lowest: float) -> tuple[float, float]:
+    """Fill `powers` with exp(row - its peak). Gives the peak, at least `lowest`, and the sum."""
     width = x.shape[1]
-    peaks, sums = repeated(-np.inf), repeated(0.0)
+    peaks, sums = repeated(lowest), repeated(0.0)
     for i in range(0, width, LANES):
         peaks = maximum(peaks, first(width - i, load(x, (row, i), width - i), -np.inf))
     peak = greatest(peaks)
@@ -47,7 +50,7 @@ def _softmax(start: int, stop: int, out: Array, x: Array, takes_log: bool) -> No
     width = x.shape[1]
     powers = np.empty(width + LANES, np.float32)
     for row in range(start, stop):
-        peak, whole = _exponentiate(powers, x, row)
+        peak, whole = _exponentiate(powers, x, row, -np.inf)
         if takes_log:
             logarithm = np.log(whole)
             for i in range(0, width, LANES):
@@ -74,6 +77,40 @@ def _softmax_backward(
             store(out, (row, i), width - i, result)
 
 
+class _Target(NamedTuple):
+    """What, with the labels, makes the samples' targets. `_ops/losses/logits.py` has the terms."""
+
+    #: The class weights. It is empty if there are none.
+    weight: Array
+    ignored: int
+    #: The class of the shard's first column.
+    first_class: int
+    #: The part of the target that label smoothing spreads, and what each class gets of that.
+    smoothing: np.float32
+    smoothed: np.float32
+
+
+@subroutine
+def _at_label(target: _Target, label: int) -> float:
+    """The target at the label of a sample that counts, apart from what smoothing adds."""
+    kept = np.float32(1) - target.smoothing
+    return kept * target.weight[label] if 0 <= label < len(target.weight) else kept
+
+
+@subroutine
+def _distance(x: Array, row: int, peak: float, target: _Target, label: int) -> float:
+    """The sum of `target * (peak - x)` over the row of a sample that counts."""
+    width, column, result = x.shape[1], label - target.first_class, np.float32(0)
+    if 0 <= column < width:
+        result = _at_label(target, label) * (peak - element(x, (row, column)))
+    if target.smoothing:
+        sums = repeated(0.0)
+        for i in range(0, width, LANES):
+            sums += first(width - i, (peak - load(x, (row, i), width - i)) * target.smoothed, 0.0)
+        result += total(sums)
+    return result
+
+
 @loop
 def _cross_entropy(
     start: int,
@@ -83,16 +120,52 @@ def _cross_entropy(
     totals: Array,
     x: Array,
     labels: Array,
-    ignored: int,
+    target: _Target,
+    with_gradient: bool,
 ) -> None:
-    powers = np.empty(x.shape[1] + LANES, np.float32)
+    """With `with_gradient`, each row of `x` is overwritten by the gradient of its loss."""
+    width = x.shape[1]
+    powers = np.empty(width + LANES, np.float32)
     for row in range(start, stop):
-        peaks[row], totals[row] = _exponentiate(powers, x, row)
+        peak, whole = peaks[row], totals[row] = _exponentiate(powers, x, row, -np.inf)
         label = labels[row]
-        if label != ignored and 0 <= label < x.shape[1]:
-            losses[row] = np.log(totals[row]) - (element(x, (row, label)) - peaks[row])
-        else:
-            losses[row] = 0
+        counts = label != target.ignored and 0 <= label < width
+        losses[row] = at_label = mass = smoothed = np.float32(0)
+        if counts:
+            at_label, smoothed = _at_label(target, label), target.smoothed
+            mass = at_label + target.smoothing
+            losses[row] = _distance(x, row, peak, target, label) + mass * np.log(whole)
+        if with_gradient:
+            share = mass / whole
+            for i in range(0, width, LANES):
+                store(x, (row, i), width - i, load(powers, i, LANES) * share - smoothed)
+            if counts:
+                store(x, (row, label), 1, load(powers, label, 1) * share - smoothed - at_label)
+
+
+@loop
+def _cross_entropy_block(
+    start: int,
+    stop: int,
+    distances: Array,
+    peaks: Array,
+    totals: Array,
+    masses: Array,
+    x: Array,
+    labels: Array,
+    target: _Target,
+) -> None:
+    width = x.shape[1]
+    powers = np.empty(width + LANES, np.float32)
+    for row in range(start, stop):
+        peaks[row], totals[row] = _exponentiate(powers, x, row, _LOWEST)
+        label = labels[row]
+        distances[row] = masses[row] = 0
+        if label != target.ignored:
+            distances[row] = _distance(x, row, peaks[row], target, label)
+            masses[row] = target.smoothed * width
+            if 0 <= label - target.first_class < width:
+                masses[row] += _at_label(target, label)
 
 
 @loop
@@ -105,18 +178,21 @@ def _cross_entropy_backward(
     grad: Array,
     peaks: Array,
     totals: Array,
-    ignored: int,
+    target: _Target,
 ) -> None:
     width = x.shape[1]
     for row in range(start, stop):
         label, peak = labels[row], peaks[row]
-        counts = label != ignored and 0 <= label < width
-        incoming = element(grad, row) if counts else np.float32(0)
-        share = incoming / totals[row]
+        incoming = element(grad, row) if label != target.ignored else np.float32(0)
+        at_label, smoothed = _at_label(target, label), incoming * target.smoothed
+        share = incoming * (at_label + target.smoothing) / totals[row]
         for i in range(0, width, LANES):
-            store(out, (row, i), width - i, exp(load(x, (row, i), width - i) - peak) * share)
-        if counts:
-            store(out, (row, label), 1, exp(load(x, (row, label), 1) - peak) * share - incoming)
+            power = exp(load(x, (row, i), width - i) - peak)
+            store(out, (row, i), width - i, power * share - smoothed)
+        column = label - target.first_class
+        if 0 <= column < width:
+            power = exp(load(x, (row, column), 1) - peak)
+            store(out, (row, column), 1, power * share - smoothed - incoming * at_label)
 
 
 class _Rows:
@@ -126,13 +202,18 @@ class _Rows:
         spec = site.operands[operand]
         assert spec is not None
         self._site = site
-        self._width = spec.shape[dim]
+        self._width = len(site.held(operand, dim))
         self._order = [*range(dim), *range(dim + 1, spec.ndim), dim]
         #: Along another dimension, NumPy is faster than a transposing copy.
         self.are_suitable = spec.strides[dim] == 1 and self._width <= LONGEST_ROW
 
     def of(self, array: Array) -> Array:
         return rows(array.transpose(self._order), self._width)
+
+    def restored(self, matrix: Array, like: Array) -> Array:
+        """The inverse of `of`, for a matrix that was made of the shard `like`."""
+        moved = matrix.view(like.dtype).reshape([like.shape[dim] for dim in self._order])
+        return moved.transpose(np.argsort(self._order))
 
     def mapped(self, compiled: Any, inputs: list[Array], *others: Any) -> Array:
         out = empty_in_order(self._site.shape, self._site.outputs[0].dtype, self._order)
@@ -159,23 +240,55 @@ def softmax_backward(op: Any, site: Site) -> Kernel | None:
     return kernel if along.are_suitable else None
 
 
-def cross_entropy(op: Any, site: Site) -> Kernel | None:
-    along = _Rows(site, 0, op.dim)
+def _targets(op: Any, site: Site, operand: int) -> Callable[[Array | None], _Target] | None:
+    """What makes a `_Target` of the class weights. The loops take those or smoothing, not both."""
+    if site.operands[operand + 2] is not None and op.smoothing:
+        return None
+    held, count = op.classes(site, operand)
+    smoothing = np.float32(op.smoothing), np.float32(op.smoothing / count)
+    numbers = op.ignore_index, held.start, *smoothing
+    return lambda weight: _Target(_NO_WEIGHT if weight is None else flat(weight), *numbers)
 
-    def kernel(x: Array, labels: Array) -> list[Array]:
-        outputs = [np.empty(site.shape, np.float32) for _ in range(3)]
-        arguments = *map(flat, outputs), along.of(x), _labels(labels), op.ignore_index
+
+def cross_entropy(op: Any, site: Site) -> Kernel | None:
+    along, target = _Rows(site, 0, op.dim), _targets(op, site, 0)
+    if target is None or not along.are_suitable:
+        return None
+
+    def kernel(x: Array, labels: Array, weight: Array | None) -> list[Array]:
+        outputs, matrix = [np.empty(site.shape, np.float32) for _ in range(3)], along.of(x)
+        if not matrix.flags.writeable:  # Numba refuses a loop that might write to it
+            matrix = matrix.copy()
+        arguments = *map(flat, outputs), matrix, _labels(labels), target(weight), op.with_gradient
         parallel.run(_cross_entropy, labels.size, _COST * x.size, *arguments)
+        return [*outputs, along.restored(matrix, x)] if op.with_gradient else outputs
+
+    return kernel
+
+
+def cross_entropy_blocks(op: Any, site: Site) -> Kernel | None:
+    along, target = _Rows(site, 0, op.dim), _targets(op, site, 0)
+    if target is None or not along.are_suitable or site.shape[op.dim] > 1:
+        return None
+
+    def kernel(x: Array, labels: Array, weight: Array | None) -> list[Array]:
+        outputs = [np.empty(site.shape, np.float32) for _ in range(4)]
+        arguments = *map(flat, outputs), along.of(x), _labels(labels), target(weight)
+        parallel.run(_cross_entropy_block, labels.size, _COST * x.size, *arguments)
         return outputs
 
-    return kernel if along.are_suitable else None
+    return kernel
 
 
 def cross_entropy_backward(op: Any, site: Site) -> Kernel | None:
-    along = _Rows(site, 1, op.dim)
+    along, target = _Rows(site, 1, op.dim), _targets(op, site, 1)
+    if target is None or not along.are_suitable:
+        return None
 
-    def kernel(grad: Array, x: Array, labels: Array, peak: Array, whole: Array) -> Array:
+    def kernel(
+        grad: Array, x: Array, labels: Array, weight: Array | None, peak: Array, whole: Array
+    ) -> Array:
         per_sample = _labels(labels), flat(grad), flat(peak), flat(whole)
-        return along.mapped(_cross_entropy_backward, [x], *per_sample, op.ignore_index)
+        return along.mapped(_cross_entropy_backward, [x], *per_sample, target(weight))
 
-    return kernel if along.are_suitable else None
+    return kernel

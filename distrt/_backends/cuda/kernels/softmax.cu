@@ -71,48 +71,132 @@ softmax_backward(T* __restrict__ out, const T* __restrict__ grad, const T* __res
     }
 }
 
-__device__ __forceinline__ bool counts(i64 label, i64 ignored, int width) {
-    return label != ignored && label >= 0 && label < width;
+// What, with the labels, makes the samples' targets. _ops/losses/logits.py explains the terms.
+struct Target {
+    // The class weights, or null.
+    const float* weight;
+    // The ignored label, the class of the shard's first column, and the number of all classes.
+    i64 ignored, first, classes;
+    // The part of the target that label smoothing spreads over all classes.
+    float smoothing;
+};
+
+// One sample's target, which is zero everywhere if the sample is ignored.
+struct Sample {
+    bool counts;
+    // The label's column, or -1 if the sample is ignored or the shard does not have that class.
+    int column;
+    // The target is `smoothed` in every column, and `at_label` more at the label.
+    float at_label, smoothed, mass;
+
+    __device__ __forceinline__ Sample(const Target& target, i64 label, int width) {
+        counts = label != target.ignored && label >= 0 && label < target.classes;
+        const i64 offset = label - target.first;
+        column = counts && offset >= 0 && offset < width ? int(offset) : -1;
+        at_label = counts ? (1 - target.smoothing) * (target.weight ? target.weight[label] : 1) : 0;
+        smoothed = counts ? target.smoothing / float(target.classes) : 0;
+        mass = counts ? at_label + target.smoothing : 0;
+    }
+};
+
+// The sum of target * (peak - x) over the row. All threads call it, and the first gets the result.
+template <typename T, typename R>
+__device__ __forceinline__ float distance_of(const R& row, const T* x, typename R::Values& values,
+                                             float peak, const Sample& sample, bool smooths) {
+    float distance = 0;
+    if (threadIdx.x == 0 && sample.column >= 0) {
+        distance = sample.at_label * (peak - to_float(x[sample.column]));
+    }
+    if (!smooths) return distance;
+    float sum = 0;
+    for (int chunk = 0; chunk < row.chunks; ++chunk) {
+        row.reload(values, x, chunk, 0);
+        row.each([&](int i) {
+            if (row.has(chunk, i)) sum += (peak - values[i]) * sample.smoothed;
+        });
+    }
+    sum = row_sum(sum);
+    return sample.counts ? distance + sum : 0;
 }
 
+// Writes one chunk of a row's gradient, from the logits in `values`.
 template <typename T, typename R>
+__device__ __forceinline__ void store_gradient(const R& row, T* out, int chunk,
+                                               const typename R::Values& values, Spread spread,
+                                               const Sample& sample, float incoming) {
+    const float share = incoming * sample.mass / spread.total;
+    const float smoothed = incoming * sample.smoothed, at_label = incoming * sample.at_label;
+    row.store(out, chunk, [&](int i) {
+        const float result = exponential<T>(values[i] - spread.peak) * share - smoothed;
+        return row.column(chunk, i) == sample.column ? result - at_label : result;
+    });
+}
+
+// With GRADIENT, each row of `x` is overwritten by the gradient of its loss.
+template <typename T, typename R, bool GRADIENT>
 __global__ void __launch_bounds__(MAX_THREADS)
 cross_entropy(float* __restrict__ losses, float* __restrict__ peaks, float* __restrict__ totals,
-              const T* __restrict__ x, const i64* __restrict__ labels, i64 ignored, i64 rows,
-              int width) {
-    const i64 sample = own_row(rows);
-    const R row(sample, width);
+              T* x, const i64* __restrict__ labels, const float* __restrict__ weight, i64 ignored,
+              i64 first, i64 classes, float smoothing, i64 rows, int width) {
+    const i64 number = own_row(rows);
+    const R row(number, width);
+    const Sample sample({weight, ignored, first, classes, smoothing}, labels[number], width);
     typename R::Values values;
     const Spread spread = spread_of(row, x + row.start, values);
-    if (threadIdx.x != 0) return;
-    const i64 label = labels[sample];
-    float loss = 0;
-    if (counts(label, ignored, width)) {
-        loss = logf(spread.total) - (to_float(x[row.start + label]) - spread.peak);
+    const float distance =
+        distance_of(row, x + row.start, values, spread.peak, sample, smoothing != 0);
+    // The rows are overwritten only once every thread has read what it needs of them.
+    if (GRADIENT) __syncthreads();
+    if (row_group() >= rows) return;
+    if (threadIdx.x == 0) {
+        losses[number] = sample.counts ? distance + sample.mass * logf(spread.total) : 0;
+        peaks[number] = spread.peak;
+        totals[number] = spread.total;
     }
-    losses[sample] = loss;
-    peaks[sample] = spread.peak;
-    totals[sample] = spread.total;
+    for (int chunk = 0; GRADIENT && chunk < row.chunks; ++chunk) {
+        row.reload(values, x + row.start, chunk, 0);
+        store_gradient(row, x + row.start, chunk, values, spread, sample, 1.f);
+    }
+}
+
+// For a shard that has one block of the classes.
+template <typename T, typename R>
+__global__ void __launch_bounds__(MAX_THREADS)
+cross_entropy_blocks(float* __restrict__ distances, float* __restrict__ peaks,
+                     float* __restrict__ totals, float* __restrict__ masses,
+                     const T* __restrict__ x, const i64* __restrict__ labels,
+                     const float* __restrict__ weight, i64 ignored, i64 first, i64 classes,
+                     float smoothing, i64 rows, int width) {
+    const i64 number = own_row(rows);
+    const R row(number, width);
+    const Sample sample({weight, ignored, first, classes, smoothing}, labels[number], width);
+    typename R::Values values;
+    const Spread spread = spread_of(row, x + row.start, values);
+    const float distance =
+        distance_of(row, x + row.start, values, spread.peak, sample, smoothing != 0);
+    if (threadIdx.x != 0) return;
+    distances[number] = distance;
+    peaks[number] = spread.peak;
+    totals[number] = spread.total;
+    masses[number] = sample.smoothed * float(width) + (sample.column >= 0 ? sample.at_label : 0);
 }
 
 // `grad_step` is 0 if all samples share one gradient, and otherwise 1.
 template <typename T, typename R>
 __global__ void __launch_bounds__(MAX_THREADS)
 cross_entropy_backward(T* __restrict__ out, const float* __restrict__ grad, int grad_step,
-                       const T* __restrict__ x, const i64* __restrict__ labels,
                        const float* __restrict__ peaks, const float* __restrict__ totals,
-                       i64 ignored, i64 rows, int width) {
-    const i64 sample = own_row(rows);
-    const R row(sample, width);
-    const int label = counts(labels[sample], ignored, width) ? int(labels[sample]) : -1;
-    const float incoming = label >= 0 ? grad[sample * grad_step] : 0;
-    const float peak = peaks[sample], share = incoming / totals[sample];
+                       const T* __restrict__ x, const i64* __restrict__ labels,
+                       const float* __restrict__ weight, i64 ignored, i64 first, i64 classes,
+                       float smoothing, i64 rows, int width) {
+    const i64 number = own_row(rows);
+    const R row(number, width);
+    const Sample sample({weight, ignored, first, classes, smoothing}, labels[number], width);
+    const float incoming = sample.counts ? grad[number * grad_step] : 0;
+    const Spread spread = {peaks[number], totals[number]};
     typename R::Values values;
     for (int chunk = 0; chunk < row.chunks; ++chunk) {
         row.load(values, x + row.start, chunk, 0);
-        row.store(out + row.start, chunk, [&](int i) {
-            const float result = exponential<T>(values[i] - peak) * share;
-            return row.column(chunk, i) == label ? result - incoming : result;
-        });
+        store_gradient(row, out + row.start, chunk, values, spread, sample, incoming);
     }
 }

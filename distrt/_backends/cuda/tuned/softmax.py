@@ -1,6 +1,7 @@
 """Softmax, its logarithm and cross-entropy, and their gradients.
 
-Class weights, label smoothing and a split dimension are built from these ops and others.
+Softmax along a split dimension is built from other ops. The kernels of cross-entropy take class
+weights or label smoothing, and leave the two together to the plain formula.
 """
 
 from __future__ import annotations
@@ -19,11 +20,17 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
 
-def _launcher(op_name: str, width: int, dtype: DType) -> tuple[Launcher, Sharing]:
+def _launcher(
+    op_name: str, width: int, dtype: DType, with_gradient: bool = False
+) -> tuple[Launcher, Sharing]:
     name = op_name.removeprefix("log_")
     shared = sharing(width, dtype, 16 if name == "softmax_backward" else 32, ragged=True)
-    takes_log = f", {boolean(name != op_name)}" if name.startswith("softmax") else ""
-    return kernel("softmax.cu", f"{name}<{C_TYPES[dtype._numpy]}, {shared.row}{takes_log}>"), shared
+    parameters = [C_TYPES[dtype._numpy], shared.row]
+    if name.startswith("softmax"):
+        parameters.append(boolean(name != op_name))
+    elif name == "cross_entropy":
+        parameters.append(boolean(with_gradient))
+    return kernel("softmax.cu", f"{name}<{', '.join(parameters)}>"), shared
 
 
 class _Along:
@@ -37,7 +44,8 @@ class _Along:
         self.is_possible = rows > 0
         if not self.is_possible:
             return
-        self._launch, shared = _launcher(op.name, width, spec.dtype)
+        with_gradient = getattr(op, "with_gradient", False)
+        self._launch, shared = _launcher(op.name, width, spec.dtype, with_gradient)
         self._grid, self._block = shared.grid(rows), shared.block
         self._sizes = np.int64(rows), np.int32(width)
         self._moves = op.dim != last
@@ -45,11 +53,13 @@ class _Along:
         self._inverse = (*range(op.dim), last, *range(op.dim, last))
         self._shape = tuple(spec.local_shape[dim] for dim in self._order)
         self._empty, self._dtype = site.xp.empty, spec.dtype._numpy
-        ignored = getattr(op, "ignore_index", -1)
-        self.ignored = np.int64(ignored if 0 <= ignored < width else -1)
 
     def rows(self, array: Array) -> Array:
         return packed(array.transpose(self._order) if self._moves else array)
+
+    def restored(self, rows: Array) -> Array:
+        """The inverse of `rows`."""
+        return rows.transpose(self._inverse) if self._moves else rows
 
     def launch(self, *arguments: Any) -> None:
         self._launch(self._grid, self._block, *arguments, *self._sizes)
@@ -58,15 +68,26 @@ class _Along:
         """The result of a kernel that writes a shard like the operand's."""
         out = self._empty(self._shape, self._dtype)
         self.launch(out, *arguments)
-        return out.transpose(self._inverse) if self._moves else out
+        return self.restored(out)
+
+
+class _Loss(_Along):
+    """A kernel of cross-entropy. `operand` is the logits, which the labels and weights follow."""
+
+    def __init__(self, op: Any, site: Site, operand: int) -> None:
+        super().__init__(op, site, operand)
+        self.is_possible &= site.operands[operand + 2] is None or not op.smoothing
+        held, count = op.classes(site, operand)
+        ignored = op.ignore_index if 0 <= op.ignore_index < count else -1
+        self._numbers = *map(np.int64, (ignored, held.start, count)), np.float32(op.smoothing)
+
+    def target(self, labels: Array, weight: Array | None) -> tuple[Any, ...]:
+        """The kernel's arguments that describe the samples' targets."""
+        return dense(labels.astype(np.int64, copy=False)), packed(weight), *self._numbers
 
 
 def _dtypes(site: Site) -> list[DType]:
     return [spec.dtype for spec in site.operands if spec is not None]
-
-
-def _labels(labels: Array) -> Array:
-    return dense(labels.astype(np.int64, copy=False))
 
 
 def _softmax(op: Any, site: Site) -> Kernel | None:
@@ -78,26 +99,39 @@ def _softmax(op: Any, site: Site) -> Kernel | None:
 
 
 def _cross_entropy(op: Any, site: Site) -> Kernel | None:
-    along = _Along(op, site, 0)
+    loss = _Loss(op, site, 0)
 
-    def run(x: Array, labels: Array) -> list[Array]:
-        outputs = [site.xp.empty(site.shape, np.float32) for _ in range(3)]
-        along.launch(*outputs, along.rows(x), _labels(labels), along.ignored)
+    def run(x: Array, labels: Array, weight: Array | None) -> list[Array]:
+        outputs, rows = [site.xp.empty(site.shape, np.float32) for _ in range(3)], loss.rows(x)
+        loss.launch(*outputs, rows, *loss.target(labels, weight))
+        return [*outputs, loss.restored(rows)] if op.with_gradient else outputs
+
+    return run if loss.is_possible else None
+
+
+def _cross_entropy_blocks(op: Any, site: Site) -> Kernel | None:
+    loss = _Loss(op, site, 0)
+
+    def run(x: Array, labels: Array, weight: Array | None) -> list[Array]:
+        outputs = [site.xp.empty(site.shape, np.float32) for _ in range(4)]
+        loss.launch(*outputs, loss.rows(x), *loss.target(labels, weight))
         return outputs
 
-    return run if along.is_possible else None
+    return run if loss.is_possible and site.shape[op.dim] == 1 else None
 
 
 def _cross_entropy_backward(op: Any, site: Site) -> Kernel | None:
-    along = _Along(op, site, 1)
+    loss = _Loss(op, site, 1)
 
-    def run(grad: Array, x: Array, labels: Array, peak: Array, total: Array) -> Array:
+    def run(
+        grad: Array, x: Array, labels: Array, weight: Array | None, peak: Array, total: Array
+    ) -> Array:
         # The gradient of a sum or a mean is one number, broadcast.
         grads = (dense(grad), np.int32(1)) if any(grad.strides) else (grad, np.int32(0))
-        per_sample = _labels(labels), dense(peak), dense(total)
-        return along.mapped(*grads, along.rows(x), *per_sample, along.ignored)
+        target = loss.target(labels, weight)
+        return loss.mapped(*grads, dense(peak), dense(total), loss.rows(x), *target)
 
-    return run if along.is_possible and _dtypes(site)[0] is dtypes.float32 else None
+    return run if loss.is_possible and _dtypes(site)[0] is dtypes.float32 else None
 
 
 FACTORIES = {
@@ -106,6 +140,7 @@ FACTORIES = {
     "softmax_backward": _softmax,
     "log_softmax_backward": _softmax,
     "cross_entropy": _cross_entropy,
+    "cross_entropy_blocks": _cross_entropy_blocks,
     "cross_entropy_backward": _cross_entropy_backward,
 }
 
@@ -113,3 +148,4 @@ FACTORIES = {
 def examples() -> Iterator[Launcher]:
     for name in FACTORIES:
         yield _launcher(name, 50257, dtypes.float32 if "log" in name else dtypes.bfloat16)[0]
+    yield _launcher("cross_entropy", 50257, dtypes.bfloat16, with_gradient=True)[0]

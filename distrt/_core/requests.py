@@ -27,7 +27,7 @@ REQUESTS = {
     "_ops.placing.placed": Request("a tensor is copied into another layout"),
     "_ops.creating.data": Request("a tensor is copied into another layout"),
     "_core.host.whole_value": Request("reading a value gives every rank all of it"),
-    "_ops.losses.reduction.reduce_losses": Request("the ranks' losses are added up to one number"),
+    "_ops.losses.reduction": Request("the ranks' losses are added up to one number"),
     "_ops.spatial.batch_statistics.split_moments": _STATISTICS,
     "_ops.spatial.batch_statistics.over_all_ranks": _STATISTICS,
     "_ops.total_norm": Request("the gradients' norm needs every rank's share"),

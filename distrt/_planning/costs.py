@@ -16,6 +16,7 @@ from distrt._layout.spec import Spec
 from distrt._layout.world import world
 from distrt._ops.attention import Attention, AttentionBackward
 from distrt._ops.embedding import Embedding
+from distrt._ops.losses.chunks import Chunked
 from distrt._ops.products.contraction import Product
 from distrt._ops.spatial.correlation import Convolution, ConvolutionWeight, TransposedConvolution
 from distrt._planning.devices import Hardware
@@ -52,6 +53,10 @@ def flops(op: Op, site: Site) -> int:
             return 2 * scores * (query[-1] + value[-1])
         # The scores once more, and then the gradients of weights, values, queries and keys.
         return 2 * scores * (3 * query[-1] + 2 * value[-1])
+    if isinstance(op, Chunked):
+        # One product for the logits, and one for the input's or the weight's gradient.
+        products = 1 + sum(op.gradients[:2])
+        return 2 * products * _count(operands[0]) * _shape(operands[1])[0]
     if isinstance(op, Convolution):
         features, weight = _count(out), _shape(operands[1])
     elif isinstance(op, TransposedConvolution):
@@ -86,9 +91,15 @@ def _flops_per_second(hardware: Hardware, dtype: DType) -> float:
 
 
 def kernel_seconds(hardware: Hardware, op: Op, site: Site) -> float:
-    arithmetic = flops(op, site) / _flops_per_second(hardware, site.outputs[0].dtype)
-    memory = _bytes_touched(op, site) / (hardware.memory_gb_per_s * 1e9)
-    return max(arithmetic, memory) / hardware.efficiency + hardware.kernel_latency_us * 1e-6
+    dtype = op.dtype if isinstance(op, Chunked) else site.outputs[0].dtype
+    bytes_per_second = hardware.memory_gb_per_s * 1e9
+    arithmetic = flops(op, site) / _flops_per_second(hardware, dtype)
+    seconds = max(arithmetic, _bytes_touched(op, site) / bytes_per_second)
+    if isinstance(op, Chunked):
+        # Between the products, the loss reads each chunk of logits and may write its gradient.
+        logits = math.prod(_shape(site.operands[3])) * _shape(site.operands[1])[0]
+        seconds += (1 + any(op.gradients)) * logits * dtype.itemsize / bytes_per_second
+    return seconds / hardware.efficiency + hardware.kernel_latency_us * 1e-6
 
 
 def copy_seconds(hardware: Hardware, nbytes: int, changes_device: bool) -> float:

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import math
+
 from distrt._core.tensor import Tensor
+from distrt._layout.dtypes import DType
 from distrt._ops import losses
+from distrt._ops.creating.options import DeviceLike
+from distrt._ops.losses.classes import check_smoothing
+from distrt._ops.losses.linear import LinearCrossEntropyOptions
 from distrt._ops.losses.reduction import REDUCTIONS, chosen_reduction
+from distrt.nn._basic import Linear
 from distrt.nn._module import Module
 
 __all__ = [
@@ -14,6 +21,8 @@ __all__ = [
     "HuberLoss",
     "KLDivLoss",
     "L1Loss",
+    "LinearCrossEntropyLoss",
+    "LinearCrossEntropyOptions",
     "MSELoss",
     "MarginRankingLoss",
     "NLLLoss",
@@ -99,6 +108,73 @@ class CrossEntropyLoss(_WeightedLoss):
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
+        )
+
+
+class LinearCrossEntropyLoss(_WeightedLoss):
+    """A linear layer and the cross-entropy of its logits, without holding all the logits.
+
+    The layer is the child `linear`. See `functional.linear_cross_entropy` for the arguments.
+
+    >>> flow.nn.LinearCrossEntropyLoss(4, 10)(flow.ones(3, 4), flow.tensor([0, 9, 2])).shape
+    distrt.Size([])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        out_features: tuple[int, ...] = (),
+        bias: bool = False,
+        device: DeviceLike | None = None,
+        dtype: DType | None = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        options: LinearCrossEntropyOptions | None = None,
+    ) -> None:
+        name = type(self).__name__
+        if weight is not None and weight.shape != (num_classes,):
+            raise RuntimeError(
+                f"{name}: weight needs one value for each of the {num_classes} classes, but its "
+                f"shape is {tuple(weight.shape)}."
+            )
+        check_smoothing(name, label_smoothing)
+        super().__init__(weight, reduction=reduction)
+        self.num_classes = num_classes
+        self.out_features = out_features
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+        self.options = options
+        width = num_classes * math.prod(out_features)
+        self.linear = Linear(in_features, width, bias, device, dtype)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        table: Tensor = self.linear.weight
+        bias: Tensor | None = self.linear.bias
+        if self.out_features:
+            shape = (self.num_classes, *self.out_features)
+            table, bias = table.unflatten(0, shape), None if bias is None else bias.reshape(shape)
+        return losses.linear_cross_entropy(
+            input,
+            table,
+            target,
+            linear_bias=bias,
+            weight=self.weight,
+            reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            options=self.options,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.linear.in_features}, num_classes={self.num_classes}, "
+            f"out_features={self.out_features}, bias={self.linear.bias is not None}, "
+            f"reduction={self.reduction}, ignore_index={self.ignore_index}, "
+            f"label_smoothing={self.label_smoothing}, options={self.options}"
         )
 
 

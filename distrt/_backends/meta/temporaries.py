@@ -21,6 +21,8 @@ _CPU_BLOCK_VALUES = 128
 def temporary_bytes(op: Any, site: Site) -> int:
     if op.name in ("scaled_dot_product_attention", "attention_backward"):
         return _attention_bytes(op, site)
+    if hasattr(op, "scratch_bytes"):
+        return int(op.scratch_bytes(site))
     is_plain = site.backend.on_host and not (
         tuned.is_offered(op, site) or generated.primitive_for(op, site)
     )

@@ -12,6 +12,7 @@ from distrt._ops.losses.elementwise import (
     smooth_l1_loss,
     triplet_margin_loss,
 )
+from distrt._ops.losses.linear import linear_cross_entropy
 
 __all__ = [
     "binary_cross_entropy",
@@ -20,6 +21,7 @@ __all__ = [
     "huber_loss",
     "kl_div",
     "l1_loss",
+    "linear_cross_entropy",
     "margin_ranking_loss",
     "mse_loss",
     "nll_loss",

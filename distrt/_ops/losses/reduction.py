@@ -14,6 +14,7 @@ from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
+from distrt._ops.shaping.joining import stack
 
 REDUCTIONS = ("none", "mean", "sum")
 
@@ -79,3 +80,17 @@ def reduce_losses(
     if reduction != "sum":
         total = total / (losses._spec.numel if count is None else count)
     return convert(op, total, dtype)
+
+
+def reduce_total(op: str, total: Tensor, dtype: DType, count: Tensor | None) -> Tensor:
+    """`reduce_losses` for losses of which each rank has already added up its own.
+
+    For a mean, `count` has the weight of each sample.
+    """
+    everywhere = total._spec.layout.replicated()
+    if count is None:
+        return convert(op, convert(op, total, layout=everywhere), dtype)
+    totals = convert(op, stack([total, count.sum(dtype=total.dtype)]), layout=everywhere)
+    divisor = totals.detach()[1]
+    # If no sample counts, the mean is NaN, but the gradients must be zero and not 0 * infinity.
+    return convert(op, totals[0].masked_fill(divisor == 0, 0) / divisor, dtype)

@@ -35,6 +35,19 @@ def sequence_loss(m, logits, labels):
     return m.nn.functional.cross_entropy(logits.transpose(1, 2), labels)
 
 
+def linear_loss(title, *inputs, keywords=(), row=None, chunk=2, **options):
+    """PyTorch computes all the logits, and distrt takes `chunk` samples at a time."""
+
+    def function(m, *tensors):
+        named = dict(zip(keywords, tensors[3:], strict=True)) | options
+        if m.__name__ == "distrt":
+            named["options"] = m.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk)
+        call = functools.partial(m.nn.functional.linear_cross_entropy, *tensors[:3], **named)
+        return [call(reduction=each) for each in ("mean", "sum", "none")]
+
+    return Row(f"linear_cross_entropy:{title}", function, *inputs, autocast=False, **(row or {}))
+
+
 FIXED_WEIGHT = {"constant": [2]}
 ONCE = {"twice": False}
 HALF = {"twice": False, "tolerance": 1e-2}
@@ -77,6 +90,24 @@ ROWS = [
         floats(3),
         probabilities(3),
         positive(3, dtype=np.float64),
+    ),
+    linear_loss("plain", floats(5, 4), floats(3, 4), LABELS),
+    linear_loss(
+        "everything",
+        *(floats(5, 2), floats(3, 2), np.abs(LABELS) % 3, floats(3), positive(3)),
+        keywords=["linear_bias", "weight"],
+        ignore_index=1,
+        label_smoothing=0.25,
+        row={"constant": [4]},
+    ),
+    linear_loss("frozen", floats(5, 4), floats(3, 4), LABELS, chunk=None, row={"constant": [1]}),
+    linear_loss("empty", floats(0, 4), floats(3, 4), ints(0), row=ONCE),
+    linear_loss("unbatched", floats(4), floats(3, 4), np.array(2)),
+    linear_loss("probabilities", floats(5, 2), floats(3, 2), probabilities(5, 3)),
+    linear_loss(
+        "positions",
+        *(floats(5, 2), floats(3, 2, 2), ints(5, 2, low=0, high=3), floats(3, 2)),
+        keywords=["linear_bias"],
     ),
     loss("nll_loss", floats(5, 3), LABELS),
     loss(

@@ -50,7 +50,7 @@ class Preparation:
         #: Whether the result can be memory of the source.
         self.may_alias = slices and not self._casts
         self._before = _optional_mover(op, source, cast_at)
-        self._cast = _caster(source, cast_at, dtype)
+        self._cast = cast_task(source, cast_at, dtype)
         self._after = _optional_mover(op, make_spec(source.shape, dtype, cast_at), layout)
 
     def shard(self, tensor: Tensor, *, copy: bool = False) -> Array:
@@ -98,7 +98,7 @@ def _optional_mover(op: str, source: Spec, target: Layout) -> Task | None:
     return Task(name, mover(op, source.contiguous(), target), effect, move=move)
 
 
-def _caster(source: Spec, layout: Layout, dtype: DType) -> Task:
+def cast_task(source: Spec, layout: Layout, dtype: DType) -> Task:
     backend = backend_for(layout.device)
     run = backend.bind(lambda shard: backend.cast(shard, dtype))
     name = "copy" if dtype is source.dtype else "cast"

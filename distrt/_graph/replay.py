@@ -11,6 +11,7 @@ from distrt._core.launch import launch
 from distrt._graph.dead_work import drop_dead_work
 from distrt._graph.hoisting import draw_keys_first, upload_constants_once
 from distrt._graph.passes.fusion import fuse
+from distrt._graph.passes.linear_cross_entropy import fuse_linear_cross_entropy
 from distrt._graph.passes.recomputation import recompute_cheap_values
 from distrt._graph.patterns import fuse_patterns
 from distrt._graph.program import PAUSE, Program, Value
@@ -19,6 +20,7 @@ PASSES = (
     draw_keys_first,
     upload_constants_once,
     drop_dead_work,
+    fuse_linear_cross_entropy,
     fuse_patterns,
     recompute_cheap_values,
     drop_dead_work,

@@ -1,0 +1,35 @@
+"""The pass that runs a linear layer and the cross-entropy of its logits a chunk at a time.
+
+It applies when nothing else reads the logits or their gradient. Like every pass it is a decision of
+one rank, so it takes no transfer out of the program and puts none in.
+"""
+
+from __future__ import annotations
+
+from distrt._graph.passes.linear_cross_entropy.matching import Match, find_match
+from distrt._graph.passes.linear_cross_entropy.rewriting import rewrite
+from distrt._graph.program import Program
+from distrt._ops.losses.chunks import rows_per_chunk
+from distrt._ops.losses.logits import CrossEntropy, CrossEntropyBlocks
+
+#: With fewer logits than this on a rank, the chunked kernels' own overhead outweighs their gain.
+MIN_LOGITS = 1 << 18
+
+
+def fuse_linear_cross_entropy(program: Program) -> None:
+    for instruction in list(program.instructions):
+        source = instruction.task.source
+        if source is not None and isinstance(source[0], CrossEntropy | CrossEntropyBlocks):
+            match = find_match(program, instruction, MIN_LOGITS)
+            if match is not None and _saves_memory(match):
+                rewrite(program, match)
+
+
+def _saves_memory(match: Match) -> bool:
+    layer, samples = match.layer, match.rows.size
+    # The chunked form holds a second copy of the input's gradient and of the weight's.
+    if match.backward and samples * layer.classes < (samples + layer.classes) * layer.features:
+        return False
+    # Even a single chunk saves an array if its gradient overwrites it.
+    chunk = rows_per_chunk(layer.backend.device.type, samples, layer.classes)
+    return match.computes_gradients_early or chunk < samples

@@ -230,8 +230,8 @@ class LinearCrossEntropyBackward(Chunked):
 class LinearCrossEntropyWithGradients(Chunked):
     """The sum of the losses, each sample's loss, and the needed gradients of that sum.
 
-    Backward then only scales those gradients, so the logits are computed once. The classes must
-    not be split: a chunk's gradient needs the logsumexp over all of them.
+    Backward then only scales those gradients, so the logits are computed once. The kernel needs
+    whole classes, and `split_classes.py` makes the same outputs where they are split.
     """
 
     needs: Needs

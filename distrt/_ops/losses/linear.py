@@ -33,6 +33,7 @@ from distrt._ops.losses.classes import (
 from distrt._ops.losses.labels import per_sample_layout
 from distrt._ops.losses.logits import combine_blocks, record_as, whole
 from distrt._ops.losses.reduction import chosen_reduction, reduce_losses, reduce_total
+from distrt._ops.losses.split_classes import has_even_samples, total_with_gradients
 from distrt._ops.normalizing.probabilities import is_split
 from distrt._ops.products.linear import Linear, linear
 
@@ -117,9 +118,10 @@ def linear_cross_entropy(
     """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, in far less memory.
 
     The logits are made and used up a chunk of samples at a time. For a mean or a sum the gradients
-    are computed in the same pass. With `reduction="none"`, float16 or split classes, backward
-    computes the logits again. Targets that are probabilities, a weight of more than two dimensions
-    and second derivatives need all the logits at once.
+    are computed in the same pass. Backward computes the logits again with `reduction="none"`, in
+    float16, and where the classes are split and ranks hold unequal numbers of samples. Targets that
+    are probabilities, a weight of more than two dimensions and second derivatives need all the
+    logits at once.
 
     Args:
         input: (samples, features), or (features,) for one sample. The samples may be split.
@@ -174,14 +176,20 @@ def linear_cross_entropy(
     count = sample_weights(labels, weight, ignored) if reduction == "mean" else None
     needs = tuple(state.grad_enabled and t is not None and t.requires_grad for t in operands[:3])
 
+    if reduction != "none" and any(needs) and can_compute_gradients_early(spec.dtype):
+        early: dict[str, Any] = attributes | {"needs": needs}
+        if not is_split(spec, 1):
+            total = apply(LinearCrossEntropyWithGradients, *operands, **early)[0]
+            return reduce_total(_NAME, total, dtype, count)
+        if has_even_samples(spec):
+            total = total_with_gradients(LinearCrossEntropyWithGradients(**early), spec, operands)
+            return reduce_total(_NAME, total, dtype, count)
+
     if is_split(spec, 1):
         parts = spec.layout.parts(1)
         blocks = apply(LinearCrossEntropyBlocks, *operands, parts=parts, **attributes)
         outputs = combine_blocks(_NAME, blocks, 1)
         record_as(LinearCrossEntropy(**attributes), operands, outputs)
-    elif reduction != "none" and any(needs) and can_compute_gradients_early(spec.dtype):
-        total = apply(LinearCrossEntropyWithGradients, *operands, needs=needs, **attributes)[0]
-        return reduce_total(_NAME, total, dtype, count)
     else:
         outputs = apply(LinearCrossEntropy, *operands, **attributes)
     return reduce_losses(_NAME, outputs[0], reduction, dtype, count)

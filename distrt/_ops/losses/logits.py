@@ -278,6 +278,15 @@ def combine_blocks(op: str, blocks: Sequence[Tensor], dim: int) -> tuple[Tensor,
         return added_up(op, shares.sum(dim)), peak.squeeze(dim), total.squeeze(dim)
 
 
+def outputs_for_split_classes(
+    op: str, x: Tensor, labels: Tensor, weight: Tensor | None, *, dim: int, **options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The outputs of `CrossEntropy`, without a gradient."""
+    parts = x._spec.layout.parts(dim)
+    blocks = apply(CrossEntropyBlocks, x, labels, weight, dim=dim, parts=parts, **options)
+    return combine_blocks(op, blocks, dim)
+
+
 def record_as(op: Op, operands: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
     """Give `outputs`, which were computed in several steps, the gradient of `op(*operands)`."""
     edges = [None if operand is None else edge_to(operand) for operand in operands]
@@ -295,10 +304,7 @@ def sample_losses(
     if not is_split(x._spec, dim):
         return apply(CrossEntropy, x, labels, weight, **options)[0]
     x, weight = added_up(_NAME, x), whole(_NAME, weight)
-    blocks = apply(
-        CrossEntropyBlocks, x, labels, weight, parts=x._spec.layout.parts(dim), **options
-    )
-    outputs = combine_blocks(_NAME, blocks, dim)
+    outputs = outputs_for_split_classes(_NAME, x, labels, weight, **options)
     record_as(CrossEntropy(**options), (x, labels, weight), outputs)
     return outputs[0]
 

@@ -14,6 +14,8 @@ from distrt._ops.losses.logits import CrossEntropy, CrossEntropyBlocks
 
 #: With fewer logits than this on a rank, the chunked kernels' own overhead outweighs their gain.
 MIN_LOGITS = 1 << 18
+#: If backward has to compute the logits again, they must be larger than this many chunks.
+_CHUNKS_WORTH_A_PRODUCT = 4
 
 
 def fuse_linear_cross_entropy(program: Program) -> None:
@@ -30,6 +32,8 @@ def _saves_memory(match: Match) -> bool:
     # The chunked form holds a second copy of the input's gradient and of the weight's.
     if match.backward and samples * layer.classes < (samples + layer.classes) * layer.features:
         return False
-    # Even a single chunk saves an array if its gradient overwrites it.
+    if match.computes_gradients_early:
+        # Even a single chunk saves an array, since its gradient overwrites it.
+        return True
     chunk = rows_per_chunk(layer.backend.device.type, samples, layer.classes)
-    return match.computes_gradients_early or chunk < samples
+    return samples > chunk * (_CHUNKS_WORTH_A_PRODUCT if match.backward else 1)

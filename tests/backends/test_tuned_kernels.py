@@ -98,6 +98,38 @@ def test_cross_entropy(dtype, ignored):
     assert names >= {"cross_entropy", "cross_entropy_backward"}
 
 
+def target_options(kind, convert):
+    weight = convert(np.abs(values(37))) if kind == "weights" else None
+    return {"weight": weight, "label_smoothing": 0.2 * (kind == "smoothing"), "ignore_index": 2}
+
+
+every_target = pytest.mark.parametrize("kind", ["plain", "weights", "smoothing"])
+SOME_LABELS = np.array([0, 36, 2, 18, 19, 7, 33])
+
+
+@every_target
+@pytest.mark.parametrize("dtype", [flow.float32, flow.bfloat16], ids=str)
+def test_cross_entropy_that_writes_its_gradient_over_the_logits(dtype, kind):
+    options = target_options(kind, lambda array: flow.tensor(array).to(dtype))
+    x, table = leaf(values(7, 3), dtype), leaf(values(37, 3), dtype)
+    with compared() as names:
+        F.linear_cross_entropy(x, table, flow.tensor(SOME_LABELS), **options)
+    assert "cross_entropy" in names
+
+
+@pytest.mark.mpi
+@every_target
+def test_cross_entropy_of_split_classes(kind):
+    x = values(7, 37)
+    if kind != "smoothing":
+        x[1, :-1] = -math.inf
+    with compared() as names:
+        scores, labels = make(x, S(1), requires_grad=True), make(SOME_LABELS, B)
+        options = target_options(kind, lambda array: make(array, B))
+        backward(F.cross_entropy(scores, labels, reduction="none", **options))
+    assert names >= {"cross_entropy_blocks", "cross_entropy_backward"}
+
+
 ATTENTION = {"scaled_dot_product_attention", "attention_backward"}
 
 

@@ -1,10 +1,13 @@
 """The kernels of softmax and cross-entropy against their plain formulas."""
 
+import functools
+
 import numpy as np
 import pytest
 
 import distrt as flow
 from tests.cuda.tuned import compare
+from tests.layouts import B, S, everywhere, make
 
 pytestmark = [pytest.mark.nvidia, pytest.mark.usefixtures("cuda")]
 F = flow.nn.functional
@@ -99,7 +102,47 @@ def test_cross_entropy(shape, reduction):
 def test_cross_entropy_with_weights_smoothing_and_small_labels():
     x, labels, weight = logits((12, 10)), np.arange(12) % 10, np.abs(logits(10))
     check_loss(x, labels.astype(np.uint8), weight=weight, ignore_index=3)
-    check_loss(x, labels, ran=["log_softmax"], weight=weight, label_smoothing=0.1)
+    check_loss(x, labels, label_smoothing=0.1, ignore_index=3)
+    check_loss(x, labels, ran=(), weight=weight, label_smoothing=0.1)
+
+
+def target_options(weight, kind):
+    weight = weight if kind == "weights" else None
+    return {"weight": weight, "label_smoothing": 0.1 * (kind == "smoothing")}
+
+
+every_target = pytest.mark.parametrize("kind", ["plain", "weights", "smoothing"])
+
+
+@every_target
+@pytest.mark.parametrize(
+    ("classes", "dtype"), [(10, flow.float32), (16411, flow.float32), (1031, flow.bfloat16)]
+)
+def test_cross_entropy_that_writes_its_gradient_over_the_logits(classes, dtype, kind):
+    def run(x, table, labels, weight):
+        layer = [each.to(dtype).requires_grad_() for each in (x, table)]
+        options = target_options(weight.to(dtype), kind)
+        loss = F.linear_cross_entropy(*layer, labels, reduction="sum", **options)
+        return loss, *flow.autograd.grad(loss, layer)
+
+    inputs = logits((5, 2)) / 3, logits((classes, 2), 1) / 3
+    labels = np.array([0, classes - 1, -100, 3, classes // 2])
+    compare("softmax", run, *inputs, labels, np.abs(logits(classes)), ran=LOSS[:1])
+
+
+@pytest.mark.mpi
+@every_target
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_cross_entropy_of_split_classes(kind, reduction):
+    def run():
+        place = functools.partial(make, placement=everywhere("cuda"))
+        x, table = place(logits((5, 2)) / 3, B), place(logits((67, 2)), S(0), requires_grad=True)
+        labels = place([0, 66, -100, 33, 34], B)
+        options = target_options(place(np.abs(logits(67)), B), kind)
+        loss = F.linear_cross_entropy(x, table, labels, reduction=reduction, **options)
+        return loss, *flow.autograd.grad(loss.sum(), table)
+
+    compare("softmax", run, ran=["cross_entropy_blocks", "cross_entropy_backward"])
 
 
 @pytest.mark.parametrize("label", [32, -100])

@@ -1,4 +1,4 @@
-"""What `linear_cross_entropy` promises beyond its rows in the table: its work, memory and errors."""
+"""What `linear_cross_entropy` promises beyond the table: its work, memory and errors."""
 
 import inspect
 import tracemalloc

@@ -35,7 +35,7 @@ from distrt._ops.reductions.folds import Parts
 from distrt._ops.reductions.sums import Sum
 
 #: Whether the input, the weight and the bias need a gradient.
-Needs = tuple[bool, bool, bool]
+Needs = tuple[bool, ...]
 
 #: By device type: the logits that a chunk may have, and the samples that it may have regardless.
 #: Each chunk reads the whole weight and adds to its whole gradient, so small chunks are slow.
@@ -117,7 +117,8 @@ class Chunked(Op):
     ) -> Gradients:
         """The gradients in tensor ops, for second derivatives. This does hold all the logits."""
         *layer, labels, class_weights = operands
-        x, weight, bias = (t if t is None else convert(self.name, t, self.dtype) for t in layer)
+        cast: list[Any] = [t if t is None else convert(self.name, t, self.dtype) for t in layer]
+        x, weight, bias = cast
         loss = CrossEntropy(dim=1, ignore_index=self.ignore_index, smoothing=self.smoothing)
         wide = loss.differentiable_gradient(grad, linear(x, weight, bias), labels, class_weights)
         of_logits = convert(self.name, wide, self.dtype)

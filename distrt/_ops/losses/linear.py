@@ -171,7 +171,7 @@ def linear_cross_entropy(
         "dtype": spec.dtype,
         "ignore_index": ignored,
         "smoothing": float(label_smoothing),
-        "chunk_rows": options and options._chunk_rows(*input.shape, shape[1]),
+        "chunk_rows": options and options._chunk_rows(shape[0], input.shape[1], shape[1]),
     }
     count = sample_weights(labels, weight, ignored) if reduction == "mean" else None
     needs = tuple(state.grad_enabled and t is not None and t.requires_grad for t in operands[:3])

@@ -91,14 +91,14 @@ class _Target(NamedTuple):
 
 
 @subroutine
-def _at_label(target: _Target, label: int) -> float:
+def _at_label(target: _Target, label: int) -> np.float32:
     """The target at the label of a sample that counts, apart from what smoothing adds."""
     kept = np.float32(1) - target.smoothing
     return kept * target.weight[label] if 0 <= label < len(target.weight) else kept
 
 
 @subroutine
-def _distance(x: Array, row: int, peak: float, target: _Target, label: int) -> float:
+def _distance(x: Array, row: int, peak: float, target: _Target, label: int) -> np.float32:
     """The sum of `target * (peak - x)` over the row of a sample that counts."""
     width, column, result = x.shape[1], label - target.first_class, np.float32(0)
     if 0 <= column < width:

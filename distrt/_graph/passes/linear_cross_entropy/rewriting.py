@@ -103,6 +103,7 @@ class _Rewriter:
     def backward(self, instruction: Instruction) -> list[Instruction]:
         grad, _, labels, class_weights, *rest = self._recorded(instruction)
         options = self._options(instruction)
+        gradients: Sequence[Operand]
         if self._match.computes_gradients_early:
             scale = self._apply(SharedGradient(ignore_index=options["ignore_index"]), grad, labels)
             gradients = [self._apply(Mul(), each, scale) for each in self._early_gradients]

@@ -1,5 +1,6 @@
 """A graph runs a linear layer and its cross-entropy in chunks, and gives what eager gives."""
 
+import functools
 import tracemalloc
 
 import numpy as np
@@ -131,7 +132,8 @@ def test_on_shards(form, splits_classes):
         sbp = {"table.weight": by_class, "head.bias": by_class} if splits_classes else {}
         data = (*outer, B) if splits_classes else by_sample
         model = flow.distribute(Model(FORMS[form][0]), placement, sbp)
-        found = compare(model, lambda x: make(x, data, placement), batches=[batch(0)])  # noqa: B023
+        convert = functools.partial(make, sbp=data, placement=placement)
+        found = compare(model, convert, batches=[batch(0, (2 * BATCH, LENGTH))])
         if flow.env.get_rank() in placement.ranks:
             assert found == (SPLIT if splits_classes else EARLY)
 

@@ -9,7 +9,7 @@ import distrt as flow
 
 
 def test_a_stored_pickle_opens():
-    saved = pickle.loads((Path(__file__).parent / "fixtures" / "objects.pickle").read_bytes())
+    saved = pickle.loads((Path(__file__).parent / "36a8304" / "tensors.pickle").read_bytes())
     first = flow.placement("cpu", [0])
     assert (saved["local"].dtype, saved["local"].tolist()) == (flow.bfloat16, [1.5, -2])
     assert (saved["global"].placement, saved["global"].tolist()) == (first, [0, 1, 2])

@@ -71,6 +71,12 @@ class Arrangement(NamedTuple):
             b = b.reshape(self.right_shape)
         return a, b
 
+    def takes_as_row(self, bias: Shape) -> bool:
+        """Whether a bias of this shape is one row that is added to each row of the only matrix."""
+        *stack, _, columns = self.stacked_shape
+        is_last = self.out_order is None and self.out_shape[-1:] == bias[-1:] == (columns,)
+        return is_last and math.prod(bias) == columns and math.prod(stack) == 1
+
 
 class Product(Op):
     """`a` times `b`, summed over the labels that the result lacks, plus `bias` if given."""

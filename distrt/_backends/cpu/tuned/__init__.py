@@ -53,7 +53,9 @@ _FACTORIES = {
     "softmax_backward": "softmax.softmax_backward",
     "transposed_convolution": "convolution.transposed",
 }
-#: The same for runs of ops in a graph.
+#: The matrix products, which all have one factory.
+_PRODUCTS = frozenset({"addmm", "einsum", "linear", "matmul", "mm"})
+#: As `_FACTORIES`, for runs of ops in a graph.
 _FUSED_FACTORIES = {
     ("add", "relu_backward", "batch_norm_backward"): "batch_norms.fused_backward",
     ("batch_norm", "add", "relu"): "batch_norms.fused_forward",
@@ -73,11 +75,16 @@ _CASTS = {
 
 
 def is_offered(op: Any, site: Site) -> bool:
-    """Whether a factory would be asked. This loads nothing."""
+    """Whether one of `_FACTORIES` would be asked. This loads nothing.
+
+    A plan asks this to predict memory. Products need the same with or without their tuned kernel.
+    """
     return op.name in _FACTORIES and _qualifies(op, site)
 
 
 def kernel_for(op: Any, site: Site) -> Kernel | None:
+    if op.name in _PRODUCTS and _qualifies(op, site):
+        return _load("matmul.product")(op, site)
     return _load(_FACTORIES[op.name])(op, site) if is_offered(op, site) else None
 
 

@@ -174,15 +174,10 @@ def _product(op: Any, site: Site) -> Kernel | None:
     has_replicas = site.has_replicas
     routes: dict[object, Plan] = {}
 
-    def is_one_row(bias: Array) -> bool:
-        """Whether `bias` is what the library's epilogue adds."""
-        is_last = order is None and shape[-1:] == bias.shape[-1:] == (columns,)
-        return is_last and bias.size == columns and flat_shape[0] == 1
-
     def arrange_and_run(a: Array, b: Array, bias: Array | None, out: Array) -> _Route | None:
         if has_replicas:
             a, b = packed(a), packed(b)
-        adds = bias is not None and not (form.inner and is_one_row(bias))
+        adds = bias is not None and not (form.inner and form.takes_as_row(bias.shape))
         if adds:
             (out if order is None else out.transpose(order))[...] = bias
         if not form.inner:

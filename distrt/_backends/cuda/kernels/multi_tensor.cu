@@ -205,6 +205,19 @@ __global__ void copy_rows(const Table table, int rows) {
     });
 }
 
+// The same for a float32 source and a destination in half precision.
+template <typename T>
+__global__ void narrow_rows(const Table table, int rows) {
+    const Chunk<2> chunk(table, rows);
+    chunk.for_each_run([&](const Run& run) {
+        const Pack<float, RUN> wide = run.load(chunk.template array<float>(1), 1);
+        Pack<T, RUN> narrow;
+#pragma unroll
+        for (int i = 0; i < RUN; ++i) narrow[i] = from_float<T>(wide[i]);
+        run.store(chunk.template array<T>(0), 0, narrow);
+    });
+}
+
 constexpr int LARGEST = 0, SQUARES = 1, POWERS = 2;
 
 // Each block writes the largest magnitude in its chunk, or the sum of their powers.

@@ -32,6 +32,8 @@ _FORMULAS = {
     "adagrad_step": ("Adagrad", ""),
 }
 _MAP, _COPY, _NORM = Form(1, 1, 1), Form(2, 1, 2), Form(1, 0, 1, is_ordered=True)
+_NARROW = Form(2, 1, 2, read_itemsize=4)
+_HALVES = dtypes.float16._numpy, dtypes.bfloat16._numpy
 
 
 def _kernel(name: str) -> Launcher:
@@ -163,10 +165,18 @@ def copy_each(destinations: Sequence[Array], sources: Sequence[Array]) -> None:
     given = [(array.shape, array.dtype) for array in sources]
     kinds: list[Kind] = [*wanted]
     if given != wanted:
+        narrowed: list[Kind] = [None] * len(kinds)
         for row, (kind, other) in enumerate(zip(wanted, given, strict=True)):
             if kind != other:
-                destinations[row][...] = sources[row]
                 kinds[row] = None
+                if other == (kind[0], np.float32) and kind[1] in _HALVES:
+                    narrowed[row] = kind
+                else:
+                    destinations[row][...] = sources[row]
+        tables = Tables(_NARROW, tuple(narrowed), [*destinations, *sources])
+        for (dtype, blocks, rows), table in tables.launches:
+            _kernel(f"narrow_rows<{C_TYPES[dtype]}>")(blocks, THREADS, table, rows)
+        tables.finish()
     tables = Tables(_COPY, tuple(kinds), [*destinations, *sources])
     for (dtype, blocks, rows), table in tables.launches:
         _kernel(f"copy_rows<{WORDS[dtype.itemsize]}>")(blocks, THREADS, table, rows)
@@ -183,6 +193,7 @@ def examples() -> Iterable[Launcher]:
         "rescale<bf16>",
         "clip_values<float>",
         "copy_rows<u32>",
+        "narrow_rows<bf16>",
         "chunk_shares<float, POWERS>",
         "join_shares<true>",
     )

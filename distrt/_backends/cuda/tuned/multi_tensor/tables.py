@@ -34,6 +34,8 @@ class Form(NamedTuple):
     pointers: int
     #: Whether the result depends on the order in which the elements are visited.
     is_ordered: bool = False
+    #: The size of the elements of the arrays that it only reads, if that is not the row's.
+    read_itemsize: int = 0
 
 
 class Launch(NamedTuple):
@@ -102,8 +104,10 @@ class _Arrangement:
         sources: list[int] = []
         for number, (dtype, rows) in enumerate(parts):
             blocks = 0
+            sizes = [dtype.itemsize] * form.written
+            sizes += [form.read_itemsize or dtype.itemsize] * (form.arrays - form.written)
             for index, (row, shape) in enumerate(rows):
-                own = [_order(shape, steps, dtype.itemsize) for steps in strides[row::count]]
+                own = list(map(functools.partial(_order, shape), strides[row::count], sizes))
                 swapped, (middle, inner), awkward = _swaps(shape, own, form.is_ordered)
                 self.awkward += [row + column * count for column in awkward]
                 at, size = number * CELLS + index * width, math.prod(shape)

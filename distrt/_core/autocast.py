@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from distrt._backends import Array
+from distrt._backends import Array, Backend, backend_for
+from distrt._core.launch import launch
 from distrt._core.op import Autocast
 from distrt._core.state import Scope, state
 from distrt._core.tape import Leaf
@@ -65,5 +66,26 @@ def cached_cast(tensor: Tensor, dtype: DType, cast: Task) -> Array:
     key = (id(tensor._node), dtype)
     entry = cache.get(key)
     if entry is None or entry.source is not tensor._data or entry.writes != memory.writes:
-        entry = cache[key] = CachedCast(tensor._data, memory.writes, perform(cast, tensor._data))
+        shard, backend = tensor._data, backend_for(tensor._spec.layout.device)
+        if is_device_filter(backend, shard.shape):
+            result = empty_weight(backend, shard.shape, dtype, is_channels_last=True)
+            launch(backend.bind(backend.assign), result, shard)
+        else:
+            result = perform(cast, shard)
+        entry = cache[key] = CachedCast(shard, memory.writes, result)
     return entry.result
+
+
+def is_device_filter(backend: Backend, shape: tuple[int, ...]) -> bool:
+    """Whether a GPU's convolutions would have to reorder a row-major weight of this shape."""
+    return not backend.on_host and len(shape) == 4 and shape[1] > 1 and shape[2] * shape[3] > 1
+
+
+def empty_weight(
+    backend: Backend, shape: tuple[int, ...], dtype: DType, is_channels_last: bool
+) -> Array:
+    """Memory for the copy of a weight that kernels read."""
+    if not is_channels_last:
+        return backend.empty(shape, dtype)
+    features, channels, height, width = shape
+    return backend.empty((features, height, width, channels), dtype).transpose((0, 3, 1, 2))

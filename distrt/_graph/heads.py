@@ -21,13 +21,18 @@ class Head:
 
     def __init__(
         self,
+        preparing: list[Instruction],
         phases: Phases,
         inputs: Sequence[Value],
         outputs: Sequence[Value],
         kept: Sequence[Value],
         scratch: Scratch,
     ) -> None:
+        """`preparing` writes the copies of weights that all micro-batches read."""
         self._scratch = scratch
+        self._preparing = (
+            Runner(Program([], preparing, []), scratch, "weights") if preparing else None
+        )
         later = {*outputs, *(value for each in phases.scheduled for value in each.reads)}
         early = _made_for(later, phases.early)
         shared = _made_for(later.union(*(each.reads for each in phases.early)), phases.shared)
@@ -48,15 +53,18 @@ class Head:
 
     @property
     def programs(self) -> list[Program]:
-        return [*(each.program for each in (self._shared, self._early) if each), self._program]
+        runners = self._preparing, self._shared, self._early
+        return [*(each.program for each in runners if each), self._program]
 
     def inputs_for(
         self, shards: Sequence[Array], cache: dict[Head, list[Array]]
     ) -> Sequence[Array]:
         """Runs what comes before the schedule. One `cache` serves all micro-batches of a call."""
-        if self._shared is not None and self not in cache:
-            cache[self] = self._shared([], captures=False)
-        shared = cache.get(self, [])
+        if self not in cache:
+            if self._preparing is not None:
+                self._preparing([])
+            cache[self] = [] if self._shared is None else self._shared([], captures=False)
+        shared = cache[self]
         early = [] if self._early is None else self._early([*shards, *shared], captures=False)
         return [*shards, *early, *shared]
 

@@ -73,7 +73,7 @@ def cut_into_phases(
 ) -> Phases:
     """All ranks call it. `head` ends with backward, which begins at `head[backward_start]`."""
     moves = [each for each in head if each.task.move is not None]
-    aliases = _aliases_of_written([*head, *tail])
+    aliases = aliases_of_written([*head, *tail])
     own = _report(head, tail, inputs, aliases)
     reports = transport.gather_objects(transport.world_group(), _COMPARE, own)
     reports += from_other_placements(own)
@@ -105,7 +105,7 @@ def cut_into_phases(
 # What can leave the schedule
 
 
-def _aliases_of_written(instructions: Sequence[Instruction]) -> dict[Value, set[Value]]:
+def aliases_of_written(instructions: Sequence[Instruction]) -> dict[Value, set[Value]]:
     """For the lasting memory that is written, all of the external values that may lie in it."""
     # A check's record keeps whichever error comes first, so the order of those writes is free.
     writers = [each for each in instructions if not each.task.name.startswith("check for ")]

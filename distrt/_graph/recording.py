@@ -25,6 +25,7 @@ from distrt._graph.attributes import conditions
 from distrt._graph.capturing import Runner, Scratch
 from distrt._graph.gradients import Deliveries, Gradients, Receiver
 from distrt._graph.heads import Head
+from distrt._graph.passes.weights import prepare_weights_once
 from distrt._graph.phases import Phases, Ranks, cut_into_phases
 from distrt._graph.program import Instruction, Program, Value, listing
 from distrt._graph.recorder import Recorder, mark_written
@@ -123,9 +124,11 @@ class Recording:
         grads = _present(list(self._grads.values()))
         if not set(grads).isdisjoint(value for each in head for value in each.reads):
             raise RuntimeError("nn.Graph: build may use .grad only after its last backward().")
+        backward = set(head[recorder.backward_start or 0 :])
+        preparing, head = prepare_weights_once(head, tail, self.has_backward, bool(self.weights))
         phases = Phases([], [], head, [], may_overlap=False)
         if self._stages:
-            start = recorder.backward_start or 0
+            start = sum(each not in backward for each in head)
             phases = cut_into_phases(head, tail, [*inputs, *weights], start, self._stages)
             head, tail = [*phases.shared, *phases.early, *phases.scheduled], [*phases.late, *tail]
         self.may_overlap = phases.may_overlap
@@ -144,7 +147,7 @@ class Recording:
             program = Program([*carried, *grads], instructions, outputs, kept)
             return Runner(optimised(program), self._scratch, "tail")
 
-        self._head = Head(phases, [*inputs, *weights], carried, kept, self._scratch)
+        self._head = Head(preparing, phases, [*inputs, *weights], carried, kept, self._scratch)
         self._carried = carried
         owners = [value.owner for value in carried if not value.owner.is_external]
         #: Whether copies of the carried values can stand in for them. Written aliases cannot.

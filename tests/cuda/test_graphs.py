@@ -264,7 +264,8 @@ def test_whole_models(launches, make_model, batch, options):
     assert outcome.launches > 0 and outcome.host_waits == 0
     # CuPy's own products cannot be captured.
     if switches.is_on("matmul"):
-        assert outcome.launches == 2 + ("scale" in options) + ("clips" in options)
+        # The weights' copies, forward with backward, and the optimizer's step.
+        assert outcome.launches == 3 + ("scale" in options) + ("clips" in options)
 
 
 # Inference

@@ -26,9 +26,10 @@ Kernel: TypeAlias = Callable[..., Any]
 class Stage(NamedTuple):
     """One op of a run that a graph would fuse."""
 
+    #: None for a cast.
     op: Any
     site: Site
-    #: Which operand is the first result of the stage before. The first stage has -1.
+    #: Which operand is the first result of the stage before. It is -1 if none is.
     link: int
     #: The operands that nothing needs afterwards, so that results may be written over them.
     spent: Sequence[int]
@@ -45,6 +46,10 @@ class Fusion(NamedTuple):
     #: with the values, dtypes and memory orders that the ops would give, and anything for a result
     #: that is not kept. Or it writes nothing and returns None, and the ops run one by one.
     build: Callable[[Sequence[Stage]], Kernel | None]
+    #: More ops, each of which reads the first op's first operand. Their stages come last.
+    siblings: tuple[str, ...] = ()
+    #: Whether the first op may be put off until the operands of the others are ready.
+    may_delay: bool = True
 
 
 class Backend(abc.ABC):

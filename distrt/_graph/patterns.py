@@ -12,11 +12,12 @@ from typing import Any
 
 from distrt._backends import Array, Kernel
 from distrt._backends.base import Fusion, Stage
+from distrt._backends.site import Site
 from distrt._core.tasks import Task
 from distrt._graph.lifetimes import private_values
 from distrt._graph.program import Instruction, Program, Value
 
-#: Instructions of which each reads the first result of the one before.
+#: Instructions of which each reads the first result of the one before, and then any siblings.
 Run = Sequence[Instruction]
 
 
@@ -41,8 +42,8 @@ class _Fuser:
         self._private = private_values(program)
 
     def attempt(self, fusion: Fusion, first: Instruction) -> None:
-        for run in self._runs(fusion.names, first):
-            places = [self._place[each] for each in run]
+        for run in self._runs_with_siblings(fusion, first):
+            places = [self._place[each] for each in (run if fusion.may_delay else run[:1])]
             place = next((place for place in places if self._can_meet(run, place)), None)
             if place is None or (fused := self._fuse(fusion, run, place)) is None:
                 continue
@@ -64,9 +65,22 @@ class _Fuser:
         kernel = fusion.build(stages)
         return None if kernel is None else _fused(run, stages, kernel)
 
+    def _runs_with_siblings(self, fusion: Fusion, first: Instruction) -> Iterator[Run]:
+        for run in self._runs(fusion.names, first):
+            readers = self._readers.get(first.arguments[0], ()) if fusion.siblings else ()
+            choices = [
+                [
+                    each
+                    for reader in readers
+                    if reader not in run
+                    for (each,) in self._runs([name], reader)
+                ]
+                for name in fusion.siblings
+            ]
+            yield from ([*run, *siblings] for siblings in itertools.product(*choices))
+
     def _runs(self, names: Sequence[str], first: Instruction) -> Iterator[Run]:
-        source = first.task.source
-        if source is None or source[0].name != names[0] or first.writes:
+        if _name(first.task) != names[0] or first.writes:
             return
         if self._places[self._place[first]] is not first:
             return
@@ -79,7 +93,7 @@ class _Fuser:
                 yield from ([first, *rest] for rest in self._runs(names[1:], reader))
 
     def _can_meet(self, run: Run, place: int) -> bool:
-        links = {each.results[0] for each in run[:-1]}
+        links = [a for a, b in itertools.pairwise(run) if a.results[0] in b.reads]
         made = {value for each in run for value in each.results}
         inner_reads = [value for each in run for value in each.reads if value in made]
         if len(inner_reads) > len(links):
@@ -109,14 +123,28 @@ class _Fuser:
 
         stages, link = [], None
         for each in run:
-            assert each.task.source is not None
-            op, site, _ = each.task.source
-            index = -1 if link is None else list(each.arguments).index(link)
+            op, site = _source(each.task)
+            index = list(each.arguments).index(link) if link and link in each.reads else -1
             spent = [i for i, value in enumerate(each.arguments) if i != index and is_spent(value)]
             link = each.results[0]
             is_kept = each is run[-1] or link in self._outputs or bool(others(link))
             stages.append(Stage(op, site, index, spent, is_kept))
         return stages
+
+
+def _name(task: Task) -> str | None:
+    """What a `Fusion` calls the task, if it is an op's kernel or a cast."""
+    if task.source is not None:
+        return task.source[0].name
+    return None if task.cast is None else "cast"
+
+
+def _source(task: Task) -> tuple[Any, Site]:
+    if task.source is not None:
+        return task.source[:2]
+    assert task.cast is not None
+    backend, link = task.cast
+    return None, Site(backend, link.operands, [link.result])
 
 
 def _disturbs(writer: Instruction, reader: Instruction) -> bool:
@@ -144,7 +172,7 @@ def _fused(run: Run, stages: Sequence[Stage], kernel: Kernel) -> Instruction:
         results: list[Array] = []
         link = None
         for each, stage, shards in zip(run, stages, operands, strict=True):
-            if link is not None:
+            if stage.link >= 0:
                 shards[stage.link] = link
             found = each.task.run(*shards)
             link, *rest = found if each.returns_many else [found]

@@ -1,7 +1,7 @@
 """cuBLASLt without a GPU. Descriptors are the real library's; the rest is computed with NumPy.
 
 It follows the cuBLAS manual: matrices are column-major, and D = alpha op(A) op(B) + beta C, plus a
-bias with one element per row of D.
+bias with one element per row of D. An epilogue then applies an activation or its gradient.
 """
 
 import ctypes
@@ -18,7 +18,10 @@ from tests.cupy_standin import devices
 SUCCESS, INVALID_VALUE, NOT_SUPPORTED = 0, 7, 15
 DTYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
 COMPUTE_32F, COMPUTE_64F, COMPUTE_TF32 = 68, 70, 77
-DEFAULT_EPILOGUE, BIAS_EPILOGUE = 1, 4
+#: An epilogue is `DEFAULT`, or has some of these bits.
+DEFAULT, RELU, BIAS, GELU, DGELU, AUX, BGRADB = 1, 2, 4, 32, 64, 128, 512
+EPILOGUES = {DEFAULT, BIAS, DGELU | AUX, BGRADB}
+EPILOGUES |= {activation | bias for activation in (RELU, GELU, GELU | AUX) for bias in (0, BIAS)}
 #: The number and type of each attribute, as cublasLt.h documents them.
 ATTRIBUTES = {
     "MatmulDesc": {
@@ -28,6 +31,8 @@ ATTRIBUTES = {
         "turn_b": (4, c_int32),
         "epilogue": (7, c_uint32),
         "bias": (8, c_uint64),
+        "aux": (11, c_uint64),
+        "aux_leading": (12, c_int64),
     },
     "MatrixLayout": {
         "type": (0, c_uint32),
@@ -72,11 +77,16 @@ def _described(operation, *layouts):
     assert min(m, n, k) > 0
     for each in (a, b, c, d):
         assert each.leading >= each.rows and each.step >= 0
-        assert (each.batch, each.type) == (d.batch, d.type)
+        assert each.batch == d.batch
+    # Half-precision operands may have a float32 result.
+    assert a.type == b.type and c.type == d.type in ((a.type, 0) if a.type > 1 else (a.type,))
     assert d.batch == 1 or d.step >= d.leading * d.columns
     allowed = {0: [(COMPUTE_32F, 0), (COMPUTE_TF32, 0)], 1: [(COMPUTE_64F, 1)]}
     assert (how.compute, how.scale) in allowed.get(d.type, [(COMPUTE_32F, 0)])
-    assert how.epilogue in (DEFAULT_EPILOGUE, BIAS_EPILOGUE)
+    assert how.epilogue in EPILOGUES
+    assert bool(how.bias) == bool(how.epilogue & (BIAS | BGRADB))
+    if how.epilogue & AUX:
+        assert how.aux and how.aux_leading % 8 == 0 and how.aux_leading >= d.rows
     return how, (a, b, c, d)
 
 
@@ -86,6 +96,10 @@ def _matrices(address, layout):
     count = 1 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
     memory = (ctypes.c_char * (count * dtype.itemsize)).from_address(address)
     return np.ndarray(shape, dtype, memory, strides=[step * dtype.itemsize for step in steps])
+
+
+def _gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
 
 def _create(handle):
@@ -105,7 +119,8 @@ def _heuristic(handle, operation, a, b, c, d, preference, wanted, results, count
     result.workspaceSize = min(limits.workspace, 256 * (layouts[3].rows % 2))
     # The algorithm relies on all the alignment that it was promised.
     promised = [limits.align_a, limits.align_b, limits.align_c, limits.align_d]
-    result.algo[:6] = [*promised, min(how.bias & -how.bias, 256) or 1, result.workspaceSize]
+    promised += [min(address & -address, 256) or 1 for address in (how.bias, how.aux)]
+    result.algo[:7] = [*promised, result.workspaceSize]
     result.state, count[0] = SUCCESS, 1
     return SUCCESS
 
@@ -113,9 +128,9 @@ def _heuristic(handle, operation, a, b, c, d, preference, wanted, results, count
 def _matmul(handle, operation, alpha, a, of_a, b, of_b, beta, c, of_c, d, of_d, *rest):
     algorithm, workspace, workspace_bytes, stream = rest
     how, layouts = _described(operation, of_a, of_b, of_c, of_d)
-    *alignments, needed = (c_uint64 * 6).from_address(algorithm)
+    *alignments, needed = (c_uint64 * 7).from_address(algorithm)
     assert handle == 1 + devices.get_device()
-    for address, alignment in zip((a, b, c, d, how.bias), alignments, strict=True):
+    for address, alignment in zip((a, b, c, d, how.bias, how.aux), alignments, strict=True):
         assert address % alignment == 0, "a pointer is less aligned than the heuristic was told"
     assert workspace_bytes >= needed and (workspace or not needed)
     if (workspace or 0) % 256:
@@ -132,6 +147,9 @@ def _matmul(handle, operation, alpha, a, of_a, b, of_b, beta, c, of_c, d, of_d, 
             values = ((values.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
         return values.swapaxes(1, 2) if is_turned else values
 
+    def like_d(address, **changes):
+        return _matrices(address, types.SimpleNamespace(**vars(layouts[3]) | changes))
+
     @np.errstate(all="ignore")
     def compute():
         if needed:
@@ -139,9 +157,21 @@ def _matmul(handle, operation, alpha, a, of_a, b, of_b, beta, c, of_c, d, of_d, 
         result = alpha * (operand(a, layouts[0], how.turn_a) @ operand(b, layouts[1], how.turn_b))
         if beta:
             result += beta * _matrices(c, layouts[2]).astype(wide)
-        if how.epilogue == BIAS_EPILOGUE:
-            column = types.SimpleNamespace(**vars(layouts[3]) | {"columns": 1, "step": 0})
-            result += _matrices(how.bias, column).astype(wide)
+        if how.epilogue & BIAS:
+            result += like_d(how.bias, columns=1, step=0).astype(wide)
+        if how.epilogue & RELU:
+            result = np.maximum(result, 0)
+        if how.epilogue & GELU:
+            if how.epilogue & AUX:
+                like_d(how.aux, leading=how.aux_leading)[...] = result
+            result = _gelu(result)
+        if how.epilogue & DGELU:
+            # The imaginary part of a small complex step gives the slope.
+            x = like_d(how.aux, leading=how.aux_leading).astype(float)
+            result *= _gelu(x + 1e-20j).imag / 1e-20
+        if how.epilogue & BGRADB:
+            sums = operand(b, layouts[1], how.turn_b).sum(axis=1)
+            like_d(how.bias, rows=layouts[3].columns, columns=1)[..., 0] = sums
         _matrices(d, layouts[3])[...] = result
 
     devices.enqueue(compute, stream or 0)

@@ -29,6 +29,8 @@ CUBLASLT_MATMUL_DESC_TRANSA = 3
 CUBLASLT_MATMUL_DESC_TRANSB = 4
 CUBLASLT_MATMUL_DESC_EPILOGUE = 7
 CUBLASLT_MATMUL_DESC_BIAS_POINTER = 8
+CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER = 11
+CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD = 12
 CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT = 5
 CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET = 6
 CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES = 1
@@ -38,7 +40,12 @@ CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES = 6
 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES = 7
 CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES = 8
 CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE = 2
+CUBLASLT_EPILOGUE_RELU = 2
 CUBLASLT_EPILOGUE_BIAS = 4
+CUBLASLT_EPILOGUE_GELU = 32
+CUBLASLT_EPILOGUE_GELU_AUX = 160
+CUBLASLT_EPILOGUE_DGELU = 192
+CUBLASLT_EPILOGUE_BGRADB = 512
 
 #: What every plan asks of its pointers, in bytes, and all that tensor cores need. Were a plan
 #: chosen for the addresses at hand, replicas could choose different ones.
@@ -107,6 +114,10 @@ class Problem(NamedTuple):
     #: Whether a vector of length m is added to each column.
     has_bias: bool = False
     tf32: bool = False
+    #: What follows the bias: 0, or one of the other `CUBLASLT_EPILOGUE` values.
+    epilogue: int = 0
+    #: That of the result, the bias and the addend. None means that of the operands.
+    out_dtype: str | None = None
 
 
 def check(status: int, function: str) -> None:
@@ -150,28 +161,33 @@ class Plan:
         ):
             turn = CUBLAS_OP_T if operand.is_transposed else CUBLAS_OP_N
             self.operation.set(attribute, c_int32(turn))
-        if problem.has_bias:
-            self.operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE, c_uint32(CUBLASLT_EPILOGUE_BIAS))
-            # The heuristic reads only the alignment of this address.
-            self.operation.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, c_void_p(4096 + ALIGNMENT))
         m, n, k = problem.m, problem.n, problem.k
+        if epilogue := problem.epilogue | CUBLASLT_EPILOGUE_BIAS * problem.has_bias:
+            self.operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE, c_uint32(epilogue))
+        # The heuristic reads only the alignment of these addresses.
+        somewhere = c_void_p(4096 + ALIGNMENT)
+        if problem.has_bias or problem.epilogue == CUBLASLT_EPILOGUE_BGRADB:
+            self.operation.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, somewhere)
+        if problem.epilogue in (CUBLASLT_EPILOGUE_GELU_AUX, CUBLASLT_EPILOGUE_DGELU):
+            self.operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, somewhere)
+            self.operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, c_int64(m))
         self.layouts = (
-            self._layout(problem, m, k, problem.a),
-            self._layout(problem, k, n, problem.b),
-            self._layout(problem, m, n, Operand(False, m, m * n)),
+            self._layout(problem.dtype, m, k, problem.a),
+            self._layout(problem.dtype, k, n, problem.b),
+            self._layout(problem.out_dtype or problem.dtype, m, n, Operand(False, m, m * n)),
         )
         self.workspace_bytes = 0
         self._number = ctypes.c_double if is_double else ctypes.c_float
         self._choice = HeuristicResult()
-        #: The bias's address is part of `operation`, which all threads share.
+        #: Some addresses are part of `operation`, which all threads share.
         self._lock = threading.Lock()
 
-    def _layout(self, problem: Problem, rows: int, columns: int, operand: Operand) -> Descriptor:
+    def _layout(self, dtype: str, rows: int, columns: int, operand: Operand) -> Descriptor:
         stored = (columns, rows) if operand.is_transposed else (rows, columns)
-        data_type = DATA_TYPES[problem.dtype]
+        data_type, batch = DATA_TYPES[dtype], self._problem.batch
         layout = Descriptor(self._functions, "MatrixLayout", data_type, *stored, operand.leading)
-        if problem.batch > 1:
-            layout.set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, c_int32(problem.batch))
+        if batch > 1:
+            layout.set(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, c_int32(batch))
             layout.set(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, c_int64(operand.step))
         return layout
 
@@ -215,30 +231,33 @@ class Plan:
         zero, one = (ctypes.byref(self._number(value)) for value in (0, 1))
         algorithm = ctypes.byref(self._choice)
 
-        def call(a: int, b: int, out: int, adds: bool, workspace: int, stream: int) -> int:
-            beta = one if adds else zero
+        def call(a: int, b: int, out: int, addend: int, workspace: int, stream: int) -> int:
+            beta, c = (one, addend) if addend else (zero, out)
             return matmul(
-                handle, operation, one, a, of_a, b, of_b, beta, out, of_out, out, of_out,
+                handle, operation, one, a, of_a, b, of_b, beta, c, of_out, out, of_out,
                 algorithm, workspace, size, stream,
             )  # fmt: skip
 
         return call
 
-    def launch(self, xp: Any, a: int, b: int, out: int, bias: int, adds: bool) -> bool:
-        """Queues `out = a @ b + bias`, or `out += a @ b`. False if the library declines after all.
+    def launch(
+        self, xp: Any, a: int, b: int, out: int, bias: int, addend: int = 0, aux: int = 0
+    ) -> bool:
+        """Queues `out = epilogue(a @ b + addend + bias)`. False if the library declines after all.
 
-        The arguments are addresses, and `bias` is 0 for a problem that has none.
+        The arguments are addresses, with 0 for what the problem does not have. The addend may be
+        `out`. `aux` is GELU's input, and the bias's gradient is written to `bias`.
         """
         stream = xp.cuda.get_current_stream().ptr
         # The pool lends this memory again only to later work on the same stream.
         workspace = xp.empty(self.workspace_bytes, "uint8") if self.workspace_bytes else None
         scratch = 0 if workspace is None else workspace.data.ptr
-        if bias:
-            with self._lock:
+        with self._lock:
+            if bias:
                 self.operation.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, c_void_p(bias))
-                status = self._call(a, b, out, adds, scratch, stream)
-        else:
-            status = self._call(a, b, out, adds, scratch, stream)
+            if aux:
+                self.operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, c_void_p(aux))
+            status = self._call(a, b, out, addend, scratch, stream)
         if status and status not in _REFUSALS:
             check(status, "cublasLtMatmul")
         return not status

@@ -35,6 +35,7 @@ FAMILIES = (
     "multi_tensor",
     "reductions",
     "pointwise",
+    "epilogues",
 )
 #: In a family's `FACTORIES`, the key for any elementwise op that has no entry of its own.
 ELEMENTWISE = "*"

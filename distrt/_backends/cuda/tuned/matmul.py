@@ -34,7 +34,7 @@ class _Route(NamedTuple):
     addresses: tuple[int, int, int]
 
 
-def _described(stack: Array) -> Operand | None:
+def _operand(stack: Array) -> Operand | None:
     """The library's view of the transposes of a 3-d array's matrices, if it can read them."""
     count, rows, columns = stack.shape
     if stack.data.ptr % ALIGNMENT or any(stride % stack.itemsize for stride in stack.strides):
@@ -52,14 +52,14 @@ def _described(stack: Array) -> Operand | None:
 
 
 def _readable(stack: Array) -> tuple[Array, Operand]:
-    if (operand := _described(stack)) is None:
+    if (operand := _operand(stack)) is None:
         stack = (stack[:1] if stack.strides[0] == 0 else stack).copy(order="C")
-        operand = _described(stack)
+        operand = _operand(stack)
         assert operand is not None
     return stack, operand
 
 
-def _stacked(xp: Any, matrices: Array, batch: tuple[int, ...]) -> Array:
+def stacked(xp: Any, matrices: Array, batch: tuple[int, ...]) -> Array:
     """With one batch dimension, whose size is 1 for a matrix that the whole batch shares."""
     sides = matrices.shape[-2:]
     if math.prod(matrices.shape[:-2]) == 1:
@@ -98,6 +98,18 @@ def _padded_sides(problem: Problem) -> tuple[int, int, int]:
     return rows, inner, columns + -columns % _ROW_MULTIPLE
 
 
+def needs_padding(problem: Problem) -> bool:
+    return _padded_sides(problem) != (problem.n, problem.k, problem.m)
+
+
+def described(a: Array, b: Array, batch: int, has_bias: bool) -> tuple[Array, Array, Problem]:
+    """The 3-d operands of `a @ b`, copied if the library could not read them, and the problem."""
+    (a, of_a), (b, of_b) = _readable(a), _readable(b)
+    (_, rows, inner), columns, dtype = a.shape, b.shape[2], a.dtype.name
+    tf32 = dtype == "float32" and settings.matmul_tf32
+    return a, b, Problem(dtype, batch, columns, rows, inner, of_b, of_a, has_bias, tf32)
+
+
 def _multiply(
     backend: Backend, a: Array, b: Array, out: Array, bias: Array | None = None, adds: bool = False
 ) -> _Route | None:
@@ -106,13 +118,12 @@ def _multiply(
     `out` is packed, and `bias` is a packed vector with one element per column.
     """
     xp = backend.xp
-    (a, of_a), (b, of_b) = _readable(a), _readable(b)
-    (batch, rows, columns), inner, dtype = out.shape, a.shape[2], out.dtype.name
-    tf32 = dtype == "float32" and settings.matmul_tf32
-    problem = Problem(dtype, batch, columns, rows, inner, of_b, of_a, bias is not None, tf32)
+    a, b, problem = described(a, b, out.shape[0], bias is not None)
+    _, rows, columns = out.shape
 
-    if not adds and (sides := _padded_sides(problem)) != (rows, inner, columns):
-        a, b = _padded(xp, a, of_a, *sides[:2]), _padded(xp, b, of_b, *sides[1:])
+    if not adds and needs_padding(problem):
+        sides = _padded_sides(problem)
+        a, b = _padded(xp, a, problem.b, *sides[:2]), _padded(xp, b, problem.a, *sides[1:])
         if bias is not None:
             bias = _padded(xp, bias.reshape(1, 1, -1), Operand(False, columns, 0), 1, sides[2])
         is_same = sides[::2] == (rows, columns)
@@ -125,7 +136,8 @@ def _multiply(
     library = cublaslt.library(backend.device.index or 0)
     plan = library.plan(problem) if library else None
     addresses = a.data.ptr, b.data.ptr, 0 if bias is None else bias.data.ptr
-    if plan and plan.launch(xp, addresses[1], addresses[0], out.data.ptr, addresses[2], adds):
+    addend = out.data.ptr if adds else 0
+    if plan and plan.launch(xp, addresses[1], addresses[0], out.data.ptr, addresses[2], addend):
         return _Route(plan, addresses)
     if bias is not None:
         out[...] = bias
@@ -150,7 +162,7 @@ def matmul(backend: Backend, a: Array, b: Array, out: Array | None) -> Array:
     fits = out.flags.c_contiguous and out.dtype == a.dtype and not out.data.ptr % ALIGNMENT
     result = out if fits else xp.empty(shape, a.dtype)
     if out.size and a.size:
-        a, b = _stacked(xp, a, batch), _stacked(xp, b, batch)
+        a, b = stacked(xp, a, batch), stacked(xp, b, batch)
         _multiply(backend, a, b, result.reshape(-1, *shape[-2:]))
     else:
         result.fill(0)
@@ -184,7 +196,7 @@ def _product(op: Any, site: Site) -> Kernel | None:
             if not adds:
                 out.fill(0)
             return None
-        a, b = (_stacked(xp, each, batch) for each in form.matrices(a, b))
+        a, b = (stacked(xp, each, batch) for each in form.matrices(a, b))
         row = None if adds or bias is None else packed(bias)
         route = _multiply(backend, a, b, out.reshape(flat_shape), row, adds)
         return None if adds else route
@@ -195,7 +207,7 @@ def _product(op: Any, site: Site) -> Kernel | None:
         added, steps = (0, None) if bias is None else (bias.data.ptr, bias.strides)
         key = a.strides, b.strides, steps, (left | right | added) % ALIGNMENT, settings.matmul_tf32
         plan = routes.get(key)
-        if plan is None or not plan.launch(xp, right, left, out.data.ptr, added, False):
+        if plan is None or not plan.launch(xp, right, left, out.data.ptr, added):
             route = arrange_and_run(a, b, bias, out)
             # If nothing was copied, operands with these strides need no arranging at all.
             if route and route.addresses == (left, right, added):

@@ -1,0 +1,176 @@
+"""The work after a matrix product that cuBLASLt can do in the product's own kernel, in a graph.
+
+The product is not rounded before that work, so a result can differ from eager mode's by one
+rounding. If the library has no algorithm for a combination, its ops run one by one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from distrt._backends.base import Array, Fusion, Kernel, Stage
+from distrt._backends.cuda import cublaslt
+from distrt._backends.cuda.arrays import packed
+from distrt._backends.cuda.switches import is_tuned
+from distrt._backends.cuda.tuned import matmul
+from distrt._layout import dtypes
+
+#: GELU's input must have rows of a multiple of this many elements, to be saved or read.
+_AUX_MULTIPLE = 8
+
+
+class _Epilogue(NamedTuple):
+    """What the library is to do after the product."""
+
+    #: cuBLASLt's name for it, apart from the bias.
+    flags: int = 0
+    #: Which operand of the second stage is added to the product, if one is.
+    addend: int | None = None
+
+
+def _add(product: Stage, add: Stage) -> _Epilogue | None:
+    other = add.site.operands[1 - add.link]
+    if other is None or other.is_number or not other.is_contiguous:
+        return None
+    return _Epilogue(addend=1 - add.link) if _is_uniform(add) and not product.is_kept else None
+
+
+def _relu(product: Stage, relu: Stage) -> _Epilogue | None:
+    return None if product.is_kept else _Epilogue(cublaslt.CUBLASLT_EPILOGUE_RELU)
+
+
+def _gelu(product: Stage, gelu: Stage) -> _Epilogue | None:
+    if not _is_the_librarys_gelu(product, gelu):
+        return None
+    saves = product.is_kept
+    return _Epilogue(
+        cublaslt.CUBLASLT_EPILOGUE_GELU_AUX if saves else cublaslt.CUBLASLT_EPILOGUE_GELU
+    )
+
+
+def _gelu_backward(product: Stage, gelu: Stage) -> _Epilogue | None:
+    if product.is_kept or gelu.link != 0 or product.site.operands[2] is not None:
+        return None
+    is_taken = _is_the_librarys_gelu(product, gelu)
+    return _Epilogue(cublaslt.CUBLASLT_EPILOGUE_DGELU) if is_taken else None
+
+
+def _is_the_librarys_gelu(product: Stage, gelu: Stage) -> bool:
+    """That is the tanh form, and its tanh is only as accurate as half precision needs."""
+    columns = product.op.arrangement(product.site).stacked_shape[-1]
+    is_half = gelu.site.outputs[0].dtype._is_half and _is_uniform(gelu)
+    return is_half and gelu.op.approximate == "tanh" and columns % _AUX_MULTIPLE == 0
+
+
+def _is_uniform(stage: Stage) -> bool:
+    """Whether an elementwise op neither broadcasts nor changes the dtype."""
+    kind = stage.site.shape, stage.site.outputs[0].dtype
+    return all(spec and (spec.local_shape, spec.dtype) == kind for spec in stage.site.operands)
+
+
+def _weight_gradient(product: Stage, *others: Stage) -> _Epilogue | None:
+    """A linear layer's weight gradient in float32, and perhaps its bias gradient.
+
+    Under autocast the result is written in float32 at once. That is not done for float16, because
+    a gradient scaler would then miss the overflows that it sees in eager mode.
+    """
+    grad, x, bias = product.site.operands
+    assert grad is not None and x is not None
+    terms = product.op.terms(grad, x)
+    if bias is not None or terms.a[:-1] != terms.b[:-1] or terms.out != terms.a[-1:] + terms.b[-1:]:
+        return None
+    if grad.ndim < 2 or product.op.arrangement(product.site).is_swapped:
+        return None
+    widens = others[0].link == 0
+    if grad.dtype is not (dtypes.bfloat16 if widens else dtypes.float32):
+        return None
+    if widens and (product.is_kept or others[0].site.outputs[0].dtype is not dtypes.float32):
+        return None
+    if others[-1].link == 0:
+        return _Epilogue()
+    total = others[-1].op
+    is_of_rows = sorted(total.dims) == list(range(grad.ndim - 1)) and total.count == 1
+    return _Epilogue(cublaslt.CUBLASLT_EPILOGUE_BGRADB) if is_of_rows else None
+
+
+def _is_one_matrix(product: Stage) -> bool:
+    """Whether it is one row-major matrix, and its bias, if it has one, is a row."""
+    form, bias = product.op.arrangement(product.site), product.site.operands[2]
+    *stack, rows, columns = form.stacked_shape
+    dtype = product.site.outputs[0].dtype
+    return (
+        dtypes.widened(dtype) is dtypes.float32
+        and math.prod(stack) == 1
+        and rows * columns * form.inner > 0
+        and form.out_order is None
+        and (bias is None or form.takes_as_row(bias.local_shape))
+    )
+
+
+def _kernel(stages: Sequence[Stage], epilogue: _Epilogue) -> Kernel:
+    product, flags = stages[0], epilogue.flags
+    site, form = product.site, product.op.arrangement(product.site)
+    sums = flags == cublaslt.CUBLASLT_EPILOGUE_BGRADB
+    #: The stage whose result is the library's main one.
+    last = len(stages) - 1 - sums
+    dtype = stages[last].site.outputs[0].dtype._numpy
+
+    def kernel(*operands: list[Array]) -> list[Array] | None:
+        xp, (a, b, bias) = site.xp, operands[0]
+        if site.has_replicas:
+            a, b = packed(a), packed(b)
+        a, b = (matmul.stacked(xp, each, ()) for each in form.matrices(a, b))
+        a, b, problem = matmul.described(a, b, 1, bias is not None)
+        library = cublaslt.library(site.backend.device.index or 0)
+        if library is None or matmul.needs_padding(problem):
+            return None
+        plan = library.plan(problem._replace(epilogue=flags, out_dtype=dtype.name))
+        if plan is None:
+            return None
+
+        results: list[Array] = [None] * len(stages)
+        out = results[last] = xp.empty(site.shape, dtype)
+        bias, addend, aux = packed(bias), None, None
+        if epilogue.addend is not None:
+            addend = packed(operands[1][epilogue.addend])
+        elif flags == cublaslt.CUBLASLT_EPILOGUE_GELU_AUX:
+            aux = results[0] = xp.empty(site.shape, dtype)
+        elif flags == cublaslt.CUBLASLT_EPILOGUE_DGELU:
+            aux = packed(operands[1][1])
+        elif sums:
+            bias = results[-1] = xp.empty(stages[-1].site.shape, dtype)
+        addresses = [
+            0 if each is None else each.data.ptr for each in (b, a, out, bias, addend, aux)
+        ]
+        return results if plan.launch(xp, *addresses) else None
+
+    return kernel
+
+
+def _fusion(
+    names: tuple[str, ...], choose: Callable[..., _Epilogue | None], siblings: tuple[str, ...] = ()
+) -> Fusion:
+    def build(stages: Sequence[Stage]) -> Kernel | None:
+        if not (is_tuned("matmul") and _is_one_matrix(stages[0])):
+            return None
+        epilogue = choose(*stages)
+        return None if epilogue is None else _kernel(stages, epilogue)
+
+    # Putting a product off would keep its operands, which may be the logits' gradient, in memory.
+    return Fusion(names, build, siblings, may_delay=False)
+
+
+FACTORIES: dict[str, Any] = {}
+FUSIONS = [
+    _fusion(("einsum", "cast"), _weight_gradient, siblings=("sum",)),
+    _fusion(("einsum", "cast"), _weight_gradient),
+    _fusion(("einsum",), _weight_gradient, siblings=("sum",)),
+    _fusion(("einsum", "gelu_backward"), _gelu_backward),
+    *(
+        _fusion((product, name), choose)
+        for product in ("addmm", "einsum", "linear", "matmul", "mm")
+        for name, choose in (("add", _add), ("gelu", _gelu), ("relu", _relu))
+    ),
+]

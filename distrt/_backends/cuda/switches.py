@@ -22,6 +22,7 @@ PATHS = (
     "checks",
     "multi_tensor",
     "fusion",
+    "epilogues",
     "graphs",
     "nccl",
     "cuda_aware_mpi",

@@ -76,7 +76,7 @@ class MetaBackend(Backend):
         )
 
     def fusions(self) -> Sequence[Fusion]:
-        """The host and the GPUs fuse the same runs."""
+        """The runs that both the host and the GPUs fuse."""
         return self._fusions
 
     def fused_kernel(self, group: Group, reused: Mapping[int, int]) -> Kernel:

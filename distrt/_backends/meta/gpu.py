@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrt._backends.base import Array
+from distrt._backends.base import Array, Fusion, Kernel, Stage
 from distrt._backends.cuda.backend import CudaBackend
 from distrt._backends.cuda.memory import Usage
+from distrt._backends.cuda.switches import is_on, is_tuned
+from distrt._backends.cuda.tuned import epilogues
 from distrt._backends.meta.arrays import MetaArray
 from distrt._backends.meta.backend import MetaBackend, meta_host
+from distrt._backends.meta.kernels import fused
 from distrt._backends.meta.listening import note_guess
 from distrt._backends.meta.memory import tallies
 from distrt._backends.meta.placeholders import NUMBER, HostArray
@@ -91,6 +95,16 @@ class MetaGpu(MetaBackend):
 
     def to_host(self, array: Array) -> Array:
         return meta_host.copied_here(array, array.dtype)
+
+    def fusions(self) -> Sequence[Fusion]:
+        offered = epilogues.FUSIONS if is_on("fusion") and is_tuned("epilogues") else ()
+        return [*super().fusions(), *map(self._pretended, offered)]
+
+    def _pretended(self, fusion: Fusion) -> Fusion:
+        def build(stages: Sequence[Stage]) -> Kernel | None:
+            return None if fusion.build(stages) is None else fused(self, stages)
+
+        return fusion._replace(build=build)
 
     def pinned_empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return MetaArray(meta_host, shape, np.dtype(dtype))

@@ -122,8 +122,9 @@ def fused(backend: MetaBackend, stages: Sequence[Stage]) -> Kernel:
             for stage in stages
             for index, spec in enumerate(stage.site.outputs)
         ]
-        # The other stages ride on the normalisation's passes over memory.
-        main = next(stage for stage in stages if stage.op.name.startswith("batch_norm"))
+        # The other stages ride on the normalisation's passes over memory, or on the product's.
+        norms = (stage for stage in stages if stage.op and stage.op.name.startswith("batch_norm"))
+        main = next(norms, stages[0])
         for listener in listeners:
             listener.ran(main.op, main.site)
         return results

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from distrt._backends import Array, Kernel
+from distrt._backends import Array, Kernel, backend_for
 from distrt._backends.base import Fusion, Stage
 from distrt._backends.site import Site
 from distrt._core.tasks import Task
@@ -143,8 +143,7 @@ def _source(task: Task) -> tuple[Any, Site]:
     if task.source is not None:
         return task.source[:2]
     assert task.cast is not None
-    backend, link = task.cast
-    return None, Site(backend, link.operands, [link.result])
+    return None, Site(backend_for(task.cast.layout.device), [], [task.cast])
 
 
 def _disturbs(writer: Instruction, reader: Instruction) -> bool:

@@ -79,7 +79,7 @@ def _cast_by(instruction: Instruction, readers: dict[Value, list[Instruction]]) 
     if instruction.task.cast is None:
         return None
     (weight,), (result,) = instruction.arguments, instruction.results
-    dtype, users = instruction.task.cast[1].result.dtype, readers.get(result, ())
+    dtype, users = result.dtype, readers.get(result, ())
     # An instruction without results may hand its operand out, as a gradient is.
     is_only_read = all(each.results and result not in each.writes for each in users)
     if weight.constant is None or not (dtype._is_half and users and is_only_read):

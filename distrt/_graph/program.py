@@ -22,7 +22,7 @@ class Value:
 
     __slots__ = (
         *("_strides", "backend", "constant", "dtype", "is_external", "kind", "number"),
-        *("number_dtype", "root", "shape"),
+        *("number_dtype", "root", "shape", "stack"),
     )
 
     def __init__(self, example: Array, *, is_external: bool = False) -> None:
@@ -44,6 +44,8 @@ class Value:
         self.is_external = is_external
         #: The array itself, if it is the same one in every run.
         self.constant: Array = None
+        #: If it is one of some arrays that lie one after another: their stack, and its index.
+        self.stack: tuple[object, int] | None = None
 
     @staticmethod
     def holding(shard: Array) -> Value:
@@ -78,6 +80,11 @@ class Instruction:
     writes: Sequence[Value] = ()
     #: Whether it has no results, and yet keeps no reference to an operand in a captured run.
     lets_go: bool = False
+    #: The instructions that it replaces, if a pattern has fused them.
+    parts: Sequence[Instruction] = ()
+    #: The results that it can write into given arrays. Those follow the other arguments, one for
+    #: each result, with None for a result that it is to allocate.
+    may_place: Sequence[Value] = ()
 
     @property
     def reads(self) -> list[Value]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from distrt._backends.base import Array
@@ -55,10 +56,16 @@ class GeneratedKernel(abc.ABC):
     def key(self, inputs: Sequence[Array]) -> Hashable:
         return tuple([array.strides for array in inputs])
 
-    def __call__(self, *inputs: Array) -> list[Array]:
+    def __call__(self, *arrays: Array) -> list[Array]:
+        inputs, given = arrays[: len(self.group.inputs)], arrays[len(self.group.inputs) :]
         key = self.key(inputs)
         plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(inputs))
-        outputs = [inputs[each] if type(each) is int else each.new(self.xp) for each in plan.places]  # type: ignore[union-attr]
+        outputs = []
+        for output, place, out in zip_longest(self.group.outputs, plan.places, given):
+            if out is not None:
+                outputs.append(out.reshape(output.shape))
+            else:
+                outputs.append(inputs[place] if isinstance(place, int) else place.new(self.xp))
         for launcher in plan.launchers:
             launcher((*inputs, *outputs))
         for number, (operand, _, _, divisor, _) in self._unfinished:

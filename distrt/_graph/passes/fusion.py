@@ -107,6 +107,8 @@ def _build_kernels(program: Program, groups: dict[Instruction, Group]) -> None:
         assert backend is not None
         kernel = backend.bind(backend.fused_kernel(group, reused))
         instruction.task = Task(instruction.task.name, kernel)
+        pairs = zip(instruction.results, group.outputs, strict=True)
+        instruction.may_place = [value for value, output in pairs if output.divisor is None]
 
 
 class _Clustering:

@@ -1,4 +1,7 @@
-"""Matrix products on AMX, against NumPy in float64."""
+"""Matrix products on AMX, against NumPy in float64.
+
+On a processor without the unit, only the choice of it and the code around it are tested.
+"""
 
 import numpy as np
 import pytest
@@ -52,9 +55,18 @@ def test_the_identity_keeps_every_bit():
     np.testing.assert_array_equal(amx.multiply(identity, x, None, 3), x)
 
 
-@needs_amx
+@pytest.fixture(params=[pytest.param("unit", marks=needs_amx), "stand-in"])
+def unit(request, monkeypatch):
+    def multiply(a, b, bias, pieces):
+        return np.ascontiguousarray(a) @ np.ascontiguousarray(b) + (0 if bias is None else bias)
+
+    if request.param == "stand-in":
+        monkeypatch.setattr(matmul, "has_amx", lambda: True)
+        monkeypatch.setattr(amx, "multiply", multiply)
+
+
 @pytest.mark.parametrize("dtype", [flow.float32, flow.bfloat16, flow.float16], ids=str)
-def test_ops_and_their_gradients_give_the_plain_formulas_values(dtype, any_size):
+def test_ops_and_their_gradients_give_the_plain_formulas_values(dtype, any_size, unit):
     def leaf(*shape):
         return flow.tensor(normal(*shape) / 3).to(dtype).requires_grad_()
 
@@ -71,6 +83,7 @@ def test_ops_and_their_gradients_give_the_plain_formulas_values(dtype, any_size)
     assert names >= {"addmm", "einsum", "linear", "matmul", "mm"}
 
 
+@needs_amx
 @pytest.mark.parametrize("side", [0, 1])
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, 3.4e38, 1e-37])
 def test_extreme_values_give_what_blas_gives(value, side):

@@ -169,6 +169,15 @@ class Backend(abc.ABC):
         """
         return None
 
+    def batched_product(self, op: Any, site: Site, dtype: DType) -> Kernel | None:
+        """A kernel that does several products of one site at once, if that is faster here.
+
+        It takes a list of operands per product. In each position, the lists have the same array,
+        or row-major arrays that lie one after another. It returns a list of results of `dtype`,
+        which share one allocation. Or it returns None, and the products run one by one.
+        """
+        return None
+
     def graph_pool(self) -> GraphPool | None:
         """A new pool in which to capture work, if this device can."""
         return None
@@ -193,5 +202,6 @@ class Backend(abc.ABC):
         """A kernel that takes the group's inputs, and returns a list of its outputs.
 
         `reused` has, for some outputs, the number of an input that they may be written over.
+        After the inputs may come, for each output, None or the row-major array to write it into.
         """
         raise NotImplementedError

@@ -188,4 +188,4 @@ def _fused(run: Run, stages: Sequence[Stage], kernel: Kernel) -> Instruction:
 
     name = f"fused[{' '.join(each.task.name for each in run)}]"
     results = list(itertools.compress(made, wanted))
-    return Instruction(Task(name, together), arguments, results, returns_many=True)
+    return Instruction(Task(name, together), arguments, results, returns_many=True, parts=run)

@@ -84,6 +84,7 @@ def test_what_the_library_cannot_do_is_left_alone(cuda):
             F.gelu(F.linear(x, weight)),
             tanh_gelu(F.linear(x, weight[:12])),
             F.linear(x, weight) + 1,
+            flow.add(F.linear(x, weight), other, alpha=2),
             F.linear(x, weight) + other[0],
             F.linear(x, weight) + other.float(),
             flow.addmm(other, x, weight.T).relu(),

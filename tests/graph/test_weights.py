@@ -17,14 +17,19 @@ SHAPE = 7, 7
 @pytest.fixture
 def casts(monkeypatch):
     """Gets an entry whenever an array of the weight's shape is cast to bfloat16."""
-    made, cast = [], CpuBackend.cast
+    made, cast, copy_each = [], CpuBackend.cast, CpuBackend.copy_each
 
     def counting(backend, array, dtype):
         if array.shape == SHAPE and dtype is flow.bfloat16:
             made.append(array)
         return cast(backend, array, dtype)
 
+    def counting_each(backend, targets, sources):
+        made.extend(array for array in sources if array.shape == SHAPE)
+        copy_each(backend, targets, sources)
+
     monkeypatch.setattr(CpuBackend, "cast", counting)
+    monkeypatch.setattr(CpuBackend, "copy_each", counting_each)
     return made
 
 
@@ -66,6 +71,17 @@ def test_one_cast_serves_all_uses_recomputation_and_micro_batches(casts, pieces)
             (loss_of(twin, piece) / pieces).backward()
         optimizers[1].step()
         np.testing.assert_allclose(*(m.weight.detach().numpy() for m in (layer, twin)), atol=1e-6)
+
+
+def test_eager_autocast_casts_a_weight_once_until_it_changes(casts):
+    layer, x = flow.nn.Linear(*SHAPE), flow.randn(3, 7)
+    with flow.autocast("cpu", flow.bfloat16):
+        for _ in range(2):
+            layer(layer(x)).float().sum().backward()
+        assert count(casts, layer) == 1
+        flow.optim.SGD(layer.parameters(), lr=0.5).step()
+        assert_same(layer(x), F.linear(x, layer.weight.bfloat16(), layer.bias))
+        assert count(casts, layer) == 3
 
 
 def test_a_weight_that_is_changed_between_calls():

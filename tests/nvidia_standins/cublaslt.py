@@ -31,6 +31,7 @@ ATTRIBUTES = {
         "turn_b": (4, c_int32),
         "epilogue": (7, c_uint32),
         "bias": (8, c_uint64),
+        "bias_step": (10, c_int64),
         "aux": (11, c_uint64),
         "aux_leading": (12, c_int64),
     },
@@ -158,7 +159,7 @@ def _matmul(handle, operation, alpha, a, of_a, b, of_b, beta, c, of_c, d, of_d, 
         if beta:
             result += beta * _matrices(c, layouts[2]).astype(wide)
         if how.epilogue & BIAS:
-            result += like_d(how.bias, columns=1, step=0).astype(wide)
+            result += like_d(how.bias, columns=1, step=how.bias_step).astype(wide)
         if how.epilogue & RELU:
             result = np.maximum(result, 0)
         if how.epilogue & GELU:

@@ -42,11 +42,15 @@ class CpuBackend(Backend):
     def cast(self, array: Array, dtype: DType) -> Array:
         return tuned.cast(array, dtype)
 
+    def copy_each(self, destinations: Sequence[Array], sources: Sequence[Array]) -> None:
+        for destination, source in zip(destinations, sources, strict=True):
+            tuned.copy(destination, source)
+
     def tuned_kernel(self, op: Any, site: Site) -> Kernel | None:
         return tuned.kernel_for(op, site) or generated.kernel_for(op, site)
 
     def fusions(self) -> Sequence[Fusion]:
-        return tuned.FUSIONS
+        return [*tuned.FUSIONS, *tuned.PRODUCT_FUSIONS]
 
     def can_fuse(self, primitive: Primitive, elements: int) -> bool:
         return generated.can_fuse(primitive, elements)

@@ -123,6 +123,9 @@ class CudaBackend(Backend):
     def batched_kernel(self, op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:
         return tuned.batched_kernel_for(op, sites, columns)
 
+    def batched_product(self, op: Any, site: Site, dtype: DType) -> Kernel | None:
+        return tuned.batched_product(op, site, dtype)
+
     def copy_each(self, destinations: Sequence[Array], sources: Sequence[Array]) -> None:
         self.bind(tuned.copier() or super().copy_each)(destinations, sources)
 

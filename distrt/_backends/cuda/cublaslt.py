@@ -29,6 +29,7 @@ CUBLASLT_MATMUL_DESC_TRANSA = 3
 CUBLASLT_MATMUL_DESC_TRANSB = 4
 CUBLASLT_MATMUL_DESC_EPILOGUE = 7
 CUBLASLT_MATMUL_DESC_BIAS_POINTER = 8
+CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE = 10
 CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER = 11
 CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD = 12
 CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT = 5
@@ -118,6 +119,8 @@ class Problem(NamedTuple):
     epilogue: int = 0
     #: That of the result, the bias and the addend. None means that of the operands.
     out_dtype: str | None = None
+    #: From one product's bias to the next, in elements.
+    bias_step: int = 0
 
 
 def check(status: int, function: str) -> None:
@@ -168,6 +171,8 @@ class Plan:
         somewhere = c_void_p(4096 + ALIGNMENT)
         if problem.has_bias or problem.epilogue == CUBLASLT_EPILOGUE_BGRADB:
             self.operation.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, somewhere)
+        if problem.bias_step:
+            self.operation.set(CUBLASLT_MATMUL_DESC_BIAS_BATCH_STRIDE, c_int64(problem.bias_step))
         if problem.epilogue in (CUBLASLT_EPILOGUE_GELU_AUX, CUBLASLT_EPILOGUE_DGELU):
             self.operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, somewhere)
             self.operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, c_int64(m))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from distrt._backends.base import Array, Backend, Fusion, Kernel
+from distrt._backends.base import Array, Backend, Fusion, Kernel, Stage
 from distrt._backends.cpu import CpuBackend, tuned
 from distrt._backends.fusion.groups import Group
 from distrt._backends.meta import kernels
@@ -79,6 +79,14 @@ class MetaBackend(Backend):
         """The runs that both the host and the GPUs fuse."""
         return self._fusions
 
+    def _without_data(self, fusion: Fusion) -> Fusion:
+        """It takes the runs that a real back end's `fusion` takes."""
+
+        def build(stages: Sequence[Stage]) -> Kernel | None:
+            return None if fusion.build(stages) is None else kernels.fused(self, stages)
+
+        return fusion._replace(build=build)
+
     def fused_kernel(self, group: Group, reused: Mapping[int, int]) -> Kernel:
         return kernels.generated(self, group, reused if self.on_host else {})
 
@@ -146,6 +154,9 @@ class MetaHost(MetaBackend):
 
     def to_host(self, array: Array) -> Array:
         return array
+
+    def fusions(self) -> Sequence[Fusion]:
+        return [*super().fusions(), *map(self._without_data, tuned.PRODUCT_FUSIONS)]
 
     can_fuse, is_worth_fusing = CpuBackend.can_fuse, CpuBackend.is_worth_fusing
 

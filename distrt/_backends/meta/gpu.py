@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrt._backends.base import Array, Fusion, Kernel, Stage
+from distrt._backends.base import Array, Fusion, Kernel
+from distrt._backends.cuda import tuned
 from distrt._backends.cuda.backend import CudaBackend
 from distrt._backends.cuda.memory import Usage
 from distrt._backends.cuda.switches import is_on, is_tuned
 from distrt._backends.cuda.tuned import epilogues
 from distrt._backends.meta.arrays import MetaArray
 from distrt._backends.meta.backend import MetaBackend, meta_host
-from distrt._backends.meta.kernels import fused
+from distrt._backends.meta.kernels import batched_product
 from distrt._backends.meta.listening import note_guess
 from distrt._backends.meta.memory import tallies
 from distrt._backends.meta.placeholders import NUMBER, HostArray
+from distrt._backends.site import Site
 from distrt._layout.device import Device
+from distrt._layout.dtypes import DType
 
 
 class Gpu(NamedTuple):
@@ -98,13 +101,11 @@ class MetaGpu(MetaBackend):
 
     def fusions(self) -> Sequence[Fusion]:
         offered = epilogues.FUSIONS if is_on("fusion") and is_tuned("epilogues") else ()
-        return [*super().fusions(), *map(self._pretended, offered)]
+        return [*super().fusions(), *map(self._without_data, offered)]
 
-    def _pretended(self, fusion: Fusion) -> Fusion:
-        def build(stages: Sequence[Stage]) -> Kernel | None:
-            return None if fusion.build(stages) is None else fused(self, stages)
-
-        return fusion._replace(build=build)
+    def batched_product(self, op: Any, site: Site, dtype: DType) -> Kernel | None:
+        is_offered = tuned.batched_product(op, site, dtype) is not None
+        return batched_product(self, op, site, dtype) if is_offered else None
 
     def pinned_empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return MetaArray(meta_host, shape, np.dtype(dtype))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,7 @@ from distrt._backends.meta.temporaries import temporary_bytes
 from distrt._backends.meta.values import forget, is_known, is_worth_computing, truth_of
 from distrt._backends.site import Site
 from distrt._layout import dtypes
+from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
 
 if TYPE_CHECKING:
@@ -117,7 +119,7 @@ def fused(backend: MetaBackend, stages: Sequence[Stage]) -> Kernel:
     """As `Fusion.build`. A result that only the next stage reads takes no memory."""
 
     def run(*operands: Any) -> list[Array]:
-        results = [
+        results: list[Array] = [
             new_shard(backend, spec) if index or stage.is_kept else None
             for stage in stages
             for index, spec in enumerate(stage.site.outputs)
@@ -125,6 +127,9 @@ def fused(backend: MetaBackend, stages: Sequence[Stage]) -> Kernel:
         # The other stages ride on the normalisation's passes over memory, or on the product's.
         norms = (stage for stage in stages if stage.op and stage.op.name.startswith("batch_norm"))
         main = next(norms, stages[0])
+        if backend.on_host and stages[-1].op is None:
+            # A product's operands are widened, and its float32 result is the cast's.
+            Block(temporary_bytes(main.op, main.site) - results[-1].nbytes, backend.device_type)
         for listener in listeners:
             listener.ran(main.op, main.site)
         return results
@@ -132,12 +137,26 @@ def fused(backend: MetaBackend, stages: Sequence[Stage]) -> Kernel:
     return run
 
 
+def batched_product(backend: MetaBackend, op: Any, site: Site, dtype: DType) -> Kernel:
+    """As `Backend.batched_product`."""
+
+    def run(*operands: Any) -> list[Array]:
+        for _, listener in itertools.product(operands, listeners):
+            listener.ran(op, site)
+        return list(backend.empty((len(operands), *site.shape), dtype))
+
+    return run
+
+
 def generated(backend: MetaBackend, group: Group, reused: Mapping[int, int]) -> Kernel:
     """As `Backend.fused_kernel`."""
 
-    def run(*inputs: Array) -> list[Array]:
+    def run(*arrays: Array) -> list[Array]:
+        inputs, given = arrays[: len(group.inputs)], arrays[len(group.inputs) :]
+        places = {number: inputs[input] for number, input in reused.items()}
+        places |= {number: out for number, out in enumerate(given) if out is not None}
         results = [
-            inputs[reused[number]] if number in reused else new_shard(backend, output.spec)
+            places[number] if number in places else new_shard(backend, output.spec)
             for number, output in enumerate(group.outputs)
         ]
         for result in results:

@@ -4,6 +4,8 @@ A recording casts a weight wherever it is used, and cuDNN's kernels reorder a fi
 again in backward. Here all those uses read one copy instead. The copies lie at fixed addresses, so
 that captured work can read them, and each call begins by writing them afresh. A weight that the
 program itself writes gets no copy, so no copy is ever stale.
+
+The copies of weights that multiply the same input lie one after another, for `batching`.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from typing import NamedTuple
 from distrt._backends import Array, Backend
 from distrt._core.autocast import empty_weight, is_device_filter
 from distrt._core.tasks import Task
+from distrt._graph.passes.batching import can_stack, is_product
 from distrt._graph.phases import aliases_of_written
 from distrt._graph.program import Instruction, Value
 from distrt._layout import dtypes
@@ -53,22 +56,28 @@ def prepare_weights_once(
             uses.setdefault(copy, []).append(each)
     changing = set().union(*aliases_of_written(head).values()) if uses else set()
 
+    sources = {each.results[0]: each.arguments[0] for each in head if each.task.cast is not None}
+    stacks: dict[Hashable, list[_Copy]] = {}
+    for copy, users in uses.items():
+        # Backward keeps the casts anyway, so in training a copy takes no more memory.
+        if copy.weight not in changing and (has_backward or repeats or len(users) > 1):
+            key = _stack_key(users[0], readers, sources)
+            stacks.setdefault(key or copy, []).append(copy)
+
     copies: dict[Backend, list[tuple[Value, Value]]] = {}
     needless = set()
-    for copy, users in uses.items():
-        # Backward keeps the casts anyway, and a GPU makes them all in one launch.
-        pays = repeats or len(users) > 1 or (has_backward and copy.weight.is_on_device)
-        if copy.weight in changing or not pays:
-            continue
-        assert copy.weight.backend is not None
-        target = Value.holding(_array_for(copy, copy.weight.backend))
-        copies.setdefault(copy.weight.backend, []).append((target, copy.weight))
-        for each in users:
-            if each.task.cast is None:
-                each.arguments = [each.arguments[0], target, *each.arguments[2:]]
-            else:
+    for stack in stacks.values():
+        for copy, target in zip(stack, _targets(stack), strict=True):
+            assert target.backend is not None
+            copies.setdefault(target.backend, []).append((target, copy.weight))
+            for each in uses[copy]:
+                if each.task.cast is None:
+                    each.arguments = [each.arguments[0], target, *each.arguments[2:]]
+                    continue
                 # The cast's readers, and the views of its result, now refer to the copy.
-                each.results[0].constant, each.results[0].is_external = target.constant, True
+                (result,) = each.results
+                result.constant, result.stack = target.constant, target.stack
+                result.is_external = True
                 needless.add(each)
     writers = [_writer(backend, pairs) for backend, pairs in copies.items()]
     return writers, [each for each in head if each not in needless]
@@ -109,12 +118,39 @@ def _is_reordered(weight: Value) -> bool:
     return is_device_filter(weight.backend, weight.constant.shape)
 
 
-def _array_for(copy: _Copy, backend: Backend) -> Array:
-    shard = copy.weight.constant
-    key = id(shard), backend, shard.shape, copy.dtype, copy.is_channels_last
+def _stack_key(
+    cast: Instruction, readers: dict[Value, list[Instruction]], sources: dict[Value, Value]
+) -> Hashable:
+    """Equal for the casts of weights, or of biases, of like products of one input. Else None."""
+    if cast.task.cast is None:
+        return None
+    (result,) = cast.results
+    product = readers[result][0]
+    if not (result.is_on_device and is_product(product) and can_stack(result)):
+        return None
+    input = product.arguments[0]
+    if result is input or result not in product.reads:
+        return None
+    return sources.get(input, input), product.arguments.index(result), cast.task.cast
+
+
+def _targets(stack: Sequence[_Copy]) -> list[Value]:
+    """The memory of some copies of one shape, which lie one after another."""
+    weight, dtype, is_channels_last = stack[0]
+    backend, shape = (
+        weight.backend,
+        weight.shape if len(stack) == 1 else (len(stack), *weight.shape),
+    )
+    assert backend is not None
+    key = *(id(each.weight.constant) for each in stack), backend, shape, dtype, is_channels_last
     if (array := _arrays.get(key)) is None:
-        array = _arrays[key] = empty_weight(backend, shard.shape, copy.dtype, copy.is_channels_last)
-    return array
+        array = _arrays[key] = empty_weight(backend, shape, dtype, is_channels_last)
+    if len(stack) == 1:
+        return [Value.holding(array)]
+    targets = [Value.holding(array[index]) for index in range(len(stack))]
+    for index, target in enumerate(targets):
+        target.stack = array, index
+    return targets
 
 
 def _writer(backend: Backend, pairs: Collection[tuple[Value, Value]]) -> Instruction:
@@ -122,11 +158,6 @@ def _writer(backend: Backend, pairs: Collection[tuple[Value, Value]]) -> Instruc
     count = len(targets)
 
     def write(*arrays: Array) -> None:
-        if not backend.on_host:
-            backend.copy_each(arrays[:count], arrays[count:])
-            return
-        # NumPy's own conversions are several times slower than the back end's.
-        for target, weight in zip(arrays[:count], arrays[count:], strict=True):
-            backend.assign(target, backend.cast(weight, dtypes.from_numpy(target.dtype)))
+        backend.copy_each(arrays[:count], arrays[count:])
 
     return Instruction(Task("prepare weights", write), [*targets, *weights], writes=targets)

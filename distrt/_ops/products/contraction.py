@@ -112,6 +112,14 @@ class Product(Op):
     def arrangement(self, site: Site) -> Arrangement:
         return _arrangement(self, site)
 
+    def sums_over_rows(self, site: Site) -> bool:
+        """Whether only each operand's last dimension is left, as in a weight's gradient."""
+        a, b, bias = site.operands
+        assert a is not None and b is not None
+        left, right, out = self.terms(a, b)
+        is_matrix = sorted(out) == sorted(left[-1:] + right[-1:])
+        return bias is None and a.ndim > 1 and left[:-1] == right[:-1] and is_matrix
+
     def kernel(self, site: Site, a: Array, b: Array, bias: Array | None) -> Array:
         out = _multiplier(self, site)(a, b)
         if bias is not None:

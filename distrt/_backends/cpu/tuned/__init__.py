@@ -98,6 +98,28 @@ FUSIONS = [
 ]
 
 
+def _weight_gradient(stages: Sequence[Stage]) -> Kernel | None:
+    """Under autocast, a weight's gradient is rounded where BLAS leaves it, and stays float32."""
+    product, widening = stages
+    op, site, half = product.op, product.site, product.site.outputs[0].dtype
+    if not (half._is_half and widening.site.outputs[0].dtype is dtypes.float32):
+        return None
+    if product.is_kept or not (op.sums_over_rows(site) and _qualifies(op, site)):
+        return None
+
+    def kernel(operands: Sequence[Array], _: object) -> list[Array]:
+        multiply = kernel_for(op, site) or functools.partial(op.kernel, site)
+        out = multiply(*(cast(each, dtypes.float32) for each in operands[:2]), None)
+        _load("casts.round_in_place")(out, half)
+        return [None, out]
+
+    return kernel
+
+
+#: Building these loads nothing, so a plan can ask them too.
+PRODUCT_FUSIONS = [Fusion(("einsum", "cast"), _weight_gradient, may_delay=False)]
+
+
 def _qualifies(op: Any, site: Site) -> bool:
     """No factory sees float64, an empty shard, or shards that are all small."""
     specs = [spec for spec in (*site.operands, *site.outputs) if spec and not spec.is_number]
@@ -109,10 +131,23 @@ def _qualifies(op: Any, site: Site) -> bool:
     return all(spec.dtype is not dtypes.float64 for spec in specs)
 
 
+def _has_tuned_cast(array: Array, dtype: DType) -> bool:
+    return array.size >= MIN_ELEMENTS and ENABLED and (array.dtype, dtype) in _CASTS
+
+
 def cast(array: Array, dtype: DType) -> Array:
-    if array.size >= MIN_ELEMENTS and ENABLED and (array.dtype, dtype) in _CASTS:
+    if _has_tuned_cast(array, dtype):
         return _load("casts.cast")(array, dtype)
     return array.astype(dtype._numpy)
+
+
+def copy(target: Array, source: Array) -> None:
+    """`target[...] = source`, for arrays of one shape that do not overlap."""
+    casts = target.dtype != source.dtype and target.flags.c_contiguous
+    if casts and _has_tuned_cast(source, dtypes.from_numpy(target.dtype)):
+        _load("casts.cast_into")(target, source)
+    else:
+        target[...] = source
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from distrt._backends.plans import plan_cache
 
 if TYPE_CHECKING:
     from distrt._backends.site import Site
+    from distrt._layout.dtypes import DType
 
 #: In the order in which they are asked.
 FAMILIES = (
@@ -63,6 +64,13 @@ def product(backend: Backend, a: Array, b: Array, out: Array | None) -> Array:
     if family is None:
         return backend.xp.matmul(a, b, out=out)
     return family.matmul(backend, a, b, out)
+
+
+def batched_product(op: Any, site: Site, dtype: DType) -> Kernel | None:
+    """`Backend.batched_product`."""
+    if not (is_tuned("matmul") and is_on("fusion")):
+        return None
+    return next(_families()).batched(op, site, dtype)
 
 
 def batched_kernel_for(op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:

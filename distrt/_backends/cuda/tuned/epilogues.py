@@ -6,7 +6,6 @@ rounding. If the library has no algorithm for a combination, its ops run one by 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +30,8 @@ class _Epilogue(NamedTuple):
 
 
 def _add(product: Stage, add: Stage) -> _Epilogue | None:
-    other = add.site.operands[1 - add.link]
+    # With a third operand, `alpha`, it is no plain sum.
+    other = add.site.operands[1 - add.link] if len(add.site.operands) == 2 else None
     if other is None or other.is_number or not other.is_contiguous:
         return None
     return _Epilogue(addend=1 - add.link) if _is_uniform(add) and not product.is_kept else None
@@ -76,12 +76,9 @@ def _weight_gradient(product: Stage, *others: Stage) -> _Epilogue | None:
     Under autocast the result is written in float32 at once. That is not done for float16, because
     a gradient scaler would then miss the overflows that it sees in eager mode.
     """
-    grad, x, bias = product.site.operands
-    assert grad is not None and x is not None
-    terms = product.op.terms(grad, x)
-    if bias is not None or terms.a[:-1] != terms.b[:-1] or terms.out != terms.a[-1:] + terms.b[-1:]:
-        return None
-    if grad.ndim < 2 or product.op.arrangement(product.site).is_swapped:
+    grad = product.site.operands[0]
+    assert grad is not None
+    if not product.op.sums_over_rows(product.site):
         return None
     widens = others[0].link == 0
     if grad.dtype is not (dtypes.bfloat16 if widens else dtypes.float32):
@@ -92,21 +89,9 @@ def _weight_gradient(product: Stage, *others: Stage) -> _Epilogue | None:
         return _Epilogue()
     total = others[-1].op
     is_of_rows = sorted(total.dims) == list(range(grad.ndim - 1)) and total.count == 1
-    return _Epilogue(cublaslt.CUBLASLT_EPILOGUE_BGRADB) if is_of_rows else None
-
-
-def _is_one_matrix(product: Stage) -> bool:
-    """Whether it is one row-major matrix, and its bias, if it has one, is a row."""
-    form, bias = product.op.arrangement(product.site), product.site.operands[2]
-    *stack, rows, columns = form.stacked_shape
-    dtype = product.site.outputs[0].dtype
-    return (
-        dtypes.widened(dtype) is dtypes.float32
-        and math.prod(stack) == 1
-        and rows * columns * form.inner > 0
-        and form.out_order is None
-        and (bias is None or form.takes_as_row(bias.local_shape))
-    )
+    if not is_of_rows or product.op.arrangement(product.site).is_swapped:
+        return None
+    return _Epilogue(cublaslt.CUBLASLT_EPILOGUE_BGRADB)
 
 
 def _kernel(stages: Sequence[Stage], epilogue: _Epilogue) -> Kernel:
@@ -119,8 +104,6 @@ def _kernel(stages: Sequence[Stage], epilogue: _Epilogue) -> Kernel:
 
     def kernel(*operands: list[Array]) -> list[Array] | None:
         xp, (a, b, bias) = site.xp, operands[0]
-        if site.has_replicas:
-            a, b = packed(a), packed(b)
         a, b = (matmul.stacked(xp, each, ()) for each in form.matrices(a, b))
         a, b, problem = matmul.described(a, b, 1, bias is not None)
         library = cublaslt.library(site.backend.device.index or 0)
@@ -153,7 +136,9 @@ def _fusion(
     names: tuple[str, ...], choose: Callable[..., _Epilogue | None], siblings: tuple[str, ...] = ()
 ) -> Fusion:
     def build(stages: Sequence[Stage]) -> Kernel | None:
-        if not (is_tuned("matmul") and _is_one_matrix(stages[0])):
+        op, site = stages[0].op, stages[0].site
+        # Replicas must round alike, and their programs may differ in what can be fused.
+        if site.has_replicas or not (is_tuned("matmul") and matmul.is_one_matrix(op, site)):
             return None
         epilogue = choose(*stages)
         return None if epilogue is None else _kernel(stages, epilogue)

@@ -6,6 +6,7 @@ A row-major matrix is the transpose of a column-major one, so `a @ b` is asked f
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from distrt._backends.cuda.switches import settings
 
 if TYPE_CHECKING:
     from distrt._backends.site import Site
+    from distrt._layout.dtypes import DType
 
 #: Tensor cores are several times slower on half-precision rows that are no multiple of this long.
 _ROW_MULTIPLE = 8
@@ -217,6 +219,68 @@ def _product(op: Any, site: Site) -> Kernel | None:
         return out if order is None else out.transpose(order)
 
     return run
+
+
+def is_one_matrix(op: Any, site: Site) -> bool:
+    """Whether a product is one row-major matrix, and its bias, if it has one, is a row."""
+    form, bias = op.arrangement(site), site.operands[2]
+    *stack, rows, columns = form.stacked_shape
+    return (
+        site.dtype == np.float32
+        and math.prod(stack) == 1
+        and rows * columns * form.inner > 0
+        and form.out_order is None
+        and (bias is None or form.takes_as_row(bias.local_shape))
+    )
+
+
+def batched(op: Any, site: Site, dtype: DType) -> Kernel | None:
+    """`Backend.batched_product`, as one strided batch."""
+    if not is_one_matrix(op, site):
+        return None
+    xp, form = site.xp, op.arrangement(site)
+
+    def run(*products: Sequence[Array]) -> list[Array] | None:
+        steps = [_step(column) for column in zip(*products, strict=True)]
+        a, b, bias = products[0]
+        a, b = (stacked(xp, each, ()) for each in form.matrices(a, b))
+        a, b, problem = described(a, b, 1, bias is not None)
+        library = cublaslt.library(site.backend.device.index or 0)
+        if library is None or None in steps or needs_padding(problem):
+            return None
+        left, right = (1, 0) if form.is_swapped else (0, 1)
+        read = {left: a, right: b, 2: packed(bias)}
+        # Of arrays that lie one after another, only the first would have been copied.
+        if any(steps[n] and read[n].data.ptr != products[0][n].data.ptr for n in read):
+            return None
+        plan = library.plan(
+            problem._replace(
+                batch=len(products),
+                a=problem.a._replace(step=steps[right] or 0),
+                b=problem.b._replace(step=steps[left] or 0),
+                out_dtype=dtype._numpy.name,
+                bias_step=steps[2] or 0,
+            )
+        )
+        if plan is None:
+            return None
+        out = xp.empty((len(products), *site.shape), dtype._numpy)
+        addresses = [0 if each is None else each.data.ptr for each in (b, a, out, read[2])]
+        return [out[n] for n in range(len(products))] if plan.launch(xp, *addresses) else None
+
+    return run
+
+
+def _step(arrays: Sequence[Array]) -> int | None:
+    """The elements from one array to the next, if they are one array or lie one after another."""
+    first = arrays[0]
+    if all(each is first for each in arrays):
+        return 0
+    is_stack = all(
+        each.flags.c_contiguous and each.data.ptr == first.data.ptr + n * first.nbytes
+        for n, each in enumerate(arrays)
+    )
+    return first.size if is_stack else None
 
 
 FACTORIES = dict.fromkeys(

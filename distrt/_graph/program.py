@@ -22,7 +22,7 @@ class Value:
 
     __slots__ = (
         *("_strides", "backend", "constant", "dtype", "is_external", "kind", "number"),
-        *("number_dtype", "root", "shape", "stack"),
+        *("is_row_major", "number_dtype", "root", "shape", "stack"),
     )
 
     def __init__(self, example: Array, *, is_external: bool = False) -> None:
@@ -34,6 +34,7 @@ class Value:
         is_shard = is_array and example.dtype != "uint64"
         self.dtype = dtypes.from_numpy(example.dtype) if is_shard else dtypes.float64
         self._strides: tuple[int, ...] | None = getattr(example, "strides", None)
+        self.is_row_major: bool = is_array and example.flags.c_contiguous
         #: Where a shard lies. None for a number.
         self.backend = backend_of(example) if is_array else None
         #: What a number becomes in a device's memory.

@@ -9,9 +9,11 @@ import distrt as flow
 from distrt._backends.cuda import cublaslt
 from distrt._backends.cuda.backend import CudaBackend
 from distrt._graph.passes import batching
-from tests.cuda.captures import Trainer, rows
+from tests.cuda.captures import Trainer, compare, rows
 from tests.cuda.modes import HAS_GPU
+from tests.graph.decoders import llama_block, other_kernels
 from tests.graph.graphs import graph_of, instructions
+from tests.layouts import WORLD, B, S, everywhere, make
 from tests.nvidia_standins import cublaslt as standin
 
 pytestmark = pytest.mark.nvidia
@@ -150,3 +152,27 @@ def test_products_that_cannot_meet_are_left_alone(cuda):
             for pair in zip(graph(rows(step, 4, 8)), each(rows(step, 4, 8)), strict=True):
                 np.testing.assert_allclose(*(y.numpy() for y in pair), rtol=1e-5, atol=1e-5)
         assert len(batches(graph)) == count
+
+
+def test_a_llama_block_under_autocast(cuda):
+    block = llama_block("cuda", length=8, width=16)
+    assert [block[f"batched[{name}]"] for name, _ in ALL] == [2, 2, 2]
+    assert 0 < len(other_kernels(block)) <= 18 and "cast" not in block
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("split", ["rows", "features", "nothing"])
+def test_on_shards(cuda, split):
+    """Some rank counts give uneven, unaligned or empty shards."""
+    flow.manual_seed(0)
+    columns = {"gate.weight": S(0), "up.weight": S(0)} if split == "features" else B
+    model = flow.distribute(Gated(), everywhere("cuda"), columns)
+
+    def batch(step):
+        return make(rows(step, 3, 8).numpy(), S(0) if split == "rows" else B, everywhere("cuda"))
+
+    graph = compare([], model, batch, autocast=flow.bfloat16, steps=4, tolerance=2e-3).trainer.graph
+    if split == "nothing" and WORLD > 1:
+        assert not batches(graph) and "fused[einsum cast]" not in instructions(graph)
+    elif WORLD < 3:
+        assert batches(graph) == ALL

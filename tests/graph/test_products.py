@@ -7,6 +7,7 @@ import pytest
 
 import distrt as flow
 from distrt.utils.checkpoint import checkpoint
+from tests.graph.decoders import llama_block, other_kernels
 from tests.graph.graphs import graph_of, instructions
 
 F = flow.nn.functional
@@ -104,3 +105,8 @@ def test_a_half_precision_bias_is_added_before_rounding():
     build = low(lambda x, weight, bias: [F.linear(x, weight, bias).relu()])
     names = like_eager(build, (ROWS, WIDTH), (WIDTH, WIDTH), (WIDTH,))
     assert not any("add" in name for name in names)
+
+
+def test_a_llama_block_under_autocast_has_few_kernels():
+    kernels = other_kernels(llama_block("cpu", length=64, width=128))
+    assert 0 < len(kernels) <= 18 and "cast" not in kernels

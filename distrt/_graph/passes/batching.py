@@ -34,8 +34,7 @@ def is_product(instruction: Instruction) -> bool:
 
 
 def can_stack(value: Value) -> bool:
-    is_aligned = elements(value) * value.dtype.itemsize % _ALIGNMENT == 0
-    return is_aligned and value.order == tuple(range(len(value.shape)))
+    return value.is_row_major and elements(value) * value.dtype.itemsize % _ALIGNMENT == 0
 
 
 def batch_products(program: Program) -> None:

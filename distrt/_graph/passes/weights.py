@@ -20,7 +20,6 @@ from distrt._core.tasks import Task
 from distrt._graph.passes.batching import can_stack, is_product
 from distrt._graph.phases import aliases_of_written
 from distrt._graph.program import Instruction, Value
-from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
 #: The ops whose second operand is a filter.
@@ -96,7 +95,7 @@ def _cast_by(instruction: Instruction, readers: dict[Value, list[Instruction]]) 
     if all(_filter_of(each) is result for each in users) and _is_reordered(weight):
         return _Copy(weight, dtype, True)
     # A cast keeps the memory order, on which it depends whether a reshape is a view.
-    return _Copy(weight, dtype, False) if weight.constant.flags.c_contiguous else None
+    return _Copy(weight, dtype, False) if weight.is_row_major else None
 
 
 def _laid_out_by(instruction: Instruction) -> _Copy | None:
@@ -104,8 +103,7 @@ def _laid_out_by(instruction: Instruction) -> _Copy | None:
     weight = _filter_of(instruction)
     if weight is None or weight.constant is None or not _is_reordered(weight):
         return None
-    is_row_major = weight.constant.flags.c_contiguous
-    return _Copy(weight, dtypes.from_numpy(weight.constant.dtype), True) if is_row_major else None
+    return _Copy(weight, weight.dtype, True) if weight.is_row_major else None
 
 
 def _filter_of(instruction: Instruction) -> Value | None:

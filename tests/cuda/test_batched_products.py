@@ -11,7 +11,7 @@ from distrt._backends.cuda.backend import CudaBackend
 from distrt._graph.passes import batching
 from tests.cuda.captures import Trainer, compare, rows
 from tests.cuda.modes import HAS_GPU
-from tests.graph.decoders import llama_block, other_kernels
+from tests.graph.decoders import block_of, other_kernels
 from tests.graph.graphs import graph_of, instructions
 from tests.layouts import WORLD, B, S, everywhere, make
 from tests.nvidia_standins import cublaslt as standin
@@ -155,7 +155,7 @@ def test_products_that_cannot_meet_are_left_alone(cuda):
 
 
 def test_a_llama_block_under_autocast(cuda):
-    block = llama_block("cuda", length=8, width=16)
+    block = block_of("llama", "cuda", length=8, width=16)
     assert [block[f"batched[{name}]"] for name, _ in ALL] == [2, 2, 2]
     assert 0 < len(other_kernels(block)) <= 18 and "cast" not in block
 

@@ -7,6 +7,7 @@ import distrt as flow
 from distrt._backends.cuda import cublaslt
 from tests.cuda.captures import compare, rows
 from tests.cuda.modes import HAS_GPU
+from tests.graph.decoders import block_of
 from tests.graph.graphs import graph_of, instructions
 from tests.nvidia_standins import cublaslt as standin
 
@@ -159,3 +160,9 @@ def test_the_ops_run_one_by_one_if_the_library_declines(epilogues, when):
 def test_the_switches(cuda, monkeypatch, switch):
     monkeypatch.setenv("DISTRT_CUDA_OFF", switch)
     assert train(flow.float32) == []
+
+
+def test_a_gpt2_block_under_autocast(cuda):
+    block = block_of("gpt2", "cuda", length=8, width=16)
+    names = "einsum cast sum", "linear gelu", "einsum gelu_backward"
+    assert [block[f"fused[{name}]"] for name in names] == [4, 1, 1]

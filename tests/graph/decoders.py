@@ -14,12 +14,12 @@ _PRODUCTS_AND_ATTENTION = ("linear", "einsum", "fused[einsum cast]", "batched[",
 _FREE = ("reshape", "permute", "slice", "empty", "gradient")
 
 
-def llama_block(device, length, width):
+def block_of(name, device, length, width):
     """What one block adds to a graph's instructions. The gradients are held to eager mode's."""
     counts = []
     for layers in (1, 2):
         flow.manual_seed(0)
-        model = _DECODERS["llama"](flow, _DECODERS["Sizes"](width, length, width, layers, 2))
+        model = _DECODERS[name](flow, _DECODERS["Sizes"](width, length, width, layers, 2))
         tokens = flow.randint(0, width, (2, length)).to(device)
         counts.append(Counter(instructions(_checked_graph(model.to(device), tokens))))
     return counts[1] - counts[0]

@@ -7,7 +7,7 @@ import pytest
 
 import distrt as flow
 from distrt.utils.checkpoint import checkpoint
-from tests.graph.decoders import llama_block, other_kernels
+from tests.graph.decoders import block_of, other_kernels
 from tests.graph.graphs import graph_of, instructions
 
 F = flow.nn.functional
@@ -108,5 +108,5 @@ def test_a_half_precision_bias_is_added_before_rounding():
 
 
 def test_a_llama_block_under_autocast_has_few_kernels():
-    kernels = other_kernels(llama_block("cpu", length=64, width=128))
+    kernels = other_kernels(block_of("llama", "cpu", length=64, width=128))
     assert 0 < len(kernels) <= 18 and "cast" not in kernels

@@ -12,6 +12,7 @@ import distrt.nn.functional as F
 from distrt._graph import replay
 from distrt._graph.passes.fusion import fuse
 from distrt._graph.passes.recomputation import recompute_cheap_values
+from distrt._graph.patterns import fuse_patterns
 from tests.graph.graphs import fused, graph_of, instructions
 from tests.graph.programs import random_inputs, random_program
 from tests.layouts import B, S, make
@@ -37,7 +38,7 @@ def check(function, make_inputs, monkeypatch):
     graph, unfused = graph_of(function), graph_of(function)
     graph(*make_inputs(0))
     with monkeypatch.context() as patch:
-        without(patch, fuse, recompute_cheap_values)
+        without(patch, fuse, fuse_patterns, recompute_cheap_values)
         unfused(*make_inputs(0))
     assert not fused(unfused)
     assert_same(graph(*make_inputs(1)), unfused(*make_inputs(1)))

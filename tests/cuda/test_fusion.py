@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import distrt as flow
+from distrt._backends.cuda import compiling
+from scripts.bench.speed.decoders import Sizes, llama
+from tests.cuda.nvrtc import problem
 from tests.cuda.tuned import switched_off
 from tests.graph.graphs import fused, graph_of
 from tests.graph.programs import CASTS, EXACT_STEPS, ROUNDED_STEPS, random_inputs, random_program
@@ -85,3 +88,33 @@ def test_a_group_takes_in_casts_and_stops_at_a_write():
         unfused = graph_of(function)
         unfused(flow.ones(40, device="cuda"))
     assert not fused(unfused)
+
+
+def launched_by_a_llama(layers, monkeypatch):
+    """distrt's own kernels in one forward and backward pass, under autocast."""
+    model = llama(flow, Sizes(vocabulary=16, length=64, width=128, layers=layers, heads=2)).cuda()
+
+    def build(tokens):
+        with flow.autocast("cuda", flow.bfloat16):
+            loss = flow.nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+        loss.backward()
+
+    graph, tokens, launched = graph_of(build, model), flow.randint(16, (1, 64), device="cuda"), []
+    graph(tokens)
+    model.zero_grad()
+    launch = compiling.Launcher.__call__
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            compiling.Launcher, "__call__", lambda k, *a: (launched.append(k), launch(k, *a))
+        )
+        graph(tokens)
+    return [each for each in launched if each.switch != "attention"]
+
+
+def test_a_llama_block_takes_few_kernels_and_they_compile_without_spills(monkeypatch):
+    with switched_off("graphs"):
+        one, two = (launched_by_a_llama(layers, monkeypatch) for layers in (1, 2))
+    assert len(two) - len(one) <= 18
+    generated = {each for each in two if each.switch == "fusion"}
+    monkeypatch.undo()  # for the real CuPy
+    assert generated and not any(problem(each, "sm_90") for each in generated)

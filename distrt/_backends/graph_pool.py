@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -37,6 +38,16 @@ class GraphPool(abc.ABC):
     @abc.abstractmethod
     def addresses(self, arrays: Sequence[Array]) -> Hashable:
         """Equal for two lists of arrays if a capture that read one of them can read the other."""
+
+    @abc.abstractmethod
+    def fixing_addresses(
+        self, results: Callable[[], Iterable[Array]]
+    ) -> AbstractContextManager[None]:
+        """A context for code that is not captured, but whose results a capture is to read.
+
+        `results` is called when the block ends. If the block allocates in the same way each time,
+        they lie at the same addresses from its second run on. The pool keeps that memory.
+        """
 
     @abc.abstractmethod
     def conditions(self) -> Hashable:

@@ -7,12 +7,13 @@ import gc
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from distrt._backends.base import Array, Backend
 from distrt._backends.cuda import switches
+from distrt._backends.cuda.fixed_addresses import FixedAddresses
 from distrt._backends.graph_pool import CaptureError, GraphPool
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ class CudaGraphPool(GraphPool):
         self._stream = cuda.Stream(non_blocking=True)
         self._blocks = _Blocks(cuda)
         self._pool = cuda.MemoryPool(self._blocks)
+        self._fixed = FixedAddresses(cuda)
         weakref.finalize(self, _release, backend, self._pool, self._blocks).atexit = False
 
     @contextmanager
@@ -101,6 +103,11 @@ class CudaGraphPool(GraphPool):
 
     def addresses(self, arrays: Sequence[Array]) -> Hashable:
         return tuple([(array.data.ptr, array.strides) for array in arrays])
+
+    def fixing_addresses(
+        self, results: Callable[[], Iterable[Array]]
+    ) -> AbstractContextManager[None]:
+        return self._fixed.running(results)
 
     def conditions(self) -> Hashable:
         return tuple(_settings(switches.settings))

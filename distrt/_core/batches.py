@@ -10,6 +10,7 @@ from typing import Any
 from distrt._backends import Array, backend_for
 from distrt._backends.plans import plan_cache
 from distrt._core.dispatch import _plan
+from distrt._core.lineages import derive
 from distrt._core.mutation import update
 from distrt._core.op import Op
 from distrt._core.plan import Plan
@@ -91,7 +92,10 @@ def _update_place(
     if apart:
         for row in sorted(apart):
             own = tensors[row::count]
+            # `update` arrives at equal lineages, but a recorded step could not repeat how.
+            lineages = _new_lineages([batch.stamps[row]], own, written, shared)
             update(op_type, own[:written], *own[written:], *shared, **attributes)
+            _set_lineages(own, lineages)
         if rest := [row for row in range(count) if row not in apart]:
             _update_place(op_type, _chosen(columns, rest), written, shared, attributes)
         return
@@ -104,8 +108,7 @@ def _update_place(
     values = [refresh(each)._data if isinstance(each, Tensor) else each for each in shared]
     if batch.task is not None:
         perform(batch.task, *[tensor._data for tensor in tensors], *values)
-    if batch.stamps[0]:
-        _pass_on_lineages(batch.stamps, columns, written, shared)
+    _set_lineages(targets, _new_lineages(batch.stamps, tensors, written, shared))
     for target in targets:
         storage = target._storage or storage_of(target)
         storage.version += 1
@@ -115,18 +118,31 @@ def _update_place(
             recorder.has_written(target)
 
 
-def _pass_on_lineages(
-    stamps: Sequence[int], columns: Sequence[Column], written: int, shared: Sequence[Any]
-) -> None:
-    """The same ones as `apply` gives, since a row may be apart on some ranks only."""
-    common = [each._lineage for each in shared if isinstance(each, Tensor)]
-    numbers = [each for each in shared if each is not None and not isinstance(each, Tensor)]
-    common += [number if number == number else 0 for number in numbers]
-    own = [[tensor._lineage for tensor in column] for column in columns]
-    lineages = list(map(hash, zip(stamps, *own, *map(itertools.repeat, common), strict=False)))
-    for index, column in enumerate(columns[:written]):
-        for target, lineage in zip(column, lineages, strict=True):
-            target._lineage = lineage ^ index
+def _new_lineages(
+    stamps: Sequence[int], tensors: Column, written: int, shared: Sequence[Any]
+) -> Sequence[int]:
+    """The targets' lineages after the op. `tensors` has the columns, one after another."""
+    if not stamps[0]:
+        return ()
+    operands = [tensor._lineage for tensor in tensors]
+    operands += [each._lineage for each in shared if isinstance(each, Tensor)]
+    operands += [each for each in shared if each is not None and not isinstance(each, Tensor)]
+    return derive(functools.partial(_hash_rows, stamps, len(tensors), written), operands)
+
+
+def _hash_rows(stamps: Sequence[int], end: int, written: int, operands: Sequence[Any]) -> list[int]:
+    """The same lineages as `apply` gives, since a row may be apart on some ranks only."""
+    count = len(stamps)
+    own = [operands[start : start + count] for start in range(0, end, count)]
+    # NaN's hash is its address.
+    common = [itertools.repeat(each if each == each else 0) for each in operands[end:]]
+    rows = list(map(hash, zip(stamps, *own, *common, strict=False)))
+    return [lineage ^ index for index in range(written) for lineage in rows]
+
+
+def _set_lineages(tensors: Column, lineages: Sequence[int]) -> None:
+    for tensor, lineage in zip(tensors, lineages, strict=False):
+        tensor._lineage = lineage
 
 
 class _Batch:

@@ -11,6 +11,7 @@ from distrt._layout.layout import Layout
 
 if TYPE_CHECKING:
     from distrt._core.autocast import CachedCast
+    from distrt._core.lineages import LineageTrace
     from distrt._core.origins import Origin
     from distrt._core.random import Generator, Key
     from distrt._core.tasks import Recorder
@@ -39,6 +40,8 @@ class _State(threading.local):
         self.origin: Origin | None = None
         #: Set while a graph's `build` runs.
         self.recorder: Recorder | None = None
+        #: Set while a graph on several ranks records its optimizers' step.
+        self.lineage_trace: LineageTrace | None = None
 
 
 state = _State()

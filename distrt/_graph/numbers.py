@@ -17,8 +17,13 @@ def with_device_numbers(instructions: Sequence[Instruction], backend: Backend) -
     """The device's instructions read 0-d arrays instead, which one upload per run fills in.
 
     Numbers are inputs or random keys, so all of them are known once the keys have been drawn.
+    A transfer is never captured, and keeps its lineage on the host.
     """
-    readers = {each for each in instructions if each.backends == {backend}}
+    readers = {
+        each
+        for each in instructions
+        if each.backends == {backend} and each.task.effect is not Effect.ALWAYS
+    }
     reads = (value for each in instructions if each in readers for value in each.reads)
     numbers = list(dict.fromkeys(value for value in reads if value.backend is None))
     if not numbers:

@@ -17,6 +17,7 @@ from distrt._backends.site import Site
 from distrt._core.batches import update_each, with_gradients
 from distrt._core.convert import convert
 from distrt._core.dispatch import apply
+from distrt._core.lineages import combined
 from distrt._core.op import Op, Result
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.views import refresh
@@ -116,7 +117,7 @@ def total_norm(
         layout.device.type == "cuda" and layout.replicated().is_everywhere for layout in layouts
     )
     device = layouts[0].device if is_all_on_gpus else CPU
-    lineage = hash(tuple([grad._lineage for grad in grads if grad._spec.layout.sbp]))
+    lineage = combined([grad._lineage for grad in grads if grad._spec.layout.sbp])
 
     # A maximum can take in every replica, which also catches one that was written on its own.
     rows = _own_row(op, grads, order, device, counts_replicas=not agrees or order == math.inf)

@@ -1,17 +1,22 @@
 """What a graph does with its optimizers, schedules and scaler in each call.
 
 On a GPU, the built-in ones are recorded and captured too. Any other steps as it does in eager mode.
+Each rank chooses between the two for itself, since both make the same transfers.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from distrt._backends import backend_for
+from distrt._backends import Array, backend_for
+from distrt._backends.graph_pool import GraphPool
+from distrt._core.batches import with_gradients
 from distrt._core.tape import Leaf
 from distrt._core.tensor import Tensor
+from distrt._core.views import ancestry
 from distrt._graph.capturing import Scratch
 from distrt._graph.routines import Routine
 from distrt._layout.world import world
@@ -39,6 +44,8 @@ class Stepper:
         #: The memory that the routines write, and the objects that keep its identities unique.
         self._witness: object = None
         self._witnessed: list[Any] = []
+        #: The parameters and the optimizers' state, as `_look` has last found them.
+        self._lasting: list[Tensor] = []
         self._routines: dict[Hashable, _Routines] = {}
         self._chosen: _Routines | None = None
 
@@ -63,6 +70,25 @@ class Stepper:
         """The leaves whose gradients nobody can keep beyond the call."""
         return self.leaves() if self._is_built_in else set()
 
+    def collecting_gradients(self) -> AbstractContextManager[None]:
+        """A context for forward and backward, which leaves the gradients where they were before.
+
+        A captured step needs that, and those that were summed are not in the graph's own memory.
+        """
+        pool = self._pool() if self._is_built_in else None
+        return nullcontext() if pool is None else pool.fixing_addresses(self._gradient_shards)
+
+    def _pool(self) -> GraphPool | None:
+        """None if the step cannot be captured on the parameters' devices."""
+        devices = {parameter._spec.layout.device for parameter in self._parameters}
+        if any(device.type == "cpu" for device in devices):
+            return None
+        return self._scratch.pool(backend_for(self._parameters[0]._spec.layout.device), "step")
+
+    def _gradient_shards(self) -> list[Array]:
+        grads = with_gradients(self._parameters)[1]
+        return [grad._data for grad in grads if grad._data is not None]
+
     def unscale(self) -> None:
         """To be called once the gradients are complete."""
         scaler = self._scaler
@@ -86,7 +112,8 @@ class Stepper:
     def step(self) -> None:
         scaler, routines = self._scaler, self._choose()
         if routines is not None:
-            routines.step(self._recorded_step, [*self._grads, *self._overflows()], self._settings)
+            inputs = [*self._grads, *self._overflows()]
+            routines.step(self._recorded_step, inputs, self._settings, self._lasting)
         for optimizer, schedule in self._schedules.items():
             if routines is None and scaler is None:
                 optimizer.step()
@@ -136,7 +163,7 @@ class Stepper:
             self._chosen_for, self._key = grads, self._key_for(grads)
             if self._routines and self._look()[0] != self._witness:
                 self._routines.clear()
-                self._witness, self._witnessed = None, []
+                self._witness, self._witnessed, self._lasting = None, [], []
             self._chosen = self._routines.get(self._key)
         return self._chosen
 
@@ -160,15 +187,11 @@ class Stepper:
 
     def _prepare(self) -> None:
         """After an eager step, which has made any state that these gradients need."""
-        if self._key is None:
+        if self._key is None or self._pool() is None:
             return
-        layouts = {parameter._spec.layout for parameter in self._parameters}
-        # Replays pass no lineages on, and ranks would not always agree on when to replay.
-        if world.size > 1 and any(layout.placement for layout in layouts):
-            return
-        if any(layout.device.type == "cpu" for layout in layouts):
-            return
-        if self._scratch.pool(backend_for(layouts.pop().device), "step") is None:
+        # Recording takes such a view afresh, which may be a transfer that no other rank expects.
+        bases = [view.parent for each in self._parameters for _, view in ancestry(each)]
+        if world.size > 1 and any(base.is_global for base in bases):
             return
         for optimizer in self._optimizers:
             recipes = map(optimizer._recipe, optimizer.param_groups)
@@ -186,7 +209,8 @@ class Stepper:
         """What is equal as long as the routines stay right, and the objects whose ids are in it."""
         states = [optimizer.state for optimizer in self._optimizers]
         values = [value for each in states for state in each.values() for value in state.values()]
-        tensors = [*self._parameters, *[value for value in values if isinstance(value, Tensor)]]
+        self._lasting = [*self._parameters, *[each for each in values if isinstance(each, Tensor)]]
+        tensors = self._lasting.copy()
         scaling: tuple[object, ...] = ()
         if (scaler := self._scaler) is not None:
             tensors += scaler._scale, scaler._streak

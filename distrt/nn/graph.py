@@ -243,8 +243,9 @@ class Graph(ModuleHolder):
                 weights = [scaler.scale(weight).to(weight.dtype) for weight in weights]
             turn = Turn(number == len(runs) - 1, number % lanes, gradients, shared)
             heads.append(recording.begin(inputs, weights, turn))
-        endings = run_micro_batches(heads, lanes)
-        gradients.finish()
+        with stepper.collecting_gradients():
+            endings = run_micro_batches(heads, lanes)
+            gradients.finish()
         stepper.unscale()
         return list(zip(*(end() for end in endings), strict=True))
 

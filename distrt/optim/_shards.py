@@ -1,46 +1,47 @@
 """An optimizer's step under ZeRO, in which the parameters are, for a while, just their shards.
 
 So any optimizer makes its state split and moves nothing. Under stages 1 and 2 each rank steps its
-share of a whole parameter, and the ranks exchange their shares afterwards.
+share of a whole parameter, and the ranks exchange their shares afterwards. All of that is
+done by tasks, so that a graph can record it.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from distrt import _transport as transport
-from distrt._backends import Array, backend_for
+from distrt._backends import Array, Backend, backend_for
 from distrt._backends.plans import plan_cache
 from distrt._core import buckets, origins, tracing
-from distrt._core.launch import launch
-from distrt._core.mutation import overwrite, write
+from distrt._core.lineages import combined
+from distrt._core.mutation import write
 from distrt._core.shares import Shares
 from distrt._core.state import override, state
 from distrt._core.tape import Share
+from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor, bare_alias, is_under_zero, set_share, share_of, storage_of
 from distrt._core.views import refresh
 from distrt._layout.boxes import within
+from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
 
 
 class _Narrowed:
     """Makes a tensor its own shard, or `share` of it, and remembers what it was."""
 
-    def __init__(self, tensor: Tensor, share: Share | None, packs: bool) -> None:
+    def __init__(self, tensor: Tensor, share: Share | None) -> None:
         if state.recorder is not None:
             state.recorder.will_read([tensor])
         self.tensor, self.share = refresh(tensor), share
         self.spec, self.whole, self.view = tensor._spec, tensor._data, tensor._view
         self.storage = storage_of(tensor)
         self.writes = self.storage.memory.writes
-        self.narrow, index = _narrowed(self.spec, share)
+        self.narrow, take = _narrowed(self.spec, share)
         #: The share's memory within the whole, and what is stepped: that, or a contiguous copy.
-        self.place = self.shard = self.whole if index is None else self.whole[index]
-        if packs and index is not None and not self.place.flags.c_contiguous:
-            backend = backend_for(self.spec.layout.device)
-            self.shard = backend.empty(self.place.shape, self.spec.dtype)
+        self.place = self.shard = self.whole if take is None else perform(take, self.whole)
         tensor._spec, tensor._data, tensor._view = self.narrow, self.shard, None
         self.own_share = share_of(tensor)
         if tensor._leaf is not None:
@@ -64,12 +65,12 @@ class _Narrowed:
 
 
 @plan_cache(4096)
-def _narrowed(spec: Spec, share: Share | None) -> tuple[Spec, tuple[object, ...] | None]:
-    """The spec of the shares, and where this rank's lies in what it holds, unless it is all."""
+def _narrowed(spec: Spec, share: Share | None) -> tuple[Spec, Task | None]:
+    """The spec of the shares, and the task that views this rank's, unless that is all it holds."""
     narrow = spec.stored if share is None else share.of(spec)
     if narrow.box is None or spec.box is None or narrow.local_shape == spec.local_shape:
         return narrow, None
-    return narrow, within(narrow.box, spec.box)
+    return narrow, Task("view share", operator.itemgetter(within(narrow.box, spec.box)))
 
 
 class AsShards:
@@ -95,28 +96,29 @@ class AsShards:
         for parameter in self._parameters:
             share, grad = share_of(parameter), parameter.grad
             if grad is not None and grad._spec.gather_axis is not None:
-                self._narrowed.append(_Narrowed(grad, None, self._packs))
+                self._narrowed.append(_Narrowed(grad, None))
             elif share and grad is not None and grad._spec.layout is parameter._spec.layout:
-                self._narrowed.append(_Narrowed(grad, share, self._packs))
-            self._narrowed.append(_Narrowed(parameter, share, self._packs))
-        _copy(self._narrowed, lambda each: (each.shard, each.place))
+                self._narrowed.append(_Narrowed(grad, share))
+            self._narrowed.append(_Narrowed(parameter, share))
+        if self._packs:
+            _pack(self._narrowed)
 
     def __exit__(self, *exception: object) -> None:
         if not self._narrowed:
             return
         written = [each for each in self._narrowed if each.restore()]
         self._narrowed = []
-        _copy(written, lambda each: (each.place, each.shard))
+        _unpack(written)
         shared = [each for each in written if each.share is not None]
-        for members, shares in _gathers(tuple([(e.narrow, e.share) for e in shared])):
+        for members, gather in _gathers(tuple([(e.narrow, e.share) for e in shared])):
             tensors = [shared[member].tensor for member in members]
-            lineage = hash(tuple([tensor._lineage for tensor in tensors]))
-            timing = shares.timing(origins.here(), "all_gather") if tracing.listeners else None
-            with timing or tracing.UNTIMED:
-                launch(shares.all_gather, [tensor._data for tensor in tensors], lineage)
+            lineage = combined([tensor._lineage for tensor in tensors])
+            perform(gather, *[tensor._data for tensor in tensors], lineage)
         for each in written:
             if each.view is not None:
-                overwrite("step", each.tensor, lambda shard: None)
+                # Writing a view to itself carries its new values to its base.
+                with override(grad_enabled=False):
+                    write("step", each.tensor, each.tensor)
 
     def outside(self, closure: Any) -> Any:
         """A closure runs the model, and so needs the parameters as they are outside the block."""
@@ -134,17 +136,59 @@ class AsShards:
         return run
 
 
-def _copy(narrowed: Sequence[_Narrowed], pair: Callable[[_Narrowed], tuple[Array, Array]]) -> None:
-    """Between the shares that are not contiguous and their copies, in few launches."""
-    copied = [each for each in narrowed if each.shard is not each.place]
-    for device in dict.fromkeys(each.spec.layout.device for each in copied):
-        pairs = [pair(each) for each in copied if each.spec.layout.device == device]
-        backend = backend_for(device)
-        launch(backend.bind(backend.copy_each), *map(list, zip(*pairs, strict=True)))
+def _pack(narrowed: Sequence[_Narrowed]) -> None:
+    """Replaces the shares that are not contiguous with copies that are, in few launches."""
+    strided = [e for e in narrowed if e.place is not e.whole and not e.place.flags.c_contiguous]
+    for backend, members in _by_backend(strided).items():
+        dtypes = [each.spec.dtype for each in members]
+        task = Task("pack shares", backend.bind(functools.partial(_copies, backend, dtypes)))
+        copies = perform(task, *[each.place for each in members])
+        for each, copy in zip(members, copies, strict=True):
+            each.shard = each.tensor._data = copy
+
+
+def _unpack(written: Sequence[_Narrowed]) -> None:
+    """Stores the copies that `_pack` made. The tensors are whole again."""
+    packed, recorder = [each for each in written if each.shard is not each.place], state.recorder
+    for backend, members in _by_backend(packed).items():
+        if recorder is not None:
+            for each in members:
+                recorder.will_write(each.tensor)
+        task = Task("unpack shares", backend.bind(functools.partial(_copy_back, backend)))
+        perform(task, *[each.place for each in members], *[each.shard for each in members])
+        if recorder is not None:
+            for each in members:
+                recorder.has_written(each.tensor)
+
+
+def _by_backend(narrowed: Sequence[_Narrowed]) -> dict[Backend, list[_Narrowed]]:
+    groups: dict[Backend, list[_Narrowed]] = {}
+    for each in narrowed:
+        groups.setdefault(backend_for(each.spec.layout.device), []).append(each)
+    return groups
+
+
+def _copies(backend: Backend, dtypes: Sequence[DType], *places: Array) -> list[Array]:
+    copies = [backend.empty(each.shape, dtype) for each, dtype in zip(places, dtypes, strict=True)]
+    backend.copy_each(copies, places)
+    return copies
+
+
+def _copy_back(backend: Backend, *arrays: Array) -> list[Array]:
+    """Copies the second half of `arrays` into the first half, and returns that."""
+    half = len(arrays) // 2
+    backend.copy_each(arrays[:half], arrays[half:])
+    return list(arrays[:half])
+
+
+def _all_gather(shares: Shares, *operands: Any) -> None:
+    *wholes, lineage = operands
+    with shares.timing(origins.here(), "all_gather") if tracing.listeners else tracing.UNTIMED:
+        shares.all_gather(wholes, lineage)
 
 
 @plan_cache(64)
-def _gathers(tensors: Sequence[tuple[Spec, Share]]) -> list[tuple[list[int], Shares]]:
+def _gathers(tensors: Sequence[tuple[Spec, Share]]) -> list[tuple[list[int], Task]]:
     """The transfers that this rank takes part in, each with the positions of its tensors."""
     filling: dict[object, tuple[list[int], int]] = {}
     filled = []
@@ -165,5 +209,6 @@ def _gathers(tensors: Sequence[tuple[Spec, Share]]) -> list[tuple[list[int], Sha
                 f"step: gathering the shares of {len(specs)} tensors "
                 f"(shapes {buckets.fingerprint(specs)}), the first of them {specs[0]}"
             )
-            gathers.append((members, Shares(specs, axis, intent)))
+            run = functools.partial(_all_gather, Shares(specs, axis, intent))
+            gathers.append((members, Task("gather shares", run, Effect.ALWAYS)))
     return gathers

@@ -426,7 +426,7 @@ def test_a_split_batch(launches, cuda, monkeypatch, is_off_on_rank_0):
 
     outcome = compare(launches, model, batch, between=lambda _, step: step == 5 and reseed(None))
     # On several ranks, each of two full buckets leaves before backward goes on.
-    assert outcome.launches == (0 if is_off else 2 if WORLD == 1 else 3)
+    assert outcome.launches == (0 if is_off else 2 if WORLD == 1 else 4)
 
 
 @pytest.mark.mpi
@@ -513,4 +513,5 @@ def test_a_capture_keeps_no_whole_gradients_under_zero(launches, cuda, monkeypat
     before = flow.cuda.memory_allocated()
     losses = [graph(x).item() for _ in range(3)]
     assert launches and len(set(losses)) == 3
-    assert flow.cuda.memory_allocated() - before < 12 * 64 * 64 * 4
+    # The captured step keeps this rank's shards of the 16 gradients, which is 8 whole ones.
+    assert flow.cuda.memory_allocated() - before < (12 + 8) * 64 * 64 * 4

@@ -1,17 +1,20 @@
 """`distrt doctor`: what was found, whether it works, and the remedy for each problem."""
 
 import argparse
+import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from . import _mpi, _probe
+from . import _gpu_paths, _mpi, _probe
 from ._errors import LaunchError
+from ._gpu_paths import Verdict
 
 _CHECK_SECONDS = 120
 _TWO_RANKS = """\
@@ -60,12 +63,13 @@ class _Report:
     """Prints findings. A warning leaves `distrt run` usable; a problem does not."""
 
     def __init__(self) -> None:
-        self.problems = 0
+        self.problems = self.warnings = 0
 
     def ok(self, subject: str, finding: str) -> None:
         self._print("ok", subject, finding)
 
     def warning(self, subject: str, finding: str) -> None:
+        self.warnings += 1
         self._print("warning", subject, finding)
 
     def problem(self, subject: str, finding: str) -> None:
@@ -81,14 +85,18 @@ class _Report:
 def main(arguments: list[str]) -> int:
     argparse.ArgumentParser(
         prog="distrt doctor",
-        description="Check the MPI and CUDA installation. Exits with 1 if there is a problem.",
+        description="Check the MPI and CUDA installation, and compare each tuned GPU path with its "
+        "plain formula. Exits with 1 if there is a problem.",
     ).parse_args(arguments)
     report = _Report()
     report.ok("distrt", f"{version('distrt')} on Python {platform.python_version()}")
     mpi_works = _check_mpi(report)
     gpus = _check_cuda(report)
-    if mpi_works and _check_two_ranks(report) and gpus:
+    two_ranks_work = mpi_works and _check_two_ranks(report)
+    if gpus and two_ranks_work:
         _check_route(report, gpus)
+    if gpus:
+        _check_paths(report, two_ranks_work)
     return 1 if report.problems else 0
 
 
@@ -189,11 +197,7 @@ def _check_route(report: _Report, gpus: int) -> None:
     try:
         name = re.findall(r"route: (\w+)", _run_two_ranks("cuda"))[0]
     except LaunchError as error:
-        report.problem(
-            "GPU route",
-            f"{error}\nDISTRT_CUDA_OFF=nccl,cuda_aware_mpi,pinned turns the routes off: leave out "
-            "one name at a time to find the one at fault.",
-        )
+        report.problem("GPU route", f"{error}\nEach route is checked on its own below.")
         return
     where = "one GPU" if gpus == 1 else "two GPUs"
     report.ok(
@@ -201,3 +205,33 @@ def _check_route(report: _Report, gpus: int) -> None:
         f"two ranks on {where} agreed on a sum through {_ROUTES[name]}\n"
         f"NCCL needs a GPU for each rank, so at most {gpus} on this host.",
     )
+
+
+def _check_paths(
+    report: _Report, two_ranks_work: bool, program: Sequence[str] = _gpu_paths.PROGRAM
+) -> None:
+    try:
+        paths = _gpu_paths.list_paths(program)
+    except LaunchError as error:
+        report.problem("tuned paths", str(error))
+        return
+    print("Comparing the tuned paths with their formulas. The first time, this compiles them.")
+    chosen = [path for path in paths if path.ranks == 1 or two_ranks_work]
+    faulty = []
+    for name, verdict, text in _gpu_paths.Checker(paths, program).findings(chosen):
+        subject = "all together" if name == "all" else name
+        if verdict is Verdict.FAULTY:
+            faulty.append(name)
+            report.problem(subject, f"{text}\nIt passes with DISTRT_CUDA_OFF={name}.")
+        elif verdict is Verdict.UNEXPLAINED:
+            report.problem(
+                subject,
+                f"{text}\nIt fails with DISTRT_CUDA_OFF={name} too. Check the driver, CuPy and the "
+                "GPU's free memory.",
+            )
+        else:
+            (report.warning if verdict is Verdict.DOUBTFUL else report.ok)(subject, text)
+    if faulty:
+        names = [*os.environ.get("DISTRT_CUDA_OFF", "").replace(",", " ").split(), *faulty]
+        setting = "all" if "all" in faulty else ",".join(names)
+        print(f"\nTo run without the faulty paths:\n    export DISTRT_CUDA_OFF={setting}")

@@ -77,3 +77,17 @@ def test_the_unpacked_wheel_runs_two_ranks(wheel, tmp_path):
         timeout=120,
     )
     assert done.stdout.splitlines() == [f"2 {site}/distrt/__init__.py"] * 2, done.stderr
+
+
+def test_the_unpacked_wheel_has_the_doctors_comparisons(wheel, tmp_path):
+    wheel.extractall(tmp_path / "site")
+    code = (
+        "import sys, distrt._selfcheck.__main__ as program; program.main([]);"
+        "print(program.__file__, {'torch', 'tests', 'pytest'} & set(sys.modules))"
+    )
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    paths, where = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True, timeout=120
+    ).splitlines()
+    assert '"attention"' in paths
+    assert where == f"{tmp_path}/site/distrt/_selfcheck/__main__.py set()"

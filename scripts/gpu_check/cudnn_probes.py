@@ -1,15 +1,13 @@
-"""cuDNN against NumPy: convolutions through its front end, and the rest through distrt."""
+"""cuDNN against NumPy, through its front end alone."""
 
 from __future__ import annotations
 
-import logging
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-import distrt as flow
 from distrt._backends.cuda.cudnn import import_frontend
 from gpu_check import device
 from gpu_check.probes import replays
@@ -93,37 +91,3 @@ def cudnn_in_capture() -> None:
     xp = device.cupy()
     _, run, image, _ = _convolution(xp)
     replays(xp, image, run)
-
-
-def _agrees(node: str, function: Callable[..., Any], inputs: list[Any], expected: Any) -> None:
-    """distrt computes in another way what cuDNN declines, so a right result is not enough."""
-    from tests.cuda.tuned import solved_by_cudnn
-
-    logging.basicConfig()
-    logging.getLogger("distrt").setLevel(logging.INFO)
-    with solved_by_cudnn() as nodes:
-        found = function(*(flow.tensor(x, device="cuda") for x in inputs)).cpu().numpy()
-    assert node in nodes, f"cuDNN did not run {node}"
-    np.testing.assert_allclose(found, expected, rtol=1e-2, atol=1e-2)
-    print(f"cuDNN ran {node}, with a largest error of {np.abs(found - expected).max():.1e}")
-
-
-def cudnn_batch_norm() -> None:
-    from distrt._backends.cuda.tuned.batch_norm import CUDNN_MIN_ELEMENTS
-
-    device.cupy()
-    shape = CUDNN_MIN_ELEMENTS // 64**3, 64, 64, 64
-    x = np.random.default_rng(0).standard_normal(shape, np.float32) * 3 + 1
-    mean, variance = (statistic((0, 2, 3), keepdims=True) for statistic in (x.mean, x.var))
-    layer = flow.nn.BatchNorm2d(64).to("cuda")
-    _agrees("batchnorm", lambda x: layer(x).detach(), [x], (x - mean) / np.sqrt(variance + 1e-5))
-
-
-def cudnn_attention() -> None:
-    device.cupy()
-    inputs = list(np.random.default_rng(0).standard_normal((3, 2, 2, 64, 64)).astype("float16"))
-    query, key, value = (each.astype("float64") for each in inputs)
-    weights = np.exp(query @ key.swapaxes(-1, -2) / 8) * np.tri(64)
-    expected = weights / weights.sum(-1, keepdims=True) @ value
-    attend = flow.nn.functional.scaled_dot_product_attention
-    _agrees("sdpa", lambda *each: attend(*each, is_causal=True), inputs, expected)

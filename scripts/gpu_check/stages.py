@@ -20,8 +20,6 @@ _PROBES = (
     "cudnn_device",
     "cudnn_convolution",
     "cudnn_in_capture",
-    "cudnn_batch_norm",
-    "cudnn_attention",
 )
 #: Tests of the tools that take a GPU's place, or with them.
 _NOT_ABOUT_THE_GPU = ("emulator", "standin", "nvrtc", "cudnn_graphs")
@@ -67,6 +65,7 @@ def _tests(name: str, ranks: int) -> list[Stage]:
 def checks() -> list[Stage]:
     """The stages that time nothing, and so may run side by side."""
     stages = [*map(probe, _PROBES), probe("two_ranks", ranks=2)]
+    stages.append(_stage("doctor", ["compare.py", "doctor"], 260))
     sources = {
         name: path.read_text()
         for path in sorted((ROOT / "tests" / "cuda").glob("test_*.py"))
@@ -74,15 +73,14 @@ def checks() -> list[Stage]:
     }
     families = [name for name in switches() if name in sources]
     stages += [stage for name in families for stage in _tests(name, 1)]
-    for model in ("resnet", "gpt"):
-        stages.append(_stage(f"training {model}", ["training.py", model], 150, trains=True))
+    stages.append(_stage("training resnet and gpt", ["compare.py", "all"], 200, trains=True))
     # The longest start first.
     others = sorted(set(sources) - set(families), key=lambda name: (name not in _PARTS, name))
     stages += [stage for name in others for stage in _tests(name, 1)]
     for name in (*others, *families):
         if "mark.mpi" in sources[name]:
             stages += _tests(name, 2)
-    stages.append(_stage("demo, 2 ranks", ["training.py", "demo"], 120, ranks=2, trains=True))
+    stages.append(_stage("demo, 2 ranks", ["demo.py"], 120, ranks=2, trains=True))
     return stages
 
 

@@ -217,13 +217,13 @@ def _check_paths(
         return
     print("Comparing the tuned paths with their formulas. The first time, this compiles them.")
     chosen = [path for path in paths if path.ranks == 1 or two_ranks_work]
-    faulty = []
-    for name, verdict, text in _gpu_paths.Checker(paths, program).findings(chosen):
+    switches = []
+    for name, verdict, text, switch in _gpu_paths.Checker(paths, program).findings(chosen):
         subject = "all together" if name == "all" else name
-        if verdict is Verdict.FAULTY:
-            faulty.append(name)
-            report.problem(subject, f"{text}\nIt passes with DISTRT_CUDA_OFF={name}.")
-        elif verdict is Verdict.UNEXPLAINED:
+        if switch is not None:
+            switches.append(switch)
+            report.problem(subject, f"{text}\nIt passes with DISTRT_CUDA_OFF={switch}.")
+        elif verdict is Verdict.FAILED:
             report.problem(
                 subject,
                 f"{text}\nIt fails with DISTRT_CUDA_OFF={name} too. Check the driver, CuPy and the "
@@ -231,7 +231,7 @@ def _check_paths(
             )
         else:
             (report.warning if verdict is Verdict.DOUBTFUL else report.ok)(subject, text)
-    if faulty:
-        names = [*os.environ.get("DISTRT_CUDA_OFF", "").replace(",", " ").split(), *faulty]
-        setting = "all" if "all" in faulty else ",".join(names)
+    if switches:
+        names = [*os.environ.get("DISTRT_CUDA_OFF", "").replace(",", " ").split(), *switches]
+        setting = "all" if "all" in switches else ",".join(names)
         print(f"\nTo run without the faulty paths:\n    export DISTRT_CUDA_OFF={setting}")

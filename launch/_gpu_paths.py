@@ -6,6 +6,7 @@ a crash or a hang stops no other check, and a faulty path gets no other one blam
 
 import contextlib
 import enum
+import graphlib
 import json
 import os
 import signal
@@ -18,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from . import _processes
+from . import _mpi, _processes
 from ._alone import outside_any_job
 from ._errors import LaunchError
 
@@ -46,16 +47,23 @@ class Verdict(enum.Enum):
     SKIPPED = enum.auto()
     #: It passed, but perhaps on a slower path, or not at the first try.
     DOUBTFUL = enum.auto()
-    #: It failed, and passed once the path was off.
-    FAULTY = enum.auto()
-    #: It failed with the path off too.
-    UNEXPLAINED = enum.auto()
+    FAILED = enum.auto()
 
 
 class Finding(NamedTuple):
     path: str
     verdict: Verdict
     text: str
+    #: For a failure, the name in DISTRT_CUDA_OFF that cures it, if one does.
+    switch: str | None = None
+
+
+class _Trial(NamedTuple):
+    path: TunedPath
+    #: The one comparison to run, if not all of them.
+    only: str | None = None
+    #: A path to turn off, besides the faulty ones.
+    without: str | None = None
 
 
 @dataclass
@@ -74,7 +82,6 @@ class _Process:
     """The comparisons of one path, as they run."""
 
     def __init__(self, command: Sequence[str], ranks: int, off: Collection[str]) -> None:
-        self.ranks = ranks
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._events, self._log = Path(self._folder.name, "events"), Path(self._folder.name, "log")
         self._events.touch()
@@ -154,64 +161,78 @@ class Checker:
     """Checks paths side by side, and then looks into each failure with the GPU to itself."""
 
     def __init__(self, paths: Sequence[TunedPath], program: Sequence[str] = PROGRAM) -> None:
-        self._paths, self._program = paths, program
-        #: The paths that the user has turned off, and those that have failed so far.
-        self._unusable = {path.name for path in paths if not path.is_on}
+        self._program = program
+        #: Each name comes after those of the paths that it needs.
+        self._order = list(
+            graphlib.TopologicalSorter({path.name: path.needs for path in paths}).static_order()
+        )
+        self._turned_off = {path.name for path in paths if not path.is_on}
+        self._faulty: set[str] = set()
 
     def findings(self, chosen: Sequence[TunedPath]) -> Iterator[Finding]:
         """One for each of `chosen`, as soon as it is known."""
         for path in chosen:
             if not path.is_on:
                 yield Finding(path.name, Verdict.SKIPPED, "turned off, so not checked")
-        failures: dict[str, _Outcome] = {}
-        for path, outcome in self._side_by_side([path for path in chosen if path.is_on]):
+        # Those with the most needs compile the most, and so start first.
+        trials = [_Trial(p) for p in sorted(chosen, key=lambda p: -len(p.needs)) if p.is_on]
+        failures = []
+        for (path, _, _), outcome in self._side_by_side(trials):
             if outcome.failure is None:
                 yield _success(path, outcome)
             else:
-                failures[path.name] = outcome
-        # A path needs only paths that have fewer needs, so those are judged before it.
-        for path in sorted(chosen, key=lambda path: len(path.needs)):
-            if path.name in failures:
-                yield self._explained(path, failures[path.name], failures.keys() & path.needs)
+                failures.append((path, outcome))
+        for path, outcome in sorted(failures, key=lambda each: self._order.index(each[0].name)):
+            yield self._explained(path, outcome)
 
-    def _explained(self, path: TunedPath, outcome: _Outcome, failed_needs: set[str]) -> Finding:
-        first_failure = _failure(outcome)
-        if outcome.may_be_crowding or failed_needs:
-            outcome = self._alone(path)
-        if outcome.failure is None and failed_needs:
-            return _success(path, outcome, off=sorted(failed_needs & self._unusable))
+    def _explained(self, path: TunedPath, outcome: _Outcome) -> Finding:
+        first_failure, faulty_needs = _failure(outcome), self._faulty.intersection(path.needs)
+        if outcome.may_be_crowding or faulty_needs:
+            outcome = self._alone(_Trial(path))
+        if outcome.failure is None and faulty_needs:
+            return _success(path, outcome, off=sorted(faulty_needs))
         if outcome.failure is None:
             text = f"passed when it had the GPU to itself, but at the first try {first_failure}"
             return Finding(path.name, Verdict.DOUBTFUL, text)
-        self._unusable.add(path.name)
-        without_it = self._alone(path, outcome.started[-1] if outcome.started else None)
-        verdict = Verdict.FAULTY if without_it.failure is None else Verdict.UNEXPLAINED
-        return Finding(path.name, verdict, _failure(outcome))
+        switch = self._cure(path, outcome.started[-1] if outcome.started else None)
+        if switch is not None:
+            self._faulty.add(switch)
+        return Finding(path.name, Verdict.FAILED, _failure(outcome), switch)
 
-    def _start(self, path: TunedPath, only: str | None = None) -> _Process:
-        on = {path.name, *path.needs} - self._unusable
-        if path.name == "all" and "all" in self._unusable:
-            on = set()
-        off = [each.name for each in self._paths if each.name not in (*on, "all")]
+    def _cure(self, path: TunedPath, comparison: str | None) -> str | None:
+        """A switch without which the comparison passes, and which turns little else off."""
+        is_cured = self._alone(_Trial(path, comparison, path.name)).failure is None
+        if path.name == "all":
+            return (self._cure_among_needs(path, comparison) or "all") if is_cured else None
+        return path.name if is_cured else self._cure_among_needs(path, comparison)
+
+    def _cure_among_needs(self, path: TunedPath, comparison: str | None) -> str | None:
+        suspects = set(path.needs) - self._turned_off - self._faulty
+        trials = [_Trial(path, comparison, name) for name in self._order if name in suspects]
+        cures = [t.without for t, outcome in self._side_by_side(trials) if outcome.failure is None]
+        # Turning a path off also turns off much of those that need it, so those are preferred.
+        return next((name for name in reversed(self._order) if name in cures), None)
+
+    def _start(self, trial: _Trial) -> _Process:
+        path, only, without = trial
+        on = {path.name, *path.needs} - self._turned_off - self._faulty - {without}
+        off = ["all"] if without == "all" else [n for n in self._order if n not in {*on, "all"}]
         command = [*self._program, path.name, *(["--only", only] if only else [])]
         return _Process(command, path.ranks, off)
 
-    def _alone(self, path: TunedPath, only: str | None = None) -> _Outcome:
-        ((_, outcome),) = self._side_by_side([path], only)
+    def _alone(self, trial: _Trial) -> _Outcome:
+        ((_, outcome),) = self._side_by_side([trial])
         return outcome
 
-    def _side_by_side(
-        self, paths: Sequence[TunedPath], only: str | None = None
-    ) -> Iterator[tuple[TunedPath, _Outcome]]:
-        room = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)))
-        # Those with the most needs compile the most, and so start first.
-        waiting = sorted(paths, key=lambda path: -len(path.needs))
-        running: dict[_Process, TunedPath] = {}
+    def _side_by_side(self, trials: Sequence[_Trial]) -> Iterator[tuple[_Trial, _Outcome]]:
+        room = min(_MOST_PROCESSES, _mpi.usable_cores())
+        waiting = list(trials)
+        running: dict[_Process, _Trial] = {}
         try:
             while waiting or running:
-                if waiting and sum(process.ranks for process in running) < room:
-                    path = waiting.pop(0)
-                    running[self._start(path, only)] = path
+                if waiting and sum(trial.path.ranks for trial in running.values()) < room:
+                    trial = waiting.pop(0)
+                    running[self._start(trial)] = trial
                     continue
                 time.sleep(0.05)
                 for process in list(running):

@@ -22,7 +22,7 @@ from distrt._backends.cuda import cuda_backend, switches
 from distrt._backends.cuda.tuned import FAMILIES
 from distrt._layout.dtypes import DType
 from distrt._selfcheck.comparing import Comparison, MismatchError
-from distrt._selfcheck.comparisons import COMPARISONS, ROUTES
+from distrt._selfcheck.comparisons import COMPARISONS, NEEDS, ROUTES
 
 
 class _Events(logging.Handler):
@@ -61,7 +61,7 @@ def _describe_paths() -> list[dict[str, Any]]:
     return [
         {
             "name": path,
-            "needs": sorted({n for each in COMPARISONS if each.path == path for n in each.needs}),
+            "needs": NEEDS.get(path, ()),
             "ranks": 2 if path in ROUTES else 1,
             "is_on": is_on(path),
         }

@@ -38,8 +38,6 @@ class Comparison:
     path: str
     inputs: Sequence[Input]
     dtypes: Sequence[DType] = (flow.float32, flow.bfloat16)
-    #: The other paths that have to be on for this one to be used.
-    needs: Sequence[str] = ()
     #: Whether the GPU runs forward and backward as an `nn.Graph`.
     as_graph: bool = False
     #: A factor for the tolerance, for results in which errors add up.

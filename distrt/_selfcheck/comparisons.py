@@ -16,6 +16,7 @@ from distrt import nn
 from distrt._backends.cuda.switches import PATHS
 from distrt._backends.cuda.tuned.batch_norm import CUDNN_MIN_ELEMENTS
 from distrt._core.tensor import Tensor
+from distrt._layout.sbp import Sbp
 from distrt._selfcheck.comparing import Comparison, Function, Input
 from distrt._selfcheck.training import Residual, Training
 from distrt.nn import functional as F
@@ -23,6 +24,13 @@ from distrt.nn import functional as F
 COMPARISONS: list[Comparison] = []
 #: The paths that move data between ranks. Their comparisons run on two ranks.
 ROUTES = ("nccl", "cuda_aware_mpi", "pinned")
+#: The other paths that are on while a path is checked, because it builds on them.
+NEEDS: dict[str, Sequence[str]] = {
+    "attention": ("matmul", "random"),
+    "fusion": ("pointwise", "reductions", "batch_norm"),
+    "graphs": ("matmul", "convolution", "random", "multi_tensor"),
+    "all": [path for path in PATHS if path not in ROUTES],
+}
 
 _FLOAT32, _BFLOAT16 = (flow.float32,), (flow.bfloat16,)
 _EVERY_FLOAT = (flow.float32, flow.float16, flow.bfloat16)
@@ -37,6 +45,11 @@ def compares(path: str, *inputs: Input, **options: Any) -> Callable[[Function], 
         return function
 
     return add
+
+
+def _global(x: Tensor, sbp: Sbp) -> Tensor:
+    """A split tensor takes the same kernels on one rank as on several."""
+    return x.to_global(flow.placement.all(x.device.type), sbp)
 
 
 # Products and convolutions
@@ -69,27 +82,27 @@ _IS_TOKEN = (np.arange(64) < np.array([[64], [37]]))[:, None, None]
 _attend = F.scaled_dot_product_attention
 
 
-@compares("attention", _HEADS, _HEADS, _HEADS, dtypes=_EVERY_FLOAT, needs=["matmul"])
+@compares("attention", _HEADS, _HEADS, _HEADS, dtypes=_EVERY_FLOAT)
 def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return _attend(query, key, value, is_causal=True)
 
 
-@compares("attention", _HEADS, _HEADS, _HEADS, _IS_TOKEN, needs=["matmul"])
+@compares("attention", _HEADS, _HEADS, _HEADS, _IS_TOKEN)
 def attention_with_padding(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     return _attend(query, key, value, mask)
 
 
-@compares("attention", _HEADS, _HEADS, _HEADS, _random.normal(size=(2, 64, 64)), needs=["matmul"])
+@compares("attention", _HEADS, _HEADS, _HEADS, _random.normal(size=(2, 64, 64)))
 def attention_with_a_bias(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
     return _attend(query, key, value, bias)
 
 
-@compares("attention", (2, 4, 64, 64), _HEADS, _HEADS, needs=["matmul"])
+@compares("attention", (2, 4, 64, 64), _HEADS, _HEADS)
 def attention_with_grouped_heads(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return _attend(query, key, value, is_causal=True, enable_gqa=True)
 
 
-@compares("attention", _HEADS, _HEADS, _HEADS, dtypes=_BFLOAT16, needs=["matmul", "random"])
+@compares("attention", _HEADS, _HEADS, _HEADS, dtypes=_BFLOAT16)
 def attention_with_dropout(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return _attend(query, key, value, dropout_p=0.25)
 
@@ -109,6 +122,15 @@ def batch_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Sequence[Tensor]:
 def large_batch_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Sequence[Tensor]:
     mean, variance = (flow.ones(64, device=x.device) for _ in range(2))
     return F.batch_norm(x, mean, variance, weight.float(), bias.float(), True), mean, variance
+
+
+@compares("batch_norm", (4, 16, 7, 7), (16,), (16,), dtypes=_BFLOAT16)
+def batch_norm_of_a_split_batch(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    parameters = (
+        _global(weight.float(), flow.sbp.broadcast),
+        _global(bias.float(), flow.sbp.broadcast),
+    )
+    return F.batch_norm(_global(x, flow.sbp.split(0)), None, None, *parameters, True).to_local()
 
 
 @compares("norms", (6, 768), (768,), (768,))
@@ -157,17 +179,18 @@ def dropout(x: Tensor) -> Tensor:
 
 @compares("random", (7, 300), dtypes=_FLOAT32)
 def draws(x: Tensor) -> Sequence[Tensor]:
-    return flow.rand_like(x), flow.randn_like(x)
+    return flow.rand_like(x), flow.randn_like(x), flow.bernoulli(x.detach().sigmoid().round() / 2)
 
 
-@compares("embedding", _random.integers(11, size=(3, 20)), (11, 64))
+@compares("embedding", _random.integers(301, size=(5, 1000)), (301, 16))
 def embedding(tokens: Tensor, table: Tensor) -> Tensor:
+    """There are more tokens than one block can sort for the gradient."""
     return F.embedding(tokens, table, padding_idx=3)
 
 
 @compares("pools", (2, 8, 9, 9))
 def pools(x: Tensor) -> Sequence[Tensor]:
-    return F.max_pool2d(x, 3, 2, 1), F.adaptive_avg_pool2d(x, 1)
+    return F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 1)
 
 
 @compares("checks", np.arange(70) % 11, (11, 4), dtypes=_FLOAT32)
@@ -200,37 +223,38 @@ def optimizer_steps(*initial: Tensor) -> Sequence[Tensor]:
 
 # Graphs
 
-_FUSED: dict[str, Any] = {"as_graph": True, "needs": ["pointwise", "reductions"]}
 _ANGLES = np.tile(np.arange(12)[:, None] * 1e4 ** -np.linspace(0, 1, 16), 2)
 
 
-@compares("fusion", (2, 12, 264), (264,), **_FUSED)
+@compares("fusion", (3, 7, 2 * 27), (27,), _random.random((7, 27)) < 0.3, as_graph=True)
+def gate_with_odd_rows(x: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return (F.silu(gate) * F.gelu(up + bias, approximate="tanh")).masked_fill(mask, 2)
+
+
+@compares("fusion", (2, 12, 264), (264,), as_graph=True)
 def written_out_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     wide = x.float()
     return weight * (wide * flow.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
-@compares("fusion", (2, 12, 3, 32), np.cos(_ANGLES), np.sin(_ANGLES), **_FUSED)
+@compares("fusion", (11, 21), (3, 4504), dtypes=_FLOAT32, as_graph=True)
+def written_out_softmax(*inputs: Tensor) -> Sequence[Tensor]:
+    """Several short rows share a warp, and each thread takes several pieces of a long row."""
+    outputs = []
+    for x in inputs:
+        powers = (x - x.detach().amax(-1, keepdim=True)).exp()
+        outputs += [powers, powers / powers.sum(-1, keepdim=True)]
+    return outputs
+
+
+@compares("fusion", (2, 12, 3, 32), np.cos(_ANGLES), np.sin(_ANGLES), as_graph=True)
 def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     heads = x.transpose(1, 2)
     return heads * cos + flow.cat([-heads[..., 16:], heads[..., :16]], -1) * sin
 
 
-@compares(
-    "fusion",
-    (24, 64),
-    (64, 64),
-    (64,),
-    dtypes=_BFLOAT16,
-    as_graph=True,
-    needs=["matmul", "pointwise"],
-)
-def linear_with_activations(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    hidden = F.gelu(F.linear(x, weight / 8, bias), approximate="tanh")
-    return F.silu(hidden) * x + x
-
-
-@compares("fusion", (4, 7, 7, 16), (4, 7, 7, 16), (16,), as_graph=True, needs=["batch_norm"])
+@compares("fusion", (4, 7, 7, 16), (4, 7, 7, 16), (16,), as_graph=True)
 def batch_norm_add_relu(x: Tensor, shortcut: Tensor, weight: Tensor) -> Tensor:
     # The channels lie last in memory, as they do after a convolution.
     x, shortcut = x.permute(0, 3, 1, 2), shortcut.permute(0, 3, 1, 2)
@@ -239,15 +263,18 @@ def batch_norm_add_relu(x: Tensor, shortcut: Tensor, weight: Tensor) -> Tensor:
     return (normed + shortcut).relu().permute(0, 2, 3, 1).square()
 
 
-@compares(
-    "graphs",
-    *[(2, 8, 6, 6), (8, 8, 3, 3), (16, 288)],
-    dtypes=_FLOAT32,
-    as_graph=True,
-    needs=["matmul", "convolution", "random"],
-)
+@compares("graphs", (2, 8, 6, 6), (8, 8, 3, 3), (16, 288), dtypes=_FLOAT32, as_graph=True)
 def captured_libraries(x: Tensor, kernel: Tensor, weight: Tensor) -> Tensor:
     return F.linear(F.dropout(F.conv2d(x, kernel, padding=1), 0.25).flatten(1), weight)
+
+
+@compares("graphs", _random.normal(size=(8, 16)), np.arange(8), dtypes=_FLOAT32)
+def captured_step(x: Tensor, labels: Tensor) -> Tensor:
+    """Accumulated gradients lie outside the Graph's own memory, as those of several ranks do."""
+    model = nn.Linear(16, 8).to(x.device)
+    training = Training(model, flow.optim.AdamW(model.parameters(), lr=0.03, eps=1e-4), x.dtype)
+    training.config.set_gradient_accumulation_steps(2)
+    return training.losses(x, labels)
 
 
 # Transfers
@@ -270,10 +297,8 @@ for _route in ROUTES:
 
 # All paths together
 
-_TRAINING: dict[str, Any] = {"needs": [path for path in PATHS if path not in ROUTES], "slack": 2}
 
-
-@compares("all", _random.normal(size=(4, 3, 16, 16)), np.array([3, 9, 0, 4]), **_TRAINING)
+@compares("all", _random.normal(size=(4, 3, 16, 16)), np.array([3, 9, 0, 4]), slack=2)
 def training_a_resnet(images: Tensor, labels: Tensor) -> Tensor:
     stem = [nn.Conv2d(3, 16, 7, 2, 3, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)]
@@ -282,7 +307,7 @@ def training_a_resnet(images: Tensor, labels: Tensor) -> Tensor:
     return Training(model, optimizer, images.dtype).losses(images.float(), labels)
 
 
-@compares("all", _random.integers(67, size=(2, 17)), (1,), **_TRAINING)
+@compares("all", _random.integers(67, size=(2, 17)), (1,), slack=2)
 def training_a_gpt(tokens: Tensor, of_dtype: Tensor) -> Tensor:
     model = flow.models.GPT(67, 16, 32, 1, 2, dropout=0.1).to(tokens.device)
     optimizer = flow.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-4)

@@ -27,7 +27,9 @@ class Training(nn.Graph):
     ) -> None:
         super().__init__()
         self.model, self.optimizer, self.dtype = model, optimizer, dtype
-        self.add_optimizer(optimizer)
+        # A captured step has to read the learning rate anew in each call.
+        self.schedule = flow.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        self.add_optimizer(optimizer, lr_sch=self.schedule)
 
     def build(self, x: Tensor, labels: Tensor) -> Tensor:
         casts = self.dtype is not flow.float32
@@ -39,10 +41,11 @@ class Training(nn.Graph):
     def eagerly(self, x: Tensor, labels: Tensor) -> Tensor:
         loss = self.build(x, labels)
         self.optimizer.step()
+        self.schedule.step()
         self.optimizer.zero_grad()
         return loss
 
     def losses(self, x: Tensor, labels: Tensor) -> Tensor:
         """Of two eager steps, and then of some more, which the GPU takes as a Graph."""
         steps = [self.eagerly] * 2 + [self if x.is_cuda else self.eagerly] * _STEPS
-        return flow.tensor([step(x, labels).item() for step in steps])
+        return flow.tensor([step(x, labels).mean().item() for step in steps])

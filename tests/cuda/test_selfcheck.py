@@ -14,8 +14,9 @@ import distrt as flow
 from distrt._backends.cpu import tuned as cpu_kernels
 from distrt._backends.cuda import capture, compiling, cublaslt, cudnn, switches
 from distrt._backends.plans import forget_plans
+from distrt._graph import numbers
 from distrt._selfcheck.comparing import Comparison, MismatchError
-from distrt._selfcheck.comparisons import COMPARISONS, ROUTES
+from distrt._selfcheck.comparisons import COMPARISONS, NEEDS, ROUTES
 from distrt_launch import _doctor, _gpu_paths
 from tests.cuda.modes import HAS_GPU
 from tests.jobs import ROOT
@@ -27,25 +28,28 @@ def test_every_switch_has_a_comparison():
     assert {each.path for each in COMPARISONS} == {*switches.PATHS, "all"}
 
 
-def test_a_path_needs_only_paths_that_have_fewer_needs():
-    """The doctor judges failures in that order."""
-    needs = {each.path: set() for each in COMPARISONS}
-    for each in COMPARISONS:
-        needs[each.path].update(each.needs)
-    assert all(len(needs[other]) < len(own) for own in needs.values() for other in own)
+@pytest.fixture
+def only_on(cuda, monkeypatch):
+    """Turns all other paths off, and sets the rest as the doctor's processes do."""
+    monkeypatch.setattr(cpu_kernels, "ENABLED", False)
+    monkeypatch.setattr(switches.settings, "cudnn_tf32", False)
+
+    def switch(*paths):
+        monkeypatch.setenv("DISTRT_CUDA_OFF", ",".join(set(switches.PATHS) - set(paths)))
+        forget_plans()
+
+    return switch
 
 
-def launches_of(comparison, on, monkeypatch):
-    """Runs the comparison with only these paths on, and lists the tuned work that it launches."""
-    monkeypatch.setenv("DISTRT_CUDA_OFF", ",".join(set(switches.PATHS) - set(on)))
-    forget_plans()
+def launches_of(comparison):
+    """Runs the comparison, and lists the tuned work that it launches."""
     launched = []
 
     def counted(function, self, *arguments, **keywords):
         launched.append(getattr(self, "name", type(self)))
         return function(self, *arguments, **keywords)
 
-    with monkeypatch.context() as patches:
+    with pytest.MonkeyPatch.context() as patches:
         for owner, name in [
             (compiling.Launcher, "__call__"),
             (cublaslt.Plan, "launch"),
@@ -62,12 +66,58 @@ def launches_of(comparison, on, monkeypatch):
 @pytest.mark.parametrize(
     "comparison", [each for each in COMPARISONS if each.path not in ROUTES], ids=lambda c: c.name
 )
-def test_a_comparison_passes_and_uses_its_path(cuda, monkeypatch, comparison):
-    monkeypatch.setattr(cpu_kernels, "ENABLED", False)
-    monkeypatch.setattr(switches.settings, "cudnn_tf32", False)
-    needs = () if comparison.path == "all" else comparison.needs
-    with_it = launches_of(comparison, [comparison.path, *comparison.needs], monkeypatch)
-    assert with_it != launches_of(comparison, needs, monkeypatch)
+def test_a_comparison_passes_with_its_path_and_without(only_on, comparison):
+    needs = NEEDS.get(comparison.path, ())
+    only_on(comparison.path, *needs)
+    with_it = launches_of(comparison)
+    only_on(*needs if comparison.path != "all" else ())
+    assert with_it != launches_of(comparison)
+
+
+def named(name):
+    return next(each for each in COMPARISONS if each.name == name)
+
+
+@on_the_standin
+@pytest.mark.nvidia
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("gate_with_odd_rows", "tanhf(", "atanf("),
+        ("gate_with_odd_rows", "if (i < count) row[", "if (i < count - 1) row["),
+        ("written_out_rms_norm", "= row_reduce(", "= 1.1f * row_reduce("),
+        ("written_out_rms_norm", "[item][i] += ", "[item][i] = "),
+        ("written_out_softmax", "Max()(v", "Min()(v"),
+        ("written_out_softmax", "+ item * blockDim.x * N;", ";"),
+        ("rotary_embedding", "total = steps.offset;", "total = 0;"),
+        ("rotary_embedding", "g.columns[1].stop", "g.columns[1].start"),
+    ],
+    ids=["function", "ragged", "row sum", "column sum", "row max", "long row", "slice", "cat"],
+)
+def test_a_fault_in_a_generated_kernel_is_found(only_on, monkeypatch, name, right, wrong):
+    generated = compiling.generated
+
+    def with_the_fault(*arguments):
+        kernel = generated(*arguments)
+        source = kernel.source.replace(right, wrong) if kernel.name == "fused" else kernel.source
+        return compiling.Launcher(source, kernel.name, kernel.switch)
+
+    only_on("fusion", *NEEDS["fusion"])
+    monkeypatch.setattr(compiling, "generated", with_the_fault)
+    with pytest.raises(MismatchError):
+        named(name).check(named(name).dtypes[-1])
+
+
+@on_the_standin
+def test_a_captured_step_with_an_old_learning_rate_is_found(only_on, monkeypatch):
+    only_on("graphs")
+    named("captured_step").check(flow.float32)
+    fill = numbers._Table.fill
+    monkeypatch.setattr(
+        numbers._Table, "fill", lambda table, *new: table._held or fill(table, *new)
+    )
+    with pytest.raises(MismatchError):
+        named("captured_step").check(flow.float32)
 
 
 def on_the_gpu(x, factor):
@@ -125,7 +175,8 @@ def plant(path, fault, needs=()):
         return x.detach() if not x.is_cuda or not fault() else x.detach() + 1
 
     comparisons.COMPARISONS[:] = [each for each in comparisons.COMPARISONS if each.path != path]
-    compares(path, (3,), dtypes=[comparisons.flow.float32], needs=needs)(planted)
+    compares(path, (3,), dtypes=[comparisons.flow.float32])(planted)
+    comparisons.NEEDS[path] = needs
 
 {}
 sys.exit(__main__.main())
@@ -170,6 +221,18 @@ def test_wrong_values_are_blamed_on_their_path_and_not_on_those_that_need_it(doc
     assert "ok fusion agrees with the CPU in 1 comparison, with pointwise off" in output
     assert "ok norms agrees" in output and "ok pools turned off" in output
     assert output.endswith("export DISTRT_CUDA_OFF=pools,pointwise ")
+
+
+@on_the_standin
+def test_a_fault_that_shows_only_beside_other_paths_is_traced_to_one_switch(doctor):
+    setup = """
+        plant("attention", lambda: is_on("matmul"), needs=["matmul"])
+        plant("fusion", lambda: False, needs=["pointwise"])
+        plant("all", lambda: is_on("fusion") and is_on("pointwise"), needs=["fusion", "pointwise"])
+    """
+    output = doctor(["attention", "all"], setup)
+    assert re.search("PROBLEM attention .* with DISTRT_CUDA_OFF=matmul. PROBLEM all tog", output)
+    assert output.endswith("export DISTRT_CUDA_OFF=matmul,fusion ")
 
 
 @on_the_standin

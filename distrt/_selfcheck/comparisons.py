@@ -13,6 +13,7 @@ import numpy as np
 
 import distrt as flow
 from distrt import nn
+from distrt._backends import backend_for
 from distrt._backends.cuda.switches import PATHS
 from distrt._backends.cuda.tuned.batch_norm import CUDNN_MIN_ELEMENTS
 from distrt._core.tensor import Tensor
@@ -179,7 +180,7 @@ def dropout(x: Tensor) -> Tensor:
 
 @compares("random", (7, 300), dtypes=_FLOAT32)
 def draws(x: Tensor) -> Sequence[Tensor]:
-    return flow.rand_like(x), flow.randn_like(x), flow.bernoulli(x.detach().sigmoid().round() / 2)
+    return flow.rand_like(x), flow.randn_like(x), flow.bernoulli((x > 0) / 4 + 0.25)
 
 
 @compares("embedding", _random.integers(301, size=(5, 1000)), (301, 16))
@@ -216,29 +217,42 @@ def optimizer_steps(*initial: Tensor) -> Sequence[Tensor]:
             parameter.grad = scaler.scale(parameter.detach())
         scaler.unscale_(optimizer)
         norms.append(nn.utils.clip_grad_norm_(parameters, 4))
+        nn.utils.clip_grad_value_(parameters, 0.04)
         scaler.step(optimizer)
         scaler.update()
     return [each.detach() for each in (*parameters, *norms)]
 
 
+@compares("multi_tensor", (3,), (40, 33), (70_001,))
+def copies_into_a_bucket(*grads: Tensor) -> Tensor:
+    sizes = [each.numel() for each in grads]
+    bucket = flow.zeros(sum(sizes), dtype=grads[0].dtype, device=grads[0].device)
+    places = [part.view_as(each) for part, each in zip(bucket.split(sizes), grads, strict=True)]
+    # Only several ranks get here through the public API.
+    backend_for(bucket.device).copy_each(*([t._data for t in each] for each in (places, grads)))
+    return bucket
+
+
 # Graphs
 
+_GRAPH_IN_FLOAT32: dict[str, Any] = {"as_graph": True, "dtypes": _FLOAT32}
+_GRAPH_IN_BFLOAT16: dict[str, Any] = {"as_graph": True, "dtypes": _BFLOAT16}
 _ANGLES = np.tile(np.arange(12)[:, None] * 1e4 ** -np.linspace(0, 1, 16), 2)
 
 
-@compares("fusion", (3, 7, 2 * 27), (27,), _random.random((7, 27)) < 0.3, as_graph=True)
+@compares("fusion", (3, 7, 2 * 27), (27,), _random.random((7, 27)) < 0.3, **_GRAPH_IN_FLOAT32)
 def gate_with_odd_rows(x: Tensor, bias: Tensor, mask: Tensor) -> Tensor:
     gate, up = x.chunk(2, -1)
     return (F.silu(gate) * F.gelu(up + bias, approximate="tanh")).masked_fill(mask, 2)
 
 
-@compares("fusion", (2, 12, 264), (264,), as_graph=True)
+@compares("fusion", (2, 12, 264), (264,), **_GRAPH_IN_BFLOAT16)
 def written_out_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     wide = x.float()
     return weight * (wide * flow.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
-@compares("fusion", (11, 21), (3, 4504), dtypes=_FLOAT32, as_graph=True)
+@compares("fusion", (11, 21), (3, 4504), **_GRAPH_IN_FLOAT32)
 def written_out_softmax(*inputs: Tensor) -> Sequence[Tensor]:
     """Several short rows share a warp, and each thread takes several pieces of a long row."""
     outputs = []
@@ -248,13 +262,13 @@ def written_out_softmax(*inputs: Tensor) -> Sequence[Tensor]:
     return outputs
 
 
-@compares("fusion", (2, 12, 3, 32), np.cos(_ANGLES), np.sin(_ANGLES), as_graph=True)
+@compares("fusion", (2, 12, 3, 32), np.cos(_ANGLES), np.sin(_ANGLES), **_GRAPH_IN_BFLOAT16)
 def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     heads = x.transpose(1, 2)
     return heads * cos + flow.cat([-heads[..., 16:], heads[..., :16]], -1) * sin
 
 
-@compares("fusion", (4, 7, 7, 16), (4, 7, 7, 16), (16,), as_graph=True)
+@compares("fusion", (4, 7, 7, 16), (4, 7, 7, 16), (16,), **_GRAPH_IN_BFLOAT16)
 def batch_norm_add_relu(x: Tensor, shortcut: Tensor, weight: Tensor) -> Tensor:
     # The channels lie last in memory, as they do after a convolution.
     x, shortcut = x.permute(0, 3, 1, 2), shortcut.permute(0, 3, 1, 2)
@@ -263,7 +277,7 @@ def batch_norm_add_relu(x: Tensor, shortcut: Tensor, weight: Tensor) -> Tensor:
     return (normed + shortcut).relu().permute(0, 2, 3, 1).square()
 
 
-@compares("graphs", (2, 8, 6, 6), (8, 8, 3, 3), (16, 288), dtypes=_FLOAT32, as_graph=True)
+@compares("graphs", (2, 8, 6, 6), (8, 8, 3, 3), (16, 288), **_GRAPH_IN_FLOAT32)
 def captured_libraries(x: Tensor, kernel: Tensor, weight: Tensor) -> Tensor:
     return F.linear(F.dropout(F.conv2d(x, kernel, padding=1), 0.25).flatten(1), weight)
 
@@ -298,7 +312,7 @@ for _route in ROUTES:
 # All paths together
 
 
-@compares("all", _random.normal(size=(4, 3, 16, 16)), np.array([3, 9, 0, 4]), slack=2)
+@compares("all", _random.normal(size=(4, 3, 16, 16)), np.arange(4), dtypes=_FLOAT32, slack=2)
 def training_a_resnet(images: Tensor, labels: Tensor) -> Tensor:
     stem = [nn.Conv2d(3, 16, 7, 2, 3, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10)]

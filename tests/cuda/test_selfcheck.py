@@ -90,7 +90,7 @@ def named(name):
         ("written_out_softmax", "Max()(v", "Min()(v"),
         ("written_out_softmax", "+ item * blockDim.x * N;", ";"),
         ("rotary_embedding", "total = steps.offset;", "total = 0;"),
-        ("rotary_embedding", "g.columns[1].stop", "g.columns[1].start"),
+        ("rotary_embedding", "g.columns[1].start + first", "g.columns[1].start"),
     ],
     ids=["function", "ragged", "row sum", "column sum", "row max", "long row", "slice", "cat"],
 )

@@ -201,11 +201,14 @@ def test_loaded_state(launches):
     assert launches[-1] == ("step", 1)
 
 
-def test_a_rank_that_does_not_capture(launches, monkeypatch):
+@pytest.mark.parametrize("zero", [0, 1])
+def test_a_rank_that_does_not_capture_has_the_same_bits(launches, monkeypatch, zero):
     if RANK == 0:
         monkeypatch.setenv("DISTRT_CUDA_OFF", f"{os.environ.get('DISTRT_CUDA_OFF', '')},graphs")
-    train(data_parallel(zero=1, scale=8), split_batch, steps=6)
+    trainer = train(data_parallel(zero=zero, scale=8), split_batch, steps=6)
     assert any(count for _, count in launches) == (RANK != 0)
+    replicas = [each.to_local() for each in state_of(trainer) if each.sbp == (B,)]
+    assert_same_on_all_ranks(np.concatenate([each.numpy().ravel() for each in replicas]))
 
 
 def test_ranks_that_record_at_different_calls(launches):

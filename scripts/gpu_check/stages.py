@@ -22,7 +22,7 @@ _PROBES = (
     "cudnn_in_capture",
 )
 #: Tests of the tools that take a GPU's place, or with them.
-_NOT_ABOUT_THE_GPU = ("emulator", "standin", "nvrtc", "cudnn_graphs")
+_NOT_ABOUT_THE_GPU = ("emulator", "standin", "nvrtc", "cudnn_graphs", "selfcheck")
 #: Files whose many tests each wait for CuPy to compile kernels are shared among processes.
 _PARTS = {"table_on_cuda": 4}
 _BETWEEN_RANKS = ("nccl", "cuda_aware_mpi", "pinned")

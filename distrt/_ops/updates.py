@@ -32,6 +32,15 @@ def _unless(site: Site, skip: Array | None, old: Sequence[Array], new: Sequence[
     return new[0] if len(new) == 1 else tuple(new)
 
 
+def _rounded(site: Site, *settings: Scalar) -> list[Scalar]:
+    """The settings in the kernel's dtype, which a Python number takes by itself.
+
+    A captured step has its settings in float64 arrays. Those would widen the arithmetic, and the
+    rank's replicas would drift from those of a rank that steps eagerly.
+    """
+    return [each.astype(site.dtype) if hasattr(each, "astype") else each for each in settings]
+
+
 class CountSteps(Op):
     """Adds 1 to a count, unless `skip` is set.
 
@@ -90,7 +99,7 @@ class OptimizerStep(Op):
         if self.maximize:
             grad = -grad
         if self.penalizes:
-            grad = grad + weight_decay * param
+            grad = grad + _rounded(site, weight_decay)[0] * param
         # Powers of a beta near 1 need more digits than float32 has.
         count = None if count is None else count.astype("float64")
         new = self.formula(site, param, state, grad, count, weight_decay, *settings)
@@ -110,6 +119,7 @@ class SgdStep(OptimizerStep):
 
     def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
         param, state, grad, count, _, lr, momentum, dampening = arguments
+        lr, momentum = _rounded(site, lr, momentum)
         if not state:
             return [param - lr * grad]
         share = grad
@@ -130,13 +140,16 @@ class AdamStep(OptimizerStep):
 
     def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
         param, state, grad, count, weight_decay, lr, beta1, beta2, eps = arguments
-        mean = state[0] + (1 - beta1) * (grad - state[0])
-        square = beta2 * state[1] + (1 - beta2) * grad * grad
+        rate1, decay2, rate2, shrink, eps = _rounded(
+            site, 1 - beta1, beta2, 1 - beta2, 1 - lr * weight_decay, eps
+        )
+        mean = state[0] + rate1 * (grad - state[0])
+        square = decay2 * state[1] + rate2 * grad * grad
         moments = [mean, square, *(site.xp.maximum(peak, square) for peak in state[2:])]
         size = (lr / (1 - beta1**count)).astype(site.dtype)
         correction = site.xp.sqrt(1 - beta2**count).astype(site.dtype)
         if self.shrinks:
-            param = param * (1 - lr * weight_decay)
+            param = param * shrink
         return [param - size * mean / (site.xp.sqrt(moments[-1]) / correction + eps), *moments]
 
 
@@ -149,10 +162,11 @@ class RmspropStep(OptimizerStep):
 
     def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
         param, state, grad, _, _, lr, alpha, eps, momentum = arguments
-        variance = alpha * state[0] + (1 - alpha) * grad * grad
+        lr, alpha, rate, eps, momentum = _rounded(site, lr, alpha, 1 - alpha, eps, momentum)
+        variance = alpha * state[0] + rate * grad * grad
         new_state = [variance]
         if self.centered:
-            mean = state[1] + (1 - alpha) * (grad - state[1])
+            mean = state[1] + rate * (grad - state[1])
             variance = variance - mean * mean
             new_state.append(mean)
         direction = grad / (site.xp.sqrt(variance) + eps)
@@ -170,7 +184,7 @@ class AdagradStep(OptimizerStep):
     def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
         param, state, grad, count, _, lr, lr_decay, eps = arguments
         total = state[0] + grad * grad
-        size = (lr / (1 + (count - 1) * lr_decay)).astype(site.dtype)
+        size, eps = _rounded(site, lr / (1 + (count - 1) * lr_decay), eps)
         return [param - size * grad / (site.xp.sqrt(total) + eps), total]
 
 

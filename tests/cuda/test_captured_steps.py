@@ -1,6 +1,7 @@
 """A graph captures the optimizer's step of global parameters, on any number of ranks."""
 
 import copy
+import functools
 import gc
 import math
 import os
@@ -201,11 +202,24 @@ def test_loaded_state(launches):
     assert launches[-1] == ("step", 1)
 
 
-@pytest.mark.parametrize("zero", [0, 1])
-def test_a_rank_that_does_not_capture_has_the_same_bits(launches, monkeypatch, zero):
+@pytest.mark.parametrize(
+    ("make_optimizer", "zero"),
+    [
+        (adamw, 0),
+        (adamw, 1),
+        (sgd, 0),
+        (functools.partial(flow.optim.RMSprop, eps=1e-2, momentum=0.9, centered=True), 0),
+        (functools.partial(flow.optim.Adagrad, eps=1e-2, lr_decay=0.1), 0),
+    ],
+    ids=["AdamW", "AdamW under ZeRO", "SGD", "RMSprop", "Adagrad"],
+)
+def test_a_rank_that_does_not_capture_has_the_same_bits(
+    launches, monkeypatch, make_optimizer, zero
+):
     if RANK == 0:
         monkeypatch.setenv("DISTRT_CUDA_OFF", f"{os.environ.get('DISTRT_CUDA_OFF', '')},graphs")
-    trainer = train(data_parallel(zero=zero, scale=8), split_batch, steps=6)
+    make_trainer = data_parallel(make_optimizer=make_optimizer, zero=zero, scale=8)
+    trainer = train(make_trainer, split_batch, steps=5)
     assert any(count for _, count in launches) == (RANK != 0)
     replicas = [each.to_local() for each in state_of(trainer) if each.sbp == (B,)]
     assert_same_on_all_ranks(np.concatenate([each.numpy().ravel() for each in replicas]))

@@ -9,6 +9,7 @@ import argparse
 import json
 import logging
 import sys
+import textwrap
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -28,12 +29,13 @@ from distrt._selfcheck.comparisons import COMPARISONS, NEEDS, ROUTES
 class _Events(logging.Handler):
     """Reports each event at once, as a line of JSON, since the process may crash or hang next.
 
-    What distrt logs or warns of is a note: that is how it says that it has taken a slower path.
+    A note says that distrt has taken a slower path: it has warned, or a library has declined.
     """
 
     def __init__(self, file: Path | None) -> None:
         super().__init__()
         self._file = file
+        self._reason = ""
 
     def add(self, kind: str, text: str) -> None:
         line = json.dumps([kind, text])
@@ -44,7 +46,11 @@ class _Events(logging.Handler):
             stream.write(line + "\n")
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.add("note", record.getMessage())
+        # The other records are about single plans, of which a library refuses some in any run.
+        if "has declined" in record.msg:
+            self.add("note", f"{textwrap.shorten(record.getMessage(), 80)}\n{self._reason}")
+        else:
+            self._reason = record.getMessage()
 
     def show_warning(self, message: Warning | str, category: type[Warning], *_: Any) -> None:
         if category is UserWarning:

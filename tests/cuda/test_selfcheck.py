@@ -1,6 +1,8 @@
 """The comparisons of `distrt doctor`, and what it makes of faults that are planted in a path."""
 
 import functools
+import json
+import logging
 import os
 import re
 import textwrap
@@ -15,6 +17,7 @@ from distrt._backends.cpu import tuned as cpu_kernels
 from distrt._backends.cuda import capture, compiling, cublaslt, cudnn, switches
 from distrt._backends.plans import forget_plans
 from distrt._graph import numbers
+from distrt._selfcheck import __main__ as program
 from distrt._selfcheck.comparing import Comparison, MismatchError
 from distrt._selfcheck.comparisons import COMPARISONS, NEEDS, ROUTES
 from distrt_launch import _doctor, _gpu_paths
@@ -154,6 +157,22 @@ def test_a_graph_that_replays_old_values_is_a_mismatch(cuda, monkeypatch):
         comparison.check(flow.float32)
 
 
+@on_the_standin
+@pytest.mark.nvidia
+@pytest.mark.parametrize("is_declined", [False, True])
+def test_only_what_cudnn_declines_is_noted(only_on, monkeypatch, caplog, capsys, is_declined):
+    caplog.set_level("INFO", "distrt")
+    monkeypatch.setattr(logging.getLogger("distrt"), "handlers", [])
+    if is_declined:
+        monkeypatch.setattr(cudnn, "build_graph", mock.Mock(side_effect=RuntimeError("no engine")))
+    only_on("convolution")
+    assert program.main(["convolution", "--only", "strided_convolution in float32"]) == 0
+    events = map(json.loads, capsys.readouterr().out.splitlines())
+    notes = [text for kind, text in events if kind == "note"]
+    assert caplog.records and len(notes) == 3 * is_declined
+    assert all(re.fullmatch("cuDNN has declined .*conv_.*\n.*no engine", each) for each in notes)
+
+
 # The doctor, with its processes
 
 PROGRAM = """
@@ -188,8 +207,8 @@ def doctor(tmp_path, monkeypatch, capsys):
     """Runs the doctor's check of some paths, after `setup` has run in each of its processes."""
 
     def run(paths, setup, off=""):
-        program = tmp_path / "program.py"
-        program.write_text(PROGRAM.format(textwrap.dedent(setup)))
+        script = tmp_path / "program.py"
+        script.write_text(PROGRAM.format(textwrap.dedent(setup)))
         monkeypatch.chdir(tmp_path)
         monkeypatch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{os.environ.get('PYTHONPATH', '')}")
         monkeypatch.setenv("DISTRT_CUDA_OFF", off)
@@ -200,7 +219,7 @@ def doctor(tmp_path, monkeypatch, capsys):
 
         before = psutil.Process().children()
         with mock.patch.object(_gpu_paths.Checker, "findings", of_paths):
-            _doctor._check_paths(report, True, [str(program)])
+            _doctor._check_paths(report, True, [str(script)])
         assert psutil.Process().children() == before
         output = re.sub(r"\s+", " ", capsys.readouterr().out)
         assert bool(report.problems) == ("PROBLEM" in output)

@@ -6,6 +6,8 @@ kernel variant costs a user about a second of compiling, so keep to the common c
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +30,7 @@ ROUTES = ("nccl", "cuda_aware_mpi", "pinned")
 #: The other paths that are on while a path is checked, because it builds on them.
 NEEDS: dict[str, Sequence[str]] = {
     "attention": ("matmul", "random"),
+    "softmax": ("matmul",),
     "fusion": ("pointwise", "reductions", "batch_norm"),
     "graphs": ("matmul", "convolution", "random", "multi_tensor"),
     "all": [path for path in PATHS if path not in ROUTES],
@@ -78,7 +81,7 @@ def strided_convolution(x: Tensor, weight: Tensor) -> Tensor:
 
 # Attention
 
-_HEADS = (2, 2, 64, 64)
+_HEADS, _CACHE = (2, 2, 64, 64), (2, 2, 192, 64)
 _IS_TOKEN = (np.arange(64) < np.array([[64], [37]]))[:, None, None]
 _attend = F.scaled_dot_product_attention
 
@@ -106,6 +109,19 @@ def attention_with_grouped_heads(query: Tensor, key: Tensor, value: Tensor) -> T
 @compares("attention", _HEADS, _HEADS, _HEADS, dtypes=_BFLOAT16)
 def attention_with_dropout(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return _attend(query, key, value, dropout_p=0.25)
+
+
+@compares("attention", (2, 4, 64, 64), _CACHE, _CACHE)
+def attention_with_a_cache(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    mask = nn.attention.bias.causal_lower_right(query.shape[-2], key.shape[-2])
+    return _attend(query, key, value, mask, enable_gqa=True)
+
+
+@compares("attention", _HEADS, _HEADS, _HEADS, _IS_TOKEN[..., ::-1].copy(), dtypes=_BFLOAT16)
+def attention_with_left_padding(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """The causal mask hides every token from the queries of the padding, which give zeros."""
+    is_hidden = ~mask.expand(2, 1, 64, 64).tril()
+    return _attend(query, key, value, query.new_zeros(()).masked_fill(is_hidden, -math.inf))
 
 
 # Norms, softmax and losses
@@ -152,6 +168,24 @@ def softmax(x: Tensor) -> Sequence[Tensor]:
 @compares("softmax", (4, 5003), np.array([0, 5002, -100, 77]))
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits, labels)
+
+
+_LABELS = np.array([0, 1002, -100, *_random.integers(1003, size=17)])
+_SMALL_CHUNKS = nn.LinearCrossEntropyOptions(batch_chunk_size=8)
+
+
+@compares("softmax", (20, 16), (1003, 16), _LABELS, _random.random(1003))
+def linear_cross_entropy(x: Tensor, table: Tensor, labels: Tensor, weight: Tensor) -> Tensor:
+    """The mean has its gradients computed with it, and the samples' losses in backward."""
+    loss = functools.partial(F.linear_cross_entropy, x, table / 4, labels, options=_SMALL_CHUNKS)
+    return loss(label_smoothing=0.1) + loss(weight=weight, reduction="none") / len(x)
+
+
+@compares("softmax", (20, 16), (1003, 16), _LABELS, dtypes=_BFLOAT16)
+def linear_cross_entropy_of_split_classes(x: Tensor, table: Tensor, labels: Tensor) -> Tensor:
+    x, labels = (_global(each, flow.sbp.broadcast) for each in (x, labels))
+    table = _global(table / 4, flow.sbp.split(0))
+    return F.linear_cross_entropy(x, table, labels, options=_SMALL_CHUNKS).to_local()
 
 
 # The other kernels

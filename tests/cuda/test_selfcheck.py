@@ -86,7 +86,7 @@ def named(name):
 @pytest.mark.parametrize(
     ("name", "right", "wrong"),
     [
-        ("gate_with_odd_rows", "tanhf(", "atanf("),
+        ("gate_with_odd_rows", "expf(", "exp2f("),
         ("gate_with_odd_rows", "if (i < count) row[", "if (i < count - 1) row["),
         ("written_out_rms_norm", "= row_reduce(", "= 1.1f * row_reduce("),
         ("written_out_rms_norm", "[item][i] += ", "[item][i] = "),

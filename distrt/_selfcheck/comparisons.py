@@ -32,6 +32,7 @@ NEEDS: dict[str, Sequence[str]] = {
     "attention": ("matmul", "random"),
     "softmax": ("matmul",),
     "fusion": ("pointwise", "reductions", "batch_norm"),
+    "epilogues": ("matmul", "fusion"),
     "graphs": ("matmul", "convolution", "random", "multi_tensor"),
     "all": [path for path in PATHS if path not in ROUTES],
 }
@@ -309,6 +310,21 @@ def batch_norm_add_relu(x: Tensor, shortcut: Tensor, weight: Tensor) -> Tensor:
     normed = F.batch_norm(x, None, None, weight.float(), weight.float(), training=True)
     # The square keeps a rounding near zero from changing a gradient by much.
     return (normed + shortcut).relu().permute(0, 2, 3, 1).square()
+
+
+@compares("epilogues", (24, 32), (32, 32), (32,), dtypes=_EVERY_FLOAT, as_graph=True)
+def linear_relu_and_add(x: Tensor, weight: Tensor, bias: Tensor) -> Sequence[Tensor]:
+    return F.linear(x, weight, bias).relu(), x + F.linear(x, weight, bias)
+
+
+@compares("epilogues", (24, 32), (64, 32), (64,), (32, 64), **_GRAPH_IN_BFLOAT16)
+def linear_gelu_under_autocast(x: Tensor, *parameters: Tensor) -> Sequence[Tensor]:
+    """GELU's input is saved for backward, and the weights' gradients are written in float32."""
+    up, bias, down = (each.float() / 4 for each in parameters)
+    with flow.autocast(x.device.type, x.dtype):
+        with flow.no_grad():
+            inferred = F.gelu(F.linear(x, up, bias), approximate="tanh")
+        return inferred, F.linear(F.gelu(F.linear(x, up, bias), approximate="tanh"), down)
 
 
 @compares("graphs", (2, 8, 6, 6), (8, 8, 3, 3), (16, 288), **_GRAPH_IN_FLOAT32)

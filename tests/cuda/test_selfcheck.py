@@ -49,7 +49,7 @@ def launches_of(comparison):
     launched = []
 
     def counted(function, self, *arguments, **keywords):
-        launched.append(getattr(self, "name", type(self)))
+        launched.append(getattr(self, "name", getattr(self, "_problem", type(self))))
         return function(self, *arguments, **keywords)
 
     with pytest.MonkeyPatch.context() as patches:

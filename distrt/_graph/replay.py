@@ -11,7 +11,6 @@ from distrt._core.launch import launch
 from distrt._graph.dead_work import drop_dead_work
 from distrt._graph.hoisting import draw_keys_first, upload_constants_once
 from distrt._graph.passes.batching import batch_products
-from distrt._graph.passes.biases import add_biases_later
 from distrt._graph.passes.casts import merge_repeated_casts
 from distrt._graph.passes.fusion import fuse
 from distrt._graph.passes.linear_cross_entropy import fuse_linear_cross_entropy
@@ -26,7 +25,6 @@ PASSES = (
     fuse_linear_cross_entropy,
     merge_repeated_casts,
     fuse_patterns,
-    add_biases_later,
     recompute_cheap_values,
     drop_dead_work,
     fuse,

@@ -1,4 +1,4 @@
-"""The casts and biases around a graph's products on the CPU, which must keep eager mode's bits."""
+"""The casts around a graph's products on the CPU, which must keep eager mode's bits."""
 
 import copy
 
@@ -90,21 +90,6 @@ def test_weights_and_their_gradients_need_no_casts_of_their_own(dtype):
         assert_same([layer.weight], [twin.weight])
     assert layer.weight.isinf().any() == (dtype is flow.float16)
     assert "cast" not in instructions(graph) and "fused[einsum cast]" in instructions(graph)
-
-
-def test_the_next_kernel_adds_the_bias():
-    def build(x, weight, bias):
-        kept = F.linear(x, weight, bias)
-        return kept, kept.relu(), x + F.linear(x, weight, bias), F.linear(x, weight, bias)
-
-    names = like_eager(build, (ROWS, WIDTH), (WIDTH, WIDTH), (WIDTH,))
-    assert sorted(names) == ["fused[add add]", "fused[add relu]", *["linear"] * 3]
-
-
-def test_a_half_precision_bias_is_added_before_rounding():
-    build = low(lambda x, weight, bias: [F.linear(x, weight, bias).relu()])
-    names = like_eager(build, (ROWS, WIDTH), (WIDTH, WIDTH), (WIDTH,))
-    assert not any("add" in name for name in names)
 
 
 def test_a_llama_block_under_autocast_has_few_kernels():

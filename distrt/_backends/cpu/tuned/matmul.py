@@ -1,12 +1,14 @@
-"""Sends large matrix products to `amx` where the processor has that unit, and the rest to BLAS."""
+"""Large matrix products on the register tiles that convolution uses. The others go to BLAS.
+
+With AVX-512 the tiles are as fast as OpenBLAS's best kernels. They also add the bias as they store
+the result, and they run on the same threads as the kernels before and after them.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import math
-import platform
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,43 +17,63 @@ from distrt._backends.cpu import tuned
 from distrt._backends.site import Site
 from distrt._layout import dtypes
 
-#: The fewest multiplications, and the shortest side, with which AMX is faster than BLAS.
-_LEAST_WORK, _LEAST_SIDE = 1 << 24, 128
-#: Linux lets a process use the tile registers once it has made this system call.
-_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
+if TYPE_CHECKING:
+    from distrt._backends.cpu.tuned.convolution.products import Product
 
-
-@functools.cache
-def has_amx() -> bool:
-    """Whether the processor has the unit, and the system lets this process use it."""
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        return False
-    from llvmlite import binding
-
-    try:
-        features = binding.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot tell on every system
-        return False
-    if not (features.get("amx-bf16") and features.get("avx512f")):
-        return False
-    request = map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
-    return bool(ctypes.CDLL(None).syscall(*request) == 0)
+#: The fewest multiplications, and the shortest side, with which the tiles keep up with BLAS.
+_LEAST_WORK, _LEAST_SIDE = 1 << 23, 64
+#: The float32 elements in a vector of AVX-512.
+_LEAST_LANES = 16
 
 
 def _suits(rows: int, inner: int, columns: int) -> bool:
-    is_large = rows * inner * columns >= _LEAST_WORK and min(rows, inner, columns) >= _LEAST_SIDE
-    return is_large and has_amx()
+    if rows * inner * columns < _LEAST_WORK or min(rows, inner, columns) < _LEAST_SIDE:
+        return False
+    # These imports load Numba, which a program with only small products does not need.
+    from distrt._backends.cpu.tuned.lanes import LANES
+
+    return LANES >= _LEAST_LANES
 
 
-def _multiply(a: Array, b: Array, bias: Array | None, pieces: int) -> Array:
-    # Importing it loads Numba, which a program with only small products does not need.
-    from distrt._backends.cpu.tuned import amx
+@functools.lru_cache(maxsize=256)
+def _product(
+    sizes: tuple[int, ...], a_strides: tuple[int, int], b_strides: tuple[int, int]
+) -> Product:
+    from distrt._backends.cpu.tuned.convolution.memory import offsets
+    from distrt._backends.cpu.tuned.convolution.products import Left, Out, Product, Right
 
-    out = amx.multiply(a, b, bias, pieces)
-    if out is None:
-        out = a @ b
-        if bias is not None:
-            out += bias
+    rows, inner, columns = sizes
+    a = Left(offsets((rows, a_strides[0])), offsets((inner, a_strides[1])), 0)
+    b = Right(offsets((inner, b_strides[0])), b_strides[1], 0)
+    return Product(Out(offsets((rows, columns)), columns), a, b, groups=1)
+
+
+def _in_memory(matrix: Array) -> tuple[Array, tuple[int, int]]:
+    """A vector that begins with the matrix, and the matrix's strides in elements. One is 1.
+
+    A transpose or a slice of a dense matrix is not copied.
+    """
+    (height, width), flags = matrix.shape, matrix.flags
+    if flags.aligned and flags.writeable:
+        if flags.c_contiguous:
+            return matrix.ravel(), (width, 1)
+        if flags.f_contiguous:
+            return matrix.T.ravel(), (1, height)
+        if min(matrix.strides) == matrix.itemsize:
+            down, across = (stride // matrix.itemsize for stride in matrix.strides)
+            span = (height - 1) * down + (width - 1) * across + 1
+            memory = np.lib.stride_tricks.as_strided(matrix, (span,), (matrix.itemsize,))
+            return memory, (down, across)
+    return matrix.copy().ravel(), (width, 1)
+
+
+def multiply(a: Array, b: Array, bias: Array | None) -> Array:
+    """`a @ b + bias` for float32 matrices that are not empty. `bias` is a contiguous row."""
+    from distrt._backends.cpu.tuned.convolution.memory import empty
+
+    sizes, out = (*a.shape, b.shape[1]), empty(len(a), b.shape[1])
+    (a, a_strides), (b, b_strides) = _in_memory(a), _in_memory(b)
+    _product(sizes, a_strides, b_strides)(out, a, b, bias)
     return out
 
 
@@ -64,7 +86,6 @@ def product(op: Any, site: Site) -> Kernel | None:
     *stack, rows, columns = form.stacked_shape
     if site.dtype != np.float32 or math.prod(stack) > 1 or not _suits(rows, form.inner, columns):
         return None
-    pieces = 1 if site.outputs[0].dtype is dtypes.bfloat16 else 3
 
     def kernel(a: Array, b: Array, bias: Array | None) -> Array:
         a, b = form.matrices(_wide(a), _wide(b))
@@ -73,7 +94,7 @@ def product(op: Any, site: Site) -> Kernel | None:
         row = None
         if bias is not None and form.takes_as_row(bias.shape):
             row, bias = bias.astype(np.float32).ravel(), None
-        out = _multiply(a, b, row, pieces).reshape(form.out_shape)
+        out = multiply(a, b, row).reshape(form.out_shape)
         if form.out_order:
             out = out.transpose(form.out_order)
         if bias is not None:

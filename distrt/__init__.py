@@ -4,6 +4,7 @@
 # Each op family names its public functions in its own `__all__`.
 
 from distrt import (
+    _compat,
     _startup,
     amp,
     autograd,
@@ -21,7 +22,12 @@ from distrt import (
     utils,
 )
 from distrt._backends.cpu.threads import get_num_threads, set_num_threads
-from distrt._core.local_global import global_to_global, local_to_global, to_global, to_local
+from distrt._core.distributed.local_global import (
+    global_to_global,
+    local_to_global,
+    to_global,
+    to_local,
+)
 from distrt._core.random import Generator
 from distrt._core.tensor import Tensor
 from distrt._distribute import *
@@ -85,4 +91,5 @@ from distrt.checkpoint._single_file import load, save
 half, float, double = float16, float32, float64
 short, int, long = int16, int32, int64
 
+_compat.add_old_paths()
 _startup.start()

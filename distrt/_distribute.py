@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import overload
 
-from distrt._core.convert import convert
-from distrt._core.local_global import SbpLike
+from distrt._core.distributed.local_global import SbpLike
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout.layout import Layout, parse_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B

@@ -6,10 +6,10 @@ from distrt import _transport as transport
 from distrt._backends.cpu.allocator import keep_freed_memory
 from distrt._backends.cpu.spinning import shorten_blas_spinning
 from distrt._backends.cpu.threads import share_cores
-from distrt._core.autocast import describe_scope
+from distrt._core.dispatch.autocast import describe_scope
 from distrt._layout.world import world
 from distrt._ops.methods import attach_methods
-from distrt._transport.link import link
+from distrt._transport.connection import link
 
 
 def start() -> None:

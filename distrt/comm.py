@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from distrt import _transport as transport
 from distrt._backends import Array, Backend, backend_for, cpu_backend
-from distrt._core import tracing
-from distrt._core.mutation import overwrite
 from distrt._core.tasks import refuse_while_recording, timed
 from distrt._core.tensor import Tensor, wrap
-from distrt._core.views import refresh
+from distrt._core.tensor.mutation import overwrite
+from distrt._core.tensor.views import refresh
+from distrt._core.trace import events
 from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
@@ -24,7 +24,7 @@ from distrt._layout.layout import local_layout
 from distrt._layout.spec import make_spec
 from distrt._layout.world import world
 from distrt._ops.arguments import checked_rank
-from distrt._transport.pretended import guessed_header
+from distrt._transport.fake import guessed_header
 
 __all__ = [
     "all_gather",
@@ -278,7 +278,7 @@ def recv(
             spec = make_spec(header.shape, dtypes.from_name(header.dtype), layout)
             out = wrap(backend.empty(spec.shape, spec.dtype), spec)
             if timing is not None:
-                timing.cargo = tracing.local_cargo("recv", spec.nbytes, timing.cargo.ranks)
+                timing.cargo = events.local_cargo("recv", spec.nbytes, timing.cargo.ranks)
                 timing.backend = backend
         _receive_into(op, out, functools.partial(transport.receive, src, _backend(out)))
     return out
@@ -309,15 +309,15 @@ def _call(name: str, *tensors: Tensor) -> _Call:
 
 def _timing(
     op: str, tensors: Sequence[Tensor], kind: str = "", peer: int | None = None
-) -> contextlib.AbstractContextManager[tracing.Timing | None]:
+) -> contextlib.AbstractContextManager[events.Timing | None]:
     """Reports the block as one transfer of `tensors`, among all ranks or with `peer`."""
-    if not tracing.listeners:
-        return tracing.UNTIMED
+    if not events.listeners:
+        return events.UNTIMED
     ranks = None if peer is None else tuple(sorted((world.rank, peer)))
     nbytes = sum(tensor._spec.nbytes for tensor in tensors)
-    cargo = tracing.local_cargo(kind or op.removeprefix("comm."), nbytes, ranks)
+    cargo = events.local_cargo(kind or op.removeprefix("comm."), nbytes, ranks)
     backend = _backend(tensors[0]) if tensors else cpu_backend
-    return tracing.Timing(tracing.requested(op, "the program calls it"), cargo, backend)
+    return events.Timing(events.requested(op, "the program calls it"), cargo, backend)
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from distrt import _transport as transport
-from distrt._core.host import from_whole, whole_value
 from distrt._core.state import state
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.host import from_whole, whole_value
 from distrt._layout import dtypes
 from distrt._layout.layout import HOST, Layout
 

@@ -10,11 +10,11 @@ from distrt._layout.dtypes import DType
 from distrt._layout.layout import Layout
 
 if TYPE_CHECKING:
-    from distrt._core.autocast import CachedCast
-    from distrt._core.lineages import LineageTrace
-    from distrt._core.origins import Origin
+    from distrt._core.dispatch.autocast import CachedCast
+    from distrt._core.distributed.lineages import LineageTrace
     from distrt._core.random import Generator, Key
     from distrt._core.tasks import Recorder
+    from distrt._core.trace.origins import Origin
 
 #: The low-precision dtype of each device type that autocast is on for, sorted by type.
 Scope = tuple[tuple[str, DType], ...]

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 from distrt._backends import Kernel
 from distrt._core.launch import launch
 from distrt._core.state import state
-from distrt._transport.status import user_line
+from distrt._transport.watchdog.status import user_line
 
 if TYPE_CHECKING:
     from distrt._backends.site import Site
-    from distrt._core.op import Op
+    from distrt._core.autograd.tape import Leaf
+    from distrt._core.dispatch.op import Op
     from distrt._core.random import Generator, GeneratorState, Key
-    from distrt._core.tape import Leaf
     from distrt._core.tensor import Tensor
     from distrt._layout.dtypes import DType
     from distrt._layout.layout import Layout

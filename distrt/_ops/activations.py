@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from distrt._core import mutation
-from distrt._core.dispatch import apply
-from distrt._core.tensor import Tensor
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.tensor import Tensor, mutation
 from distrt._ops.arguments import normalize_dim, tensor_argument
 from distrt._ops.elementwise import nonlinearities as ops
 from distrt._ops.elementwise.exponentials import sigmoid, tanh

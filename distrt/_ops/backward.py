@@ -6,15 +6,15 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from distrt._core import hooks
-from distrt._core.dispatch import apply
-from distrt._core.engine import deposit_gradients, run_backward
-from distrt._core.fitting import check_gradient
+from distrt._core.autograd import hooks
+from distrt._core.autograd.engine import deposit_gradients, run_backward
+from distrt._core.autograd.grad_layout import check_gradient
+from distrt._core.autograd.tape import Edge, edge_to
+from distrt._core.dispatch.dispatcher import apply
 from distrt._core.state import override
-from distrt._core.tape import Edge, edge_to
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, leaf_of
-from distrt._core.views import refresh
+from distrt._core.tensor.views import refresh
 from distrt._layout.spec import Spec, make_spec
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.creating.filled import Full

@@ -9,12 +9,12 @@ from distrt._backends import Array
 from distrt._backends.fusion import primitives
 from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
-from distrt._core import copying, host, local_global, printing
-from distrt._core.convert import convert, on_device
-from distrt._core.dispatch import apply
-from distrt._core.mutation import write
-from distrt._core.op import Op, Result
-from distrt._core.tensor import Tensor, alias
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Op, Result
+from distrt._core.distributed import local_global
+from distrt._core.tensor import Tensor, alias, copying, host, printing
+from distrt._core.tensor.conversion import convert, on_device
+from distrt._core.tensor.mutation import write
 from distrt._layout import dtypes
 from distrt._layout.device import CPU, Device
 from distrt._layout.dtypes import DType

@@ -6,12 +6,12 @@ import math
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.mutation import write
-from distrt._core.op import Op, Result
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Op, Result
 from distrt._core.random import Draw, Key
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.mutation import write
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.sbp import B, Sbp
 from distrt._layout.spec import Spec, make_spec

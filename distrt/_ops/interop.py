@@ -8,10 +8,10 @@ import numpy as np
 
 from distrt._backends import Array, Backend, backend_for, cpu_backend
 from distrt._backends.dlpack import DEVICE_CODES, export_array, import_array
-from distrt._core.host import HostArray, numpy
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, storage_of, wrap
-from distrt._core.views import refresh
+from distrt._core.tensor.host import HostArray, numpy
+from distrt._core.tensor.views import refresh
 from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.layout import local_layout

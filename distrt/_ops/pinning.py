@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 
 from distrt._backends.cuda import cuda_backend, gpus, pinned, uploading
-from distrt._core.convert import convert
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 
 
 def pin_memory(input: Tensor) -> Tensor:

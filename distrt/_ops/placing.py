@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from distrt._backends import backend_for
-from distrt._core import host
-from distrt._core.convert import convert
-from distrt._core.local_global import local_to_global
-from distrt._core.tensor import Tensor, wrap
+from distrt._core.distributed.local_global import local_to_global
+from distrt._core.tensor import Tensor, host, wrap
+from distrt._core.tensor.conversion import convert
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import Layout, local_layout
 from distrt._layout.placement import Placement

@@ -14,13 +14,13 @@ from typing import NamedTuple
 from distrt._backends import Array, backend_for
 from distrt._backends.plans import plan_cache
 from distrt._backends.site import Site
-from distrt._core.batches import update_each, with_gradients
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.lineages import combined
-from distrt._core.op import Op, Result
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.foreach import update_each, with_gradients
+from distrt._core.dispatch.op import Op, Result
+from distrt._core.distributed.lineages import combined
 from distrt._core.tensor import Tensor, wrap
-from distrt._core.views import refresh
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.views import refresh
 from distrt._layout import dtypes
 from distrt._layout.device import CPU, Device
 from distrt._layout.layout import Layout, global_layout, local_layout

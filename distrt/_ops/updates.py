@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.op import Op, Result
+from distrt._core.dispatch.op import Op, Result
 from distrt._layout.rule import FIRST, WHOLE, Rule
 from distrt._layout.spec import Spec
 

@@ -7,8 +7,8 @@ import math
 from typing import NamedTuple
 
 from distrt._backends.site import Site
-from distrt._core.op import Op
-from distrt._core.tracing import Transfer
+from distrt._core.dispatch.op import Op
+from distrt._core.trace.events import Transfer
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.placement import Placement

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
-from distrt import _pretending
-from distrt._core import tracing
+from distrt._core.trace import events
+from distrt._planning import fake_world
 from distrt._planning.devices import PlanError
 from distrt._planning.watching import Observation, Setting, Watcher
 
@@ -176,9 +176,9 @@ class _Rank:
         gc.freeze()
         self._watcher = Watcher(setting, self._stop, self._ask)
         hardware = setting.hardware
-        gpu = _pretending.Gpu(hardware.name, hardware.memory_bytes) if hardware.gpu else None
-        _pretending.begin(setting.ranks, rank, setting.gpus_per_node, self._watcher, gpu=gpu)
-        tracing.listen(self._watcher.transferred)
+        gpu = fake_world.Gpu(hardware.name, hardware.memory_bytes) if hardware.gpu else None
+        fake_world.begin(setting.ranks, rank, setting.gpus_per_node, self._watcher, gpu=gpu)
+        events.listen(self._watcher.transferred)
 
     def run(self, script: Callable[[], None]) -> NoReturn:
         failure = None

@@ -10,22 +10,20 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
-from distrt import _pretending
 from distrt._backends.meta.listening import Allocation, Listener
 from distrt._backends.site import Site
-from distrt._core import trees
 from distrt._core.state import state
-from distrt._core.tensor import Tensor
-from distrt._core.tracing import Transfer
+from distrt._core.tensor import Tensor, pytree
+from distrt._core.trace.events import Transfer
 from distrt._layout import spec as specs
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
-from distrt._planning import costs
+from distrt._planning import costs, fake_world
 from distrt._planning.devices import Hardware
 from distrt._planning.groups import Grouping, group_ranks
 from distrt._planning.memory import Ledger, Peak, Shape, by_use, outline, shard_bytes, size_on
 from distrt._planning.timing import Clock, Meeting
-from distrt._transport.status import user_line
+from distrt._transport.watchdog.status import user_line
 from distrt.nn import Parameter
 from distrt.optim import Optimizer
 
@@ -201,7 +199,7 @@ class Watcher(Listener):
         parameters = _parameters_of(optimizer)
         self._mark_parameters(parameters)
         states = list(getattr(optimizer, "state", {}).values())
-        self._mark(trees.flatten(states)[0], "optimizer_state")
+        self._mark(pytree.flatten(states)[0], "optimizer_state")
         self._stretches[-1].gradients = {
             id(p): p.grad._spec
             for p in parameters
@@ -238,7 +236,7 @@ class Watcher(Listener):
 
     def _mark(self, tensors: Iterable[Tensor], use: str) -> None:
         for tensor in tensors:
-            if (allocation := _pretending.allocation_of(tensor)) is None:
+            if (allocation := fake_world.allocation_of(tensor)) is None:
                 continue
             block = self._ledgers[allocation.device_type].live[allocation]
             block.use = block.use or use

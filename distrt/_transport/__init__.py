@@ -3,7 +3,9 @@
 This is the only package that imports mpi4py.
 """
 
-from distrt._transport.collectives import (
+from distrt._transport.bootstrap.startup import start
+from distrt._transport.collectives.async_reduce import Reduction, poke, start_all_reduce
+from distrt._transport.collectives.blocking import (
     all_gather,
     all_reduce,
     broadcast,
@@ -11,13 +13,11 @@ from distrt._transport.collectives import (
     gather_objects,
     reduce_scatter,
 )
+from distrt._transport.collectives.point_to_point import Header, receive, receive_header, send
+from distrt._transport.collectives.routing import route_name
 from distrt._transport.groups import Group, Intent, group, world_group
-from distrt._transport.handshake import DivergenceError, agree
-from distrt._transport.lanes import Reduction, poke, start_all_reduce
-from distrt._transport.pairs import Header, receive, receive_header, send
-from distrt._transport.routing import route_name
-from distrt._transport.startup import start
-from distrt._transport.status import set_scope_describer
+from distrt._transport.watchdog.handshake import DivergenceError, agree
+from distrt._transport.watchdog.status import set_scope_describer
 
 __all__ = [
     "DivergenceError",

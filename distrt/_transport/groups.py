@@ -5,7 +5,7 @@ from typing import Any
 
 from distrt._layout.digest import digest
 from distrt._layout.world import world
-from distrt._transport.link import link
+from distrt._transport.connection import link
 
 
 class Intent:

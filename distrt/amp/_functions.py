@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from distrt._core.convert import convert
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor
-from distrt._core.trees import map_tensors
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.pytree import map_tensors
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt.amp._autocast import autocast, is_autocast_enabled

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrt._backends import backend_for
-from distrt._core.convert import convert
-from distrt._core.mutation import update
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.mutation import update
 from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.layout import HOST, local_layout

@@ -6,13 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.fitting import check_gradient
-from distrt._core.hooks import claimed
-from distrt._core.mutation import write
-from distrt._core.state import override, state
-from distrt._core.tape import (
+from distrt._core.autograd.grad_layout import check_gradient
+from distrt._core.autograd.hooks import claimed
+from distrt._core.autograd.tape import (
     Edge,
     Gradients,
     Node,
@@ -21,8 +17,12 @@ from distrt._core.tape import (
     edge_to,
     version_of,
 )
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.state import override, state
 from distrt._core.tensor import Tensor, alias, storage_of
-from distrt._core.views import refresh
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.mutation import write
+from distrt._core.tensor.views import refresh
 from distrt._layout.spec import Spec, make_spec
 from distrt._ops.creating.filled import Full
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from distrt import _transport as transport
 from distrt._backends import Array
 from distrt._core.tensor import Tensor
-from distrt._core.views import refresh
+from distrt._core.tensor.views import refresh
 from distrt._layout.digest import digest
 from distrt._layout.world import world
 

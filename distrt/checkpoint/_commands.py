@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import cpu_backend
-from distrt._core.host import HostArray
+from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import box_shape, whole_box
 from distrt.checkpoint import _safetensors as safetensors
 from distrt.checkpoint._documents import naming, require

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from distrt._core.host import HostArray
+from distrt._core.tensor.host import HostArray
 from distrt.checkpoint._documents import FormatError, require
 
 PathLike = str | os.PathLike[str]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from distrt._backends import Array, Backend
-from distrt._core.host import HostArray
+from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import Box, nested_pieces, whole_box, within
 from distrt._layout.layout import HOST, Layout
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from distrt import _transport as transport
 from distrt._backends import Array, backend_for
-from distrt._core.mutation import overwrite
 from distrt._core.random import default_generator
 from distrt._core.tasks import refuse_while_recording
+from distrt._core.tensor.mutation import overwrite
 from distrt._layout.sbp import P
 from distrt._layout.world import world
 from distrt.checkpoint import _pretended as pretended

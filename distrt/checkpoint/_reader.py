@@ -11,7 +11,7 @@ import numpy as np
 
 from distrt._backends import Array, Backend
 from distrt._backends.meta.values import forget
-from distrt._core.host import HostArray
+from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import Box, box_shape, overlap
 from distrt._layout.world import world
 from distrt.checkpoint._documents import checksum, naming, require

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from distrt._core.host import HostArray
+from distrt._core.tensor.host import HostArray
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt.checkpoint import _documents as documents

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from distrt import _transport as transport
 from distrt._backends import backend_for
-from distrt._core import faults, tracing
-from distrt._core.host import HostArray
+from distrt._core.dispatch import deferred_errors
 from distrt._core.random import default_generator
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.host import HostArray
+from distrt._core.trace import events
 from distrt._layout.boxes import Box
 from distrt._layout.sbp import P
 from distrt._layout.spec import Spec
@@ -53,7 +54,7 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
     True
     """
     refuse_while_recording(_OP)
-    faults.surface()
+    deferred_errors.surface()
     with together(_OP, "collecting the state") as step:
         folder = path_argument(_OP, path)
         if not isinstance(state, Mapping):
@@ -170,13 +171,13 @@ def _own_blocks(work: _Work) -> Iterator[HostArray]:
         if group is not None and writer in group.ranks:
             intent = transport.Intent(f"{_OP}: adding up {spec}")
             addend = backend.bind(values.copy)(order="C")
-            timing = tracing.UNTIMED
-            if tracing.listeners:
-                origin = tracing.requested(_OP, "a partial sum is added up before it is written")
+            timing = events.UNTIMED
+            if events.listeners:
+                origin = events.requested(_OP, "a partial sum is added up before it is written")
                 sizes = addend.nbytes, addend.nbytes
                 layouts = spec.layout, spec.layout.reduced()
-                cargo = tracing.Cargo("all_reduce", *sizes, *layouts, group.ranks)
-                timing = tracing.Timing(origin, cargo, backend)
+                cargo = events.Cargo("all_reduce", *sizes, *layouts, group.ranks)
+                timing = events.Timing(origin, cargo, backend)
             with timing:
                 values = transport.all_reduce(group, intent, tensor._lineage, backend, addend)
         if writer == world.rank:

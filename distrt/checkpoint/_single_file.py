@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from distrt._backends import backend_for, named_device
-from distrt._core import faults
-from distrt._core.convert import convert
-from distrt._core.host import HostArray
+from distrt._core.dispatch import deferred_errors
 from distrt._core.state import override
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, wrap
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import whole_box
 from distrt._layout.device import Device
 from distrt._layout.digest import digest
@@ -56,7 +56,7 @@ def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
     """
     op = "save"
     refuse_while_recording(op)
-    faults.surface()
+    deferred_errors.surface()
     is_shared = global_dst_rank is not None or any(
         isinstance(leaf, Tensor) and leaf.is_global for leaf in leaves(obj)
     )

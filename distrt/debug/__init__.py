@@ -1,7 +1,7 @@
 """Seeing where tensors lie, and what moves between ranks."""
 
-from distrt._core.reasons import ImplicitTransferError
-from distrt._core.tracing import Transfer
+from distrt._core.trace.events import Transfer
+from distrt._core.trace.reasons import ImplicitTransferError
 from distrt.debug._show import show
 from distrt.debug._trace import no_implicit_transfers, trace
 

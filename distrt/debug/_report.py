@@ -12,7 +12,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from distrt._core.tracing import Transfer
+from distrt._core.trace.events import Transfer
 from distrt._layout import sbp as sbps
 from distrt._layout.layout import Layout
 from distrt._layout.wording import format_bytes, format_seconds

@@ -22,14 +22,14 @@ from pathlib import Path
 from typing import Any
 
 from distrt._backends import Kernel
-from distrt._core import tracing
-from distrt._core.origins import Origin, here
 from distrt._core.tasks import timing
-from distrt._core.tracing import Transfer
+from distrt._core.trace import events
+from distrt._core.trace.events import Transfer
+from distrt._core.trace.origins import Origin, here
 from distrt._layout.digest import digest
 from distrt._layout.wording import rank_list
 from distrt._layout.world import world
-from distrt._transport.failure import say
+from distrt._transport.watchdog.failure import say
 from distrt.debug._report import Key, Totals, key_of
 from distrt.debug._show_tensors import name_layout
 
@@ -44,7 +44,7 @@ def record_into(folder: Path, spans: int) -> None:
     """Record all transfers, and the first `spans` spans. Call it before any plan is made."""
     record = _Record(folder / f"trace-{world.rank}.jsonl", spans)
     timing.wrap = record.timed
-    tracing.listen(record.add_transfer)
+    events.listen(record.add_transfer)
     os.register_at_fork(after_in_child=record.stop)
 
 
@@ -64,7 +64,7 @@ class _Record:
 
     def stop(self) -> None:
         if self._file is not None:
-            tracing.stop_listening(self.add_transfer)
+            events.stop_listening(self.add_transfer)
         self._file, self._spans_left = None, -1
         self._lock = threading.RLock()
 

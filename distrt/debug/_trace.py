@@ -6,10 +6,10 @@ import bisect
 from operator import attrgetter
 from typing import Any, Self
 
-from distrt._core import tracing
 from distrt._core.modes import Mode
-from distrt._core.origins import watch
-from distrt._core.tracing import Transfer
+from distrt._core.trace import events
+from distrt._core.trace.events import Transfer
+from distrt._core.trace.origins import watch
 from distrt._layout.world import world
 from distrt.debug._report import report
 
@@ -36,14 +36,14 @@ class trace:
 
     def __enter__(self) -> Self:
         if not self._depth:
-            tracing.listen(self._note)
+            events.listen(self._note)
         self._depth += 1
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._depth -= 1
         if not self._depth:
-            tracing.stop_listening(self._note)
+            events.stop_listening(self._note)
 
     def _note(self, event: Transfer) -> None:
         events = self._undone if event.in_recording else self.events

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from distrt import nn
-from distrt._core.local_global import SbpLike
+from distrt._core.distributed.local_global import SbpLike
 from distrt._core.random import Generator
 from distrt._core.tensor import Tensor
 from distrt._distribute import Patterns

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import Array, backend_for
-from distrt._core.mutation import overwrite
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.mutation import overwrite
 from distrt._layout.sbp import P
 from distrt._layout.world import world
 from distrt.models import _hub

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from distrt import nn
-from distrt._core.local_global import SbpLike
+from distrt._core.distributed.local_global import SbpLike
 from distrt._core.tensor import Tensor
 from distrt._distribute import Patterns, chosen_layouts, distribute
 from distrt._layout.boxes import nested_pieces

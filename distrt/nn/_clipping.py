@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterable
 
-from distrt._core.batches import update_each, with_gradients
+from distrt._core.dispatch.foreach import update_each, with_gradients
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes

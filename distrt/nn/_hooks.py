@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from distrt._core.fitting import check_gradient
-from distrt._core.hooks import RemovableHandle, claimed
+from distrt._core.autograd.grad_layout import check_gradient
+from distrt._core.autograd.hooks import RemovableHandle, claimed
+from distrt._core.autograd.tape import Gradients, Node, edge_to
 from distrt._core.state import state
-from distrt._core.tape import Gradients, Node, edge_to
 from distrt._core.tensor import Tensor, alias
-from distrt._core.views import refresh
+from distrt._core.tensor.views import refresh
 
 if TYPE_CHECKING:
     from distrt.nn._module import Module

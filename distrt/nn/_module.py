@@ -8,8 +8,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from distrt._core.hooks import RemovableHandle
-from distrt._core.local_global import SbpLike
+from distrt._core.autograd.hooks import RemovableHandle
+from distrt._core.distributed.local_global import SbpLike
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.device import Device

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from distrt import _transport as transport
-from distrt._core.convert import convert, on_device
-from distrt._core.local_global import SbpLike, to_global, to_local
+from distrt._core.distributed.local_global import SbpLike, to_global, to_local
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, alias, rebind, share_of, stays_under_zero
+from distrt._core.tensor.conversion import convert, on_device
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import HOST, parse_layout

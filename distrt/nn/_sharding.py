@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from distrt._core.convert import convert
-from distrt._core.gathering import split_along
+from distrt._core.autograd.tape import Share
+from distrt._core.distributed.zero_gather import split_along
 from distrt._core.state import override
-from distrt._core.tape import Share
 from distrt._core.tensor import Tensor, alias, leaf_of, rebind, set_share, share_of, state_spec
+from distrt._core.tensor.conversion import convert
 from distrt._layout.layout import Layout
 from distrt._layout.sbp import B, P
 from distrt._layout.spec import Spec

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from distrt._core.convert import convert
-from distrt._core.recomputation import run_recomputed
+from distrt._core.autograd.recomputation import run_recomputed
 from distrt._core.state import override
-from distrt._graph.phases import Ranks, ranks_of
+from distrt._core.tensor.conversion import convert
+from distrt._graph.passes.pipelining import Ranks, ranks_of
 from distrt._layout.layout import global_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B

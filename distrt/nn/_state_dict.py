@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from distrt._core.mutation import write
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, alias
+from distrt._core.tensor.mutation import write
 from distrt._ops.placing import placed
 from distrt.nn._parameter import Parameter
 

@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distrt._backends import Array, backend_for
 from distrt._backends.graph_pool import GraphPool
-from distrt._core.batches import with_gradients
-from distrt._core.tape import Leaf
+from distrt._core.autograd.tape import Leaf
+from distrt._core.dispatch.foreach import with_gradients
 from distrt._core.tensor import Tensor
-from distrt._core.views import ancestry
-from distrt._graph.capturing import Scratch
-from distrt._graph.routines import Routine
+from distrt._core.tensor.views import ancestry
+from distrt._graph.record.routines import Routine
+from distrt._graph.replay.capture import Scratch
 from distrt._layout.world import world
 from distrt._ops.placing import Copies
 

@@ -6,7 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 
-from distrt._core.local_global import SbpLike
+from distrt._core.distributed.local_global import SbpLike
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._layout.placement import Placement

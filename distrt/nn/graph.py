@@ -7,14 +7,14 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
+from distrt._core.autograd.tape import Leaf
 from distrt._core.state import override, state
-from distrt._core.tape import Leaf
 from distrt._core.tensor import Tensor
-from distrt._graph.cache import Recordings, Setting
-from distrt._graph.gradients import Gradients
-from distrt._graph.heads import Head, run_micro_batches
-from distrt._graph.micro_batches import cut_batch, join_outputs
-from distrt._graph.recording import Recording, Turn
+from distrt._graph.record.cache import Recordings, Setting
+from distrt._graph.record.recording import Recording, Turn
+from distrt._graph.replay.forward_backward import Head, run_micro_batches
+from distrt._graph.replay.gradients import Gradients
+from distrt._graph.replay.micro_batches import cut_batch, join_outputs
 from distrt._layout import dtypes
 from distrt._layout.device import DEVICE_TYPES
 from distrt._layout.dtypes import DType

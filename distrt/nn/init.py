@@ -11,11 +11,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from distrt._core import host
-from distrt._core.mutation import write
 from distrt._core.random import Generator
 from distrt._core.state import override
-from distrt._core.tensor import Tensor
+from distrt._core.tensor import Tensor, host
+from distrt._core.tensor.mutation import write
 from distrt._layout import dtypes
 from distrt._layout.world import world
 

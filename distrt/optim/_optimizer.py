@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from distrt._backends.meta.listening import stepping
-from distrt._core import faults
-from distrt._core.convert import convert
+from distrt._core.dispatch import deferred_errors
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, is_under_zero, state_spec
+from distrt._core.tensor.conversion import convert
 from distrt._ops.placing import placed
 from distrt.nn._gradients import clear_gradients
 from distrt.nn._relayout import follow_parameters
@@ -189,7 +189,7 @@ def _after_checks(step: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(step)
     def checked(self: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        faults.surface()
+        deferred_errors.surface()
         # An optimizer that wraps another may not have called `__init__`, and its groups may
         # hold anything, or list a parameter twice.
         listed = [p for group in getattr(self, "param_groups", ()) for p in group.get("params", ())]

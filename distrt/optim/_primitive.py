@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrt._backends.meta.listening import stepping
-from distrt._core import faults
-from distrt._core.batches import Column, update_each, with_gradients
+from distrt._core.dispatch import deferred_errors
+from distrt._core.dispatch.foreach import Column, update_each, with_gradients
 from distrt._core.state import override
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor
@@ -147,7 +147,7 @@ class _SkipFlags(dict[Layout, Tensor | None]):
         self._overflowed = overflowed
 
     def __missing__(self, place: Layout) -> Tensor | None:
-        flag = faults.skip_flag(place.device)
+        flag = deferred_errors.skip_flag(place.device)
         if flag is not None and flag._spec.layout is not place:
             flag = Copies("step", flag)[place]
         if self._overflowed is not None:

@@ -15,15 +15,16 @@ from typing import Any
 from distrt import _transport as transport
 from distrt._backends import Array, Backend, backend_for
 from distrt._backends.plans import plan_cache
-from distrt._core import buckets, origins, tracing
-from distrt._core.lineages import combined
-from distrt._core.mutation import write
-from distrt._core.shares import Shares
+from distrt._core.autograd.tape import Share
+from distrt._core.distributed import buckets
+from distrt._core.distributed.lineages import combined
+from distrt._core.distributed.zero_partitions import Shares
 from distrt._core.state import override, state
-from distrt._core.tape import Share
 from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor, bare_alias, is_under_zero, set_share, share_of, storage_of
-from distrt._core.views import refresh
+from distrt._core.tensor.mutation import write
+from distrt._core.tensor.views import refresh
+from distrt._core.trace import events, origins
 from distrt._layout.boxes import within
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
@@ -183,7 +184,7 @@ def _copy_back(backend: Backend, *arrays: Array) -> list[Array]:
 
 def _all_gather(shares: Shares, *operands: Any) -> None:
     *wholes, lineage = operands
-    with shares.timing(origins.here(), "all_gather") if tracing.listeners else tracing.UNTIMED:
+    with shares.timing(origins.here(), "all_gather") if events.listeners else events.UNTIMED:
         shares.all_gather(wholes, lineage)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from distrt._core.recomputation import run_recomputed
+from distrt._core.autograd.recomputation import run_recomputed
 
 __all__ = ["checkpoint", "checkpoint_sequential"]
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from distrt._core.local_global import SbpLike
+from distrt._core.distributed.local_global import SbpLike
 from distrt._core.modes import Mode
 from distrt._core.state import state
 from distrt._core.tensor import Tensor
-from distrt._core.trees import map_tensors
+from distrt._core.tensor.pytree import map_tensors
 from distrt._layout.layout import parse_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B, Sbp

@@ -25,7 +25,7 @@ from harness import COMM, WORLD, Targets, describe_machine, race, say, use_threa
 import distrt as flow
 from distrt import _transport as transport
 from distrt._backends import cpu_backend
-from distrt._transport.link import HANDSHAKE, link
+from distrt._transport.connection import HANDSHAKE, link
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from demo import Corpus, Trainer

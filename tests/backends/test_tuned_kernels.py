@@ -8,7 +8,7 @@ import pytest
 import distrt as flow
 from distrt._backends.cpu import cpu_backend, tuned
 from distrt._backends.site import Site
-from distrt._core.kernels import build_kernel
+from distrt._core.dispatch.kernels import build_kernel
 from distrt._ops.attention import KeptWeights
 from distrt.nn.attention.bias import causal_lower_right
 from tests.attention_masks import masks

@@ -8,8 +8,8 @@ import numpy as np
 from distrt._backends.cpu import tuned
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.plans import forget_plans
-from distrt._core import plan
-from distrt._core.kernels import build_kernel
+from distrt._core.dispatch import plan
+from distrt._core.dispatch.kernels import build_kernel
 
 #: One unit in the last place for half precision, which a sum in another order may cost.
 _TOLERANCES = {"float32": 1e-5, "float16": 2.0**-10, "bfloat16": 2.0**-7}

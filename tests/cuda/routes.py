@@ -6,8 +6,8 @@ import pytest
 
 import distrt as flow
 from distrt._backends.cuda import switches
-from distrt._transport import routing
-from distrt._transport.link import link
+from distrt._transport.collectives import routing
+from distrt._transport.connection import link
 from tests.cuda.modes import HAS_GPU
 from tests.cupy_standin import arrays, devices
 from tests.layouts import WORLD

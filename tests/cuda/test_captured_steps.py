@@ -11,8 +11,9 @@ import pytest
 
 import distrt as flow
 from distrt._backends.cuda import capture
-from distrt._core import buckets, faults
-from distrt._graph.routines import Routine
+from distrt._core.dispatch import deferred_errors
+from distrt._core.distributed import buckets
+from distrt._graph.record.routines import Routine
 from distrt.nn.graph import GraphModule
 from tests.cuda.captures import Trainer, adamw, sgd
 from tests.cuda.routes import route  # noqa: F401
@@ -112,7 +113,7 @@ def test_many_buckets_on_each_route(launches, route, monkeypatch):  # noqa: F811
     """Buckets of one size would swap their memory, if they came from the ordinary pool."""
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)
     # Later tests must not look for failed checks on GPUs that only this route has.
-    monkeypatch.setattr(faults, "_on_device", {})
+    monkeypatch.setattr(deferred_errors, "_on_device", {})
     train(data_parallel(pieces=2), split_batch, steps=8)
     # The graph's pools are released while the stand-in still has this route's GPUs.
     gc.collect()

@@ -5,7 +5,7 @@ import pytest
 
 import distrt as flow
 from distrt._backends import backend_for
-from distrt._core import faults
+from distrt._core.dispatch import deferred_errors
 from distrt._core.state import override
 from distrt.nn import functional as F
 from tests.cuda.tuned import watching
@@ -103,7 +103,7 @@ def test_a_save_raises_and_writes_nothing(cuda, tmp_path):
 
 @pytest.mark.mpi(min_size=2)
 def test_a_rank_that_alone_catches_the_error_does_not_go_on_unnoticed(cuda, monkeypatch):
-    monkeypatch.setattr(faults, "_on_device", {})
+    monkeypatch.setattr(deferred_errors, "_on_device", {})
     total = lookup([4] * WORLD, S(0)).sum().to_global(sbp=B)
     if RANK == 0:
         with pytest.raises(IndexError):
@@ -115,7 +115,7 @@ def test_a_rank_that_alone_catches_the_error_does_not_go_on_unnoticed(cuda, monk
 def test_deferred_checks_on_the_host_are_shared_once():
     with override(defers_checks=True):
         lookup([0, 1, 2, 5], S(0), everywhere())
-    noted = faults.faults_of(backend_for(flow.device("cpu")))
+    noted = deferred_errors.faults_of(backend_for(flow.device("cpu")))
     noted.share()
     with pytest.raises(IndexError, match="index 5"):
         noted.surface()

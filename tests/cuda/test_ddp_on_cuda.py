@@ -3,7 +3,7 @@
 import pytest
 
 import distrt as flow
-from distrt._core import buckets
+from distrt._core.distributed import buckets
 from tests.cuda.routes import route  # noqa: F401
 from tests.layouts import RANK, WORLD, B, S, everywhere, make
 from tests.nn.parallel.replicas import (

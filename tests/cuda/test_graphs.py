@@ -10,11 +10,11 @@ import pytest
 
 import distrt as flow
 from distrt._backends.cuda import capture, switches
-from distrt._core import buckets
-from distrt._core.op import Op
+from distrt._core.dispatch.op import Op
+from distrt._core.distributed import buckets
 from distrt._core.tasks import Task, perform
 from distrt._core.tensor import wrap
-from distrt._graph import cache
+from distrt._graph.record import cache
 from tests.cuda.captures import Scales, Trainer, adamw, compare, rows, sgd
 from tests.graph.graphs import graph_of
 from tests.graph.staged import Staged, assert_same_state, eager_losses, through

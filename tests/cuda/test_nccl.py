@@ -123,7 +123,7 @@ def test_a_kernel_that_fails_is_an_error_and_not_an_endless_wait(off):
     done = job(
         f"""
         import os
-        from distrt._transport import routing
+        from distrt._transport.collectives import routing
 
         os.environ["DISTRT_CUDA_OFF"] += ",{off}"
         routing.offer.cache_clear()

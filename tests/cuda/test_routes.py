@@ -14,13 +14,21 @@ import distrt as flow
 from distrt import _transport as transport
 from distrt._backends import backend_for, cpu_backend
 from distrt._backends.cuda import switches
-from distrt._transport import Header, Intent, gpu_routes, pairs, routing, summation
+from distrt._transport import Header, Intent
+from distrt._transport.collectives import gpu_routes, point_to_point, routing, summation
 from tests.cuda.modes import HAS_GPU
 from tests.cuda.routes import ROUTES, equip, route, switch, take  # noqa: F401
 from tests.cupy_standin import devices
 from tests.layouts import RANK, WORLD
 from tests.nvidia_standins import nccl
-from tests.transport.test_movers import DTYPES, INTENT, cases, my_groups, same, values
+from tests.transport.collectives.test_transfers import (
+    DTYPES,
+    INTENT,
+    cases,
+    my_groups,
+    same,
+    values,
+)
 
 pytestmark = [pytest.mark.mpi, pytest.mark.skipif(WORLD < 2, reason="it needs two ranks")]
 on_the_standin = pytest.mark.skipif(HAS_GPU, reason="it needs the stand-in's GPUs or its log")
@@ -115,7 +123,7 @@ def test_uneven_and_empty_pieces_of_every_dtype_move(route, small_pieces):
             assert same(down(array), whole)
 
 
-@pytest.mark.parametrize("size", [3, pairs.BUFFERED_BYTES])
+@pytest.mark.parametrize("size", [3, point_to_point.BUFFERED_BYTES])
 def test_a_tensor_passes_down_the_ranks(route, size):
     x = flow.arange(size, dtype=flow.float32, device="cuda")
     if RANK > 0:
@@ -128,7 +136,7 @@ def test_a_tensor_passes_down_the_ranks(route, size):
 
 
 def test_an_array_from_a_gpu_is_not_received_on_the_host(route):
-    size = pairs.BUFFERED_BYTES
+    size = point_to_point.BUFFERED_BYTES
     if RANK == 0:
         transport.send(1, gpu(), ranked(size), Header((size,), "float32", "cuda"))
     elif RANK == 1:

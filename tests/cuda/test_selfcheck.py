@@ -16,7 +16,7 @@ import distrt as flow
 from distrt._backends.cpu import tuned as cpu_kernels
 from distrt._backends.cuda import capture, compiling, cublaslt, cudnn, switches
 from distrt._backends.plans import forget_plans
-from distrt._graph import numbers
+from distrt._graph.replay import numbers
 from distrt._selfcheck import __main__ as program
 from distrt._selfcheck.comparing import Comparison, MismatchError
 from distrt._selfcheck.comparisons import COMPARISONS, NEEDS, ROUTES
@@ -325,7 +325,7 @@ def test_a_fault_in_a_route(doctor):
     setup = """
         import pytest
 
-        from distrt._transport import gpu_routes
+        from distrt._transport.collectives import gpu_routes
         from tests.nvidia_standins import nccl
 
         nccl.install(pytest.MonkeyPatch())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import distrt as flow
-from distrt._core import buckets
+from distrt._core.distributed import buckets
 from tests.layouts import B, P, S, everywhere, make, only_on
 
 

@@ -7,7 +7,7 @@ import distrt as flow
 from distrt._backends.cuda import cuda_backend
 from distrt._backends.cuda.arrays import is_channels_last
 from distrt._backends.cuda.tuned import convolution
-from distrt._core.autocast import empty_weight
+from distrt._core.dispatch.autocast import empty_weight
 from tests.cuda.captures import Trainer, compare, rows
 from tests.graph.graphs import instructions
 

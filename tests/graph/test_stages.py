@@ -8,7 +8,7 @@ import pytest
 
 import distrt as flow
 from distrt import nn
-from distrt._core import buckets
+from distrt._core.distributed import buckets
 from distrt._core.tasks import Effect, Task, perform
 from distrt.nn.graph import GraphModule
 from tests.checkpoint.support import from_all_ranks

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import distrt as flow
-from distrt._pretending import Gpu, Listener, allocation_of, begin
+from distrt._planning.fake_world import Gpu, Listener, allocation_of, begin
 from distrt.utils.data import DataLoader, TensorDataset
 from tests.ops.row import all_rows
 

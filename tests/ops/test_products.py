@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import distrt as flow
-from distrt._core import dispatch
+from distrt._core.dispatch import dispatcher
 from distrt._ops.products.linear import linear
 from tests.layouts import B, P, S, make, transfers
 
@@ -65,9 +65,9 @@ def test_a_layer_and_each_gradient_are_one_op_with_a_dense_result(product, shape
     weight = flow.ones(shape, requires_grad=True)
     seed = flow.ones(2, 5, 4)
     results = []
-    wrap = dispatch.wrap
+    wrap = dispatcher.wrap
     monkeypatch.setattr(
-        dispatch, "wrap", lambda data, *rest: results.append(data) or wrap(data, *rest)
+        dispatcher, "wrap", lambda data, *rest: results.append(data) or wrap(data, *rest)
     )
     product(x, weight).backward(seed)
     assert [result.shape for result in results] == [(2, 5, 4), (2, 5, 3), shape]

@@ -16,10 +16,10 @@ import distrt as flow
 from distrt._backends import cpu_backend
 from distrt._backends.plans import forget_plans
 from distrt._backends.site import Site
-from distrt._core import dispatch, plan
-from distrt._core.kernels import build_kernel
+from distrt._core.dispatch import dispatcher, plan
+from distrt._core.dispatch.kernels import build_kernel
+from distrt._core.dispatch.op import Op, Result, Source
 from distrt._core.launch import launch
-from distrt._core.op import Op, Result, Source
 from distrt._layout.boxes import whole_box, within
 from distrt._layout.layout import global_layout
 from distrt._layout.rule import FIRST, BoundRule, Rule
@@ -175,7 +175,7 @@ _FALSE_CLAIMS = {
 @pytest.mark.parametrize("claim", _FALSE_CLAIMS)
 def test_a_false_signature_is_caught(claim):
     with kernel_calls() as calls:
-        dispatch.apply(_Square, make(np.arange(6.0).reshape(2, 3), B), claim=claim)
+        dispatcher.apply(_Square, make(np.arange(6.0).reshape(2, 3), B), claim=claim)
     with pytest.raises(AssertionError, match="is wrong as"):
         check_rule(calls[0], (2,))
 

@@ -1,1 +1,30 @@
-"""The passes, each of which improves a program in place."""
+"""The passes, each of which improves a program in place, and the order in which they run."""
+
+from distrt._graph.passes.batching import batch_products
+from distrt._graph.passes.casts import merge_repeated_casts
+from distrt._graph.passes.dead_code import drop_dead_work
+from distrt._graph.passes.fusion import fuse
+from distrt._graph.passes.hoisting import draw_keys_first, upload_constants_once
+from distrt._graph.passes.linear_cross_entropy import fuse_linear_cross_entropy
+from distrt._graph.passes.patterns import fuse_patterns
+from distrt._graph.passes.recomputation import recompute_cheap_values
+from distrt._graph.program import Program
+
+PASSES = (
+    draw_keys_first,
+    upload_constants_once,
+    drop_dead_work,
+    fuse_linear_cross_entropy,
+    merge_repeated_casts,
+    fuse_patterns,
+    recompute_cheap_values,
+    drop_dead_work,
+    fuse,
+    batch_products,
+)
+
+
+def optimised(program: Program) -> Program:
+    for improve in PASSES:
+        improve(program)
+    return program

@@ -9,7 +9,7 @@ from distrt._backends.fusion import primitives
 from distrt._backends.fusion.formulas import DTYPES
 from distrt._backends.fusion.groups import Member
 from distrt._backends.fusion.primitives import IndexMap, Join, Primitive, View
-from distrt._core.kernels import number_converter
+from distrt._core.dispatch.kernels import number_converter
 from distrt._core.launch import launch
 from distrt._core.tasks import Effect, Task
 from distrt._graph.program import Instruction, Program, Value

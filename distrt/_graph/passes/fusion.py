@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 from distrt._backends.fusion.groups import Group, NotFusable, compose
 from distrt._core.tasks import Effect, Task
-from distrt._graph.lifetimes import private_values
 from distrt._graph.passes.fusable import Fusable, elements, moves_no_data, size
+from distrt._graph.passes.liveness import private_values
 from distrt._graph.program import PAUSE, Instruction, Program, Value
 
 #: A group that reached across more other kernels would keep its operands alive for long.

@@ -15,10 +15,10 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from distrt._backends import Array, Backend
-from distrt._core.autocast import empty_weight, is_device_filter
+from distrt._core.dispatch.autocast import empty_weight, is_device_filter
 from distrt._core.tasks import Task
 from distrt._graph.passes.batching import can_stack, is_product
-from distrt._graph.phases import aliases_of_written
+from distrt._graph.passes.pipelining import aliases_of_written
 from distrt._graph.program import Instruction, Value
 from distrt._layout.dtypes import DType
 

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 
-from distrt._core.dispatch import apply
+from distrt._core.dispatch.dispatcher import apply
 from distrt._core.random import Draw
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes

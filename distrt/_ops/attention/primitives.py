@@ -9,13 +9,13 @@ from typing import Any
 from distrt._backends import Array
 from distrt._backends.attention import keys_seen_by_first_query, sum_over_queries, times_shared
 from distrt._backends.site import Site
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Autocast, Op, Result, Source
+from distrt._core.autograd.tape import Gradients
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Autocast, Op, Result, Source
 from distrt._core.random import Key
 from distrt._core.state import state
-from distrt._core.tape import Gradients
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes, strides
 from distrt._layout.rule import Factors, Rule
 from distrt._layout.spec import Spec, make_spec

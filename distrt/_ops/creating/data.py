@@ -7,10 +7,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from distrt import _transport as transport
-from distrt._core.convert import convert
-from distrt._core.host import HostArray, agreed_digest, from_whole
 from distrt._core.state import state
 from distrt._core.tensor import Tensor, alias, become
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.host import HostArray, agreed_digest, from_whole
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
 from distrt._layout.spec import Size, Spec

@@ -14,7 +14,7 @@ import numpy as np
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.op import Source
+from distrt._core.dispatch.op import Source
 from distrt._core.random import Key
 from distrt._layout import dtypes
 from distrt._layout.spec import make_spec

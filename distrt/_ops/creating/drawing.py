@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from types import EllipsisType
 from typing import Any, Unpack
 
-from distrt._core.dispatch import apply
-from distrt._core.mutation import write
-from distrt._core.op import Number, Source
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Number, Source
 from distrt._core.random import Draw, Generator
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.mutation import write
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec

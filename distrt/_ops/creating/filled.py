@@ -8,10 +8,10 @@ from typing import Any, Unpack
 from distrt._backends import Array
 from distrt._backends.fusion.primitives import Join, Primitive
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.mutation import write
-from distrt._core.op import Number, Source
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Number, Source
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.mutation import write
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
 from distrt._layout.spec import Spec

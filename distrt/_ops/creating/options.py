@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
 from distrt._backends import named_device
-from distrt._core.convert import on_device
-from distrt._core.local_global import SbpLike
+from distrt._core.distributed.local_global import SbpLike
 from distrt._core.state import state
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import on_device
 from distrt._layout import dtypes, strides
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType

@@ -7,8 +7,8 @@ from typing import Unpack
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.op import Number, Source
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Number, Source
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.spec import Spec

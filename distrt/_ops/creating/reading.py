@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.meta.placeholders import Uniform
-from distrt._core.host import HostArray, whole_value
 from distrt._core.launch import launch
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.host import HostArray, whole_value
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
 from distrt._ops.creating.limits import check_fits

@@ -7,13 +7,13 @@ from typing import Unpack
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.mutation import write
-from distrt._core.op import Bounds, Op, Result
-from distrt._core.plan import common_layout
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Bounds, Op, Result
+from distrt._core.dispatch.plan import common_layout
 from distrt._core.random import Draw, Generator, Key
 from distrt._core.tensor import Tensor, alias
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.mutation import write
 from distrt._layout import dtypes
 from distrt._layout.rule import Rule
 from distrt._layout.sbp import B, split

@@ -9,11 +9,11 @@ import numpy as np
 
 from distrt._backends import Array, Kernel
 from distrt._backends.site import Site
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply, pairwise
-from distrt._core.mutation import inplace
-from distrt._core.op import Autocast, Number, Result
+from distrt._core.dispatch.dispatcher import apply, pairwise
+from distrt._core.dispatch.op import Autocast, Number, Result
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.mutation import inplace
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
 from distrt._layout.rule import EITHER, FIRST

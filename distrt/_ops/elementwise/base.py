@@ -11,7 +11,7 @@ from distrt._backends import Array
 from distrt._backends.fusion.formulas import trace
 from distrt._backends.fusion.primitives import Map, Primitive, broadcasting
 from distrt._backends.site import Site
-from distrt._core.op import Autocast, Number, Op, Result
+from distrt._core.dispatch.op import Autocast, Number, Op, Result
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes, strides
 from distrt._layout.dtypes import DType, Kind

@@ -6,9 +6,9 @@ import math
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.mutation import inplace
+from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.mutation import inplace
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import NUMBER_SPECS, Spec, common_dtype

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.mutation import inplace
-from distrt._core.op import Autocast, Bounds
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Autocast, Bounds
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.mutation import inplace
 from distrt._layout.rule import FIRST
 from distrt._layout.spec import Spec
 from distrt._ops.elementwise.arithmetic import Scaling

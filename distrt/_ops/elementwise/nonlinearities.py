@@ -7,8 +7,8 @@ from typing import Any
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.op import Autocast, Result
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Autocast, Result
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec

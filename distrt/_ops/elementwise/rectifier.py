@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.mutation import inplace
+from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.mutation import inplace
 from distrt._ops.elementwise.base import NUMBERS, Pointwise
 
 

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.mutation import inplace
+from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.mutation import inplace
 from distrt._ops.arguments import integer
 from distrt._ops.elementwise.base import FLOATS, NUMBERS, Operand, Pointwise, Predicate
 

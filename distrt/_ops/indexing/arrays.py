@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.op import Bounds, Number, Op, Result
-from distrt._core.tape import Gradients
+from distrt._core.autograd.tape import Gradients
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Bounds, Number, Op, Result
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.rule import FIRST, Rule

@@ -8,8 +8,8 @@ import numpy as np
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.op import Result, ViewOp
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Result, ViewOp
 from distrt._core.tensor import Tensor
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec

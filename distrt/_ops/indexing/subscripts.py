@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Number
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Number
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
 from distrt._layout.layout import HOST
 from distrt._ops.arguments import tensor_argument

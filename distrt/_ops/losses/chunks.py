@@ -15,13 +15,13 @@ from typing import Any
 from distrt._backends import Array, Kernel
 from distrt._backends.plans import plan_cache
 from distrt._backends.site import Site
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Bounds, Op, Result
-from distrt._core.plan import Plan
+from distrt._core.autograd.tape import Gradients
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Bounds, Op, Result
+from distrt._core.dispatch.plan import Plan
 from distrt._core.state import state
-from distrt._core.tape import Gradients
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import local_layout

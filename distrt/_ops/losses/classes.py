@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 
-from distrt._core.autocast import autocast_specs
-from distrt._core.convert import autocast_as, convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Autocast
-from distrt._core.plan import common_layout
+from distrt._core.dispatch.autocast import autocast_specs
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Autocast
+from distrt._core.dispatch.plan import common_layout
 from distrt._core.state import state
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import autocast_as, convert
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec

@@ -6,11 +6,11 @@ import warnings
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.convert import autocast_as, convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Autocast, Bounds
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Autocast, Bounds
 from distrt._core.state import state
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import autocast_as, convert
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec, common_dtype

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrt._backends.plans import plan_cache
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.plan import Plan
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.plan import Plan
 from distrt._core.state import Scope, state
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec

@@ -20,13 +20,13 @@ import numpy as np
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.gradients import OpNode, Recipe
-from distrt._core.op import Bounds, Op, Result
+from distrt._core.autograd.backward_plan import OpNode, Recipe
+from distrt._core.autograd.tape import edge_to
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Bounds, Op, Result
 from distrt._core.state import override, state
-from distrt._core.tape import edge_to
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes, strides
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule

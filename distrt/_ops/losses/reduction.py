@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Op, Result
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec

@@ -10,10 +10,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
+from distrt._core.dispatch.dispatcher import apply
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
 from distrt._layout.sbp import B, split
 from distrt._layout.spec import Spec

@@ -10,10 +10,10 @@ import string
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from distrt._core.convert import autocast_as, convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Autocast
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Autocast
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import autocast_as, convert
 from distrt._layout import dtypes
 from distrt._ops.arguments import integers, normalize_dim, tensor_argument
 from distrt._ops.products.contraction import LABELS, UNIT, Contract, Terms, mismatched_dtypes

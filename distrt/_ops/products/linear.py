@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from distrt._core.dispatch import apply
+from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
 from distrt._layout.spec import Spec
 from distrt._ops.products.contraction import LABELS, Product, Terms

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from distrt._core.convert import autocast_as
-from distrt._core.dispatch import apply, pairwise
-from distrt._core.mutation import inplace
-from distrt._core.op import Autocast, Number
+from distrt._core.dispatch.dispatcher import apply, pairwise
+from distrt._core.dispatch.op import Autocast, Number
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import autocast_as
+from distrt._core.tensor.mutation import inplace
 from distrt._layout.dtypes import bool_
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import broadcast_shape, tensor_argument

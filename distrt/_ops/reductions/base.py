@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from distrt._core.convert import convert
-from distrt._core.op import Op
-from distrt._core.state import state
-from distrt._core.tape import (
+from distrt._core.autograd.tape import (
     Gradients,
     Node,
     already_released,
@@ -15,7 +12,10 @@ from distrt._core.tape import (
     edge_to,
     version_of,
 )
+from distrt._core.dispatch.op import Op
+from distrt._core.state import state
 from distrt._core.tensor import Tensor, alias
+from distrt._core.tensor.conversion import convert
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import Dims, flag, normalize_dim, normalize_dims, tensor_argument

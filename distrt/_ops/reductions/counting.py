@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, overload
 
-from distrt._core.convert import convert
-from distrt._core.op import Number
+from distrt._core.dispatch.op import Number
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
 from distrt._ops.arguments import integer, numpy_keywords, tensor_argument
 from distrt._ops.reductions.base import added_up, one_dim, with_gradient

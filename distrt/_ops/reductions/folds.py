@@ -12,10 +12,10 @@ import numpy as np
 from distrt._backends import Array
 from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Op, Result
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
 from distrt._layout.boxes import nested_pieces
 from distrt._layout.dtypes import DType

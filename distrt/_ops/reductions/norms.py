@@ -6,10 +6,10 @@ import math
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.convert import autocast_as, convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Autocast
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Autocast
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import autocast_as, convert
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import common_dtype

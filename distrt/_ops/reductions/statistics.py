@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from distrt._core.convert import convert
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
 from distrt._ops.arguments import Dims, numpy_keywords
 from distrt._ops.reductions.base import added_up, reduced_dims, require_floats

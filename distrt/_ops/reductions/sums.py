@@ -11,10 +11,10 @@ from distrt._backends.fusion import primitives
 from distrt._backends.fusion.formulas import trace
 from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
-from distrt._core.convert import autocast_as, convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Autocast, Result
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Autocast, Result
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import autocast_as, convert
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import FIRST, Rule

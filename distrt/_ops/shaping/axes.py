@@ -10,12 +10,12 @@ from distrt._backends import Array
 from distrt._backends.fusion import primitives
 from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.op import Result, ViewOp
+from distrt._core.autograd.tape import Leaf
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Result, ViewOp
 from distrt._core.state import override, state
-from distrt._core.tape import Leaf
 from distrt._core.tensor import Tensor, become, set_share, storage_of
-from distrt._core.views import refresh
+from distrt._core.tensor.views import refresh
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import (

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
+from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout.dtypes import promote_types
 from distrt._ops.arguments import normalize_dim, numpy_keywords, tensor_argument
 from distrt._ops.shaping.axes import unsqueeze

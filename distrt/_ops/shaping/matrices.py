@@ -8,10 +8,10 @@ import numpy as np
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.mutation import inplace
-from distrt._core.op import Number, Op, Result, ViewOp
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Number, Op, Result, ViewOp
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.mutation import inplace
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import integer, normalize_dim, tensor_argument

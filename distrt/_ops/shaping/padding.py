@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from distrt._core.dispatch import apply
-from distrt._core.host import HostArray
-from distrt._core.op import Number
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Number
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.host import HostArray
 from distrt._layout.spec import make_spec
 from distrt._ops.arguments import integers, tensor_argument
 from distrt._ops.conversion import Contiguous

@@ -11,14 +11,14 @@ import numpy as np
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.host import HostArray, from_whole
-from distrt._core.mutation import update, write
-from distrt._core.op import Op, Result
-from distrt._core.plan import common_layout
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Op, Result
+from distrt._core.dispatch.plan import common_layout
 from distrt._core.state import state
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.host import HostArray, from_whole
+from distrt._core.tensor.mutation import update, write
 from distrt._layout import strides
 from distrt._layout.dtypes import DType, Kind
 from distrt._layout.layout import Layout

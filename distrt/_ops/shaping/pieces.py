@@ -11,9 +11,9 @@ from distrt._backends import Array
 from distrt._backends.fusion import primitives
 from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.op import Op, Result, ViewOp
-from distrt._core.tape import Gradients, Node, edge_to
+from distrt._core.autograd.tape import Gradients, Node, edge_to
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Op, Result, ViewOp
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType, promote_types
 from distrt._layout.rule import FIRST, Rule

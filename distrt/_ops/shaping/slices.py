@@ -15,13 +15,13 @@ from distrt._backends import Array
 from distrt._backends.fusion import primitives
 from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Number, Op, Result, ViewOp
-from distrt._core.storage import ViewStep
-from distrt._core.tape import Gradients
+from distrt._core.autograd.tape import Gradients
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Number, Op, Result, ViewOp
 from distrt._core.tensor import Tensor
-from distrt._core.views import link
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.storage import ViewStep
+from distrt._core.tensor.views import link
 from distrt._layout.boxes import Box
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import FIRST, Rule

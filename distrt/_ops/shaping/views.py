@@ -11,8 +11,8 @@ from distrt._backends import Array
 from distrt._backends.fusion import primitives
 from distrt._backends.fusion.primitives import Primitive
 from distrt._backends.site import Site
-from distrt._core.dispatch import apply
-from distrt._core.op import Result, ViewOp
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Result, ViewOp
 from distrt._core.tensor import Tensor
 from distrt._layout import strides
 from distrt._layout.dtypes import DType

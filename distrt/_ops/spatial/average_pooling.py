@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from dataclasses import dataclass
 
-from distrt._core.dispatch import apply
+from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
 from distrt._ops.reductions.base import require_floats
 from distrt._ops.spatial.pooling import OutputSize, adaptive_windows, pool_windows

@@ -12,12 +12,12 @@ from collections.abc import Sequence
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.convert import convert
-from distrt._core.dispatch import apply
-from distrt._core.op import Op, Result
+from distrt._core.autograd.tape import Gradients
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Op, Result
 from distrt._core.state import state
-from distrt._core.tape import Gradients
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
 from distrt._layout.rule import Factors, Rule
 from distrt._layout.spec import Spec

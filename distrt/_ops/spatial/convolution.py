@@ -6,8 +6,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from distrt._core.dispatch import apply
-from distrt._core.op import Op
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Op
 from distrt._core.tensor import Tensor
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.spatial.correlation import Convolution, TransposedConvolution

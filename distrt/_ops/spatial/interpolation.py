@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distrt._core.dispatch import apply
-from distrt._core.op import Autocast
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Autocast
 from distrt._core.tensor import Tensor
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.spatial.average_pooling import adaptive_average

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import operator
 
-from distrt._core.convert import autocast_as, convert
-from distrt._core.dispatch import apply
-from distrt._core.mutation import update
-from distrt._core.op import Autocast
-from distrt._core.plan import common_layout
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Autocast
+from distrt._core.dispatch.plan import common_layout
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import autocast_as, convert
+from distrt._core.tensor.mutation import update
 from distrt._layout import dtypes
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.normalizing.norms import LayerNorm

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numbers
 
-from distrt._core.convert import convert
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
 from distrt._layout.layout import global_layout
 from distrt._layout.placement import Placement

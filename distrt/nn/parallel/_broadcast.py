@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from distrt import _transport as transport
 from distrt._backends import Array, Backend, backend_for
-from distrt._core import buckets, tracing
-from distrt._core.convert import convert
-from distrt._core.mutation import overwrite_each
+from distrt._core.distributed import buckets
 from distrt._core.tensor import Tensor
-from distrt._core.views import refresh
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.mutation import overwrite_each
+from distrt._core.tensor.views import refresh
+from distrt._core.trace import events
 from distrt._layout import dtypes, strides
 from distrt._layout.device import CPU
 from distrt._layout.spec import Spec
@@ -49,11 +50,11 @@ def broadcast(what: str, tensors: Sequence[Tensor]) -> None:
     if world.rank == 0:
         shards = [refresh(tensor)._data for tensor in tensors]
         carrier.copy_each(slots, list(map(_carried, backends, [carrier] * len(shards), shards)))
-    timing = tracing.UNTIMED
-    if tracing.listeners:
-        origin = tracing.requested("DistributedDataParallel", "the replicas take rank 0's values")
-        cargo = tracing.local_cargo("broadcast", sum(tensor._spec.nbytes for tensor in tensors))
-        timing = tracing.Timing(origin, cargo, carrier)
+    timing = events.UNTIMED
+    if events.listeners:
+        origin = events.requested("DistributedDataParallel", "the replicas take rank 0's values")
+        cargo = events.local_cargo("broadcast", sum(tensor._spec.nbytes for tensor in tensors))
+        timing = events.Timing(origin, cargo, carrier)
     with timing:
         transport.broadcast(transport.world_group(), intent, 0, carrier, flat, 0)
     for tensor in tensors:

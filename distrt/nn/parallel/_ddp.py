@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, cast
 
 from distrt import _transport as transport
-from distrt._core.replicas import Replicas, require_local
+from distrt._core.distributed.ddp_reducer import Replicas, require_local
 from distrt._core.state import state
 from distrt._core.tasks import Effect, Task, perform, refuse_while_recording
 from distrt._layout.world import world

@@ -7,16 +7,15 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from distrt._core import trees
-from distrt._core.buckets import Buckets
-from distrt._core.convert import convert
-from distrt._core.engine import gradients_to, leaf_gradients, run_backward
-from distrt._core.fitting import fit
+from distrt._core.autograd.engine import gradients_to, leaf_gradients, run_backward
+from distrt._core.autograd.grad_layout import fit
+from distrt._core.autograd.tape import Edge, Formula, Leaf, edge_to
+from distrt._core.distributed.buckets import Buckets
 from distrt._core.state import override, state
-from distrt._core.tape import Edge, Formula, Leaf, edge_to
 from distrt._core.tasks import refuse_while_recording
-from distrt._core.tensor import Tensor, alias
-from distrt._core.views import refresh
+from distrt._core.tensor import Tensor, alias, pytree
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.views import refresh
 from distrt._layout.boxes import nested_pieces
 from distrt._layout.layout import Layout
 from distrt._layout.sbp import B
@@ -103,7 +102,7 @@ class Pipeline(Module):
 
 
 def _rows(x: Any, target: Any) -> int:
-    shapes = [tensor._spec.shape for tensor in trees.flatten((x, target))[0]]
+    shapes = [tensor._spec.shape for tensor in pytree.flatten((x, target))[0]]
     lengths = {shape[0] for shape in shapes if shape}
     if len(lengths) != 1 or 0 in lengths:
         raise ValueError(
@@ -219,7 +218,7 @@ class _Step:
 
     def _cut_up(self, batch: Any, stage: Stage, pieces: Sequence[range]) -> Iterator[Any]:
         """Moves the batch to its stage now, so that taking a micro-batch later moves nothing."""
-        tensors, skeleton = trees.flatten(batch)
+        tensors, skeleton = pytree.flatten(batch)
         layouts = [stage.arrival(tensor, self._rows) for tensor in tensors]
         wholes = [
             _moved(tensor, to.with_sbp([B if s._dim == 0 else s for s in to.sbp]), self._lasting)
@@ -232,7 +231,7 @@ class _Step:
                 convert("Pipeline", part, layout=layout, copy=True)
                 for part, layout in zip(parts, layouts, strict=True)
             ]
-            return trees.unflatten(skeleton, copies)
+            return pytree.unflatten(skeleton, copies)
 
         return map(take, pieces)
 
@@ -257,7 +256,7 @@ class _Step:
                 moved._node = Formula("Pipeline", (edge_to(moved),), moved._spec, lambda g: (g,))
             return moved
 
-        self._passing = trees.map_tensors(self._passing, send)
+        self._passing = pytree.map_tensors(self._passing, send)
 
     def _receive(self, number: int, batch: int) -> None:
         with override(grad_enabled=False, autocast=(), default_layout=None):

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from distrt._backends import backend_for
-from distrt._core import faults, trees
-from distrt._core.convert import convert
+from distrt._core.autograd.tape import version_of
+from distrt._core.dispatch import deferred_errors
 from distrt._core.state import override
-from distrt._core.tape import version_of
-from distrt._core.tensor import Tensor
+from distrt._core.tensor import Tensor, pytree
+from distrt._core.tensor.conversion import convert
 from distrt._layout.device import CPU, Device
 from distrt._layout.layout import Layout, global_layout
 from distrt._layout.sbp import B, split
@@ -109,13 +109,13 @@ class Stage:
 
     def receive(self, op: str, value: Any) -> Any:
         """`value` with its tensors as the stage takes them. The first one's rows are the batch."""
-        tensors, skeleton = trees.flatten(value)
+        tensors, skeleton = pytree.flatten(value)
         rows = next((tensor.shape[0] for tensor in tensors if tensor.ndim), 0)
         moved = [convert(op, tensor, layout=self.arrival(tensor, rows)) for tensor in tensors]
         # Rebuilding copies the containers, and the module may want to fill in the caller's.
         if all(new is old for new, old in zip(moved, tensors, strict=True)):
             return value
-        return trees.unflatten(skeleton, moved)
+        return pytree.unflatten(skeleton, moved)
 
     def make_stand_ins(self, move: Callable[..., Tensor]) -> None:
         """`move(tensor, layout=layout)` makes each."""
@@ -163,7 +163,7 @@ def checks_deferred(stages: Sequence[Stage]) -> Iterator[None]:
         yield
         return
     types = {home.device.type for home in homes}
-    on_host = faults.faults_of(backend_for(CPU))
+    on_host = deferred_errors.faults_of(backend_for(CPU))
     try:
         with override(defers_checks=True):
             yield
@@ -172,11 +172,11 @@ def checks_deferred(stages: Sequence[Stage]) -> Iterator[None]:
         raise
     on_host.share()
     if "cuda" in types:
-        faults.faults_of(backend_for(Device("cuda"))).share()
+        deferred_errors.faults_of(backend_for(Device("cuda"))).share()
     on_host.surface()
     if "cpu" in types:
         # Only an optimizer on a GPU holds back its step while an error is pending there.
-        faults.surface()
+        deferred_errors.surface()
 
 
 def move_to_first_users(op: str, modules: Sequence[Module]) -> None:

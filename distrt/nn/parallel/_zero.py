@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from distrt._core.convert import convert
 from distrt._core.state import override
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, alias, rebind
+from distrt._core.tensor.conversion import convert
 from distrt.nn._module import Module
 from distrt.nn._sharding import Zero
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from distrt._core.host import HostArray
 from distrt._core.state import state
 from distrt._core.tensor import Tensor, wrap
-from distrt._core.views import refresh
+from distrt._core.tensor.host import HostArray
+from distrt._core.tensor.views import refresh
 from distrt._layout import dtypes
 from distrt._layout.layout import HOST
 from distrt._layout.spec import Spec, make_spec

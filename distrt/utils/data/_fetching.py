@@ -13,7 +13,7 @@ import numpy as np
 
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
-from distrt._core.views import refresh
+from distrt._core.tensor.views import refresh
 from distrt._layout.boxes import cut
 from distrt.utils.data._collate import (
     allocator,

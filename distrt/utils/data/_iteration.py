@@ -10,7 +10,7 @@ import numpy as np
 from distrt._backends.cuda import cuda_backend
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor
-from distrt._core.trees import map_tensors
+from distrt._core.tensor.pytree import map_tensors
 from distrt._layout.layout import global_layout
 from distrt._layout.world import world
 from distrt._ops.pinning import pin_memory

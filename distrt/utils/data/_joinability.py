@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from distrt._core.tensor import Tensor
-from distrt._core.views import refresh
+from distrt._core.tensor.views import refresh
 from distrt.utils.data._collate import is_plain
 from distrt.utils.data._outline import Path, name_of, tensors_in
 from distrt.utils.data._seeding import BorrowedStreams, fingerprint

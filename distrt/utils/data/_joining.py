@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrt._backends import backend_for
-from distrt._core.local_global import global_to_global, local_to_global
+from distrt._core.distributed.local_global import global_to_global, local_to_global
 from distrt._core.tensor import Tensor, wrap
-from distrt._core.views import refresh
+from distrt._core.tensor.views import refresh
 from distrt._layout import dtypes
 from distrt._layout.boxes import whole_box, within
 from distrt._layout.layout import Layout

@@ -14,7 +14,7 @@ import xxhash
 
 from distrt._core.random import Generator, GeneratorState, default_generator
 from distrt._core.tensor import Tensor
-from distrt._core.views import refresh
+from distrt._core.tensor.views import refresh
 from distrt._layout.digest import digest
 from distrt._layout.layout import HOST
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import distrt as flow
-from distrt._core import buckets
+from distrt._core.distributed import buckets
 from tests.graph.graphs import graph_of
 from tests.layouts import RANK, WORLD, B, assert_same_on_all_ranks, everywhere, transfers
 from tests.nn.parallel.replicas import (

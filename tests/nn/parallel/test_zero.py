@@ -11,7 +11,8 @@ import pytest
 import distrt as flow
 from distrt import _transport as transport
 from distrt import nn
-from distrt._core import batches, buckets
+from distrt._core.dispatch import foreach
+from distrt._core.distributed import buckets
 from distrt._core.state import state as modes
 from distrt.nn.parallel import enable_zero
 from distrt.utils.checkpoint import checkpoint
@@ -110,7 +111,7 @@ def job(stage, mesh_axis=None, ranks=None, device="cpu"):
 @pytest.mark.parametrize("mesh_axis", [None, 0, 1] if WORLD == 4 else [None])
 def test_gpt_has_the_losses_of_one_rank(stage, mesh_axis):
     model, optimizer, where = job(stage, mesh_axis)
-    with mock.patch.object(batches, "update", side_effect=AssertionError("not batched")):
+    with mock.patch.object(foreach, "update", side_effect=AssertionError("not batched")):
         close(train(model, optimizer, range(2), *where), losses_of_one_rank()[:2])
     weight = model.blocks[0].mlp.hidden.weight
     share = weight.numel() // WORLD

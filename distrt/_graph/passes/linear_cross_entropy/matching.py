@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrt._backends import Backend
-from distrt._core.op import ViewOp
+from distrt._core.dispatch.op import ViewOp
 from distrt._graph.passes.linear_cross_entropy.tracking import (
     ZEROS,
     Rows,

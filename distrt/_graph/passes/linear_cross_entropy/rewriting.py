@@ -10,9 +10,9 @@ import numpy as np
 
 from distrt._backends import Array
 from distrt._backends.site import Site
-from distrt._core.kernels import build_kernel
-from distrt._core.op import Op, Result, ViewOp
-from distrt._core.preparation import cast_task
+from distrt._core.dispatch.kernels import build_kernel
+from distrt._core.dispatch.op import Op, Result, ViewOp
+from distrt._core.dispatch.preparation import cast_task
 from distrt._core.tasks import Task
 from distrt._graph.passes.linear_cross_entropy.matching import INPUT, WEIGHT, Match, Operand
 from distrt._graph.passes.linear_cross_entropy.tracking import op_of, shard_shape, site_of

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distrt._backends.site import Site
-from distrt._core.op import Op
+from distrt._core.dispatch.op import Op
 from distrt._graph.program import Instruction
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType

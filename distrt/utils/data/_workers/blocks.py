@@ -16,7 +16,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from distrt._core.host import HostArray
+from distrt._core.tensor.host import HostArray
 
 #: Anything smaller is quicker to send than to share.
 SMALLEST_SHARED = 64 << 10

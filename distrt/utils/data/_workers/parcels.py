@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrt._backends.cuda import cuda_backend
-from distrt._core.host import HostArray
 from distrt._core.tensor import Tensor, storage_of, wrap
-from distrt._core.views import refresh
+from distrt._core.tensor.host import HostArray
+from distrt._core.tensor.views import refresh
 from distrt._layout import dtypes
 from distrt._layout.confinement import check_reachable
 from distrt._layout.layout import HOST

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from distrt._core.dispatch import apply
-from distrt._core.host import HostArray, from_whole
+from distrt._core.dispatch.dispatcher import apply
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.host import HostArray, from_whole
 from distrt._layout import dtypes
 from distrt._layout.layout import HOST
 from distrt._ops.shaping.padding import pad

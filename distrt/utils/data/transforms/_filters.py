@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from distrt._core.host import HostArray
+from distrt._core.tensor.host import HostArray
 from distrt._ops.spatial.resampling import Terms
 
 

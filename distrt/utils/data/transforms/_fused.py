@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from distrt._backends.cpu import tuned
-from distrt._core.host import HostArray
+from distrt._core.tensor.host import HostArray
 from distrt._layout.world import world
 from distrt.utils.data._pillow import pillow
 from distrt.utils.data.transforms._filters import PILLOW_CODES, SUPPORTS, InterpolationMode, weights

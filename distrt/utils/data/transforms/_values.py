@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from distrt._core.host import HostArray, from_whole
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.host import HostArray, from_whole
 from distrt.nn import Module
 from distrt.utils.data._collate import host_tensor
 from distrt.utils.data._pillow import is_image

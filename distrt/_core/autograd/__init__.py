@@ -1,0 +1,1 @@
+"""The tape, the backward pass, hooks and recomputation."""

@@ -1,0 +1,155 @@
+"""Recording an op on the tape, with only the tensors that its gradient methods name."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distrt._core.autograd.tape import (
+    Edge,
+    Gradients,
+    Node,
+    already_released,
+    check_unchanged,
+    version_of,
+)
+from distrt._core.dispatch.op import Op
+from distrt._core.state import state
+from distrt._core.tensor import Tensor, alias, bare_alias
+from distrt._layout.spec import Spec
+
+#: Where an argument is in the list [*operands, rest, out, specs, needs].
+Position = int | slice
+#: A gradient method, and where its further arguments are.
+Call = tuple[Callable[..., Any], list[Position]]
+_EXTRAS = {"rest": -4, "out": -3, "specs": -2, "needs": -1}
+
+
+@functools.cache
+def _operand_positions(op_type: type[Op]) -> dict[str, Position]:
+    parameters = list(inspect.signature(op_type.kernel).parameters.values())[2:]
+    return {
+        parameter.name: slice(index, -4) if parameter.kind is parameter.VAR_POSITIONAL else index
+        for index, parameter in enumerate(parameters)
+    }
+
+
+@functools.cache
+def _argument_positions(op_type: type[Op], method: str) -> list[Position]:
+    known = _operand_positions(op_type) | _EXTRAS
+    return [
+        known[name] for name in list(inspect.signature(getattr(op_type, method)).parameters)[2:]
+    ]
+
+
+def differentiable_operands(op_type: type[Op], count: int) -> list[bool]:
+    if hasattr(op_type, "grads"):
+        return [True] * count
+    names = list(_operand_positions(op_type))
+    return [i < len(names) and hasattr(op_type, f"grad_{names[i]}") for i in range(count)]
+
+
+class Recipe:
+    """How to differentiate one plan, when the operands marked in `needs` require it."""
+
+    def __init__(self, op: Op, specs: Sequence[Spec | None], needs: tuple[bool, ...]) -> None:
+        self.name = op.name
+        self.signature = (type(op), vars(op), list(specs), needs)
+        self.is_joint = hasattr(op, "grads")
+        if self.is_joint:
+            methods: list[str | None] = ["grads"]
+        else:
+            names = list(_operand_positions(type(op)))
+            methods = [f"grad_{names[index]}" if need else None for index, need in enumerate(needs)]
+        self.calls: list[Call | None] = [
+            None if method is None else (getattr(op, method), _argument_positions(type(op), method))
+            for method in methods
+        ]
+        self.blank: list[Any] = [*[None] * len(specs), None, None, specs, needs]
+        used = [False] * len(self.blank)
+        for call in filter(None, self.calls):
+            for position in call[1]:
+                indices = range(len(used))[position]
+                for index in indices if isinstance(indices, range) else [indices]:
+                    used[index] = True
+        self.saved_operands = [index for index in range(len(specs)) if used[index]]
+        self.saves_output = used[_EXTRAS["out"]]
+        self.saves_rest = used[_EXTRAS["rest"]]
+
+
+class OpNode(Node):
+    __slots__ = ("_recipe", "_saved", "_versions")
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        edges: Sequence[Edge | None],
+        operands: Sequence[Any],
+        outputs: Sequence[Tensor],
+    ) -> None:
+        Node.__init__(self, edges, (outputs[0]._spec,))
+        self._recipe = recipe
+        saved = recipe.blank.copy()
+        self._versions: list[tuple[Tensor, int]] = []
+        for index in recipe.saved_operands:
+            saved[index] = operand = operands[index]
+            if isinstance(operand, Tensor):
+                self._versions.append((operand, version_of(operand)))
+        if len(outputs) > 1 and (recipe.saves_rest or recipe.saves_output):
+            saved[-4] = outputs[1:]
+            self._versions += [(output, version_of(output)) for output in outputs[1:]]
+        if recipe.saves_output:
+            # An alias, because the output itself refers to this node and would make a cycle.
+            out = bare_alias(outputs[0])
+            self._versions.append((out, version_of(out)))
+            saved[-3] = out if len(outputs) == 1 else (out, *outputs[1:])
+        self._saved: list[Any] | None = saved
+
+    def name(self) -> str:
+        return self._recipe.name
+
+    def backward_for(self, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
+        calls = self._recipe.calls
+        if not self._recipe.is_joint:
+            calls = [call if want else None for call, want in zip(calls, wanted, strict=True)]
+        return self.backward(gradients, calls)
+
+    def backward(self, gradients: Gradients, calls: Sequence[Call | None] = ()) -> Gradients:
+        while self.restore:
+            self.restore()
+        recipe, saved = self._recipe, self._saved
+        if saved is None:
+            raise already_released(recipe.name)
+        for tensor, version in self._versions:
+            check_unchanged(recipe.name, tensor, version)
+        if recipe.saves_output and state.grad_enabled:
+            saved = saved.copy()
+            saved[-3] = self._with_history(saved[-3])
+        grad = gradients[0]
+        results: list[Any] = []
+        for call in calls or recipe.calls:
+            results.append(call and call[0](grad, *map(saved.__getitem__, call[1])))
+        return results[0] if recipe.is_joint else results
+
+    def _with_history(self, out: Any) -> Any:
+        if isinstance(out, tuple):
+            return (self._with_history(out[0]), *out[1:])
+        out = alias(out)
+        out._node = self
+        return out
+
+    def signature(self) -> object:
+        return self._recipe.signature
+
+    def saved_tensors(self) -> Sequence[tuple[Tensor, int]]:
+        return self._versions
+
+    def take_saved(self, twin: OpNode) -> None:
+        self._saved, self._versions = twin._saved, twin._versions
+
+    def release(self) -> None:
+        if self._versions:
+            self._saved = None
+            self._versions = []

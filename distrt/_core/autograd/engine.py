@@ -1,0 +1,243 @@
+"""The backward pass."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+
+from distrt._core.autograd.grad_layout import fit
+from distrt._core.autograd.hooks import claimed, deposit, run_hooks
+from distrt._core.autograd.tape import Edge, Leaf, Node
+from distrt._core.distributed.buckets import Buckets
+from distrt._core.distributed.ddp_reducer import Averaging, Replicas
+from distrt._core.state import override, state
+from distrt._core.tasks import GradientSink
+from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
+from distrt._core.trace import reasons
+from distrt._core.trace.origins import Use, charged, here, watch
+
+
+def run_backward(
+    seeds: Sequence[tuple[Edge, Tensor]],
+    *,
+    retain_graph: bool,
+    create_graph: bool,
+    capture: Collection[Edge] | None = None,
+) -> dict[Edge, Tensor]:
+    """Propagate the gradients `seeds`, and add what reaches each leaf to its `.grad`.
+
+    With `capture`, run only what leads to those edges, and return their gradients instead.
+    """
+    with override(grad_enabled=create_graph, autocast=(), default_layout=None):
+        outer = _running.averagings
+        try:
+            return (_WatchedPass if watch.count else _Pass)(seeds, capture).run(retain_graph)
+        finally:
+            _running.averagings = outer
+
+
+class _Running(threading.local):
+    #: Those of the outermost backward pass that fills in `.grad`.
+    averagings: dict[Replicas, Averaging] | None = None
+    sink: GradientSink | None = None
+
+
+_running = _Running()
+
+
+@contextmanager
+def gradients_to(sink: GradientSink) -> Iterator[None]:
+    """Backward passes in the block, nested ones too, give `sink` what they would add to `.grad`."""
+    outer, _running.sink = _running.sink, sink
+    try:
+        yield
+    finally:
+        _running.sink = outer
+
+
+class _Pass:
+    def __init__(self, seeds: Sequence[tuple[Edge, Tensor]], capture: Collection[Edge] | None):
+        self._capture = capture
+        self._captured: dict[Edge, Tensor] = {}
+        self._pending: dict[Node, list[Tensor | None]] = {}
+        self._sink_moves = False
+        if capture is not None:
+            self._leaves: GradientSink = Buckets(lambda leaf, grad: self._observe((leaf, 0), grad))
+        elif state.recorder is not None:
+            self._leaves, self._sink_moves = state.recorder, state.recorder.moves_gradients
+            seeds = [(edge, state.recorder.weigh(grad)) for edge, grad in seeds]
+        elif _running.sink is not None:
+            self._leaves = _running.sink
+        else:
+            self._leaves = sink = _LeafGradients(_running.averagings)
+            _running.averagings = sink.averagings
+        self._nodes, self._uses = _reachable([edge[0] for edge, _ in seeds])
+        self._wanted = None if capture is None else _leading_to(capture, self._nodes)
+        for edge, grad in seeds:
+            self._send(edge, claimed(grad))
+
+    def run(self, retain_graph: bool) -> dict[Edge, Tensor]:
+        for node in list(self._pending):
+            if self._uses.get(node) == 0:
+                self._finish_leaf(node)
+        nodes, uses = self._nodes, self._uses
+        while nodes:
+            node = nodes.pop()
+            self._run_node(node, retain_graph)
+            for edge in node.edges:
+                if edge is not None and edge[0] in uses:
+                    uses[edge[0]] -= 1
+                    if uses[edge[0]] == 0:
+                        self._finish_leaf(edge[0])
+        self._leaves.finish()
+        return self._captured
+
+    def _run_node(self, node: Node, retain_graph: bool) -> None:
+        grads = self._pending.pop(node, None)
+        if grads is None:
+            return
+        if node.hooks or self._capture:
+            grads = [g if g is None else self._observe((node, i), g) for i, g in enumerate(grads)]
+        if self._wanted is None:
+            results = node.backward(grads)
+        else:
+            wanted = [edge is not None and edge[0] in self._wanted for edge in node.edges]
+            if not any(wanted):
+                return
+            results = node.backward_for(grads, wanted)
+        if not retain_graph:
+            node.release()
+        for edge, grad in zip(node.edges, results, strict=True):
+            if edge is not None and grad is not None:
+                self._send(edge, grad)
+
+    def _send(self, edge: Edge, grad: Tensor) -> None:
+        node, output = edge
+        if self._wanted is not None and node not in self._wanted:
+            return
+        if self._sink_moves and isinstance(node, Leaf) and node.is_away_from(grad):
+            self._leaves.add(node, grad)
+            return
+        grad = fit(grad, node.specs[output])
+        grads = self._pending.get(node)
+        if grads is None:
+            grads = self._pending[node] = [None] * len(node.specs)
+        earlier = grads[output]
+        grads[output] = grad if earlier is None else earlier + grad
+
+    def _observe(self, edge: Edge, grad: Tensor) -> Tensor:
+        grad = run_hooks(edge, grad, retains=self._capture is None)
+        if self._capture is not None and edge in self._capture:
+            self._captured[edge] = convert("grad", grad, layout=edge[0].specs[edge[1]].layout)
+        return grad
+
+    def _finish_leaf(self, leaf: Node) -> None:
+        grads = self._pending.pop(leaf, None)
+        if grads is not None:
+            assert isinstance(leaf, Leaf) and grads[0] is not None
+            self._leaves.add(leaf, grads[0])
+
+
+class _WatchedPass(_Pass):
+    """Charges what each node moves to the line that made it."""
+
+    def __init__(self, seeds: Sequence[tuple[Edge, Tensor]], capture: Collection[Edge] | None):
+        self._call = here()
+        #: The nodes whose gradient has yet to make the way back of an explicit move.
+        self._owed: set[Node] = set()
+        super().__init__(seeds, capture)
+
+    def _run_node(self, node: Node, retain_graph: bool) -> None:
+        origin = reasons.of_node(node, self._call, node in self._owed)
+        self._owed.discard(node)
+        edges = [edge for edge in node.edges if edge is not None]
+        for source, _ in edges:
+            if isinstance(source, Leaf) and source not in self._owed:
+                source.use = Use(origin, self._call)
+        charged(origin, super()._run_node, node, retain_graph)
+        for source, output in edges if origin.explicit else ():
+            grad = self._pending[source][output] if source in self._pending else None
+            if grad is not None and grad._spec.layout is not source.specs[output].layout.reduced():
+                self._owed.add(source)
+
+    def _send(self, edge: Edge, grad: Tensor) -> None:
+        if isinstance(edge[0], Leaf) and edge[0] in self._pending:
+            # To add a partial sum to a whole gradient, the sum is added up now rather than later.
+            charged(reasons.of_leaf(edge[0]), super()._send, edge, grad)
+        else:
+            super()._send(edge, grad)
+
+
+def leaf_gradients() -> GradientSink:
+    """Reduces the gradients of one backward pass, and adds them to their leaves' `.grad`."""
+    return _LeafGradients(None)
+
+
+def deposit_gradients(gradients: Iterable[tuple[Leaf, Tensor]]) -> None:
+    """Add gradients that a pass has captured, and so has shown to their hooks, to `.grad`."""
+    sink = _LeafGradients(_running.averagings, runs_hooks=False)
+    for leaf, grad in gradients:
+        sink.add(leaf, grad)
+    sink.finish()
+
+
+class _LeafGradients:
+    """A pass inside another, as recomputation makes, leaves the averaging to the `outer` one."""
+
+    def __init__(self, outer: dict[Replicas, Averaging] | None, runs_hooks: bool = True) -> None:
+        self.averagings = {} if outer is None else outer
+        self._is_outermost = outer is None
+        self._runs_hooks = runs_hooks
+        self._buckets = Buckets(_deliver if runs_hooks else deposit)
+
+    def add(self, leaf: Leaf, grad: Tensor) -> None:
+        replicas = leaf.replicas
+        if replicas is None:
+            self._buckets.add(leaf, grad)
+            return
+        if replicas not in self.averagings:
+            self.averagings[replicas] = Averaging(replicas)
+        if leaf.hooks and self._runs_hooks:
+            grad = run_hooks((leaf, 0), grad)
+        self.averagings[replicas].add(leaf, grad)
+
+    def finish(self) -> None:
+        self._buckets.finish()
+        while self._is_outermost and self.averagings:
+            # Ranks may have reached the modules in different orders.
+            first = min(self.averagings, key=attrgetter("name"))
+            self.averagings.pop(first).finish()
+
+
+def _deliver(leaf: Leaf, grad: Tensor) -> None:
+    deposit(leaf, run_hooks((leaf, 0), grad) if leaf.hooks else grad)
+
+
+def _reachable(roots: Sequence[Node]) -> tuple[list[Node], dict[Node, int]]:
+    """The inner nodes from oldest to newest, and the number of edges into each leaf."""
+    uses: dict[Node, int] = {root: 0 for root in roots if isinstance(root, Leaf)}
+    inner = [root for root in dict.fromkeys(roots) if root not in uses]
+    seen = set(inner)
+    for node in inner:
+        for edge in node.edges:
+            if edge is None:
+                continue
+            source = edge[0]
+            if isinstance(source, Leaf):
+                uses[source] = uses.get(source, 0) + 1
+            elif source not in seen:
+                seen.add(source)
+                inner.append(source)
+    inner.sort(key=attrgetter("order"))
+    return inner, uses
+
+
+def _leading_to(targets: Collection[Edge], oldest_first: Sequence[Node]) -> set[Node]:
+    found = {node for node, _ in targets}
+    for node in oldest_first:
+        if any(edge and edge[0] in found for edge in node.edges):
+            found.add(node)
+    return found

@@ -1,0 +1,59 @@
+"""Bringing a gradient to the shape, dtype and layout that its tensor calls for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from distrt._backends.plans import plan_cache
+from distrt._core.dispatch.preparation import preparation
+from distrt._core.tensor import Tensor
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.views import refresh
+from distrt._layout.spec import Spec
+
+
+def check_gradient(op: str, grad: object, spec: Spec, *, may_be_broadcast: bool = False) -> None:
+    """Raise unless `grad`, which a user supplied, can be the gradient of a tensor of `spec`."""
+    if not isinstance(grad, Tensor):
+        raise TypeError(f"{op}: a gradient must be a tensor, not {type(grad).__name__}.")
+    given = grad._spec
+    fits = given.shape == spec.shape
+    if may_be_broadcast and given.ndim >= spec.ndim:
+        sizes = zip(reversed(spec.shape), reversed(given.shape), strict=False)
+        fits = all(size in (1, other) for size, other in sizes)
+    if not fits or given.layout.placement != spec.layout.placement:
+        raise RuntimeError(
+            f"{op}: the gradient is {given}, but its tensor is {spec}. They need the same shape, "
+            "and the same placement if they are global."
+        )
+
+
+def fit(grad: Tensor, spec: Spec) -> Tensor:
+    """`grad` with the shape, dtype and place of `spec`, and split wherever `spec` is.
+
+    Following the forward splits keeps a broadcast gradient from making every rank do all the work.
+    A partial gradient of a broadcast tensor stays partial until something needs its value.
+    """
+    while grad._spec is not spec and (step := _fitting_step(grad._spec, spec)) is not None:
+        grad = step(grad)
+    return grad
+
+
+@plan_cache(8192)
+def _fitting_step(given: Spec, wanted: Spec) -> Callable[[Tensor], Tensor] | None:
+    if given.shape != wanted.shape:
+        return lambda grad: grad._sum_to_shape(wanted.shape)
+    have, want = given.layout, wanted.computed.layout
+    if have.placement != want.placement or have.device != want.device:
+        layout = want.reduced()
+    else:
+        layout = want.with_sbp(
+            [w if w._dim is not None else h for h, w in zip(have.sbp, want.sbp, strict=True)]
+        )
+    if given.dtype is not wanted.dtype:
+        moved = None if layout is have else layout
+        return lambda grad: convert("backward", grad, wanted.dtype, moved)
+    if layout is have:
+        return None
+    step = preparation("backward", given, given.dtype, layout)
+    return lambda grad: step(refresh(grad))

@@ -1,0 +1,169 @@
+"""The graph that autograd records."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from distrt._core.trace.origins import Use, here, watch
+from distrt._layout.sbp import split
+from distrt._layout.spec import Spec
+
+if TYPE_CHECKING:
+    from distrt._core.distributed.ddp_reducer import Replicas
+    from distrt._core.tensor import Tensor
+
+Gradients = Sequence["Tensor | None"]
+#: A node and the number of one of its outputs.
+Edge = tuple["Node", int]
+
+_clock = itertools.count()
+
+
+class Node:
+    """One step of a computation. It turns its outputs' gradients into its operands'.
+
+    A gradient may be returned in any layout and dtype, and still broadcast: the engine fits it to
+    the spec at the other end of its edge.
+    """
+
+    __slots__ = ("__weakref__", "edges", "hooks", "order", "origin", "restore", "specs")
+
+    def __init__(self, edges: Sequence[Edge | None], specs: Sequence[Spec]) -> None:
+        #: One per operand; None where no gradient is needed.
+        self.edges = edges
+        #: Of the outputs.
+        self.specs = specs
+        #: Backward runs nodes from the newest to the oldest, which is the same order on all ranks.
+        self.order = next(_clock)
+        #: By output number and then by handle: functions that see, and may replace, a gradient.
+        self.hooks: dict[int, dict[Any, Callable[[Tensor], Tensor | None]]] | None = None
+        #: Set while its saved tensors are dropped, to be computed again. Calling it does that.
+        self.restore: Callable[[], None] | None = None
+        #: The line that made it, if anything was watching.
+        self.origin = here() if watch.count else None
+
+    def name(self) -> str:
+        raise NotImplementedError
+
+    def backward(self, gradients: Gradients) -> Gradients:
+        raise NotImplementedError
+
+    def backward_for(self, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
+        """`backward`, which may leave out the gradients of the operands that are not wanted."""
+        return self.backward(gradients)
+
+    def release(self) -> None:
+        """Drop the tensors that were saved for `backward`."""
+
+    def signature(self) -> object:
+        """Equal for nodes that could use each other's saved tensors."""
+        return self.name(), list(self.specs)
+
+    def saved_tensors(self) -> Sequence[tuple[Tensor, int]]:
+        """Those tensors, each with the version that it had."""
+        return ()
+
+    def take_saved(self, twin: Self) -> None:
+        """Use the saved tensors of the node that a second run of the same code has made."""
+
+    def hooks_of(self, output: int) -> dict[Any, Callable[[Tensor], Tensor | None]]:
+        if self.hooks is None:
+            self.hooks = {}
+        return self.hooks.setdefault(output, {})
+
+    def __repr__(self) -> str:
+        return f"<{self.name()} backward>"
+
+
+class Share(NamedTuple):
+    """How ZeRO's first two stages split a parameter's optimizer state."""
+
+    axis: int
+    dim: int
+    splits_gradient: bool
+
+    def of(self, spec: Spec) -> Spec:
+        """The spec of the shares of a parameter of `spec`."""
+        sbp = [split(self.dim) if a == self.axis else s for a, s in enumerate(spec.layout.sbp)]
+        return spec.with_layout(spec.layout.with_sbp(sbp))
+
+
+class Leaf(Node):
+    """Holds a tensor's `.grad`. It refers to the tensor weakly, so there is no cycle."""
+
+    __slots__ = ("after_accumulation", "grad", "replicas", "share", "tensor", "use")
+
+    def __init__(self, spec: Spec, tensor: Tensor | None = None) -> None:
+        super().__init__((), (spec,))
+        self.tensor = None if tensor is None else weakref.ref(tensor)
+        self.grad: Tensor | None = None
+        self.after_accumulation: dict[Any, Callable[[], None]] = {}
+        #: Set if every rank has a copy of this local tensor, and their gradients are averaged.
+        self.replicas: Replicas | None = None
+        #: Set if the tensor is whole along a mesh axis, but each rank's optimizer steps a share.
+        self.share: Share | None = None
+        #: Set by a backward pass that is watched.
+        self.use: Use | None = None
+
+    def name(self) -> str:
+        return "leaf"
+
+    def is_away_from(self, grad: Tensor) -> bool:
+        """Whether a gradient has yet to come back from a placement that the tensor was moved to."""
+        return grad._spec.layout.placement != self.specs[0].layout.placement
+
+    def reduced_with(self) -> Sequence[Leaf]:
+        """The leaves that may get a gradient, from other ranks, whenever this one gets one."""
+        group = () if self.replicas is None else self.replicas.leaves()
+        return group if self in group else (self,)
+
+
+class Formula(Node):
+    """A node with one output, whose backward is a function that saves no tensors."""
+
+    __slots__ = ("_function", "_name")
+
+    def __init__(
+        self,
+        name: str,
+        edges: Sequence[Edge | None],
+        spec: Spec,
+        function: Callable[[Tensor], Gradients],
+    ) -> None:
+        super().__init__(edges, (spec,))
+        self._name = name
+        self._function = function
+
+    def name(self) -> str:
+        return self._name
+
+    def backward(self, gradients: Gradients) -> Gradients:
+        assert gradients[0] is not None
+        return self._function(gradients[0])
+
+
+def edge_to(tensor: Tensor) -> Edge | None:
+    return None if tensor._node is None else (tensor._node, tensor._output)
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._replacements + (0 if tensor._storage is None else tensor._storage.version)
+
+
+def check_unchanged(op: str, tensor: Tensor, version: int) -> None:
+    """Raise if `tensor`, which `op` saved at `version`, has been written since."""
+    if version_of(tensor) != version:
+        raise RuntimeError(
+            f"backward: {op} needs a tensor ({tensor._spec}) that has been modified by an inplace "
+            "operation since. Use the out-of-place form, or clone the tensor before writing to it."
+        )
+
+
+def already_released(op: str) -> RuntimeError:
+    return RuntimeError(
+        f"backward: this goes through {op} a second time, but its saved tensors were freed by the "
+        "first. Pass retain_graph=True to the earlier call."
+    )

@@ -1,0 +1,1 @@
+"""The path of one op: its declaration, its cached plan, autocast and `apply`."""

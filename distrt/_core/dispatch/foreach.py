@@ -1,0 +1,203 @@
+"""One in-place op on many tensors, as one task for each device or placement."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distrt._backends import Array, backend_for
+from distrt._backends.plans import plan_cache
+from distrt._core.dispatch.dispatcher import _plan
+from distrt._core.dispatch.op import Op
+from distrt._core.dispatch.plan import Plan
+from distrt._core.distributed.lineages import derive
+from distrt._core.state import state
+from distrt._core.tasks import Task, perform
+from distrt._core.tensor import Tensor, storage_of
+from distrt._core.tensor.mutation import update
+from distrt._core.tensor.views import refresh
+from distrt._layout import strides
+from distrt._layout.layout import Layout
+from distrt._layout.spec import Spec
+
+#: One operand of the op, for each row.
+Column = Sequence[Tensor]
+
+
+def with_gradients(parameters: Column) -> tuple[Column, Column]:
+    """Those of `parameters` that have a gradient, and their gradients."""
+    grads = [None if each._leaf is None else each._leaf.grad for each in parameters]
+    present = [grad for grad in grads if grad is not None]
+    if len(present) < len(grads):
+        parameters = [p for p, grad in zip(parameters, grads, strict=True) if grad is not None]
+    return parameters, present
+
+
+def update_each(
+    op_type: type[Op],
+    targets: Sequence[Column],
+    operands: Sequence[Column],
+    shared: Callable[[Layout], Sequence[Any]],
+    **attributes: Any,
+) -> None:
+    """`update(op_type, targets[:][row], *operands[:][row], *shared(place))` for every row.
+
+    A row's place is the layout of its first target, replicated.
+    """
+    columns = [*targets, *operands]
+    places = _places(tuple([tensor._spec for tensor in columns[0]]))
+    for place, rows in places.items():
+        own = columns if len(places) == 1 else _chosen(columns, rows)
+        _update_place(op_type, own, len(targets), shared(place), attributes)
+
+
+@functools.lru_cache(maxsize=256)
+def _places(specs: Sequence[Spec]) -> dict[Layout, list[int]]:
+    places: dict[Layout, list[int]] = {}
+    for row, spec in enumerate(specs):
+        places.setdefault(spec.layout.replicated(), []).append(row)
+    return places
+
+
+def _chosen(columns: Sequence[Column], rows: Sequence[int]) -> list[Column]:
+    return [[column[row] for row in rows] for column in columns]
+
+
+def _update_place(
+    op_type: type[Op],
+    columns: Sequence[Column],
+    written: int,
+    shared: Sequence[Any],
+    attributes: dict[str, Any],
+) -> None:
+    count = len(columns[0])
+    tensors = list(itertools.chain.from_iterable(columns))
+    targets = tensors[: written * count]
+    batch = _batch(
+        op_type,
+        tuple(attributes.items()),
+        count,
+        written,
+        tuple([tensor._spec for tensor in tensors]),
+        tuple([each._spec if isinstance(each, Tensor) else type(each) for each in shared]),
+    )
+    apart = batch.apart
+    if [tensor for tensor in tensors if tensor._view is not None]:
+        # A write to a view may have to be carried to its base before the next one is made.
+        apart = apart | {index % count for index, each in enumerate(targets) if each._view}
+        for tensor in tensors[len(targets) :]:
+            refresh(tensor)
+    if apart:
+        for row in sorted(apart):
+            own = tensors[row::count]
+            # `update` arrives at equal lineages, but a recorded step could not repeat how.
+            lineages = _new_lineages([batch.stamps[row]], own, written, shared)
+            update(op_type, own[:written], *own[written:], *shared, **attributes)
+            _set_lineages(own, lineages)
+        if rest := [row for row in range(count) if row not in apart]:
+            _update_place(op_type, _chosen(columns, rest), written, shared, attributes)
+        return
+
+    recorder = state.recorder
+    if recorder is not None:
+        for target in targets:
+            recorder.will_write(target)
+        recorder.will_read([*tensors, *shared])
+    values = [refresh(each)._data if isinstance(each, Tensor) else each for each in shared]
+    if batch.task is not None:
+        perform(batch.task, *[tensor._data for tensor in tensors], *values)
+    _set_lineages(targets, _new_lineages(batch.stamps, tensors, written, shared))
+    for target in targets:
+        storage = target._storage or storage_of(target)
+        storage.version += 1
+        storage.memory.writes += 1
+    if recorder is not None:
+        for target in targets:
+            recorder.has_written(target)
+
+
+def _new_lineages(
+    stamps: Sequence[int], tensors: Column, written: int, shared: Sequence[Any]
+) -> Sequence[int]:
+    """The targets' lineages after the op. `tensors` has the columns, one after another."""
+    if not stamps[0]:
+        return ()
+    operands = [tensor._lineage for tensor in tensors]
+    operands += [each._lineage for each in shared if isinstance(each, Tensor)]
+    operands += [each for each in shared if each is not None and not isinstance(each, Tensor)]
+    return derive(functools.partial(_hash_rows, stamps, len(tensors), written), operands)
+
+
+def _hash_rows(stamps: Sequence[int], end: int, written: int, operands: Sequence[Any]) -> list[int]:
+    """The same lineages as `apply` gives, since a row may be apart on some ranks only."""
+    count = len(stamps)
+    own = [operands[start : start + count] for start in range(0, end, count)]
+    # NaN's hash is its address.
+    common = [itertools.repeat(each if each == each else 0) for each in operands[end:]]
+    rows = list(map(hash, zip(stamps, *own, *common, strict=False)))
+    return [lineage ^ index for index in range(written) for lineage in rows]
+
+
+def _set_lineages(tensors: Column, lineages: Sequence[int]) -> None:
+    for tensor, lineage in zip(tensors, lineages, strict=False):
+        tensor._lineage = lineage
+
+
+class _Batch:
+    """The plans of all rows. `specs` has those of the columns, one column after another."""
+
+    def __init__(
+        self,
+        op_type: type[Op],
+        attributes: tuple[tuple[str, Any], ...],
+        count: int,
+        written: int,
+        specs: Sequence[Spec],
+        shared: Sequence[Spec | type],
+    ) -> None:
+        plans = [
+            _plan(op_type, (), attributes, *specs[row::count], *shared) for row in range(count)
+        ]
+        self.stamps = [plan.stamp for plan in plans]
+        #: The rows for which something moves, such as a whole parameter with split state.
+        self.apart = {row for row, plan in enumerate(plans) if not _is_in_place(plan)}
+        #: None on a rank outside the placement.
+        self.task: Task | None = None
+        if not self.apart and (tasks := [plan.task for plan in plans if plan.task]):
+            self.task = _joined(tasks, specs[0].layout, len(specs) // count, written)
+
+
+_batch = plan_cache(256)(_Batch)
+
+
+def _is_in_place(plan: Plan) -> bool:
+    return not plan.preparations and all(
+        target is not None
+        and (target.dtype, target.layout) == (output.dtype, output.layout)
+        and not strides.overlaps_itself(target.shape, target.strides)
+        for target, output in zip(plan.specs, plan.outputs, strict=False)
+    )
+
+
+def _joined(tasks: Sequence[Task], layout: Layout, columns: int, written: int) -> Task:
+    backend, count = backend_for(layout.device), len(tasks)
+    sources = [task.source for task in tasks if task.source]
+    tuned = backend.batched_kernel(sources[0][0], [site for _, site, _ in sources], columns)
+    kernels = [task.run for task in tasks]
+    end = columns * count
+
+    def run(*arguments: Any) -> list[Array]:
+        shared = arguments[end:]
+        # Each row's results are stored at once, so that only one row's take memory.
+        for row in range(count) if tuned is None else tuned(arguments[:end], *shared):
+            own = arguments[row:end:count]
+            results = kernels[row](*own, *shared)
+            for target, result in zip(own, [results] if written == 1 else results, strict=False):
+                if result is not target:
+                    backend.assign(target, result)
+            results = result = None
+        return list(arguments[: written * count])
+
+    return Task(tasks[0].name, backend.bind(run))

@@ -1,0 +1,216 @@
+"""Deciding, from specs alone, everything about a call to an op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distrt._backends import backend_for
+from distrt._backends.site import Site
+from distrt._core.autograd.backward_plan import Recipe, differentiable_operands
+from distrt._core.dispatch.autocast import autocast_specs
+from distrt._core.dispatch.kernels import build_kernel, zero_addend
+from distrt._core.dispatch.op import Op, Result, Source
+from distrt._core.dispatch.preparation import preparation
+from distrt._core.dispatch.value_checks import BoundsCheck
+from distrt._core.distributed.zero_gather import Step, caster, keeper
+from distrt._core.state import Scope
+from distrt._core.tasks import Task
+from distrt._core.tensor import Tensor
+from distrt._core.tensor.storage import ViewStep
+from distrt._core.trace.reasons import Need
+from distrt._layout import dtypes
+from distrt._layout.confinement import check_reachable
+from distrt._layout.digest import digest
+from distrt._layout.dtypes import DType
+from distrt._layout.layout import HOST, Layout
+from distrt._layout.rule import BoundRule
+from distrt._layout.sbp import B, P
+from distrt._layout.solver import Operand, Solution, solve
+from distrt._layout.spec import NUMBER_SPECS, Spec, make_spec
+from distrt._layout.world import world
+
+
+class Plan:
+    """The casts, redistributions, checks and kernel of one op on operands of given specs."""
+
+    def __init__(self, op: Op, scope: Scope, operands: Sequence[Spec | type]) -> None:
+        self.op = op
+        stored = [_spec_of(op, operand) for operand in operands]
+        self.specs = [spec and spec.computed for spec in stored]
+        tensors = {i: spec for i, spec in enumerate(stored) if spec and not spec.is_number}
+        home = (
+            op.spec.layout
+            if isinstance(op, Source)
+            else common_layout(op.name, [*tensors.values()])
+        )
+        check_reachable(op.name, home)
+        backend = backend_for(home.device)
+
+        seen = [spec and spec.stored for spec in stored] if op.selects else self.specs
+        cast, targets = _apply_casts(op, autocast_specs(op.autocast, scope, seen))
+        inferred = op.infer(*cast)
+        self.has_one_output = isinstance(inferred, Result)
+        results = [inferred] if isinstance(inferred, Result) else inferred
+
+        rule = None
+        if home.placement is None or isinstance(op, Source):
+            operand_layouts, output_layouts = [home] * len(cast), [home] * len(results)
+        else:
+            rule, solution = self._solve(home, cast, results)
+            operand_layouts = [home.with_sbp(sbp) for sbp in solution.operands]
+            output_layouts = [home.with_sbp(sbp) for sbp in solution.outputs]
+
+        #: By operand, in order: checks, casts and moves.
+        self.preparations: list[tuple[int, Callable[[Tensor], Tensor]]] = []
+        #: The operands that the tape keeps as shards, for backward to gather again.
+        self.kept_split: list[tuple[int, Step | None]] = []
+        #: The casts of those shards, which come before all other preparations.
+        self.shard_casts: list[tuple[int, Step]] = []
+        prepared = list(cast)
+        for index, given in tensors.items():
+            wanted = cast[index]
+            assert wanted is not None
+            prepared[index] = wanted = wanted.with_layout(operand_layouts[index])
+            need = _need(rule, index, len(tensors), given, wanted)
+            if given.gather_axis is not None:
+                given = self._plan_shard(index, given, wanted)
+            if wanted is not given:
+                step = preparation(op.name, given, wanted.dtype, wanted.layout, need)
+                self.preparations.append((index, step))
+        checks = [BoundsCheck(op.name, b, tensors[b.operand]) for b in op.bounds(*cast)]
+        self.preparations[:0] = [(c.operand, c) for c in checks if not c.after_preparation]
+        self.preparations += [(c.operand, c) for c in checks if c.after_preparation]
+        self.outputs = [
+            make_spec(result.shape, result.dtype, layout, result.strides)
+            for result, layout in zip(results, output_layouts, strict=True)
+        ]
+        if op.selects:
+            self.outputs[0] = self.outputs[0].gathered_along(tensors[0].gather_axis)
+        self.is_view = results[0].is_view
+        #: Set by the dispatcher, which alone can repeat a call.
+        self.view_step: ViewStep | None = None
+        #: Zero for a local op, whose results have no lineage.
+        self.stamp = 0 if home.placement is None else digest(f"{op} {prepared}") | 1
+        #: The positions of the numbers, which the ranks of a global op must pass alike.
+        self.shared_numbers = [
+            index for index, spec in enumerate(self.specs) if self.stamp and spec and spec.is_number
+        ]
+
+        #: None on a rank outside the placement.
+        self.task: Task | None = None
+        if home.includes_this_rank:
+            site = Site(backend, prepared, self.outputs)
+            if isinstance(op, Source) and not home.is_first(P, world.rank):
+                self.task = Task("zeros", zero_addend(site))
+            else:
+                self.task = Task(
+                    op.name, build_kernel(op, site, targets), source=(op, site, targets)
+                )
+
+        is_plain = self.has_one_output and not (
+            self.preparations or self.kept_split or self.is_view
+        )
+        #: Set if a call is this kernel and nothing else.
+        self.plain_kernel = self.task.run if self.task and is_plain else None
+
+        has_gradient = differentiable_operands(type(op), len(cast))
+        is_float = self.outputs[0].dtype.is_floating_point
+        #: The positions of the tensors that a gradient can reach.
+        self.differentiable = [index for index in tensors if is_float and has_gradient[index]]
+        #: By the operands that need a gradient, one bit each.
+        self.recipes: dict[int, Recipe] = {}
+
+    def _plan_shard(self, index: int, given: Spec, wanted: Spec) -> Spec:
+        """For an operand with a `gather_axis`. Returns the spec that is then left to prepare."""
+        if wanted.dtype is not given.dtype and not given.layout.is_partial:
+            self.shard_casts.append((index, caster(self.op.name, given, wanted)))
+            given = given.with_dtype(wanted.dtype).gathered_along(given.gather_axis)
+        if wanted.dtype is given.dtype:
+            self.kept_split.append((index, keeper(self.op.name, given)))
+        return given.stored
+
+    def _solve(
+        self, home: Layout, cast: Sequence[Spec | None], results: Sequence[Result]
+    ) -> tuple[BoundRule, Solution]:
+        operands = []
+        shapes: list[tuple[int, ...] | None] = []
+        for given, spec in zip(self.specs, cast, strict=True):
+            if given is None or spec is None or spec.is_number:
+                operands.append(Operand((B,) * len(home.sbp), 0))
+                shapes.append(None)
+            else:
+                keeps_sums = dtypes.keeps_sums(given.dtype, spec.dtype)
+                operands.append(Operand(spec.layout.sbp, spec.nbytes, keeps_sums))
+                shapes.append(spec.shape)
+        outputs = [make_spec(result.shape, result.dtype, HOST) for result in results]
+        rule = BoundRule(self.op.rule(*cast), shapes, [spec.shape for spec in outputs])
+        return rule, solve(rule, operands, [spec.nbytes for spec in outputs], home.mesh_shape)
+
+    def add_recipe(self, needs: int) -> Recipe:
+        flags = tuple(bool(needs >> index & 1) for index in range(len(self.specs)))
+        return self.recipes.setdefault(needs, Recipe(self.op, self.specs, flags))
+
+
+def _need(rule: BoundRule | None, index: int, count: int, given: Spec, wanted: Spec) -> Need | None:
+    """What explains the move of one of `count` tensors."""
+    if rule is None or given.layout is wanted.layout:
+        return None
+    if count == 1:
+        return Need(None, False, given.gather_axis)
+    usable = {signature.operands[index] for signature in rule.signatures()}
+    return Need(index, usable.issuperset(given.computed.layout.sbp), given.gather_axis)
+
+
+def _spec_of(op: Op, operand: Spec | type) -> Spec | None:
+    if isinstance(operand, Spec):
+        return operand
+    if operand is type(None):
+        return None
+    kind = dtypes.kind_of_number(operand)
+    if kind is None:
+        raise TypeError(
+            f"{op.name}: expected a tensor or a number, not {operand.__name__}. "
+            "Convert it with flow.tensor."
+        )
+    return NUMBER_SPECS[kind]
+
+
+def _apply_casts(op: Op, specs: Sequence[Spec | None]) -> tuple[list[Spec | None], list[Any]]:
+    """The specs after the op's own casts, and the dtype that it asked for each operand."""
+    asked = op.cast(*specs)
+    targets = [asked] * len(specs) if asked is None or isinstance(asked, DType) else list(asked)
+    cast = [
+        spec if spec is None or spec.is_number or dtype is None else spec.with_dtype(dtype)
+        for spec, dtype in zip(specs, targets, strict=True)
+    ]
+    return cast, targets
+
+
+def common_layout(op: str, specs: Sequence[Spec]) -> Layout:
+    """The layout of one of `specs`, if they are all on one device or on one placement."""
+    if not specs:
+        raise TypeError(f"{op}: at least one argument must be a tensor.")
+    if all(spec.layout.placement is None for spec in specs):
+        # A 0-d tensor on the host goes with tensors on any device, as a number does.
+        specs = [spec for spec in specs if spec.ndim or spec.layout is not HOST] or specs
+    home = specs[0].layout
+    for spec in specs[1:]:
+        other = spec.layout
+        if (home.placement is None) != (other.placement is None):
+            raise RuntimeError(
+                f"{op}: local and global tensors cannot be mixed: {specs[0]} and {spec}.\n"
+                "Convert the local one with .to_global(placement=..., sbp=...), or the global one "
+                "with .to_local()."
+            )
+        if home.placement and other.placement and home.placement != other.placement:
+            raise RuntimeError(
+                f"{op}: the inputs are on different placements: {home.placement._describe()} and "
+                f"{other.placement._describe()}.\nMove one of them with .to_global(placement=...)."
+            )
+        if home.device != other.device:
+            raise RuntimeError(
+                f"{op}: the inputs are on different devices: {home.device} and {other.device}.\n"
+                "Move one of them with .to(device)."
+            )
+    return home

@@ -1,0 +1,105 @@
+"""Bringing a tensor to another dtype and layout, with the cast and the move in the right order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from distrt._backends import Array, backend_for
+from distrt._backends.plans import plan_cache
+from distrt._core.dispatch.autocast import cached_cast
+from distrt._core.distributed.redistribute import mover, only_slices
+from distrt._core.state import state
+from distrt._core.tasks import Effect, Task, perform
+from distrt._core.tensor import Tensor, storage_of, wrap
+from distrt._core.trace.origins import charged, watch
+from distrt._core.trace.reasons import Need, vetted
+from distrt._layout import dtypes
+from distrt._layout.confinement import check_reachable
+from distrt._layout.digest import digest
+from distrt._layout.dtypes import DType
+from distrt._layout.layout import Layout
+from distrt._layout.spec import Spec, make_spec
+
+
+class Preparation:
+    """A cast and a redistribution, either of which may be absent.
+
+    A cast that shrinks the data comes before a transfer. One that does not commute with addition
+    comes after partial sums have been added up: 70000 + -69999 must not overflow in float16.
+    """
+
+    def __init__(
+        self, op: str, source: Spec, dtype: DType, layout: Layout, need: Need | None = None
+    ) -> None:
+        check_reachable(op, source.layout)
+        self.spec = make_spec(source.shape, dtype, layout, source.strides)
+        self.dense_spec = self.spec.dense()
+        self.stamp = digest(repr(self.spec)) if layout.placement is not None else 0
+
+        self._casts = dtype is not source.dtype
+        must_reduce = source.layout.is_partial and not dtypes.keeps_sums(source.dtype, dtype)
+        slices = layout is source.layout or only_slices(source, layout)
+        if must_reduce:
+            cast_at = layout.reduced()
+        elif dtype.itemsize < source.dtype.itemsize and not slices:
+            cast_at = source.layout
+        else:
+            cast_at = layout
+        self._move = (op, source, cast_at if must_reduce else layout, need)
+        #: Whether the result can be memory of the source.
+        self.may_alias = slices and not self._casts
+        self._before = _optional_mover(op, source, cast_at)
+        self._cast = cast_task(source, cast_at, dtype)
+        self._after = _optional_mover(op, make_spec(source.shape, dtype, cast_at), layout)
+
+    def shard(self, tensor: Tensor, *, copy: bool = False) -> Array:
+        """The new shard. With `copy`, it shares no memory with `tensor` or the weight cache."""
+        if state.recorder is not None:
+            state.recorder.will_read([tensor])
+        data = tensor._data
+        move = self._watched_perform() if watch.count else perform
+        if self._before is not None:
+            data = move(self._before, data, tensor._lineage)
+        if data is not None and (self._casts or (copy and self.may_alias)):
+            if copy or self._before is not None:
+                data = perform(self._cast, data)
+            else:
+                data = cached_cast(tensor, self.spec.dtype, self._cast)
+        if self._after is not None:
+            data = move(self._after, data, tensor._lineage)
+        return data
+
+    def _watched_perform(self) -> Callable[..., Array]:
+        origin = vetted(*self._move)
+        return perform if origin is None else functools.partial(charged, origin, perform)
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        """A stand-in for `tensor`, only to be read, whose gradient goes where `tensor`'s does."""
+        result = wrap(self.shard(tensor), self.spec, tensor._lineage)
+        result._node = tensor._node
+        result._output = tensor._output
+        if not self._casts:
+            # Overwriting a saved tensor is then an error on every layout, not only on some.
+            result._storage = storage_of(tensor)
+        return result
+
+
+preparation = plan_cache(4096)(Preparation)
+
+
+def _optional_mover(op: str, source: Spec, target: Layout) -> Task | None:
+    if source.layout is target:
+        return None
+    is_local = target.placement is None or only_slices(source, target)
+    name = f"{'take' if is_local else 'move'} {source.layout} to {target}"
+    effect = Effect.NONE if is_local else Effect.ALWAYS
+    move = None if is_local else (source.layout, target)
+    return Task(name, mover(op, source.contiguous(), target), effect, move=move)
+
+
+def cast_task(source: Spec, layout: Layout, dtype: DType) -> Task:
+    backend = backend_for(layout.device)
+    run = backend.bind(lambda shard: backend.cast(shard, dtype))
+    name = "copy" if dtype is source.dtype else "cast"
+    return Task(name, run, cast=make_spec(source.shape, dtype, layout, source.strides))

@@ -1,0 +1,116 @@
+"""Checking an operand's values so that all ranks get the same verdict."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from distrt import _transport as transport
+from distrt._backends import Array, backend_for
+from distrt._backends.site import Site
+from distrt._core.dispatch import deferred_errors
+from distrt._core.dispatch.kernels import build_kernel
+from distrt._core.dispatch.op import Bounds, Op
+from distrt._core.state import state
+from distrt._core.tasks import Effect, Task, perform
+from distrt._core.tensor import Tensor, wrap
+from distrt._layout.spec import Spec
+
+_INT64 = np.iinfo(np.int64)
+
+
+class Screen(Op):
+    """Notes refused values in a row of `faults`, and returns a shard with harmless ones instead."""
+
+    code: int
+    first: int
+    last: int
+    ignored: int | None
+    forbidden: int | None
+
+    @property
+    def harmless(self) -> int:
+        return min(max(self.first, int(self.forbidden == 0)), self.last)
+
+    def refused(self, values: Array) -> Array:
+        refused = (values < self.first) | (values > self.last)
+        if self.forbidden is not None:
+            refused |= values == self.forbidden
+        return refused if self.ignored is None else refused & (values != self.ignored)
+
+    def kernel(self, site: Site, row: Array, shard: Array) -> Array:
+        xp, values = site.xp, shard.astype("int64", copy=False)
+        refused = self.refused(values)
+        if values.size:
+            least = xp.where(refused, values, _INT64.max).min()
+            greatest = xp.where(refused, values, _INT64.min).max()
+            found = xp.stack([xp.full((), self.code, "int64"), least, greatest])
+            row[...] = xp.where(refused.any() & (row[0] == 0), found, row)
+        return xp.where(refused, self.harmless, values)
+
+
+class BoundsCheck:
+    """Raises at once on the host. A GPU or a pipeline would stall, so there the error is noted."""
+
+    def __init__(self, op: str, bounds: Bounds, spec: Spec) -> None:
+        self.operand = bounds.operand
+        #: An addend says nothing about a value, so a partial sum is checked once it is reduced.
+        self.after_preparation = spec.layout.is_partial
+        self._op = op
+        self._bounds = bounds
+        self._backend = backend_for(spec.layout.device)
+        self._find = self._backend.bind(self._offenders)
+        self._intent = None
+        if self.after_preparation or not spec.layout.is_everywhere:
+            self._intent = transport.Intent(f"{op}: checking the values of {spec}")
+        self._task = Task(f"check for {op}", self._check, Effect.ALWAYS)
+        self._screen = Screen(
+            deferred_errors.register(f"{op} {bounds[1:]}", self._error),
+            bounds.allowed.start,
+            bounds.allowed.stop - 1,
+            bounds.ignored,
+            bounds.forbidden,
+        )
+        self._screenings: dict[Spec, Task] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        """The tensor to go on with, all of whose values are allowed."""
+        if (self._backend.on_host and not state.defers_checks) or not self._bounds.allowed:
+            perform(self._task, tensor._data, tensor._lineage)
+            return tensor
+        noted, shard = deferred_errors.faults_of(self._backend), tensor._data
+        if shard is not None:
+            row = noted.private_row if self._intent is None else noted.shared_row
+            shard = perform(self._screening(tensor._spec), row, shard)
+        if self._intent is not None and not state.defers_checks:
+            noted.share(hash((self._intent.digest, tensor._lineage)))
+        return wrap(shard, tensor._spec, tensor._lineage)
+
+    def _screening(self, spec: Spec) -> Task:
+        if spec not in self._screenings:
+            site = Site(self._backend, [None, spec], [spec])
+            kernel = build_kernel(self._screen, site, [None, None])
+            self._screenings[spec] = Task(self._task.name, kernel, Effect.WRITE)
+        return self._screenings[spec]
+
+    def _check(self, shard: Array, lineage: int) -> None:
+        found = [] if shard is None else self._find(shard)
+        if self._intent is not None:
+            group = transport.world_group()
+            if transport.agree(group, self._intent, lineage, bool(found)):
+                reports = transport.gather_objects(group, self._intent, found)
+                found = [value for report in reports for value in report]
+        if found:
+            raise self._error(min(found), max(found))
+
+    def _offenders(self, shard: Array) -> list[int]:
+        """The least and the greatest of the shard's refused values, if it has any."""
+        if not self._backend.has_values(shard):
+            return []
+        values = shard.astype("int64", copy=False)
+        refused = values[self._screen.refused(values)]
+        return [int(refused.min()), int(refused.max())] if refused.size else []
+
+    def _error(self, least: int, greatest: int) -> Exception:
+        # The same value is named however the tensor is split.
+        value = greatest if greatest >= self._bounds.allowed.stop else least
+        return self._bounds.error(f"{self._op}: {self._bounds.message.format(value)}")

@@ -1,0 +1,1 @@
+"""What moves tensors between ranks: redistribution, gradient buckets, DDP and ZeRO."""

@@ -1,0 +1,255 @@
+"""Reducing the partial gradients of many leaves in few transfers, while backward goes on."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from distrt import _transport as transport
+from distrt._backends import Array, backend_for
+from distrt._backends.plans import plan_cache
+from distrt._core.autograd.tape import Leaf
+from distrt._core.distributed.flat_buffers import Packing
+from distrt._core.distributed.zero_partitions import Shares
+from distrt._core.launch import launch
+from distrt._core.state import state
+from distrt._core.tensor import Tensor, wrap
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.views import refresh
+from distrt._core.trace import events, reasons
+from distrt._core.trace.origins import charged, watch
+from distrt._layout.digest import digest
+from distrt._layout.layout import Layout
+from distrt._layout.redistribution import Kind, Step, plan_steps
+from distrt._layout.spec import Spec
+from distrt._layout.world import world
+
+#: A bucket is reduced once its gradients' global sizes add up to this.
+BUCKET_BYTES = 16 << 20
+#: The same for a reduce-scatter. It is small because the whole gradients wait for it, and a
+#: gradient of this size goes on its own, without being copied into a bucket.
+SCATTER_BYTES = 1 << 20
+#: Backward waits for the oldest bucket beyond this many. Gradients that are to be added to an
+#: earlier `.grad` take memory of their own until then.
+MOST_UNDER_WAY = 3
+
+#: How many backward passes have started a bucket, by group.
+_epochs: Counter[transport.Group] = Counter()
+
+
+class _Bucket:
+    __slots__ = ("grads", "leaves", "nbytes")
+
+    def __init__(self) -> None:
+        self.leaves: list[Leaf] = []
+        self.grads: list[Tensor] = []
+        self.nbytes = 0
+
+    def add(self, leaf: Leaf, grad: Tensor) -> int:
+        """Returns the new size."""
+        self.leaves.append(leaf)
+        self.grads.append(grad if grad._view is None else refresh(grad))
+        self.nbytes += grad._spec.nbytes
+        return self.nbytes
+
+
+class _Started(NamedTuple):
+    #: None on a rank outside the placement.
+    reduction: transport.Reduction | events.Background | None
+    leaves: Sequence[Leaf]
+    totals: list[Tensor]
+
+
+class Buckets:
+    """Collects gradients during one backward pass, and delivers them in their leaves' layouts.
+
+    Delivery runs hooks, which may communicate, so its moment never depends on timing.
+    """
+
+    def __init__(self, deliver: Callable[[Leaf, Tensor], object]) -> None:
+        self._deliver = deliver
+        self._open: dict[object, _Bucket] = {}
+        self._to_scatter: dict[tuple[str, int], _Bucket] = {}
+        self._started: deque[_Started] = deque()
+        self._epochs: dict[transport.Group, int] = {}
+
+    def add(self, leaf: Leaf, grad: Tensor) -> None:
+        spec, layout = grad._spec, leaf.specs[0].layout
+        if spec.layout is layout:
+            self._deliver(leaf, grad)
+        elif grad._node or state.recorder:
+            self._deliver(leaf, _moved_alone(leaf, grad))
+        elif (key := _bucket_key(spec, layout)) is not None:
+            bucket = self._open.get(key) or self._open.setdefault(key, _Bucket())
+            if bucket.add(leaf, grad) >= BUCKET_BYTES:
+                self._start(key)
+        elif spec.nbytes < SCATTER_BYTES and (kind := _scatter_key(spec, layout)) is not None:
+            bucket = self._to_scatter.get(kind) or self._to_scatter.setdefault(kind, _Bucket())
+            if bucket.add(leaf, grad) >= SCATTER_BYTES:
+                self._scatter(kind)
+        else:
+            self._deliver(leaf, _moved_alone(leaf, grad))
+        if self._started:
+            transport.poke()
+
+    def finish(self) -> None:
+        for kind in list(self._to_scatter):
+            self._scatter(kind)
+        for key in list(self._open):
+            if self._started:
+                self._start(key)
+            else:
+                self._reduce_now(key)
+        while self._started:
+            self._finish_oldest()
+
+    def _scatter(self, kind: tuple[str, int]) -> None:
+        bucket = self._to_scatter.pop(kind)
+        targets, shares = _scatter_plan(tuple([leaf.specs[0] for leaf in bucket.leaves]), kind[1])
+        lineages = [grad._lineage for grad in bucket.grads]
+        shards = [grad._data for grad in bucket.grads]
+        if shares is not None:
+            timing = events.UNTIMED
+            if events.listeners:
+                origin = reasons.of_bucket(bucket.leaves, splits=True)
+                timing = shares.timing(origin, "reduce_scatter")
+            with timing:
+                shards = launch(shares.reduce_scatter, shards, hash(tuple(lineages)))
+        bucket.grads.clear()
+        for leaf, total in zip(bucket.leaves, map(wrap, shards, targets, lineages), strict=True):
+            self._deliver(leaf, total)
+
+    def _close(self, key: object) -> tuple[_Plan, list[Leaf], Array, list[int]]:
+        """The bucket's plan and leaves, its gradients laid end to end, and their lineages."""
+        bucket = self._open.pop(key)
+        sources, targets, lineages = [], [], []
+        for leaf, grad in zip(bucket.leaves, bucket.grads, strict=True):
+            sources.append(grad._spec)
+            targets.append(leaf.specs[0])
+            lineages.append(grad._lineage)
+        plan = _plan(tuple(sources), tuple(targets))
+        return plan, bucket.leaves, plan.pack(bucket.grads), lineages
+
+    def _reduce_now(self, key: object) -> None:
+        """With nothing left to overlap, the blocking call is the cheaper one."""
+        plan, leaves, flat, lineages = self._close(key)
+        if plan.group is not None:
+            lineage = hash(tuple(lineages))
+            with plan.timing(leaves) if events.listeners else events.UNTIMED:
+                flat = transport.all_reduce(plan.group, plan.intent, lineage, plan.backend, flat)
+        for leaf, total in zip(leaves, plan.unpack(flat, lineages), strict=True):
+            self._deliver(leaf, total)
+
+    def _start(self, key: object) -> None:
+        plan, leaves, flat, lineages = self._close(key)
+        group, lineage = plan.group, hash(tuple(lineages))
+        reduction: transport.Reduction | events.Background | None = None
+        if group is not None:
+            if group not in self._epochs:
+                self._epochs[group] = _epochs[group] = _epochs[group] + 1
+            reduction = transport.start_all_reduce(
+                group, plan.intent, lineage, plan.backend, flat, "", self._epochs[group]
+            )
+            if events.listeners:
+                reduction = plan.timing(leaves).in_background(reduction)
+        self._started.append(_Started(reduction, leaves, plan.unpack(flat, lineages)))
+        if len(self._started) > MOST_UNDER_WAY:
+            self._finish_oldest()
+
+    def _finish_oldest(self) -> None:
+        reduction, leaves, totals = self._started.popleft()
+        if reduction is not None:
+            reduction.finish()
+        for leaf, total in zip(leaves, totals, strict=True):
+            self._deliver(leaf, total)
+
+
+def _moved_alone(leaf: Leaf, grad: Tensor) -> Tensor:
+    layout = leaf.specs[0].layout
+    if watch.count:
+        return charged(reasons.of_leaf(leaf), convert, "backward", grad, layout=layout)
+    return convert("backward", grad, layout=layout)
+
+
+@plan_cache(4096)
+def _bucket_key(spec: Spec, layout: Layout) -> str | None:
+    """Gradients can share a bucket if one all-reduce among the same ranks is all that they need."""
+    step = _all_reduce_step(spec, layout)
+    return None if step is None else f"{layout.placement} {step.axes} {spec.dtype}"
+
+
+@plan_cache(4096)
+def _scatter_key(spec: Spec, layout: Layout) -> tuple[str, int] | None:
+    """The same for one reduce-scatter along one mesh axis. The key ends with that axis."""
+    step, *others = plan_steps(spec.shape, spec.layout, layout)
+    if others or step.kind is not Kind.REDUCE_SCATTER or len(step.axes or ()) != 1:
+        return None
+    assert step.axes is not None
+    return f"{layout.placement} {spec.dtype}", step.axes[0]
+
+
+@plan_cache(1024)
+def _scatter_plan(leaves: Sequence[Spec], axis: int) -> tuple[list[Spec], Shares | None]:
+    """The specs of the summed gradients, and the transfer if this rank takes part in it."""
+    targets = [spec.dense() for spec in leaves]
+    intent = transport.Intent(
+        f"backward: summing and splitting {len(targets)} gradients "
+        f"(shapes {fingerprint(targets)}), the first of them to {targets[0]}"
+    )
+    return targets, None if targets[0].box is None else Shares(targets, axis, intent)
+
+
+def _all_reduce_step(spec: Spec, layout: Layout) -> Step | None:
+    """The step from `spec` to `layout`, if one all-reduce is all that it takes."""
+    steps = plan_steps(spec.shape, spec.layout, layout)
+    return steps[0] if len(steps) == 1 and steps[0].kind is Kind.ALL_REDUCE else None
+
+
+def fingerprint(specs: Sequence[Spec]) -> str:
+    """Tells lists of specs apart in an intent. It leaves out which of a rank's GPUs they are on."""
+    facts = [(s.shape, s.strides, s.dtype, s.layout.device.type, s.layout.sbp) for s in specs]
+    return f"{digest(repr(facts)) % 16**8:08x}"
+
+
+class _Plan:
+    """One bucket's transfer, from gradients of `sources` to leaves of `leaves`."""
+
+    def __init__(self, sources: Sequence[Spec], leaves: Sequence[Spec]) -> None:
+        self._source = sources[0].layout
+        self._targets = [spec.dense() for spec in leaves]
+        step = _all_reduce_step(sources[0], leaves[0].layout)
+        assert step is not None
+        ranks = step.group(world.rank)
+        self.group = transport.group(ranks) if ranks else None
+        self.backend = backend_for(leaves[0].layout.device)
+        self.intent = transport.Intent(
+            f"backward: summing {len(sources)} gradients of {sum(s.nbytes for s in sources)} bytes "
+            f"(shapes {fingerprint(self._targets)}), the first of them {sources[0]}"
+        )
+        self._packing = Packing(self._targets if ranks else ())
+        self.pack: Callable[[Sequence[Tensor]], Array] = (
+            self.backend.bind(self._pack) if ranks else lambda grads: None
+        )
+
+    def timing(self, leaves: Sequence[Leaf]) -> events.Timing:
+        """The event's layouts are those of the first gradient."""
+        assert self.group is not None
+        nbytes = sum(spec.nbytes for spec in self._targets)
+        local_nbytes = self._packing.length * self._targets[0].dtype.itemsize
+        layouts = self._source, self._targets[0].layout
+        cargo = events.Cargo("all_reduce", nbytes, local_nbytes, *layouts, self.group.ranks)
+        return events.Timing(reasons.of_bucket(leaves), cargo, self.backend)
+
+    def _pack(self, grads: Sequence[Tensor]) -> Array:
+        # New memory each time, since the last pass's `.grad`s may still be in use.
+        flat = self.backend.empty((self._packing.length,), self._targets[0].dtype)
+        self._packing.pack(self.backend, [grad._data for grad in grads], flat)
+        return flat
+
+    def unpack(self, flat: Array, lineages: Sequence[int]) -> list[Tensor]:
+        shards = [None] * len(lineages) if flat is None else self._packing.views(flat)
+        return list(map(wrap, shards, self._targets, lineages))
+
+
+_plan = plan_cache(256)(_Plan)

@@ -1,0 +1,284 @@
+"""Conversions between local and global tensors, and between global layouts."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from distrt import _transport as transport
+from distrt._backends import Kernel, backend_for
+from distrt._core.autograd.tape import Formula, Gradients, edge_to
+from distrt._core.distributed.redistribute import Exchange
+from distrt._core.state import state
+from distrt._core.tasks import Effect, Task, perform
+from distrt._core.tensor import Tensor, wrap
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.host import from_whole
+from distrt._core.tensor.storage import ViewStep
+from distrt._core.tensor.views import link, refresh
+from distrt._core.trace import events, origins
+from distrt._layout import dtypes, strides
+from distrt._layout.boxes import Box
+from distrt._layout.layout import Layout, local_layout, parse_layout
+from distrt._layout.pieces import Pieces, fit_pieces
+from distrt._layout.placement import Placement
+from distrt._layout.redistribution import Route
+from distrt._layout.sbp import B, P, Sbp
+from distrt._layout.spec import Spec, make_spec
+from distrt._layout.world import world
+
+SbpLike = Sbp | Sequence[Sbp]
+
+# All ranks make every conversion, so its number tells otherwise equal tensors apart.
+_conversions = itertools.count(1)
+
+
+def to_global(
+    input: Tensor,
+    placement: Placement | None = None,
+    sbp: SbpLike | None = None,
+    grad_sbp: SbpLike | None = None,
+    copy: bool = False,
+    *,
+    check_meta: bool = True,
+) -> Tensor:
+    """`local_to_global` for a local tensor, and `global_to_global` for a global one.
+
+    >>> everywhere = flow.placement.all("cpu")
+    >>> x = flow.ones(4).to_global(placement=everywhere, sbp=flow.sbp.split(0))
+    >>> x.to_global(sbp=flow.sbp.broadcast).sbp
+    (distrt.sbp.broadcast,)
+    """
+    if input._spec.layout.placement is not None:
+        return global_to_global(input, placement, sbp, grad_sbp=grad_sbp, copy=copy)
+    if grad_sbp is not None:
+        raise ValueError("to_global: grad_sbp applies only to a tensor that is already global.")
+    return local_to_global(input, placement, sbp, check_meta=check_meta, copy=copy)
+
+
+def global_to_global(
+    input: Tensor,
+    placement: Placement | None = None,
+    sbp: SbpLike | None = None,
+    grad_sbp: SbpLike | None = None,
+    copy: bool = False,
+    *,
+    check_meta: bool = True,
+) -> Tensor:
+    """The same values in another layout, in new memory. All ranks call it.
+
+    `placement` and `sbp` default to the tensor's own. The gradient comes back as `grad_sbp`, on the
+    tensor's own placement, if that is given. `check_meta` changes nothing: ranks always compare
+    what they are about to move.
+
+    >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.broadcast)
+    >>> x.global_to_global(sbp=flow.sbp.partial_sum).tolist()
+    [1.0, 1.0, 1.0, 1.0]
+    """
+    spec = input._spec
+    source = spec.layout
+    if source.placement is None:
+        raise RuntimeError("global_to_global: the tensor is local. Use local_to_global.")
+    layout = parse_layout(
+        "to_global",
+        source.placement if placement is None else placement,
+        source.sbp if sbp is None else sbp,
+        spec.shape,
+    )
+    if grad_sbp is None:
+        return convert("to_global", input, layout=layout, copy=copy)
+    grad_layout = parse_layout("to_global", source.placement, grad_sbp, spec.shape)
+
+    def gradient(grad: Tensor) -> Gradients:
+        return (convert("backward", grad, layout=grad_layout),)
+
+    return convert("to_global", input, layout=layout, copy=True, gradient=gradient)
+
+
+def to_local(input: Tensor, copy: bool = False) -> Tensor:
+    """This rank's piece or addend, in the same memory unless `copy` is set.
+
+    Outside the placement every dimension is 0. The gradients of a broadcast tensor's copies are
+    summed over the ranks.
+
+    >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+    >>> x.to_local().is_local
+    True
+    """
+    if input.is_global:
+        input = _local_view(input)
+    return convert("to_local", input, copy=copy)
+
+
+def _local_view(tensor: Tensor) -> Tensor:
+    if state.recorder is not None:
+        state.recorder.will_read([tensor])
+    spec = refresh(tensor)._spec
+    backend = backend_for(spec.layout.device)
+    shard = tensor._data
+    if shard is None:
+        shard = backend.empty((0,) * max(spec.ndim, 1), spec.dtype)
+    # A shard's strides are the global tensor's in everything but length.
+    steps = None if spec.is_contiguous or shard.size == 0 else spec.strides
+    result = wrap(shard, make_spec(shard.shape, spec.dtype, local_layout(backend.device), steps))
+    link(result, tensor, _TO_LOCAL)
+    if tensor._node is not None and state.grad_enabled:
+        dual = [P if entry is B else B if entry is P else entry for entry in spec.layout.sbp]
+        grad_spec = make_spec(spec.shape, spec.dtype, spec.layout.with_sbp(dual))
+
+        def gradient(grad: Tensor) -> Gradients:
+            return (_global_view(grad_spec, 0, None, grad),)
+
+        result._node = Formula("to_local", (edge_to(tensor),), result._spec, gradient)
+    return result
+
+
+_TO_LOCAL = ViewStep(_local_view, None)
+
+
+def local_to_global(
+    input: Tensor,
+    placement: Placement | None = None,
+    sbp: SbpLike | None = None,
+    *,
+    check_meta: bool = True,
+    copy: bool = False,
+) -> Tensor:
+    """Join the ranks' local tensors into a global one. All ranks call it.
+
+    Under `split` each is a piece, of any length; under `partial_sum` an addend; under `broadcast`
+    the first rank's wins. Balanced pieces and addends are shared without a copy. With
+    `check_meta=False` the ranks skip comparing shapes where the layout lets each work it out alone.
+
+    >>> x = flow.ones(4).local_to_global(flow.placement.all("cpu"), flow.sbp.partial_sum)
+    >>> x.shape
+    distrt.Size([4])
+    """
+    if input.is_global:
+        raise RuntimeError("local_to_global: the tensor is already global. Use global_to_global.")
+    # Whether the dimensions exist is checked once all ranks know the same shapes.
+    layout = parse_layout("to_global", placement, sbp, None)
+    backend = backend_for(layout.device)
+    pieces, spec, requires_grad = _survey(refresh(input), layout, check_meta)
+    lineage = hash((next(_conversions),))
+
+    local = input
+    if spec.box is not None:
+        local = convert("to_global", input, layout=local_layout(backend.device))
+    if B not in layout.sbp and pieces.are_balanced:
+        copy = copy or strides.overlaps_itself(local._spec.shape, local._spec.strides)
+        result = _global_view(spec, lineage, pieces, convert("to_global", local, copy=copy))
+    else:
+        shard = None
+        if spec.box is not None:
+            held = pieces.boxes[world.rank]
+            my_route = pieces.route_in(world.rank)
+            exchange = _exchange("to_global", spec, pieces, my_route, held, spec.box)
+            shard = perform(exchange, local._data, lineage)
+        result = wrap(shard, spec, lineage)
+        _record(result, local, pieces)
+    if requires_grad and result._node is None:
+        # Some rank's piece requires grad, so every rank has to take part in backward.
+        _record(result, local, pieces, force=True)
+    return result
+
+
+def _survey(tensor: Tensor, layout: Layout, check_meta: bool) -> tuple[Pieces, Spec, bool]:
+    """How the ranks' tensors fit together, the global spec, and whether any requires grad."""
+    assert layout.placement is not None
+    mine = (tensor._spec.shape, tensor.dtype._name, tensor.requires_grad and state.grad_enabled)
+    if (
+        check_meta
+        or not layout.placement._covers_world()
+        or any(s._dim is not None for s in layout.sbp)
+    ):
+        if state.recorder is not None:
+            state.recorder.depends_on_others = True
+        reports = transport.gather_objects(transport.world_group(), _survey_intent(layout), mine)
+    else:
+        reports = [mine] * world.size
+    return _fit_reports(layout, tuple([reports[rank] for rank in layout.placement._ranks]))
+
+
+@functools.lru_cache(maxsize=256)
+def _survey_intent(layout: Layout) -> transport.Intent:
+    return transport.Intent(f"to_global: joining local tensors as {layout}")
+
+
+@functools.lru_cache(maxsize=256)
+def _fit_reports(
+    layout: Layout, reports: Sequence[tuple[tuple[int, ...], str, bool]]
+) -> tuple[Pieces, Spec, bool]:
+    assert layout.placement is not None
+    ranks = layout.placement._ranks
+    shapes, names, requires_grad = zip(*reports, strict=True)
+    parse_layout("to_global", layout.placement, layout.sbp, shapes[0])
+    for rank, name in zip(ranks, names, strict=True):
+        if name != names[0]:
+            raise RuntimeError(
+                f"to_global: rank {ranks[0]} has dtype {names[0]} and rank {rank} has {name}. "
+                "Cast the local tensors to one dtype."
+            )
+    pieces = fit_pieces(layout, dict(zip(ranks, shapes, strict=True)))
+    return pieces, make_spec(pieces.shape, dtypes.from_name(names[0]), layout), any(requires_grad)
+
+
+def _global_view(spec: Spec, lineage: int, pieces: Pieces | None, local: Tensor) -> Tensor:
+    """The global tensor whose shard on this rank is `local`'s memory."""
+    refresh(local)
+    result = wrap(None if spec.box is None else local._data, spec, lineage)
+    link(result, local, ViewStep(functools.partial(_global_view, spec, lineage, pieces), None))
+    _record(result, local, pieces)
+    return result
+
+
+def _record(result: Tensor, local: Tensor, pieces: Pieces | None, force: bool = False) -> None:
+    # Whether an outsider's tensor requires grad counts for nothing, but its history goes on: it may
+    # lead to other global tensors.
+    is_outsider = pieces is not None and result._spec.box is None
+    if force or (local._node is not None and state.grad_enabled and not is_outsider):
+        gradient = functools.partial(_piece_gradient, result._spec, pieces, local._spec)
+        result._node = Formula("to_global", (edge_to(local),), result._spec, gradient)
+    if result._view is not None and (force or is_outsider):
+        result._view.is_differentiable = False
+
+
+def _piece_gradient(spec: Spec, pieces: Pieces | None, local: Spec, grad: Tensor) -> Gradients:
+    """This rank's part of a global tensor's gradient. Each addend's is the whole of it."""
+    grad = convert("backward", grad, layout=spec.layout.reduced())
+    if spec.box is None:
+        return (from_whole(np.zeros(local.shape, spec.dtype._numpy), local.layout),)
+    if pieces is None or pieces.are_balanced:
+        piece = _local_view(grad)
+        wins = pieces is None or spec.layout.is_first(B, world.rank)
+        return (piece if wins else piece.new_zeros(piece.shape),)
+    wanted = pieces.boxes[world.rank]
+    exchange = _exchange("backward", spec, pieces, pieces.route_back(world.rank), spec.box, wanted)
+    return (wrap(perform(exchange, refresh(grad)._data, grad._lineage), local.contiguous()),)
+
+
+def _exchange(op: str, spec: Spec, pieces: Pieces, my_route: Route, held: Box, wanted: Box) -> Task:
+    assert spec.layout.placement is not None
+    group = transport.group(spec.layout.placement._ranks)
+    intent = transport.Intent(f"{op}: exchanging the pieces of {spec}")
+    backend = backend_for(spec.layout.device)
+    run: Kernel = Exchange(group, intent, backend, spec.dtype, my_route, held, wanted).run
+    if origins.watch.count and (cargo := _cargo(op, spec, pieces, group)) is not None:
+        origin = origins.here()
+        origin = origin._replace(op=origin.op or "to_global")
+        run = events.reported(run, backend, lambda: cargo, origin)
+    return Task(f"exchange pieces of {spec.layout}", run, Effect.ALWAYS)
+
+
+def _cargo(op: str, spec: Spec, pieces: Pieces, group: transport.Group) -> events.Cargo | None:
+    """None if every rank has its shard already."""
+    layout = spec.layout
+    axes = zip(layout.sbp, layout.mesh_shape, strict=True)
+    if pieces.are_balanced and not any(entry is B and size > 1 for entry, size in axes):
+        return None
+    kind = "broadcast" if pieces.are_balanced else "exchange"
+    cargo = events.cargo_of(kind, [spec], layout, layout, group.ranks)
+    return cargo._replace(target=None) if op == "backward" else cargo._replace(source=None)

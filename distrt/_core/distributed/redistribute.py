@@ -1,0 +1,211 @@
+"""Running a redistribution plan on this rank's shard."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from distrt import _transport as transport
+from distrt._backends import Array, Backend, backend_for
+from distrt._backends.plans import plan_cache
+from distrt._core.trace import events
+from distrt._layout.boxes import Box, box_shape, within
+from distrt._layout.device import CPU
+from distrt._layout.dtypes import DType
+from distrt._layout.layout import Layout
+from distrt._layout.redistribution import Kind, Route, Step, plan_steps, route
+from distrt._layout.sbp import B
+from distrt._layout.spec import Spec
+from distrt._layout.world import world
+
+#: (shard, lineage) -> shard. A shard is None on a rank that has none.
+Mover = Callable[[Array, int], Array]
+
+
+@plan_cache(4096)
+def mover(op: str, spec: Spec, target: Layout) -> Mover:
+    """Takes shards of `spec` to `target`, on behalf of `op`.
+
+    The result is new memory, unless `only_slices` says otherwise.
+    """
+    source = spec.layout
+    before, after = backend_for(source.device), backend_for(target.device)
+    if source.placement is None or target.placement is None:
+        return _change_device(before, after)
+    intent = transport.Intent(f"{op}: moving {spec} to {target}")
+    # Between device types the data passes through the host anyway, so it moves there.
+    backend = before if before is after else backend_for(CPU)
+    stages = [
+        _reported(_step_mover(spec, step, intent, backend), spec, step, backend)
+        for step in plan_steps(spec.shape, source, target)
+    ]
+    if before is not after:
+        stages = [_change_device(before, backend), *stages, _change_device(backend, after)]
+    if len(stages) == 1:
+        return stages[0]
+
+    def run_stages(shard: Array, lineage: int) -> Array:
+        for stage in stages:
+            shard = stage(shard, lineage)
+        return shard
+
+    return run_stages
+
+
+def only_slices(spec: Spec, target: Layout) -> bool:
+    """Whether the move is free of transfers, so that its result may alias the source's shard."""
+    source = spec.layout
+    if source.placement is None or source.device != target.device:
+        return False
+    return all(step.kind is Kind.LOCAL for step in plan_steps(spec.shape, source, target))
+
+
+def _change_device(before: Backend, after: Backend) -> Mover:
+    def run(shard: Array, lineage: int) -> Array:
+        if shard is None or before is after:
+            return shard
+        return after.from_host(before.to_host(shard))
+
+    return run
+
+
+def _reported(run: Mover, spec: Spec, step: Step, backend: Backend) -> Mover:
+    ranks = step.group(world.rank)
+    if len(ranks) < 2 or _holds_it_already(step):
+        return run
+    kind, source, target = step.kind.value, step.source, step.target
+    return events.reported(
+        run, backend, lambda: events.cargo_of(kind, [spec], source, target, ranks)
+    )
+
+
+def _holds_it_already(step: Step) -> bool:
+    """Whether every rank of the new placement has a whole copy. The ranks then only shake hands."""
+    before, after = step.source.placement, step.target.placement
+    assert before is not None and after is not None
+    is_whole = all(s is B or n == 1 for s, n in zip(step.source.sbp, before._shape, strict=True))
+    return is_whole and all(rank in before._coordinates for rank in after._ranks)
+
+
+def _step_mover(spec: Spec, step: Step, intent: transport.Intent, backend: Backend) -> Mover:
+    ranks = step.group(world.rank)
+    if not ranks:
+        return lambda shard, lineage: None
+    group = transport.group(ranks)
+    contiguous = _contiguous(backend)
+    if step.kind is Kind.ALL_REDUCE:
+        return lambda shard, lineage: transport.all_reduce(
+            group, intent, lineage, backend, contiguous(shard)
+        )
+
+    held = step.source.box(spec.shape, world.rank)
+    wanted = step.target.box(spec.shape, world.rank)
+    my_route = route(spec.shape, step, world.rank)
+    if step.kind is Kind.LOCAL and [box for _, box in my_route.receives] == [wanted]:
+        assert held is not None and wanted is not None
+        index = within(wanted, held)
+        return lambda shard, lineage: shard[index]
+    if step.kind is Kind.ALL_GATHER and all(step.source.sbp[a]._dim == 0 for a in step.axes or ()):
+        assert wanted is not None
+        shape = box_shape(wanted)
+        sizes = {peer: math.prod(box_shape(box)) for peer, box in my_route.receives}
+        counts = [sizes.get(peer, 0) for peer in ranks]
+
+        def gather(shard: Array, lineage: int) -> Array:
+            out = backend.empty(shape, spec.dtype)
+            transport.all_gather(group, intent, lineage, backend, contiguous(shard), out, counts)
+            return out
+
+        return gather
+    return Exchange(group, intent, backend, spec.dtype, my_route, held, wanted).run
+
+
+def _contiguous(backend: Backend) -> Callable[[Array], Array]:
+    def contiguous(array: Array) -> Array:
+        return array if array.flags.c_contiguous else array.copy(order="C")
+
+    return contiguous if backend.on_host else backend.bind(contiguous)
+
+
+class _Slot(NamedTuple):
+    """A part of the new shard, and the ranks whose pieces add up to it."""
+
+    where: tuple[object, ...]
+    shape: tuple[int, ...]
+    peers: list[int]
+    #: Where this rank's own piece lies in the old shard, if it is one of them.
+    own: tuple[object, ...] | None
+
+
+class Exchange:
+    """Follows one rank's route: sends boxes of the old shard, and builds the new one."""
+
+    def __init__(
+        self,
+        group: transport.Group,
+        intent: transport.Intent,
+        backend: Backend,
+        dtype: DType,
+        my_route: Route,
+        held: Box | None,
+        wanted: Box | None,
+    ) -> None:
+        self._group, self._intent, self._backend, self._dtype = group, intent, backend, dtype
+        self._contiguous = _contiguous(backend)
+        self._add_up = backend.bind(backend.add_up)
+        self._shape = None if wanted is None else box_shape(wanted)
+        self._sends: list[tuple[tuple[object, ...], list[int]]] = []
+        self._slots: list[_Slot] = []
+        if held is not None:
+            for box, peers in _by_box(my_route.sends).items():
+                if others := [peer for peer in peers if peer != world.rank]:
+                    self._sends.append((within(box, held), others))
+        if wanted is not None:
+            for box, peers in _by_box(my_route.receives).items():
+                own = within(box, held) if held is not None and world.rank in peers else None
+                self._slots.append(_Slot(within(box, wanted), box_shape(box), peers, own))
+        covered = sum(math.prod(slot.shape) for slot in self._slots)
+        self._has_gaps = self._shape is not None and covered < math.prod(self._shape)
+        self.run = backend.repeatable(self._run)
+
+    def _run(self, shard: Array, lineage: int) -> Array:
+        backend, rank = self._backend, world.rank
+        out: Array = None if self._shape is None else backend.empty(self._shape, self._dtype)
+        if self._has_gaps:
+            backend.bind(out.fill)(0)
+        sends = []
+        for index, peers in self._sends:
+            piece = self._contiguous(shard[index])
+            sends += [(peer, piece) for peer in peers]
+
+        receives = []
+        sums = []
+        for where, shape, peers, own in self._slots:
+            part = out[where]
+            # One of the first two addends can arrive in place, since they are added first.
+            is_free = part.flags.c_contiguous
+            terms: list[Array] = []
+            for peer in peers:
+                if peer == rank:
+                    terms.append(shard[own])
+                    continue
+                in_place = is_free and len(terms) < 2
+                is_free = is_free and not in_place
+                terms.append(part if in_place else backend.empty(shape, self._dtype))
+                receives.append((peer, terms[-1]))
+            sums.append((part, terms))
+
+        transport.exchange(self._group, self._intent, lineage, backend, sends, receives)
+        # The packed pieces go before the rest of the new shard is touched.
+        sends = piece = []
+        for part, terms in sums:
+            self._add_up(terms, part)
+        return out
+
+
+def _by_box(pieces: Sequence[tuple[int, Box]]) -> dict[Box, list[int]]:
+    peers: dict[Box, list[int]] = {}
+    for peer, box in pieces:
+        peers.setdefault(box, []).append(peer)
+    return peers

@@ -1,0 +1,151 @@
+"""Moving the shards of many tensors along one mesh axis, in one transfer."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from distrt import _transport as transport
+from distrt._backends import Array, backend_for
+from distrt._core.trace import events
+from distrt._core.trace.origins import Origin
+from distrt._layout.boxes import box_shape, cut
+from distrt._layout.sbp import P
+from distrt._layout.spec import Spec
+from distrt._layout.world import world
+
+#: Up to this size each member's shards are copied apart, which keeps the copies dense.
+_SMALL_GROUP = 8
+
+
+class Shares:
+    """Tensors of one dtype and placement, which `specs` split along `axis`.
+
+    A "whole" is what a rank holds of a tensor that is not split along that axis. In a transfer the
+    first rank's shards of all the tensors lie end to end, then the second rank's, and so on.
+    """
+
+    def __init__(self, specs: Sequence[Spec], axis: int, intent: transport.Intent) -> None:
+        layout = specs[0].layout
+        assert layout.placement is not None
+        coordinate = layout.placement._coordinates[world.rank]
+        ranks = layout.placement._ranks_along((axis,), coordinate)
+        self._group, self._intent = transport.group(ranks), intent
+        self._backend, self._dtype = backend_for(layout.device), specs[0].dtype
+        self._copy_each = self._backend.bind(self._backend.copy_each)
+        self._layout, self._axis = layout, axis
+        self._nbytes = sum(spec.nbytes for spec in specs)
+        own, size = ranks.index(world.rank), len(ranks)
+        cuts = [_Cut.of(spec, axis, size) for spec in specs]
+        # In a large group, neighbours whose shards have the same shapes are copied together.
+        bounds = {own, own + 1, *(each.shape[each.dim] % size for each in cuts)}
+        bounds |= {0, size} if size > _SMALL_GROUP else set(range(size + 1))
+        self._runs = [_Run(cuts, range(*pair)) for pair in itertools.pairwise(sorted(bounds))]
+        self._own = next(run for run in self._runs if own in run.members)
+        self._counts = [run.count for run in self._runs for _ in run.members]
+        self.reduce_scatter = self._backend.repeatable(self._reduce_scatter)
+        self.all_gather = self._backend.repeatable(self._all_gather)
+
+    def timing(self, origin: Origin, kind: str) -> events.Timing:
+        """For the method named `kind`. The event's layouts are those of the first tensor."""
+        split, axis = self._layout, self._axis
+        layouts = split, split.whole_along(axis)
+        if kind == "reduce_scatter":
+            layouts = split.with_sbp([*split.sbp[:axis], P, *split.sbp[axis + 1 :]]), split
+        local_nbytes = sum(self._counts) * self._dtype.itemsize
+        cargo = events.Cargo(kind, self._nbytes, local_nbytes, *layouts, self._group.ranks)
+        return events.Timing(origin, cargo, self._backend)
+
+    def _pairs(
+        self, flat: Array, wholes: Sequence[Array], but: _Run | None = None
+    ) -> tuple[list[Array], list[Array]]:
+        """The shards in the transfer, and the same shards in the wholes."""
+        parts = _stretches(flat, [run.count * len(run.members) for run in self._runs])
+        packed, unpacked = [], []
+        for run, part in zip(self._runs, parts, strict=True):
+            if run is not but:
+                packed += run.packed(part)
+                unpacked += run.unpacked(wholes)
+        return packed, unpacked
+
+    def _reduce_scatter(self, addends: Sequence[Array], lineage: int) -> list[Array]:
+        """This rank's shards of the sums of the ranks' wholes."""
+        flat = self._backend.empty((sum(self._counts),), self._dtype)
+        self._copy_each(*self._pairs(flat, addends))
+        parts = _stretches(flat, self._counts)
+        total = transport.reduce_scatter(self._group, self._intent, lineage, self._backend, parts)
+        return self._own.packed(total)
+
+    def _all_gather(self, wholes: Sequence[Array], lineage: int) -> None:
+        """Fill in the rest of `wholes`, of which each rank has its own shards right."""
+        own = self._backend.empty((self._own.count,), self._dtype)
+        self._copy_each(self._own.packed(own), self._own.unpacked(wholes))
+        flat = self._backend.empty((sum(self._counts),), self._dtype)
+        transport.all_gather(
+            self._group, self._intent, lineage, self._backend, own, flat, self._counts
+        )
+        received, places = self._pairs(flat, wholes, but=self._own)
+        self._copy_each(places, received)
+
+
+class _Cut(NamedTuple):
+    """How a whole is shared out."""
+
+    shape: tuple[int, ...]
+    dim: int
+    parts: int
+
+    @classmethod
+    def of(cls, spec: Spec, axis: int, parts: int) -> _Cut:
+        whole = spec.layout.whole_along(axis).box(spec.shape, world.rank)
+        dim = spec.layout.sbp[axis]._dim
+        assert whole is not None and dim is not None
+        return cls(box_shape(whole), dim, parts)
+
+    def piece(self, member: int) -> range:
+        return cut(range(self.shape[self.dim]), self.parts, member)
+
+
+class _Run:
+    """Neighbours in the group whose shards have the same shapes.
+
+    If there are several, its views have a first dimension that counts them.
+    """
+
+    def __init__(self, cuts: Sequence[_Cut], members: range) -> None:
+        self.members = members
+        self._dims = [each.dim for each in cuts]
+        self._shapes, self._indices = [], []
+        for each in cuts:
+            first, last = each.piece(members[0]), each.piece(members[-1])
+            self._shapes.append((*each.shape[: each.dim], len(first), *each.shape[each.dim + 1 :]))
+            self._indices.append((*[slice(None)] * each.dim, slice(first.start, last.stop)))
+        self._sizes = list(map(math.prod, self._shapes))
+        #: The elements of one member's shards.
+        self.count = sum(self._sizes)
+
+    def packed(self, part: Array) -> list[Array]:
+        lead = () if len(self.members) == 1 else (len(self.members),)
+        stretches = _stretches(part.reshape(*lead, self.count), self._sizes)
+        return [s.reshape(lead + shape) for s, shape in zip(stretches, self._shapes, strict=True)]
+
+    def unpacked(self, wholes: Sequence[Array]) -> list[Array]:
+        views = [whole[index] for whole, index in zip(wholes, self._indices, strict=True)]
+        if len(self.members) == 1:
+            return views
+        # Cutting one dimension in two never copies.
+        return [
+            view.reshape(*shape[:dim], len(self.members), *shape[dim:]).transpose(
+                (dim, *range(dim), *range(dim + 1, len(shape) + 1))
+            )
+            for view, shape, dim in zip(views, self._shapes, self._dims, strict=True)
+        ]
+
+
+def _stretches(array: Array, counts: Sequence[int]) -> list[Array]:
+    """Along the last dimension."""
+    bounds = itertools.accumulate(counts, initial=0)
+    rows = [slice(None)] * (array.ndim - 1)
+    return [array[(*rows, slice(start, stop))] for start, stop in itertools.pairwise(bounds)]

@@ -1,0 +1,307 @@
+"""Writing into tensors. Every in-place op ends here."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec
+
+from distrt._backends import Array, Backend, backend_for
+from distrt._backends.plans import plan_cache
+from distrt._core.autograd.hooks import follow_retained_grad
+from distrt._core.autograd.tape import Formula, Gradients, Leaf, edge_to, version_of
+from distrt._core.dispatch.dispatcher import apply
+from distrt._core.dispatch.op import Op
+from distrt._core.dispatch.plan import common_layout
+from distrt._core.dispatch.preparation import preparation
+from distrt._core.state import override, state
+from distrt._core.tasks import Effect, Task, perform, refuse_while_recording
+from distrt._core.tensor import Tensor, bare_alias, storage_of, wrap
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.storage import View, ViewStep
+from distrt._core.tensor.views import ancestry, refresh
+from distrt._layout import strides
+
+Arguments = ParamSpec("Arguments")
+Chain = Sequence[tuple[Tensor, View]]
+
+
+def write(op: str, target: Tensor, value: Tensor, *, replaces: bool = True) -> Tensor:
+    """`target[...] = value`, for a value of the same shape in any dtype and sbp.
+
+    The target keeps its spec and its memory, and is returned. `replaces` is false when `value` was
+    computed from the target, so that the gradient reaches the old values through it.
+    """
+    if value._spec.shape != target._spec.shape:
+        raise RuntimeError(
+            f"{op}: a result of shape {value._spec.shape} cannot be written into a tensor of "
+            f"shape {target._spec.shape}."
+        )
+    if target._spec.layout is not value._spec.layout and (target.is_global or value.is_global):
+        common_layout(op, [target._spec, value._spec])
+    chain = _writable(op, target)
+    refresh(value)
+    tracked = (
+        state.grad_enabled
+        and (target._node is not None or value._node is not None)
+        and target.dtype.is_floating_point
+    )
+    history = _shared_history(op, target, chain) if tracked else ()
+    _store(op, target, value)
+    if tracked:
+        _rewrite_history(op, target, value, history, replaces)
+        _part_histories(op, chain[len(history) :])
+    _publish(op, target, chain, value._lineage)
+    return target
+
+
+def overwrite(op: str, target: Tensor, fill: Callable[[Array], object]) -> None:
+    """Let `fill` write into this rank's shard, if it has one. Autograd does not record it."""
+    refuse_while_recording(op, "writes a shard directly", "Call it outside build.")
+    chain = _writable(op, target)
+    if target._data is not None:
+        fill(target._data)
+    _publish(op, target, chain, target._lineage)
+
+
+def overwrite_each(
+    op: str, backend: Backend, targets: Sequence[Tensor], arrays: Sequence[Array]
+) -> None:
+    """`overwrite` local tensors with arrays of their device, in few launches."""
+    shards: list[Array] = []
+    sources = []
+    for target, array in zip(targets, arrays, strict=True):
+        if target._view is None:
+            overwrite(op, target, shards.append)
+            sources.append(array)
+        else:
+            # A view's new values are carried to its base at once.
+            overwrite(op, target, functools.partial(_copy_into, backend, array))
+    backend.copy_each(shards, sources)
+
+
+def _copy_into(backend: Backend, array: Array, shard: Array) -> None:
+    backend.copy_each([shard], [array])
+
+
+def update(op_type: type[Op], targets: Sequence[Tensor], *operands: Any, **attributes: Any) -> None:
+    """Run an op on `targets` and `operands`, and store its outputs in `targets`, unrecorded.
+
+    The op's kernel may write into the targets' shards and return them, which saves the copies.
+    """
+    chains = [_writable(op_type.name, target) for target in targets]
+    with override(grad_enabled=False, autocast=()):
+        results = apply(op_type, *map(as_stored, targets), *operands, **attributes)
+    if isinstance(results, Tensor):
+        results = (results,)
+    for target, chain, result in zip(targets, chains, results, strict=True):
+        _store(op_type.name, target, result)
+        _publish(op_type.name, target, chain, result._lineage)
+
+
+def inplace(
+    function: Callable[Concatenate[Tensor, Arguments], Tensor],
+) -> Callable[Concatenate[Tensor, Arguments], Tensor]:
+    """The in-place form of a function whose first argument is the tensor to write."""
+    name = f"{function.__name__}_"
+
+    @functools.wraps(function)
+    def run(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        old, is_alone = target, False
+        if state.grad_enabled and any(map(_requires_grad, (target, *args, *kwargs.values()))):
+            _shared_history(name, target, ancestry(refresh(target)))
+            is_alone = _is_alone(target)
+            # Backward may need the values that are about to be overwritten.
+            source = target if is_alone else convert(name, target, copy=True)
+            old = wrap(source._data, source._spec, target._lineage)
+            old._node, old._output = target._node, target._output
+            args = tuple(old if arg is target else arg for arg in args)
+            kwargs = {key: old if arg is target else arg for key, arg in kwargs.items()}
+        elif target._spec.gather_axis is not None:
+            old = as_stored(target)
+        with override(autocast=()):
+            result = function(old, *args, **kwargs)
+        if result.dtype._kind > target.dtype._kind:
+            raise RuntimeError(
+                f"{name}: the result is {result.dtype}, which can't be cast to the target's "
+                f"{target.dtype}. Use {function.__name__} instead."
+            )
+        if is_alone:
+            return _replace(name, target, result, [old, *args, *kwargs.values()])
+        return write(name, target, result, replaces=False)
+
+    run.__name__ = run.__qualname__ = name
+    run.__doc__ = f"The in-place form of `{function.__name__}`."
+    return run
+
+
+def as_stored(tensor: Tensor) -> Tensor:
+    """`tensor`, for an unrecorded op whose result is written back, and so need not gather it."""
+    if tensor._spec.gather_axis is None:
+        return tensor
+    if state.recorder is not None:
+        state.recorder.will_read([tensor])
+    result = bare_alias(refresh(tensor))
+    result._spec = tensor._spec.stored
+    return result
+
+
+def _requires_grad(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def _is_alone(tensor: Tensor) -> bool:
+    """Whether nothing but the tape can see the memory of this result of a recorded op.
+
+    An in-place op then gives it the memory of the new values, which saves copying both them and
+    the old ones. The rest is the same either way, since ranks may differ in this.
+    """
+    storage = tensor._storage
+    is_seen = storage is not None and (storage.memory.is_shared or storage.memory.is_foreign)
+    return tensor._node is not None and not is_seen
+
+
+def _replace(op: str, target: Tensor, value: Tensor, operands: Sequence[object]) -> Tensor:
+    spec, given = target._spec, value._spec
+    fits = (given.shape, given.dtype, given.layout) == (spec.shape, spec.dtype, spec.layout)
+    if not (fits and _is_alone(value)) or any(value is operand for operand in operands):
+        # The old values may have been saved, so the new ones go into other memory.
+        target._data = convert(op, target, copy=True)._data
+        return write(op, target, value, replaces=False)
+    storage_of(target).version += 1
+    target._replacements = version_of(target)
+    target._data, target._storage, target._lineage = value._data, value._storage, value._lineage
+    _rewrite_history(op, target, value, (), replaces=False)
+    return target
+
+
+def _writable(op: str, target: Tensor) -> Chain:
+    """The links above `target`, which is brought up to date. Raises if it cannot be written."""
+    if state.recorder is not None:
+        state.recorder.will_write(target)
+    chain = () if target._view is None else ancestry(refresh(target))
+    if chain and state.forbids_implicit:
+        _refuse_moving_views(chain)
+    for tensor in (target, *(view.parent for _, view in chain)):
+        spec = tensor._spec
+        if not spec.is_contiguous and strides.overlaps_itself(spec.shape, spec.strides):
+            raise RuntimeError(
+                f"{op}: the target was expanded or unfolded to {spec.shape}, so several of its "
+                "elements share one memory location. Clone it before writing to it."
+            )
+    return chain
+
+
+def _refuse_moving_views(chain: Chain) -> None:
+    """A write goes back the way that the view came, which must raise before anything is written."""
+    for _, view in chain:
+        if view.step.moves and view.parent._spec.gather_axis is None:
+            with override(grad_enabled=False, autocast=()):
+                view.step.take(view.parent)
+
+
+def _shared_history(op: str, target: Tensor, chain: Chain) -> Chain:
+    """The links through which a recorded write changes history. Raises if autograd cannot."""
+    shared = []
+    for tensor, view in chain:
+        if not view.is_differentiable or view.step.put_back is None:
+            break
+        shared.append((tensor, view))
+    if isinstance((shared[-1][1].parent if shared else target)._node, Leaf):
+        raise RuntimeError(
+            f"{op}: {'a view of ' if shared else ''}a leaf tensor that requires grad is being used "
+            "in an in-place operation. Write inside flow.no_grad()."
+        )
+    return shared
+
+
+def _store(op: str, target: Tensor, value: Tensor) -> None:
+    spec, shard = target._spec, value._data
+    if value._spec.dtype is not spec.dtype or value._spec.layout is not spec.layout:
+        shard = preparation(op, value._spec, spec.dtype, spec.layout).shard(value)
+    if shard is not target._data:
+        _copy_shard(target, shard)
+
+
+def _copy_shard(target: Tensor, shard: Array) -> None:
+    perform(_assignment(backend_for(target._spec.layout.device)), target._data, shard)
+
+
+@plan_cache(64)
+def _assignment(backend: Backend) -> Task:
+    def assign(destination: Array, source: Array) -> None:
+        backend.assign(destination, source.reshape(destination.shape))
+
+    return Task("assign", backend.bind(assign), Effect.WRITE)
+
+
+def _publish(op: str, target: Tensor, chain: Chain, lineage: int) -> None:
+    """Carry the target's new values up to its base, and tell every alias that they changed."""
+    target._lineage = lineage if target._spec.layout.placement is not None else 0
+    for tensor, view in chain:
+        parent, put_back = view.parent, view.step.put_back
+        if view.step.moves:
+            assert put_back is not None
+            with override(grad_enabled=False, autocast=()):
+                _store(op, parent, put_back(as_stored(parent), as_stored(tensor)))
+        elif not view.aliases_parent:
+            _copy_shard(parent, tensor._data)
+        # A write through a local tensor may be one rank's alone, so it leaves no mark.
+        if put_back is None:
+            lineage = 0
+        if lineage and parent.is_global:
+            parent._lineage = hash((parent._lineage, lineage))
+    storage = storage_of(target)
+    storage.version += 1
+    storage.memory.writes += 1
+    if state.recorder is not None:
+        state.recorder.has_written(target)
+
+
+def _rewrite_history(op: str, target: Tensor, value: Tensor, chain: Chain, replaces: bool) -> None:
+    """Give the base a node that splits its gradient between `value` and its own old values."""
+    base = chain[-1][1].parent if chain else target
+    steps = [view.step for _, view in reversed(chain)]
+    keeps_old = base._node is not None and bool(steps or replaces or value._node is None)
+    edges = (edge_to(value), edge_to(base) if keeps_old else None)
+    previous = edge_to(base)
+    base._node = Formula(op, edges, base._spec, functools.partial(_split, steps, keeps_old))
+    base._output = 0
+    follow_retained_grad(base, previous)
+
+
+def _part_histories(op: str, chain: Chain) -> None:
+    """A local and a global tensor may share memory, but a write to one is not the other's history.
+
+    The other keeps the uses that it had. A later one, which would get a wrong gradient, raises.
+    """
+    if not chain or not chain[0][1].is_differentiable:
+        return
+    base = chain[0][1].parent
+    chain[0][1].is_differentiable = False
+    for _, view in itertools.takewhile(lambda link: link[1].is_differentiable, chain[1:]):
+        base = view.parent
+
+    def refuse(grad: Tensor) -> Gradients:
+        raise RuntimeError(
+            f"backward: a tensor ({grad._spec}) was used after {op} had written its memory through "
+            "the result of to_global or to_local. Convert with copy=True."
+        )
+
+    if base.grad_fn is not None:
+        base._node, base._output = Formula(op, (edge_to(base),), base._spec, refuse), 0
+
+
+def _split(steps: Sequence[ViewStep], keeps_old: bool, grad: Tensor) -> Gradients:
+    stages = [grad]
+    for step in steps:
+        stages.append(step.take(stages[-1]))
+    written = stages.pop()
+    if not keeps_old:
+        return written, None
+    rest = written.new_zeros(written.shape)
+    for step, parent in zip(reversed(steps), reversed(stages), strict=True):
+        assert step.put_back is not None
+        rest = step.put_back(parent, rest)
+    return written, rest

@@ -1,0 +1,316 @@
+"""The tensor: one class for local and global tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, TypeVar
+
+from distrt._backends import Array, backend_for
+from distrt._core.autograd.tape import Leaf, Node, Share, version_of
+from distrt._core.state import state
+from distrt._core.tasks import refuse_while_recording
+from distrt._core.tensor.storage import Memory, Storage, View
+from distrt._layout.device import Device
+from distrt._layout.dtypes import DType
+from distrt._layout.placement import Placement
+from distrt._layout.sbp import Sbp
+from distrt._layout.spec import Size, Spec
+
+if TYPE_CHECKING:
+    from distrt._ops.methods import TensorMethods
+else:
+    # The ops are built on this module, so they attach their methods when they are imported.
+    TensorMethods = object
+
+
+class Tensor(TensorMethods):
+    """An array on one rank (local), or one whose shards lie on the ranks of a placement (global).
+
+    `Tensor(data)` is `flow.tensor(data, dtype=flow.float32)`, and `Tensor(2, 3)` is
+    `flow.empty(2, 3)`.
+
+    >>> everywhere = flow.placement.all("cpu")
+    >>> x = flow.Tensor([[1, 2], [3, 4]], placement=everywhere, sbp=flow.sbp.split(0))
+    >>> x.is_global, x.shape, x.sbp
+    (True, distrt.Size([2, 2]), (distrt.sbp.split(dim=0),))
+    """
+
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_data",
+        "_leaf",
+        "_lineage",
+        "_node",
+        "_output",
+        "_replacements",
+        "_spec",
+        "_storage",
+        "_view",
+    )
+
+    #: This rank's shard; None outside the placement.
+    _data: Array
+    _spec: Spec
+    #: A hash of the plans that made a global tensor. Ranks compare it before data moves.
+    _lineage: int
+    #: None until the tensor is aliased or written.
+    _storage: Storage | None
+    #: What in-place ops that gave it new memory, rather than write, have added to its version.
+    _replacements: int
+    _view: View | None
+    #: Where its gradient goes; None if it does not require one.
+    _node: Node | None
+    _output: int
+    #: The holder of `.grad`, which outlasts changes of `requires_grad`.
+    _leaf: Leaf | None
+
+    @property
+    def shape(self) -> Size:
+        """The global shape."""
+        return self._spec.size
+
+    @property
+    def ndim(self) -> int:
+        return self._spec.ndim
+
+    @property
+    def dtype(self) -> DType:
+        return self._spec.dtype
+
+    @property
+    def device(self) -> Device:
+        """The device that holds this rank's part."""
+        return backend_for(self._spec.layout.device).device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self._spec.layout.device.type == "cuda"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self._spec.layout.device.type == "cpu"
+
+    @property
+    def is_global(self) -> bool:
+        return self._spec.layout.placement is not None
+
+    @property
+    def is_local(self) -> bool:
+        return self._spec.layout.placement is None
+
+    @property
+    def placement(self) -> Placement:
+        placement = self._spec.layout.placement
+        if placement is None:
+            raise RuntimeError("A local tensor has no placement. Check .is_global first.")
+        return placement
+
+    @property
+    def sbp(self) -> tuple[Sbp, ...]:
+        """One entry per mesh axis of the placement."""
+        if self.is_local:
+            raise RuntimeError("A local tensor has no sbp. Check .is_global first.")
+        return self._spec.layout.sbp
+
+    @property
+    def requires_grad(self) -> bool:
+        source = self
+        # A write may have given the base a history that this view has yet to pick up.
+        while (view := source._view) and view.is_stale and view.is_differentiable:
+            source = view.parent
+        return source._node is not None
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if not isinstance(value, bool):
+            raise TypeError(f"requires_grad must be True or False, not {value!r}.")
+        if value == self.requires_grad:
+            return
+        if not self.is_leaf:
+            raise RuntimeError(
+                "requires_grad can be changed only on a leaf, and this tensor was computed from "
+                "one that requires grad. Use .detach()."
+            )
+        if not self.dtype.is_floating_point:
+            raise RuntimeError(f"Only floating point tensors can require grad, not {self.dtype}.")
+        if self._view is not None:
+            self._view.is_differentiable = False
+        self._node = leaf_of(self) if value else None
+        self._output = 0
+
+    @property
+    def is_leaf(self) -> bool:
+        return isinstance(self._node, Leaf) or not self.requires_grad
+
+    @property
+    def grad_fn(self) -> Node | None:
+        return None if isinstance(self._node, Leaf) else self._node
+
+    @property
+    def grad(self) -> Tensor | None:
+        return None if self._leaf is None else self._leaf.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None:
+            if not isinstance(value, Tensor):
+                raise TypeError(f"grad must be a tensor or None, not {type(value).__name__}.")
+            if _unsharded(value._spec) != _unsharded(self._spec):
+                raise RuntimeError(
+                    f"grad: a tensor that is {self._spec} cannot have a gradient that is "
+                    f"{value._spec}. They may differ only in sbp."
+                )
+        if state.recorder is not None:
+            state.recorder.will_set_grad(leaf_of(self), value)
+        leaf_of(self).grad = value
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def data(self) -> Tensor:
+        """The same memory with no history. Autograd does not see writes made through it."""
+        result = alias(self)
+        result._storage = Storage(storage_of(self).memory)
+        return result
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"data must be a tensor, not {type(value).__name__}.")
+        if self._node is not None and not value.dtype.is_floating_point:
+            raise RuntimeError(f"data: a tensor that requires grad cannot become {value.dtype}.")
+        undoes_zero = is_under_zero(self) and _sbp(value) != _sbp(self)
+        keeps_memory = state.recorder is not None or undoes_zero
+        if keeps_memory and _unsharded(value._spec) == _unsharded(self._spec):
+            # A replay cannot give a tensor other memory, and ZeRO has chosen the sbp.
+            self.data.copy_(value.detach())
+        elif not _is_same_view(value, self):
+            rebind(self, value)
+        self._lineage = value._lineage
+
+    @property
+    def _version(self) -> int:
+        return version_of(self)
+
+    def __hash__(self) -> int:
+        return id(self)
+
+
+T = TypeVar("T", bound=Tensor)
+_new = object.__new__
+
+
+def _unsharded(spec: Spec) -> object:
+    return spec.shape, spec.dtype, spec.layout.device, spec.layout.placement
+
+
+def _sbp(tensor: Tensor) -> tuple[Sbp, ...]:
+    return tensor._spec.layout.sbp
+
+
+def _is_same_view(first: Tensor, second: Tensor) -> bool:
+    """As after `p.data -= x`. The answer must not differ on a rank that holds no shard."""
+    is_alike = first._spec is second._spec and first._data is second._data
+    return is_alike and storage_of(first).memory is storage_of(second).memory
+
+
+def wrap(data: Array, spec: Spec, lineage: int = 0) -> Tensor:
+    """A tensor with no history that owns the shard `data`."""
+    tensor = _new(Tensor)
+    tensor._data = data
+    tensor._spec = spec
+    tensor._lineage = lineage
+    tensor._storage = tensor._view = tensor._node = tensor._leaf = None
+    tensor._output = tensor._replacements = 0
+    return tensor
+
+
+def become(tensor: T, other: Tensor) -> T:
+    """Make `tensor`, which may be uninitialised, all that `other` is. `other` is used up."""
+    for field in Tensor.__slots__:
+        if not field.startswith("__"):
+            setattr(tensor, field, getattr(other, field))
+    return tensor
+
+
+def storage_of(tensor: Tensor) -> Storage:
+    if tensor._storage is None:
+        tensor._storage = Storage(Memory())
+    return tensor._storage
+
+
+def leaf_of(tensor: Tensor) -> Leaf:
+    if tensor._leaf is None:
+        tensor._leaf = Leaf(tensor._spec, tensor)
+    return tensor._leaf
+
+
+def share_of(tensor: Tensor) -> Share | None:
+    return None if tensor._leaf is None else tensor._leaf.share
+
+
+def is_under_zero(tensor: Tensor) -> bool:
+    leaf = tensor._leaf
+    return tensor._spec.gather_axis is not None or (leaf is not None and leaf.share is not None)
+
+
+def set_share(tensor: Tensor, share: Share | None) -> None:
+    """Also brings the spec of the tensor's gradient up to date."""
+    if share is None and tensor._leaf is None:
+        return
+    leaf, spec = leaf_of(tensor), tensor._spec
+    if share is not None and share.splits_gradient:
+        spec = share.of(spec).gathered_along(share.axis)
+    leaf.share, leaf.specs = share, (spec,)
+
+
+def state_spec(parameter: Tensor) -> Spec:
+    """The spec in which an optimizer steps `parameter`, and keeps its state."""
+    share = share_of(parameter)
+    return parameter._spec.stored if share is None else share.of(parameter._spec)
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same values in the same memory, with no history. Never communicates."""
+    result = copy = bare_alias(tensor)
+    storage_of(tensor).memory.is_shared = True
+    # A view whose shard is a copy stays linked to its base. The links are copied too, since the
+    # originals would keep the history alive.
+    while (view := tensor._view) and not view.aliases_base and not view.is_void:
+        tensor = view.parent
+        parent = bare_alias(tensor)
+        copy._view = dataclasses.replace(view, parent=parent, is_differentiable=False)
+        copy = parent
+    return result
+
+
+def bare_alias(tensor: Tensor) -> Tensor:
+    """An alias that nothing writes to, such as the tape keeps of an op's output."""
+    result = wrap(tensor._data, tensor._spec, tensor._lineage)
+    result._storage = storage_of(tensor)
+    return result
+
+
+def stays_under_zero(tensor: Tensor, values: Tensor) -> bool:
+    """Whether what ZeRO has chosen for `tensor` suits `values` too."""
+    return (tensor._spec.shape, _sbp(tensor)) == (values._spec.shape, _sbp(values))
+
+
+def rebind(tensor: Tensor, values: Tensor) -> None:
+    """Give `tensor` the memory and the spec of `values`. It keeps its identity, hooks and grad."""
+    refuse_while_recording("data", "gets another shape, dtype or place", "Convert it beforehand.")
+    source, share = alias(values), None
+    if stays_under_zero(tensor, values):
+        share = share_of(tensor)
+        if tensor._spec.gather_axis is not None:
+            source._spec = source._spec.gathered_along(tensor._spec.gather_axis)
+    tensor._storage = Storage(storage_of(source).memory, version_of(tensor))
+    tensor._replacements = 0
+    tensor._data = source._data
+    tensor._spec = source._spec
+    tensor._lineage = source._lineage
+    tensor._view = source._view
+    set_share(tensor, share)

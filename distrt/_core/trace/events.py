@@ -1,0 +1,204 @@
+"""Telling listeners of each transfer of tensor data that this rank takes part in."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from distrt import _transport as transport
+from distrt._backends import Backend, Kernel
+from distrt._core.state import state
+from distrt._core.trace.origins import Origin, charged, here, watch
+from distrt._layout.boxes import box_shape
+from distrt._layout.layout import Layout
+from distrt._layout.spec import Spec
+from distrt._layout.world import world
+from distrt._transport.connection import link
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Transfer:
+    """One transfer of tensor data, as this rank saw it.
+
+    >>> with flow.debug.trace() as t:
+    ...     flow.comm.all_reduce(flow.ones(2))
+    >>> all(event.nbytes == 8 for event in t.events)
+    True
+    """
+
+    #: "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "broadcast", "scatter",
+    #: "gather", "reduce", "send", "recv", or "exchange" for any other pattern.
+    kind: str
+    #: Of the global tensor or the bucket.
+    nbytes: int
+    #: Of the larger of this rank's shards before and after.
+    local_nbytes: int
+    op: str
+    #: The user's line. In backward it is the forward one, and in a Graph the one in `build`.
+    filename: str
+    lineno: int
+    #: The path of the module that was running, such as "GPT.blocks.0.attention", or "".
+    module: str
+    #: Whether the user asked for it, with `to_global` for instance.
+    explicit: bool
+    #: Why the data had to move, in words.
+    reason: str
+    in_backward: bool
+    #: Whether it belongs to the run of `build` that a Graph records and then undoes.
+    in_recording: bool
+    #: Each has a `placement` and an `sbp`. None for local tensors.
+    source: Layout | None
+    target: Layout | None
+    #: "cpu" or "cuda".
+    device: str
+    #: Those that take part together with this one, itself included.
+    ranks: tuple[int, ...]
+    #: By `time.perf_counter`. All times are in seconds.
+    start: float
+    duration: float
+    #: The part of `duration` that was spent waiting for other ranks to arrive.
+    waited: float
+    #: The part of `duration` for which the program stood still: all of it, unless `in_background`.
+    blocked: float
+    #: Whether this rank went on computing meanwhile.
+    in_background: bool
+
+
+Listener = Callable[[Transfer], object]
+#: Empty unless something traces or plans. Each is called when a transfer has ended.
+listeners: list[Listener] = []
+
+
+def listen(listener: Listener) -> None:
+    listeners.append(listener)
+    watch.count += 1
+
+
+def stop_listening(listener: Listener) -> None:
+    listeners.remove(listener)
+    watch.count -= 1
+
+
+class Cargo(NamedTuple):
+    """What a transfer moves. The fields are those of `Transfer`."""
+
+    kind: str
+    nbytes: int
+    local_nbytes: int
+    source: Layout | None
+    target: Layout | None
+    ranks: tuple[int, ...]
+
+
+def cargo_of(
+    kind: str, specs: Iterable[Spec], source: Layout, target: Layout, ranks: tuple[int, ...]
+) -> Cargo:
+    """For tensors with the shapes and dtypes of `specs`, which all go from `source` to `target`."""
+    nbytes = local_nbytes = 0
+    for spec in specs:
+        boxes = [layout.box(spec.shape, world.rank) for layout in (source, target)]
+        largest = max(math.prod(box_shape(box)) for box in boxes if box is not None)
+        nbytes += spec.nbytes
+        local_nbytes += largest * spec.dtype.itemsize
+    return Cargo(kind, nbytes, local_nbytes, source, target, ranks)
+
+
+def local_cargo(kind: str, nbytes: int, ranks: tuple[int, ...] | None = None) -> Cargo:
+    """For local tensors, by default among all ranks."""
+    return Cargo(kind, nbytes, nbytes, None, None, ranks or transport.world_group().ranks)
+
+
+class Timing:
+    """The block in which a transfer runs. It is reported unless the block raises.
+
+    A GPU's queue is drained before and after, so that the time is the transfer's own.
+    """
+
+    def __init__(self, origin: Origin, cargo: Cargo, backend: Backend) -> None:
+        self.cargo, self.backend = cargo, backend
+        self._origin = origin
+        self._began: float | None = None
+
+    def __enter__(self) -> Timing:
+        self.backend.synchronize()
+        self._waited, self._blocked_since = link.waited, time.perf_counter()
+        return self
+
+    def __exit__(self, failure: object, *details: object) -> None:
+        if failure is not None or len(self.cargo.ranks) < 2:
+            return
+        self.backend.synchronize()
+        end, origin = time.perf_counter(), self._origin
+        start = self._blocked_since if self._began is None else self._began
+        event = Transfer(
+            **self.cargo._asdict(),
+            op=origin.op,
+            filename=origin.filename,
+            lineno=origin.lineno,
+            module=origin.module,
+            explicit=origin.explicit,
+            reason=origin.reason,
+            in_backward=origin.in_backward,
+            in_recording=state.recorder is not None and state.recorder.undoes,
+            device=self.backend.device.type,
+            start=start,
+            duration=end - start,
+            waited=link.waited - self._waited,
+            blocked=end - self._blocked_since,
+            in_background=self._began is not None,
+        )
+        for listener in tuple(listeners):
+            listener(event)
+
+    def in_background(self, reduction: transport.Reduction) -> Background:
+        """For a reduction that has just been started. The block is then the wait for its end."""
+        self._began = time.perf_counter()
+        return Background(reduction, self)
+
+
+class Background:
+    """A `Reduction` that is reported when it is finished."""
+
+    def __init__(self, reduction: transport.Reduction, timing: Timing) -> None:
+        self._reduction, self._timing = reduction, timing
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self._reduction.has_succeeded
+
+    def finish(self) -> None:
+        with self._timing:
+            self._reduction.finish()
+
+
+#: In place of a `Timing`, while nobody listens.
+UNTIMED: AbstractContextManager[Any] = nullcontext()
+
+
+def requested(op: str, reason: str) -> Origin:
+    return here()._replace(op=op, reason=reason, explicit=True)
+
+
+def reported(
+    run: Kernel, backend: Backend, describe: Callable[[], Cargo], origin: Origin | None = None
+) -> Kernel:
+    """`run(shard, lineage)`, which is one transfer, telling any listeners of it."""
+    cargo = functools.cache(describe)
+
+    def run_reported(shard: Any, lineage: int) -> Any:
+        if not listeners:
+            return run(shard, lineage)
+        with Timing(origin or here(), cargo(), backend):
+            return run(shard, lineage)
+
+    return run_reported
+
+
+def replayed(run: Kernel, origin: Origin) -> Kernel:
+    """A recorded task, whose transfers go back to its line in `build`."""
+    return lambda *arguments: charged(origin, run, *arguments) if listeners else run(*arguments)

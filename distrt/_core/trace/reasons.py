@@ -1,0 +1,174 @@
+"""Saying why a tensor has to move, and refusing a move that the user did not ask for."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from distrt._core.autograd.tape import Leaf, Node
+from distrt._core.state import state
+from distrt._core.trace.origins import Origin, here
+from distrt._core.trace.requests import EXPLICIT_NODES, SUMMED
+from distrt._layout import sbp as sbps
+from distrt._layout.layout import Layout
+from distrt._layout.redistribution import moving_axes
+from distrt._layout.sbp import B, P, Sbp
+from distrt._layout.spec import Spec
+
+
+class ImplicitTransferError(RuntimeError):
+    """An op inside `no_implicit_transfers()` would have moved data. All ranks raise this.
+
+    >>> issubclass(flow.debug.ImplicitTransferError, RuntimeError)
+    True
+    """
+
+
+class Need(NamedTuple):
+    """What an op's plan knows about the move of an operand."""
+
+    #: Its position, if the op has several tensors.
+    position: int | None
+    #: Whether the op could take it as it is, if the other operands lay differently.
+    clashes: bool
+    gather_axis: int | None
+
+
+def axes_in_motion(source: Layout, target: Layout) -> tuple[int, ...]:
+    """An axis of one rank counts too, so that a program is judged alike on any number of ranks."""
+    return moving_axes(source.sbp, target.sbp, [2] * len(source.sbp))
+
+
+def vetted(op: str, spec: Spec, target: Layout, need: Need | None) -> Origin | None:
+    """The origin of a move, with its reason. None if nothing would move on any number of ranks.
+
+    Raises for an implicit move where those are forbidden. Only global metadata decides.
+    """
+    source = spec.layout
+    if source.placement is None or target.placement is None:
+        return None
+    stays = source.placement._same_mesh(target.placement)
+    if stays and not axes_in_motion(source, target):
+        return None
+    origin = here()
+    origin = origin._replace(op=origin.op or op)
+    if not stays:
+        reason = origin.reason if origin.explicit else "the tensor goes to another placement"
+        return origin._replace(reason=reason, explicit=True)
+    gather_axis = spec.gather_axis if need is None else need.gather_axis
+    if gather_axis is not None:
+        source = source.whole_along(gather_axis)
+    axes = axes_in_motion(source, target)
+    changes = list(dict.fromkeys((source.sbp[axis], target.sbp[axis]) for axis in axes))
+    if origin.is_for_leaf and changes == [(P, B)]:
+        return origin._replace(reason=SUMMED, explicit=True)
+    if not changes and (origin.in_backward or not origin.explicit):
+        reason = "ZeRO keeps it in shards, and gathers it for each use"
+        return origin._replace(reason=reason, explicit=True)
+    if origin.explicit:
+        return origin
+
+    if origin.op != op:
+        # What moves is a step on the way, and not an operand of the function that the user called.
+        need = None
+    clauses = [_clause(origin, need, old, new) for old, new in changes]
+    if op == "slice" and need is None and changes == [(P, B)]:
+        clauses = ["a slice of a split dimension takes elements that other ranks hold"]
+    origin = origin._replace(reason="; ".join(clauses))
+    if state.forbids_implicit:
+        raise ImplicitTransferError(_refusal(origin, spec, target, need))
+    if state.recorder is not None and state.recorder.refusal is None:
+        state.recorder.refusal = _refusal(origin, spec, target, need)
+    return origin
+
+
+def _clause(origin: Origin, need: Need | None, old: Sbp, new: Sbp) -> str:
+    if origin.is_for_leaf:
+        return f"a gradient takes its tensor's layout, but it is {_state(old)}"
+    op = f"the backward of {origin.op}" if origin.in_backward else origin.op
+    if old is P:
+        return f"a partial sum must be added up {'in' if need is None else 'before'} {op}"
+    which = "" if need is None or need.position is None else f" of operand {need.position + 1}"
+    if old is new:
+        return f"{op} cuts dimension {old._dim}{which} into other pieces"
+    if need is not None and need.clashes:
+        return (
+            f"the layouts of {op}'s operands do not fit together, so operand "
+            f"{(need.position or 0) + 1}, which is {_state(old)}, must be {_state(new)}"
+        )
+    if new is B or need is not None:
+        return f"{op} needs dimension {old._dim}{which} whole, but it is split"
+    return f"{op} needs a tensor {_state(new)}, but it is {_state(old)}"
+
+
+def _state(entry: Sbp) -> str:
+    if entry._dim is None:
+        return "whole" if entry is B else "a partial sum"
+    return f"split along dimension {entry._dim}"
+
+
+def _refusal(origin: Origin, spec: Spec, target: Layout, need: Need | None) -> str:
+    sbp = _as_code(target.sbp)
+    if origin.in_backward:
+        remedy = (
+            "The move is in backward. To ask for it, give the gradient's layout in the forward "
+            f"pass: .to_global(grad_sbp={sbp}) on the tensor whose gradient this is."
+        )
+    else:
+        which = "the input"
+        if need is not None and need.position is not None:
+            which = f"operand {need.position + 1}"
+        remedy = f"To ask for it, call .to_global(sbp={sbp}) on {which} first."
+    # The shape of anything but an operand may be one that the user has never seen.
+    moved = f"data from {spec.layout}" if need is None else spec
+    code = linecache.getline(origin.filename, origin.lineno).strip()
+    place = f"{origin.filename}:{origin.lineno}" + (f" ({origin.module})" if origin.module else "")
+    return (
+        f"no_implicit_transfers: {origin.op} would move {moved} to {sbps.describe(target.sbp)}, "
+        f"because {origin.reason}.\n  at {place}: {code}\n{remedy}"
+    )
+
+
+def _as_code(sbp: Sequence[Sbp]) -> str:
+    names = {B: "broadcast", P: "partial_sum"}
+    entries = [f"flow.sbp.{names.get(entry) or f'split({entry._dim})'}" for entry in sbp]
+    return entries[0] if len(entries) == 1 else f"({', '.join(entries)})"
+
+
+def of_node(node: Node, backward: Origin, inherits_move: bool) -> Origin:
+    """The origin of what a node's backward moves. `backward` is that of the call to `backward`.
+
+    With `inherits_move`, its gradient has yet to make the way back of an explicit move.
+    """
+    made = node.origin or Origin(backward.filename, backward.lineno)
+    explicit = made.explicit or inherits_move or node.name() in EXPLICIT_NODES
+    reason = "the gradient of an explicit move goes the way back" if explicit else ""
+    op = made.op or node.name()
+    return Origin(made.filename, made.lineno, made.module, op, reason, explicit, in_backward=True)
+
+
+def of_leaf(leaf: Leaf) -> Origin:
+    """The origin of the move that gives one gradient its leaf's layout."""
+    if leaf.specs[0].gather_axis is not None:
+        return of_bucket([leaf], splits=True)
+    origin = here() if leaf.use is None else leaf.use.forward
+    return origin._replace(op="backward", in_backward=True, is_for_leaf=True)
+
+
+def of_bucket(leaves: Sequence[Leaf], *, splits: bool = False, averages: bool = False) -> Origin:
+    """The line that used the leaves, or that of `backward` if there are several."""
+    uses = [leaf.use for leaf in leaves if leaf.use is not None]
+    if not uses:
+        line = here()
+    elif len({use.forward[:2] for use in uses}) == 1:
+        line = uses[0].forward
+    else:
+        line = uses[0].backward
+    module = line.module if len({use.forward.module for use in uses}) == 1 else ""
+    op, reason = "backward", SUMMED
+    if splits:
+        reason = "the gradients are added up, and under ZeRO each rank keeps only its shard"
+    elif averages:
+        op, reason = "DistributedDataParallel", "the gradients of the ranks' replicas are averaged"
+    return Origin(line.filename, line.lineno, module, op, reason, explicit=True, in_backward=True)

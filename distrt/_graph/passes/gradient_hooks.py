@@ -1,0 +1,42 @@
+"""Where in a program the gradients are handed to their leaves."""
+
+from __future__ import annotations
+
+from distrt._core.autograd.tape import Leaf
+from distrt._core.distributed import buckets
+from distrt._graph.program import Instruction
+
+
+def leaf_is_on_device(leaf: Leaf) -> bool:
+    return leaf.specs[0].layout.device.type != "cpu"
+
+
+class Handovers:
+    """A handover is a host task, and cuts a device's captured work. So they are made in groups.
+
+    A group ends with the backward pass, or when it fills a bucket whose transfer can then start.
+    That depends on global metadata alone, so transfers keep one order on all ranks.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[Instruction] = []
+        self._nbytes = 0
+        self._is_full = False
+
+    def add(self, leaf: Leaf, handover: Instruction, travels: bool) -> list[Instruction]:
+        """Returns the handovers that are due now."""
+        if not leaf_is_on_device(leaf):
+            return [handover]
+        self._waiting.append(handover)
+        # One gradient late, since a bucket may list a layer's bias before its weight.
+        is_due, self._is_full = self._is_full, False
+        if travels:
+            self._nbytes += leaf.specs[0].nbytes
+            limit = (leaf.replicas and leaf.replicas.bucket_bytes) or buckets.BUCKET_BYTES
+            if self._nbytes >= limit:
+                self._nbytes, self._is_full = 0, True
+        return self.take() if is_due else []
+
+    def take(self) -> list[Instruction]:
+        waiting, self._waiting = self._waiting, []
+        return waiting

@@ -1,0 +1,133 @@
+"""Finding the recording that serves a call, or making it."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distrt import _transport as transport
+from distrt._core.state import override
+from distrt._core.tensor import Tensor, pytree
+from distrt._graph.passes.pipelining import Ranks
+from distrt._graph.record.attributes import Attributes
+from distrt._graph.record.recording import Recording
+from distrt._graph.replay.capture import Scratch
+from distrt._layout.device import Device
+from distrt._layout.dtypes import DType
+from distrt._layout.placement import Placement
+from distrt._layout.sbp import Sbp
+
+#: The recording that has gone unused for longest makes way beyond this many.
+_MOST_RECORDINGS = 64
+_COMPARE = transport.Intent("nn.Graph: comparing the ranks' local inputs")
+_PLAIN = (
+    *(
+        NoneType,
+        EllipsisType,
+        numbers.Number,
+        np.generic,
+        str,
+        bytes,
+        range,
+        enum.Enum,
+        pytree.Hole,
+    ),
+    *(DType, Device, Placement, Sbp, type, FunctionType, BuiltinFunctionType),
+)
+
+
+class Setting(NamedTuple):
+    """All that a recording depends on besides the arguments."""
+
+    #: The graph and its modules.
+    holders: Sequence[Any]
+    #: The fields of the thread's state while `build` runs.
+    modes: dict[str, Any]
+    weighs_seeds: bool
+    #: The ranks of a pipeline's stages, if micro-batches are to overlap.
+    stages: tuple[Ranks, ...]
+    #: The graph's settings for single modules.
+    roles: Hashable
+
+
+class Recordings:
+    def __init__(self) -> None:
+        self.attributes = Attributes()
+        self.scratch = Scratch()
+        self._entries: dict[Hashable, tuple[Recording, list[object]]] = {}
+        #: Whether `build` makes global tensors of local ones, so that all ranks' shapes matter.
+        self._depends_on_others = False
+
+    def latest(self) -> Recording | None:
+        return next(reversed(self._entries.values()))[0] if self._entries else None
+
+    def find(
+        self, build: Callable[..., Any], arguments: Any, setting: Setting
+    ) -> tuple[Recording, list[Tensor]]:
+        """The recording for `(args, kwargs)`, and its inputs.
+
+        It returns a pair: what `build` returns, and the values for `attributes.write`.
+        """
+        while True:
+            assigned = self.attributes.read()
+            inputs, skeleton = pytree.flatten((arguments, assigned))
+            key = self._key(skeleton, inputs, setting)
+            witness = self.attributes.witness(setting.holders)
+            recording, seen = self._entries.pop(key, (None, None))
+            if recording is None or seen != witness or not recording.is_current():
+                recording = None
+                self.scratch.release()
+                run = functools.partial(self._run, build, skeleton, setting.holders)
+                with override(**setting.modes):
+                    recording = Recording(
+                        run, inputs, setting.weighs_seeds, setting.stages, self.scratch
+                    )
+                if len(self.attributes.assigned) > len(assigned):
+                    continue
+                if recording.depends_on_others and not self._depends_on_others:
+                    self._depends_on_others = True
+                    key = self._key(skeleton, inputs, setting)
+            self._entries[key] = (recording, witness)
+            if len(self._entries) > _MOST_RECORDINGS:
+                del self._entries[next(iter(self._entries))]
+            return recording, inputs
+
+    def _key(self, skeleton: Any, inputs: Sequence[Tensor], setting: Setting) -> Hashable:
+        others = []
+        if self._depends_on_others:
+            own = tuple(tensor._spec.shape for tensor in inputs)
+            others = transport.gather_objects(transport.world_group(), _COMPARE, own)
+        return (
+            pytree.frozen(skeleton, _check_plain),
+            tuple((tensor._spec.contiguous(), tensor.requires_grad) for tensor in inputs),
+            tuple(others),
+            tuple(getattr(holder, "training", None) for holder in setting.holders),
+            tuple(setting.modes.values()),
+            setting.weighs_seeds,
+            setting.stages,
+            setting.roles,
+        )
+
+    def _run(
+        self, build: Callable[..., Any], skeleton: Any, holders: Sequence[Any], inputs: list[Tensor]
+    ) -> Any:
+        (args, kwargs), assigned = pytree.unflatten(skeleton, inputs)
+        found = self.attributes.try_out(holders, assigned, lambda: build(*args, **kwargs))
+        pytree.frozen(pytree.flatten(found)[1], _check_plain)
+        return found
+
+
+def _check_plain(value: object) -> None:
+    """Any other object could change, or hold tensors, without the graph seeing it."""
+    if not isinstance(value, _PLAIN):
+        raise TypeError(
+            f"nn.Graph: build cannot take or return a {type(value).__name__}. Use tensors and "
+            "plain values, also inside lists, tuples, dicts and dataclasses. Assign modules to the "
+            "graph."
+        )

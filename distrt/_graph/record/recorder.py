@@ -1,0 +1,292 @@
+"""Watching one eager run, which is then undone: every result comes from a replay."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from distrt._backends import Array, backend_of
+from distrt._core.autograd.hooks import claimed
+from distrt._core.autograd.tape import Leaf, Node
+from distrt._core.launch import launch
+from distrt._core.random import Generator, GeneratorState, Key
+from distrt._core.state import override
+from distrt._core.tasks import Effect, Task, refuse_while_recording
+from distrt._core.tensor import Tensor, storage_of
+from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.storage import Storage
+from distrt._core.tensor.views import ancestry, refresh
+from distrt._core.trace import events, origins
+from distrt._graph.passes.gradient_hooks import Handovers, leaf_is_on_device
+from distrt._graph.passes.hoisting import KEY, SEED
+from distrt._graph.passes.pipelining import ends_of
+from distrt._graph.program import Instruction, Value
+from distrt._graph.replay.gradients import Delivery
+from distrt._layout.layout import Layout
+from distrt._layout.spec import Spec, make_spec
+from distrt._layout.world import world
+from distrt._ops.creating.filled import filled
+
+
+class _Drawn(int):
+    """Half of a random key, which knows the value that replaces it in a replay."""
+
+    value: Value
+
+
+class Setting(float):
+    """A number that knows the input which replaces it in a replay."""
+
+    value: Value
+
+
+class Recorder:
+    """Implements `_core.tasks.Recorder`.
+
+    Shards are told apart by identity. One that no recorded task made is external.
+    """
+
+    def __init__(
+        self,
+        deliver: Task | None,
+        weighs_seeds: bool,
+        *,
+        undoes: bool = True,
+        is_pipelined: bool = False,
+    ) -> None:
+        self.instructions: list[Instruction] = []
+        #: How many instructions there were when the first backward pass began.
+        self.backward_start: int | None = None
+        #: How many instructions there were when the last backward pass ended.
+        self.backward_end: int | None = None
+        self.deliveries: list[Delivery] = []
+        #: The factor of each backward pass's first gradient.
+        self.weights: list[tuple[Spec, Value | None]] = []
+        #: What stands in for each leaf's `.grad` after backward.
+        self.gradients: dict[Leaf, tuple[Tensor, Value | None]] = {}
+        self.written: list[Storage] = []
+        self.depends_on_others = False
+        self.moves_gradients = self._is_pipelined = is_pipelined
+        self._began = Node((), ()).order
+        self.refusal: str | None = None
+        self._deliver, self._weighs_seeds, self.undoes = deliver, weighs_seeds, undoes
+        self._handovers = Handovers()
+        self._values: dict[int, tuple[weakref.ref[Any], Value]] = {}
+        self._read: dict[int, weakref.ref[Tensor]] = {}
+        self._being_written: set[Value] = set()
+        self._old_contents: dict[Value, Array] = {}
+        self._old_grads: dict[Leaf, Tensor | None] = {}
+        self._old_keys: dict[Generator, GeneratorState] = {}
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Record what the block does, and then undo it, whether or not it raises."""
+        try:
+            with override(recorder=self), origins.watched():
+                yield
+                self._store_replaced_gradients()
+        finally:
+            for value, contents in reversed(self._old_contents.items()):
+                backend_of(contents).bind(value.constant.__setitem__)(..., contents)
+            for leaf, grad in self._old_grads.items():
+                leaf.grad = grad
+            for generator, before in self._old_keys.items():
+                generator._state = before
+            self._old_contents.clear()
+            mark_written(self.written)
+
+    # Values
+
+    def declare(self, tensor: Tensor) -> Value | None:
+        """Make a tensor's shard an input."""
+        return None if tensor._data is None else self._name(tensor._data, Value(tensor._data))
+
+    def declare_number(self, number: float) -> Setting:
+        """Make a number an input, wherever the result is passed to an op."""
+        setting = Setting(number)
+        setting.value = Value(setting)
+        return setting
+
+    def value_of(self, shard: Array) -> Value | None:
+        if shard is None:
+            return None
+        reference, value = self._values.get(id(shard), (None, None))
+        if reference is None or reference() is not shard:
+            value = self._name(shard, Value.holding(shard))
+        return value
+
+    def _name(self, shard: Array, value: Value) -> Value:
+        self._values[id(shard)] = (weakref.ref(shard), value)
+        return value
+
+    def tensors_read(self) -> list[Tensor]:
+        """Those of them that are still alive, which includes all that existed before."""
+        return [tensor for ref in self._read.values() if (tensor := ref()) is not None]
+
+    # Tasks
+
+    def perform(self, task: Task, arguments: Sequence[Any]) -> Any:
+        recorded = [self._argument(argument) for argument in arguments]
+        result = launch(task.run, *map(_plain, arguments))
+        if task.effect is Effect.ALWAYS:
+            task = dataclasses.replace(task, run=events.replayed(task.run, origins.here()))
+        instruction = Instruction(task, recorded, returns_many=isinstance(result, list))
+        shards = result if instruction.returns_many else [] if result is None else [result]
+        sources = [(a, v) for a, v in zip(arguments, recorded, strict=True) if _is_array(a)]
+        instruction.results = [self._result(shard, sources) for shard in shards]
+        if task.effect is Effect.WRITE:
+            instruction.writes = [recorded[0].owner]
+        else:
+            # A kernel under `update` may write its operands, and shows that by returning them.
+            owners = (value.owner for value in instruction.results)
+            instruction.writes = [owner for owner in owners if owner in self._being_written]
+        if self._is_pipelined and (ends := ends_of(instruction)) and ends[0] != ends[1]:
+            # A stage's gradients must not stay with their micro-batch through the earlier stages.
+            self.instructions += self._handovers.take()
+        self.instructions.append(instruction)
+        return result
+
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, _Drawn | Setting):
+            return argument.value
+        return self.value_of(argument) if _is_array(argument) else argument
+
+    def _result(self, shard: Array, sources: Sequence[tuple[Array, Value]]) -> Value:
+        value = Value(shard)
+        # A task on many tensors returns them, and comparing all pairs' memory would be slow.
+        origin = next((origin for source, origin in sources if shard is source), None)
+        if origin is None:
+            origin = next((origin for source, origin in sources if _overlap(shard, source)), None)
+        if origin is not None:
+            value.root = origin.owner
+        return self._name(shard, value)
+
+    def will_read(self, operands: Sequence[Any]) -> None:
+        for operand in operands:
+            if not isinstance(operand, Tensor):
+                continue
+            self._read[id(operand)] = weakref.ref(operand)
+            chain = [view for _, view in ancestry(operand)]
+            if chain and not chain[0].aliases_base and chain[0].recorder is not self:
+                # This older view's shard is a copy, so each replay has to take it afresh.
+                for view in chain:
+                    if view.recorder is not self:
+                        view.seen, view.recorder = -1, self
+                self.will_read([chain[-1].parent])
+                refresh(operand)
+
+    def will_write(self, tensor: Tensor) -> None:
+        self.will_read([tensor])
+        for target in (refresh(tensor), *(view.parent for _, view in ancestry(tensor))):
+            if (value := self.value_of(target._data)) is not None:
+                self._being_written.add(owner := value.owner)
+                shard = owner.constant
+                if self.undoes and shard is not None and owner not in self._old_contents:
+                    self._old_contents[owner] = backend_of(shard).bind(shard.copy)()
+
+    def has_written(self, tensor: Tensor) -> None:
+        self._being_written.clear()
+        self.written.append(storage_of(tensor))
+
+    def next_key(self, generator: Generator, layout: Layout) -> Key:
+        self._old_keys.setdefault(generator, generator._state)
+        task = Task(KEY, functools.partial(generator._next_key, layout), Effect.ALWAYS)
+        halves = [_Drawn(half) for half in task.run()]
+        for half in halves:
+            half.value = Value(half)
+        self.instructions.append(Instruction(task, (), [half.value for half in halves], True))
+        return Key(*halves)
+
+    def set_key_state(self, generator: Generator, new: GeneratorState) -> None:
+        self._old_keys.setdefault(generator, generator._state)
+        self.perform(Task(SEED, lambda: setattr(generator, "_state", new), Effect.ALWAYS), ())
+
+    # Backward
+
+    def is_temporary(self, leaf: Leaf) -> bool:
+        return leaf.order > self._began
+
+    def will_set_grad(self, leaf: Leaf, grad: Tensor | None) -> None:
+        if not self.is_temporary(leaf) and (grad is None or leaf not in self.gradients):
+            refuse_while_recording(
+                "grad", "is cleared, or set before backward()", "Call zero_grad outside build."
+            )
+
+    def weigh(self, seed: Tensor) -> Tensor:
+        if self.backward_start is None:
+            self.backward_start = len(self.instructions)
+        if not self._weighs_seeds:
+            return seed
+        spec = make_spec((), seed.dtype, seed._spec.layout.replicated())
+        with override(recorder=None):
+            weight = filled(spec, 1)
+        self.weights.append((spec, self.declare(weight)))
+        return seed * weight
+
+    def add(self, leaf: Leaf, grad: Tensor) -> None:
+        assert self._deliver is not None
+        self.will_read([grad])
+        lineage, spec = refresh(grad)._lineage, leaf.specs[0]
+        travels = world.size > 1 and bool(leaf.replicas or grad._spec.layout is not spec.layout)
+        fits = grad._spec.layout is spec.layout and grad._spec.strides == spec.strides
+        if leaf_is_on_device(leaf) and not travels and not (fits and self._is_unclaimed(grad)):
+            # The copy that `.grad` needs is then captured, and is made before any later write.
+            grad = convert("backward", grad, layout=spec.layout, copy=True)
+            grad._spec = spec.dense()
+        number = len(self.deliveries)
+        # A pool would keep room for all whole gradients: in each lane, and in spite of ZeRO.
+        lets_go = self._is_pipelined or spec.gather_axis is not None
+        delivery = Delivery(leaf, grad._spec, lineage, self._is_unclaimed(grad), lets_go, leaf.use)
+        self.deliveries.append(delivery)
+        arguments = [number, self.value_of(claimed(grad)._data)]
+        handover = Instruction(self._deliver, arguments, lets_go=lets_go)
+        self.instructions += self._handovers.add(leaf, handover, travels)
+
+    def _is_unclaimed(self, grad: Tensor) -> bool:
+        value = self.value_of(grad._data)
+        return grad._storage is None and not (value and value.owner.is_external)
+
+    def finish(self) -> None:
+        self.instructions += self._handovers.take()
+        self.backward_end = len(self.instructions)
+        for delivery in self.deliveries:
+            for leaf in delivery.leaf.reduced_with():
+                if leaf not in self.gradients:
+                    with override(recorder=None):
+                        stand_in = filled(leaf.specs[0], 0)
+                    self._old_grads[leaf], leaf.grad = leaf.grad, stand_in
+                    self.gradients[leaf] = (stand_in, self.declare(stand_in))
+
+    def _store_replaced_gradients(self) -> None:
+        """`p.grad = f(p.grad)` is recorded as a write."""
+        for leaf, (stand_in, _) in self.gradients.items():
+            if leaf.grad is not None and leaf.grad is not stand_in:
+                stand_in.copy_(convert("grad", leaf.grad.detach(), copy=True))
+
+
+def mark_written(storages: Sequence[Storage]) -> None:
+    """Tell the aliases of some memory, such as views and cached casts, that it has changed."""
+    for storage in storages:
+        storage.version += 1
+        storage.memory.writes += 1
+
+
+def _plain(argument: Any) -> Any:
+    if isinstance(argument, Setting):
+        return float(argument)
+    return int(argument) if isinstance(argument, _Drawn) else argument
+
+
+def _is_array(argument: Any) -> bool:
+    # A NumPy scalar has a shape too, but no place of its own in memory.
+    return hasattr(argument, "shape") and not isinstance(argument, np.generic)
+
+
+def _overlap(first: Array, second: Array) -> bool:
+    return type(first) is type(second) and backend_of(first).xp.may_share_memory(first, second)

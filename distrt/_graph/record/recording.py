@@ -1,0 +1,257 @@
+"""What `build` does for one signature of inputs.
+
+It is cut where backward ends. The first part runs for each micro-batch. The second, which may read
+and write `.grad`, runs once the gradients have been accumulated, reduced and unscaled.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from distrt._backends import Array, backend_for, backend_of
+from distrt._core.autograd.tape import Leaf, version_of
+from distrt._core.state import override, state
+from distrt._core.tasks import Effect, Task
+from distrt._core.tensor import Tensor, pytree, storage_of, wrap
+from distrt._core.tensor.mutation import write
+from distrt._core.tensor.views import refresh
+from distrt._core.trace.reasons import ImplicitTransferError
+from distrt._graph.passes import optimised
+from distrt._graph.passes.pipelining import Phases, Ranks, cut_into_phases
+from distrt._graph.passes.weights import prepare_weights_once
+from distrt._graph.program import Instruction, Program, Value, listing
+from distrt._graph.record.attributes import conditions
+from distrt._graph.record.recorder import Recorder, mark_written
+from distrt._graph.replay.capture import Runner, Scratch
+from distrt._graph.replay.epilogue import for_earlier_batches
+from distrt._graph.replay.forward_backward import Head
+from distrt._graph.replay.gradients import Deliveries, Gradients, Receiver
+from distrt._graph.replay.interpreter import Pausing
+from distrt._layout.spec import Spec
+from distrt._ops.backward import backward
+from distrt._ops.creating.filled import filled
+
+
+class _Output(NamedTuple):
+    spec: Spec
+    lineage: int
+    value: Value | None
+
+
+class Turn(NamedTuple):
+    """A micro-batch's place in a call."""
+
+    is_last: bool
+    #: Differs between the micro-batches that are under way together.
+    lane: int
+    gradients: Gradients
+    #: What the call's micro-batches compute only once.
+    shared: dict[Head, list[Array]]
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    """Row-major whatever the tensor is, so that every replay aliases as the recording did."""
+    shard = refresh(tensor)._data
+    if shard is not None:
+        shard = backend_for(tensor._spec.layout.device).bind(shard.copy)(order="C")
+    return wrap(shard, tensor._spec.contiguous(), tensor._lineage)
+
+
+def _rescued(value: Value, shard: Array) -> Array:
+    """`shard`, where the next micro-batch will not overwrite it."""
+    if value.owner.is_external or not value.is_on_device:
+        return shard
+    return backend_of(shard).bind(shard.copy)(order="K")
+
+
+def _present(values: Sequence[Any]) -> list[Any]:
+    """A rank has no shard, and so no value, for a tensor on other ranks."""
+    return [value for value in values if value is not None]
+
+
+class Recording:
+    def __init__(
+        self,
+        build: Callable[[list[Tensor]], Any],
+        examples: Sequence[Tensor],
+        weighs_seeds: bool,
+        stages: Sequence[Ranks],
+        scratch: Scratch,
+    ) -> None:
+        """`stages` are those of a pipeline: none, or at least two."""
+        self._stages, self._scratch = stages, scratch
+        self._deliveries = Deliveries()
+        deliver = Task("gradient", self._deliveries.deliver, Effect.ALWAYS)
+        recorder = Recorder(deliver, weighs_seeds, is_pipelined=bool(stages))
+        inputs = [_own_copy(x).requires_grad_(x.requires_grad) for x in examples]
+        for tensor in inputs:
+            tensor._lineage = 0
+        input_values = [recorder.declare(tensor) for tensor in inputs]
+        with recorder.watching():
+            tensors, self._skeleton = pytree.flatten(build(inputs))
+            recorder.will_read(tensors)
+            self._outputs = [
+                _Output(t._spec, t._lineage, recorder.value_of(refresh(t)._data)) for t in tensors
+            ]
+        self._written_inputs = [index for index, x in enumerate(inputs) if version_of(x)]
+        self._input_leaves = [tensor._leaf for tensor in inputs]
+        del tensors, inputs
+
+        self.has_backward = recorder.backward_end is not None
+        self.weights = [spec for spec, _ in recorder.weights]
+        self._written = list(dict.fromkeys(recorder.written))
+        self.depends_on_others = recorder.depends_on_others
+        self._refusal = recorder.refusal
+        self._grads = {leaf: value for leaf, (_, value) in recorder.gradients.items()}
+        temporary = dict.fromkeys(filter(recorder.is_temporary, self._grads))
+        self._deliveries.expect(recorder.deliveries, temporary)
+        #: The lasting leaves that get a gradient, and whether `build` then writes to any of those.
+        self.leaves = frozenset(self._grads.keys() - temporary.keys())
+        self.writes_gradients = any(version_of(recorder.gradients[x][0]) for x in self.leaves)
+        recorder.gradients.clear()
+        read = recorder.tensors_read()
+        self._guarded, self._conditions = list(map(weakref.ref, read)), conditions(read)
+        self._changed = [(index, input_values[index]) for index in self._written_inputs]
+        self._compile(recorder, _present(input_values), _present([v for _, v in recorder.weights]))
+
+    def _compile(self, recorder: Recorder, inputs: list[Value], weights: list[Value]) -> None:
+        cut = recorder.backward_end or len(recorder.instructions)
+        head, tail = recorder.instructions[:cut], recorder.instructions[cut:]
+        grads = _present(list(self._grads.values()))
+        if not set(grads).isdisjoint(value for each in head for value in each.reads):
+            raise RuntimeError("nn.Graph: build may use .grad only after its last backward().")
+        backward = set(head[recorder.backward_start or 0 :])
+        preparing, head = prepare_weights_once(head, tail, self.has_backward, bool(self.weights))
+        phases = Phases([], [], head, [], may_overlap=False)
+        if self._stages:
+            start = sum(each not in backward for each in head)
+            phases = cut_into_phases(head, tail, [*inputs, *weights], start, self._stages)
+            head, tail = [*phases.shared, *phases.early, *phases.scheduled], [*phases.late, *tail]
+        self.may_overlap = phases.may_overlap
+        outputs = _present([output.value for output in self._outputs])
+        from_head = {*inputs, *weights, *(value for each in head for value in each.results)}
+        changed = _present([value for _, value in self._changed])
+        wanted = [*outputs, *changed, *(value for each in tail for value in each.reads)]
+        carried = list(dict.fromkeys(value for value in wanted if value in from_head))
+        kept = inputs if self._written_inputs else []
+
+        used = {*outputs, *(value for each in tail for value in each.reads)}
+        self._grads = {leaf: value for leaf, value in self._grads.items() if value in used}
+        grads = _present(list(self._grads.values()))
+
+        def after_backward(instructions: list[Instruction], kept: list[Value]) -> Runner:
+            program = Program([*carried, *grads], instructions, outputs, kept)
+            return Runner(optimised(program), self._scratch, "tail")
+
+        self._head = Head(preparing, phases, [*inputs, *weights], carried, kept, self._scratch)
+        self._carried = carried
+        owners = [value.owner for value in carried if not value.owner.is_external]
+        #: Whether copies of the carried values can stand in for them. Written aliases cannot.
+        self._can_copy_carried = all(owners.count(v) < 2 for each in tail for v in each.writes)
+        self._last_tail = after_backward(tail, [*grads, *kept])
+        self._earlier_tail = after_backward(for_earlier_batches(tail, carried, grads), kept)
+        writes = {v for each in self._earlier_tail.program.instructions for v in each.writes}
+        self._spoiled_grads = writes.intersection(grads)
+        self._lasting = set(grads)
+
+    def is_current(self) -> bool:
+        """Whether the tensors that it reads still have the memory and the layouts that they had."""
+        tensors: list[Any] = list(map(operator.call, self._guarded))
+        alive = [tensor is not None for tensor in tensors]
+        if not all(alive):
+            tensors = list(itertools.compress(tensors, alive))
+            self._guarded = list(itertools.compress(self._guarded, alive))
+            self._conditions = list(itertools.compress(self._conditions, alive))
+        return conditions(tensors) == self._conditions
+
+    def begin(
+        self, inputs: Sequence[Tensor], weights: Sequence[Tensor], turn: Turn
+    ) -> Pausing[Callable[[], Any]]:
+        """Runs up to the end of backward. Returns the function that runs the rest."""
+        if self._refusal is not None and state.forbids_implicit:
+            raise ImplicitTransferError(self._refusal)
+        shards = _present([refresh(tensor)._data for tensor in (*inputs, *weights)])
+        self._check_aliases(inputs)
+        # Ranks may have recorded on different calls, so the inputs' histories count only here.
+        lineage = hash(tuple([tensor._lineage for tensor in inputs]))
+        head_inputs = self._head.inputs_for(shards, turn.shared)
+        yield
+        last, runner = turn.is_last, self._head.lane(turn.lane)
+        captures = last or self._can_copy_carried
+        is_lent = captures and runner.may_lend
+        try:
+            carried, own = yield from self._deliveries.serve(
+                runner.running(head_inputs, captures=captures),
+                Receiver(turn.gradients, last, lineage, is_lent),
+            )
+        finally:
+            mark_written(self._written)
+        if is_lent and not last:
+            carried = list(map(_rescued, self._carried, carried))
+        changed = [
+            (inputs[index], value and carried[self._carried.index(value)], inputs[index]._lineage)
+            for index, value in self._changed
+        ]
+
+        def end() -> Any:
+            results = self._end(carried, own, last, lineage, is_lent and last)
+            with override(grad_enabled=False):
+                for original, shard, history in changed:
+                    write("nn.Graph", original, wrap(shard, original._spec.contiguous(), history))
+            pairs = zip(inputs, self._input_leaves, strict=True)
+            grads = {x: grad for x, leaf in pairs if leaf and (grad := own.get(leaf)) is not None}
+            if grads:
+                backward(list(grads), list(grads.values()), retain_graph=not last)
+            return pytree.unflatten(self._skeleton, results)
+
+        return end
+
+    def _check_aliases(self, inputs: Sequence[Tensor]) -> None:
+        memories = [storage_of(tensor).memory for tensor in inputs] if self._written_inputs else []
+        if any(memories.count(memories[index]) > 1 for index in self._written_inputs):
+            raise RuntimeError(
+                "nn.Graph: build writes to an input that shares its memory with another input. "
+                "Pass a clone."
+            )
+
+    def _end(
+        self,
+        carried: Sequence[Array],
+        own: dict[Leaf, Tensor | None],
+        last: bool,
+        history: int,
+        is_lent: bool,
+    ) -> list[Tensor]:
+        grads = []
+        for leaf, value in self._grads.items():
+            if value is not None:
+                grad = own.get(leaf, leaf.grad)
+                grad = filled(leaf.specs[0], 0) if grad is None else refresh(grad)
+                is_spoiled = not last and value in self._spoiled_grads
+                grads.append(_own_copy(grad)._data if is_spoiled else grad._data)
+        tail = self._last_tail if last else self._earlier_tail
+        is_lent = is_lent or tail.may_lend
+        shards = iter(tail([*carried, *grads]))
+        if tail.program.instructions:
+            mark_written(self._written)
+
+        results, owners = [], set()
+        for spec, lineage, value in self._outputs:
+            shard = None if value is None else next(shards)
+            result = wrap(shard, spec, lineage and hash((lineage, history)))
+            # A result has memory of its own, which no later call and no other result touches.
+            is_shared = value is not None and (
+                value.owner.is_external or value.owner in self._lasting or value.owner in owners
+            )
+            if is_shared or (is_lent and value and value.is_on_device) or not spec.is_contiguous:
+                result = _own_copy(result)
+            owners.add(value and value.owner)
+            results.append(result)
+        return results
+
+    def listing(self) -> Iterator[str]:
+        return listing([*self._head.programs, self._last_tail.program])

@@ -1,0 +1,145 @@
+"""Fixed work of distrt's own, such as an optimizer's step, that is replayed like a recording."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from distrt._core.dispatch import deferred_errors
+from distrt._core.distributed.lineages import LineageTrace
+from distrt._core.state import override
+from distrt._core.tasks import Effect
+from distrt._core.tensor import Tensor, wrap
+from distrt._graph.passes import optimised
+from distrt._graph.program import Instruction, Program, Value
+from distrt._graph.record.recorder import Recorder, mark_written
+from distrt._graph.replay.capture import Runner, Scratch
+from distrt._layout.world import world
+
+#: Takes the numbers, which it may only pass on to ops, and returns local tensors.
+Work = Callable[[Sequence[float]], Sequence[Tensor]]
+
+
+class Routine:
+    """Watches one real run of some work, and repeats its tasks on other inputs and numbers.
+
+    A replay makes the same transfers as the work itself and leaves the same lineages, so the ranks
+    need not agree on when to replay. Its results last until the next routine of its role runs.
+    """
+
+    def __init__(self, scratch: Scratch, role: str) -> None:
+        self._scratch, self._role = scratch, role
+        self._is_recorded = False
+        #: Stays None if a replay could not follow the lineages. The work itself then runs.
+        self._runner: Runner | None = None
+
+    def __call__(
+        self,
+        work: Work,
+        inputs: Sequence[Tensor],
+        numbers: Sequence[float] = (),
+        lasting: Sequence[Tensor] = (),
+    ) -> Sequence[Tensor]:
+        """`lasting` has the other global tensors that `work` uses.
+
+        Only the inputs may have other memory from call to call.
+        """
+        # A single rank has nobody to compare lineages with.
+        traced = [*inputs, *lasting] if world.size > 1 else []
+        if not self._is_recorded:
+            return self._record(work, inputs, numbers, traced)
+        if self._runner is None:
+            return work(numbers)
+        if self._reads_on_host:
+            deferred_errors.surface()
+        of_transfers = self._lineages.advance(traced, numbers)
+        shards = [tensor._data for tensor in inputs if tensor._data is not None]
+        try:
+            results = self._runner([*shards, *numbers, *of_transfers])
+        finally:
+            mark_written(self._written)
+        return list(map(wrap, results, self._specs))
+
+    def _record(
+        self,
+        work: Work,
+        inputs: Sequence[Tensor],
+        numbers: Sequence[float],
+        traced: Sequence[Tensor],
+    ) -> Sequence[Tensor]:
+        recorder = Recorder(None, weighs_seeds=False, undoes=False)
+        given = [value for value in map(recorder.declare, inputs) if value is not None]
+        marked = [recorder.declare_number(number) for number in numbers]
+        self._lineages = lineages = _Lineages(traced, marked)
+        try:
+            with override(recorder=recorder, lineage_trace=lineages.trace if traced else None):
+                results = work(marked)
+        finally:
+            lineages.end_recording(traced, recorder.instructions)
+        self._is_recorded = True
+        if not lineages.is_complete:
+            return results
+        outputs = [recorder.value_of(tensor._data) for tensor in results]
+        program = Program(
+            [*given, *(number.value for number in marked), *lineages.of_transfers],
+            recorder.instructions,
+            [value for value in outputs if value is not None],
+            kept=given,
+        )
+        self._specs = [tensor._spec for tensor in results]
+        self._written = list(dict.fromkeys(recorder.written))
+        #: Whether the work itself raises the error of a check that has failed on the device.
+        self._reads_on_host = any(map(_is_download, recorder.instructions))
+        self._runner = Runner(optimised(program), self._scratch, self._role)
+        return results
+
+
+class _Lineages:
+    """Works out, for each replay, the lineages of a routine's transfers and of what it writes."""
+
+    def __init__(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
+        """Starts the recording, by giving the tensors lineages that the trace recognises."""
+        self.trace = LineageTrace([tensor._lineage for tensor in tensors], numbers)
+        for tensor, lineage in zip(tensors, self.trace.inputs, strict=True):
+            tensor._lineage = lineage
+        #: The program's inputs that replace the transfers' recorded lineages, with their slots.
+        self.of_transfers: dict[Value, int] = {}
+        #: The slot of the new lineage of each tensor that gets one, by the tensor's position.
+        self._of_tensors: dict[int, int] = {}
+        #: Whether the trace knows where all of these lineages came from.
+        self.is_complete = True
+
+    def end_recording(self, tensors: Sequence[Tensor], instructions: Sequence[Instruction]) -> None:
+        for position, tensor in enumerate(tensors):
+            if (slot := self._slot(tensor._lineage)) is not None and slot != position:
+                self._of_tensors[position] = slot
+            tensor._lineage = int(tensor._lineage)
+        for each in instructions:
+            # A transfer's last argument is its lineage.
+            *operands, lineage = each.arguments or [None]
+            is_transfer = each.task.effect is Effect.ALWAYS and isinstance(lineage, int)
+            if tensors and is_transfer and (slot := self._slot(lineage)) is not None:
+                value = Value(lineage)
+                self.of_transfers[value] = slot
+                each.arguments = [*operands, value]
+
+    def _slot(self, lineage: int) -> int | None:
+        slot = self.trace.slot_of(lineage)
+        # A local tensor's lineage is always 0, and needs no slot.
+        if slot is None and lineage:
+            self.is_complete = False
+        return slot
+
+    def advance(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> list[int]:
+        """Gives the tensors the lineages that they have after a run. Returns the transfers'."""
+        if not (self._of_tensors or self.of_transfers):
+            return []
+        values = self.trace.evaluate([tensor._lineage for tensor in tensors], numbers)
+        for position, slot in self._of_tensors.items():
+            tensors[position]._lineage = values[slot]
+        return [values[slot] for slot in self.of_transfers.values()]
+
+
+def _is_download(instruction: Instruction) -> bool:
+    return any(value.is_on_device for value in instruction.reads) and any(
+        not value.is_on_device for value in instruction.results
+    )

@@ -1,0 +1,200 @@
+"""Deciding, run by run, whether a program goes task by task or as captured segments.
+
+This is each rank's own affair: either way the host's tasks, and so the transfers, keep their order.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import warnings
+import weakref
+from collections import Counter, deque
+from collections.abc import Hashable, Sequence
+
+from distrt._backends import Array, Backend
+from distrt._backends.graph_pool import CaptureError, GraphPool
+from distrt._core.launch import launch
+from distrt._core.tasks import Effect, Task
+from distrt._graph.program import PAUSE, Instruction, Program
+from distrt._graph.replay.interpreter import Pausing, Replay, run_steps, to_the_end
+from distrt._graph.replay.numbers import with_device_numbers
+from distrt._graph.replay.segments import Captured, CapturingRun, in_few_segments
+
+#: A program that reads its inputs in place is captured for at most this many sets of addresses.
+_MOST_CAPTURES = 16
+
+
+class Scratch:
+    """The pools of one graph.
+
+    Nothing in them outlasts a call. So programs share a pool if the results of one are used up
+    before the next runs, as with the recordings for different inputs. Those have the same role.
+    """
+
+    def __init__(self) -> None:
+        self._pools: dict[tuple[Backend, str], GraphPool] = {}
+        self.runners: weakref.WeakSet[Runner] = weakref.WeakSet()
+        self.has_warned = False
+
+    def pool(self, backend: Backend, role: str) -> GraphPool | None:
+        pool = self._pools.get((backend, role))
+        if pool is None and (pool := backend.graph_pool()) is not None:
+            self._pools[backend, role] = pool
+        return pool
+
+    def release(self) -> None:
+        """Give up all captures, so that a run that is not captured can have their memory."""
+        for runner in self.runners:
+            runner.captures.clear()
+        self._pools.clear()
+
+
+class Runner:
+    """Runs a program, one run at a time. `copied` is given for a head.
+
+    A head works on row-major copies of that many inputs, and never writes to those after them. Any
+    other program reads its inputs in place, and is captured once they come twice at one address.
+    """
+
+    def __init__(
+        self, program: Program, scratch: Scratch, role: str, *, copied: int | None = None
+    ) -> None:
+        self.program = program
+        self._listed = Replay(program)
+        self._scratch, self._role = scratch, role
+        self._is_head, self._copy_count = copied is not None, copied or 0
+        #: The device to capture on. None if there is none, or if capturing has been given up.
+        self._backend = _busiest_device(program)
+        if self._backend is not None and scratch.pool(self._backend, role) is None:
+            self._backend = None
+        self.captures: dict[Hashable, Captured] = {}
+        self._seen: deque[Hashable] = deque(maxlen=_MOST_CAPTURES)
+        #: The program to capture and its capturable instructions, after a run under `_conditions`.
+        self._prepared: tuple[Replay, set[Instruction]] | None = None
+        self._conditions: Hashable = None
+        self._tries_every_task = False
+        read = {value for each in program.instructions for value in each.reads}
+        #: The positions of the inputs that the device reads in place.
+        self._in_place = [
+            index
+            for index, value in enumerate(program.inputs)
+            if not self._is_head and value in read and value.backend is self._backend
+        ]
+        scratch.runners.add(self)
+
+    @property
+    def may_lend(self) -> bool:
+        """Whether the next run's arrays may be a pool's, which later runs overwrite."""
+        return self._backend is not None and self._prepared is not None
+
+    def __call__(self, inputs: Sequence[Array], *, captures: bool = True) -> list[Array]:
+        return to_the_end(self.running(inputs, captures=captures))
+
+    def running(self, inputs: Sequence[Array], *, captures: bool = True) -> Pausing[list[Array]]:
+        backend = self._backend
+        pool = self._scratch.pool(backend, self._role) if backend and captures else None
+        if backend is None or pool is None:
+            return self._listed.running(self._copied(inputs))
+        key = pool.addresses([inputs[index] for index in self._in_place])
+        conditions = pool.conditions()
+        if self._prepared is None or conditions != self._conditions:
+            self._seen.append(key)
+            return self._warm_up(backend, conditions, self._copied(inputs))
+        if (captured := self.captures.get(key)) is not None:
+            return captured.running(self._copied(inputs, but_on=backend))
+        if key not in self._seen or len(self.captures) == _MOST_CAPTURES:
+            self._seen.append(key)
+            return self._listed.running(self._copied(inputs))
+        run = CapturingRun(*self._prepared, backend, pool)
+        return self._capturing(run, key, self._copied(inputs, but_on=backend))
+
+    def _capturing(
+        self, run: CapturingRun, key: Hashable, inputs: Sequence[Array]
+    ) -> Pausing[list[Array]]:
+        outputs = yield from run.running(inputs, self._is_head)
+        if run.failure is None:
+            self.captures[key] = run.captured()
+        else:
+            self._fall_back(run.failure)
+        return outputs
+
+    def _copied(self, inputs: Sequence[Array], but_on: Backend | None = None) -> Sequence[Array]:
+        shards = list(inputs)
+        for index, value in enumerate(self.program.inputs[: self._copy_count]):
+            if value.backend is not None and value.backend is not but_on:
+                shards[index] = value.backend.bind(shards[index].copy)(order="C")
+        return shards
+
+    def _warm_up(
+        self, backend: Backend, conditions: Hashable, inputs: Sequence[Array]
+    ) -> Pausing[list[Array]]:
+        """A run in which kernels compile and plan, and which finds out what can be captured."""
+        self._prepared = None
+        self.captures.clear()
+        if self._is_head:
+            self._scratch.release()
+        instructions = with_device_numbers(self.program.instructions, backend)
+        replay = Replay(dataclasses.replace(self.program, instructions=instructions))
+        slots = replay.slots_for(inputs)
+        verdicts: dict[Task, bool] = {}
+        capturable = set()
+        for each, step in zip(instructions, replay.steps, strict=True):
+            operands = [slots[slot] for slot in step.arguments]
+            launch(run_steps, [step], slots)
+            if each.task is PAUSE:
+                yield
+            if each.task.effect is not Effect.ALWAYS and each.backends == {backend}:
+                if each.task not in verdicts:
+                    verdicts[each.task] = self._can_capture(backend, each.task, operands)
+                if verdicts[each.task]:
+                    capturable.add(each)
+        ordered = in_few_segments(instructions, backend, capturable)
+        self._prepared = Replay(dataclasses.replace(self.program, instructions=ordered)), capturable
+        self._conditions = conditions
+        return [slots[slot] for slot in replay.outputs]
+
+    def _can_capture(self, backend: Backend, task: Task, operands: Sequence[Array]) -> bool:
+        """A trial runs nothing, but takes memory for the results, so the certain cases get none."""
+        if task.source is None:
+            # Casts, copies and fused kernels. A change of layout may involve the transport.
+            verdict = None if task.name.startswith("take") else True
+        else:
+            pool = self._scratch.pool(backend, self._role)
+            verdict = pool is not None and pool.can_capture(*task.source[:2])
+        if verdict is False or (verdict and not self._tries_every_task):
+            return verdict
+        if (pool := backend.graph_pool()) is None:
+            return False
+        try:
+            pool.capture(functools.partial(launch, task.run, *operands))
+        except CaptureError:
+            return False
+        return True
+
+    def _fall_back(self, failure: str) -> None:
+        """First look for the task that is to blame, so that the segments are cut there."""
+        self._prepared = None
+        self._scratch.release()
+        if not self._tries_every_task:
+            self._tries_every_task = True
+            return
+        self._backend = None
+        if not self._scratch.has_warned:
+            self._scratch.has_warned = True
+            warnings.warn(
+                f"nn.Graph: a CUDA graph could not be captured ({failure}), so the kernels are "
+                "launched one by one.",
+                stacklevel=2,
+            )
+
+
+def _busiest_device(program: Program) -> Backend | None:
+    counts = Counter(
+        backend
+        for each in program.instructions
+        if each.task.effect is not Effect.ALWAYS
+        for backend in each.backends
+        if not backend.on_host
+    )
+    return max(counts, key=counts.__getitem__, default=None)

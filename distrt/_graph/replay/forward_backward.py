@@ -1,0 +1,100 @@
+"""Running the part of a recording that ends with backward, for each micro-batch of a call."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, closing
+from typing import TypeVar
+
+from distrt._backends import Array
+from distrt._graph.passes import optimised
+from distrt._graph.passes.pipelining import Phases
+from distrt._graph.program import Instruction, Program, Value
+from distrt._graph.replay.capture import Runner, Scratch
+from distrt._graph.replay.interpreter import Pausing, to_the_end
+from distrt._layout.schedule import Work, one_forward_one_backward
+
+Result = TypeVar("Result")
+
+
+class Head:
+    """Micro-batches that are under way together go in different lanes, which share no memory."""
+
+    def __init__(
+        self,
+        preparing: list[Instruction],
+        phases: Phases,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        kept: Sequence[Value],
+        scratch: Scratch,
+    ) -> None:
+        """`preparing` writes the copies of weights that all micro-batches read."""
+        self._scratch = scratch
+        self._preparing = (
+            Runner(Program([], preparing, []), scratch, "weights") if preparing else None
+        )
+        later = {*outputs, *(value for each in phases.scheduled for value in each.reads)}
+        early = _made_for(later, phases.early)
+        shared = _made_for(later.union(*(each.reads for each in phases.early)), phases.shared)
+        self._shared_count = len(shared)
+        self._shared = self._beforehand(Program([], phases.shared, shared))
+        self._early = self._beforehand(Program([*inputs, *shared], phases.early, early))
+        self._program = optimised(
+            Program([*inputs, *early, *shared], phases.scheduled, outputs, kept)
+        )
+        self._lanes: dict[int, Runner] = {}
+
+    def _beforehand(self, program: Program) -> Runner | None:
+        return self._runner(optimised(program), "head") if program.instructions else None
+
+    def _runner(self, program: Program, role: str) -> Runner:
+        copied = max(len(program.inputs) - self._shared_count, 0)
+        return Runner(program, self._scratch, role, copied=copied)
+
+    @property
+    def programs(self) -> list[Program]:
+        runners = self._preparing, self._shared, self._early
+        return [*(each.program for each in runners if each), self._program]
+
+    def inputs_for(
+        self, shards: Sequence[Array], cache: dict[Head, list[Array]]
+    ) -> Sequence[Array]:
+        """Runs what comes before the schedule. One `cache` serves all micro-batches of a call."""
+        if self not in cache:
+            if self._preparing is not None:
+                self._preparing([])
+            cache[self] = [] if self._shared is None else self._shared([], captures=False)
+        shared = cache[self]
+        early = [] if self._early is None else self._early([*shards, *shared], captures=False)
+        return [*shards, *early, *shared]
+
+    def lane(self, number: int) -> Runner:
+        if number not in self._lanes:
+            self._lanes[number] = self._runner(self._program, f"head {number}")
+        return self._lanes[number]
+
+
+def _made_for(readers: Collection[Value], instructions: Sequence[Instruction]) -> list[Value]:
+    made = [value for each in instructions for value in each.results]
+    return [value for value in made if value in readers and not value.owner.is_external]
+
+
+def run_micro_batches(runs: Sequence[Pausing[Result]], stages: int) -> list[Result]:
+    """Each run pauses before its first piece, and between its pieces.
+
+    The schedule ends a micro-batch before it starts the one that is `stages` further on.
+    """
+    if stages == 1:
+        return list(map(to_the_end, runs))
+    results = []
+    with ExitStack() as stack:
+        for run in runs:
+            next(stack.enter_context(closing(run)))
+        for work, stage, number in one_forward_one_backward(stages, len(runs)):
+            # The last stage's backward pass comes straight after its forward pass, in one piece.
+            if work is Work.BACKWARD and stage == 0:
+                results.append(to_the_end(runs[number]))
+            elif work is not Work.BACKWARD or stage < stages - 1:
+                next(runs[number])
+    return results

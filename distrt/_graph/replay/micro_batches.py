@@ -1,0 +1,45 @@
+"""Cutting a call's inputs for gradient accumulation, and joining what the pieces return."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from distrt._core.tensor import Tensor, pytree
+from distrt._core.tensor.conversion import convert
+from distrt._layout.boxes import nested_pieces
+from distrt._ops.shaping import cat, stack
+
+
+def cut_batch(arguments: Any, count: int) -> list[tuple[Any, float]]:
+    """Each micro-batch's arguments, in the whole ones' layouts, and its share of the rows."""
+    if count == 1:
+        return [(arguments, 1.0)]
+    inputs, _ = pytree.flatten(arguments)
+    lengths = {tensor.shape[0] for tensor in inputs if tensor.ndim}
+    if len(lengths) != 1 or min(lengths) < count:
+        raise RuntimeError(
+            f"nn.Graph: {count} accumulation steps need inputs that all have the same number of "
+            f"rows, at least {count}, but the shapes are {[tuple(x.shape) for x in inputs]}."
+        )
+    (length,) = lengths
+
+    def piece(rows: range, tensor: Tensor) -> Tensor:
+        if not tensor.ndim:
+            return tensor
+        return convert("nn.Graph", tensor[rows.start : rows.stop], layout=tensor._spec.layout)
+
+    return [
+        (pytree.map_tensors(arguments, functools.partial(piece, rows)), len(rows) / length)
+        for rows in nested_pieces(length, [count])
+    ]
+
+
+def join_outputs(returned: Sequence[Any]) -> Any:
+    """Tensors are joined along their first dimension, and 0-d ones along a new one."""
+    if len(returned) == 1:
+        return returned[0]
+    tensors, skeletons = zip(*map(pytree.flatten, returned), strict=True)
+    joined = [cat(parts) if parts[0].ndim else stack(parts) for parts in zip(*tensors, strict=True)]
+    return pytree.unflatten(skeletons[0], joined)

@@ -1,0 +1,61 @@
+"""Making this process one rank of a world that does not exist: no MPI, no GPU and no data."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from distrt import _backends as backends
+from distrt import _transport as transport
+from distrt._backends.cuda import gpus
+from distrt._backends.meta.backend import meta_host
+from distrt._backends.meta.gpu import Gpu, MetaGpu
+from distrt._backends.meta.listening import Allocation, Listener, listeners
+from distrt._backends.meta.values import block_of
+from distrt._backends.plans import forget_plans
+from distrt._core.tensor import Tensor
+from distrt._layout.world import world
+from distrt._transport import fake
+
+__all__ = ["Allocation", "Gpu", "Listener", "allocation_of", "begin"]
+
+_USUAL_GPU = Gpu()
+
+
+def begin(
+    world_size: int,
+    rank: int,
+    gpus_per_node: int,
+    listener: Listener,
+    *,
+    gpu: Gpu | None = _USUAL_GPU,
+) -> None:
+    """Call it once, before any placement or tensor is made. There is no way back.
+
+    Ranks fill one node after another, `gpus_per_node` to each. With no `gpu` they have only CPUs.
+    """
+    if world.is_pretended or world.size > 1:
+        raise RuntimeError("begin: this process is a rank already. Start another one.")
+    if not 0 <= rank < world_size or gpus_per_node < 1:
+        raise ValueError(
+            f"begin: there is no rank {rank} among {world_size}, with {gpus_per_node} on a node."
+        )
+    node, world.local_rank = divmod(rank, gpus_per_node)
+    world.rank, world.size, world.is_pretended = rank, world_size, True
+    world.local_size = min(gpus_per_node, world_size - node * gpus_per_node)
+    world.node_count = -(-world_size // gpus_per_node)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(world.local_rank), WORLD_SIZE=str(world_size))
+
+    for name in fake.__all__:
+        setattr(transport, name, getattr(fake, name))
+    backends.replace_host(meta_host)
+    devices: list[Any] = [] if gpu is None else [MetaGpu(gpu, i) for i in range(gpus_per_node)]
+    gpus.replace_gpus(devices)
+    forget_plans()
+    listeners.append(listener)
+
+
+def allocation_of(tensor: Tensor) -> Allocation | None:
+    """The memory that this rank's shard lies in, if it has one. Views share their base's."""
+    block = block_of(tensor._data)
+    return None if block is None else block.allocation

@@ -1,0 +1,1 @@
+"""The transfers, and their routes: MPI, NCCL and staging through the host."""

@@ -1,0 +1,247 @@
+"""The ways of moving arrays between GPUs. Each has a `move`, from which the transfers are built.
+
+A move behaves like a kernel on the current stream: it follows the work that is there, and later
+work finds what it has received. Sums are done on the GPU.
+"""
+
+import abc
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from distrt._backends import Array, Backend
+from distrt._backends.cuda.nccl import Communicator
+from distrt._backends.cuda.pinned import Buffers
+from distrt._layout.world import world
+from distrt._transport.collectives import summation, wire
+from distrt._transport.collectives.rounds import Post, Round, Rounds, post_now, run_now
+from distrt._transport.collectives.streams import mark
+from distrt._transport.collectives.wire import Parcels
+from distrt._transport.groups import Group, Intent
+
+#: An array is summed in slabs of this size, which bounds the memory for the others' addends.
+SLAB_BYTES = 64 << 20
+#: The size of a pinned buffer. It must be the same on all ranks.
+PINNED_BYTES = 4 << 20
+#: How many rounds of uploads may wait for a busy GPU before the host waits too.
+_MOST_UPLOADS = 4
+
+
+class GpuRoute(abc.ABC):
+    name: ClassVar[str]
+
+    @abc.abstractmethod
+    def _move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+        """As `move`, for flat arrays of which there is at least one and none is empty."""
+
+    def move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+        sends, receives = (
+            [(peer, wire.flat(array)) for peer, array in parcels if array.size]
+            for parcels in (sends, receives)
+        )
+        if sends or receives:
+            yield from self._move(backend, post, sends, receives)
+
+    def sum(self, group: Group, backend: Backend, post: Post, flat: Array, out: Array) -> Rounds:
+        """Put the sum of the members' `flat` in `out`, which may be `flat` itself."""
+        step = max(SLAB_BYTES // flat.itemsize, 1)
+        for start in range(0, flat.size, step):
+            slab = flat[start : start + step]
+            total = slab if out is flat else out[start : start + step]
+            # Two members move the same bytes either way, and this way takes one move.
+            if group.size == 2 or slab.nbytes * (group.size - 1) <= summation.ONE_PHASE_BYTES:
+                yield from self._collect_and_add(group, backend, post, [slab] * group.size, total)
+                continue
+            parts = summation.split(slab, group.size)
+            totals = parts if out is flat else summation.split(total, group.size)
+            yield from self._collect_and_add(group, backend, post, parts, totals[group.index])
+            yield from self._share(group, backend, post, totals[group.index], totals)
+
+    def exchange(
+        self, group: Group, intent: Intent, backend: Backend, sends: Parcels, receives: Parcels
+    ) -> None:
+        _run(group, intent, backend, self.move(backend, post_now, sends, receives))
+
+    def all_reduce(self, group: Group, intent: Intent, backend: Backend, array: Array) -> Array:
+        out = summation.empty_like(backend, array)
+        rounds = self.sum(group, backend, post_now, wire.flat(array), wire.flat(out))
+        _run(group, intent, backend, rounds)
+        return out
+
+    def reduce_scatter(
+        self, group: Group, intent: Intent, backend: Backend, parts: list[Array]
+    ) -> Array:
+        out = summation.empty_like(backend, parts[group.index])
+        _run(group, intent, backend, self._collect_and_add(group, backend, post_now, parts, out))
+        return out
+
+    def all_gather(
+        self,
+        group: Group,
+        intent: Intent,
+        backend: Backend,
+        whole: Array,
+        bounds: Sequence[int],
+        piece: Array,
+    ) -> None:
+        places = [whole[start:stop] for start, stop in itertools.pairwise(bounds)]
+        backend.bind(places[group.index].__setitem__)(..., wire.flat(piece))
+        _run(group, intent, backend, self._share(group, backend, post_now, piece, places))
+
+    def broadcast(
+        self, group: Group, intent: Intent, backend: Backend, array: Array, root: int
+    ) -> None:
+        if world.rank == root:
+            self.exchange(group, intent, backend, [(peer, array) for _, peer in group.others], ())
+        else:
+            self.exchange(group, intent, backend, (), [(root, array)])
+
+    def _collect_and_add(
+        self, group: Group, backend: Backend, post: Post, parts: list[Array], out: Array
+    ) -> Rounds:
+        """Send `parts[i]` to member i, and sum what comes. `out` may be this member's own part."""
+        addends = [summation.empty_like(backend, out) for _ in group.others]
+        addends.insert(group.index, parts[group.index])
+        sends = [(peer, parts[index]) for index, peer in group.others]
+        receives = [(peer, addends[index]) for index, peer in group.others]
+        yield from self.move(backend, post, sends, receives)
+        if out is addends[group.index]:
+            summation.add_into(backend, addends, group.index)
+        else:
+            backend.add_up(addends, out)
+
+    def _share(
+        self, group: Group, backend: Backend, post: Post, piece: Array, places: list[Array]
+    ) -> Rounds:
+        """Send `piece` to the others, and receive that of member i in `places[i]`."""
+        sends = [(peer, piece) for _, peer in group.others]
+        return self.move(backend, post, sends, [(peer, places[i]) for i, peer in group.others])
+
+
+def _run(group: Group, intent: Intent, backend: Backend, rounds: Rounds) -> None:
+    backend.bind(run_now)(rounds, intent.description, group.ranks)
+
+
+class NcclRoute(GpuRoute):
+    """It only queues work, so it has no rounds to wait for."""
+
+    name = "nccl"
+
+    def __init__(self, group: Group, communicator: Communicator) -> None:
+        self._positions = {rank: position for position, rank in enumerate(group.ranks)}
+        self._nccl = communicator
+
+    def _move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+        self._nccl.exchange(
+            [(self._positions[peer], array) for peer, array in sends],
+            [(self._positions[peer], array) for peer, array in receives],
+        )
+        yield from ()
+
+    def sum(self, group: Group, backend: Backend, post: Post, flat: Array, out: Array) -> Rounds:
+        if flat.size and self._nccl.can_sum(flat):
+            self._nccl.all_reduce(flat, out)
+        else:
+            yield from super().sum(group, backend, post, flat, out)
+
+    def all_gather(
+        self,
+        group: Group,
+        intent: Intent,
+        backend: Backend,
+        whole: Array,
+        bounds: Sequence[int],
+        piece: Array,
+    ) -> None:
+        counts = {stop - start for start, stop in itertools.pairwise(bounds)}
+        if whole.size and len(counts) == 1:
+            backend.bind(self._nccl.all_gather)(wire.flat(piece), whole)
+        else:
+            super().all_gather(group, intent, backend, whole, bounds, piece)
+
+    def broadcast(
+        self, group: Group, intent: Intent, backend: Backend, array: Array, root: int
+    ) -> None:
+        if array.size:
+            backend.bind(self._nccl.broadcast)(wire.flat(array), self._positions[root])
+
+
+class DirectRoute(GpuRoute):
+    """For an MPI that reads and writes GPU memory."""
+
+    name = "cuda_aware_mpi"
+
+    def _move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+        # MPI knows nothing of the kernels that are still writing, or reading, these arrays.
+        yield Round(event=mark(backend))
+        yield post(sends, receives)
+
+
+class _Downloads(NamedTuple):
+    sends: Parcels
+    buffers: list[Array]
+    #: Follows the copies, if there are any.
+    event: object
+
+
+class PinnedRoute(GpuRoute):
+    """While MPI moves one chunk of each array, the GPU copies the next out and the last one in."""
+
+    name = "pinned"
+
+    def _move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+        pool = _buffers(backend, PINNED_BYTES)
+        longest = max(array.nbytes for _, array in (*sends, *receives))
+        following = self._download(backend, pool, sends, 0)
+        for offset in range(0, longest, pool.nbytes):
+            outgoing = following
+            following = self._download(backend, pool, sends, offset + pool.nbytes)
+            if outgoing.event is not None:
+                yield Round(event=outgoing.event)
+            if (backlog := pool.backlog(_MOST_UPLOADS)) is not None:
+                yield Round(event=backlog)
+            unfilled = [(peer, array) for peer, array in receives if array.nbytes > offset]
+            buffers = [pool.take() for _ in unfilled]
+            landings = [
+                (peer, buffer[: array.nbytes - offset])
+                for (peer, array), buffer in zip(unfilled, buffers, strict=True)
+            ]
+            yield post(outgoing.sends, landings)
+            pool.give_back(outgoing.buffers)
+            for (_, array), (_, landing) in zip(unfilled, landings, strict=True):
+                pool.upload(array, offset, landing)
+            if buffers:
+                pool.give_back(buffers, after=mark(backend))
+
+    @staticmethod
+    def _download(backend: Backend, pool: Buffers, sends: Parcels, offset: int) -> _Downloads:
+        """Start to copy out the chunks at `offset`: once, if an array goes to many peers."""
+        chunks: dict[tuple[int, int], Array] = {}
+        parcels, buffers = [], []
+        for peer, array in sends:
+            if array.nbytes > offset:
+                if (key := (array.data.ptr, array.nbytes)) not in chunks:
+                    buffers.append(pool.take())
+                    chunks[key] = buffers[-1][: array.nbytes - offset]
+                    pool.download(array, offset, chunks[key])
+                parcels.append((peer, chunks[key]))
+        return _Downloads(parcels, buffers, mark(backend) if buffers else None)
+
+
+_buffers = functools.cache(Buffers)
+
+
+class PlainRoute(GpuRoute):
+    """Whole arrays through ordinary host memory, for when every other route is switched off."""
+
+    name = "plain"
+
+    def _move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+        yield Round(event=mark(backend))
+        landings = [(peer, np.empty(array.shape, array.dtype)) for peer, array in receives]
+        yield post([(peer, backend.to_host(array)) for peer, array in sends], landings)
+        for (_, array), (_, landing) in zip(receives, landings, strict=True):
+            array[...] = backend.from_host(landing)

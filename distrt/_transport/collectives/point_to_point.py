@@ -1,0 +1,136 @@
+"""Messages from one rank to another, in order among themselves but not with group transfers.
+
+A small array travels with its header, and the sender goes on at once. A large one follows its
+header when the receiver says that it is ready. The limit is the same on every MPI, so a program
+that deadlocks does so, and is told so, everywhere.
+
+A large array on a GPU takes the route of the two ranks' offers, which ride on those messages.
+"""
+
+import pickle
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from distrt._backends import Array, Backend
+from distrt._layout.world import world
+from distrt._transport.collectives import routing, wire
+from distrt._transport.collectives.routing import Offer
+from distrt._transport.collectives.wire import Parcels
+from distrt._transport.connection import HEADER, PAYLOAD, READY, begin_transfer, link
+from distrt._transport.groups import Intent, group
+from distrt._transport.watchdog.control import Need
+from distrt._transport.watchdog.waiting import wait
+
+BUFFERED_BYTES = 1 << 16
+_HEADER_BYTES = 1 << 12
+_READY_BYTES = 1 << 8
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    device_type: str
+    #: Whether the receiver may rely on the header instead of saying what it expects.
+    is_public: bool = True
+
+
+#: Sends that MPI has not finished. A request keeps its buffer alive.
+unfinished: deque[Any] = deque()
+#: By peer, a header whose array has not been taken yet, with its bytes if they came along, or else
+#: the sender's offer if it is on a GPU.
+announced: dict[int, tuple[Header, bytes | Offer | None]] = {}
+
+
+def send(peer: int, backend: Backend, array: Array, header: Header) -> None:
+    """Send `array` to the world rank `peer`. It may be overwritten once this returns."""
+    description = f"send of {header.dtype} {header.shape} to rank {peer}"
+    content: bytes | Offer | None = None
+    if array.nbytes <= BUFFERED_BYTES:
+        content = wire.as_bytes(backend.to_host(array)).tobytes()
+    elif not backend.on_host:
+        content = routing.offer(backend)
+    begin_transfer(description)
+    _post(peer, HEADER, pickle.dumps((header, content)))
+    if not isinstance(content, bytes):
+        answer = bytearray(_READY_BYTES)
+        _take(peer, READY, answer, description)
+        _move(peer, description, backend, pickle.loads(answer), [(peer, array)], ())
+    link.refusal = None
+
+
+def receive_header(peer: int) -> Header:
+    """The header of the next array from `peer`, which stays next until `receive` takes it."""
+    if peer not in announced:
+        description = f"recv from rank {peer}"
+        begin_transfer(description)
+        message = bytearray(BUFFERED_BYTES + _HEADER_BYTES)
+        _take(peer, HEADER, message, description)
+        announced[peer] = pickle.loads(message)
+        link.refusal = None
+    return announced[peer][0]
+
+
+def receive(peer: int, backend: Backend, out: Array) -> None:
+    """Fill `out`, which has the shape and dtype in the header, with the next array from `peer`."""
+    header = receive_header(peer)
+    description = f"recv of {header.dtype} {header.shape} from rank {peer}"
+    if (out.shape, out.dtype.name) != (header.shape, header.dtype):
+        raise ValueError(f"{description}: it does not fit {out.dtype.name} {out.shape}.")
+    content = announced[peer][1]
+    if isinstance(content, bytes):
+        landing = out if backend.on_host else np.empty(out.shape, out.dtype)
+        wire.as_bytes(landing)[...] = np.frombuffer(content, np.uint8)
+        if landing is not out:
+            backend.bind(out.__setitem__)(..., backend.from_host(landing))
+        del announced[peer]
+        return
+    if backend.on_host != (content is None):
+        raise ValueError(f"{description}: it is on {header.device_type}, not {backend.device}.")
+    own, flat = None if backend.on_host else routing.offer(backend), wire.flat(out)
+    begin_transfer(description)
+    del announced[peer]
+    _post(peer, READY, pickle.dumps(own))
+    _move(peer, description, backend, content, (), [(peer, flat)])
+    link.refusal = None
+
+
+def _move(
+    peer: int,
+    description: str,
+    backend: Backend,
+    theirs: Offer | None,
+    sends: Parcels,
+    receives: Parcels,
+) -> None:
+    """Both ranks are here, and wait for nothing else."""
+    intent = Intent(description)
+    if theirs is None:
+        wire.move(_pair(peer), intent, sends, receives, PAYLOAD)
+        return
+    pair, own = group(_pair(peer)), routing.offer(backend)
+    offers = (own, theirs) if world.rank < peer else (theirs, own)
+    routing.choose(pair, intent, backend, offers).exchange(pair, intent, backend, sends, receives)
+
+
+def _pair(peer: int) -> tuple[int, ...]:
+    return tuple(sorted((world.rank, peer)))
+
+
+def _post(peer: int, channel: int, message: bytes) -> None:
+    unfinished.append(link.comm.Isend(message, peer, channel))
+    link.sent[channel][peer] += 1
+    while unfinished and unfinished[0].Test():
+        unfinished.popleft()
+
+
+def _take(peer: int, channel: int, message: bytearray, description: str) -> None:
+    request = link.comm.Irecv(message, peer, channel)
+    link.received[channel][peer] += 1
+    need = Need(peer, channel, link.received[channel][peer])
+    try:
+        wait(request.Test, description, _pair(peer), need)
+    except BaseException:
+        wire.abandoned.append(request)
+        raise

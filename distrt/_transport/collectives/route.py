@@ -1,0 +1,72 @@
+"""What a way of moving arrays must do, and the way for arrays in host memory."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from distrt._backends import Array, Backend
+from distrt._layout.world import world
+from distrt._transport.collectives import summation, wire
+from distrt._transport.collectives.wire import Parcels
+from distrt._transport.connection import link
+from distrt._transport.groups import Group, Intent
+
+
+class Route(Protocol):
+    """Called on all members after their handshake. `collectives` says what each method does."""
+
+    def exchange(
+        self, group: Group, intent: Intent, backend: Backend, sends: Parcels, receives: Parcels
+    ) -> None: ...
+
+    def all_reduce(self, group: Group, intent: Intent, backend: Backend, array: Array) -> Array: ...
+
+    def reduce_scatter(
+        self, group: Group, intent: Intent, backend: Backend, parts: list[Array]
+    ) -> Array: ...
+
+    def all_gather(
+        self,
+        group: Group,
+        intent: Intent,
+        backend: Backend,
+        whole: Array,
+        bounds: Sequence[int],
+        piece: Array,
+    ) -> None: ...
+
+    def broadcast(
+        self, group: Group, intent: Intent, backend: Backend, array: Array, root: int
+    ) -> None: ...
+
+
+class HostRoute:
+    all_reduce = staticmethod(summation.sum_over)
+    all_gather = staticmethod(wire.share)
+
+    def exchange(
+        self, group: Group, intent: Intent, backend: Backend, sends: Parcels, receives: Parcels
+    ) -> None:
+        wire.move(group.ranks, intent, sends, receives)
+
+    def reduce_scatter(
+        self, group: Group, intent: Intent, backend: Backend, parts: list[Array]
+    ) -> Array:
+        total = summation.empty_like(backend, parts[group.index])
+        summation.collect_and_add(group, intent, backend, parts, total)
+        return total
+
+    def broadcast(
+        self, group: Group, intent: Intent, backend: Backend, array: Array, root: int
+    ) -> None:
+        if group.size > wire.LARGEST_DIRECT_GROUP:
+            comm, position = group.communicator(), group.ranks.index(root)
+            chunks = wire.chunks(array)
+            requests = [comm.Ibcast((chunk, link.mpi.BYTE), position) for chunk in chunks]
+            wire.finish(group.ranks, intent, requests, array.nbytes, chunks)
+        elif world.rank == root:
+            wire.move(group.ranks, intent, [(peer, array) for _, peer in group.others], ())
+        else:
+            wire.move(group.ranks, intent, (), [(root, array)])
+
+
+HOST = HostRoute()

@@ -1,0 +1,180 @@
+"""Choosing the route for arrays on GPUs, alike on all members of a group.
+
+Each member makes an offer, and the route follows from all the offers. Every NCCL call, and the
+making of a communicator, comes straight after a meeting at which all members were waiting for
+nothing else. So any two ranks issue their calls in one order, and no kernel is left without peers.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from distrt._backends import Backend
+from distrt._backends.plans import plan_cache
+from distrt._layout.digest import digest
+from distrt._layout.world import world
+from distrt._transport.collectives import wire
+from distrt._transport.connection import IN_TRANSFER, link
+from distrt._transport.groups import Group, Intent
+from distrt._transport.watchdog.handshake import NEW_OFFER, shake_hands
+from distrt._transport.watchdog.waiting import wait
+
+if TYPE_CHECKING:
+    from distrt._transport.collectives.gpu_routes import GpuRoute
+
+# The bits of an offer.
+WANTS_NCCL, HAS_NCCL, DIRECT, PINNED = 1, 2, 4, 8
+#: A wait for the GPU is usual, and sleeping through its end would leave the GPU idle.
+_AWAKE_SECONDS = 1.0
+
+
+class Offer(NamedTuple):
+    #: A hash of the host and of the GPU's address.
+    gpu: int
+    bits: int
+
+
+#: By group, the offers that its members last showed each other in a blocking transfer.
+_shown: dict[Group, tuple[Offer, ...]] = {}
+#: The ranks with which this one shares an NCCL communicator, itself included.
+_nccl_ranks: set[int] = set()
+
+
+@plan_cache(64)
+def offer(backend: Backend) -> Offer:
+    from distrt._backends.cuda import nccl, switches
+
+    bits = PINNED if switches.is_on("pinned") else 0
+    if link.reads_gpu and switches.is_on("cuda_aware_mpi"):
+        bits |= DIRECT
+    if switches.is_on("nccl"):
+        bits |= WANTS_NCCL if _why_no_nccl() else WANTS_NCCL | HAS_NCCL
+    assert backend.device.index is not None
+    return Offer(digest(nccl.gpu_name(backend.xp, backend.device.index)), bits)
+
+
+def _why_no_nccl() -> str | None:
+    from distrt._backends.cuda import nccl
+
+    try:
+        nccl.load()
+    except ImportError as error:
+        return str(error)
+    return None
+
+
+def meet(group: Group, intent: Intent, lineage: int, backend: Backend) -> GpuRoute:
+    """Shake hands, which begins a transfer, and return its route."""
+    own, offers = offer(backend), _shown.get(group)
+    is_new = offers is None or offers[group.index] != own
+    if shake_hands(group, intent, lineage, NEW_OFFER if is_new else 0) & NEW_OFFER:
+        offers = _shown[group] = tuple(_share(group, intent, own))
+    assert offers is not None
+    return choose(group, intent, backend, offers)
+
+
+def route_name(group: Group, backend: Backend) -> str:
+    """The route that arrays on this GPU take. All members call this, and there are several."""
+    route = meet(group, Intent("a question about the route"), 0, backend)
+    link.refusal = None
+    return route.name
+
+
+def _share(group: Group, intent: Intent, value: Any) -> list[Any]:
+    values = wire.share_objects(group, intent, pickle.dumps(value))
+    link.refusal = IN_TRANSFER
+    return values
+
+
+def suits_nccl(offers: Sequence[Offer], needed: int = HAS_NCCL) -> bool:
+    have_own_gpus = len({gpu for gpu, _ in offers}) == len(offers)
+    return have_own_gpus and all(bits & needed for _, bits in offers)
+
+
+#: Never emptied: a rank that forgot a route would make its communicator again, alone.
+_routes: dict[tuple[Group, tuple[Offer, ...]], GpuRoute] = {}
+
+
+def choose(group: Group, intent: Intent, backend: Backend, offers: tuple[Offer, ...]) -> GpuRoute:
+    """If the offers suit NCCL, all members must have met for this call."""
+    route = _routes.get((group, offers))
+    if route is None:
+        route = _nccl_route(group, intent, backend, offers) or _mpi_route(offers)
+        _routes[group, offers] = route
+    if route.name == "nccl":
+        backend.before_host_read = await_nccl
+    return route
+
+
+def _mpi_route(offers: Sequence[Offer]) -> GpuRoute:
+    from distrt._transport.collectives import gpu_routes
+
+    if all(bits & DIRECT for _, bits in offers):
+        return gpu_routes.DirectRoute()
+    if all(bits & PINNED for _, bits in offers):
+        return gpu_routes.PinnedRoute()
+    return gpu_routes.PlainRoute()
+
+
+def _nccl_route(
+    group: Group, intent: Intent, backend: Backend, offers: Sequence[Offer]
+) -> GpuRoute | None:
+    from distrt._backends.cuda import nccl, switches
+    from distrt._transport.collectives.gpu_routes import NcclRoute
+
+    warn = functools.partial(switches.report_missing, "NCCL", instead="GPU arrays go through MPI")
+    if not suits_nccl(offers, WANTS_NCCL):
+        return None
+    if lacking := [index for index, (_, bits) in enumerate(offers) if not bits & HAS_NCCL]:
+        if group.index == lacking[0]:
+            warn(reason=_why_no_nccl())
+        return None
+
+    def together(step: Any) -> tuple[Any, bool]:
+        """What `step` gives here, and whether it has worked on all members."""
+        try:
+            result, failure = backend.bind(step)(), None
+        except RuntimeError as error:
+            result, failure = None, f"{error} on rank {world.rank}; NCCL_DEBUG=INFO says more"
+        failures = list(filter(None, _share(group, intent, failure)))
+        if failures and group.index == 0:
+            warn(reason=failures[0])
+        return result, not failures
+
+    unique_id, has_worked = together(nccl.load().get_unique_id if group.index == 0 else bytes)
+    if not has_worked:
+        return None
+    unique_id = _share(group, intent, unique_id)[0]
+    communicator, has_worked = together(
+        functools.partial(nccl.Communicator, backend.xp, group.size, unique_id, group.index)
+    )
+    if not has_worked:
+        return None
+    if not together(communicator.connect)[1]:
+        communicator.abandon()
+        return None
+    _nccl_ranks.update(group.ranks)
+    return NcclRoute(group, communicator)
+
+
+def await_nccl() -> None:
+    """Wait for the NCCL calls so far. Unlike a wait inside CUDA, this ends if a peer is lost."""
+    if not _nccl_ranks or link.mpi is None:
+        return
+    from distrt._backends.cuda.nccl import is_idle
+
+    if threading.current_thread() is threading.main_thread() and not is_idle():
+        ranks = tuple(sorted(_nccl_ranks))
+        wait(is_idle, "a transfer on the GPU (NCCL)", ranks, None, _AWAKE_SECONDS)
+
+
+def close() -> None:
+    if _nccl_ranks:
+        from distrt._backends.cuda import nccl
+
+        _nccl_ranks.clear()
+        nccl.close()

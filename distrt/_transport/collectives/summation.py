@@ -1,0 +1,95 @@
+"""The sum of one array from each member of a group.
+
+Addends travel as bytes and are added in group order by every route, so the bits of a sum depend
+on neither the member, the size of the array nor the MPI library.
+"""
+
+from collections.abc import Sequence
+
+from distrt._backends import Array, Backend
+from distrt._layout import dtypes
+from distrt._transport.collectives import wire
+from distrt._transport.groups import Group, Intent
+
+#: Up to this many bytes from all the others together, each member adds up everything itself.
+ONE_PHASE_BYTES = 1 << 17
+
+
+def sum_over(group: Group, intent: Intent, backend: Backend, array: Array) -> Array:
+    out = empty_like(backend, array)
+    if array.nbytes * (group.size - 1) <= ONE_PHASE_BYTES:
+        _sum_whole(group, intent, backend, array, out)
+        return out
+    flat, flat_out = array.reshape(-1), out.reshape(-1)
+    step = max(wire.CHUNK_BYTES // array.itemsize, 1)
+    for start in range(0, flat.size, step):
+        slab = slice(start, start + step)
+        _sum_in_parts(group, intent, backend, flat[slab], flat_out[slab])
+    return out
+
+
+def _sum_whole(group: Group, intent: Intent, backend: Backend, array: Array, out: Array) -> None:
+    if group.size > wire.LARGEST_DIRECT_GROUP:
+        rows = _scratch(backend, group.size, array)
+        bounds = wire.boundaries([array.size] * group.size)
+        wire.share(group, intent, backend, rows.reshape(-1), bounds, array)
+        backend.add_up(list(rows), out.reshape(-1))
+    else:
+        collect_and_add(group, intent, backend, [array] * group.size, out)
+
+
+def _sum_in_parts(group: Group, intent: Intent, backend: Backend, flat: Array, out: Array) -> None:
+    """Each member sums one part of the array, and then they share the parts."""
+    bounds = [flat.size * index // group.size for index in range(group.size + 1)]
+    own = out[bounds[group.index] : bounds[group.index + 1]]
+    if group.size > wire.LARGEST_DIRECT_GROUP:
+        rows = _scratch(backend, group.size, own)
+        specs = (
+            wire.byte_spec(flat, bounds),
+            wire.byte_spec(rows, wire.boundaries([own.size] * group.size)),
+        )
+        request = group.communicator().Ialltoallv(*specs)
+        wire.finish(group.ranks, intent, [request], 2 * flat.nbytes, specs)
+        backend.add_up(list(rows), own)
+    else:
+        parts = [flat[bounds[index] : bounds[index + 1]] for index in range(group.size)]
+        collect_and_add(group, intent, backend, parts, own)
+    wire.share(group, intent, backend, out, bounds)
+
+
+def collect_and_add(
+    group: Group, intent: Intent, backend: Backend, parts: list[Array], out: Array
+) -> None:
+    """Send `parts[i]` to member i, and put the sum of what is sent to this member in `out`."""
+    # One of the first two addends arrives in `out`: the first addition consumes it.
+    addends = [out]
+    if group.size > 2:
+        addends += [row.reshape(out.shape) for row in _scratch(backend, group.size - 2, out)]
+    addends.insert(group.index, parts[group.index])
+    sends, receives = [], []
+    for index, peer in group.others:
+        sends.append((peer, parts[index]))
+        receives.append((peer, addends[index]))
+    wire.move(group.ranks, intent, sends, receives)
+    backend.add_up(addends, out)
+
+
+def empty_like(backend: Backend, array: Array) -> Array:
+    return backend.empty(array.shape, dtypes.from_numpy(array.dtype))
+
+
+def split(flat: Array, count: int) -> list[Array]:
+    return [flat[flat.size * i // count : flat.size * (i + 1) // count] for i in range(count)]
+
+
+def add_into(backend: Backend, addends: Sequence[Array], index: int) -> None:
+    """Replace `addends[index]` with the sum. The first addend may be overwritten too."""
+    if index < 2:
+        backend.add_up(addends, addends[index])
+    else:
+        backend.add_up(addends, addends[0])
+        addends[index][...] = addends[0]
+
+
+def _scratch(backend: Backend, rows: int, like: Array) -> Array:
+    return backend.empty((rows, like.size), dtypes.from_numpy(like.dtype))

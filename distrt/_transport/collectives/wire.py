@@ -1,0 +1,131 @@
+"""Moves the bytes of arrays between ranks that have shaken hands."""
+
+import itertools
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from distrt._backends import Array, Backend, cpu_backend
+from distrt._transport.connection import DATA, link
+from distrt._transport.groups import Group, Intent
+from distrt._transport.watchdog.waiting import wait
+
+#: The largest message. MPI counts in 32 bits.
+CHUNK_BYTES = 1 << 30
+#: Larger groups use MPI's collectives, which need fewer messages than one for every pair.
+LARGEST_DIRECT_GROUP = 8
+#: A wait does not sleep until data would have crossed a link this slow, in bytes per second.
+_SLOWEST_LINK = 10e6
+
+Parcels = Sequence[tuple[int, Array]]
+
+
+def flat(array: Array) -> Array:
+    """A view of `array` with one axis, and never a copy, which would swallow what is received."""
+    if not array.flags.c_contiguous:
+        raise ValueError("the transport was given an array that is not C-contiguous.")
+    return array.ravel()
+
+
+def as_bytes(array: Array) -> Array:
+    return flat(array).view(np.uint8)
+
+
+def chunks(array: Array) -> list[Array]:
+    data = as_bytes(array)
+    return [data[start : start + CHUNK_BYTES] for start in range(0, data.size, CHUNK_BYTES)]
+
+
+def move(
+    ranks: tuple[int, ...], intent: Intent, sends: Parcels, receives: Parcels, tag: int = DATA
+) -> None:
+    """Send and receive arrays all at once. Empty ones make no message."""
+    comm, byte = link.comm, link.mpi.BYTE
+    requests = []
+    total = 0
+    for post, parcels in ((comm.Irecv, receives), (comm.Isend, sends)):
+        for peer, array in parcels:
+            size = array.nbytes
+            total += size
+            # Only NumPy's own dtypes can be exported as buffers.
+            if 0 < size <= CHUNK_BYTES and array.dtype.isbuiltin == 1 and array.flags.c_contiguous:
+                requests.append(post((array, byte), peer, tag))
+            else:
+                for chunk in chunks(array):
+                    requests.append(post((chunk, byte), peer, tag))
+    finish(ranks, intent, requests, total)
+
+
+#: Requests and buffers of transfers that were interrupted. MPI may still write to them.
+abandoned: list[object] = []
+
+
+def finish(
+    ranks: tuple[int, ...], intent: Intent, requests: list[Any], size: int, buffers: object = None
+) -> None:
+    """Wait for `requests`, which move `size` bytes. Collectives must pass their `buffers`."""
+    try:
+        for request in requests:
+            if not (request.Test() or request.Test()):
+                wait(request.Test, intent.description, ranks, None, seconds_awake(size))
+    except BaseException:
+        abandoned.append((requests, buffers))
+        raise
+
+
+def seconds_awake(nbytes: int) -> float:
+    return 0.05 + nbytes / _SLOWEST_LINK
+
+
+def boundaries(counts: Sequence[int]) -> list[int]:
+    return [0, *itertools.accumulate(counts)]
+
+
+def byte_spec(array: Array, bounds: Sequence[int]) -> list[Any]:
+    """MPI's description of the flat `array`, cut at the elements in `bounds`."""
+    starts = [bound * array.itemsize for bound in bounds]
+    sizes = [stop - start for start, stop in itertools.pairwise(starts)]
+    return [as_bytes(array), sizes, starts[:-1], link.mpi.BYTE]
+
+
+def share(
+    group: Group,
+    intent: Intent,
+    backend: Backend,
+    whole: Array,
+    bounds: Sequence[int],
+    piece: Array | None = None,
+) -> None:
+    """Fill the flat array `whole`, of which member i has the elements from `bounds[i]` on.
+
+    This member's part is `piece`, or is already in place.
+    """
+    own = slice(bounds[group.index], bounds[group.index + 1])
+    if piece is None:
+        piece = whole[own]
+    else:
+        whole[own] = piece.ravel()
+    if group.size > LARGEST_DIRECT_GROUP and whole.nbytes <= CHUNK_BYTES:
+        spec = byte_spec(whole, bounds)
+        request = group.communicator().Iallgatherv(link.mpi.IN_PLACE, spec)
+        finish(group.ranks, intent, [request], whole.nbytes, spec)
+        return
+    sends, receives = [], []
+    for index, peer in group.others:
+        sends.append((peer, piece))
+        receives.append((peer, whole[bounds[index] : bounds[index + 1]]))
+    move(group.ranks, intent, sends, receives)
+
+
+def share_objects(group: Group, intent: Intent, pickled: bytes) -> list[Any]:
+    """Every member's unpickled object, in group order. This ends the transfer."""
+    sizes = np.empty(group.size, np.int64)
+    size = np.array(len(pickled), np.int64)
+    share(group, intent, cpu_backend, sizes, range(group.size + 1), size)
+    bounds = boundaries(sizes.tolist())
+    whole = np.empty(bounds[-1], np.uint8)
+    share(group, intent, cpu_backend, whole, bounds, np.frombuffer(pickled, np.uint8))
+    link.refusal = None
+    return [pickle.loads(whole[start:stop].data) for start, stop in itertools.pairwise(bounds)]

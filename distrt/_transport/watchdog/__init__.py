@@ -1,0 +1,1 @@
+"""Handshakes and waiting, which turn divergence and deadlock into errors."""

@@ -1,0 +1,100 @@
+"""Ending the job, with one report."""
+
+import contextlib
+import json
+import os
+import time
+from typing import NoReturn
+
+from distrt._layout.world import world
+from distrt._transport.connection import link
+from distrt._transport.watchdog.control import control, flush_output
+from distrt._transport.watchdog.status import tabulate
+
+#: How long claims that were made at the same moment get to cross.
+_ELECTION_SECONDS = 0.15
+#: How long another rank gets to end the job before this one does.
+_DEFERENCE_SECONDS = 10.0
+#: mpiexec drops the output that it has not forwarded when the job is aborted.
+_FORWARDING_SECONDS = 0.25
+#: The real one. Under a plain mpiexec, `os._exit` is replaced by one that tells the other ranks.
+exit_now = os._exit
+
+
+def write_report(name: str, text: str) -> bool:
+    """Leave a file for the launcher, whole or not at all. Returns whether that worked."""
+    if link.report_dir is None:
+        return False
+    draft = link.report_dir / f".{name}.draft"
+    try:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        draft.replace(link.report_dir / name)
+    except OSError:
+        return False
+    return True
+
+
+def remove_report(name: str) -> None:
+    if link.report_dir is not None:
+        with contextlib.suppress(OSError):
+            (link.report_dir / name).unlink()
+
+
+def report_failure(text: str, status: int) -> bool:
+    """Tell the launcher why this rank is ending the job. Returns whether there is one to tell."""
+    report = {"rank": world.rank, "time": time.time(), "status": status, "text": text}
+    return write_report(_failure_file(), json.dumps(report))
+
+
+def failure_is_reported() -> bool:
+    """Whether the launcher's wrapper of the script has reported an exit status of this rank."""
+    return link.report_dir is not None and (link.report_dir / _failure_file()).exists()
+
+
+def _failure_file() -> str:
+    return f"failure-{world.rank}.json"
+
+
+def say(text: str) -> None:
+    """Print to the real standard error, in one piece, whatever has captured `sys.stderr`."""
+    flush_output()
+    with contextlib.suppress(OSError), open(2, "wb", closefd=False) as stream:
+        stream.write(f"{text.rstrip()}\n".encode(errors="backslashreplace"))
+
+
+def take_the_floor() -> None:
+    """Return on one of the ranks that fail together. The others are stopped while they wait."""
+    if not control.is_open or world.rank in control.claims:
+        return
+    control.serve()
+    if not control.claims:
+        control.claim()
+        control.serve_for(_ELECTION_SECONDS)
+    if min(control.claims) != world.rank:
+        control.serve_for(_DEFERENCE_SECONDS)
+        control.claims.add(world.rank)
+
+
+def announce(text: str) -> None:
+    """Print the job's last words, unless another rank is doing so."""
+    take_the_floor()
+    say(text)
+    time.sleep(_FORWARDING_SECONDS)
+
+
+def end_job(text: str, status: int = 1) -> NoReturn:
+    flush_output()
+    if report_failure(text, status):
+        exit_now(status)
+    try:
+        announce(text)
+    finally:
+        if link.mpi is not None:
+            link.mpi.COMM_WORLD.Abort(status)
+        exit_now(status)
+
+
+def end_stuck_job(headline: str, remedy: str, *, stacks: bool = False) -> NoReturn:
+    """End the job with a report of what every rank is doing."""
+    take_the_floor()
+    end_job(f"distrt: {headline}.\n{tabulate(control.survey(), stacks=stacks)}\n{remedy}\n")

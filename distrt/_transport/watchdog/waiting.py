@@ -1,0 +1,138 @@
+"""The one place where a rank waits for others."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from distrt._layout.wording import name_ranks
+from distrt._layout.world import world
+from distrt._transport.connection import link
+from distrt._transport.watchdog.control import Need, control
+from distrt._transport.watchdog.failure import end_stuck_job, remove_report, say, write_report
+from distrt._transport.watchdog.status import (
+    Status,
+    current_scope,
+    stack_of,
+    tabulate,
+    user_line,
+)
+
+#: How long a wait goes without sleeping, unless data is flowing.
+_AWAKE_SECONDS = 0.005
+#: A sleep is this fraction of the wait so far, which bounds the time lost to oversleeping.
+_SLEEP_FRACTION = 1 / 32
+_LONGEST_SLEEP = 0.01
+#: A wait that lasts this long is made known to the other ranks and to the launcher.
+_LONG_WAIT = 0.2
+_PROBE_PERIOD = 0.5
+
+SAME_CALLS = (
+    "Every rank must make the same calls on global tensors, in the same order. Look for a branch "
+    "on the rank or on local data, or a loop that is longer on some ranks."
+)
+
+
+def wait(
+    done: Callable[[], object],
+    description: str,
+    ranks: tuple[int, ...],
+    need: Need | None = None,
+    awake: float = _AWAKE_SECONDS,
+) -> None:
+    """Poll until `done()`, or end the job if it is certain or likely that it never will be.
+
+    `ranks` take part in what `description` names. `need` is the message that is awaited, if its
+    sender may be anywhere in its program; without one, all of `ranks` are known to be here.
+    MPI moves data only while it is polled, so there is no sleep for the first `awake` seconds.
+    """
+    for _ in range(link.spins):
+        if done():
+            return
+    start = time.monotonic()
+    long_wait = None
+    try:
+        while not done():
+            waited = time.monotonic() - start
+            if waited < awake:
+                os.sched_yield()
+            else:
+                pause(waited - awake)
+            if waited > _LONG_WAIT:
+                long_wait = long_wait or _LongWait(description, ranks, need)
+                long_wait.attend(waited)
+    finally:
+        if need is not None:
+            link.waited += time.monotonic() - start
+        if long_wait is not None:
+            long_wait.end()
+
+
+def pause(waited: float) -> None:
+    time.sleep(min(waited * _SLEEP_FRACTION, _LONGEST_SLEEP))
+
+
+def status_here(description: str, ranks: tuple[int, ...]) -> Status:
+    """The status of this thread, which is in the transfer that `description` names."""
+    # A frame that held itself would keep the whole stack's tensors until garbage is collected.
+    frame = sys._getframe(1)
+    return Status(description, *user_line(frame), current_scope(), ranks, stack_of(frame))
+
+
+def end_diverged_job(verdict: str) -> NoReturn:
+    end_stuck_job(f"the ranks have diverged: {verdict}", SAME_CALLS)
+
+
+class _LongWait:
+    """The duties of a rank that has been waiting for a while."""
+
+    def __init__(self, description: str, ranks: tuple[int, ...], need: Need | None) -> None:
+        self._ranks = ranks
+        self._need = need
+        self._status = status_here(f"waits in {description}", ranks)
+        self._next_service = self._next_probe = 0.0
+        self._warned = False
+        control.status, control.need = self._status, need
+        peers = [need.peer] if need else [rank for rank in ranks if rank != world.rank]
+        self._report = f"waiting-{world.rank}.txt"
+        line = f"waiting for {name_ranks(peers)} in {description} at {self._status.place}\n"
+        write_report(self._report, line)
+
+    def attend(self, waited: float) -> None:
+        if waited < self._next_service:
+            return
+        self._next_service = waited + 0.02
+        control.serve()
+        if control.verdict is not None:
+            end_diverged_job(control.verdict)
+        if waited > link.timeout:
+            end_stuck_job(
+                f"timed out: rank {world.rank} has waited {link.timeout:g} s for other ranks",
+                "If they are only slow, raise DISTRT_TIMEOUT (distrt run --timeout).",
+                stacks=True,
+            )
+        if waited > self._next_probe:
+            self._next_probe = waited + max(_PROBE_PERIOD, min(waited / 8, 2.0))
+            if self._need is None:
+                control.check_on(self._ranks)
+            else:
+                control.probe(self._need)
+        if waited > link.warn_after and not self._warned:
+            self._warned = True
+            self._say_who_is_missing()
+
+    def end(self) -> None:
+        control.status = control.need = control.verdict = None
+        remove_report(self._report)
+
+    def _say_who_is_missing(self) -> None:
+        statuses = control.survey()
+        present = [rank for rank in self._ranks if statuses[rank].group == self._ranks]
+        missing = {rank: statuses[rank] for rank in self._ranks if rank not in present}
+        if missing and world.rank == min(present):
+            shown = {rank: statuses[rank] for rank in self._ranks}
+            say(
+                f"distrt: still waiting for {name_ranks(missing)} after {link.warn_after:g} s. "
+                f"The job ends if the wait reaches {link.timeout:g} s.\n{tabulate(shown)}"
+            )

@@ -1,0 +1,80 @@
+"""All-reduces that run in the background."""
+
+import time
+
+import numpy as np
+import pytest
+
+from distrt import _transport as transport
+from distrt._backends import cpu_backend
+from distrt._layout.world import world
+from distrt._transport import DivergenceError, Intent
+from distrt._transport.collectives import async_reduce
+from tests.transport.collectives.test_transfers import INTENT, cases, same, values
+
+pytestmark = pytest.mark.mpi
+
+
+def start(array, lane="test", epoch=0, intent=INTENT, lineage=0):
+    group = transport.world_group()
+    return transport.start_all_reduce(group, intent, lineage, cpu_backend, array, lane, epoch)
+
+
+def barrier():
+    transport.agree(transport.world_group(), INTENT)
+
+
+@pytest.mark.parametrize("slab", [async_reduce.SLAB_BYTES, 20])
+def test_the_bits_are_those_of_the_blocking_sum(monkeypatch, slab):
+    monkeypatch.setattr(async_reduce, "SLAB_BYTES", slab)
+    started = []
+    for group, shape, dtype in cases():
+        array = values(world.rank, shape, dtype).copy()
+        expected = transport.all_reduce(group, INTENT, 0, cpu_backend, array)
+        reduction = transport.start_all_reduce(group, INTENT, 0, cpu_backend, array, "test")
+        started.append((reduction, array, expected))
+    for reduction, array, expected in started:
+        reduction.finish()
+        assert same(array, expected)
+
+
+def test_starting_waits_for_nobody_and_pokes_alone_complete_it():
+    array = np.ones(300_000)
+    reduction = start(array) if world.rank == 0 else None
+    barrier()
+    reduction = reduction or start(array)
+    deadline = time.monotonic() + 60
+    while not reduction.has_succeeded and time.monotonic() < deadline:
+        transport.poke()
+        time.sleep(0.0001)
+    assert (array == world.size).all()
+
+
+def test_lanes_may_start_in_any_order():
+    arrays = {"a": np.ones(3), "b": np.full(3, 10.0)}
+    started = {lane: start(arrays[lane], lane) for lane in sorted(arrays, reverse=world.rank == 1)}
+    for lane in arrays:
+        started[lane].finish()
+    assert (arrays["a"][0], arrays["b"][0]) == (world.size, 10 * world.size)
+
+
+@pytest.mark.mpi(min_size=2)
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [({"intent": Intent("another")}, "rank 1: another"), ({"lineage": 1}, "autocast")],
+)
+def test_a_mismatch_raises_on_all_ranks_and_moves_nothing(odd, words):
+    wrong, right = np.ones(3), np.ones(3)
+    first, second = start(wrong, **(odd if world.rank == 1 else {})), start(right)
+    with pytest.raises(DivergenceError, match=words):
+        first.finish()
+    second.finish()
+    assert (wrong[0], right[0]) == (1, world.size)
+
+
+def test_what_ranks_left_of_an_earlier_epoch_pairs_with_nothing():
+    for _ in range(2 * world.rank):
+        start(np.full(3, 100.0), epoch=1)
+    array = np.ones(3)
+    start(array, epoch=2).finish()
+    assert array[0] == world.size

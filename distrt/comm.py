@@ -49,7 +49,9 @@ def barrier() -> None:
     >>> flow.comm.barrier()
     """
     refuse_while_recording("comm.barrier", "waits for other ranks", "Call it outside build.")
-    timed("barrier", transport.agree, "waiting")(transport.world_group(), _intent("comm.barrier"))
+    timed("barrier", transport.agree, "waiting")(
+        transport.world_group(), _descriptor("comm.barrier")
+    )
 
 
 def all_reduce(tensor: Tensor) -> None:
@@ -177,10 +179,10 @@ def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence
     op = "comm.all_to_all"
     first = _check_list(op, "input_tensor_list", input_tensor_list)[0]
     _check_list(op, "output_tensor_list", output_tensor_list, first)
-    group, intent = transport.world_group(), _intent(f"{op} of {_kind(first)}")
+    group, descriptor = transport.world_group(), _descriptor(f"{op} of {_kind(first)}")
     own = [[t._spec.shape for t in ts] for ts in (input_tensor_list, output_tensor_list)]
     with _timing(op, input_tensor_list) as timing:
-        shapes = transport.gather_objects(group, intent, own)
+        shapes = transport.gather_objects(group, descriptor, own)
         for sender, (offered, _) in enumerate(shapes):
             for receiver, (_, expected) in enumerate(shapes):
                 if offered[receiver] != expected[sender]:
@@ -192,7 +194,9 @@ def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence
             elements = sum(math.prod(shape) for offered, _ in shapes for shape in offered)
             timing.cargo = timing.cargo._replace(nbytes=elements * first.dtype.itemsize)
         arrays = dict(enumerate(map(_read, input_tensor_list)))
-        _swap(op, (group, intent, 0, _backend(first)), arrays, dict(enumerate(output_tensor_list)))
+        _swap(
+            op, (group, descriptor, 0, _backend(first)), arrays, dict(enumerate(output_tensor_list))
+        )
 
 
 def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
@@ -296,15 +300,15 @@ def _check_header(
 
 
 #: The arguments that every data mover of the transport begins with.
-_Call = tuple[transport.Group, transport.Intent, int, Backend]
-_intent = functools.lru_cache(maxsize=1024)(transport.Intent)
+_Call = tuple[transport.Group, transport.CollectiveDescriptor, int, Backend]
+_descriptor = functools.lru_cache(maxsize=1024)(transport.CollectiveDescriptor)
 
 
 def _call(name: str, *tensors: Tensor) -> _Call:
     refuse_while_recording(name, "moves local tensors", "Use global tensors.")
     shapes = ", ".join(str(tensor._spec.shape) for tensor in tensors)
-    intent = _intent(f"{name} of {_kind(tensors[0])} {shapes}")
-    return transport.world_group(), intent, 0, _backend(tensors[0])
+    descriptor = _descriptor(f"{name} of {_kind(tensors[0])} {shapes}")
+    return transport.world_group(), descriptor, 0, _backend(tensors[0])
 
 
 def _timing(
@@ -323,14 +327,14 @@ def _timing(
 @contextlib.contextmanager
 def _checked_together(call: _Call) -> Iterator[None]:
     """For checks that differ from rank to rank. If any fails, all ranks raise its error."""
-    group, intent, *_ = call
+    group, descriptor, *_ = call
     error = None
     try:
         yield
     except (TypeError, ValueError, RuntimeError) as caught:
         error = caught
-    if transport.agree(group, intent, flag=error is not None):
-        raise next(filter(None, transport.gather_objects(group, intent, error)))
+    if transport.agree(group, descriptor, flag=error is not None):
+        raise next(filter(None, transport.gather_objects(group, descriptor, error)))
 
 
 def _kind(tensor: Tensor) -> str:

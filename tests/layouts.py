@@ -92,7 +92,9 @@ def make(values, sbp, placement=None, *, requires_grad=False):
 
 def assert_same_on_all_ranks(value):
     """For what must not depend on the rank, such as a broadcast tensor's `to_local()`."""
-    values = transport.gather_objects(transport.world_group(), transport.Intent("test"), value)
+    values = transport.gather_objects(
+        transport.world_group(), transport.CollectiveDescriptor("test"), value
+    )
     for other in values:
         np.testing.assert_array_equal(other, values[0])
 
@@ -112,10 +114,10 @@ def transfers():
     def spy(name, size, kind=None):
         real = getattr(transport, name)
 
-        def call(group, intent, lineage, backend, *arguments):
+        def call(group, descriptor, lineage, backend, *arguments):
             if group.size > 1:
-                found.append(Transfer(kind or name, size(*arguments), intent.description))
-            return real(group, intent, lineage, backend, *arguments)
+                found.append(Transfer(kind or name, size(*arguments), descriptor.description))
+            return real(group, descriptor, lineage, backend, *arguments)
 
         return mock.patch.object(transport, name, call)
 

@@ -11,7 +11,7 @@ import math
 from typing import Any
 
 from distrt._backends.base import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._layout.spec import Spec
 
 #: Fewer queries than this do not repay the CPU loops' copying of the keys. BLAS is faster for them.
@@ -25,49 +25,49 @@ def local_shape(spec: Spec | None) -> tuple[int, ...]:
     return spec.local_shape
 
 
-def keys_seen_by_first_query(op: Any, site: Site) -> int:
+def keys_seen_by_first_query(op: Any, ctx: KernelContext) -> int:
     """How many of this rank's keys its first query may see. Each later query may see one more.
 
     It is zero or negative if the first queries see none, and at most the number of keys.
     """
-    queries, keys = site.held(0, -2), site.held(1, -2)
+    queries, keys = ctx.held(0, -2), ctx.held(1, -2)
     if not op.is_causal:
         return len(keys)
     return int(min(queries.start + op.diagonal + 1 - keys.start, len(keys)))
 
 
-def suits_cpu_loops(site: Site) -> bool:
-    return len(site.held(0, -2)) >= _MIN_CPU_QUERIES
+def suits_cpu_loops(ctx: KernelContext) -> bool:
+    return len(ctx.held(0, -2)) >= _MIN_CPU_QUERIES
 
 
-def key_gradient_heads(site: Site) -> int:
+def key_gradient_heads(ctx: KernelContext) -> int:
     """For how many heads the CPU's backward loop adds up the gradients of the keys and values.
 
     One thread adds up each. So where there are few key heads, their groups are cut into parts,
     whose sums are added afterwards.
     """
-    *batch, heads, _, _ = (1, *local_shape(site.operands[0]))
-    key_heads = (1, *local_shape(site.operands[1]))[-3]
+    *batch, heads, _, _ = (1, *local_shape(ctx.operands[0]))
+    key_heads = (1, *local_shape(ctx.operands[1]))[-3]
     counts = (count for count in range(key_heads, heads, key_heads) if heads % count == 0)
     return next((count for count in counts if math.prod(batch) * count >= _MIN_CPU_JOBS), heads)
 
 
-def times_shared(site: Site, rows: Array, shared: Array, out: Array) -> Array:
+def times_shared(ctx: KernelContext, rows: Array, shared: Array, out: Array) -> Array:
     """`out = rows @ shared`, where `rows` has the query's heads and `shared` has the key's."""
     if rows.shape[:-2] == shared.shape[:-2]:
-        return site.backend.matmul(rows, shared, out=out)
+        return ctx.backend.matmul(rows, shared, out=out)
     batch = shared.shape[:-2]
     if out.flags.c_contiguous:
-        site.backend.matmul(_by_group(rows, batch), shared, out=_by_group(out, batch))
+        ctx.backend.matmul(_by_group(rows, batch), shared, out=_by_group(out, batch))
     else:
-        out[...] = site.backend.matmul(_by_group(rows, batch), shared).reshape(out.shape)
+        out[...] = ctx.backend.matmul(_by_group(rows, batch), shared).reshape(out.shape)
     return out
 
 
-def sum_over_queries(site: Site, weights: Array, rows: Array, out: Array) -> Array:
+def sum_over_queries(ctx: KernelContext, weights: Array, rows: Array, out: Array) -> Array:
     """`out = weights.mT @ rows`, summed over each group of heads. `out` has the key's heads."""
     weights, rows = (_by_group(each, out.shape[:-2]) for each in (weights, rows))
-    return site.backend.matmul(weights.swapaxes(-1, -2), rows, out=out)
+    return ctx.backend.matmul(weights.swapaxes(-1, -2), rows, out=out)
 
 
 def _by_group(x: Array, batch: tuple[int, ...]) -> Array:

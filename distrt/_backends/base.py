@@ -13,10 +13,10 @@ from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 
 if TYPE_CHECKING:
+    from distrt._backends.context import KernelContext
     from distrt._backends.fusion.groups import Group
     from distrt._backends.fusion.primitives import Primitive
     from distrt._backends.graph_pool import GraphPool
-    from distrt._backends.site import Site
 
 #: A NumPy or a CuPy array.
 Array: TypeAlias = Any
@@ -28,7 +28,7 @@ class Stage(NamedTuple):
 
     #: None for a cast.
     op: Any
-    site: Site
+    ctx: KernelContext
     #: Which operand is the first result of the stage before. It is -1 if none is.
     link: int
     #: The operands that nothing needs afterwards, so that results may be written over them.
@@ -149,18 +149,22 @@ class Backend(abc.ABC):
         """`transfer(shards, lineage)`, for which a back end without data may have a short cut."""
         return transfer
 
-    def stand_in(self, op: Any, site: Site, build: Callable[[Site], Kernel]) -> Kernel:
+    def stand_in(
+        self, op: Any, ctx: KernelContext, build: Callable[[KernelContext], Kernel]
+    ) -> Kernel:
         """The kernel of a back end that holds no data. `build` makes another back end's."""
         raise NotImplementedError
 
-    def tuned_kernel(self, op: Any, site: Site) -> Kernel | None:
-        """A faster replacement for the plain formula of `op` at `site`, if there is one.
+    def tuned_kernel(self, op: Any, ctx: KernelContext) -> Kernel | None:
+        """A faster replacement for the plain formula of `op` at `ctx`, if there is one.
 
         It takes the operands' shards in their own dtypes, half precision included.
         """
         return None
 
-    def batched_kernel(self, op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:
+    def batched_kernel(
+        self, op: Any, contexts: Sequence[KernelContext], columns: int
+    ) -> Kernel | None:
         """A kernel that runs an in-place op at many sites at once, if there is one.
 
         The op's first `columns` operands differ from site to site. The kernel takes a sequence of
@@ -169,7 +173,7 @@ class Backend(abc.ABC):
         """
         return None
 
-    def batched_product(self, op: Any, site: Site, dtype: DType) -> Kernel | None:
+    def batched_product(self, op: Any, ctx: KernelContext, dtype: DType) -> Kernel | None:
         """A kernel that does several products of one site at once, if that is faster here.
 
         It takes a list of operands per product. In each position, the lists have the same array,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from distrt._backends.base import Array
-    from distrt._backends.site import Site
+    from distrt._backends.context import KernelContext
 
 
 class CaptureError(RuntimeError):
@@ -54,5 +54,5 @@ class GraphPool(abc.ABC):
         """The settings that kernels read when they are called, and so freeze when captured."""
 
     @abc.abstractmethod
-    def can_capture(self, op: Any, site: Site) -> bool | None:
+    def can_capture(self, op: Any, ctx: KernelContext) -> bool | None:
         """Whether the kernel of `op` can be captured. None if only a trial will tell."""

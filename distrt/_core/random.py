@@ -17,7 +17,9 @@ from distrt._core.tensor.host import from_whole, whole_value
 from distrt._layout import dtypes
 from distrt._layout.layout import HOST, Layout
 
-_ADOPT = transport.Intent("adopting rank 0's seed (call manual_seed on every rank, or on none)")
+_ADOPT = transport.CollectiveDescriptor(
+    "adopting rank 0's seed (call manual_seed on every rank, or on none)"
+)
 #: A saved state: the seed, the local draws, whether a global seed follows, and the global draws.
 _SAVED = struct.Struct("<QQ?QQ")
 

@@ -14,7 +14,7 @@ from distrt._core.state import state
 from distrt._transport.watchdog.status import user_line
 
 if TYPE_CHECKING:
-    from distrt._backends.site import Site
+    from distrt._backends.context import KernelContext
     from distrt._core.autograd.tape import Leaf
     from distrt._core.dispatch.op import Op
     from distrt._core.random import Generator, GeneratorState, Key
@@ -53,7 +53,7 @@ class Task:
     run: Kernel
     effect: Effect = Effect.NONE
     #: What `run` was built from, if it is an op's kernel.
-    source: tuple[Op, Site, Sequence[DType | None]] | None = None
+    source: tuple[Op, KernelContext, Sequence[DType | None]] | None = None
     #: The spec of its result, if it is a cast or a copy.
     cast: Spec | None = None
     #: From where and to where, if it is a transfer. All ranks perform those, outsiders too.

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from distrt._backends import Array
+from distrt._backends.context import KernelContext
 from distrt._backends.fusion import primitives
 from distrt._backends.fusion.primitives import Primitive
-from distrt._backends.site import Site
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.distributed import local_global
@@ -38,11 +38,11 @@ class Contiguous(Op):
     def rule(self, x: Spec) -> Rule:
         return Rule.elementwise(x.ndim, linear=FIRST)
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         return x.copy(order="C")
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
-        return primitives.copy(primitives.identity(len(site.shape)))
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive:
+        return primitives.copy(primitives.identity(len(ctx.shape)))
 
     def grad_x(self, grad: Tensor) -> Tensor:
         return grad

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.random import Draw, Key
@@ -41,11 +41,11 @@ class Dropout(Op):
     def rule(self, x: Spec, seed: Spec, draw: Spec, p: Spec) -> Rule:
         return Rule.elementwise(x.ndim, linear=FIRST, prefer=self.prefer)
 
-    def kernel(self, site: Site, x: Array, seed: int, draw: int, p: float) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array, seed: int, draw: int, p: float) -> Array:
         last_dropped = math.ceil(p * 2**32) - 1
-        scale = site.dtype.type(1 / (1 - p) if p < 1 else 0)
-        key, spec = Key(seed, draw), site.outputs[0]
-        out = draw_shard(site, spec, key, site.dtype, lambda bits: bits.words() > last_dropped)
+        scale = ctx.dtype.type(1 / (1 - p) if p < 1 else 0)
+        key, spec = Key(seed, draw), ctx.outputs[0]
+        out = draw_shard(ctx, spec, key, ctx.dtype, lambda bits: bits.words() > last_dropped)
         out *= scale
         out *= x
         return out

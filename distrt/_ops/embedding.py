@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Bounds, Op, Result
 from distrt._core.tensor import Tensor
@@ -35,8 +35,8 @@ class Embedding(Op):
         rows = weight.shape[0]
         return [Bounds(1, range(rows), f"index {{}} is out of range for a table of {rows} rows.")]
 
-    def kernel(self, site: Site, weight: Array, ids: Array) -> Array:
-        return take(site, weight, 0, [ids])
+    def kernel(self, ctx: KernelContext, weight: Array, ids: Array) -> Array:
+        return take(ctx, weight, 0, [ids])
 
     def grad_weight(self, grad: Tensor, ids: Tensor, specs: Sequence[Spec]) -> Tensor:
         table = specs[0]
@@ -61,10 +61,10 @@ class EmbeddingBackward(Op):
         sbp = self.like.layout.sbp
         return Rule.parse("...f,...->vf", rows.ndim, ids.ndim, linear=FIRST, prefer=sbp)
 
-    def kernel(self, site: Site, rows: Array, ids: Array) -> Array:
-        table = store(site, site.xp.zeros(site.shape, site.dtype), 0, [ids], rows, adds=True)
-        if self.padding_idx is not None and self.padding_idx in site.box[0]:
-            table[self.padding_idx - site.box[0].start] = 0
+    def kernel(self, ctx: KernelContext, rows: Array, ids: Array) -> Array:
+        table = store(ctx, ctx.xp.zeros(ctx.shape, ctx.dtype), 0, [ids], rows, adds=True)
+        if self.padding_idx is not None and self.padding_idx in ctx.box[0]:
+            table[self.padding_idx - ctx.box[0].start] = 0
         return table
 
     def grad_rows(self, grad: Tensor, ids: Tensor) -> Tensor:

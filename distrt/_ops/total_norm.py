@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from distrt._backends import Array, backend_for
+from distrt._backends.context import KernelContext
 from distrt._backends.plans import plan_cache
-from distrt._backends.site import Site
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.foreach import update_each, with_gradients
 from distrt._core.dispatch.op import Op, Result
@@ -51,15 +51,15 @@ class NormShare(Op):
     def rule(self, *pieces: Spec) -> Rule:
         return WHOLE
 
-    def kernel(self, site: Site, *pieces: Array) -> Array:
-        xp = site.xp
+    def kernel(self, ctx: KernelContext, *pieces: Array) -> Array:
+        xp = ctx.xp
         shares = xp.zeros(len(pieces), "float64")
         for index, piece in enumerate(pieces):
             if piece.size == 0:
                 continue
             flat = piece.reshape(-1)
             if flat.dtype.itemsize < 4:
-                flat = site.backend.cast(flat, dtypes.float32)
+                flat = ctx.backend.cast(flat, dtypes.float32)
             if self.order == math.inf:
                 shares[index] = xp.maximum(flat.max(), -flat.min())
             elif self.order == 2:
@@ -82,7 +82,7 @@ class JoinShares(Op):
     def rule(self, rows: Spec) -> Rule:
         return WHOLE
 
-    def kernel(self, site: Site, rows: Array) -> Array:
+    def kernel(self, ctx: KernelContext, rows: Array) -> Array:
         if self.order == math.inf:
             return rows.max()
         return (rows[:, 0].sum() + rows[:, 1].max()) ** (1 / self.order)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.op import Op, Result
 from distrt._layout.rule import FIRST, WHOLE, Rule
 from distrt._layout.spec import Spec
@@ -25,20 +25,22 @@ def _like(specs: Sequence[Spec]) -> Result | list[Result]:
     return results[0] if len(results) == 1 else results
 
 
-def _unless(site: Site, skip: Array | None, old: Sequence[Array], new: Sequence[Array]) -> Any:
+def _unless(
+    ctx: KernelContext, skip: Array | None, old: Sequence[Array], new: Sequence[Array]
+) -> Any:
     """A kernel's outputs: `new`, or `old` if the flag is set."""
     if skip is not None:
-        new = [site.xp.where(skip, before, after) for before, after in zip(old, new, strict=True)]
+        new = [ctx.xp.where(skip, before, after) for before, after in zip(old, new, strict=True)]
     return new[0] if len(new) == 1 else tuple(new)
 
 
-def _rounded(site: Site, *settings: Scalar) -> list[Scalar]:
+def _rounded(ctx: KernelContext, *settings: Scalar) -> list[Scalar]:
     """The settings in the kernel's dtype, which a Python number takes by itself.
 
     A captured step has its settings in float64 arrays. Those would widen the arithmetic, and the
     rank's replicas would drift from those of a rank that steps eagerly.
     """
-    return [each.astype(site.dtype) if hasattr(each, "astype") else each for each in settings]
+    return [each.astype(ctx.dtype) if hasattr(each, "astype") else each for each in settings]
 
 
 class CountSteps(Op):
@@ -54,7 +56,7 @@ class CountSteps(Op):
     def rule(self, count: Spec, skip: Spec | None) -> Rule:
         return WHOLE
 
-    def kernel(self, site: Site, count: Array, skip: Array | None) -> Array:
+    def kernel(self, ctx: KernelContext, count: Array, skip: Array | None) -> Array:
         count += 1 if skip is None else ~skip
         return count
 
@@ -92,20 +94,20 @@ class OptimizerStep(Op):
         ndims = [0 if spec is None else spec.ndim for spec in operands]
         return Rule.elementwise(*ndims, outputs=self._target_count(operands))
 
-    def kernel(self, site: Site, *operands: Any) -> Any:
+    def kernel(self, ctx: KernelContext, *operands: Any) -> Any:
         split = self._target_count(operands)
         param, *state = targets = operands[:split]
         grad, count, skip, weight_decay, *settings = operands[split:]
         if self.maximize:
             grad = -grad
         if self.penalizes:
-            grad = grad + _rounded(site, weight_decay)[0] * param
+            grad = grad + _rounded(ctx, weight_decay)[0] * param
         # Powers of a beta near 1 need more digits than float32 has.
         count = None if count is None else count.astype("float64")
-        new = self.formula(site, param, state, grad, count, weight_decay, *settings)
-        return _unless(site, skip, targets, new)
+        new = self.formula(ctx, param, state, grad, count, weight_decay, *settings)
+        return _unless(ctx, skip, targets, new)
 
-    def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
+    def formula(self, ctx: KernelContext, *arguments: Any) -> Sequence[Array]:
         """From `(param, state, grad, count, weight_decay, *settings)`, in new arrays."""
         raise NotImplementedError
 
@@ -117,15 +119,15 @@ class SgdStep(OptimizerStep):
 
     nesterov: bool
 
-    def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
+    def formula(self, ctx: KernelContext, *arguments: Any) -> Sequence[Array]:
         param, state, grad, count, _, lr, momentum, dampening = arguments
-        lr, momentum = _rounded(site, lr, momentum)
+        lr, momentum = _rounded(ctx, lr, momentum)
         if not state:
             return [param - lr * grad]
         share = grad
         if count is not None:
             # The first gradient starts the buffer in full.
-            share = grad * (1 - dampening * (count > 1)).astype(site.dtype)
+            share = grad * (1 - dampening * (count > 1)).astype(ctx.dtype)
         buffer = momentum * state[0] + share
         return [param - lr * (grad + momentum * buffer if self.nesterov else buffer), buffer]
 
@@ -138,19 +140,19 @@ class AdamStep(OptimizerStep):
     #: Whether to shrink the parameter by `lr * weight_decay`, as AdamW does.
     shrinks: bool
 
-    def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
+    def formula(self, ctx: KernelContext, *arguments: Any) -> Sequence[Array]:
         param, state, grad, count, weight_decay, lr, beta1, beta2, eps = arguments
         rate1, decay2, rate2, shrink, eps = _rounded(
-            site, 1 - beta1, beta2, 1 - beta2, 1 - lr * weight_decay, eps
+            ctx, 1 - beta1, beta2, 1 - beta2, 1 - lr * weight_decay, eps
         )
         mean = state[0] + rate1 * (grad - state[0])
         square = decay2 * state[1] + rate2 * grad * grad
-        moments = [mean, square, *(site.xp.maximum(peak, square) for peak in state[2:])]
-        size = (lr / (1 - beta1**count)).astype(site.dtype)
-        correction = site.xp.sqrt(1 - beta2**count).astype(site.dtype)
+        moments = [mean, square, *(ctx.xp.maximum(peak, square) for peak in state[2:])]
+        size = (lr / (1 - beta1**count)).astype(ctx.dtype)
+        correction = ctx.xp.sqrt(1 - beta2**count).astype(ctx.dtype)
         if self.shrinks:
             param = param * shrink
-        return [param - size * mean / (site.xp.sqrt(moments[-1]) / correction + eps), *moments]
+        return [param - size * mean / (ctx.xp.sqrt(moments[-1]) / correction + eps), *moments]
 
 
 class RmspropStep(OptimizerStep):
@@ -160,16 +162,16 @@ class RmspropStep(OptimizerStep):
 
     centered: bool
 
-    def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
+    def formula(self, ctx: KernelContext, *arguments: Any) -> Sequence[Array]:
         param, state, grad, _, _, lr, alpha, eps, momentum = arguments
-        lr, alpha, rate, eps, momentum = _rounded(site, lr, alpha, 1 - alpha, eps, momentum)
+        lr, alpha, rate, eps, momentum = _rounded(ctx, lr, alpha, 1 - alpha, eps, momentum)
         variance = alpha * state[0] + rate * grad * grad
         new_state = [variance]
         if self.centered:
             mean = state[1] + rate * (grad - state[1])
             variance = variance - mean * mean
             new_state.append(mean)
-        direction = grad / (site.xp.sqrt(variance) + eps)
+        direction = grad / (ctx.xp.sqrt(variance) + eps)
         if len(state) > len(new_state):
             direction = momentum * state[-1] + direction
             new_state.append(direction)
@@ -181,11 +183,11 @@ class AdagradStep(OptimizerStep):
 
     settings = 3
 
-    def formula(self, site: Site, *arguments: Any) -> Sequence[Array]:
+    def formula(self, ctx: KernelContext, *arguments: Any) -> Sequence[Array]:
         param, state, grad, count, _, lr, lr_decay, eps = arguments
         total = state[0] + grad * grad
-        size, eps = _rounded(site, lr / (1 + (count - 1) * lr_decay), eps)
-        return [param - size * grad / (site.xp.sqrt(total) + eps), total]
+        size, eps = _rounded(ctx, lr / (1 + (count - 1) * lr_decay), eps)
+        return [param - size * grad / (ctx.xp.sqrt(total) + eps), total]
 
 
 class Rescale(Op):
@@ -197,8 +199,8 @@ class Rescale(Op):
     def rule(self, grad: Spec, factor: Spec) -> Rule:
         return Rule.elementwise(grad.ndim, 0, linear=FIRST)
 
-    def kernel(self, site: Site, grad: Array, factor: Array) -> Array:
-        grad *= factor.astype(site.dtype)
+    def kernel(self, ctx: KernelContext, grad: Array, factor: Array) -> Array:
+        grad *= factor.astype(ctx.dtype)
         return grad
 
 
@@ -213,9 +215,9 @@ class ClipValues(Op):
     def rule(self, grad: Spec, limit: Spec) -> Rule:
         return Rule.elementwise(grad.ndim, 0)
 
-    def kernel(self, site: Site, grad: Array, limit: Scalar) -> Array:
-        site.xp.maximum(grad, -limit, out=grad)
-        return site.xp.minimum(grad, limit, out=grad)
+    def kernel(self, ctx: KernelContext, grad: Array, limit: Scalar) -> Array:
+        ctx.xp.maximum(grad, -limit, out=grad)
+        return ctx.xp.minimum(grad, limit, out=grad)
 
 
 class AdjustScale(Op):
@@ -229,7 +231,7 @@ class AdjustScale(Op):
 
     def kernel(
         self,
-        site: Site,
+        ctx: KernelContext,
         scale: Array,
         streak: Array,
         overflowed: Array,
@@ -237,7 +239,7 @@ class AdjustScale(Op):
         backoff: Scalar,
         interval: Scalar,
     ) -> tuple[Array, Array]:
-        xp = site.xp
+        xp = ctx.xp
         is_due = streak + 1 >= interval
         grown = xp.where(is_due & xp.isfinite(scale * growth), scale * growth, scale)
         return (

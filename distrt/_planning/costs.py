@@ -6,7 +6,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.op import Op
 from distrt._core.trace.events import Transfer
 from distrt._layout import dtypes
@@ -35,9 +35,9 @@ def _count(spec: Spec | None) -> int:
     return math.prod(_shape(spec))
 
 
-def flops(op: Op, site: Site) -> int:
+def flops(op: Op, ctx: KernelContext) -> int:
     """Of the ops whose time is that of their multiplications. Memory limits all the others."""
-    operands, out = site.operands, site.outputs[0]
+    operands, out = ctx.operands, ctx.outputs[0]
     if isinstance(op, Product):
         a, b = operands[:2]
         assert a is not None and b is not None
@@ -68,15 +68,15 @@ def flops(op: Op, site: Site) -> int:
     return 2 * features * math.prod(weight[1:])
 
 
-def _bytes_touched(op: Op, site: Site) -> int:
+def _bytes_touched(op: Op, ctx: KernelContext) -> int:
     def size(spec: Spec | None) -> int:
         if spec is None or spec.is_number or spec.local_shape is None:
             return 0
         stored = [n for n, stride in zip(spec.local_shape, spec.strides, strict=True) if stride]
         return math.prod(stored) * spec.dtype.itemsize
 
-    written = sum(map(size, site.outputs))
-    return written + (written if isinstance(op, Embedding) else sum(map(size, site.operands)))
+    written = sum(map(size, ctx.outputs))
+    return written + (written if isinstance(op, Embedding) else sum(map(size, ctx.operands)))
 
 
 def _flops_per_second(hardware: Hardware, dtype: DType) -> float:
@@ -90,14 +90,14 @@ def _flops_per_second(hardware: Hardware, dtype: DType) -> float:
     return (tflops or hardware.float32_tflops) * 1e12
 
 
-def kernel_seconds(hardware: Hardware, op: Op, site: Site) -> float:
-    dtype = op.dtype if isinstance(op, Chunked) else site.outputs[0].dtype
+def kernel_seconds(hardware: Hardware, op: Op, ctx: KernelContext) -> float:
+    dtype = op.dtype if isinstance(op, Chunked) else ctx.outputs[0].dtype
     bytes_per_second = hardware.memory_gb_per_s * 1e9
-    arithmetic = flops(op, site) / _flops_per_second(hardware, dtype)
-    seconds = max(arithmetic, _bytes_touched(op, site) / bytes_per_second)
+    arithmetic = flops(op, ctx) / _flops_per_second(hardware, dtype)
+    seconds = max(arithmetic, _bytes_touched(op, ctx) / bytes_per_second)
     if isinstance(op, Chunked):
         # Between the products, the loss reads each chunk of logits and may write its gradient.
-        logits = math.prod(_shape(site.operands[3])) * _shape(site.operands[1])[0]
+        logits = math.prod(_shape(ctx.operands[3])) * _shape(ctx.operands[1])[0]
         seconds += (1 + any(op.gradients)) * logits * dtype.itemsize / bytes_per_second
     return seconds / hardware.efficiency + hardware.kernel_latency_us * 1e-6
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
+from distrt._backends.context import KernelContext
 from distrt._backends.meta.listening import Allocation, Listener
-from distrt._backends.site import Site
 from distrt._core.state import state
 from distrt._core.tensor import Tensor, pytree
 from distrt._core.trace.events import Transfer
@@ -93,7 +93,7 @@ class _Stretch:
     #: With their loads, and the times at which the rank reached them.
     transfers: list[tuple[Transfer, costs.Load, float]] = field(default_factory=list)
     #: How often each kernel ran.
-    sites: Counter[Site] = field(default_factory=Counter)
+    contexts: Counter[KernelContext] = field(default_factory=Counter)
     peaks: dict[str, Peak] = field(default_factory=dict)
     #: The optimizer whose step ended it.
     ended_by: Hashable = None
@@ -119,7 +119,7 @@ class Watcher(Listener):
         self._stretches = [_Stretch(0.0, 0.0)]
         self._steps: Counter[Hashable] = Counter()
         self._kernels = 0
-        self._kernel_seconds: dict[tuple[Site, str], float] = {}
+        self._kernel_seconds: dict[tuple[KernelContext, str], float] = {}
         self._parameter_specs: set[Spec] = set()
         self._forward_outlines: set[Shape] = set()
         self._notes: dict[str, str] = {}
@@ -131,18 +131,18 @@ class Watcher(Listener):
     def released(self, allocation: Allocation) -> None:
         self._ledgers[allocation.device_type].remove(allocation)
 
-    def ran(self, op: Any, site: Site) -> None:
+    def ran(self, op: Any, ctx: KernelContext) -> None:
         if self._has_enough:
             self._stop()
-        out = site.outputs[0]
+        out = ctx.outputs[0]
         hardware = self._hardware_for(out.layout.device.type)
-        if (seconds := self._kernel_seconds.get((site, hardware.name))) is None:
-            seconds = costs.kernel_seconds(hardware, op, site)
-            self._kernel_seconds[site, hardware.name] = seconds
-            if state.grad_enabled and any(each and not each.is_number for each in site.operands):
-                self._forward_outlines.add(outline(site.shape))
+        if (seconds := self._kernel_seconds.get((ctx, hardware.name))) is None:
+            seconds = costs.kernel_seconds(hardware, op, ctx)
+            self._kernel_seconds[ctx, hardware.name] = seconds
+            if state.grad_enabled and any(each and not each.is_number for each in ctx.operands):
+                self._forward_outlines.add(outline(ctx.shape))
         self._clock.compute(seconds)
-        self._stretches[-1].sites[site] += 1
+        self._stretches[-1].contexts[ctx] += 1
         self._kernels += 1
         if not self._steps and self._kernels.bit_count() == 1:
             # A script that never steps may have let go of its model by the time that it ends.
@@ -174,8 +174,8 @@ class Watcher(Listener):
         return self._ask(value, self._grouping().leaders)
 
     def _grouping(self, step: Iterable[_Stretch] = ()) -> Grouping:
-        sites = {site for stretch in step for site in stretch.sites}
-        used = {spec for site in sites for spec in (*site.operands, *site.outputs) if spec}
+        contexts = {ctx for stretch in step for ctx in stretch.contexts}
+        used = {spec for ctx in contexts for spec in (*ctx.operands, *ctx.outputs) if spec}
         # Of other placements' work this rank has only the specs, which cached plans keep alive.
         live = specs.live_specs()
         used.update(self._parameter_specs)
@@ -329,7 +329,7 @@ class Watcher(Listener):
         """Whether a step repeats the one before it on smaller tensors, as at an epoch's end."""
 
         def extent(stretches: list[_Stretch]) -> tuple[int, int]:
-            runs = [(site.outputs[0], n) for each in stretches for site, n in each.sites.items()]
+            runs = [(ctx.outputs[0], n) for each in stretches for ctx, n in each.contexts.items()]
             return sum(n for _, n in runs), sum(n * spec.numel for spec, n in runs)
 
         kernels_before, size_before = extent(self._stretches[before:first])

@@ -4,7 +4,7 @@ This is the only package that imports mpi4py.
 """
 
 from distrt._transport.bootstrap.startup import start
-from distrt._transport.collectives.async_reduce import Reduction, poke, start_all_reduce
+from distrt._transport.collectives.async_reduce import Reduction, progress, start_all_reduce
 from distrt._transport.collectives.blocking import (
     all_gather,
     all_reduce,
@@ -15,15 +15,15 @@ from distrt._transport.collectives.blocking import (
 )
 from distrt._transport.collectives.point_to_point import Header, receive, receive_header, send
 from distrt._transport.collectives.routing import route_name
-from distrt._transport.groups import Group, Intent, group, world_group
+from distrt._transport.groups import CollectiveDescriptor, Group, group, world_group
 from distrt._transport.watchdog.handshake import DivergenceError, agree
 from distrt._transport.watchdog.status import set_scope_describer
 
 __all__ = [
+    "CollectiveDescriptor",
     "DivergenceError",
     "Group",
     "Header",
-    "Intent",
     "Reduction",
     "agree",
     "all_gather",
@@ -32,7 +32,7 @@ __all__ = [
     "exchange",
     "gather_objects",
     "group",
-    "poke",
+    "progress",
     "receive",
     "receive_header",
     "reduce_scatter",

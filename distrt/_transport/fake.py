@@ -19,7 +19,7 @@ from distrt._transport.collectives.async_reduce import SLAB_BYTES
 from distrt._transport.collectives.point_to_point import Header
 from distrt._transport.collectives.summation import empty_like
 from distrt._transport.collectives.wire import CHUNK_BYTES, Parcels
-from distrt._transport.groups import Group, Intent
+from distrt._transport.groups import CollectiveDescriptor, Group
 
 __all__ = [
     "agree",
@@ -43,16 +43,23 @@ _spare: list[Block] = []
 _last_sent: list[Header] = []
 
 
-def agree(group: Group, intent: Intent, lineage: int = 0, flag: bool = False) -> bool:
+def agree(
+    group: Group, descriptor: CollectiveDescriptor, lineage: int = 0, flag: bool = False
+) -> bool:
     return bool(flag)
 
 
-def gather_objects(group: Group, intent: Intent, value: Any) -> list[Any]:
+def gather_objects(group: Group, descriptor: CollectiveDescriptor, value: Any) -> list[Any]:
     return [value] * group.size
 
 
 def exchange(
-    group: Group, intent: Intent, lineage: int, backend: Backend, sends: Parcels, receives: Parcels
+    group: Group,
+    descriptor: CollectiveDescriptor,
+    lineage: int,
+    backend: Backend,
+    sends: Parcels,
+    receives: Parcels,
 ) -> None:
     truth = bool(sends) and truth_of(sends[0][1])
     for _, array in receives:
@@ -67,7 +74,9 @@ def _sum(backend: Backend, like: Array, addend_bytes: int) -> Array:
     return total
 
 
-def all_reduce(group: Group, intent: Intent, lineage: int, backend: Backend, array: Array) -> Array:
+def all_reduce(
+    group: Group, descriptor: CollectiveDescriptor, lineage: int, backend: Backend, array: Array
+) -> Array:
     if group.size == 1:
         return backend.cast(array, dtypes.from_numpy(array.dtype))
     if backend.has_values(array) and array.size * group.size <= MOST_ADDENDS:
@@ -80,7 +89,11 @@ def all_reduce(group: Group, intent: Intent, lineage: int, backend: Backend, arr
 
 
 def reduce_scatter(
-    group: Group, intent: Intent, lineage: int, backend: Backend, parts: list[Array]
+    group: Group,
+    descriptor: CollectiveDescriptor,
+    lineage: int,
+    backend: Backend,
+    parts: list[Array],
 ) -> Array:
     own = parts[group.index]
     return _sum(backend, own, own.nbytes * (group.size - 2))
@@ -88,7 +101,7 @@ def reduce_scatter(
 
 def all_gather(
     group: Group,
-    intent: Intent,
+    descriptor: CollectiveDescriptor,
     lineage: int,
     backend: Backend,
     piece: Array,
@@ -99,7 +112,12 @@ def all_gather(
 
 
 def broadcast(
-    group: Group, intent: Intent, lineage: int, backend: Backend, array: Array, root: int
+    group: Group,
+    descriptor: CollectiveDescriptor,
+    lineage: int,
+    backend: Backend,
+    array: Array,
+    root: int,
 ) -> None:
     """A real array keeps its values, which are taken to be the root's too."""
 
@@ -115,7 +133,7 @@ class Finished:
 
 def start_all_reduce(
     group: Group,
-    intent: Intent,
+    descriptor: CollectiveDescriptor,
     lineage: int,
     backend: Backend,
     array: Array,

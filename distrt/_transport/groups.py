@@ -8,7 +8,7 @@ from distrt._layout.world import world
 from distrt._transport.connection import link
 
 
-class Intent:
+class CollectiveDescriptor:
     """What a transfer is for, in words that are the same on every rank that takes part."""
 
     __slots__ = ("description", "digest")
@@ -18,7 +18,7 @@ class Intent:
         self.digest = digest(description)
 
     def __repr__(self) -> str:
-        return f"Intent({self.description!r})"
+        return f"CollectiveDescriptor({self.description!r})"
 
 
 class Group:

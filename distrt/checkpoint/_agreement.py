@@ -43,7 +43,7 @@ class _Failure(NamedTuple):
 
 def gather(op: str, step: str, value: T) -> list[T]:
     return transport.gather_objects(
-        transport.world_group(), transport.Intent(f"{op}: {step}"), value
+        transport.world_group(), transport.CollectiveDescriptor(f"{op}: {step}"), value
     )
 
 

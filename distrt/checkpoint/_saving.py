@@ -169,7 +169,7 @@ def _own_blocks(work: _Work) -> Iterator[HostArray]:
         writer, _ = work.places[number]
         values = part_of(tensor._data, spec.box, block)
         if group is not None and writer in group.ranks:
-            intent = transport.Intent(f"{_OP}: adding up {spec}")
+            descriptor = transport.CollectiveDescriptor(f"{_OP}: adding up {spec}")
             addend = backend.bind(values.copy)(order="C")
             timing = events.UNTIMED
             if events.listeners:
@@ -179,7 +179,7 @@ def _own_blocks(work: _Work) -> Iterator[HostArray]:
                 cargo = events.Cargo("all_reduce", *sizes, *layouts, group.ranks)
                 timing = events.Timing(origin, cargo, backend)
             with timing:
-                values = transport.all_reduce(group, intent, tensor._lineage, backend, addend)
+                values = transport.all_reduce(group, descriptor, tensor._lineage, backend, addend)
         if writer == world.rank:
             yield packed(backend, values)
 

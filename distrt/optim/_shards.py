@@ -206,10 +206,10 @@ def _gathers(tensors: Sequence[tuple[Spec, Share]]) -> list[tuple[list[int], Tas
     for axis, members in filled:
         specs = [tensors[position][0] for position in members]
         if specs[0].box is not None and specs[0].layout.mesh_shape[axis] > 1:
-            intent = transport.Intent(
+            descriptor = transport.CollectiveDescriptor(
                 f"step: gathering the shares of {len(specs)} tensors "
                 f"(shapes {buckets.fingerprint(specs)}), the first of them {specs[0]}"
             )
-            run = functools.partial(_all_gather, Shares(specs, axis, intent))
+            run = functools.partial(_all_gather, Shares(specs, axis, descriptor))
             gathers.append((members, Task("gather shares", run, Effect.ALWAYS)))
     return gathers

@@ -62,22 +62,22 @@ def count_checks(step: Callable[[], object]) -> Counter[str]:
 
 
 def single_checks() -> dict[str, Callable[[], object]]:
-    group, intent = transport.world_group(), transport.Intent("a measurement")
+    group, descriptor = transport.world_group(), transport.CollectiveDescriptor("a measurement")
     nothing = np.empty(0, np.float32)
     operands = [flow.ones(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.broadcast)] * 3
 
     def bucket_handshake() -> None:
-        transport.start_all_reduce(group, intent, 1, cpu_backend, nothing).finish()
+        transport.start_all_reduce(group, descriptor, 1, cpu_backend, nothing).finish()
 
     def lineage_hash() -> int:
         """As the dispatcher does it, for an op of three tensors."""
         lineages = []
         for operand in operands:
             lineages.append(operand._lineage)
-        return hash((intent.digest, *lineages))
+        return hash((descriptor.digest, *lineages))
 
     return {
-        "handshakes": lambda: transport.agree(group, intent, 1),
+        "handshakes": lambda: transport.agree(group, descriptor, 1),
         "bucket handshakes": bucket_handshake,
         "hashes": lineage_hash,
     }

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import distrt as flow
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu import cpu_backend, tuned
-from distrt._backends.site import Site
 from distrt._core.dispatch.kernels import build_kernel
 from distrt._ops.attention import KeptWeights
 from distrt.nn.attention.bias import causal_lower_right
@@ -248,10 +248,10 @@ def test_dropout_far_into_a_huge_tensor():
         is_number = False
 
     op = KeptWeights(spec=Shard)
-    site, key = Site(cpu_backend, [], [Shard]), (7, 2**40 + 3, 0.5)
+    ctx, key = KernelContext(cpu_backend, [], [Shard]), (7, 2**40 + 3, 0.5)
     with compared():
-        assert tuned.kernel_for(op, site) is not None
-        np.testing.assert_array_equal(build_kernel(op, site, [])(*key), op.kernel(site, *key))
+        assert tuned.kernel_for(op, ctx) is not None
+        np.testing.assert_array_equal(build_kernel(op, ctx, [])(*key), op.kernel(ctx, *key))
 
 
 @every_dtype

@@ -57,12 +57,12 @@ def compared():
     """
     names = set()
 
-    def build(op, site, number_dtypes):
-        kernel = build_kernel(op, site, number_dtypes)
-        if site.backend.tuned_kernel(op, site) is None:
+    def build(op, ctx, number_dtypes):
+        kernel = build_kernel(op, ctx, number_dtypes)
+        if ctx.backend.tuned_kernel(op, ctx) is None:
             return kernel
         with mock.patch.object(tuned, "ENABLED", False):
-            formula = build_kernel(op, site, number_dtypes)
+            formula = build_kernel(op, ctx, number_dtypes)
 
         def check(*shards):
             names.add(op.name)

@@ -41,7 +41,9 @@ def exactly(value):
 
 
 def from_all_ranks(value):
-    return transport.gather_objects(transport.world_group(), transport.Intent("test"), value)
+    return transport.gather_objects(
+        transport.world_group(), transport.CollectiveDescriptor("test"), value
+    )
 
 
 def on_rank_0(work):

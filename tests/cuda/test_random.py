@@ -75,14 +75,14 @@ def test_bernoulli():
 def test_any_box_gets_its_part_of_the_stream(cuda, shape, box, key_is_on_device):
     seed, draw, p = 2**63 + 2**35 + 1, 2**33 + 9, 0.4
     output = types.SimpleNamespace(shape=shape, dtype=flow.bool)
-    site = types.SimpleNamespace(xp=cuda, outputs=[output], box=box, shape=tuple(map(len, box)))
+    ctx = types.SimpleNamespace(xp=cuda, outputs=[output], box=box, shape=tuple(map(len, box)))
     key = [cuda.asarray(np.array(n, np.uint64)) if key_is_on_device else n for n in (seed, draw)]
-    got = family.FACTORIES["kept_weights"](None, site)(*key, p).get()
+    got = family.FACTORIES["kept_weights"](None, ctx)(*key, p).get()
 
     def is_kept(index):
         block, word = divmod(int(np.ravel_multi_index(index, shape)) if shape else 0, 4)
         counter = (block % 2**32, block >> 32, draw % 2**32, draw >> 32)
         return philox(counter, (seed % 2**32, seed >> 32))[word] >= p * 2**32
 
-    assert got.shape == site.shape
+    assert got.shape == ctx.shape
     assert got.ravel().tolist() == [is_kept(index) for index in itertools.product(*box)]

@@ -14,7 +14,7 @@ import distrt as flow
 from distrt import _transport as transport
 from distrt._backends import backend_for, cpu_backend
 from distrt._backends.cuda import switches
-from distrt._transport import Header, Intent
+from distrt._transport import CollectiveDescriptor, Header
 from distrt._transport.collectives import gpu_routes, point_to_point, routing, summation
 from tests.cuda.modes import HAS_GPU
 from tests.cuda.routes import ROUTES, equip, route, switch, take  # noqa: F401
@@ -22,8 +22,8 @@ from tests.cupy_standin import devices
 from tests.layouts import RANK, WORLD
 from tests.nvidia_standins import nccl
 from tests.transport.collectives.test_transfers import (
+    DESCRIPTOR,
     DTYPES,
-    INTENT,
     cases,
     my_groups,
     same,
@@ -49,8 +49,8 @@ def ranked(size=5):
     return gpu().from_host(np.full(size, RANK + 1, np.float32))
 
 
-def start(array, lane="test", intent=INTENT):
-    return transport.start_all_reduce(EVERYONE, intent, 0, gpu(), array, lane)
+def start(array, lane="test", descriptor=DESCRIPTOR):
+    return transport.start_all_reduce(EVERYONE, descriptor, 0, gpu(), array, lane)
 
 
 def holds(array, value):
@@ -82,15 +82,15 @@ def test_the_route_is_the_one_asked_for(route):
 def test_sums_in_front_and_in_the_background_have_the_cpus_bits(route, small_pieces):
     for group, shape, dtype in cases()[WORLD % 2 :: 2] + cases()[: len(DTYPES) * 4]:
         own = values(RANK, shape, dtype)
-        expected = transport.all_reduce(group, INTENT, 0, cpu_backend, own)
+        expected = transport.all_reduce(group, DESCRIPTOR, 0, cpu_backend, own)
         array = gpu().from_host(own)
-        total = gpu().to_host(transport.all_reduce(group, INTENT, 0, gpu(), array))
+        total = gpu().to_host(transport.all_reduce(group, DESCRIPTOR, 0, gpu(), array))
         assert same(gpu().to_host(array), own)
-        transport.start_all_reduce(group, INTENT, 0, gpu(), array, "test").finish()
+        transport.start_all_reduce(group, DESCRIPTOR, 0, gpu(), array, "test").finish()
         for found in (total, gpu().to_host(array)):
             if route == "nccl" and group.size > 2 and dtype in (np.float32, np.float64):
                 np.testing.assert_allclose(found, expected, rtol=4 * np.finfo(dtype).eps)
-                assert len(set(transport.gather_objects(group, INTENT, found.tobytes()))) == 1
+                assert len(set(transport.gather_objects(group, DESCRIPTOR, found.tobytes()))) == 1
             else:
                 assert same(found, expected), (group, shape, dtype)
 
@@ -102,7 +102,7 @@ def test_uneven_and_empty_pieces_of_every_dtype_move(route, small_pieces):
         group = transport.group([ranks, ranks[::-1], ranks[1:]][number % 3])
         if group not in my_groups():
             continue
-        call = (group, INTENT, 0, gpu())
+        call = (group, DESCRIPTOR, 0, gpu())
         for rows in ([2] * WORLD, [0] * WORLD, [(rank + 2) % 3 for rank in ranks]):
             pieces = [values(rank, (rows[rank], 5), dtype) for rank in group.ranks]
             own, whole = pieces[group.index], np.concatenate(pieces)
@@ -115,7 +115,7 @@ def test_uneven_and_empty_pieces_of_every_dtype_move(route, small_pieces):
             transport.exchange(*call, sends, receives)
             assert all(same(down(a), pieces[group.ranks.index(peer)]) for peer, a in receives)
 
-            expected = transport.reduce_scatter(group, INTENT, 0, cpu_backend, pieces)
+            expected = transport.reduce_scatter(group, DESCRIPTOR, 0, cpu_backend, pieces)
             assert same(down(transport.reduce_scatter(*call, list(map(up, pieces)))), expected)
 
             array = up(whole if group.ranks[-1] == RANK else np.zeros_like(whole))
@@ -158,22 +158,24 @@ def test_a_transfer_right_after_a_slow_kernel(cuda, route, is_blocking):
                 array += np.float32((RANK + 1) / 32)
             return array
 
-        assert holds(transport.all_reduce(EVERYONE, INTENT, 0, backend, slow()) * 2, 2 * TRIANGLE)
-        transport.broadcast(EVERYONE, INTENT, 0, backend, array := slow(), WORLD - 1)
+        assert holds(
+            transport.all_reduce(EVERYONE, DESCRIPTOR, 0, backend, slow()) * 2, 2 * TRIANGLE
+        )
+        transport.broadcast(EVERYONE, DESCRIPTOR, 0, backend, array := slow(), WORLD - 1)
         assert holds(array * 2, 2 * WORLD)
         start(array := slow()).finish()
         assert holds(array * 2, 2 * TRIANGLE)
 
 
 def test_diverged_ranks_get_an_error_before_anything_is_queued(route):
-    array, intent = ranked(), Intent("this" if RANK else "that")
+    array, descriptor = ranked(), CollectiveDescriptor("this" if RANK else "that")
     before = len(nccl.calls)
     with pytest.raises(flow.DivergenceError):
-        transport.all_reduce(EVERYONE, intent, 0, gpu(), array)
+        transport.all_reduce(EVERYONE, descriptor, 0, gpu(), array)
     with pytest.raises(flow.DivergenceError):
-        start(array, intent=intent).finish()
+        start(array, descriptor=descriptor).finish()
     assert len(nccl.calls) == before and holds(array, RANK + 1)
-    assert holds(transport.all_reduce(EVERYONE, INTENT, 0, gpu(), array), TRIANGLE)
+    assert holds(transport.all_reduce(EVERYONE, DESCRIPTOR, 0, gpu(), array), TRIANGLE)
 
 
 def test_lanes_and_blocking_transfers_may_interleave_differently_on_each_rank(route):
@@ -181,14 +183,16 @@ def test_lanes_and_blocking_transfers_may_interleave_differently_on_each_rank(ro
     for seed in range(6):
         random = np.random.default_rng([seed, RANK])
         arrays, started = {"a": ranked(3), "b": ranked(4)}, {}
-        for action in random.permutation(["a", "b", "front", "poke", "sleep", "poke"]):
+        for action in random.permutation(["a", "b", "front", "progress", "sleep", "progress"]):
             if action == "front":
-                assert holds(transport.all_reduce(EVERYONE, INTENT, 0, gpu(), ranked()), TRIANGLE)
-                transport.poke()
+                assert holds(
+                    transport.all_reduce(EVERYONE, DESCRIPTOR, 0, gpu(), ranked()), TRIANGLE
+                )
+                transport.progress()
                 if RANK < 2:
-                    assert holds(transport.all_reduce(pair, INTENT, 0, gpu(), ranked()), 3)
-            elif action == "poke":
-                transport.poke()
+                    assert holds(transport.all_reduce(pair, DESCRIPTOR, 0, gpu(), ranked()), 3)
+            elif action == "progress":
+                transport.progress()
             elif action == "sleep":
                 time.sleep(0.01)
             else:
@@ -201,11 +205,11 @@ def test_lanes_and_blocking_transfers_may_interleave_differently_on_each_rank(ro
 def test_pokes_alone_complete_a_sum_and_starting_waits_for_nobody(route):
     array = ranked()
     reduction = start(array) if RANK == 0 else None
-    transport.agree(EVERYONE, INTENT)
+    transport.agree(EVERYONE, DESCRIPTOR)
     reduction = reduction or start(array)
     deadline = time.monotonic() + 60
     while not reduction.has_succeeded and time.monotonic() < deadline:
-        transport.poke()
+        transport.progress()
         time.sleep(0.0001)
     assert holds(array, TRIANGLE)
 
@@ -221,7 +225,7 @@ def test_a_background_sum_and_later_kernels_do_not_wait_for_each_other(cuda, rou
         devices.enqueue(lambda: later.append("ran"))
         other += 1
         while not reduction.has_succeeded:
-            transport.poke()
+            transport.progress()
         assert later == [] and len(main.pending) == 2
         assert devices.host_waits == waits or route == "plain"
         reduction.finish()
@@ -238,8 +242,8 @@ def test_with_nccl_the_host_never_waits_and_an_array_outlives_its_sum(cuda, fres
     waits, polls = devices.host_waits, []
     with monkeypatch.context() as patch:
         patch.setattr(cuda.cuda.Event, "done", property(polls.append))
-        total = transport.all_reduce(EVERYONE, INTENT, 0, gpu(), half)
-        transport.broadcast(EVERYONE, INTENT, 0, gpu(), total, 0)
+        total = transport.all_reduce(EVERYONE, DESCRIPTOR, 0, gpu(), half)
+        transport.broadcast(EVERYONE, DESCRIPTOR, 0, gpu(), total, 0)
         assert polls == []
         start(array)
         del array
@@ -265,7 +269,7 @@ def test_pinned_buffers_are_reused_and_chunks_are_copied_ahead(cuda, fresh, monk
     note(gpu_routes.Buffers, "download")
     note(gpu_routes, "post_now")
     for _ in range(3):
-        transport.broadcast(EVERYONE, INTENT, 0, gpu(), array := ranked(6), 0)
+        transport.broadcast(EVERYONE, DESCRIPTOR, 0, gpu(), array := ranked(6), 0)
         assert holds(array, 1)
     assert log.count("pinned_empty") == (2 if RANK == 0 else 1)
     if RANK == 0:
@@ -326,7 +330,7 @@ def test_without_nccl_there_is_one_warning_where_it_would_be_used(fresh, monkeyp
         warnings.simplefilter("always")
         start(array := ranked()).finish()
         assert holds(array, TRIANGLE) and chosen() == "pinned"
-    said = transport.gather_objects(EVERYONE, INTENT, [str(each.message) for each in caught])
+    said = transport.gather_objects(EVERYONE, DESCRIPTOR, [str(each.message) for each in caught])
     said = [text for texts in said for text in texts]
     assert len(said) == (0 if "unwanted" in fault else 1)
     assert all("NCCL cannot be used" in text for text in said)

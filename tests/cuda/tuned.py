@@ -37,8 +37,8 @@ def watching(family):
     calls = []
 
     def watched(factory):
-        def build(op, site):
-            kernel = factory(op, site)
+        def build(op, ctx):
+            kernel = factory(op, ctx)
 
             def run(*shards):
                 calls.append(op.name)

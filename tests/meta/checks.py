@@ -43,7 +43,7 @@ class Heard(Listener):
     def released(self, allocation):
         self.live[allocation.device_type] -= allocation.nbytes
 
-    def ran(self, op, site):
+    def ran(self, op, ctx):
         self.ops.append(op.name)
 
     def guessed(self, note):

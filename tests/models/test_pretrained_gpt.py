@@ -30,7 +30,9 @@ def distilgpt2_in_transformers():
 
 
 def from_every_rank(value):
-    return transport.gather_objects(transport.world_group(), transport.Intent("test"), value)
+    return transport.gather_objects(
+        transport.world_group(), transport.CollectiveDescriptor("test"), value
+    )
 
 
 def distilgpt2():

@@ -131,9 +131,9 @@ def multiplications(monkeypatch):
     """A list that gets the floating point operations of each matrix product that runs."""
     counted, kernel = [], Product.kernel
 
-    def count(op, site, *shards):
-        counted.append(costs.flops(op, site))
-        return kernel(op, site, *shards)
+    def count(op, ctx, *shards):
+        counted.append(costs.flops(op, ctx))
+        return kernel(op, ctx, *shards)
 
     forget_plans()
     monkeypatch.setattr(Product, "kernel", count)

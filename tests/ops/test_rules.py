@@ -14,8 +14,8 @@ import pytest
 
 import distrt as flow
 from distrt._backends import cpu_backend
+from distrt._backends.context import KernelContext
 from distrt._backends.plans import forget_plans
-from distrt._backends.site import Site
 from distrt._core.dispatch import dispatcher, plan
 from distrt._core.dispatch.kernels import build_kernel
 from distrt._core.dispatch.op import Op, Result, Source
@@ -35,18 +35,18 @@ ROWS = all_rows()
 
 @contextlib.contextmanager
 def kernel_calls():
-    """Collects (op, site, number dtypes, arguments) for the first call of each plan."""
+    """Collects (op, ctx, number dtypes, arguments) for the first call of each plan."""
     calls = []
 
-    def build_and_record(op, site, number_dtypes):
-        kernel, is_recorded = build_kernel(op, site, number_dtypes), False
+    def build_and_record(op, ctx, number_dtypes):
+        kernel, is_recorded = build_kernel(op, ctx, number_dtypes), False
 
         def record(*shards):
             nonlocal is_recorded
             if not is_recorded:
                 is_recorded = True
                 copies = [s.copy() if isinstance(s, np.ndarray) else s for s in shards]
-                calls.append((op, site, number_dtypes, copies))
+                calls.append((op, ctx, number_dtypes, copies))
             return kernel(*shards)
 
         return record
@@ -70,8 +70,8 @@ def calls_of(row):
             run(row, arrays, everywhere(), layouts)
     unique = {}
     for call in calls:
-        op, site = call[:2]
-        operands = [spec and (spec.shape, spec.dtype, spec.strides) for spec in site.operands]
+        op, ctx = call[:2]
+        operands = [spec and (spec.shape, spec.dtype, spec.strides) for spec in ctx.operands]
         unique.setdefault((type(op), repr(op), *operands), call)
     return list(unique.values())
 
@@ -81,21 +81,21 @@ def is_tensor(spec):
 
 
 def run_on_rank(call, operand_layouts, output_layouts, rank):
-    op, site, number_dtypes, arguments = call
+    op, ctx, number_dtypes, arguments = call
 
     def placed(spec, layout):
         # Not interned, since its box is that of a rank which this process is not.
         return Spec(spec.shape, spec.dtype, layout, spec.strides) if is_tensor(spec) else spec
 
     with mock.patch.object(world, "rank", rank):
-        operands = list(map(placed, site.operands, operand_layouts))
-        outputs = list(map(placed, site.outputs, output_layouts))
+        operands = list(map(placed, ctx.operands, operand_layouts))
+        outputs = list(map(placed, ctx.outputs, output_layouts))
         shards = [
             shard_of(argument, spec.layout, rank) if is_tensor(spec) else argument
             for argument, spec in zip(arguments, operands, strict=True)
         ]
         result = launch(
-            build_kernel(op, Site(cpu_backend, operands, outputs), number_dtypes), *shards
+            build_kernel(op, KernelContext(cpu_backend, operands, outputs), number_dtypes), *shards
         )
     return result if len(outputs) > 1 else [result]
 
@@ -120,10 +120,10 @@ def joined_results(call, placement, operand_sbps, output_sbps):
 
 
 def check_rule(call, mesh_shape):
-    op, site = call[:2]
-    shapes = [spec.shape if is_tensor(spec) else None for spec in site.operands]
-    rule = BoundRule(op.rule(*site.operands), shapes, [spec.shape for spec in site.outputs])
-    is_rough = any(spec.dtype._is_half for spec in (*site.operands, *site.outputs) if spec)
+    op, ctx = call[:2]
+    shapes = [spec.shape if is_tensor(spec) else None for spec in ctx.operands]
+    rule = BoundRule(op.rule(*ctx.operands), shapes, [spec.shape for spec in ctx.outputs])
+    is_rough = any(spec.dtype._is_half for spec in (*ctx.operands, *ctx.outputs) if spec)
     tolerance = HALF_TOLERANCE["bfloat16"] if is_rough else 1e-4
     with mock.patch.object(world, "size", 4):
         placement = flow.placement("cpu", np.arange(np.prod(mesh_shape)).reshape(mesh_shape))
@@ -138,7 +138,7 @@ def check_rule(call, mesh_shape):
             for got, want in zip(found, expected, strict=True):
                 scale = np.abs(want[np.isfinite(want)].astype(float)).max(initial=1)
                 assert np.allclose(got, want, tolerance, tolerance * scale, equal_nan=True), (
-                    f"{op} of {site.operands} is wrong as {solution}:\n{got}\nis not\n{want}"
+                    f"{op} of {ctx.operands} is wrong as {solution}:\n{got}\nis not\n{want}"
                 )
 
 
@@ -162,7 +162,7 @@ class _Square(Op):
     def rule(self, x):
         return _FALSE_CLAIMS[self.claim]
 
-    def kernel(self, site, x):
+    def kernel(self, ctx, x):
         return (x * x).cumsum(1)
 
 

@@ -57,8 +57,8 @@ def test_the_flops_of_products_and_convolutions(monkeypatch):
     def ones(*shape):
         return flow.ones(*shape, requires_grad=True)
 
-    def count(backend, op, site):
-        counted.append(costs.flops(op, site))
+    def count(backend, op, ctx):
+        counted.append(costs.flops(op, ctx))
 
     counted, functional = [], flow.nn.functional
     forget_plans()

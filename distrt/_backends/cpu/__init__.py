@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Backend, Fusion, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu import generated, special, tuned
 from distrt._backends.fusion.groups import Group
 from distrt._backends.fusion.primitives import Primitive
-from distrt._backends.site import Site
 from distrt._layout.device import CPU
 from distrt._layout.dtypes import DType
 
@@ -46,8 +46,8 @@ class CpuBackend(Backend):
         for destination, source in zip(destinations, sources, strict=True):
             tuned.copy(destination, source)
 
-    def tuned_kernel(self, op: Any, site: Site) -> Kernel | None:
-        return tuned.kernel_for(op, site) or generated.kernel_for(op, site)
+    def tuned_kernel(self, op: Any, ctx: KernelContext) -> Kernel | None:
+        return tuned.kernel_for(op, ctx) or generated.kernel_for(op, ctx)
 
     def fusions(self) -> Sequence[Fusion]:
         return [*tuned.FUSIONS, *tuned.PRODUCT_FUSIONS]

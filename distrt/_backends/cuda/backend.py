@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Backend, Fusion, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda import copies, expressions, pinned, tuned, uploading
 from distrt._backends.cuda.capture import CudaGraphPool
 from distrt._backends.cuda.fused import CudaKernel
@@ -16,7 +17,6 @@ from distrt._backends.cuda.switches import is_on, is_tuned
 from distrt._backends.fusion.groups import Group
 from distrt._backends.fusion.primitives import Map, Primitive, Repack, functions_of
 from distrt._backends.graph_pool import GraphPool
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
@@ -117,14 +117,16 @@ class CudaBackend(Backend):
     def matmul(self, a: Array, b: Array, out: Array | None = None) -> Array:
         return tuned.product(self, a, b, out)
 
-    def tuned_kernel(self, op: Any, site: Site) -> Kernel | None:
-        return tuned.kernel_for(op, site)
+    def tuned_kernel(self, op: Any, ctx: KernelContext) -> Kernel | None:
+        return tuned.kernel_for(op, ctx)
 
-    def batched_kernel(self, op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:
-        return tuned.batched_kernel_for(op, sites, columns)
+    def batched_kernel(
+        self, op: Any, contexts: Sequence[KernelContext], columns: int
+    ) -> Kernel | None:
+        return tuned.batched_kernel_for(op, contexts, columns)
 
-    def batched_product(self, op: Any, site: Site, dtype: DType) -> Kernel | None:
-        return tuned.batched_product(op, site, dtype)
+    def batched_product(self, op: Any, ctx: KernelContext, dtype: DType) -> Kernel | None:
+        return tuned.batched_product(op, ctx, dtype)
 
     def copy_each(self, destinations: Sequence[Array], sources: Sequence[Array]) -> None:
         self.bind(tuned.copier() or super().copy_each)(destinations, sources)

@@ -17,7 +17,7 @@ from distrt._backends.cuda.fixed_addresses import FixedAddresses
 from distrt._backends.graph_pool import CaptureError, GraphPool
 
 if TYPE_CHECKING:
-    from distrt._backends.site import Site
+    from distrt._backends.context import KernelContext
 
 #: The ops whose formulas sort. Thrust waits for the stream, and within a capture that fails with a
 #: C++ exception, so these are not even tried.
@@ -112,8 +112,8 @@ class CudaGraphPool(GraphPool):
     def conditions(self) -> Hashable:
         return tuple(_settings(switches.settings))
 
-    def can_capture(self, op: Any, site: Site) -> bool | None:
-        if self._backend.tuned_kernel(op, site) is not None:
+    def can_capture(self, op: Any, ctx: KernelContext) -> bool | None:
+        if self._backend.tuned_kernel(op, ctx) is not None:
             return True
         return False if op.name in SORTING else None
 

@@ -23,7 +23,7 @@ from distrt._backends.cuda.switches import report_missing, settings
 from distrt._backends.plans import plan_cache
 
 if TYPE_CHECKING:
-    from distrt._backends.site import Site
+    from distrt._backends.context import KernelContext
 
 #: What cuDNN assumes of every address.
 ALIGNMENT = 16
@@ -294,10 +294,10 @@ _shared_plan = plan_cache(1024)(_Plan)
 class Routine:
     """A problem at one site, solved under the settings of the moment."""
 
-    def __init__(self, site: Site, problem: Problem, *, is_tunable: bool = False) -> None:
+    def __init__(self, ctx: KernelContext, problem: Problem, *, is_tunable: bool = False) -> None:
         self.problem = problem
-        self._backend = site.backend
-        self._has_replicas = site.has_replicas
+        self._backend = ctx.backend
+        self._has_replicas = ctx.has_replicas
         self._is_tunable = is_tunable
         # A CUDA graph holds its ops' kernels, and through this the code that their plans loaded.
         self._plans: dict[tuple[bool, bool, bool], _Plan] = {}

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
@@ -182,8 +182,10 @@ class _Library:
         return functools.partial(_call, self._builder, name)
 
 
-def trace(kernel: Callable[..., Any], site: Site, arguments: Sequence[Any]) -> Formula | None:
-    """The formula of `kernel(site, *arguments)`, or None if it has none.
+def trace(
+    kernel: Callable[..., Any], ctx: KernelContext, arguments: Sequence[Any]
+) -> Formula | None:
+    """The formula of `kernel(ctx, *arguments)`, or None if it has none.
 
     A dtype among `arguments` stands for an array of that dtype, and becomes an input.
     """
@@ -197,15 +199,13 @@ def trace(kernel: Callable[..., Any], site: Site, arguments: Sequence[Any]) -> F
         symbols.append(argument)
     library = _Library(builder)
     # It lacks all that tells an element's position.
-    stand_in = SimpleNamespace(
-        xp=library, backend=library, dtype=site.dtype, operands=site.operands
-    )
+    stand_in = SimpleNamespace(xp=library, backend=library, dtype=ctx.dtype, operands=ctx.operands)
     try:
         with np.errstate(all="ignore"):
             position = _as_float(builder, kernel(stand_in, *symbols))
     except (AttributeError, TypeError):  # it does something that only real arrays can
         return None
-    return _rounded(builder, position, site.outputs[0].dtype)
+    return _rounded(builder, position, ctx.outputs[0].dtype)
 
 
 def conversion(dtype: DType) -> Formula:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Backend, Fusion, Kernel, Stage
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu import CpuBackend, tuned
 from distrt._backends.fusion.groups import Group
 from distrt._backends.meta import kernels
@@ -18,7 +19,6 @@ from distrt._backends.meta.memory import Block, adopt
 from distrt._backends.meta.placeholders import HostArray, Uniform, placeholder
 from distrt._backends.meta.rehearsal import rehearsed
 from distrt._backends.meta.values import block_of, forget, is_known, is_worth_computing, truth_of
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 from distrt._layout.device import CPU, Device
 from distrt._layout.dtypes import DType
@@ -30,7 +30,7 @@ class _Plain(CpuBackend):
     def cast(self, array: Array, dtype: DType) -> Array:
         return array.astype(dtype._numpy)
 
-    def tuned_kernel(self, op: Any, site: Site) -> Kernel | None:
+    def tuned_kernel(self, op: Any, ctx: KernelContext) -> Kernel | None:
         return None
 
 
@@ -70,9 +70,11 @@ class MetaBackend(Backend):
         build = functools.partial(kernels.fused, self)
         self._fusions = [Fusion(fusion.names, build) for fusion in tuned.FUSIONS]
 
-    def stand_in(self, op: Any, site: Site, build: Callable[[Site], Kernel]) -> Kernel:
+    def stand_in(
+        self, op: Any, ctx: KernelContext, build: Callable[[KernelContext], Kernel]
+    ) -> Kernel:
         return kernels.stand_in(
-            self, op, site, lambda: build(Site(_PLAIN, site.operands, site.outputs))
+            self, op, ctx, lambda: build(KernelContext(_PLAIN, ctx.operands, ctx.outputs))
         )
 
     def fusions(self) -> Sequence[Fusion]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrt._backends.base import Array, Fusion, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda import tuned
 from distrt._backends.cuda.backend import CudaBackend
 from distrt._backends.cuda.memory import Usage
@@ -20,7 +21,6 @@ from distrt._backends.meta.kernels import batched_product
 from distrt._backends.meta.listening import note_guess
 from distrt._backends.meta.memory import tallies
 from distrt._backends.meta.placeholders import NUMBER, HostArray
-from distrt._backends.site import Site
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 
@@ -103,9 +103,9 @@ class MetaGpu(MetaBackend):
         offered = epilogues.FUSIONS if is_on("fusion") and is_tuned("epilogues") else ()
         return [*super().fusions(), *map(self._without_data, offered)]
 
-    def batched_product(self, op: Any, site: Site, dtype: DType) -> Kernel | None:
-        is_offered = tuned.batched_product(op, site, dtype) is not None
-        return batched_product(self, op, site, dtype) if is_offered else None
+    def batched_product(self, op: Any, ctx: KernelContext, dtype: DType) -> Kernel | None:
+        is_offered = tuned.batched_product(op, ctx, dtype) is not None
+        return batched_product(self, op, ctx, dtype) if is_offered else None
 
     def pinned_empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return MetaArray(meta_host, shape, np.dtype(dtype))

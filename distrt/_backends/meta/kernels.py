@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel, Stage
+from distrt._backends.context import KernelContext
 from distrt._backends.fusion.groups import Group
 from distrt._backends.meta.arrays import MetaArray
 from distrt._backends.meta.listening import listeners, note_copy
@@ -19,7 +20,6 @@ from distrt._backends.meta.memory import Block, adopt
 from distrt._backends.meta.placeholders import NUMBER
 from distrt._backends.meta.temporaries import temporary_bytes
 from distrt._backends.meta.values import forget, is_known, is_worth_computing, truth_of
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
@@ -43,13 +43,15 @@ _PREDICATES: dict[str, Callable[..., Any]] = {
 }
 
 
-def stand_in(backend: MetaBackend, op: Any, site: Site, real: Callable[[], Kernel]) -> Kernel:
+def stand_in(
+    backend: MetaBackend, op: Any, ctx: KernelContext, real: Callable[[], Kernel]
+) -> Kernel:
     """`real` builds the kernel for real arrays, which few sites ever need."""
     real = functools.cache(real)
-    if op.selects and (op.name != "reshape" or op.infer(*site.operands).is_view):
-        return _viewer(backend, site.outputs[0], real)
-    pretend = pretender(backend, op, site)
-    if not _may_compute(site):
+    if op.selects and (op.name != "reshape" or op.infer(*ctx.operands).is_view):
+        return _viewer(backend, ctx.outputs[0], real)
+    pretend = pretender(backend, op, ctx)
+    if not _may_compute(ctx):
         return pretend
 
     def run(*shards: Any) -> Any:
@@ -59,7 +61,7 @@ def stand_in(backend: MetaBackend, op: Any, site: Site, real: Callable[[], Kerne
         for result in results if isinstance(results, list) else [results]:
             adopt(result)
         for listener in listeners:
-            listener.ran(op, site)
+            listener.ran(op, ctx)
         return results
 
     return run
@@ -72,11 +74,11 @@ def new_shard(backend: MetaBackend, spec: Spec) -> MetaArray:
     return shard
 
 
-def _may_compute(site: Site) -> bool:
-    if not site.backend.on_host or site.outputs[0].layout.placement is not None:
+def _may_compute(ctx: KernelContext) -> bool:
+    if not ctx.backend.on_host or ctx.outputs[0].layout.placement is not None:
         return False
-    largest = max([spec.numel for spec in site.operands if spec is not None], default=0)
-    return all(is_worth_computing(spec.numel, spec.dtype._numpy, largest) for spec in site.outputs)
+    largest = max([spec.numel for spec in ctx.operands if spec is not None], default=0)
+    return all(is_worth_computing(spec.numel, spec.dtype._numpy, largest) for spec in ctx.outputs)
 
 
 def _viewer(backend: MetaBackend, spec: Spec, real: Callable[[], Kernel]) -> Kernel:
@@ -91,11 +93,11 @@ def _viewer(backend: MetaBackend, spec: Spec, real: Callable[[], Kernel]) -> Ker
     return view
 
 
-def pretender(backend: MetaBackend, op: Any, site: Site) -> Kernel:
-    outputs = site.outputs
+def pretender(backend: MetaBackend, op: Any, ctx: KernelContext) -> Kernel:
+    outputs = ctx.outputs
     is_in_place = op.name in _IN_PLACE or getattr(op, "in_place", False)
-    scratch = 0 if is_in_place else temporary_bytes(op, site)
-    gives_bools = outputs[0].dtype is dtypes.bool_ and math.prod(site.shape) > 0
+    scratch = 0 if is_in_place else temporary_bytes(op, ctx)
+    gives_bools = outputs[0].dtype is dtypes.bool_ and math.prod(ctx.shape) > 0
 
     def run(*shards: Any) -> Any:
         if is_in_place:
@@ -109,7 +111,7 @@ def pretender(backend: MetaBackend, op: Any, site: Site) -> Kernel:
         if gives_bools and shards:
             forget(results[0], _truth(op, shards))
         for listener in listeners:
-            listener.ran(op, site)
+            listener.ran(op, ctx)
         return results[0] if len(results) == 1 else results
 
     return run
@@ -122,28 +124,28 @@ def fused(backend: MetaBackend, stages: Sequence[Stage]) -> Kernel:
         results: list[Array] = [
             new_shard(backend, spec) if index or stage.is_kept else None
             for stage in stages
-            for index, spec in enumerate(stage.site.outputs)
+            for index, spec in enumerate(stage.ctx.outputs)
         ]
         # The other stages ride on the normalisation's passes over memory, or on the product's.
         norms = (stage for stage in stages if stage.op and stage.op.name.startswith("batch_norm"))
         main = next(norms, stages[0])
         if backend.on_host and stages[-1].op is None:
             # A product's operands are widened, and its float32 result is the cast's.
-            Block(temporary_bytes(main.op, main.site) - results[-1].nbytes, backend.device_type)
+            Block(temporary_bytes(main.op, main.ctx) - results[-1].nbytes, backend.device_type)
         for listener in listeners:
-            listener.ran(main.op, main.site)
+            listener.ran(main.op, main.ctx)
         return results
 
     return run
 
 
-def batched_product(backend: MetaBackend, op: Any, site: Site, dtype: DType) -> Kernel:
+def batched_product(backend: MetaBackend, op: Any, ctx: KernelContext, dtype: DType) -> Kernel:
     """As `Backend.batched_product`."""
 
     def run(*operands: Any) -> list[Array]:
         for _, listener in itertools.product(operands, listeners):
-            listener.ran(op, site)
-        return list(backend.empty((len(operands), *site.shape), dtype))
+            listener.ran(op, ctx)
+        return list(backend.empty((len(operands), *ctx.shape), dtype))
 
     return run
 

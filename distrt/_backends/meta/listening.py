@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._layout.spec import Spec
 
 
@@ -33,7 +33,7 @@ class Listener:
     def released(self, allocation: Allocation) -> None:
         pass
 
-    def ran(self, op: Any, site: Site) -> None:
+    def ran(self, op: Any, ctx: KernelContext) -> None:
         """An op's kernel, other than a view's. Its results have been allocated."""
 
     def copied(self, nbytes: int, source: str, target: str) -> None:

@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 from distrt._backends.attention import key_gradient_heads, local_shape, suits_cpu_loops
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu import generated, tuned
 from distrt._backends.cpu.threads import get_num_threads
 from distrt._backends.cuda.tuned.attention import suits_flash
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 from distrt._layout.spec import Spec
 
@@ -18,58 +18,58 @@ _FLOAT32_BYTES = 4
 _CPU_BLOCK_VALUES = 128
 
 
-def temporary_bytes(op: Any, site: Site) -> int:
+def temporary_bytes(op: Any, ctx: KernelContext) -> int:
     if op.name in ("scaled_dot_product_attention", "attention_backward"):
-        return _attention_bytes(op, site)
+        return _attention_bytes(op, ctx)
     if hasattr(op, "scratch_bytes"):
-        return int(op.scratch_bytes(site))
-    is_plain = site.backend.on_host and not (
-        tuned.is_offered(op, site) or generated.primitive_for(op, site)
+        return int(op.scratch_bytes(ctx))
+    is_plain = ctx.backend.on_host and not (
+        tuned.is_offered(op, ctx) or generated.primitive_for(op, ctx)
     )
-    return _widened(site) if is_plain and op.computes else 0
+    return _widened(ctx) if is_plain and op.computes else 0
 
 
 def _count(spec: Spec | None) -> int:
     return 0 if spec is None else math.prod(local_shape(spec))
 
 
-def _widened(site: Site) -> int:
+def _widened(ctx: KernelContext) -> int:
     """A plain formula works on float32 copies of what is in half precision."""
-    specs = [spec for spec in (*site.operands, *site.outputs) if spec and spec.dtype._is_half]
+    specs = [spec for spec in (*ctx.operands, *ctx.outputs) if spec and spec.dtype._is_half]
     return sum(math.prod(spec.local_shape or ()) for spec in specs) * _FLOAT32_BYTES
 
 
-def _attention_bytes(op: Any, site: Site) -> int:
+def _attention_bytes(op: Any, ctx: KernelContext) -> int:
     is_backward = op.name == "attention_backward"
-    if site.backend.on_host and tuned.is_offered(op, site) and suits_cpu_loops(site):
-        return _cpu_attention_bytes(site, is_backward)
-    if not site.backend.on_host and suits_flash(op, site):
-        return _flash_attention_bytes(site, is_backward)
-    query, key, _, mask = site.operands[:4]
+    if ctx.backend.on_host and tuned.is_offered(op, ctx) and suits_cpu_loops(ctx):
+        return _cpu_attention_bytes(ctx, is_backward)
+    if not ctx.backend.on_host and suits_flash(op, ctx):
+        return _flash_attention_bytes(ctx, is_backward)
+    query, key, _, mask = ctx.operands[:4]
     scores = math.prod(local_shape(query)[:-1]) * local_shape(key)[-2]
     values = (scores + _count(query)) * (2 if is_backward else 1)
     if is_backward and op.of_mask:
         values -= scores  # the gradient of the scores is a result
     elif not is_backward and mask is not None and mask.dtype is dtypes.bool_:
         values += _count(mask)
-    return values * _FLOAT32_BYTES + _widened(site)
+    return values * _FLOAT32_BYTES + _widened(ctx)
 
 
-def _cpu_attention_bytes(site: Site, is_backward: bool) -> int:
+def _cpu_attention_bytes(ctx: KernelContext, is_backward: bool) -> int:
     """Each thread holds one head's keys and values, and in backward also their gradients."""
-    query, key, value = site.operands[:3]
+    query, key, value = ctx.operands[:3]
     *batch, keys, width = (1, *local_shape(key))
     per_key = (width + local_shape(value)[-1]) * (2 if is_backward else 1) + _CPU_BLOCK_VALUES
     values = min(get_num_threads(), math.prod(local_shape(query)[:-2])) * keys * per_key
-    if is_backward and (parts := key_gradient_heads(site) // batch[-1]) > 1:
+    if is_backward and (parts := key_gradient_heads(ctx) // batch[-1]) > 1:
         values += parts * (_count(key) + _count(value))
     return values * _FLOAT32_BYTES
 
 
-def _flash_attention_bytes(site: Site, is_backward: bool) -> int:
+def _flash_attention_bytes(ctx: KernelContext, is_backward: bool) -> int:
     """What cuDNN is given in place of the masks, and the large parts of its workspace."""
-    query, key, value, mask, keep = site.operands[:5]
-    itemsize = site.outputs[0].dtype.itemsize
+    query, key, value, mask, keep = ctx.operands[:5]
+    itemsize = ctx.outputs[0].dtype.itemsize
     nbytes = _count(keep) * itemsize
     if mask is not None and mask.dtype is dtypes.bool_:
         nbytes += _count(mask) * itemsize

@@ -20,7 +20,7 @@ from distrt._layout.world import world
 Explanation = Callable[[int, int], Exception]
 
 _explanations: dict[int, Explanation] = {}
-_SHARE = transport.Intent("sharing the verdicts of index and label checks")
+_SHARE = transport.CollectiveDescriptor("sharing the verdicts of index and label checks")
 _LATE = "This check ran earlier, without waiting for its verdict. No optimizer has stepped since."
 
 

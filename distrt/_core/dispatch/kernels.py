@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import Array, Backend, Kernel
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.op import Op
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
@@ -18,19 +18,19 @@ from distrt._layout.spec import Spec
 Converter = Callable[[Any], Any]
 
 
-def build_kernel(op: Op, site: Site, number_dtypes: Sequence[DType | None]) -> Kernel:
+def build_kernel(op: Op, ctx: KernelContext, number_dtypes: Sequence[DType | None]) -> Kernel:
     """The back end's tuned kernel or the plain formula, with its conversions on both sides.
 
     `number_dtypes` has the dtype that the op casts each operand to, if it does.
     """
-    backend = site.backend
+    backend = ctx.backend
     if not backend.holds_data:
-        return backend.stand_in(op, site, lambda real: build_kernel(op, real, number_dtypes))
-    tuned = backend.tuned_kernel(op, site)
-    formula = tuned or functools.partial(op.kernel, site)
+        return backend.stand_in(op, ctx, lambda real: build_kernel(op, real, number_dtypes))
+    tuned = backend.tuned_kernel(op, ctx)
+    formula = tuned or functools.partial(op.kernel, ctx)
 
     converters: list[tuple[int, Converter]] = []
-    for index, (spec, dtype) in enumerate(zip(site.operands, number_dtypes, strict=True)):
+    for index, (spec, dtype) in enumerate(zip(ctx.operands, number_dtypes, strict=True)):
         if spec is None:
             continue
         if spec.is_number and dtype is not None:
@@ -38,10 +38,10 @@ def build_kernel(op: Op, site: Site, number_dtypes: Sequence[DType | None]) -> K
         elif spec.dtype._is_half and op.computes and tuned is None:
             converters.append((index, functools.partial(backend.cast, dtype=dtypes.float32)))
 
-    if not (tuned or converters) and site.shape and (shortcut := op.shortcut(site)):
+    if not (tuned or converters) and ctx.shape and (shortcut := op.shortcut(ctx)):
         return backend.bind(shortcut)
 
-    finishers = [_finisher(op, backend, spec) for spec in site.outputs]
+    finishers = [_finisher(op, backend, spec) for spec in ctx.outputs]
 
     def finish_all(results: Sequence[Array]) -> list[Array]:
         return [finisher(result) for finisher, result in zip(finishers, results, strict=True)]
@@ -60,9 +60,9 @@ def build_kernel(op: Op, site: Site, number_dtypes: Sequence[DType | None]) -> K
     return backend.bind(convert_and_run if converters else run)
 
 
-def zero_addend(site: Site) -> Kernel:
+def zero_addend(ctx: KernelContext) -> Kernel:
     """A new partial sum's value is with the first rank. This is the kernel of the others."""
-    return site.backend.bind(lambda *_: site.xp.zeros(site.shape, site.outputs[0].dtype._numpy))
+    return ctx.backend.bind(lambda *_: ctx.xp.zeros(ctx.shape, ctx.outputs[0].dtype._numpy))
 
 
 def number_converter(op: Op, dtype: DType) -> Converter:

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, dataclass_transform
 
 from distrt._backends import Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.fusion.primitives import Primitive
-from distrt._backends.site import Site
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
@@ -114,23 +114,23 @@ class Op:
         """Checks on the operands' values, which fail on every rank if they fail on one."""
         return ()
 
-    def kernel(self, *site_and_shards: Any, **_: Any) -> Any:
-        """The plain formula, `kernel(site, *shards)`, for NumPy and CuPy alike.
+    def kernel(self, *ctx_and_shards: Any, **_: Any) -> Any:
+        """The plain formula, `kernel(ctx, *shards)`, for NumPy and CuPy alike.
 
         It returns a new array (a tuple of them for several outputs), which is then rounded to the
         inferred dtype. Shards may be empty, and in any memory order.
         """
         raise NotImplementedError
 
-    def shortcut(self, site: Site) -> Kernel | None:
-        """A function of the array library that is all that `kernel` does at `site`, if one is.
+    def shortcut(self, ctx: KernelContext) -> Kernel | None:
+        """A function of the array library that is all that `kernel` does at `ctx`, if one is.
 
         It is used where nothing needs converting, and saves a small op the calls around it.
         """
         return None
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
-        """What `kernel` does at `site`, in the terms of the kernel generator, if it has any.
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive | None:
+        """What `kernel` does at `ctx`, in the terms of the kernel generator, if it has any.
 
         `numbers` has the operands that are fixed numbers, by position and as `kernel` gets them.
         The other operands that are not None are the primitive's.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from distrt._backends import backend_for
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.autograd.backward_plan import Recipe, differentiable_operands
 from distrt._core.dispatch.autocast import autocast_specs
 from distrt._core.dispatch.kernels import build_kernel, zero_addend
@@ -100,13 +100,11 @@ class Plan:
         #: None on a rank outside the placement.
         self.task: Task | None = None
         if home.includes_this_rank:
-            site = Site(backend, prepared, self.outputs)
+            ctx = KernelContext(backend, prepared, self.outputs)
             if isinstance(op, Source) and not home.is_first(P, world.rank):
-                self.task = Task("zeros", zero_addend(site))
+                self.task = Task("zeros", zero_addend(ctx))
             else:
-                self.task = Task(
-                    op.name, build_kernel(op, site, targets), source=(op, site, targets)
-                )
+                self.task = Task(op.name, build_kernel(op, ctx, targets), source=(op, ctx, targets))
 
         is_plain = self.has_one_output and not (
             self.preparations or self.kept_split or self.is_view

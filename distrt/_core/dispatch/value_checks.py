@@ -6,7 +6,7 @@ import numpy as np
 
 from distrt import _transport as transport
 from distrt._backends import Array, backend_for
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch import deferred_errors
 from distrt._core.dispatch.kernels import build_kernel
 from distrt._core.dispatch.op import Bounds, Op
@@ -37,8 +37,8 @@ class Screen(Op):
             refused |= values == self.forbidden
         return refused if self.ignored is None else refused & (values != self.ignored)
 
-    def kernel(self, site: Site, row: Array, shard: Array) -> Array:
-        xp, values = site.xp, shard.astype("int64", copy=False)
+    def kernel(self, ctx: KernelContext, row: Array, shard: Array) -> Array:
+        xp, values = ctx.xp, shard.astype("int64", copy=False)
         refused = self.refused(values)
         if values.size:
             least = xp.where(refused, values, _INT64.max).min()
@@ -59,9 +59,11 @@ class BoundsCheck:
         self._bounds = bounds
         self._backend = backend_for(spec.layout.device)
         self._find = self._backend.bind(self._offenders)
-        self._intent = None
+        self._descriptor = None
         if self.after_preparation or not spec.layout.is_everywhere:
-            self._intent = transport.Intent(f"{op}: checking the values of {spec}")
+            self._descriptor = transport.CollectiveDescriptor(
+                f"{op}: checking the values of {spec}"
+            )
         self._task = Task(f"check for {op}", self._check, Effect.ALWAYS)
         self._screen = Screen(
             deferred_errors.register(f"{op} {bounds[1:]}", self._error),
@@ -79,25 +81,25 @@ class BoundsCheck:
             return tensor
         noted, shard = deferred_errors.faults_of(self._backend), tensor._data
         if shard is not None:
-            row = noted.private_row if self._intent is None else noted.shared_row
+            row = noted.private_row if self._descriptor is None else noted.shared_row
             shard = perform(self._screening(tensor._spec), row, shard)
-        if self._intent is not None and not state.defers_checks:
-            noted.share(hash((self._intent.digest, tensor._lineage)))
+        if self._descriptor is not None and not state.defers_checks:
+            noted.share(hash((self._descriptor.digest, tensor._lineage)))
         return wrap(shard, tensor._spec, tensor._lineage)
 
     def _screening(self, spec: Spec) -> Task:
         if spec not in self._screenings:
-            site = Site(self._backend, [None, spec], [spec])
-            kernel = build_kernel(self._screen, site, [None, None])
+            ctx = KernelContext(self._backend, [None, spec], [spec])
+            kernel = build_kernel(self._screen, ctx, [None, None])
             self._screenings[spec] = Task(self._task.name, kernel, Effect.WRITE)
         return self._screenings[spec]
 
     def _check(self, shard: Array, lineage: int) -> None:
         found = [] if shard is None else self._find(shard)
-        if self._intent is not None:
+        if self._descriptor is not None:
             group = transport.world_group()
-            if transport.agree(group, self._intent, lineage, bool(found)):
-                reports = transport.gather_objects(group, self._intent, found)
+            if transport.agree(group, self._descriptor, lineage, bool(found)):
+                reports = transport.gather_objects(group, self._descriptor, found)
                 found = [value for report in reports for value in report]
         if found:
             raise self._error(min(found), max(found))

@@ -91,7 +91,7 @@ class Buckets:
         else:
             self._deliver(leaf, _moved_alone(leaf, grad))
         if self._started:
-            transport.poke()
+            transport.progress()
 
     def finish(self) -> None:
         for kind in list(self._to_scatter):
@@ -137,7 +137,9 @@ class Buckets:
         if plan.group is not None:
             lineage = hash(tuple(lineages))
             with plan.timing(leaves) if events.listeners else events.UNTIMED:
-                flat = transport.all_reduce(plan.group, plan.intent, lineage, plan.backend, flat)
+                flat = transport.all_reduce(
+                    plan.group, plan.descriptor, lineage, plan.backend, flat
+                )
         for leaf, total in zip(leaves, plan.unpack(flat, lineages), strict=True):
             self._deliver(leaf, total)
 
@@ -149,7 +151,7 @@ class Buckets:
             if group not in self._epochs:
                 self._epochs[group] = _epochs[group] = _epochs[group] + 1
             reduction = transport.start_all_reduce(
-                group, plan.intent, lineage, plan.backend, flat, "", self._epochs[group]
+                group, plan.descriptor, lineage, plan.backend, flat, "", self._epochs[group]
             )
             if events.listeners:
                 reduction = plan.timing(leaves).in_background(reduction)
@@ -193,11 +195,11 @@ def _scatter_key(spec: Spec, layout: Layout) -> tuple[str, int] | None:
 def _scatter_plan(leaves: Sequence[Spec], axis: int) -> tuple[list[Spec], Shares | None]:
     """The specs of the summed gradients, and the transfer if this rank takes part in it."""
     targets = [spec.dense() for spec in leaves]
-    intent = transport.Intent(
+    descriptor = transport.CollectiveDescriptor(
         f"backward: summing and splitting {len(targets)} gradients "
         f"(shapes {fingerprint(targets)}), the first of them to {targets[0]}"
     )
-    return targets, None if targets[0].box is None else Shares(targets, axis, intent)
+    return targets, None if targets[0].box is None else Shares(targets, axis, descriptor)
 
 
 def _all_reduce_step(spec: Spec, layout: Layout) -> Step | None:
@@ -207,7 +209,7 @@ def _all_reduce_step(spec: Spec, layout: Layout) -> Step | None:
 
 
 def fingerprint(specs: Sequence[Spec]) -> str:
-    """Tells lists of specs apart in an intent. It leaves out which of a rank's GPUs they are on."""
+    """A digest of the specs for a descriptor, whichever of a rank's GPUs they are on."""
     facts = [(s.shape, s.strides, s.dtype, s.layout.device.type, s.layout.sbp) for s in specs]
     return f"{digest(repr(facts)) % 16**8:08x}"
 
@@ -223,7 +225,7 @@ class _Plan:
         ranks = step.group(world.rank)
         self.group = transport.group(ranks) if ranks else None
         self.backend = backend_for(leaves[0].layout.device)
-        self.intent = transport.Intent(
+        self.descriptor = transport.CollectiveDescriptor(
             f"backward: summing {len(sources)} gradients of {sum(s.nbytes for s in sources)} bytes "
             f"(shapes {fingerprint(self._targets)}), the first of them {sources[0]}"
         )

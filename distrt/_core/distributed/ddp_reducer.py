@@ -73,7 +73,7 @@ class _Bucket(NamedTuple):
     members: list[int]
     specs: list[Spec]
     packing: Packing
-    intent: transport.Intent
+    descriptor: transport.CollectiveDescriptor
 
 
 @functools.lru_cache(maxsize=64)
@@ -96,8 +96,10 @@ def _lay_out(name: str, specs: tuple[Spec, ...], limit: float) -> list[_Bucket]:
     laid_out = []
     for number, members in enumerate(filled, 1):
         own = [dense[position] for position in members]
-        intent = transport.Intent(f"backward: averaging {whole}, bucket {number} of {len(filled)}")
-        laid_out.append(_Bucket(members, own, Packing(own), intent))
+        descriptor = transport.CollectiveDescriptor(
+            f"backward: averaging {whole}, bucket {number} of {len(filled)}"
+        )
+        laid_out.append(_Bucket(members, own, Packing(own), descriptor))
     return laid_out
 
 
@@ -170,7 +172,7 @@ class Averaging:
                 self._held[leaf] = refresh(grad)
             while self._next < len(self._buckets) and not self._missing[self._next]:
                 self._start_next()
-            transport.poke()
+            transport.progress()
             self._store_finished()
 
     def finish(self) -> None:
@@ -206,7 +208,7 @@ class Averaging:
         flat = launch(backend.bind(_pack), backend, bucket, addends, used)
         reduction: transport.Reduction | events.Background
         reduction = transport.start_all_reduce(
-            transport.world_group(), bucket.intent, 0, backend, flat, replicas.name, self._epoch
+            transport.world_group(), bucket.descriptor, 0, backend, flat, replicas.name, self._epoch
         )
         if events.listeners:
             origin = reasons.of_bucket(list(itertools.compress(leaves, used)), averages=True)

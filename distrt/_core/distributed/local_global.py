@@ -197,15 +197,17 @@ def _survey(tensor: Tensor, layout: Layout, check_meta: bool) -> tuple[Pieces, S
     ):
         if state.recorder is not None:
             state.recorder.depends_on_others = True
-        reports = transport.gather_objects(transport.world_group(), _survey_intent(layout), mine)
+        reports = transport.gather_objects(
+            transport.world_group(), _survey_descriptor(layout), mine
+        )
     else:
         reports = [mine] * world.size
     return _fit_reports(layout, tuple([reports[rank] for rank in layout.placement._ranks]))
 
 
 @functools.lru_cache(maxsize=256)
-def _survey_intent(layout: Layout) -> transport.Intent:
-    return transport.Intent(f"to_global: joining local tensors as {layout}")
+def _survey_descriptor(layout: Layout) -> transport.CollectiveDescriptor:
+    return transport.CollectiveDescriptor(f"to_global: joining local tensors as {layout}")
 
 
 @functools.lru_cache(maxsize=256)
@@ -263,9 +265,9 @@ def _piece_gradient(spec: Spec, pieces: Pieces | None, local: Spec, grad: Tensor
 def _exchange(op: str, spec: Spec, pieces: Pieces, my_route: Route, held: Box, wanted: Box) -> Task:
     assert spec.layout.placement is not None
     group = transport.group(spec.layout.placement._ranks)
-    intent = transport.Intent(f"{op}: exchanging the pieces of {spec}")
+    descriptor = transport.CollectiveDescriptor(f"{op}: exchanging the pieces of {spec}")
     backend = backend_for(spec.layout.device)
-    run: Kernel = Exchange(group, intent, backend, spec.dtype, my_route, held, wanted).run
+    run: Kernel = Exchange(group, descriptor, backend, spec.dtype, my_route, held, wanted).run
     if origins.watch.count and (cargo := _cargo(op, spec, pieces, group)) is not None:
         origin = origins.here()
         origin = origin._replace(op=origin.op or "to_global")

@@ -33,11 +33,11 @@ def mover(op: str, spec: Spec, target: Layout) -> Mover:
     before, after = backend_for(source.device), backend_for(target.device)
     if source.placement is None or target.placement is None:
         return _change_device(before, after)
-    intent = transport.Intent(f"{op}: moving {spec} to {target}")
+    descriptor = transport.CollectiveDescriptor(f"{op}: moving {spec} to {target}")
     # Between device types the data passes through the host anyway, so it moves there.
     backend = before if before is after else backend_for(CPU)
     stages = [
-        _reported(_step_mover(spec, step, intent, backend), spec, step, backend)
+        _reported(_step_mover(spec, step, descriptor, backend), spec, step, backend)
         for step in plan_steps(spec.shape, source, target)
     ]
     if before is not after:
@@ -88,7 +88,9 @@ def _holds_it_already(step: Step) -> bool:
     return is_whole and all(rank in before._coordinates for rank in after._ranks)
 
 
-def _step_mover(spec: Spec, step: Step, intent: transport.Intent, backend: Backend) -> Mover:
+def _step_mover(
+    spec: Spec, step: Step, descriptor: transport.CollectiveDescriptor, backend: Backend
+) -> Mover:
     ranks = step.group(world.rank)
     if not ranks:
         return lambda shard, lineage: None
@@ -96,7 +98,7 @@ def _step_mover(spec: Spec, step: Step, intent: transport.Intent, backend: Backe
     contiguous = _contiguous(backend)
     if step.kind is Kind.ALL_REDUCE:
         return lambda shard, lineage: transport.all_reduce(
-            group, intent, lineage, backend, contiguous(shard)
+            group, descriptor, lineage, backend, contiguous(shard)
         )
 
     held = step.source.box(spec.shape, world.rank)
@@ -114,11 +116,13 @@ def _step_mover(spec: Spec, step: Step, intent: transport.Intent, backend: Backe
 
         def gather(shard: Array, lineage: int) -> Array:
             out = backend.empty(shape, spec.dtype)
-            transport.all_gather(group, intent, lineage, backend, contiguous(shard), out, counts)
+            transport.all_gather(
+                group, descriptor, lineage, backend, contiguous(shard), out, counts
+            )
             return out
 
         return gather
-    return Exchange(group, intent, backend, spec.dtype, my_route, held, wanted).run
+    return Exchange(group, descriptor, backend, spec.dtype, my_route, held, wanted).run
 
 
 def _contiguous(backend: Backend) -> Callable[[Array], Array]:
@@ -144,14 +148,19 @@ class Exchange:
     def __init__(
         self,
         group: transport.Group,
-        intent: transport.Intent,
+        descriptor: transport.CollectiveDescriptor,
         backend: Backend,
         dtype: DType,
         my_route: Route,
         held: Box | None,
         wanted: Box | None,
     ) -> None:
-        self._group, self._intent, self._backend, self._dtype = group, intent, backend, dtype
+        self._group, self._descriptor, self._backend, self._dtype = (
+            group,
+            descriptor,
+            backend,
+            dtype,
+        )
         self._contiguous = _contiguous(backend)
         self._add_up = backend.bind(backend.add_up)
         self._shape = None if wanted is None else box_shape(wanted)
@@ -196,7 +205,7 @@ class Exchange:
                 receives.append((peer, terms[-1]))
             sums.append((part, terms))
 
-        transport.exchange(self._group, self._intent, lineage, backend, sends, receives)
+        transport.exchange(self._group, self._descriptor, lineage, backend, sends, receives)
         # The packed pieces go before the rest of the new shard is touched.
         sends = piece = []
         for part, terms in sums:

@@ -27,12 +27,14 @@ class Shares:
     first rank's shards of all the tensors lie end to end, then the second rank's, and so on.
     """
 
-    def __init__(self, specs: Sequence[Spec], axis: int, intent: transport.Intent) -> None:
+    def __init__(
+        self, specs: Sequence[Spec], axis: int, descriptor: transport.CollectiveDescriptor
+    ) -> None:
         layout = specs[0].layout
         assert layout.placement is not None
         coordinate = layout.placement._coordinates[world.rank]
         ranks = layout.placement._ranks_along((axis,), coordinate)
-        self._group, self._intent = transport.group(ranks), intent
+        self._group, self._descriptor = transport.group(ranks), descriptor
         self._backend, self._dtype = backend_for(layout.device), specs[0].dtype
         self._copy_each = self._backend.bind(self._backend.copy_each)
         self._layout, self._axis = layout, axis
@@ -75,7 +77,9 @@ class Shares:
         flat = self._backend.empty((sum(self._counts),), self._dtype)
         self._copy_each(*self._pairs(flat, addends))
         parts = _stretches(flat, self._counts)
-        total = transport.reduce_scatter(self._group, self._intent, lineage, self._backend, parts)
+        total = transport.reduce_scatter(
+            self._group, self._descriptor, lineage, self._backend, parts
+        )
         return self._own.packed(total)
 
     def _all_gather(self, wholes: Sequence[Array], lineage: int) -> None:
@@ -84,7 +88,7 @@ class Shares:
         self._copy_each(self._own.packed(own), self._own.unpacked(wholes))
         flat = self._backend.empty((sum(self._counts),), self._dtype)
         transport.all_gather(
-            self._group, self._intent, lineage, self._backend, own, flat, self._counts
+            self._group, self._descriptor, lineage, self._backend, own, flat, self._counts
         )
         received, places = self._pairs(flat, wholes, but=self._own)
         self._copy_each(places, received)

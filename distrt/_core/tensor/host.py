@@ -27,7 +27,7 @@ from distrt._layout.world import world
 
 HostArray = np.ndarray[Any, Any]
 
-_COMPARE = transport.Intent("tensor: comparing the ranks' data")
+_COMPARE = transport.CollectiveDescriptor("tensor: comparing the ranks' data")
 
 
 def from_whole(array: HostArray, layout: Layout, lineage: int = 0) -> Tensor:

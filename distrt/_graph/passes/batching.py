@@ -69,11 +69,11 @@ def _kind(instruction: Instruction) -> Hashable:
     if any(each.task.cast is None for each in rest) or not result.is_on_device:
         return None
     assert product.task.source is not None
-    op, site, _ = product.task.source
+    op, ctx, _ = product.task.source
     # Replicas must round alike, and their programs may differ in what can be batched.
-    if site.has_replicas or not can_stack(result):
+    if ctx.has_replicas or not can_stack(result):
         return None
-    return op, *site.operands, *site.outputs, result.dtype
+    return op, *ctx.operands, *ctx.outputs, result.dtype
 
 
 def _whole(value: Value) -> Value:
@@ -119,8 +119,8 @@ class _Batcher:
         """Returns whether the back end has a kernel for the batch."""
         source, place = _product_in(batch[0]).task.source, self._meeting_place(batch)
         assert source is not None and place is not None
-        op, site, _ = source
-        kernel = site.backend.batched_product(op, site, batch[0].results[0].dtype)
+        op, ctx, _ = source
+        kernel = ctx.backend.batched_product(op, ctx, batch[0].results[0].dtype)
         if kernel is None:
             return False
         for column in self._varying_operands(batch):
@@ -128,7 +128,7 @@ class _Batcher:
                 self._make_stack(column)
         for each in batch:
             self._places[self._place[each]] = None
-        self._places[place] = _batched(batch, site.backend.bind(kernel))
+        self._places[place] = _batched(batch, ctx.backend.bind(kernel))
         return True
 
     def finish(self) -> list[Instruction]:

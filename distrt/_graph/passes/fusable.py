@@ -95,7 +95,7 @@ def _primitive(instruction: Instruction) -> Primitive | None:
         return primitives.copy(primitives.identity(len(result.shape)), result.dtype)
     if task.source is None:
         return None
-    op, site, number_dtypes = task.source
+    op, ctx, number_dtypes = task.source
     numbers: dict[int, Any] = {}
     for position, (number, dtype) in enumerate(
         zip(instruction.arguments, number_dtypes, strict=True)
@@ -103,4 +103,4 @@ def _primitive(instruction: Instruction) -> Primitive | None:
         if number is not None and not isinstance(number, Value):
             convert = None if dtype is None else number_converter(op, dtype)
             numbers[position] = number if convert is None else launch(convert, number)
-    return op.primitive(site, numbers)
+    return op.primitive(ctx, numbers)

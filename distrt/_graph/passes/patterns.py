@@ -12,7 +12,7 @@ from typing import Any
 
 from distrt._backends import Array, Kernel, backend_for
 from distrt._backends.base import Fusion, Stage
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.tasks import Task
 from distrt._graph.passes.liveness import private_values
 from distrt._graph.program import Instruction, Program, Value
@@ -123,12 +123,12 @@ class _Fuser:
 
         stages, link = [], None
         for each in run:
-            op, site = _source(each.task)
+            op, ctx = _source(each.task)
             index = list(each.arguments).index(link) if link and link in each.reads else -1
             spent = [i for i, value in enumerate(each.arguments) if i != index and is_spent(value)]
             link = each.results[0]
             is_kept = each is run[-1] or link in self._outputs or bool(others(link))
-            stages.append(Stage(op, site, index, spent, is_kept))
+            stages.append(Stage(op, ctx, index, spent, is_kept))
         return stages
 
 
@@ -139,11 +139,11 @@ def _name(task: Task) -> str | None:
     return None if task.cast is None else "cast"
 
 
-def _source(task: Task) -> tuple[Any, Site]:
+def _source(task: Task) -> tuple[Any, KernelContext]:
     if task.source is not None:
         return task.source[:2]
     assert task.cast is not None
-    return None, Site(backend_for(task.cast.layout.device), [], [task.cast])
+    return None, KernelContext(backend_for(task.cast.layout.device), [], [task.cast])
 
 
 def _disturbs(writer: Instruction, reader: Instruction) -> bool:
@@ -162,7 +162,7 @@ def _fused(run: Run, stages: Sequence[Stage], kernel: Kernel) -> Instruction:
         for index, argument in enumerate(each.arguments)
         if index != stage.link
     ]
-    kernel = stages[0].site.backend.bind(kernel)
+    kernel = stages[0].ctx.backend.bind(kernel)
     made = [value for each in run for value in each.results]
     dropped = {each.results[0] for each, s in zip(run, stages, strict=True) if not s.is_kept}
     wanted = [value not in dropped for value in made]

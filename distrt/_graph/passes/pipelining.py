@@ -28,7 +28,7 @@ from distrt._layout.layout import Layout
 
 Ranks = frozenset[int]
 
-_COMPARE = transport.Intent("nn.Graph: comparing the ranks' recordings of a pipeline")
+_COMPARE = transport.CollectiveDescriptor("nn.Graph: comparing the ranks' recordings of a pipeline")
 # What a value comes from is a set of bits: these, and then one for each move.
 _BATCH, _LASTING, _IMMOVABLE, _FIRST_MOVE = 1, 2, 4, 8
 

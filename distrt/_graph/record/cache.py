@@ -25,7 +25,7 @@ from distrt._layout.sbp import Sbp
 
 #: The recording that has gone unused for longest makes way beyond this many.
 _MOST_RECORDINGS = 64
-_COMPARE = transport.Intent("nn.Graph: comparing the ranks' local inputs")
+_COMPARE = transport.CollectiveDescriptor("nn.Graph: comparing the ranks' local inputs")
 _PLAIN = (
     *(
         NoneType,

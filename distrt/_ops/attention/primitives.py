@@ -8,7 +8,7 @@ from typing import Any
 
 from distrt._backends import Array
 from distrt._backends.attention import keys_seen_by_first_query, sum_over_queries, times_shared
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.autograd.tape import Gradients
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Op, Result, Source
@@ -52,12 +52,12 @@ class _Attending(Op):
             whole[-3] = None
         return [rows, whole, whole, rows[query.ndim - (mask.ndim if mask else 0) :], rows]
 
-    def _scores(self, site: Site, scaled_query: Array, key: Array, mask: Array) -> Array:
-        xp = site.xp
-        scores = _pairs(site, scaled_query, key)
-        zero, lowest = site.dtype.type(0), site.dtype.type(-math.inf)
+    def _scores(self, ctx: KernelContext, scaled_query: Array, key: Array, mask: Array) -> Array:
+        xp = ctx.xp
+        scores = _pairs(ctx, scaled_query, key)
+        zero, lowest = ctx.dtype.type(0), ctx.dtype.type(-math.inf)
         if self.is_causal:
-            seen = xp.arange(scores.shape[-2]) + keys_seen_by_first_query(self, site)
+            seen = xp.arange(scores.shape[-2]) + keys_seen_by_first_query(self, ctx)
             scores += xp.where(xp.arange(scores.shape[-1]) < seen[:, None], zero, lowest)
         if mask is not None:
             scores += xp.where(mask, zero, lowest) if mask.dtype == bool else mask
@@ -87,20 +87,20 @@ class Attention(_Attending):
         return Rule(factors, [factors[0], factors[0][:-1]])
 
     def kernel(
-        self, site: Site, query: Array, key: Array, value: Array, mask: Array, keep: Array
+        self, ctx: KernelContext, query: Array, key: Array, value: Array, mask: Array, keep: Array
     ) -> Sequence[Array]:
-        xp = site.xp
+        xp = ctx.xp
         if key.shape[-2] == 0:
-            return xp.zeros(site.shape, site.dtype), xp.zeros(site.shape[:-1], site.dtype)
-        weights = self._scores(site, query * self.scale, key, mask)
+            return xp.zeros(ctx.shape, ctx.dtype), xp.zeros(ctx.shape[:-1], ctx.dtype)
+        weights = self._scores(ctx, query * self.scale, key, mask)
         peak = weights.max(axis=-1, keepdims=True)
         peak = xp.where(peak == -math.inf, 0, peak)
         weights -= peak
-        total = _exponentiate(site, weights)
+        total = _exponentiate(ctx, weights)
         if keep is not None:
             weights *= keep
         # The output is smaller than the weights, so that is what gets normalised.
-        out = times_shared(site, weights, value, _empty_output(site, 0))
+        out = times_shared(ctx, weights, value, _empty_output(ctx, 0))
         out *= self.keep_scale / total
         return out, (peak + xp.log(total))[..., 0]
 
@@ -182,7 +182,7 @@ class AttentionBackward(_Attending):
 
     def kernel(
         self,
-        site: Site,
+        ctx: KernelContext,
         query: Array,
         key: Array,
         value: Array,
@@ -192,16 +192,16 @@ class AttentionBackward(_Attending):
         out: Array,
         logsumexp: Array,
     ) -> Sequence[Array]:
-        xp, query = site.xp, query * self.scale
-        weights = self._scores(site, query, key, mask)
+        xp, query = ctx.xp, query * self.scale
+        weights = self._scores(ctx, query, key, mask)
         weights -= logsumexp[..., None]
         # The sum is not one where a mask of huge numbers has left the logsumexp rounded.
-        grad = grad / _exponentiate(site, weights)
+        grad = grad / _exponentiate(ctx, weights)
         expected = xp.einsum("...i,...i->...", grad, out)[..., None]
         if keep is not None:
             grad *= self.keep_scale
 
-        of_scores = _pairs(site, grad, value)
+        of_scores = _pairs(ctx, grad, value)
         if keep is not None:
             of_scores *= keep
         of_scores -= expected
@@ -209,10 +209,10 @@ class AttentionBackward(_Attending):
         if keep is not None:
             weights *= keep
 
-        of_query = times_shared(site, of_scores, key, _empty_output(site, 0))
+        of_query = times_shared(ctx, of_scores, key, _empty_output(ctx, 0))
         of_query *= self.scale
-        of_key = sum_over_queries(site, of_scores, query, _empty_output(site, 1))
-        of_value = sum_over_queries(site, weights, grad, _empty_output(site, 2))
+        of_key = sum_over_queries(ctx, of_scores, query, _empty_output(ctx, 1))
+        of_value = sum_over_queries(ctx, weights, grad, _empty_output(ctx, 2))
         grads = [of_query, of_key, of_value]
         return [*grads, of_scores] if self.of_mask else grads
 
@@ -220,10 +220,10 @@ class AttentionBackward(_Attending):
 class KeptWeights(Source):
     """True where `dropout`, with the same key, would keep an element."""
 
-    def kernel(self, site: Site, seed: int, draw: int, p: float) -> Array:
+    def kernel(self, ctx: KernelContext, seed: int, draw: int, p: float) -> Array:
         last_dropped = math.ceil(p * 2**32) - 1
         key = Key(seed, draw)
-        return draw_shard(site, self.spec, key, "bool", lambda bits: bits.words() > last_dropped)
+        return draw_shard(ctx, self.spec, key, "bool", lambda bits: bits.words() > last_dropped)
 
 
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
@@ -235,24 +235,24 @@ def repeat_heads(x: Tensor, heads: int) -> Tensor:
     return grouped.reshape(*batch, heads, length, width)
 
 
-def _pairs(site: Site, rows: Array, shared: Array) -> Array:
+def _pairs(ctx: KernelContext, rows: Array, shared: Array) -> Array:
     """The dot product of each query's row with each key's row."""
-    out = site.xp.empty((*rows.shape[:-1], shared.shape[-2]), site.dtype)
-    return times_shared(site, rows, shared.swapaxes(-1, -2), out)
+    out = ctx.xp.empty((*rows.shape[:-1], shared.shape[-2]), ctx.dtype)
+    return times_shared(ctx, rows, shared.swapaxes(-1, -2), out)
 
 
-def _exponentiate(site: Site, scores: Array) -> Array:
+def _exponentiate(ctx: KernelContext, scores: Array) -> Array:
     """Overwrite `scores` with their exponentials. Gives each row's sum, or one in place of zero."""
-    total = site.xp.exp(scores, out=scores).sum(axis=-1, keepdims=True)
-    return site.xp.where(total == 0, 1, total)
+    total = ctx.xp.exp(scores, out=scores).sum(axis=-1, keepdims=True)
+    return ctx.xp.where(total == 0, 1, total)
 
 
-def _empty_output(site: Site, index: int) -> Array:
+def _empty_output(ctx: KernelContext, index: int) -> Array:
     """A shard whose memory order is that of the output's strides, so that reshaping it is free."""
-    spec = site.outputs[index]
+    spec = ctx.outputs[index]
     assert spec.local_shape is not None
     order = sorted(range(spec.ndim), key=lambda dim: -spec.strides[dim])
-    memory = site.xp.empty([spec.local_shape[dim] for dim in order], site.dtype)
+    memory = ctx.xp.empty([spec.local_shape[dim] for dim in order], ctx.dtype)
     return memory.transpose([order.index(dim) for dim in range(spec.ndim)])
 
 

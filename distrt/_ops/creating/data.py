@@ -19,7 +19,7 @@ from distrt._ops.creating.options import DeviceLike, Options, finish, new_spec, 
 from distrt._ops.creating.reading import host_array
 from distrt._ops.interop import can_share, from_numpy
 
-_READ = transport.Intent("tensor: checking that every rank could read its data")
+_READ = transport.CollectiveDescriptor("tensor: checking that every rank could read its data")
 
 
 def _from_data(op: str, data: Any, like: Tensor | None, options: Options) -> Tensor:

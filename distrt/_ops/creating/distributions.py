@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.op import Source
 from distrt._core.random import Key
 from distrt._layout import dtypes
@@ -24,9 +24,9 @@ from distrt._ops.creating.philox import Bits, draw_shard
 class Distribution(Source):
     """Its operands are the seed, the draw's number, and the parameters of `sample`."""
 
-    def kernel(self, site: Site, seed: int, draw: int, *parameters: Any) -> Array:
-        transform = functools.partial(self.sample, site.xp, *parameters)
-        return draw_shard(site, self.spec, Key(seed, draw), self.spec.dtype._numpy, transform)
+    def kernel(self, ctx: KernelContext, seed: int, draw: int, *parameters: Any) -> Array:
+        transform = functools.partial(self.sample, ctx.xp, *parameters)
+        return draw_shard(ctx, self.spec, Key(seed, draw), self.spec.dtype._numpy, transform)
 
     def sample(self, *xp_parameters_and_bits: Any, **_: Any) -> Array:
         raise NotImplementedError
@@ -76,9 +76,9 @@ class Integers(Distribution):
 
 
 class Permutation(Source):
-    def kernel(self, site: Site, seed: int, draw: int) -> Array:
+    def kernel(self, ctx: KernelContext, seed: int, draw: int) -> Array:
         # Any element's place depends on all the others, so each rank sorts all of them.
         whole = make_spec(self.spec.shape, dtypes.int64, self.spec.layout.replicated())
-        keys = draw_shard(site, whole, Key(seed, draw), "uint64", Bits.long_words)
-        held = site.box[0]
-        return site.xp.argsort(keys, kind="stable")[held.start : held.stop].copy()
+        keys = draw_shard(ctx, whole, Key(seed, draw), "uint64", Bits.long_words)
+        held = ctx.box[0]
+        return ctx.xp.argsort(keys, kind="stable")[held.start : held.stop].copy()

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from distrt._backends import Array
+from distrt._backends.context import KernelContext
 from distrt._backends.fusion.primitives import Join, Primitive
-from distrt._backends.site import Site
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Number, Source
 from distrt._core.tensor import Tensor
@@ -30,15 +30,15 @@ class Full(Source):
     def cast(self, value: Spec) -> DType:
         return self.spec.dtype
 
-    def kernel(self, site: Site, value: Any) -> Array:
+    def kernel(self, ctx: KernelContext, value: Any) -> Array:
         if not any(value.tobytes()):
             # The system supplies zeroed pages only as they are touched.
-            return site.xp.zeros(site.shape, self.spec.dtype._numpy)
-        out = site.xp.empty(site.shape, self.spec.dtype._numpy)
+            return ctx.xp.zeros(ctx.shape, self.spec.dtype._numpy)
+        out = ctx.xp.empty(ctx.shape, self.spec.dtype._numpy)
         out[...] = value
         return out
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive:
         return Join([], [], float(numbers[0]))
 
 

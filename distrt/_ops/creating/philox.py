@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.random import Key
 from distrt._layout.boxes import box_shape
 from distrt._layout.spec import Spec
@@ -65,11 +65,11 @@ class Bits:
 
 
 def draw_shard(
-    site: Site, spec: Spec, key: Key, dtype: Any, transform: Callable[[Bits], Array]
+    ctx: KernelContext, spec: Spec, key: Key, dtype: Any, transform: Callable[[Bits], Array]
 ) -> Array:
     """This rank's part of a tensor like `spec` whose elements `transform` makes from their bits."""
     assert spec.box is not None
-    xp = site.xp
+    xp = ctx.xp
     shard = xp.empty(box_shape(spec.box), dtype)
     if shard.size == 0:
         return shard
@@ -78,7 +78,7 @@ def draw_shard(
     outer = max(cut, default=0)
     runs = shard.reshape(-1, math.prod(shard.shape[outer:]))
     count, length = runs.shape
-    chunk = _HOST_CHUNK if site.backend.on_host else _DEVICE_CHUNK
+    chunk = _HOST_CHUNK if ctx.backend.on_host else _DEVICE_CHUNK
     step = max(chunk // (length + 6), 1)
     is_aligned = count == 1 or math.prod(spec.shape[outer:]) % 4 == 0
     origin = sum(held.start * math.prod(spec.shape[d + 1 :]) for d, held in enumerate(spec.box))

@@ -6,7 +6,7 @@ import math
 from typing import Unpack
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Number, Source
 from distrt._core.tensor import Tensor
@@ -18,24 +18,24 @@ from distrt._ops.creating.options import Options, finish, new_spec
 
 
 class Arange(Source):
-    def kernel(self, site: Site, start: Number, step: Number) -> Array:
-        return site.indices(0) * step + start
+    def kernel(self, ctx: KernelContext, start: Number, step: Number) -> Array:
+        return ctx.indices(0) * step + start
 
 
 class Linspace(Source):
     """Evenly spaced values, or `base` to the power of them."""
 
-    def kernel(self, site: Site, start: float, end: float, base: float | None) -> Array:
+    def kernel(self, ctx: KernelContext, start: float, end: float, base: float | None) -> Array:
         last = self.spec.numel - 1
-        index, step = site.indices(0), (end - start) / max(last, 1)
+        index, step = ctx.indices(0), (end - start) / max(last, 1)
         # Each half counts from its own end, so that both ends are exact.
-        values = site.xp.where(2 * index <= last, start + index * step, end - (last - index) * step)
-        return values if base is None else site.xp.power(base, values)
+        values = ctx.xp.where(2 * index <= last, start + index * step, end - (last - index) * step)
+        return values if base is None else ctx.xp.power(base, values)
 
 
 class Eye(Source):
-    def kernel(self, site: Site) -> Array:
-        return site.indices(0) == site.indices(1)
+    def kernel(self, ctx: KernelContext) -> Array:
+        return ctx.indices(0) == ctx.indices(1)
 
 
 def _numeric(op: str, spec: Spec) -> Spec:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Bounds, Op, Result
 from distrt._core.dispatch.plan import common_layout
@@ -40,9 +40,9 @@ class Bernoulli(Op):
     def bounds(self, *operands: Spec) -> list[Bounds]:
         return _must_be_false(1, "every probability must be between 0 and 1, and some are not.")
 
-    def kernel(self, site: Site, p: Array, invalid: Array, seed: int, draw: int) -> Array:
+    def kernel(self, ctx: KernelContext, p: Array, invalid: Array, seed: int, draw: int) -> Array:
         key = Key(seed, draw)
-        return draw_shard(site, site.outputs[0], key, "float64", lambda b: b.fractions(32)) < p
+        return draw_shard(ctx, ctx.outputs[0], key, "float64", lambda b: b.fractions(32)) < p
 
 
 class InvalidWeights(Op):
@@ -54,8 +54,8 @@ class InvalidWeights(Op):
     def rule(self, weights: Spec, needed: Spec) -> Rule:
         return Rule.parse("..._->...", weights.ndim)
 
-    def kernel(self, site: Site, weights: Array, needed: int) -> Array:
-        is_usable = (site.xp.isfinite(weights) & (weights >= 0)).all(axis=-1)
+    def kernel(self, ctx: KernelContext, weights: Array, needed: int) -> Array:
+        is_usable = (ctx.xp.isfinite(weights) & (weights >= 0)).all(axis=-1)
         return ~is_usable | ((weights > 0).sum(axis=-1) < needed)
 
 
@@ -75,16 +75,18 @@ class Multinomial(Op):
             1, f"a row must have no inf, nan or negative weight, and at least {needed} above 0."
         )
 
-    def kernel(self, site: Site, weights: Array, invalid: Array, seed: int, draw: int) -> Array:
-        xp, key = site.xp, Key(seed, draw)
+    def kernel(
+        self, ctx: KernelContext, weights: Array, invalid: Array, seed: int, draw: int
+    ) -> Array:
+        xp, key = ctx.xp, Key(seed, draw)
         weights = weights.astype("float64")
         if self.replacement:
-            fractions = draw_shard(site, site.outputs[0], key, "float64", _fine_fractions)
+            fractions = draw_shard(ctx, ctx.outputs[0], key, "float64", _fine_fractions)
             totals = xp.cumsum(weights / weights.max(axis=-1, keepdims=True), axis=-1)
-            return _first_above(site, totals, fractions * totals[..., -1:])
+            return _first_above(ctx, totals, fractions * totals[..., -1:])
         # Each category arrives after an exponential wait whose rate is its weight.
-        assert site.operands[0] is not None
-        waits = -xp.log1p(-draw_shard(site, site.operands[0], key, "float64", _fine_fractions))
+        assert ctx.operands[0] is not None
+        waits = -xp.log1p(-draw_shard(ctx, ctx.operands[0], key, "float64", _fine_fractions))
         times = xp.where(weights > 0, xp.log(waits) - xp.log(weights), xp.inf)
         if self.count == 1:
             return xp.argmin(times, axis=-1)[..., None]
@@ -95,9 +97,9 @@ def _fine_fractions(bits: Bits) -> Array:
     return bits.fractions(52)
 
 
-def _first_above(site: Site, totals: Array, targets: Array) -> Array:
+def _first_above(ctx: KernelContext, totals: Array, targets: Array) -> Array:
     """For each target, the first position in its row of `totals` that exceeds it, by bisection."""
-    xp, length = site.xp, totals.shape[-1]
+    xp, length = ctx.xp, totals.shape[-1]
     found = xp.zeros(targets.shape, "int64")
     for bit in reversed(range(length.bit_length())):
         further = xp.minimum(found + (1 << bit), length)
@@ -190,7 +192,7 @@ class ScaledNoise(Op):
     def bounds(self, *operands: Spec) -> list[Bounds]:
         return _must_be_false(2, "no element of std may be negative or nan, and some are.")
 
-    def kernel(self, site: Site, noise: Array, std: Array, invalid: Array) -> Array:
+    def kernel(self, ctx: KernelContext, noise: Array, std: Array, invalid: Array) -> Array:
         return noise * std
 
 

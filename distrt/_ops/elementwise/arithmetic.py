@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distrt._backends import Array, Kernel
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply, pairwise
 from distrt._core.dispatch.op import Autocast, Number, Result
 from distrt._core.tensor import Tensor
@@ -25,11 +25,11 @@ from distrt._ops.elementwise.base import NUMBERS, Operand, Pointwise, operator, 
 class Add(Pointwise):
     linear = ((0, 1),)
 
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
         return a + b
 
-    def shortcut(self, site: Site) -> Kernel:
-        return site.xp.add
+    def shortcut(self, ctx: KernelContext) -> Kernel:
+        return ctx.xp.add
 
     def grad_a(self, grad: Tensor) -> Tensor:
         return grad
@@ -54,11 +54,11 @@ class Sub(Pointwise):
         _refuse_bools(a, b)
         return dtype
 
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
         return a - b
 
-    def shortcut(self, site: Site) -> Kernel:
-        return site.xp.subtract
+    def shortcut(self, ctx: KernelContext) -> Kernel:
+        return ctx.xp.subtract
 
     def grad_a(self, grad: Tensor) -> Tensor:
         return grad
@@ -87,7 +87,7 @@ class AddScaled(Pointwise):
     def infer(self, a: Spec, b: Spec, alpha: Spec) -> Result:
         return super().infer(a, b)
 
-    def kernel(self, site: Site, a: Array, b: Array, alpha: Array) -> Array:
+    def kernel(self, ctx: KernelContext, a: Array, b: Array, alpha: Array) -> Array:
         return a + alpha * b
 
     def grad_a(self, grad: Tensor) -> Tensor:
@@ -108,7 +108,7 @@ class SubScaled(AddScaled):
         _refuse_bools(a, b)
         return dtype
 
-    def kernel(self, site: Site, a: Array, b: Array, alpha: Array) -> Array:
+    def kernel(self, ctx: KernelContext, a: Array, b: Array, alpha: Array) -> Array:
         return a - alpha * b
 
     def grad_b(self, grad: Tensor, alpha: Operand) -> Tensor:
@@ -131,11 +131,11 @@ class Scaling(Pointwise):
 class Mul(Scaling):
     linear = EITHER
 
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
         return a * b
 
-    def shortcut(self, site: Site) -> Kernel:
-        return site.xp.multiply
+    def shortcut(self, ctx: KernelContext) -> Kernel:
+        return ctx.xp.multiply
 
     def grad_a(self, grad: Tensor, b: Operand) -> Tensor:
         return grad * b
@@ -148,7 +148,7 @@ class Neg(Pointwise):
     linear = FIRST
     kinds = NUMBERS
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         return -x
 
     def grad_x(self, grad: Tensor) -> Tensor:
@@ -161,8 +161,8 @@ class Pow(Pointwise):
     #: The exponents that the formula treats apart, since the general power is many times slower.
     SHORT_CUTS = (2, 3, 0.5, -0.5)
 
-    def kernel(self, site: Site, base: Array, exponent: Array) -> Array:
-        xp = site.xp
+    def kernel(self, ctx: KernelContext, base: Array, exponent: Array) -> Array:
+        xp = ctx.xp
         if isinstance(exponent, np.generic):
             if exponent == 2:
                 return base * base
@@ -172,7 +172,7 @@ class Pow(Pointwise):
                 return xp.sqrt(base)
             if exponent == -0.5:
                 return 1 / xp.sqrt(base)
-        if site.dtype.kind != "i":
+        if ctx.dtype.kind != "i":
             return xp.power(base, exponent)
         # A negative power of an integer is truncated, which leaves something only of 1 and -1.
         power = xp.power(base, xp.where(exponent < 0, exponent & 1, exponent))

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from distrt._backends import Array
+from distrt._backends.context import KernelContext
 from distrt._backends.fusion.formulas import trace
 from distrt._backends.fusion.primitives import Map, Primitive, broadcasting
-from distrt._backends.site import Site
 from distrt._core.dispatch.op import Autocast, Number, Op, Result
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes, strides
@@ -76,13 +76,13 @@ class Pointwise(Op):
         ndims = (0 if spec is None else spec.ndim for spec in operands)
         return Rule.elementwise(*ndims, linear=self.linear)
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
-        arrays = {n: spec for n, spec in enumerate(site.operands) if spec and n not in numbers}
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive | None:
+        arrays = {n: spec for n, spec in enumerate(ctx.operands) if spec and n not in numbers}
         kinds = {n: dtypes.float32 if spec.is_number else spec.dtype for n, spec in arrays.items()}
-        arguments = [kinds.get(n, numbers.get(n)) for n in range(len(site.operands))]
-        formula = trace(self.kernel, site, arguments)
+        arguments = [kinds.get(n, numbers.get(n)) for n in range(len(ctx.operands))]
+        formula = trace(self.kernel, ctx, arguments)
         shapes = [spec.local_shape or () for spec in arrays.values()]
-        return formula and Map(formula, [broadcasting(shape, site.shape) for shape in shapes])
+        return formula and Map(formula, [broadcasting(shape, ctx.shape) for shape in shapes])
 
 
 class Predicate(Pointwise):
@@ -98,7 +98,7 @@ def unary(
     name: str,
     # Tensors, but mypy cannot check a lambda that uses methods which are still being defined.
     gradient: Callable[[Any, Any], Tensor],
-    formula: str | Callable[[Site, Array], Array] | None = None,
+    formula: str | Callable[[KernelContext, Array], Array] | None = None,
     *,
     autocast: Autocast | None = None,
 ) -> type[Pointwise]:
@@ -108,8 +108,8 @@ def unary(
     `gradient` takes `(grad, x)` or `(grad, out)`, and its second name says which is saved.
     """
 
-    def kernel(self: Op, site: Site, x: Array) -> Array:
-        return formula(site, x) if callable(formula) else getattr(site.xp, formula or name)(x)
+    def kernel(self: Op, ctx: KernelContext, x: Array) -> Array:
+        return formula(ctx, x) if callable(formula) else getattr(ctx.xp, formula or name)(x)
 
     def from_input(self: Op, grad: Tensor, x: Tensor) -> Tensor:
         return gradient(grad, x)
@@ -125,8 +125,8 @@ def unary(
 def binary(name: str, formula: str, base: type[Pointwise], **members: Any) -> type[Pointwise]:
     """The op, with no gradient, of the array library's function `formula` of two operands."""
 
-    def kernel(self: Op, site: Site, a: Array, b: Array) -> Array:
-        return getattr(site.xp, formula)(a, b)
+    def kernel(self: Op, ctx: KernelContext, a: Array, b: Array) -> Array:
+        return getattr(ctx.xp, formula)(a, b)
 
     return type(name.title(), (base,), {"name": name, "kernel": kernel, **members})
 

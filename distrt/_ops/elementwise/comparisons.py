@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.mutation import inplace
@@ -26,22 +26,22 @@ Ge = binary("ge", "greater_equal", Predicate)
 class Isnan(Predicate):
     computes = True
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return site.xp.isnan(x)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return ctx.xp.isnan(x)
 
 
 class Isinf(Predicate):
     computes = True
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return site.xp.isinf(x)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return ctx.xp.isinf(x)
 
 
 class Isfinite(Predicate):
     computes = True
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return site.xp.isfinite(x)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return ctx.xp.isfinite(x)
 
 
 class Isclose(Predicate):
@@ -57,8 +57,8 @@ class Isclose(Predicate):
         tolerance = a.dtype if a.dtype.is_floating_point else dtypes.float32
         return a.dtype, a.dtype, tolerance, tolerance
 
-    def kernel(self, site: Site, a: Array, b: Array, rtol: Array, atol: Array) -> Array:
-        xp = site.xp
+    def kernel(self, ctx: KernelContext, a: Array, b: Array, rtol: Array, atol: Array) -> Array:
+        xp = ctx.xp
         same = a == b
         if self.equal_nan:
             same = same | (xp.isnan(a) & xp.isnan(b))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Bounds
 from distrt._core.tensor import Tensor
@@ -19,7 +19,7 @@ from distrt._ops.elementwise.base import NUMBERS, Operand, Pointwise, operator, 
 class Div(Scaling):
     needs_floats = True
 
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
         return a / b
 
     def grad_a(self, grad: Tensor, b: Operand) -> Tensor:
@@ -63,11 +63,11 @@ def _overshoots(rest: Array, divisor: Array) -> Array:
 
 
 class FloorDivide(WholeDivision):
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
-        if site.dtype.kind != "f":
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
+        if ctx.dtype.kind != "f":
             return a // b
         # Not the floor of the rounded quotient, which would make 1 // 0.1 ten.
-        xp, ratio = site.xp, a / b
+        xp, ratio = ctx.xp, a / b
         rest = xp.fmod(a, b)
         whole = xp.rint((a - rest) / b) - _overshoots(rest, b)
         return xp.where(b == 0, ratio, xp.copysign(whole, ratio))
@@ -81,16 +81,16 @@ class FloorDivide(WholeDivision):
 class TruncDivide(FloorDivide):
     name = "div"
 
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
-        if site.dtype.kind == "f":
-            return site.xp.trunc(a / b)
-        return (a - site.xp.fmod(a, b)) // b
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
+        if ctx.dtype.kind == "f":
+            return ctx.xp.trunc(a / b)
+        return (a - ctx.xp.fmod(a, b)) // b
 
 
 class Remainder(WholeDivision):
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
-        rest = site.xp.fmod(a, b)
-        return site.xp.where(_overshoots(rest, b), rest + b, rest)
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
+        rest = ctx.xp.fmod(a, b)
+        return ctx.xp.where(_overshoots(rest, b), rest + b, rest)
 
     def grad_a(self, grad: Tensor) -> Tensor:
         return grad
@@ -100,8 +100,8 @@ class Remainder(WholeDivision):
 
 
 class Fmod(WholeDivision):
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
-        return site.xp.fmod(a, b)
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
+        return ctx.xp.fmod(a, b)
 
     def grad_a(self, grad: Tensor) -> Tensor:
         return grad

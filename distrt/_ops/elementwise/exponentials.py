@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast
 from distrt._core.tensor import Tensor
@@ -15,13 +15,13 @@ from distrt._ops.elementwise.base import Pointwise, unary
 _WIDE = Autocast.FLOAT32
 
 
-def logistic(site: Site, x: Array) -> Array:
+def logistic(ctx: KernelContext, x: Array) -> Array:
     """The sigmoid of a shard. An exponential that overflows gives the right limit, zero."""
-    return 1 / (1 + site.xp.exp(-x))
+    return 1 / (1 + ctx.xp.exp(-x))
 
 
 class SigmoidBackward(Pointwise):
-    def kernel(self, site: Site, incoming: Array, y: Array) -> Array:
+    def kernel(self, ctx: KernelContext, incoming: Array, y: Array) -> Array:
         return incoming * (1 - y) * y
 
     def grad_incoming(self, grad: Tensor, y: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ class SigmoidBackward(Pointwise):
 
 
 class TanhBackward(Pointwise):
-    def kernel(self, site: Site, incoming: Array, y: Array) -> Array:
+    def kernel(self, ctx: KernelContext, incoming: Array, y: Array) -> Array:
         return incoming * (1 - y * y)
 
     def grad_incoming(self, grad: Tensor, y: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ Sqrt = unary("sqrt", lambda grad, out: grad / (2 * out))
 Rsqrt = unary(
     "rsqrt",
     lambda grad, out: grad * (-0.5 * out**3),
-    lambda site, x: 1 / site.xp.sqrt(x),
+    lambda ctx, x: 1 / ctx.xp.sqrt(x),
     autocast=_WIDE,
 )
 Reciprocal = unary("reciprocal", lambda grad, out: -grad * (out * out), autocast=_WIDE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.mutation import inplace
@@ -29,36 +29,36 @@ BitwiseXor = binary("bitwise_xor", "bitwise_xor", Pointwise, kinds=BITS)
 class LogicalNot(Predicate):
     computes = True
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return site.xp.logical_not(x)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return ctx.xp.logical_not(x)
 
 
 class BitwiseNot(Pointwise):
     kinds = BITS
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         return ~x
 
 
-def _fits_width(site: Site, count: Array) -> Array:
+def _fits_width(ctx: KernelContext, count: Array) -> Array:
     """Other counts shift every bit out, which a GPU does not promise to do."""
-    return (count >= 0) & (count < 8 * site.dtype.itemsize)
+    return (count >= 0) & (count < 8 * ctx.dtype.itemsize)
 
 
 class BitwiseLeftShift(Pointwise):
     kinds = (Kind.INTEGER,)
 
-    def kernel(self, site: Site, x: Array, count: Array) -> Array:
-        return site.xp.left_shift(x, count) * _fits_width(site, count)
+    def kernel(self, ctx: KernelContext, x: Array, count: Array) -> Array:
+        return ctx.xp.left_shift(x, count) * _fits_width(ctx, count)
 
 
 class BitwiseRightShift(Pointwise):
     kinds = (Kind.INTEGER,)
 
-    def kernel(self, site: Site, x: Array, count: Array) -> Array:
-        xp = site.xp
-        sign_bits = -xp.less(x, 0).astype(site.dtype)
-        return xp.where(_fits_width(site, count), xp.right_shift(x, count), sign_bits)
+    def kernel(self, ctx: KernelContext, x: Array, count: Array) -> Array:
+        xp = ctx.xp
+        sign_bits = -xp.less(x, 0).astype(ctx.dtype)
+        return xp.where(_fits_width(ctx, count), xp.right_shift(x, count), sign_bits)
 
 
 def logical_and(input: Tensor, other: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Result
 from distrt._core.tensor import Tensor
@@ -36,8 +36,8 @@ class Activation(Pointwise):
 
 
 class LeakyRelu(Activation):
-    def kernel(self, site: Site, x: Array, slope: Array) -> Array:
-        return site.xp.where(x > 0, x, x * slope)
+    def kernel(self, ctx: KernelContext, x: Array, slope: Array) -> Array:
+        return ctx.xp.where(x > 0, x, x * slope)
 
     def grad_x(self, grad: Tensor, x: Tensor, slope: Operand) -> Tensor:
         return grad.where(x > 0, grad * slope)
@@ -66,28 +66,28 @@ class Hardtanh(Activation):
 
     kinds = NUMBERS
 
-    def kernel(self, site: Site, x: Array, low: Array, high: Array) -> Array:
-        return site.xp.minimum(site.xp.maximum(x, low), high)
+    def kernel(self, ctx: KernelContext, x: Array, low: Array, high: Array) -> Array:
+        return ctx.xp.minimum(ctx.xp.maximum(x, low), high)
 
     def grad_x(self, grad: Tensor, x: Tensor, low: float, high: float) -> Tensor:
         return grad.masked_fill((x <= low) | (x >= high), 0)
 
 
-def _ramp(site: Site, x: Array) -> Array:
-    return site.xp.minimum(site.xp.maximum(x + 3, 0), 6) / 6
+def _ramp(ctx: KernelContext, x: Array) -> Array:
+    return ctx.xp.minimum(ctx.xp.maximum(x + 3, 0), 6) / 6
 
 
 class Hardsigmoid(Activation):
-    def kernel(self, site: Site, x: Array) -> Array:
-        return _ramp(site, x)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return _ramp(ctx, x)
 
     def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:
         return (grad / 6).where(x.abs() < 3, 0)
 
 
 class Hardswish(Activation):
-    def kernel(self, site: Site, x: Array) -> Array:
-        return x * _ramp(site, x)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return x * _ramp(ctx, x)
 
     def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:
         return (grad * (x / 3 + 0.5)).where(x < 3, grad).masked_fill(x <= -3, 0)
@@ -96,8 +96,8 @@ class Hardswish(Activation):
 class Elu(Activation):
     """`gain * x` above zero, and `depth * (exp(rate * x) - 1)` below."""
 
-    def kernel(self, site: Site, x: Array, gain: Array, depth: Array, rate: Array) -> Array:
-        return site.xp.where(x > 0, gain * x, depth * site.xp.expm1(rate * x))
+    def kernel(self, ctx: KernelContext, x: Array, gain: Array, depth: Array, rate: Array) -> Array:
+        return ctx.xp.where(x > 0, gain * x, depth * ctx.xp.expm1(rate * x))
 
     def grad_x(self, grad: Tensor, x: Tensor, gain: float, depth: float, rate: float) -> Tensor:
         above = x > 0
@@ -109,9 +109,9 @@ class Elu(Activation):
 class Softplus(Activation):
     autocast = Autocast.FLOAT32
 
-    def kernel(self, site: Site, x: Array, beta: Array, threshold: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array, beta: Array, threshold: Array) -> Array:
         scaled = beta * x
-        return site.xp.where(scaled > threshold, x, site.xp.log1p(site.xp.exp(scaled)) / beta)
+        return ctx.xp.where(scaled > threshold, x, ctx.xp.log1p(ctx.xp.exp(scaled)) / beta)
 
     def grad_x(self, grad: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
         scaled = beta * x
@@ -119,8 +119,8 @@ class Softplus(Activation):
 
 
 class Logsigmoid(Activation):
-    def kernel(self, site: Site, x: Array) -> Array:
-        xp = site.xp
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        xp = ctx.xp
         return xp.minimum(x, 0) - xp.log1p(xp.exp(-xp.abs(x)))
 
     def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:
@@ -128,8 +128,8 @@ class Logsigmoid(Activation):
 
 
 class Mish(Activation):
-    def kernel(self, site: Site, x: Array) -> Array:
-        return x * site.xp.tanh(site.xp.log1p(site.xp.exp(x)))
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return x * ctx.xp.tanh(ctx.xp.log1p(ctx.xp.exp(x)))
 
     def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:
         gate: Tensor = apply(Softplus, x, 1, 20).tanh()
@@ -137,16 +137,16 @@ class Mish(Activation):
 
 
 class Silu(Activation):
-    def kernel(self, site: Site, x: Array) -> Array:
-        return x / (1 + site.xp.exp(-x))
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return x / (1 + ctx.xp.exp(-x))
 
     def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:
         return apply(SiluBackward, grad, x)
 
 
 class SiluBackward(Pointwise):
-    def kernel(self, site: Site, incoming: Array, x: Array) -> Array:
-        gate = logistic(site, x)
+    def kernel(self, ctx: KernelContext, incoming: Array, x: Array) -> Array:
+        gate = logistic(ctx, x)
         return incoming * gate * (1 + x * (1 - gate))
 
     def grad_incoming(self, grad: Tensor, x: Tensor) -> Tensor:
@@ -157,19 +157,19 @@ class SiluBackward(Pointwise):
         return grad * incoming * gate * (1 - gate) * (2 + x * (1 - 2 * gate))
 
 
-def _tanh_gate(site: Site, x: Array) -> Array:
+def _tanh_gate(ctx: KernelContext, x: Array) -> Array:
     """GELU's `(1 + tanh(u)) / 2`, as the logistic function of `2 * u`, which keeps its tail."""
-    return logistic(site, x * (2 * _TANH_SCALE + 2 * _TANH_SCALE * _TANH_CUBIC * (x * x)))
+    return logistic(ctx, x * (2 * _TANH_SCALE + 2 * _TANH_SCALE * _TANH_CUBIC * (x * x)))
 
 
 class Gelu(Activation):
     #: "none" or "tanh".
     approximate: str
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         if self.approximate == "tanh":
-            return x * _tanh_gate(site, x)
-        return x * site.backend.ndtr(x)
+            return x * _tanh_gate(ctx, x)
+        return x * ctx.backend.ndtr(x)
 
     def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:
         return apply(GeluBackward, grad, x, approximate=self.approximate)
@@ -178,13 +178,13 @@ class Gelu(Activation):
 class GeluBackward(Pointwise):
     approximate: str
 
-    def kernel(self, site: Site, incoming: Array, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, incoming: Array, x: Array) -> Array:
         square = x * x
         if self.approximate == "tanh":
-            gate = _tanh_gate(site, x)
+            gate = _tanh_gate(ctx, x)
             inner_slope = 2 * _TANH_SCALE + 6 * _TANH_SCALE * _TANH_CUBIC * square
             return incoming * (gate + x * (gate * (1 - gate)) * inner_slope)
-        return incoming * (site.backend.ndtr(x) + _NORMAL_PEAK * x * site.xp.exp(-0.5 * square))
+        return incoming * (ctx.backend.ndtr(x) + _NORMAL_PEAK * x * ctx.xp.exp(-0.5 * square))
 
     def grad_incoming(self, grad: Tensor, x: Tensor) -> Tensor:
         return apply(GeluBackward, grad, x, approximate=self.approximate)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.mutation import inplace
@@ -13,16 +13,16 @@ from distrt._ops.elementwise.base import NUMBERS, Pointwise
 class Relu(Pointwise):
     kinds = NUMBERS
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return site.xp.maximum(x, 0)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return ctx.xp.maximum(x, 0)
 
     def grad_x(self, grad: Tensor, out: Tensor) -> Tensor:
         return apply(ReluBackward, grad, out)
 
 
 class ReluBackward(Pointwise):
-    def kernel(self, site: Site, incoming: Array, y: Array) -> Array:
-        return site.xp.where(y <= 0, site.dtype.type(0), incoming)
+    def kernel(self, ctx: KernelContext, incoming: Array, y: Array) -> Array:
+        return ctx.xp.where(y <= 0, ctx.dtype.type(0), incoming)
 
     def grad_incoming(self, grad: Tensor, y: Tensor) -> Tensor:
         return apply(ReluBackward, grad, y)

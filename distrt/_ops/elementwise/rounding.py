@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.mutation import inplace
@@ -16,8 +16,8 @@ from distrt._ops.elementwise.base import FLOATS, NUMBERS, Operand, Pointwise, Pr
 class Abs(Pointwise):
     kinds = NUMBERS
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return site.xp.abs(x)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return ctx.xp.abs(x)
 
     def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:
         return grad * x.sign()
@@ -31,7 +31,7 @@ class Stepwise(Pointwise):
 
 
 class Sign(Stepwise):
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         # The array library's own function keeps a NaN, and refuses bools.
         return (x > 0).astype("int8") - (x < 0).astype("int8")
 
@@ -39,15 +39,15 @@ class Sign(Stepwise):
 class Signbit(Predicate):
     computes = True
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return site.xp.signbit(x)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return ctx.xp.signbit(x)
 
 
 class Copysign(Pointwise):
     needs_floats = True
 
-    def kernel(self, site: Site, x: Array, sign: Array) -> Array:
-        return site.xp.copysign(x, sign)
+    def kernel(self, ctx: KernelContext, x: Array, sign: Array) -> Array:
+        return ctx.xp.copysign(x, sign)
 
     def grad_x(self, grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
         return grad * (out / x).masked_fill(x == 0, 0)
@@ -62,8 +62,8 @@ class ToWhole(Stepwise):
     kinds = NUMBERS
     formula: ClassVar[str]
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return getattr(site.xp, self.formula)(x) if x.dtype.kind == "f" else x.copy()
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return getattr(ctx.xp, self.formula)(x) if x.dtype.kind == "f" else x.copy()
 
 
 class Floor(ToWhole):
@@ -88,19 +88,19 @@ class RoundToDecimals(Stepwise):
 
     decimals: int
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         if self.decimals < 0:
             scale = 10.0**-self.decimals
-            return site.xp.rint(x / scale) * scale
+            return ctx.xp.rint(x / scale) * scale
         scale = 10.0**self.decimals
-        return site.xp.rint(x * scale) / scale
+        return ctx.xp.rint(x * scale) / scale
 
 
 class Frac(Pointwise):
     kinds = FLOATS
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return x - site.xp.trunc(x)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return x - ctx.xp.trunc(x)
 
     def grad_x(self, grad: Tensor) -> Tensor:
         return grad

@@ -8,7 +8,7 @@ from typing import overload
 import numpy as np
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Result
 from distrt._core.tensor import Tensor
@@ -42,8 +42,8 @@ class Where(Pointwise):
     def infer(self, condition: Spec, a: Spec, b: Spec) -> Result:
         return pointwise_result(self.name, (condition, a, b), common_dtype((a, b)))
 
-    def kernel(self, site: Site, condition: Array, a: Array, b: Array) -> Array:
-        return site.xp.where(condition, a, b)
+    def kernel(self, ctx: KernelContext, condition: Array, a: Array, b: Array) -> Array:
+        return ctx.xp.where(condition, a, b)
 
     def grad_a(self, grad: Tensor, condition: Tensor) -> Tensor:
         return apply(Where, condition, grad, 0)
@@ -70,8 +70,8 @@ class MaskedFill(Where):
 
 
 class Maximum(Pointwise):
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
-        return site.xp.maximum(a, b)
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
+        return ctx.xp.maximum(a, b)
 
     def grad_a(self, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return _share(grad, tied=a == b, beaten=a < b)
@@ -81,8 +81,8 @@ class Maximum(Pointwise):
 
 
 class Minimum(Pointwise):
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
-        return site.xp.minimum(a, b)
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
+        return ctx.xp.minimum(a, b)
 
     def grad_a(self, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return _share(grad, tied=a == b, beaten=a > b)
@@ -103,10 +103,10 @@ class Clamp(Pointwise):
             raise RuntimeError("clamp: at least one of min and max must be given.")
         return self.promoted(x, *filter(None, (low, high)))
 
-    def kernel(self, site: Site, x: Array, low: Array, high: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array, low: Array, high: Array) -> Array:
         if low is not None:
-            x = site.xp.maximum(x, low)
-        return x if high is None else site.xp.minimum(x, high)
+            x = ctx.xp.maximum(x, low)
+        return x if high is None else ctx.xp.minimum(x, high)
 
     def grad_x(self, grad: Tensor, x: Tensor, low: Operand | None, high: Operand | None) -> Tensor:
         if low is not None:
@@ -124,8 +124,10 @@ class NanToNum(Pointwise):
     def cast(self, x: Spec, nan: Spec, posinf: Spec, neginf: Spec) -> DType:
         return x.dtype
 
-    def kernel(self, site: Site, x: Array, nan: Array, posinf: Array, neginf: Array) -> Array:
-        xp = site.xp
+    def kernel(
+        self, ctx: KernelContext, x: Array, nan: Array, posinf: Array, neginf: Array
+    ) -> Array:
+        xp = ctx.xp
         return xp.where(xp.isfinite(x), x, xp.where(x > 0, posinf, xp.where(x < 0, neginf, nan)))
 
     def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:

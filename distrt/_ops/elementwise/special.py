@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast
 from distrt._core.tensor import Tensor
@@ -17,34 +17,34 @@ from distrt._ops.elementwise.base import FLOATS, Operand, Pointwise, unary
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
-def _erfc(site: Site, x: Array) -> Array:
+def _erfc(ctx: KernelContext, x: Array) -> Array:
     """In float64. From 2 on, where `1 - erf` loses digits, it is Laplace's continued fraction."""
-    xp, x = site.xp, x.astype("float64")
+    xp, x = ctx.xp, x.astype("float64")
     far = xp.clip(x, 2, 30)
     square, tail = far * far, 0.0
     for n in range(24, 0, -1):
         tail = n * (n - 0.5) / (square + (2 * n + 0.5) - tail)
     fraction = _ERF_SLOPE / 2 * far * xp.exp(-square) / (square + 0.5 - tail)
-    return xp.where(x > 2, fraction, 1 - site.backend.erf(x))
+    return xp.where(x > 2, fraction, 1 - ctx.backend.erf(x))
 
 
-def _erfinv(site: Site, x: Array) -> Array:
+def _erfinv(ctx: KernelContext, x: Array) -> Array:
     """Winitzki's estimate, which has three digits, refined in float64 by Halley's method."""
-    xp, target = site.xp, site.xp.abs(x).astype("float64")
+    xp, target = ctx.xp, ctx.xp.abs(x).astype("float64")
     log = xp.log1p(-target * target)
     middle = 2 / (math.pi * 0.147) + log / 2
     root = xp.sqrt(-log / 0.147 / (xp.sqrt(middle * middle - log / 0.147) + middle))
     is_double = x.dtype.itemsize == 8
     for _ in range(3 if is_double else 2):
-        excess = site.backend.erf(root) - target
+        excess = ctx.backend.erf(root) - target
         if is_double:
-            excess = xp.where(target > 0.5, (1 - target) - _erfc(site, root), excess)
+            excess = xp.where(target > 0.5, (1 - target) - _erfc(ctx, root), excess)
         root = root - excess / (_ERF_SLOPE * xp.exp(-root * root) + root * excess)
     return xp.copysign(xp.where(target == 1, math.inf, root), x)
 
 
 Erf = unary(
-    "erf", lambda grad, x: grad * (_ERF_SLOPE * (-x * x).exp()), lambda site, x: site.backend.erf(x)
+    "erf", lambda grad, x: grad * (_ERF_SLOPE * (-x * x).exp()), lambda ctx, x: ctx.backend.erf(x)
 )
 Erfc = unary("erfc", lambda grad, x: grad * (-_ERF_SLOPE * (-x * x).exp()), _erfc)
 Erfinv = unary(
@@ -56,15 +56,15 @@ Erfinv = unary(
 Logit = unary(
     "logit",
     lambda grad, x: (grad / (x.abs() * (1 - x))).masked_fill((x < 0) | (x > 1), math.nan),
-    lambda site, x: site.xp.log(x / (1 - x)),
+    lambda ctx, x: ctx.xp.log(x / (1 - x)),
 )
 
 
 class Logaddexp(Pointwise):
     kinds = FLOATS
 
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
-        return site.xp.logaddexp(a, b)
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
+        return ctx.xp.logaddexp(a, b)
 
     def grad_a(self, grad: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return grad * (a - b).sigmoid()
@@ -76,8 +76,8 @@ class Logaddexp(Pointwise):
 class Xlogy(Pointwise):
     needs_floats = True
 
-    def kernel(self, site: Site, x: Array, y: Array) -> Array:
-        return site.xp.where((x == 0) & (y == y), site.dtype.type(0), x * site.xp.log(y))
+    def kernel(self, ctx: KernelContext, x: Array, y: Array) -> Array:
+        return ctx.xp.where((x == 0) & (y == y), ctx.dtype.type(0), x * ctx.xp.log(y))
 
     def grad_x(self, grad: Tensor, x: Tensor, y: Operand) -> Tensor:
         return xlogy(grad, y).masked_fill((x == 0) & (y <= 0), 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Number, Result
 from distrt._core.tensor import Tensor
@@ -34,7 +34,7 @@ class Accumulation(Pointwise):
 class Addcmul(Accumulation):
     linear = ((0, 1), (0, 2))
 
-    def kernel(self, site: Site, x: Array, a: Array, b: Array, value: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array, a: Array, b: Array, value: Array) -> Array:
         return x + value * a * b
 
     def grad_a(self, grad: Tensor, b: Tensor, value: Number) -> Tensor:
@@ -56,7 +56,7 @@ class Addcdiv(Accumulation):
             )
         return dtype
 
-    def kernel(self, site: Site, x: Array, a: Array, b: Array, value: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array, a: Array, b: Array, value: Array) -> Array:
         return x + value * a / b
 
     def grad_a(self, grad: Tensor, b: Tensor, value: Number) -> Tensor:
@@ -82,10 +82,10 @@ class Lerp(Pointwise):
             )
         return self.promoted(start)
 
-    def kernel(self, site: Site, start: Array, end: Array, weight: Array) -> Array:
+    def kernel(self, ctx: KernelContext, start: Array, end: Array, weight: Array) -> Array:
         # Stepping from the nearer end makes the weights 0 and 1 exact.
         span = end - start
-        return site.xp.where(abs(weight) < 0.5, start + weight * span, end - (1 - weight) * span)
+        return ctx.xp.where(abs(weight) < 0.5, start + weight * span, end - (1 - weight) * span)
 
     def grad_start(self, grad: Tensor, weight: Operand) -> Tensor:
         return grad * (1 - weight)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast
 from distrt._core.tensor import Tensor
@@ -32,8 +32,8 @@ class Atan2(Pointwise):
     autocast = Autocast.WIDEST
     needs_floats = True
 
-    def kernel(self, site: Site, y: Array, x: Array) -> Array:
-        return site.xp.arctan2(y, x)
+    def kernel(self, ctx: KernelContext, y: Array, x: Array) -> Array:
+        return ctx.xp.arctan2(y, x)
 
     def grad_y(self, grad: Tensor, y: Tensor, x: Tensor) -> Tensor:
         return grad * x * _inverse_square_distance(y, x)
@@ -51,8 +51,8 @@ def _inverse_square_distance(y: Tensor, x: Tensor) -> Tensor:
 class Hypot(Pointwise):
     kinds = FLOATS
 
-    def kernel(self, site: Site, a: Array, b: Array) -> Array:
-        return site.xp.hypot(a, b)
+    def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
+        return ctx.xp.hypot(a, b)
 
     def grad_a(self, grad: Tensor, a: Tensor, out: Tensor) -> Tensor:
         return grad * (a / out)

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.autograd.tape import Gradients
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Bounds, Number, Op, Result
@@ -54,8 +54,8 @@ class Take(Op):
         result, each = _factors(x, self.dim, indices)
         return Rule([range(x.ndim), *each], [result], linear=FIRST)
 
-    def kernel(self, site: Site, x: Array, *indices: Array) -> Array:
-        return take(site, x, self.dim, indices)
+    def kernel(self, ctx: KernelContext, x: Array, *indices: Array) -> Array:
+        return take(ctx, x, self.dim, indices)
 
     def grads(self, grad: Tensor, indices: Sequence[Tensor], specs: Sequence[Spec]) -> Gradients:
         total = apply(TakeBackward, grad, *indices, dim=self.dim, like=specs[0])
@@ -90,9 +90,9 @@ class TakeBackward(Op):
         result, each = _factors(self.like, self.dim, indices)
         return spreading([result, *each], self.like)
 
-    def kernel(self, site: Site, part: Array, *indices: Array) -> Array:
-        zeros = site.xp.zeros(site.shape, site.dtype)
-        return store(site, zeros, self.dim, indices, part, adds=True)
+    def kernel(self, ctx: KernelContext, part: Array, *indices: Array) -> Array:
+        zeros = ctx.xp.zeros(ctx.shape, ctx.dtype)
+        return store(ctx, zeros, self.dim, indices, part, adds=True)
 
     def grads(self, grad: Tensor, indices: Sequence[Tensor]) -> Gradients:
         return [apply(Take, grad, *indices, dim=self.dim), *[None] * len(indices)]
@@ -111,8 +111,8 @@ class PutAt(Put):
         operands = [range(x.ndim), part[len(part) - value.ndim :], *whole]
         return Rule(operands, [range(x.ndim)], linear=self.linear(value))
 
-    def kernel(self, site: Site, x: Array, value: Array, *indices: Array) -> Array:
-        return store(site, self.target(x), self.dim, indices, value, adds=self.adds)
+    def kernel(self, ctx: KernelContext, x: Array, value: Array, *indices: Array) -> Array:
+        return store(ctx, self.target(x), self.dim, indices, value, adds=self.adds)
 
     def grads(self, grad: Tensor, indices: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
         cleared = needs[0] and not self.adds

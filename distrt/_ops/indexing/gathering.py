@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Bounds, Number, Op, Result
 from distrt._core.tensor import Tensor
@@ -34,12 +34,12 @@ def _index_factors(x: Spec, index: Spec, dim: int) -> list[Hashable]:
     ]
 
 
-def _coordinates(site: Site, operand: int, index: Array, dim: int) -> list[Array]:
+def _coordinates(ctx: KernelContext, operand: int, index: Array, dim: int) -> list[Array]:
     """For each dimension, the global index of the elements that the operand `index` names."""
     coordinates = []
     for each in range(index.ndim):
-        held = site.held(operand, each)
-        along = site.xp.arange(held.start, held.stop, dtype="int64")
+        held = ctx.held(operand, each)
+        along = ctx.xp.arange(held.start, held.stop, dtype="int64")
         trailing = (1,) * (index.ndim - each - 1)
         coordinates.append(index if each == dim else along.reshape(len(held), *trailing))
     return coordinates
@@ -69,8 +69,8 @@ class Pick(Op):
         factors = _index_factors(x, index, self.dim)
         return Rule([range(x.ndim), factors], [factors], linear=FIRST)
 
-    def kernel(self, site: Site, x: Array, index: Array) -> Array:
-        return take(site, x, 0, _coordinates(site, 1, index, self.dim))
+    def kernel(self, ctx: KernelContext, x: Array, index: Array) -> Array:
+        return take(ctx, x, 0, _coordinates(ctx, 1, index, self.dim))
 
     def grad_x(self, grad: Tensor, index: Tensor, specs: Sequence[Spec]) -> Tensor:
         return apply(GatherBackward, grad, index, dim=self.dim, like=specs[0])
@@ -100,9 +100,9 @@ class GatherBackward(Op):
         factors = _index_factors(self.like, index, self.dim)
         return spreading([factors, factors], self.like)
 
-    def kernel(self, site: Site, part: Array, index: Array) -> Array:
-        zeros = site.xp.zeros(site.shape, site.dtype)
-        return store(site, zeros, 0, _coordinates(site, 1, index, self.dim), part, adds=True)
+    def kernel(self, ctx: KernelContext, part: Array, index: Array) -> Array:
+        zeros = ctx.xp.zeros(ctx.shape, ctx.dtype)
+        return store(ctx, zeros, 0, _coordinates(ctx, 1, index, self.dim), part, adds=True)
 
     def grad_part(self, grad: Tensor, index: Tensor) -> Tensor:
         return apply(Pick, grad, index, dim=self.dim)
@@ -123,9 +123,9 @@ class Place(Put):
         shared = [f if f in dims else None for f in _index_factors(x, index, self.dim)]
         return Rule([dims, shared, shared], [dims], linear=self.linear(source))
 
-    def kernel(self, site: Site, x: Array, source: Array, index: Array) -> Array:
-        coordinates = _coordinates(site, 2, index, self.dim)
-        return store(site, self.target(x), 0, coordinates, source, adds=self.adds)
+    def kernel(self, ctx: KernelContext, x: Array, source: Array, index: Array) -> Array:
+        coordinates = _coordinates(ctx, 2, index, self.dim)
+        return store(ctx, self.target(x), 0, coordinates, source, adds=self.adds)
 
     def grad_x(self, grad: Tensor, index: Tensor) -> Tensor:
         return grad if self.adds else put(Place, grad, 0, index, dim=self.dim)
@@ -272,8 +272,8 @@ class OneHot(Op):
         message = f"class {{}} is out of bounds for num_classes={self.classes}."
         return [Bounds(0, range(self.classes), message, error=OutOfBoundsError)]
 
-    def kernel(self, site: Site, labels: Array) -> Array:
-        return labels[..., None] == site.indices(labels.ndim)
+    def kernel(self, ctx: KernelContext, labels: Array) -> Array:
+        return labels[..., None] == ctx.indices(labels.ndim)
 
 
 def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:

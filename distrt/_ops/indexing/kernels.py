@@ -9,13 +9,13 @@ import math
 from collections.abc import Sequence
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._layout.spec import Spec
 from distrt._ops.shaping.parts import nothing
 
 
 def _localized(
-    site: Site, whole: Spec, dim: int, indices: Sequence[Array]
+    ctx: KernelContext, whole: Spec, dim: int, indices: Sequence[Array]
 ) -> tuple[list[Array], Array | None]:
     """The indices into this rank's shard of `whole`, and which of them it holds (None for all).
 
@@ -27,7 +27,7 @@ def _localized(
         # A 0-d index would turn into a scalar, and indexing with that gives a view.
         index = index.reshape(index.shape or 1).astype("int64", copy=False)
         if len(held) < size:
-            index = site.xp.where(index < 0, index + size, index) - held.start
+            index = ctx.xp.where(index < 0, index + size, index) - held.start
             inside = (index >= 0) & (index < len(held))
             mine = inside if mine is None else mine & inside
             index = index * inside
@@ -35,31 +35,37 @@ def _localized(
     return local, mine
 
 
-def take(site: Site, x: Array, dim: int, indices: Sequence[Array]) -> Array:
+def take(ctx: KernelContext, x: Array, dim: int, indices: Sequence[Array]) -> Array:
     """`x`, the first operand, at `indices`. What another rank holds is left for it to add."""
     if x.size == 0:
-        return site.xp.broadcast_to(nothing(site), site.shape).copy()
-    whole = site.operands[0]
+        return ctx.xp.broadcast_to(nothing(ctx), ctx.shape).copy()
+    whole = ctx.operands[0]
     assert whole is not None
-    local, mine = _localized(site, whole, dim, indices)
+    local, mine = _localized(ctx, whole, dim, indices)
     if len(local) == 1 and x.flags.c_contiguous:
         result = x.take(local[0], axis=dim)
     else:
         result = x[(*[slice(None)] * dim, *local)]
     if mine is not None:
         trailing = (1,) * (x.ndim - dim - len(local))
-        result = site.xp.where(mine.reshape(mine.shape + trailing), result, nothing(site))
-    return result.reshape(site.shape)
+        result = ctx.xp.where(mine.reshape(mine.shape + trailing), result, nothing(ctx))
+    return result.reshape(ctx.shape)
 
 
 def store(
-    site: Site, target: Array, dim: int, indices: Sequence[Array], value: Array, *, adds: bool
+    ctx: KernelContext,
+    target: Array,
+    dim: int,
+    indices: Sequence[Array],
+    value: Array,
+    *,
+    adds: bool,
 ) -> Array:
     """Write or add `value` into `target`, the output's shard. Of repeated writes the last stays."""
     if target.size == 0:
         return target
-    xp = site.xp
-    local, mine = _localized(site, site.outputs[0], dim, indices)
+    xp = ctx.xp
+    local, mine = _localized(ctx, ctx.outputs[0], dim, indices)
     local = xp.broadcast_arrays(*local)
     picked, count = local[0].shape, local[0].size
     before, sizes, after = (
@@ -83,30 +89,30 @@ def store(
         return target
     if not adds:
         # NumPy writes in order, but a GPU does not.
-        if value.ndim and not site.backend.on_host:
-            local, value = keep(_last_of_each(site, _flat(site, local, sizes)))
+        if value.ndim and not ctx.backend.on_host:
+            local, value = keep(_last_of_each(ctx, _flat(ctx, local, sizes)))
         target[*leading, *local] = value
     elif dim == 0 and value.ndim and target.flags.c_contiguous:
         # NumPy's `add.at` is many times faster in one dimension.
         width = math.prod(after)
-        cells = _flat(site, local, sizes)[:, None] * width + xp.arange(width, dtype="int64")
-        site.backend.add_at(target.reshape(-1), cells.reshape(-1), value.reshape(-1))
+        cells = _flat(ctx, local, sizes)[:, None] * width + xp.arange(width, dtype="int64")
+        ctx.backend.add_at(target.reshape(-1), cells.reshape(-1), value.reshape(-1))
     else:
-        site.backend.add_at(target, (*leading, *local), value)
+        ctx.backend.add_at(target, (*leading, *local), value)
     return target
 
 
-def _flat(site: Site, indices: Sequence[Array], sizes: Sequence[int]) -> Array:
+def _flat(ctx: KernelContext, indices: Sequence[Array], sizes: Sequence[int]) -> Array:
     flat = 0
     for index, size in zip(indices, sizes, strict=True):
-        flat = flat * size + site.xp.where(index < 0, index + size, index)
+        flat = flat * size + ctx.xp.where(index < 0, index + size, index)
     return flat
 
 
-def _last_of_each(site: Site, keys: Array) -> Array:
+def _last_of_each(ctx: KernelContext, keys: Array) -> Array:
     """The position at which each of the values in `keys` last occurs."""
-    order = site.xp.argsort(keys, kind="stable")
+    order = ctx.xp.argsort(keys, kind="stable")
     ordered = keys[order]
-    is_last = site.xp.ones(keys.size, "bool")
+    is_last = ctx.xp.ones(keys.size, "bool")
     is_last[:-1] = ordered[:-1] != ordered[1:]
     return order[is_last]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Literal, overload
 
 from distrt._backends import Array
+from distrt._backends.context import KernelContext
 from distrt._backends.meta.placeholders import guessing
-from distrt._backends.site import Site
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
@@ -32,8 +32,8 @@ class Nonzero(Op):
     def rule(self, mask: Spec) -> Rule:
         return WHOLE
 
-    def kernel(self, site: Site, mask: Array) -> Array:
-        indices = site.xp.nonzero(mask)
+    def kernel(self, ctx: KernelContext, mask: Array) -> Array:
+        indices = ctx.xp.nonzero(mask)
         return indices if mask.ndim > 1 else indices[0]
 
 
@@ -48,7 +48,7 @@ class MaskPut(Put):
         masked = dims[self.dim : self.dim + mask.ndim]
         return Rule([dims, (), masked], [dims], linear=self.linear(value))
 
-    def kernel(self, site: Site, x: Array, value: Array, mask: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array, value: Array, mask: Array) -> Array:
         result = self.target(x)
         result[*[slice(None)] * self.dim, mask] = value
         return result

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Result, ViewOp
 from distrt._core.tensor import Tensor
@@ -48,8 +48,8 @@ class Unfold(ViewOp):
         dims = [None if dim == self.dim else dim for dim in range(x.ndim)]
         return Rule([dims], [[*dims, None]], linear=FIRST)
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return site.xp.lib.stride_tricks.as_strided(x, site.shape, self._strides(x.strides))
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return ctx.xp.lib.stride_tricks.as_strided(x, ctx.shape, self._strides(x.strides))
 
     def _indexed(self, windows: Tensor) -> tuple[Tensor, Tensor]:
         """`windows` in the order of `x[..., positions, ...]`, and those positions."""

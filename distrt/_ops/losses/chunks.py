@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from distrt._backends import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.plans import plan_cache
-from distrt._backends.site import Site
 from distrt._core.autograd.tape import Gradients
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Bounds, Op, Result
@@ -80,25 +80,25 @@ class Chunked(Op):
         """Which gradients are among the outputs."""
         return getattr(self, "needs", (False, False, False))
 
-    def chunk_shape(self, site: Site) -> tuple[int, int]:
+    def chunk_shape(self, ctx: KernelContext) -> tuple[int, int]:
         """The shape of the largest chunk of logits on this rank."""
-        x, weight = site.operands[:2]
+        x, weight = ctx.operands[:2]
         assert x and weight and x.local_shape is not None and weight.local_shape is not None
         rows, classes = math.prod(x.local_shape[:-1]), weight.local_shape[0]
-        size = self.chunk_rows or rows_per_chunk(site.backend.device.type, rows, classes)
+        size = self.chunk_rows or rows_per_chunk(ctx.backend.device.type, rows, classes)
         return min(rows, size), classes
 
-    def scratch_bytes(self, site: Site) -> int:
+    def scratch_bytes(self, ctx: KernelContext) -> int:
         """About the memory that the kernel takes beyond its operands and results."""
-        x, weight = site.operands[:2]
+        x, weight = ctx.operands[:2]
         assert x and weight and x.local_shape is not None and weight.local_shape is not None
-        rows, classes = self.chunk_shape(site)
+        rows, classes = self.chunk_shape(ctx)
         logits, weights = rows * classes, math.prod(weight.local_shape)
         elements = logits * (2 if isinstance(self, LinearCrossEntropyBackward) else 1)
         if self.gradients[1] and (rows < math.prod(x.local_shape[:-1]) or self.dtype._is_half):
             elements += weights
         # The host multiplies float32 copies of half precision.
-        is_widened = site.backend.on_host and self.dtype._is_half
+        is_widened = ctx.backend.on_host and self.dtype._is_half
         return elements * self.dtype.itemsize + 4 * (logits + weights) * is_widened
 
     def _gradient_results(self, x: Spec, weight: Spec) -> list[Result]:
@@ -136,14 +136,20 @@ class LinearCrossEntropy(Chunked):
         return Rule(_with_whole_classes(_OPERANDS), [["n"]] * 3)
 
     def kernel(
-        self, site: Site, x: Array, weight: Array, bias: Array, labels: Array, class_weights: Array
+        self,
+        ctx: KernelContext,
+        x: Array,
+        weight: Array,
+        bias: Array,
+        labels: Array,
+        class_weights: Array,
     ) -> Sequence[Array]:
-        layer = _Layer(self, site, x, weight, bias, labels)
+        layer = _Layer(self, ctx, x, weight, bias, labels)
         outputs = layer.per_sample(3)
         for rows, kernels in layer.chunks():
             found = kernels.loss(layer.logits(rows, kernels), layer.labels[rows], class_weights)
             _store(outputs, rows, found)
-        return _shaped(outputs, site.outputs)
+        return _shaped(outputs, ctx.outputs)
 
     def grads(
         self,
@@ -176,21 +182,27 @@ class LinearCrossEntropyBlocks(Chunked):
     def rule(self, *operands: Spec | None) -> Rule:
         return Rule(_OPERANDS, [["n", "c"]] * 4, cut_as={"c": self.parts})
 
-    def held_parts(self, site: Site) -> Parts:
+    def held_parts(self, ctx: KernelContext) -> Parts:
         """How this rank's classes are cut into blocks. By the rule it has one block, or all."""
-        weight = site.operands[1]
+        weight = ctx.operands[1]
         assert weight is not None
         return (1,) if weight.layout.parts(0) else self.parts
 
     def kernel(
-        self, site: Site, x: Array, weight: Array, bias: Array, labels: Array, class_weights: Array
+        self,
+        ctx: KernelContext,
+        x: Array,
+        weight: Array,
+        bias: Array,
+        labels: Array,
+        class_weights: Array,
     ) -> Sequence[Array]:
-        layer = _Layer(self, site, x, weight, bias, labels)
-        outputs = layer.per_sample(4, math.prod(self.held_parts(site)))
+        layer = _Layer(self, ctx, x, weight, bias, labels)
+        outputs = layer.per_sample(4, math.prod(self.held_parts(ctx)))
         for rows, kernels in layer.chunks():
             found = kernels.blocks(layer.logits(rows, kernels), layer.labels[rows], class_weights)
             _store(outputs, rows, found)
-        return _shaped(outputs, site.outputs)
+        return _shaped(outputs, ctx.outputs)
 
 
 class LinearCrossEntropyBackward(Chunked):
@@ -209,7 +221,7 @@ class LinearCrossEntropyBackward(Chunked):
 
     def kernel(
         self,
-        site: Site,
+        ctx: KernelContext,
         x: Array,
         weight: Array,
         bias: Array,
@@ -217,14 +229,14 @@ class LinearCrossEntropyBackward(Chunked):
         class_weights: Array,
         *per_sample: Array,
     ) -> Any:
-        layer = _Layer(self, site, x, weight, bias, labels)
+        layer = _Layer(self, ctx, x, weight, bias, labels)
         grad, peak, total = (each.reshape(labels.size) for each in per_sample)
         for rows, kernels in layer.chunks():
             others = layer.labels[rows], class_weights, peak[rows], total[rows]
             layer.backward(
                 rows, kernels, kernels.backward(grad[rows], layer.logits(rows, kernels), *others)
             )
-        results = _shaped(layer.gradients(), site.outputs)
+        results = _shaped(layer.gradients(), ctx.outputs)
         return results if len(results) > 1 else results[0]
 
 
@@ -246,9 +258,15 @@ class LinearCrossEntropyWithGradients(Chunked):
         return Rule(_with_whole_classes(_OPERANDS), outputs)
 
     def kernel(
-        self, site: Site, x: Array, weight: Array, bias: Array, labels: Array, class_weights: Array
+        self,
+        ctx: KernelContext,
+        x: Array,
+        weight: Array,
+        bias: Array,
+        labels: Array,
+        class_weights: Array,
     ) -> Sequence[Array]:
-        layer = _Layer(self, site, x, weight, bias, labels)
+        layer = _Layer(self, ctx, x, weight, bias, labels)
         (losses,) = layer.per_sample(1)
         for rows, kernels in layer.chunks():
             losses[rows], _, _, of_logits = kernels.loss_with_gradient(
@@ -257,7 +275,7 @@ class LinearCrossEntropyWithGradients(Chunked):
             layer.backward(rows, kernels, of_logits)
             # The next chunk's logits can then have this memory.
             del of_logits
-        return [losses.sum(), *_shaped([losses, *layer.gradients()], site.outputs[1:])]
+        return [losses.sum(), *_shaped([losses, *layer.gradients()], ctx.outputs[1:])]
 
     def grads(
         self,
@@ -301,12 +319,12 @@ def _shaped(arrays: Sequence[Array], specs: Sequence[Spec]) -> list[Array]:
 class _Kernels:
     """The kernels for chunks of one size. Each is built when it is first needed."""
 
-    def __init__(self, op: Chunked, site: Site, rows: int) -> None:
-        _, weight, bias, labels, class_weights = site.operands[:5]
+    def __init__(self, op: Chunked, ctx: KernelContext, rows: int) -> None:
+        _, weight, bias, labels, class_weights = ctx.operands[:5]
         assert weight and labels and weight.local_shape is not None
-        self._op, self._site, self._is_transposed = op, site, _is_transposed(weight)
+        self._op, self._ctx, self._is_transposed = op, ctx, _is_transposed(weight)
         classes, features = weight.local_shape
-        here, wide = local_layout(site.backend.device), dtypes.widened(op.dtype)
+        here, wide = local_layout(ctx.backend.device), dtypes.widened(op.dtype)
         self._x = make_spec((rows, features), op.dtype, here)
         self._weight = make_spec((classes, features), op.dtype, here)
         self._bias = bias and make_spec((classes,), op.dtype, here)
@@ -321,7 +339,7 @@ class _Kernels:
             "dim": 1,
             "ignore_index": op.ignore_index,
             "smoothing": op.smoothing,
-            "window": (site.held(1, 0).start, weight.shape[0]),
+            "window": (ctx.held(1, 0).start, weight.shape[0]),
         }
 
     @functools.cached_property
@@ -339,7 +357,7 @@ class _Kernels:
     @functools.cached_property
     def blocks(self) -> Kernel:
         assert isinstance(self._op, LinearCrossEntropyBlocks)
-        op = CrossEntropyBlocks(**self._options, parts=self._op.held_parts(self._site))
+        op = CrossEntropyBlocks(**self._options, parts=self._op.held_parts(self._ctx))
         return _kernel(op, *self._loss_operands)
 
     @functools.cached_property
@@ -375,30 +393,36 @@ class _Layer:
     """The linear layer during one call of a kernel: its chunks, and the sums of its gradients."""
 
     def __init__(
-        self, op: Chunked, site: Site, x: Array, weight: Array, bias: Array | None, labels: Array
+        self,
+        op: Chunked,
+        ctx: KernelContext,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        labels: Array,
     ) -> None:
-        self._op, self._site, spec = op, site, site.operands[1]
+        self._op, self._ctx, spec = op, ctx, ctx.operands[1]
         assert spec is not None
         # Replicas may hold equal values in different memory orders, which would round differently.
-        compact, self._is_transposed = site.xp.ascontiguousarray, _is_transposed(spec)
+        compact, self._is_transposed = ctx.xp.ascontiguousarray, _is_transposed(spec)
         self._x = compact(x).reshape(labels.size, x.shape[-1])
         self._weight = compact(weight.T).T if self._is_transposed else compact(weight)
         self._bias, self.labels = bias, labels.reshape(labels.size)
-        self._of_x = site.xp.empty(self._x.shape, site.dtype) if op.gradients[0] else None
+        self._of_x = ctx.xp.empty(self._x.shape, ctx.dtype) if op.gradients[0] else None
         self._of_weight: Array = None
         self._of_bias: Array = None
 
     def per_sample(self, count: int, *trailing: int) -> list[Array]:
         """New arrays for `count` outputs, with the samples in one dimension."""
         shape = (self.labels.size, *trailing)
-        return [self._site.xp.empty(shape, self._site.dtype) for _ in range(count)]
+        return [self._ctx.xp.empty(shape, self._ctx.dtype) for _ in range(count)]
 
     def chunks(self) -> Iterator[tuple[slice, _Kernels]]:
         """A shard without samples is one empty chunk, whose products give gradients of zero."""
-        count, size = self.labels.size, max(self._op.chunk_shape(self._site)[0], 1)
+        count, size = self.labels.size, max(self._op.chunk_shape(self._ctx)[0], 1)
         for start in range(0, max(count, 1), size):
             stop = min(start + size, count)
-            yield slice(start, stop), _kernels(self._op, self._site, stop - start)
+            yield slice(start, stop), _kernels(self._op, self._ctx, stop - start)
 
     def logits(self, rows: slice, kernels: _Kernels) -> Array:
         return kernels.logits(self._x[rows], self._weight, self._bias)
@@ -406,7 +430,7 @@ class _Layer:
     def backward(self, rows: slice, kernels: _Kernels, of_logits: Array) -> None:
         """Take the gradient of a chunk's logits through the layer."""
         if self._of_x is not None:
-            self._site.backend.assign(self._of_x[rows], kernels.of_x(of_logits, self._weight, None))
+            self._ctx.backend.assign(self._of_x[rows], kernels.of_x(of_logits, self._weight, None))
         if self._op.gradients[1]:
             addend = kernels.of_weight(of_logits, self._x[rows], None)
             self._of_weight = self._added(self._of_weight, addend)
@@ -417,8 +441,8 @@ class _Layer:
         if total is not None:
             total += addend
             return total
-        is_wide = addend.dtype == self._site.dtype
-        return addend if is_wide else self._site.backend.cast(addend, dtypes.float32)
+        is_wide = addend.dtype == self._ctx.dtype
+        return addend if is_wide else self._ctx.backend.cast(addend, dtypes.float32)
 
     def gradients(self) -> list[Array]:
         of_weight = self._of_weight

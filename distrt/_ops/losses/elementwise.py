@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Bounds
 from distrt._core.state import state
@@ -27,8 +27,8 @@ _LEAST_VARIANCE = 1e-12
 
 
 class BinaryCrossEntropy(Pointwise):
-    def kernel(self, site: Site, x: Array, target: Array) -> Array:
-        xp = site.xp
+    def kernel(self, ctx: KernelContext, x: Array, target: Array) -> Array:
+        xp = ctx.xp
         log_yes, log_no = xp.maximum(xp.log(x), _LEAST_LOG), xp.maximum(xp.log1p(-x), _LEAST_LOG)
         return (target - 1) * log_no - target * log_yes
 
@@ -42,9 +42,9 @@ class BinaryCrossEntropy(Pointwise):
 class Huber(Pointwise):
     """Half the square up to `delta`, and a straight line beyond."""
 
-    def kernel(self, site: Site, x: Array, delta: float) -> Array:
-        size = site.xp.abs(x)
-        return site.xp.where(size < delta, 0.5 * size * size, delta * (size - 0.5 * delta))
+    def kernel(self, ctx: KernelContext, x: Array, delta: float) -> Array:
+        size = ctx.xp.abs(x)
+        return ctx.xp.where(size < delta, 0.5 * size * size, delta * (size - 0.5 * delta))
 
     def grad_x(self, grad: Tensor, x: Tensor, delta: float) -> Tensor:
         return grad * x.clamp(-delta, delta)
@@ -62,7 +62,7 @@ class CheckProbabilities(Pointwise):
         )
         return [Bounds(0, range(1), message, error=RuntimeError)]
 
-    def kernel(self, site: Site, flags: Array) -> Array:
+    def kernel(self, ctx: KernelContext, flags: Array) -> Array:
         return flags.copy()
 
 

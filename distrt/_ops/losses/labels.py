@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Bounds, Op, Result
 from distrt._core.tensor import Tensor
@@ -44,12 +44,12 @@ class Labelled(Op):
     def _samples(self, ndim: int) -> list[int]:
         return [dim for dim in range(ndim) if dim != self.dim]
 
-    def _locate(self, site: Site, labels: Array, classes: range) -> tuple[Any, Array]:
+    def _locate(self, ctx: KernelContext, labels: Array, classes: range) -> tuple[Any, Array]:
         """The index of each label in a shard that holds `classes`, and which labels count there.
 
         A label that does not count points at the first class.
         """
-        xp, labels = site.xp, labels.astype("int64", copy=False)
+        xp, labels = ctx.xp, labels.astype("int64", copy=False)
         counts = (labels != self.ignore_index) & (labels >= classes.start) & (labels < classes.stop)
         index = list(xp.ix_(*map(xp.arange, labels.shape)))
         index.insert(self.dim, xp.where(counts, labels - classes.start, 0))
@@ -69,11 +69,11 @@ class Nll(Labelled):
     def bounds(self, x: Spec, labels: Spec) -> Sequence[Bounds]:
         return label_bounds(1, x.shape[self.dim], self.ignore_index)
 
-    def kernel(self, site: Site, x: Array, labels: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array, labels: Array) -> Array:
         if x.size == 0:
-            return site.xp.zeros(site.shape, site.dtype)
-        index, counts = self._locate(site, labels, site.held(0, self.dim))
-        return site.xp.where(counts, -x[index], 0)
+            return ctx.xp.zeros(ctx.shape, ctx.dtype)
+        index, counts = self._locate(ctx, labels, ctx.held(0, self.dim))
+        return ctx.xp.where(counts, -x[index], 0)
 
     def grad_x(self, grad: Tensor, labels: Tensor, specs: Sequence[Spec]) -> Tensor:
         x = specs[0]
@@ -101,11 +101,11 @@ class NllBackward(Labelled):
         samples = self._samples(labels.ndim + 1)
         return Rule([samples, samples], [range(labels.ndim + 1)], linear=FIRST, prefer=self.sbp)
 
-    def kernel(self, site: Site, grad: Array, labels: Array) -> Array:
-        result = site.xp.zeros(site.shape, site.dtype)
+    def kernel(self, ctx: KernelContext, grad: Array, labels: Array) -> Array:
+        result = ctx.xp.zeros(ctx.shape, ctx.dtype)
         if result.size:
-            index, counts = self._locate(site, labels, site.box[self.dim])
-            result[index] = site.xp.where(counts, -grad, 0)
+            index, counts = self._locate(ctx, labels, ctx.box[self.dim])
+            result[index] = ctx.xp.where(counts, -grad, 0)
         return result
 
     def grad_grad(self, grad: Tensor, labels: Tensor) -> Tensor:
@@ -123,9 +123,9 @@ class LabelWeights(Op):
     def rule(self, labels: Spec, weight: Spec) -> Rule:
         return Rule([range(labels.ndim)], [range(labels.ndim)])
 
-    def kernel(self, site: Site, labels: Array, weight: Array) -> Array:
-        xp, labels = site.xp, labels.astype("int64", copy=False)
+    def kernel(self, ctx: KernelContext, labels: Array, weight: Array) -> Array:
+        xp, labels = ctx.xp, labels.astype("int64", copy=False)
         if weight.size == 0:
-            return xp.zeros(site.shape, site.dtype)
+            return xp.zeros(ctx.shape, ctx.dtype)
         found = weight[xp.clip(labels, 0, weight.size - 1)]
         return xp.where(labels != self.ignore_index, found, 0)

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.autograd.backward_plan import OpNode, Recipe
 from distrt._core.autograd.tape import edge_to
 from distrt._core.dispatch.dispatcher import apply
@@ -52,23 +52,23 @@ class _Target:
     def __init__(
         self,
         op: _OnLogits,
-        site: Site,
+        ctx: KernelContext,
         labels: Array,
         weight: Array | None,
         held: range,
         count: int,
     ) -> None:
-        xp, labels = site.xp, labels.astype("int64", copy=False)
-        self._site, self._dim, self._ndim = site, op.dim, labels.ndim + 1
+        xp, labels = ctx.xp, labels.astype("int64", copy=False)
+        self._ctx, self._dim, self._ndim = ctx, op.dim, labels.ndim + 1
         self.is_counted = labels != op.ignore_index
-        self._index, self._is_held = op._locate(site, labels, held)
-        self._at_label = site.dtype.type(1 - op.smoothing)
+        self._index, self._is_held = op._locate(ctx, labels, held)
+        self._at_label = ctx.dtype.type(1 - op.smoothing)
         if weight is not None:
             self._at_label = self._at_label * weight[xp.clip(labels, 0, count - 1)]
         #: What label smoothing gives to each of the `count` classes.
         self._smoothed, self._held = None, slice(held.start, held.stop)
         if op.smoothing:
-            weight = xp.ones(count, site.dtype) if weight is None else weight
+            weight = xp.ones(count, ctx.dtype) if weight is None else weight
             self._smoothed = weight * (op.smoothing / count)
 
     def _held_smoothed(self) -> Array:
@@ -80,7 +80,7 @@ class _Target:
         return self._at_label if self._smoothed is None else self._at_label + self._smoothed.sum()
 
     def held_mass(self) -> Array:
-        xp = self._site.xp
+        xp = self._ctx.xp
         mass = xp.where(self._is_held, self._at_label, 0)
         if self._smoothed is None:
             return mass
@@ -88,16 +88,16 @@ class _Target:
 
     def dot(self, values: Array) -> Array:
         """The sum of the target times `values` over the classes that are held."""
-        site = self._site
-        result = site.xp.where(self._is_held, values[self._index] * self._at_label, 0)
+        ctx = self._ctx
+        result = ctx.xp.where(self._is_held, values[self._index] * self._at_label, 0)
         if self._smoothed is None:
             return result
-        smoothed = accurate_sum(site, values * self._held_smoothed(), (self._dim,), keepdim=False)
-        return site.xp.where(self.is_counted, result + smoothed, 0)
+        smoothed = accurate_sum(ctx, values * self._held_smoothed(), (self._dim,), keepdim=False)
+        return ctx.xp.where(self.is_counted, result + smoothed, 0)
 
     def gradient(self, powers: Array, total: Array, grad: Array) -> Array:
         """The gradient of the logits, written over `powers`, which is `exp(logits - peak)`."""
-        xp = self._site.xp
+        xp = self._ctx.xp
         grad = xp.where(self.is_counted, grad, 0)
         powers *= xp.expand_dims(grad * self.mass() / total, self._dim)
         powers[self._index] -= xp.where(self._is_held, grad * self._at_label, 0)
@@ -113,21 +113,21 @@ class _OnLogits(Labelled):
     #: For local logits that were cut from a shard: their first class, and the number of all.
     window: tuple[int, int] | None = None
 
-    def classes(self, site: Site, operand: int) -> tuple[range, int]:
+    def classes(self, ctx: KernelContext, operand: int) -> tuple[range, int]:
         """The classes that this rank holds of the logits in `operand`, and the number of all."""
-        held, spec = site.held(operand, self.dim), site.operands[operand]
+        held, spec = ctx.held(operand, self.dim), ctx.operands[operand]
         assert spec is not None
         first, count = self.window or (0, spec.shape[self.dim])
         return range(first + held.start, first + held.stop), count
 
     def _exponentiate(
-        self, site: Site, x: Array, peak: Array, target: _Target
+        self, ctx: KernelContext, x: Array, peak: Array, target: _Target
     ) -> tuple[Array, Array, Array]:
         """`exp(x - peak)`, its total, and the sum of `target * (peak - x)`."""
-        shifted = x - site.xp.expand_dims(peak, self.dim)
+        shifted = x - ctx.xp.expand_dims(peak, self.dim)
         distance = -target.dot(shifted)
-        powers = site.xp.exp(shifted, out=shifted)
-        return powers, accurate_sum(site, powers, (self.dim,), keepdim=False), distance
+        powers = ctx.xp.exp(shifted, out=shifted)
+        return powers, accurate_sum(ctx, powers, (self.dim,), keepdim=False), distance
 
 
 class CrossEntropy(_OnLogits):
@@ -151,16 +151,18 @@ class CrossEntropy(_OnLogits):
     def bounds(self, x: Spec, labels: Spec, weight: Spec | None) -> Sequence[Bounds]:
         return label_bounds(1, x.shape[self.dim], self.ignore_index)
 
-    def kernel(self, site: Site, x: Array, labels: Array, weight: Array | None) -> Sequence[Array]:
-        xp, count = site.xp, x.shape[self.dim]
+    def kernel(
+        self, ctx: KernelContext, x: Array, labels: Array, weight: Array | None
+    ) -> Sequence[Array]:
+        xp, count = ctx.xp, x.shape[self.dim]
         if x.size == 0:
-            return [xp.zeros(spec.local_shape, site.dtype) for spec in site.outputs]
-        target = _Target(self, site, labels, weight, range(count), count)
+            return [xp.zeros(spec.local_shape, ctx.dtype) for spec in ctx.outputs]
+        target = _Target(self, ctx, labels, weight, range(count), count)
         peak = x.max(axis=self.dim)
-        powers, total, distance = self._exponentiate(site, x, peak, target)
+        powers, total, distance = self._exponentiate(ctx, x, peak, target)
         losses = xp.where(target.is_counted, distance + target.mass() * xp.log(total), 0)
         if self.with_gradient:
-            return losses, peak, total, target.gradient(powers, total, site.dtype.type(1))
+            return losses, peak, total, target.gradient(powers, total, ctx.dtype.type(1))
         return losses, peak, total
 
     def grad_x(
@@ -217,17 +219,19 @@ class CrossEntropyBlocks(_OnLogits):
     def bounds(self, x: Spec, labels: Spec, weight: Spec | None) -> Sequence[Bounds]:
         return label_bounds(1, x.shape[self.dim], self.ignore_index)
 
-    def kernel(self, site: Site, x: Array, labels: Array, weight: Array | None) -> Sequence[Array]:
-        xp, lowest, (held, count) = site.xp, np.finfo(site.dtype).min, self.classes(site, 0)
+    def kernel(
+        self, ctx: KernelContext, x: Array, labels: Array, weight: Array | None
+    ) -> Sequence[Array]:
+        xp, lowest, (held, count) = ctx.xp, np.finfo(ctx.dtype).min, self.classes(ctx, 0)
         before = (slice(None),) * self.dim
-        outputs = [xp.full(site.shape, empty, site.dtype) for empty in (0, lowest, 0, 0)]
-        for position, (_, piece) in enumerate(held_blocks(site, self.dim, self.parts)):
+        outputs = [xp.full(ctx.shape, empty, ctx.dtype) for empty in (0, lowest, 0, 0)]
+        for position, (_, piece) in enumerate(held_blocks(ctx, self.dim, self.parts)):
             block = x[(*before, piece)]
             if block.size == 0:
                 continue
-            target = _Target(self, site, labels, weight, held[piece], count)
+            target = _Target(self, ctx, labels, weight, held[piece], count)
             peak = xp.maximum(block.max(axis=self.dim), lowest)
-            _, total, distance = self._exponentiate(site, block, peak, target)
+            _, total, distance = self._exponentiate(ctx, block, peak, target)
             for output, value in zip(
                 outputs, (distance, peak, total, target.held_mass()), strict=True
             ):
@@ -250,7 +254,7 @@ class CrossEntropyBackward(_OnLogits):
 
     def kernel(
         self,
-        site: Site,
+        ctx: KernelContext,
         grad: Array,
         x: Array,
         labels: Array,
@@ -258,10 +262,10 @@ class CrossEntropyBackward(_OnLogits):
         peak: Array,
         total: Array,
     ) -> Array:
-        xp = site.xp
+        xp = ctx.xp
         if x.size == 0:
-            return xp.zeros(site.shape, site.dtype)
-        target = _Target(self, site, labels, weight, *self.classes(site, 1))
+            return xp.zeros(ctx.shape, ctx.dtype)
+        target = _Target(self, ctx, labels, weight, *self.classes(ctx, 1))
         shifted = x - xp.expand_dims(peak, self.dim)
         return target.gradient(xp.exp(shifted, out=shifted), total, grad)
 

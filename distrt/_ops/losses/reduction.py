@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
@@ -51,8 +51,8 @@ class Totals(Op):
     def rule(self, losses: Spec, weights: Spec) -> Rule:
         return Rule([range(losses.ndim)] * 2, [[None]])
 
-    def kernel(self, site: Site, losses: Array, weights: Array) -> Array:
-        return site.xp.stack([losses.sum(), weights.sum(dtype=site.dtype)])
+    def kernel(self, ctx: KernelContext, losses: Array, weights: Array) -> Array:
+        return ctx.xp.stack([losses.sum(), weights.sum(dtype=ctx.dtype)])
 
     def grad_losses(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
         return grad[0].expand(specs[0].shape)

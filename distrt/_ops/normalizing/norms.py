@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.autograd.tape import Gradients
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Op, Result
@@ -56,11 +56,11 @@ class LayerNorm(_OverFeatures):
         full, samples, _ = self._factors(x)
         return Rule([full], [full, samples, samples])
 
-    def kernel(self, site: Site, x: Array, weight: Array, bias: Array) -> Sequence[Array]:
+    def kernel(self, ctx: KernelContext, x: Array, weight: Array, bias: Array) -> Sequence[Array]:
         rows = self._rows(x)
         mean = rows.sum(axis=1) / rows.shape[1]
         result = rows - mean[:, None]
-        rstd = _reciprocal_rms(site, result, self.eps)
+        rstd = _reciprocal_rms(ctx, result, self.eps)
         result *= rstd[:, None]
         if weight is not None:
             result *= weight.reshape(-1)
@@ -100,9 +100,9 @@ class RmsNorm(_OverFeatures):
     def eps_for(self, dtype: np.dtype[Any]) -> float:
         return float(np.finfo(dtype).eps) if self.eps is None else self.eps
 
-    def kernel(self, site: Site, x: Array, weight: Array) -> Sequence[Array]:
+    def kernel(self, ctx: KernelContext, x: Array, weight: Array) -> Sequence[Array]:
         rows = self._rows(x)
-        rstd = _reciprocal_rms(site, rows, self.eps_for(site.dtype))
+        rstd = _reciprocal_rms(ctx, rows, self.eps_for(ctx.dtype))
         result = rows * rstd[:, None]
         if weight is not None:
             result *= weight.reshape(-1)
@@ -138,9 +138,9 @@ class NormBackward(_OverFeatures):
         return Rule([full, full, whole, samples, samples], outputs)
 
     def kernel(
-        self, site: Site, grad: Array, x: Array, weight: Array, mean: Array, rstd: Array
+        self, ctx: KernelContext, grad: Array, x: Array, weight: Array, mean: Array, rstd: Array
     ) -> Array:
-        xp, grad, rstd = site.xp, self._rows(grad), rstd.reshape(-1, 1)
+        xp, grad, rstd = ctx.xp, self._rows(grad), rstd.reshape(-1, 1)
         count = grad.shape[1]
         if mean is None:
             normal = self._rows(x) * rstd
@@ -149,7 +149,7 @@ class NormBackward(_OverFeatures):
             normal *= rstd
         sums = []
         if self.affine:
-            sums = [xp.einsum("ij,ij->j", grad, normal), accurate_sum(site, grad, (0,), False)]
+            sums = [xp.einsum("ij,ij->j", grad, normal), accurate_sum(ctx, grad, (0,), False)]
 
         if weight is not None:
             grad = grad * weight.reshape(-1)
@@ -162,8 +162,8 @@ class NormBackward(_OverFeatures):
         return (result, *(total.reshape(self.features) for total in sums)) if sums else result
 
 
-def _reciprocal_rms(site: Site, rows: Array, eps: float) -> Array:
-    return 1 / site.xp.sqrt(site.xp.einsum("ij,ij->i", rows, rows) / rows.shape[1] + eps)
+def _reciprocal_rms(ctx: KernelContext, rows: Array, eps: float) -> Array:
+    return 1 / ctx.xp.sqrt(ctx.xp.einsum("ij,ij->i", rows, rows) / rows.shape[1] + eps)
 
 
 def _composed_gradients(

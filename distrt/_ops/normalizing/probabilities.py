@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Op, Result
 from distrt._core.state import state
@@ -30,8 +30,8 @@ class _AlongDim(Op):
     def rule(self, *operands: Spec) -> Rule:
         return Rule.elementwise(*(spec.ndim for spec in operands), whole=[self.dim])
 
-    def _sum(self, site: Site, x: Array) -> Array:
-        return accurate_sum(site, x, (self.dim,), keepdim=True)
+    def _sum(self, ctx: KernelContext, x: Array) -> Array:
+        return accurate_sum(ctx, x, (self.dim,), keepdim=True)
 
     def _shifted(self, x: Array) -> Array:
         """A new array, whose greatest value along the dimension is zero."""
@@ -39,10 +39,10 @@ class _AlongDim(Op):
 
 
 class Softmax(_AlongDim):
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         result = self._shifted(x)
-        site.xp.exp(result, out=result)
-        result /= self._sum(site, result)
+        ctx.xp.exp(result, out=result)
+        result /= self._sum(ctx, result)
         return result
 
     def grad_x(self, grad: Tensor, out: Tensor) -> Tensor:
@@ -52,17 +52,17 @@ class Softmax(_AlongDim):
 
 
 class SoftmaxBackward(_AlongDim):
-    def kernel(self, site: Site, grad: Array, y: Array) -> Array:
+    def kernel(self, ctx: KernelContext, grad: Array, y: Array) -> Array:
         result = grad * y
-        site.xp.subtract(grad, self._sum(site, result), out=result)
+        ctx.xp.subtract(grad, self._sum(ctx, result), out=result)
         result *= y
         return result
 
 
 class LogSoftmax(_AlongDim):
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         result = self._shifted(x)
-        result -= site.xp.log(self._sum(site, site.xp.exp(result)))
+        result -= ctx.xp.log(self._sum(ctx, ctx.xp.exp(result)))
         return result
 
     def grad_x(self, grad: Tensor, out: Tensor) -> Tensor:
@@ -72,10 +72,10 @@ class LogSoftmax(_AlongDim):
 
 
 class LogSoftmaxBackward(_AlongDim):
-    def kernel(self, site: Site, grad: Array, y: Array) -> Array:
-        result = site.xp.exp(y)
-        result *= self._sum(site, grad)
-        return site.xp.subtract(grad, result, out=result)
+    def kernel(self, ctx: KernelContext, grad: Array, y: Array) -> Array:
+        result = ctx.xp.exp(y)
+        result *= self._sum(ctx, grad)
+        return ctx.xp.subtract(grad, result, out=result)
 
 
 def is_split(spec: Spec, dim: int) -> bool:

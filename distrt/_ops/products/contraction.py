@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from distrt._backends import Array, Kernel
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Op, Result
 from distrt._core.tensor import Tensor
@@ -109,28 +109,28 @@ class Product(Op):
         added = () if bias is None else out[len(out) - bias.ndim :]
         return Rule([left, right, added], [out], linear=EITHER, addends=(2,))
 
-    def arrangement(self, site: Site) -> Arrangement:
-        return _arrangement(self, site)
+    def arrangement(self, ctx: KernelContext) -> Arrangement:
+        return _arrangement(self, ctx)
 
-    def sums_over_rows(self, site: Site) -> bool:
+    def sums_over_rows(self, ctx: KernelContext) -> bool:
         """Whether only each operand's last dimension is left, as in a weight's gradient."""
-        a, b, bias = site.operands
+        a, b, bias = ctx.operands
         assert a is not None and b is not None
         left, right, out = self.terms(a, b)
         is_matrix = sorted(out) == sorted(left[-1:] + right[-1:])
         return bias is None and a.ndim > 1 and left[:-1] == right[:-1] and is_matrix
 
-    def kernel(self, site: Site, a: Array, b: Array, bias: Array | None) -> Array:
-        out = _multiplier(self, site)(a, b)
+    def kernel(self, ctx: KernelContext, a: Array, b: Array, bias: Array | None) -> Array:
+        out = _multiplier(self, ctx)(a, b)
         if bias is not None:
             out += bias
         return out
 
-    def shortcut(self, site: Site) -> Kernel | None:
-        a, b, bias = site.operands
+    def shortcut(self, ctx: KernelContext) -> Kernel | None:
+        a, b, bias = ctx.operands
         assert a is not None and b is not None
         left, right, out = self.terms(a, b)
-        if bias or not site.backend.on_host or max(a.numel, b.numel) > _SMALL:
+        if bias or not ctx.backend.on_host or max(a.numel, b.numel) > _SMALL:
             return None
         shared = set(left) & set(right)
         if UNIT in left + right or len(shared) != 1 or not len(left) == len(right) == len(out) == 2:
@@ -140,7 +140,7 @@ class Product(Op):
         if out[0] in left:
             turn_a, turn_b = left[0] == inner, right[1] == inner
             if not (turn_a or turn_b):
-                return site.xp.ndarray.dot
+                return ctx.xp.ndarray.dot
             return lambda a, b, _: (a.T if turn_a else a).dot(b.T if turn_b else b)
         turn_b, turn_a = right[0] == inner, left[1] == inner
         return lambda a, b, _: (b.T if turn_b else b).dot(a.T if turn_a else a)
@@ -191,8 +191,8 @@ def _gradient_terms(op: Product, a: Spec, b: Spec) -> tuple[Terms, Terms]:
     return Terms(out, right, left), Terms(out, left, right)
 
 
-def _arrangement(op: Product, site: Site) -> Arrangement:
-    first, second = site.operands[:2]
+def _arrangement(op: Product, ctx: KernelContext) -> Arrangement:
+    first, second = ctx.operands[:2]
     assert first and second and first.local_shape is not None and second.local_shape is not None
     terms = op.terms(first, second)
     sizes = dict(zip(terms.a + terms.b, first.local_shape + second.local_shape, strict=True))
@@ -224,18 +224,18 @@ def _arrangement(op: Product, site: Site) -> Arrangement:
 
 
 @functools.lru_cache(maxsize=8192)
-def _multiplier(op: Product, site: Site) -> Callable[[Array, Array], Array]:
-    form = op.arrangement(site)
+def _multiplier(op: Product, ctx: KernelContext) -> Callable[[Array, Array], Array]:
+    form = op.arrangement(ctx)
     matrices, stacked_shape, out_order = form.matrices, form.stacked_shape, form.out_order
     out_shape = None if form.out_shape == stacked_shape else form.out_shape
     # With one term per sum, broadcasting gives the same, and much faster for many small matrices.
     is_outer = form.inner == 1
-    compact = site.xp.ascontiguousarray
+    compact = ctx.xp.ascontiguousarray
 
     def multiply(a: Array, b: Array) -> Array:
         a, b = matrices(a, b)
         if is_outer:
-            out = site.xp.multiply(a, b, out=site.xp.empty(stacked_shape, site.dtype))
+            out = ctx.xp.multiply(a, b, out=ctx.xp.empty(stacked_shape, ctx.dtype))
         else:
             # BLAS takes only matrices whose rows or columns are dense, and distinct.
             if min(a.strides[-2:]) != a.itemsize:

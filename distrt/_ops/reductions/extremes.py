@@ -6,7 +6,7 @@ import math
 from typing import cast, overload
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Result
 from distrt._core.tensor import Tensor
@@ -27,9 +27,9 @@ class ArgFold(Fold):
     def infer(self, x: Spec) -> Result:
         return Result(self.reduced_shape(x), dtypes.int64)
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         axis = self.dims[0] if len(self.dims) == 1 else None
-        return (x.argmax if self.kind == "max" else x.argmin)(axis=axis).reshape(site.shape)
+        return (x.argmax if self.kind == "max" else x.argmin)(axis=axis).reshape(ctx.shape)
 
 
 class MatchingIndices(Reduction):
@@ -42,16 +42,16 @@ class MatchingIndices(Reduction):
         dims = range(x.ndim)
         return Rule([dims, self.kept(x.ndim)], [dims])
 
-    def kernel(self, site: Site, x: Array, extreme: Array) -> Array:
-        shape = site.outputs[0].shape
+    def kernel(self, ctx: KernelContext, x: Array, extreme: Array) -> Array:
+        shape = ctx.outputs[0].shape
         flat = 0
         for dim in self.dims:
-            flat = flat * shape[dim] + site.indices(dim)
+            flat = flat * shape[dim] + ctx.indices(dim)
         if not self.keepdim:
-            extreme = site.xp.expand_dims(extreme, self.dims)
+            extreme = ctx.xp.expand_dims(extreme, self.dims)
         # Wherever there is a NaN, it is the extreme.
         matches = (x == extreme) | (x != x)
-        return site.xp.where(matches, flat, math.prod(shape[dim] for dim in self.dims))
+        return ctx.xp.where(matches, flat, math.prod(shape[dim] for dim in self.dims))
 
 
 def _operand(

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from distrt._backends import Array
+from distrt._backends.context import KernelContext
 from distrt._backends.fusion.primitives import Primitive
-from distrt._backends.site import Site
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
@@ -31,16 +31,16 @@ Kind = Literal["max", "min", "prod", "sum"]
 Parts = tuple[int, ...]
 
 
-def held_blocks(site: Site, dim: int, parts: Parts) -> list[tuple[int, slice]]:
+def held_blocks(ctx: KernelContext, dim: int, parts: Parts) -> list[tuple[int, slice]]:
     """The number of each block of the first operand that this rank holds, and where it holds it.
 
     By `Rule.cut_as`, that is either one block or all of them. Empty blocks are not told apart.
     """
-    spec = site.operands[0]
+    spec = ctx.operands[0]
     assert spec is not None
     pieces = nested_pieces(spec.shape[dim], parts)
     if spec.layout.parts(dim):
-        return [(pieces.index(site.held(0, dim)), slice(None))]
+        return [(pieces.index(ctx.held(0, dim)), slice(None))]
     return [(number, slice(piece.start, piece.stop)) for number, piece in enumerate(pieces)]
 
 
@@ -56,13 +56,15 @@ def _identity(kind: Kind, dtype: DType) -> float:
     return int(limits.min if kind == "max" else limits.max)
 
 
-def _reduce(site: Site, kind: Kind, x: Array, dims: tuple[int, ...], keepdim: bool) -> Array:
+def _reduce(
+    ctx: KernelContext, kind: Kind, x: Array, dims: tuple[int, ...], keepdim: bool
+) -> Array:
     if not x.size:
         sizes = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
-        shape = sizes if keepdim else site.shape
-        return site.xp.full(shape, _identity(kind, site.outputs[0].dtype), site.dtype)
+        shape = sizes if keepdim else ctx.shape
+        return ctx.xp.full(shape, _identity(kind, ctx.outputs[0].dtype), ctx.dtype)
     if kind == "sum":
-        return accurate_sum(site, x, dims, keepdim)
+        return accurate_sum(ctx, x, dims, keepdim)
     return getattr(x, kind)(axis=dims, keepdims=keepdim)
 
 
@@ -78,14 +80,14 @@ class Fold(Reduction):
         operand = [None if dim in self.dims else dim for dim in range(x.ndim)]
         return Rule([operand], [self.kept(x.ndim)])
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return _reduce(site, self.kind, x, self.dims, self.keepdim)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return _reduce(ctx, self.kind, x, self.dims, self.keepdim)
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
-        is_float = site.outputs[0].dtype.is_floating_point
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive | None:
+        is_float = ctx.outputs[0].dtype.is_floating_point
         if not is_float or self.kind not in ("max", "min"):
             return None
-        return row_reduction(site, self.kind, self.dims)
+        return row_reduction(ctx, self.kind, self.dims)
 
 
 class FoldBlocks(Op):
@@ -104,14 +106,14 @@ class FoldBlocks(Op):
         dims = range(x.ndim)
         return Rule([dims], [dims], cut_as=dict(zip(self.dims, self.parts, strict=True)))
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        out = site.xp.empty(site.shape, site.dtype)
-        blocks = [held_blocks(site, *cut) for cut in zip(self.dims, self.parts, strict=True)]
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        out = ctx.xp.empty(ctx.shape, ctx.dtype)
+        blocks = [held_blocks(ctx, *cut) for cut in zip(self.dims, self.parts, strict=True)]
         source, target = [slice(None)] * x.ndim, [slice(None)] * x.ndim
         for block in itertools.product(*map(enumerate, blocks)):
             for dim, (position, (_, piece)) in zip(self.dims, block, strict=True):
                 source[dim], target[dim] = piece, slice(position, position + 1)
-            out[tuple(target)] = _reduce(site, self.kind, x[tuple(source)], self.dims, True)
+            out[tuple(target)] = _reduce(ctx, self.kind, x[tuple(source)], self.dims, True)
         return out
 
 

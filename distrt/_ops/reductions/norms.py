@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast
 from distrt._core.tensor import Tensor
@@ -32,8 +32,8 @@ class AbsPower(Pointwise):
 
     exponent: float
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        return site.xp.abs(x) ** self.exponent
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        return ctx.xp.abs(x) ** self.exponent
 
     def grad_x(self, grad: Tensor, x: Tensor) -> Tensor:
         is_zero = x == 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Op, Result
 from distrt._core.state import state
@@ -41,13 +41,13 @@ class Scan(Op):
         linear = [(0,)] if self.kind == "sum" and totals is None else []
         return Rule([dims, others], [dims], linear=linear, cut_as={self.dim: self.parts})
 
-    def kernel(self, site: Site, x: Array, totals: Array | None) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array, totals: Array | None) -> Array:
         before = (slice(None),) * self.dim
         order = (*before, slice(None, None, -1 if self.reverse else 1))
         # Each value is the end of a long chain of roundings, so the chain is kept in float64.
-        wide = "float64" if site.outputs[0].dtype.is_floating_point else "int64"
-        out = site.xp.empty(site.shape, site.dtype)
-        for number, piece in held_blocks(site, self.dim, self.parts):
+        wide = "float64" if ctx.outputs[0].dtype.is_floating_point else "int64"
+        out = ctx.xp.empty(ctx.shape, ctx.dtype)
+        for number, piece in held_blocks(ctx, self.dim, self.parts):
             block = x[(*before, piece)][order]
             running = getattr(block, f"cum{self.kind}")(axis=self.dim, dtype=wide)[order]
             if totals is not None:

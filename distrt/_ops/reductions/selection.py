@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
@@ -45,16 +45,16 @@ class Unselect(Op):
         linear = FIRST if all(entry._dim is None for entry in self.sbp) else ()
         return Rule([chosen, chosen], [dims], linear=linear, prefer=self.sbp)
 
-    def kernel(self, site: Site, values: Array, indices: Array) -> Array:
-        xp, held = site.xp, site.box[self.dim]
+    def kernel(self, ctx: KernelContext, values: Array, indices: Array) -> Array:
+        xp, held = ctx.xp, ctx.box[self.dim]
         if values.ndim < len(self.shape):
             values, indices = xp.expand_dims(values, self.dim), xp.expand_dims(indices, self.dim)
         # One more place along the dimension takes the values that belong to other ranks.
-        shape = [size + (dim == self.dim) for dim, size in enumerate(site.shape)]
+        shape = [size + (dim == self.dim) for dim, size in enumerate(ctx.shape)]
         out = xp.zeros(shape, values.dtype)
         is_held = (indices >= held.start) & (indices < held.stop)
         xp.put_along_axis(out, xp.where(is_held, indices - held.start, len(held)), values, self.dim)
-        return out[tuple(map(slice, site.shape))].copy()
+        return out[tuple(map(slice, ctx.shape))].copy()
 
     def grad_values(self, grad: Tensor, indices: Tensor) -> Tensor:
         if indices.ndim == grad.ndim:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
@@ -40,20 +40,20 @@ class Sort(Op):
         dims = range(x.ndim)
         return Rule([dims, dims], [dims, dims], cut_as={self.dim: self.parts})
 
-    def kernel(self, site: Site, x: Array, labels: Array | None) -> tuple[Array, Array]:
-        xp, before = site.xp, (slice(None),) * self.dim
+    def kernel(self, ctx: KernelContext, x: Array, labels: Array | None) -> tuple[Array, Array]:
+        xp, before = ctx.xp, (slice(None),) * self.dim
         orders = [
-            self._order(site, x[(*before, piece)]) + (piece.start or 0)
-            for _, piece in held_blocks(site, self.dim, self.parts)
+            self._order(ctx, x[(*before, piece)]) + (piece.start or 0)
+            for _, piece in held_blocks(ctx, self.dim, self.parts)
         ]
         order = orders[0] if len(orders) == 1 else xp.concatenate(orders, axis=self.dim)
         values = xp.take_along_axis(x, order, self.dim)
         if labels is None:
-            return values, order + site.held(0, self.dim).start
+            return values, order + ctx.held(0, self.dim).start
         return values, xp.take_along_axis(labels, order, self.dim)
 
-    def _order(self, site: Site, block: Array) -> Array:
-        xp, first = site.xp, (*[slice(None)] * self.dim, slice(self.k))
+    def _order(self, ctx: KernelContext, block: Array) -> Array:
+        xp, first = ctx.xp, (*[slice(None)] * self.dim, slice(self.k))
         if not self.descending:
             return xp.argsort(block, axis=self.dim, kind="stable")[first]
         # Sorting the reversed block and reading that backwards keeps ties in their order.

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from distrt._backends import Array
+from distrt._backends.context import KernelContext
 from distrt._backends.fusion import primitives
 from distrt._backends.fusion.formulas import trace
 from distrt._backends.fusion.primitives import Primitive
-from distrt._backends.site import Site
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Result
 from distrt._core.tensor import Tensor
@@ -27,7 +27,7 @@ from distrt._ops.reductions.base import Reduction, added_up, in_dtype, reduced_d
 _RUN = 256
 
 
-def accurate_sum(site: Site, x: Array, dims: tuple[int, ...], keepdim: bool) -> Array:
+def accurate_sum(ctx: KernelContext, x: Array, dims: tuple[int, ...], keepdim: bool) -> Array:
     """`x.sum(dims)` for a shard, with an error that does not grow with the number of terms.
 
     NumPy adds pairwise only along the dimension that is innermost in memory.
@@ -35,7 +35,7 @@ def accurate_sum(site: Site, x: Array, dims: tuple[int, ...], keepdim: bool) -> 
     if (
         x.size <= _RUN
         or x.dtype != dtypes.float32._numpy
-        or not site.backend.on_host
+        or not ctx.backend.on_host
         or math.prod([x.shape[dim] for dim in dims]) <= _RUN
         or (x.flags.c_contiguous and dims[0] == x.ndim - len(dims))
     ):
@@ -46,22 +46,22 @@ def accurate_sum(site: Site, x: Array, dims: tuple[int, ...], keepdim: bool) -> 
             runs = x.shape[dim] // _RUN
             whole, rest = x[(*before, slice(runs * _RUN))], x[(*before, slice(runs * _RUN, None))]
             totals = whole.reshape(*x.shape[:dim], runs, _RUN, *x.shape[dim + 1 :]).sum(dim + 1)
-            x = site.xp.concatenate([totals, rest.sum(axis=dim, keepdims=True)], axis=dim)
+            x = ctx.xp.concatenate([totals, rest.sum(axis=dim, keepdims=True)], axis=dim)
         x = x.sum(axis=dim, keepdims=True)
     return x if keepdim else x.squeeze(dims)
 
 
-def _has_rows(site: Site) -> bool:
+def _has_rows(ctx: KernelContext) -> bool:
     """Whether the operand's last dimension is the innermost in memory, as far as specs can tell."""
-    spec = site.operands[0]
+    spec = ctx.operands[0]
     return spec is not None and spec.ndim > 0 and spec.strides[-1] == 1
 
 
 def row_reduction(
-    site: Site, kind: Literal["sum", "max", "min"], dims: tuple[int, ...], count: int = 1
+    ctx: KernelContext, kind: Literal["sum", "max", "min"], dims: tuple[int, ...], count: int = 1
 ) -> Primitive | None:
-    shape = site.shape_of(0)
-    fits = dims == (len(shape) - 1,) and _has_rows(site) and shape[-1] <= primitives.LONGEST_ROW
+    shape = ctx.shape_of(0)
+    fits = dims == (len(shape) - 1,) and _has_rows(ctx) and shape[-1] <= primitives.LONGEST_ROW
     return primitives.RowReduction(kind, shape, count) if fits else None
 
 
@@ -80,15 +80,15 @@ class Sum(Reduction):
     def rule(self, x: Spec) -> Rule:
         return Rule([range(x.ndim)], [self.kept(x.ndim)], linear=FIRST)
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        total = accurate_sum(site, x, self.dims, self.keepdim)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        total = accurate_sum(ctx, x, self.dims, self.keepdim)
         return total if self.count == 1 else total / self.count
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
-        shape = site.shape_of(0)
-        if self.dims and self.dims == tuple(range(len(shape) - 1)) and _has_rows(site):
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive | None:
+        shape = ctx.shape_of(0)
+        if self.dims and self.dims == tuple(range(len(shape) - 1)) and _has_rows(ctx):
             return primitives.ColumnSum(shape, self.count)
-        return row_reduction(site, "sum", self.dims, self.count)
+        return row_reduction(ctx, "sum", self.dims, self.count)
 
     def grad_x(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
         return spread(grad, specs[0], self.dims, self.keepdim, self.count)
@@ -113,16 +113,16 @@ class Spread(Reduction):
         operand = [dim if dim in split else None for dim in self.kept(len(dims))]
         return Rule([operand], [[dim if dim in split else None for dim in dims]], prefer=self.sbp)
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         if x.ndim and not self.keepdim:
-            x = site.xp.expand_dims(x, self.dims)
-        out = site.xp.empty(site.shape, site.dtype)
+            x = ctx.xp.expand_dims(x, self.dims)
+        out = ctx.xp.empty(ctx.shape, ctx.dtype)
         out[...] = x if self.count == 1 else x / self.count
         return out
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
-        formula = trace(lambda _, x: x / self.count, site, [site.outputs[0].dtype])
-        shape, ndim = site.shape_of(0), len(site.shape)
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive | None:
+        formula = trace(lambda _, x: x / self.count, ctx, [ctx.outputs[0].dtype])
+        shape, ndim = ctx.shape_of(0), len(ctx.shape)
         dims = [dim for dim in range(ndim) if self.keepdim or dim not in self.dims]
         dims_read = [dim if size > 1 else None for dim, size in zip(dims, shape, strict=False)]
         return formula and primitives.Map(formula, [primitives.index_map(ndim, dims_read)])

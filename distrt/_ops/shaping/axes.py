@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec
 
 from distrt._backends import Array
+from distrt._backends.context import KernelContext
 from distrt._backends.fusion import primitives
 from distrt._backends.fusion.primitives import Primitive
-from distrt._backends.site import Site
 from distrt._core.autograd.tape import Leaf
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Result, ViewOp
@@ -44,20 +44,20 @@ class Permute(ViewOp):
         kept = [dim if dim in self.dims else None for dim in range(x.ndim)]
         return Rule([kept], [self.dims], linear=FIRST)
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         if len(self.dims) == x.ndim and None not in self.dims:
             return x.transpose(self.dims)
         kept = [dim for dim in self.dims if dim is not None]
         if kept != sorted(kept):
             x = x.transpose(kept + [dim for dim in range(x.ndim) if dim not in kept])
-        return x.reshape(site.shape)
+        return x.reshape(ctx.shape)
 
     def _undone(self, view: Tensor, ndim: int) -> Tensor:
         back = [self.dims.index(dim) if dim in self.dims else None for dim in range(ndim)]
         return apply(Permute, view, dims=tuple(back))
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
-        own = range(len(site.shape_of(0)))
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive:
+        own = range(len(ctx.shape_of(0)))
         dims = [self.dims.index(dim) if dim in self.dims else None for dim in own]
         return primitives.View(primitives.index_map(len(self.dims), dims))
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Number, Op, Result, ViewOp
 from distrt._core.tensor import Tensor
@@ -33,9 +33,9 @@ class Tril(Op):
     def keeps(self, offsets: Array, diagonal: int) -> Array:
         return offsets <= diagonal
 
-    def kernel(self, site: Site, x: Array, diagonal: int) -> Array:
-        offsets = site.indices(x.ndim - 1) - site.indices(x.ndim - 2)
-        return site.xp.where(self.keeps(offsets, diagonal), x, site.xp.zeros((), x.dtype))
+    def kernel(self, ctx: KernelContext, x: Array, diagonal: int) -> Array:
+        offsets = ctx.indices(x.ndim - 1) - ctx.indices(x.ndim - 2)
+        return ctx.xp.where(self.keeps(offsets, diagonal), x, ctx.xp.zeros((), x.dtype))
 
     def grad_x(self, grad: Tensor, diagonal: int) -> Tensor:
         return apply(type(self), grad, diagonal)
@@ -62,10 +62,10 @@ class Diagonal(ViewOp):
     def rule(self, x: Spec) -> Rule:
         return Rule.parse("...__->..._", x.ndim, linear=FIRST)
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         view = x.diagonal(self.offset, x.ndim - 2, x.ndim - 1)
         # NumPy's diagonal is a view too, but a read-only one.
-        if site.backend.on_host and x.flags.writeable:
+        if ctx.backend.on_host and x.flags.writeable:
             view.flags.writeable = True
         return view
 

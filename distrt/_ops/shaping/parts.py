@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.dispatch.plan import common_layout
@@ -153,9 +153,9 @@ def spreading(operands: Sequence[Factors], like: Spec, *, is_linear: bool = True
     return Rule(operands, [range(like.ndim)], linear=FIRST if stays_partial else (), prefer=sbp)
 
 
-def nothing(site: Site) -> Array:
+def nothing(ctx: KernelContext) -> Array:
     """A 0-d addend that changes no sum. For floats that is -0.0, since 0.0 + -0.0 is 0.0."""
-    return site.xp.full((), -0.0, site.outputs[0].dtype._numpy)
+    return ctx.xp.full((), -0.0, ctx.outputs[0].dtype._numpy)
 
 
 def constant_beside(x: Tensor, array: HostArray) -> Tensor:

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distrt._backends import Array
+from distrt._backends.context import KernelContext
 from distrt._backends.fusion import primitives
 from distrt._backends.fusion.primitives import Primitive
-from distrt._backends.site import Site
 from distrt._core.autograd.tape import Gradients, Node, edge_to
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result, ViewOp
@@ -36,11 +36,11 @@ class Unsplit(ViewOp):
     def rule(self, x: Spec) -> Rule:
         return Rule.elementwise(x.ndim, whole=[self.dim], linear=FIRST)
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         return x[...]
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
-        return primitives.View(primitives.identity(len(site.shape)))
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive:
+        return primitives.View(primitives.identity(len(ctx.shape)))
 
     def grad_x(self, grad: Tensor) -> Tensor:
         return grad
@@ -72,14 +72,14 @@ class Cat(Op):
         ndims = [part.ndim for part in parts]
         return Rule.elementwise(*ndims, whole=[self.dim], linear=[range(len(parts))])
 
-    def kernel(self, site: Site, *parts: Array) -> Array:
-        return site.xp.concatenate(parts, axis=self.dim)
+    def kernel(self, ctx: KernelContext, *parts: Array) -> Array:
+        return ctx.xp.concatenate(parts, axis=self.dim)
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
-        dims, boxes, sources, start = range(len(site.shape)), [], [], 0
-        for part in range(len(site.operands)):
-            held = range(start, start + site.shape_of(part)[self.dim])
-            boxes.append(tuple(held if d == self.dim else range(site.shape[d]) for d in dims))
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive:
+        dims, boxes, sources, start = range(len(ctx.shape)), [], [], 0
+        for part in range(len(ctx.operands)):
+            held = range(start, start + ctx.shape_of(part)[self.dim])
+            boxes.append(tuple(held if d == self.dim else range(ctx.shape[d]) for d in dims))
             sources.append(primitives.index_map(len(dims), dims, [-d.start for d in boxes[-1]]))
             start = held.stop
         return primitives.Join(boxes, sources)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Bounds, Op, Result
 from distrt._core.tensor import Tensor
@@ -30,7 +30,7 @@ class Flip(Op):
     def rule(self, x: Spec) -> Rule:
         return Rule.elementwise(x.ndim, whole=self.dims, linear=FIRST)
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         steps = [slice(None, None, -1 if dim in self.dims else 1) for dim in range(x.ndim)]
         return x[*steps, ...].copy()
 
@@ -48,8 +48,8 @@ class Roll(Op):
     def rule(self, x: Spec, *shifts: Spec) -> Rule:
         return Rule.elementwise(x.ndim, whole=self.dims, linear=FIRST)
 
-    def kernel(self, site: Site, x: Array, *shifts: int) -> Array:
-        return site.xp.roll(x, shifts, self.dims) if x.size else x.copy()
+    def kernel(self, ctx: KernelContext, x: Array, *shifts: int) -> Array:
+        return ctx.xp.roll(x, shifts, self.dims) if x.size else x.copy()
 
     def grads(self, grad: Tensor, shifts: Sequence[int]) -> Sequence[Tensor | None]:
         back = apply(Roll, grad, *[-shift for shift in shifts], dims=self.dims)
@@ -141,8 +141,8 @@ class RepeatInterleave(Op):
             Bounds(1, range(self.length, self.length + 1), mismatch, error=RuntimeError),
         ]
 
-    def kernel(self, site: Site, repeats: Array, total: Array) -> Array:
-        return site.xp.searchsorted(repeats.cumsum(), site.indices(0), side="right")
+    def kernel(self, ctx: KernelContext, repeats: Array, total: Array) -> Array:
+        return ctx.xp.searchsorted(repeats.cumsum(), ctx.indices(0), side="right")
 
 
 def _sources(repeats: Tensor, size: int, length: int | None) -> Tensor:

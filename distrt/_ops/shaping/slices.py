@@ -12,9 +12,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 from distrt._backends import Array
+from distrt._backends.context import KernelContext
 from distrt._backends.fusion import primitives
 from distrt._backends.fusion.primitives import Primitive
-from distrt._backends.site import Site
 from distrt._core.autograd.tape import Gradients
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Number, Op, Result, ViewOp
@@ -86,16 +86,18 @@ def _held(window: Window, starts: Sequence[int], box: Box) -> tuple[Any, list[sl
     return (*in_shard, ...), in_slice
 
 
-def _fill(site: Site, shard: Array, window: Window, starts: Sequence[int], value: Any) -> Array:
+def _fill(
+    ctx: KernelContext, shard: Array, window: Window, starts: Sequence[int], value: Any
+) -> Array:
     """Write into `shard` its part of `value`, which is broadcast to the slice."""
-    if (found := _held(window, starts, site.box)) is not None:
+    if (found := _held(window, starts, ctx.box)) is not None:
         in_shard, in_slice = found
         if value.ndim:
             cuts = zip(in_slice[-value.ndim :], value.shape, strict=True)
             value = value[tuple(_EVERYTHING if size == 1 else cut for cut, size in cuts)]
         target = shard[in_shard]
         if value.ndim and value.shape == target.shape:
-            site.backend.assign(target, value)
+            ctx.backend.assign(target, value)
         else:
             target[...] = value
     return shard
@@ -118,7 +120,7 @@ class Slice(ViewOp):
         kept = _kept(self.window)
         return Rule([[dim if dim in kept else None for dim in range(x.ndim)]], [kept], linear=FIRST)
 
-    def kernel(self, site: Site, x: Array, *starts: int) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array, *starts: int) -> Array:
         index: list[Any] = []
         offsets = iter(starts)
         for entry in self.window:
@@ -131,9 +133,9 @@ class Slice(ViewOp):
                 )
         return x[(*index, ...)]
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
-        source = primitives.index_map(len(site.shape), [None] * len(site.shape_of(0)))
-        dims, starts = iter(range(len(site.shape))), iter(numbers.values())
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive | None:
+        source = primitives.index_map(len(ctx.shape), [None] * len(ctx.shape_of(0)))
+        dims, starts = iter(range(len(ctx.shape))), iter(numbers.values())
         for entry, own in _dimensions(self.window):
             dim = None if entry == PICK else next(dims)
             if entry not in (ALL, NEW):
@@ -155,14 +157,14 @@ class SliceAddends(Slice):
     def rule(self, x: Spec, *starts: Spec) -> Rule:
         return Rule([range(x.ndim)], [_kept(self.window)], linear=FIRST)
 
-    def kernel(self, site: Site, x: Array, *starts: int) -> Array:
-        result = site.xp.broadcast_to(nothing(site), site.shape).copy()
-        box = tuple(site.held(0, dim) for dim in range(x.ndim))
+    def kernel(self, ctx: KernelContext, x: Array, *starts: int) -> Array:
+        result = ctx.xp.broadcast_to(nothing(ctx), ctx.shape).copy()
+        box = tuple(ctx.held(0, dim) for dim in range(x.ndim))
         if (found := _held(self.window, starts, box)) is not None:
             result[(*found[1], ...)] = x[found[0]]
         return result
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> None:
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> None:
         return None
 
 
@@ -182,15 +184,15 @@ class Surround(Op):
     def rule(self, part: Spec, fill: Spec | None, *starts: Spec) -> Rule:
         return spreading([_kept(self.window)], self.like, is_linear=fill is None)
 
-    def kernel(self, site: Site, part: Array, fill: Number | None, *starts: int) -> Array:
+    def kernel(self, ctx: KernelContext, part: Array, fill: Number | None, *starts: int) -> Array:
         if fill is None:
-            result = site.xp.zeros(site.shape, part.dtype)
+            result = ctx.xp.zeros(ctx.shape, part.dtype)
         else:
-            result = site.xp.full(site.shape, fill, part.dtype)
-        return _fill(site, result, self.window, starts, part)
+            result = ctx.xp.full(ctx.shape, fill, part.dtype)
+        return _fill(ctx, result, self.window, starts, part)
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive | None:
-        shape, box, offsets = site.shape_of(0), [], []
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive | None:
+        shape, box, offsets = ctx.shape_of(0), [], []
         dims: list[int | None] = []
         if len(shape) != len(_kept(self.window)):
             return None
@@ -198,12 +200,12 @@ class Surround(Op):
         for entry, dim in _dimensions(self.window):
             start = 0
             if dim is not None and entry == ALL:
-                box.append(range(site.shape[dim]))
+                box.append(range(ctx.shape[dim]))
             elif dim is not None:
                 length, step = (1, 1) if entry == PICK else entry
                 if step != 1:
                     return None
-                start = int(next(starts)) - site.box[dim].start
+                start = int(next(starts)) - ctx.box[dim].start
                 box.append(range(start, start + length))
             if entry != PICK:
                 is_repeated = shape[len(dims)] == 1
@@ -225,8 +227,8 @@ class PutSlice(Put):
         dims = range(x.ndim)
         return Rule([dims, kept[len(kept) - value.ndim :]], [dims], linear=self.linear(value))
 
-    def kernel(self, site: Site, x: Array, value: Array, *starts: int) -> Array:
-        return _fill(site, self.target(x), self.window, starts, value)
+    def kernel(self, ctx: KernelContext, x: Array, value: Array, *starts: int) -> Array:
+        return _fill(ctx, self.target(x), self.window, starts, value)
 
     def grads(self, grad: Tensor, starts: Sequence[int], needs: Sequence[bool]) -> Gradients:
         return [

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distrt._backends import Array
+from distrt._backends.context import KernelContext
 from distrt._backends.fusion import primitives
 from distrt._backends.fusion.primitives import Primitive
-from distrt._backends.site import Site
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Result, ViewOp
 from distrt._core.tensor import Tensor
@@ -57,17 +57,17 @@ class Reshape(ViewOp):
         operand, output = ([f if f in shared else None for f in side] for side in (before, after))
         return Rule([operand], [output], linear=FIRST)
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        spec = site.operands[0]
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        spec = ctx.operands[0]
         assert spec is not None
-        if not spec.is_contiguous and site.outputs[0].is_contiguous:
+        if not spec.is_contiguous and ctx.outputs[0].is_contiguous:
             # Some shards could be viewed where the global tensor cannot.
             x = x.copy(order="C")
-        return x.reshape(site.shape)
+        return x.reshape(ctx.shape)
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
-        source = primitives.regrouping(site.shape_of(0), site.shape)
-        return primitives.Repack(site.shape_of(0)) if source is None else primitives.View(source)
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive:
+        source = primitives.regrouping(ctx.shape_of(0), ctx.shape)
+        return primitives.Repack(ctx.shape_of(0)) if source is None else primitives.View(source)
 
     def grad_x(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
         return reshape(grad, specs[0].shape)
@@ -94,18 +94,18 @@ class Expand(ViewOp):
         dims = range(len(self.shape))
         return Rule([dims[len(dims) - x.ndim :]], [dims], linear=FIRST)
 
-    def kernel(self, site: Site, x: Array) -> Array:
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
         # `broadcast_to` is read-only in NumPy, which matters only if nothing is repeated.
-        spec = site.operands[0]
+        spec = ctx.operands[0]
         assert spec is not None
-        if 0 in site.shape:
-            return site.xp.empty(site.shape, x.dtype)
-        if spec.numel == site.outputs[0].numel and x.size == math.prod(site.shape):
-            return x.reshape(site.shape)
-        return site.xp.broadcast_to(x, site.shape)
+        if 0 in ctx.shape:
+            return ctx.xp.empty(ctx.shape, x.dtype)
+        if spec.numel == ctx.outputs[0].numel and x.size == math.prod(ctx.shape):
+            return x.reshape(ctx.shape)
+        return ctx.xp.broadcast_to(x, ctx.shape)
 
-    def primitive(self, site: Site, numbers: Mapping[int, Any]) -> Primitive:
-        return primitives.View(primitives.broadcasting(site.shape_of(0), site.shape))
+    def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive:
+        return primitives.View(primitives.broadcasting(ctx.shape_of(0), ctx.shape))
 
     def grad_x(self, grad: Tensor) -> Tensor:
         return grad

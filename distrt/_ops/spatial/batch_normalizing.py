@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.autograd.tape import Gradients
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
@@ -46,29 +46,29 @@ class _PerChannel(Op):
 
     eps: float
 
-    def _scale(self, site: Site, variance: Array, weight: Array | None = None) -> Array:
-        return (1 if weight is None else weight) / site.xp.sqrt(variance + self.eps)
+    def _scale(self, ctx: KernelContext, variance: Array, weight: Array | None = None) -> Array:
+        return (1 if weight is None else weight) / ctx.xp.sqrt(variance + self.eps)
 
     def _normalized(
-        self, site: Site, x: Array, weight: Array, bias: Array, mean: Array, variance: Array
+        self, ctx: KernelContext, x: Array, weight: Array, bias: Array, mean: Array, variance: Array
     ) -> Array:
         out = x - per_channel(mean, x.ndim)
-        out *= per_channel(self._scale(site, variance, weight), x.ndim)
+        out *= per_channel(self._scale(ctx, variance, weight), x.ndim)
         if bias is not None:
             out += per_channel(bias, x.ndim)
         return out
 
     def _sums(
-        self, site: Site, grad: Array, x: Array, mean: Array, variance: Array
+        self, ctx: KernelContext, grad: Array, x: Array, mean: Array, variance: Array
     ) -> tuple[Array, Array]:
         """The gradients of the weight and the bias."""
         products = x - per_channel(mean, x.ndim)
         products *= grad
-        return channel_sums(site, products) * self._scale(site, variance), channel_sums(site, grad)
+        return channel_sums(ctx, products) * self._scale(ctx, variance), channel_sums(ctx, grad)
 
     def _input_gradient(
         self,
-        site: Site,
+        ctx: KernelContext,
         grad: Array,
         x: Array,
         weight: Array,
@@ -76,13 +76,13 @@ class _PerChannel(Op):
         variance: Array,
         sums: Sequence[Array],
     ) -> Array:
-        spec = site.outputs[0]
+        spec = ctx.outputs[0]
         count = max(batch_count(spec.shape), 1)
         out = x - per_channel(mean, x.ndim)
-        out *= per_channel(sums[0] * self._scale(site, variance) / -count, x.ndim)
+        out *= per_channel(sums[0] * self._scale(ctx, variance) / -count, x.ndim)
         out -= per_channel(sums[1] / count, x.ndim)
         out += grad
-        out *= per_channel(self._scale(site, variance, weight), x.ndim)
+        out *= per_channel(self._scale(ctx, variance, weight), x.ndim)
         return out
 
     def _composed_gradients(
@@ -123,9 +123,9 @@ class BatchNorm(_PerChannel):
         full = _only_channels(x)
         return Rule([full, _CHANNELS, _CHANNELS], [full, _CHANNELS, _CHANNELS])
 
-    def kernel(self, site: Site, x: Array, weight: Array, bias: Array) -> Sequence[Array]:
-        mean, variance = (each.astype(site.dtype) for each in moments(site, x))
-        return self._normalized(site, x, weight, bias, mean, variance), mean, variance
+    def kernel(self, ctx: KernelContext, x: Array, weight: Array, bias: Array) -> Sequence[Array]:
+        mean, variance = (each.astype(ctx.dtype) for each in moments(ctx, x))
+        return self._normalized(ctx, x, weight, bias, mean, variance), mean, variance
 
     def grads(
         self, grad: Tensor, x: Tensor, weight: Tensor | None, rest: Sequence[Tensor]
@@ -146,10 +146,10 @@ class BatchNormBackward(_PerChannel):
         return Rule([full, full, *[_CHANNELS] * 3], [full, _CHANNELS, _CHANNELS])
 
     def kernel(
-        self, site: Site, grad: Array, x: Array, weight: Array, mean: Array, variance: Array
+        self, ctx: KernelContext, grad: Array, x: Array, weight: Array, mean: Array, variance: Array
     ) -> Sequence[Array]:
-        sums = self._sums(site, grad, x, mean, variance)
-        return self._input_gradient(site, grad, x, weight, mean, variance, sums), *sums
+        sums = self._sums(ctx, grad, x, mean, variance)
+        return self._input_gradient(ctx, grad, x, weight, mean, variance, sums), *sums
 
 
 class Normalize(_PerChannel):
@@ -166,9 +166,9 @@ class Normalize(_PerChannel):
         return Rule([range(x.ndim), *[_CHANNELS] * 4], [range(x.ndim)])
 
     def kernel(
-        self, site: Site, x: Array, weight: Array, bias: Array, mean: Array, variance: Array
+        self, ctx: KernelContext, x: Array, weight: Array, bias: Array, mean: Array, variance: Array
     ) -> Array:
-        return self._normalized(site, x, weight, bias, mean, variance)
+        return self._normalized(ctx, x, weight, bias, mean, variance)
 
     def grads(
         self,
@@ -207,8 +207,10 @@ class GradientSums(_PerChannel):
     def rule(self, grad: Spec, x: Spec, mean: Spec, variance: Spec) -> Rule:
         return Rule([range(x.ndim), range(x.ndim), _CHANNELS, _CHANNELS], [(None, 1)])
 
-    def kernel(self, site: Site, grad: Array, x: Array, mean: Array, variance: Array) -> Array:
-        return site.xp.stack(self._sums(site, grad, x, mean, variance))
+    def kernel(
+        self, ctx: KernelContext, grad: Array, x: Array, mean: Array, variance: Array
+    ) -> Array:
+        return ctx.xp.stack(self._sums(ctx, grad, x, mean, variance))
 
 
 class NormalizeBackward(_PerChannel):
@@ -223,7 +225,7 @@ class NormalizeBackward(_PerChannel):
 
     def kernel(
         self,
-        site: Site,
+        ctx: KernelContext,
         grad: Array,
         x: Array,
         weight: Array,
@@ -231,4 +233,4 @@ class NormalizeBackward(_PerChannel):
         variance: Array,
         sums: Array,
     ) -> Array:
-        return self._input_gradient(site, grad, x, weight, mean, variance, sums)
+        return self._input_gradient(ctx, grad, x, weight, mean, variance, sums)

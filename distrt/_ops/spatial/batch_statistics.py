@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
@@ -36,19 +36,19 @@ def per_channel(vector: Array, ndim: int) -> Array:
     return vector.reshape(vector.shape[0], *[1] * (ndim - 2))
 
 
-def channel_sums(site: Site, x: Array) -> Array:
-    return accurate_sum(site, x, batch_dims(x.ndim), keepdim=False)
+def channel_sums(ctx: KernelContext, x: Array) -> Array:
+    return accurate_sum(ctx, x, batch_dims(x.ndim), keepdim=False)
 
 
-def moments(site: Site, x: Array) -> tuple[Array, Array]:
+def moments(ctx: KernelContext, x: Array) -> tuple[Array, Array]:
     """The mean and the biased variance of each channel of a shard, in float64. Zero if empty."""
     count = max(batch_count(x.shape), 1)
-    rough_mean = channel_sums(site, x) / count
+    rough_mean = channel_sums(ctx, x) / count
     deviations = x - per_channel(rough_mean, x.ndim)
-    error = channel_sums(site, deviations).astype("float64") / count
+    error = channel_sums(ctx, deviations).astype("float64") / count
     deviations *= deviations
-    variance = channel_sums(site, deviations).astype("float64") / count - error * error
-    return rough_mean + error, site.xp.maximum(variance, 0)
+    variance = channel_sums(ctx, deviations).astype("float64") / count - error * error
+    return rough_mean + error, ctx.xp.maximum(variance, 0)
 
 
 class BlockMoments(Op):
@@ -66,9 +66,9 @@ class BlockMoments(Op):
         cuts: dict[Any, Parts] = {dim: self.parts[dim] for dim in batch_dims(x.ndim)}
         return Rule([dims], [[*dims, None]], cut_as=cuts)
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        out = site.xp.empty(site.shape, "float64")
-        blocks = [held_blocks(site, dim, self.parts[dim]) for dim in batch_dims(x.ndim)]
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        out = ctx.xp.empty(ctx.shape, "float64")
+        blocks = [held_blocks(ctx, dim, self.parts[dim]) for dim in batch_dims(x.ndim)]
         for block in itertools.product(*map(enumerate, blocks)):
             source: list[Any] = [piece for _, (_, piece) in block]
             target: list[Any] = [position for position, _ in block]
@@ -76,7 +76,7 @@ class BlockMoments(Op):
             target.insert(1, slice(None))
             values, row = x[tuple(source)], out[tuple(target)]
             row[:, 0] = batch_count(values.shape)
-            row[:, 1], row[:, 2] = moments(site, values)
+            row[:, 1], row[:, 2] = moments(ctx, values)
         return out
 
 
@@ -91,10 +91,10 @@ class MergeMoments(Op):
     def rule(self, blocks: Spec) -> Rule:
         return Rule.parse("_c" + "_" * (blocks.ndim - 2) + "->c,c")
 
-    def kernel(self, site: Site, blocks: Array) -> Sequence[Array]:
+    def kernel(self, ctx: KernelContext, blocks: Array) -> Sequence[Array]:
         counts, means, variances = (blocks[..., index] for index in range(3))
         dims = batch_dims(counts.ndim)
-        shares = counts / site.xp.maximum(counts.sum(axis=dims, keepdims=True), 1)
+        shares = counts / ctx.xp.maximum(counts.sum(axis=dims, keepdims=True), 1)
         mean = (shares * means).sum(axis=dims)
         offsets = means - per_channel(mean, means.ndim)
         # The share comes first, so that an empty block adds zero however far off it is.
@@ -134,7 +134,7 @@ class RunningStatistics(Op):
 
     def kernel(
         self,
-        site: Site,
+        ctx: KernelContext,
         running_mean: Array,
         running_var: Array,
         mean: Array,

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Op, Result
 from distrt._core.tensor import Tensor
@@ -66,16 +66,16 @@ class _Convolving(Op):
     def _is_one_to_one(self, weight_shape: Sequence[int]) -> bool:
         return weight_shape[0] == self.groups and weight_shape[1] == 1
 
-    def _matrices(self, site: Site, weight_shape: Sequence[int]) -> tuple[int, int, int]:
+    def _matrices(self, ctx: KernelContext, weight_shape: Sequence[int]) -> tuple[int, int, int]:
         """The shape of this rank's weight as one matrix per group that it holds."""
         features, *inner = weight_shape
         if self.groups == 1:
             return 1, features, math.prod(inner)
-        per_group = self._weight_spec(site).shape[0] // self.groups
+        per_group = self._weight_spec(ctx).shape[0] // self.groups
         return features // per_group, per_group, math.prod(inner)
 
-    def _weight_spec(self, site: Site) -> Spec:
-        spec = site.operands[1]
+    def _weight_spec(self, ctx: KernelContext) -> Spec:
+        spec = ctx.operands[1]
         assert spec is not None
         return spec
 
@@ -96,14 +96,14 @@ class _Convolving(Op):
         for row, column in itertools.product(rows, columns):
             yield (..., row[0], column[0]), (..., row[1], column[1])
 
-    def _patches(self, site: Site, image: Array, axis: int) -> Array:
+    def _patches(self, ctx: KernelContext, image: Array, axis: int) -> Array:
         """What each tap reads for each position of the feature map, with the taps at `axis`."""
         if self._is_pointwise:
             return image
         shape = [*image.shape[:2], *self._map_size(image.shape)]
         shape.insert(axis, self.windows[0].kernel * self.windows[1].kernel)
-        patches = site.xp.zeros(shape, image.dtype)
-        by_tap = site.xp.moveaxis(patches, axis, 0)
+        patches = ctx.xp.zeros(shape, image.dtype)
+        by_tap = ctx.xp.moveaxis(patches, axis, 0)
         for tap, (target, source) in enumerate(self._taps(image.shape)):
             by_tap[tap][target] = image[source]
         return patches
@@ -130,11 +130,11 @@ class Convolution(_Convolving):
         one_to_one = self._is_one_to_one(weight.shape)
         return self._rule("nc__,fc__,f->nf__", image, weight, bias, one_to_one=one_to_one)
 
-    def kernel(self, site: Site, image: Array, weight: Array, bias: Array | None) -> Array:
-        groups, rows, inner = self._matrices(site, weight.shape)
-        batch, _, height, width = site.shape
-        patches = self._patches(site, image, 2).reshape(batch, groups, inner, height * width)
-        out = site.backend.matmul(weight.reshape(groups, rows, inner), patches).reshape(site.shape)
+    def kernel(self, ctx: KernelContext, image: Array, weight: Array, bias: Array | None) -> Array:
+        groups, rows, inner = self._matrices(ctx, weight.shape)
+        batch, _, height, width = ctx.shape
+        patches = self._patches(ctx, image, 2).reshape(batch, groups, inner, height * width)
+        out = ctx.backend.matmul(weight.reshape(groups, rows, inner), patches).reshape(ctx.shape)
         return _with_bias(out, bias)
 
     def grad_image(self, grad: Tensor, weight: Tensor, specs: Sequence[Spec]) -> Tensor:
@@ -161,18 +161,20 @@ class TransposedConvolution(_Convolving):
         one_to_one = self._is_one_to_one(weight.shape)
         return self._rule("nf__,fc__,c->nc__", features, weight, bias, one_to_one=one_to_one)
 
-    def kernel(self, site: Site, features: Array, weight: Array, bias: Array | None) -> Array:
-        groups, rows, inner = self._matrices(site, weight.shape)
+    def kernel(
+        self, ctx: KernelContext, features: Array, weight: Array, bias: Array | None
+    ) -> Array:
+        groups, rows, inner = self._matrices(ctx, weight.shape)
         batch, _, height, width = features.shape
-        patches = site.backend.matmul(
+        patches = ctx.backend.matmul(
             weight.reshape(groups, rows, inner).swapaxes(1, 2),
             features.reshape(batch, groups, rows, height * width),
         )
         if self._is_pointwise:
-            return _with_bias(patches.reshape(site.shape), bias)
-        patches = patches.reshape(*site.shape[:2], math.prod(weight.shape[2:]), height, width)
-        out = site.xp.zeros(site.shape, patches.dtype)
-        for tap, (source, target) in enumerate(self._taps(site.shape)):
+            return _with_bias(patches.reshape(ctx.shape), bias)
+        patches = patches.reshape(*ctx.shape[:2], math.prod(weight.shape[2:]), height, width)
+        out = ctx.xp.zeros(ctx.shape, patches.dtype)
+        for tap, (source, target) in enumerate(self._taps(ctx.shape)):
             out[target] += patches[:, :, tap][source]
         return _with_bias(out, bias)
 
@@ -198,16 +200,16 @@ class ConvolutionWeight(_Convolving):
         one_to_one = self._is_one_to_one(self.infer(image, features).shape)
         return self._rule("nc__,nf__->fc__", image, features, one_to_one=one_to_one)
 
-    def _weight_spec(self, site: Site) -> Spec:
-        return site.outputs[0]
+    def _weight_spec(self, ctx: KernelContext) -> Spec:
+        return ctx.outputs[0]
 
-    def kernel(self, site: Site, image: Array, features: Array) -> Array:
+    def kernel(self, ctx: KernelContext, image: Array, features: Array) -> Array:
         # With the channels outermost, one product sums over the batch and the positions.
-        groups, rows, inner = self._matrices(site, site.shape)
+        groups, rows, inner = self._matrices(ctx, ctx.shape)
         positions = features.shape[0] * math.prod(features.shape[2:])
-        patches = self._patches(site, image.swapaxes(0, 1), 1).reshape(groups, inner, positions)
+        patches = self._patches(ctx, image.swapaxes(0, 1), 1).reshape(groups, inner, positions)
         features = features.swapaxes(0, 1).reshape(groups, rows, positions)
-        return site.backend.matmul(features, patches.swapaxes(1, 2)).reshape(site.shape)
+        return ctx.backend.matmul(features, patches.swapaxes(1, 2)).reshape(ctx.shape)
 
     def grad_image(self, grad: Tensor, features: Tensor, specs: Sequence[Spec]) -> Tensor:
         return self._image(features, grad, specs[0])

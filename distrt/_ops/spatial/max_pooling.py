@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import Array, Backend
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
@@ -54,12 +54,12 @@ class MaxPool(Op):
         factors = planes(x.ndim, len(self.windows))
         return Rule([factors], [factors, factors])
 
-    def kernel(self, site: Site, x: Array) -> Sequence[Array]:
-        xp, sizes = site.xp, x.shape[-len(self.windows) :]
+    def kernel(self, ctx: KernelContext, x: Array) -> Sequence[Array]:
+        xp, sizes = ctx.xp, x.shape[-len(self.windows) :]
         indices = xp.arange(math.prod(sizes), dtype="int64").reshape(sizes)
         # The last dimension goes first, so that ties are settled in row-major order.
         for axis in range(-1, -len(sizes) - 1, -1):
-            first, *others = _positions(site.backend, self.windows[axis], sizes[axis])
+            first, *others = _positions(ctx.backend, self.windows[axis], sizes[axis])
             best, best_indices = x.take(first, axis), indices.take(first, axis)
             for positions in others:
                 rival = x.take(positions, axis)
@@ -84,10 +84,10 @@ class _AtIndices(Op):
         factors = planes(x.ndim, len(self.sizes))
         return Rule([factors, factors], [factors], linear=FIRST)
 
-    def _flat(self, site: Site, indices: Array) -> Array:
+    def _flat(self, ctx: KernelContext, indices: Array) -> Array:
         """`indices` as indices into all of this rank's planes."""
         outer = indices.shape[: -len(self.sizes)]
-        starts = site.xp.arange(math.prod(outer), dtype="int64") * math.prod(self.sizes)
+        starts = ctx.xp.arange(math.prod(outer), dtype="int64") * math.prod(self.sizes)
         return (indices + starts.reshape(*outer, *[1] * len(self.sizes))).reshape(-1)
 
 
@@ -100,10 +100,10 @@ class MaxPoolBackward(_AtIndices):
     def infer(self, x: Spec, indices: Spec) -> Result:
         return Result((*x.shape[: -len(self.sizes)], *self.sizes), x.dtype)
 
-    def kernel(self, site: Site, x: Array, indices: Array) -> Array:
-        out = site.xp.zeros(math.prod(site.shape), site.dtype)
-        site.backend.add_at(out, self._flat(site, indices), x.reshape(-1))
-        return out.reshape(site.shape)
+    def kernel(self, ctx: KernelContext, x: Array, indices: Array) -> Array:
+        out = ctx.xp.zeros(math.prod(ctx.shape), ctx.dtype)
+        ctx.backend.add_at(out, self._flat(ctx, indices), x.reshape(-1))
+        return out.reshape(ctx.shape)
 
     def grad_x(self, grad: Tensor, indices: Tensor) -> Tensor:
         return apply(PoolAt, grad, indices, sizes=self.sizes)
@@ -115,8 +115,8 @@ class PoolAt(_AtIndices):
     def infer(self, x: Spec, indices: Spec) -> Result:
         return Result(indices.shape, x.dtype)
 
-    def kernel(self, site: Site, x: Array, indices: Array) -> Array:
-        return x.take(self._flat(site, indices)).reshape(site.shape)
+    def kernel(self, ctx: KernelContext, x: Array, indices: Array) -> Array:
+        return x.take(self._flat(ctx, indices)).reshape(ctx.shape)
 
     def grad_x(self, grad: Tensor, indices: Tensor) -> Tensor:
         return apply(MaxPoolBackward, grad, indices, sizes=self.sizes)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from distrt._backends import Array, Backend
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
@@ -69,11 +69,11 @@ def _table(backend: Backend, dtype: DType, filter: Filter, size: int, transposed
     )
 
 
-def _filtered(site: Site, x: Array, axis: int, table: _Table) -> Array:
+def _filtered(ctx: KernelContext, x: Array, axis: int, table: _Table) -> Array:
     if table.is_ragged:
         # A weight of zero would not do: it makes NaN of an infinite neighbour.
-        zeros = site.xp.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
-        x = site.xp.concatenate([x, zeros], axis=axis)
+        zeros = ctx.xp.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
+        x = ctx.xp.concatenate([x, zeros], axis=axis)
     if table.weights is None:
         return x.take(table.positions[0], axis=axis)
     terms = x.take(table.positions, axis=axis)
@@ -109,10 +109,10 @@ class Resample(Op):
         pairs = zip(self.filters, self.sizes, strict=True)
         return [_terms(filter, size, self.transposed) for filter, size in pairs]
 
-    def kernel(self, site: Site, x: Array) -> Array:
-        dtype, first = dtypes.widened(site.outputs[0].dtype), x.ndim - len(self.filters)
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        dtype, first = dtypes.widened(ctx.outputs[0].dtype), x.ndim - len(self.filters)
         for axis, (filter, size) in enumerate(zip(self.filters, self.sizes, strict=True), first):
-            x = _filtered(site, x, axis, _table(site.backend, dtype, filter, size, self.transposed))
+            x = _filtered(ctx, x, axis, _table(ctx.backend, dtype, filter, size, self.transposed))
         return x
 
     def grad_x(self, grad: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ from distrt._transport.collectives.routing import Offer
 from distrt._transport.collectives.streams import Errand
 from distrt._transport.collectives.wire import Parcels
 from distrt._transport.connection import LANE_TAGS, begin_transfer, link
-from distrt._transport.groups import Group, Intent
+from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.watchdog import handshake
 from distrt._transport.watchdog.control import Need
 from distrt._transport.watchdog.handshake import DivergenceError
@@ -52,7 +52,7 @@ _NOTHING = np.empty(0, np.uint8)
 class _Greeting(NamedTuple):
     group: int
     epoch: int
-    intent: int
+    descriptor: int
     lineage: int
     nbytes: int
     #: The two parts of the member's offer. They alone may differ.
@@ -70,9 +70,15 @@ class Reduction:
     """An all-reduce under way. One that nobody finishes ends before the next on its lane."""
 
     def __init__(
-        self, group: Group, intent: Intent, lineage: int, tag: int, epoch: int, array: Array
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        lineage: int,
+        tag: int,
+        epoch: int,
+        array: Array,
     ) -> None:
-        self._group, self._intent, self._lineage = group, intent, lineage
+        self._group, self._descriptor, self._lineage = group, descriptor, lineage
         self._tag, self._epoch, self._array = tag, epoch, array
         self._rounds: Rounds | None = None
         self._round = _NO_ROUND
@@ -92,7 +98,7 @@ class Reduction:
         After a DivergenceError it is unchanged.
         """
         if self._rounds is not None:
-            begin_transfer(self._intent.description)
+            begin_transfer(self._descriptor.description)
             while self._rounds is not None:
                 first = _lanes[self._tag][0]
                 first._is_awaited = True
@@ -105,7 +111,7 @@ class Reduction:
             self._errand.join()
 
     def _await_round(self) -> None:
-        self._round.wait(self._intent.description, self._group.ranks)
+        self._round.wait(self._descriptor.description, self._group.ranks)
 
     def _next_round(self) -> None:
         assert self._rounds is not None
@@ -159,7 +165,7 @@ class Reduction:
         offers = tuple([Offer(greeting.gpu, greeting.bits) for greeting in greetings])
         if routing.suits_nccl(offers):
             yield from self._meet()
-        route = routing.choose(group, self._intent, backend, offers)
+        route = routing.choose(group, self._descriptor, backend, offers)
         yield from self._errand.run(route.sum(group, backend, self._post_parcels, flat, flat))
 
     def _meet(self) -> Rounds:
@@ -194,9 +200,9 @@ class Reduction:
         return True
 
     def _shake_hands(self, offer: Offer) -> Generator[Round, None, list[_Greeting]]:
-        group, intent = self._group, self._intent
+        group, descriptor = self._group, self._descriptor
         own = _Greeting(
-            group.digest, self._epoch, intent.digest, self._lineage, self._array.nbytes, *offer
+            group.digest, self._epoch, descriptor.digest, self._lineage, self._array.nbytes, *offer
         )
         # Members that are at an earlier epoch give up their reductions, until they have caught up.
         while True:
@@ -205,16 +211,16 @@ class Reduction:
             ahead = []
             for rank, greeting in zip(group.ranks, greetings, strict=True):
                 if greeting.group != own.group:
-                    handshake.end_crossed_groups(group, intent, rank)
+                    handshake.end_crossed_groups(group, descriptor, rank)
                 if greeting.epoch > own.epoch:
                     ahead.append(rank)
             if ahead:
-                self._failure = _left_behind(intent, ahead)
+                self._failure = _left_behind(descriptor, ahead)
                 return greetings
             if all(greeting.epoch == own.epoch for greeting in greetings):
                 break
         if any(greeting[:-2] != own[:-2] for greeting in greetings):
-            status = handshake.own_status(group, intent)
+            status = handshake.own_status(group, descriptor)
             status = status._replace(activity=status.activity[:2000], code=status.code[:500])
             report = pickle.dumps((status, self._lineage))
             heard = yield from self._tell_all(report, _REPORT_BYTES)
@@ -246,9 +252,9 @@ def _scratch(rows: int, like: Array) -> Iterator[list[Array]]:
     _spare[:] = [memory]
 
 
-def _left_behind(intent: Intent, ahead: Sequence[int]) -> str:
+def _left_behind(descriptor: CollectiveDescriptor, ahead: Sequence[int]) -> str:
     return (
-        f"the ranks have diverged: rank {world.rank} is in {intent.description}, but "
+        f"the ranks have diverged: rank {world.rank} is in {descriptor.description}, but "
         f"{name_ranks(ahead)} went on to a later step. One of them has skipped a backward pass, or "
         f"made an extra training forward pass. {SAME_CALLS}"
     )
@@ -256,7 +262,7 @@ def _left_behind(intent: Intent, ahead: Sequence[int]) -> str:
 
 def start_all_reduce(
     group: Group,
-    intent: Intent,
+    descriptor: CollectiveDescriptor,
     lineage: int,
     backend: Backend,
     array: Array,
@@ -269,19 +275,19 @@ def start_all_reduce(
     belongs to, so that ranks which broke off a step at different points find each other again.
     """
     tag = LANE_TAGS[digest(lane) % len(LANE_TAGS)]
-    reduction = Reduction(group, intent, lineage, tag, epoch, wire.flat(array))
+    reduction = Reduction(group, descriptor, lineage, tag, epoch, wire.flat(array))
     if group.size > 1:
         if link.refusal is not None or group.index < 0:
-            handshake.refuse(group, intent)
+            handshake.refuse(group, descriptor)
         if not backend.on_host:
             reduction._errand = Errand(backend, array)
         reduction._rounds = reduction._run(backend)
         _lanes.setdefault(tag, deque()).append(reduction)
-        poke()
+        progress()
     return reduction
 
 
-def poke() -> None:
+def progress() -> None:
     """Move every reduction on as far as it can go without waiting."""
     if not _lanes or link.refusal is not None:
         return

@@ -20,7 +20,7 @@ from distrt._transport.collectives import summation, wire
 from distrt._transport.collectives.rounds import Post, Round, Rounds, post_now, run_now
 from distrt._transport.collectives.streams import mark
 from distrt._transport.collectives.wire import Parcels
-from distrt._transport.groups import Group, Intent
+from distrt._transport.groups import CollectiveDescriptor, Group
 
 #: An array is summed in slabs of this size, which bounds the memory for the others' addends.
 SLAB_BYTES = 64 << 20
@@ -61,27 +61,36 @@ class GpuRoute(abc.ABC):
             yield from self._share(group, backend, post, totals[group.index], totals)
 
     def exchange(
-        self, group: Group, intent: Intent, backend: Backend, sends: Parcels, receives: Parcels
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        backend: Backend,
+        sends: Parcels,
+        receives: Parcels,
     ) -> None:
-        _run(group, intent, backend, self.move(backend, post_now, sends, receives))
+        _run(group, descriptor, backend, self.move(backend, post_now, sends, receives))
 
-    def all_reduce(self, group: Group, intent: Intent, backend: Backend, array: Array) -> Array:
+    def all_reduce(
+        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, array: Array
+    ) -> Array:
         out = summation.empty_like(backend, array)
         rounds = self.sum(group, backend, post_now, wire.flat(array), wire.flat(out))
-        _run(group, intent, backend, rounds)
+        _run(group, descriptor, backend, rounds)
         return out
 
     def reduce_scatter(
-        self, group: Group, intent: Intent, backend: Backend, parts: list[Array]
+        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, parts: list[Array]
     ) -> Array:
         out = summation.empty_like(backend, parts[group.index])
-        _run(group, intent, backend, self._collect_and_add(group, backend, post_now, parts, out))
+        _run(
+            group, descriptor, backend, self._collect_and_add(group, backend, post_now, parts, out)
+        )
         return out
 
     def all_gather(
         self,
         group: Group,
-        intent: Intent,
+        descriptor: CollectiveDescriptor,
         backend: Backend,
         whole: Array,
         bounds: Sequence[int],
@@ -89,15 +98,22 @@ class GpuRoute(abc.ABC):
     ) -> None:
         places = [whole[start:stop] for start, stop in itertools.pairwise(bounds)]
         backend.bind(places[group.index].__setitem__)(..., wire.flat(piece))
-        _run(group, intent, backend, self._share(group, backend, post_now, piece, places))
+        _run(group, descriptor, backend, self._share(group, backend, post_now, piece, places))
 
     def broadcast(
-        self, group: Group, intent: Intent, backend: Backend, array: Array, root: int
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        backend: Backend,
+        array: Array,
+        root: int,
     ) -> None:
         if world.rank == root:
-            self.exchange(group, intent, backend, [(peer, array) for _, peer in group.others], ())
+            self.exchange(
+                group, descriptor, backend, [(peer, array) for _, peer in group.others], ()
+            )
         else:
-            self.exchange(group, intent, backend, (), [(root, array)])
+            self.exchange(group, descriptor, backend, (), [(root, array)])
 
     def _collect_and_add(
         self, group: Group, backend: Backend, post: Post, parts: list[Array], out: Array
@@ -121,8 +137,8 @@ class GpuRoute(abc.ABC):
         return self.move(backend, post, sends, [(peer, places[i]) for i, peer in group.others])
 
 
-def _run(group: Group, intent: Intent, backend: Backend, rounds: Rounds) -> None:
-    backend.bind(run_now)(rounds, intent.description, group.ranks)
+def _run(group: Group, descriptor: CollectiveDescriptor, backend: Backend, rounds: Rounds) -> None:
+    backend.bind(run_now)(rounds, descriptor.description, group.ranks)
 
 
 class NcclRoute(GpuRoute):
@@ -150,7 +166,7 @@ class NcclRoute(GpuRoute):
     def all_gather(
         self,
         group: Group,
-        intent: Intent,
+        descriptor: CollectiveDescriptor,
         backend: Backend,
         whole: Array,
         bounds: Sequence[int],
@@ -160,10 +176,15 @@ class NcclRoute(GpuRoute):
         if whole.size and len(counts) == 1:
             backend.bind(self._nccl.all_gather)(wire.flat(piece), whole)
         else:
-            super().all_gather(group, intent, backend, whole, bounds, piece)
+            super().all_gather(group, descriptor, backend, whole, bounds, piece)
 
     def broadcast(
-        self, group: Group, intent: Intent, backend: Backend, array: Array, root: int
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        backend: Backend,
+        array: Array,
+        root: int,
     ) -> None:
         if array.size:
             backend.bind(self._nccl.broadcast)(wire.flat(array), self._positions[root])

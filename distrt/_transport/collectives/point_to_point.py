@@ -19,7 +19,7 @@ from distrt._transport.collectives import routing, wire
 from distrt._transport.collectives.routing import Offer
 from distrt._transport.collectives.wire import Parcels
 from distrt._transport.connection import HEADER, PAYLOAD, READY, begin_transfer, link
-from distrt._transport.groups import Intent, group
+from distrt._transport.groups import CollectiveDescriptor, group
 from distrt._transport.watchdog.control import Need
 from distrt._transport.watchdog.waiting import wait
 
@@ -105,13 +105,15 @@ def _move(
     receives: Parcels,
 ) -> None:
     """Both ranks are here, and wait for nothing else."""
-    intent = Intent(description)
+    descriptor = CollectiveDescriptor(description)
     if theirs is None:
-        wire.move(_pair(peer), intent, sends, receives, PAYLOAD)
+        wire.move(_pair(peer), descriptor, sends, receives, PAYLOAD)
         return
     pair, own = group(_pair(peer)), routing.offer(backend)
     offers = (own, theirs) if world.rank < peer else (theirs, own)
-    routing.choose(pair, intent, backend, offers).exchange(pair, intent, backend, sends, receives)
+    routing.choose(pair, descriptor, backend, offers).exchange(
+        pair, descriptor, backend, sends, receives
+    )
 
 
 def _pair(peer: int) -> tuple[int, ...]:

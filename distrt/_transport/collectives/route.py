@@ -8,26 +8,33 @@ from distrt._layout.world import world
 from distrt._transport.collectives import summation, wire
 from distrt._transport.collectives.wire import Parcels
 from distrt._transport.connection import link
-from distrt._transport.groups import Group, Intent
+from distrt._transport.groups import CollectiveDescriptor, Group
 
 
 class Route(Protocol):
     """Called on all members after their handshake. `collectives` says what each method does."""
 
     def exchange(
-        self, group: Group, intent: Intent, backend: Backend, sends: Parcels, receives: Parcels
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        backend: Backend,
+        sends: Parcels,
+        receives: Parcels,
     ) -> None: ...
 
-    def all_reduce(self, group: Group, intent: Intent, backend: Backend, array: Array) -> Array: ...
+    def all_reduce(
+        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, array: Array
+    ) -> Array: ...
 
     def reduce_scatter(
-        self, group: Group, intent: Intent, backend: Backend, parts: list[Array]
+        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, parts: list[Array]
     ) -> Array: ...
 
     def all_gather(
         self,
         group: Group,
-        intent: Intent,
+        descriptor: CollectiveDescriptor,
         backend: Backend,
         whole: Array,
         bounds: Sequence[int],
@@ -35,7 +42,12 @@ class Route(Protocol):
     ) -> None: ...
 
     def broadcast(
-        self, group: Group, intent: Intent, backend: Backend, array: Array, root: int
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        backend: Backend,
+        array: Array,
+        root: int,
     ) -> None: ...
 
 
@@ -44,29 +56,39 @@ class HostRoute:
     all_gather = staticmethod(wire.share)
 
     def exchange(
-        self, group: Group, intent: Intent, backend: Backend, sends: Parcels, receives: Parcels
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        backend: Backend,
+        sends: Parcels,
+        receives: Parcels,
     ) -> None:
-        wire.move(group.ranks, intent, sends, receives)
+        wire.move(group.ranks, descriptor, sends, receives)
 
     def reduce_scatter(
-        self, group: Group, intent: Intent, backend: Backend, parts: list[Array]
+        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, parts: list[Array]
     ) -> Array:
         total = summation.empty_like(backend, parts[group.index])
-        summation.collect_and_add(group, intent, backend, parts, total)
+        summation.collect_and_add(group, descriptor, backend, parts, total)
         return total
 
     def broadcast(
-        self, group: Group, intent: Intent, backend: Backend, array: Array, root: int
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        backend: Backend,
+        array: Array,
+        root: int,
     ) -> None:
         if group.size > wire.LARGEST_DIRECT_GROUP:
             comm, position = group.communicator(), group.ranks.index(root)
             chunks = wire.chunks(array)
             requests = [comm.Ibcast((chunk, link.mpi.BYTE), position) for chunk in chunks]
-            wire.finish(group.ranks, intent, requests, array.nbytes, chunks)
+            wire.finish(group.ranks, descriptor, requests, array.nbytes, chunks)
         elif world.rank == root:
-            wire.move(group.ranks, intent, [(peer, array) for _, peer in group.others], ())
+            wire.move(group.ranks, descriptor, [(peer, array) for _, peer in group.others], ())
         else:
-            wire.move(group.ranks, intent, (), [(root, array)])
+            wire.move(group.ranks, descriptor, (), [(root, array)])
 
 
 HOST = HostRoute()

@@ -19,7 +19,7 @@ from distrt._layout.digest import digest
 from distrt._layout.world import world
 from distrt._transport.collectives import wire
 from distrt._transport.connection import IN_TRANSFER, link
-from distrt._transport.groups import Group, Intent
+from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.watchdog.handshake import NEW_OFFER, shake_hands
 from distrt._transport.watchdog.waiting import wait
 
@@ -67,25 +67,27 @@ def _why_no_nccl() -> str | None:
     return None
 
 
-def meet(group: Group, intent: Intent, lineage: int, backend: Backend) -> GpuRoute:
+def meet(
+    group: Group, descriptor: CollectiveDescriptor, lineage: int, backend: Backend
+) -> GpuRoute:
     """Shake hands, which begins a transfer, and return its route."""
     own, offers = offer(backend), _shown.get(group)
     is_new = offers is None or offers[group.index] != own
-    if shake_hands(group, intent, lineage, NEW_OFFER if is_new else 0) & NEW_OFFER:
-        offers = _shown[group] = tuple(_share(group, intent, own))
+    if shake_hands(group, descriptor, lineage, NEW_OFFER if is_new else 0) & NEW_OFFER:
+        offers = _shown[group] = tuple(_share(group, descriptor, own))
     assert offers is not None
-    return choose(group, intent, backend, offers)
+    return choose(group, descriptor, backend, offers)
 
 
 def route_name(group: Group, backend: Backend) -> str:
     """The route that arrays on this GPU take. All members call this, and there are several."""
-    route = meet(group, Intent("a question about the route"), 0, backend)
+    route = meet(group, CollectiveDescriptor("a question about the route"), 0, backend)
     link.refusal = None
     return route.name
 
 
-def _share(group: Group, intent: Intent, value: Any) -> list[Any]:
-    values = wire.share_objects(group, intent, pickle.dumps(value))
+def _share(group: Group, descriptor: CollectiveDescriptor, value: Any) -> list[Any]:
+    values = wire.share_objects(group, descriptor, pickle.dumps(value))
     link.refusal = IN_TRANSFER
     return values
 
@@ -99,11 +101,13 @@ def suits_nccl(offers: Sequence[Offer], needed: int = HAS_NCCL) -> bool:
 _routes: dict[tuple[Group, tuple[Offer, ...]], GpuRoute] = {}
 
 
-def choose(group: Group, intent: Intent, backend: Backend, offers: tuple[Offer, ...]) -> GpuRoute:
+def choose(
+    group: Group, descriptor: CollectiveDescriptor, backend: Backend, offers: tuple[Offer, ...]
+) -> GpuRoute:
     """If the offers suit NCCL, all members must have met for this call."""
     route = _routes.get((group, offers))
     if route is None:
-        route = _nccl_route(group, intent, backend, offers) or _mpi_route(offers)
+        route = _nccl_route(group, descriptor, backend, offers) or _mpi_route(offers)
         _routes[group, offers] = route
     if route.name == "nccl":
         backend.before_host_read = await_nccl
@@ -121,7 +125,7 @@ def _mpi_route(offers: Sequence[Offer]) -> GpuRoute:
 
 
 def _nccl_route(
-    group: Group, intent: Intent, backend: Backend, offers: Sequence[Offer]
+    group: Group, descriptor: CollectiveDescriptor, backend: Backend, offers: Sequence[Offer]
 ) -> GpuRoute | None:
     from distrt._backends.cuda import nccl, switches
     from distrt._transport.collectives.gpu_routes import NcclRoute
@@ -140,7 +144,7 @@ def _nccl_route(
             result, failure = backend.bind(step)(), None
         except RuntimeError as error:
             result, failure = None, f"{error} on rank {world.rank}; NCCL_DEBUG=INFO says more"
-        failures = list(filter(None, _share(group, intent, failure)))
+        failures = list(filter(None, _share(group, descriptor, failure)))
         if failures and group.index == 0:
             warn(reason=failures[0])
         return result, not failures
@@ -148,7 +152,7 @@ def _nccl_route(
     unique_id, has_worked = together(nccl.load().get_unique_id if group.index == 0 else bytes)
     if not has_worked:
         return None
-    unique_id = _share(group, intent, unique_id)[0]
+    unique_id = _share(group, descriptor, unique_id)[0]
     communicator, has_worked = together(
         functools.partial(nccl.Communicator, backend.xp, group.size, unique_id, group.index)
     )

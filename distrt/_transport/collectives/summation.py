@@ -9,36 +9,42 @@ from collections.abc import Sequence
 from distrt._backends import Array, Backend
 from distrt._layout import dtypes
 from distrt._transport.collectives import wire
-from distrt._transport.groups import Group, Intent
+from distrt._transport.groups import CollectiveDescriptor, Group
 
 #: Up to this many bytes from all the others together, each member adds up everything itself.
 ONE_PHASE_BYTES = 1 << 17
 
 
-def sum_over(group: Group, intent: Intent, backend: Backend, array: Array) -> Array:
+def sum_over(
+    group: Group, descriptor: CollectiveDescriptor, backend: Backend, array: Array
+) -> Array:
     out = empty_like(backend, array)
     if array.nbytes * (group.size - 1) <= ONE_PHASE_BYTES:
-        _sum_whole(group, intent, backend, array, out)
+        _sum_whole(group, descriptor, backend, array, out)
         return out
     flat, flat_out = array.reshape(-1), out.reshape(-1)
     step = max(wire.CHUNK_BYTES // array.itemsize, 1)
     for start in range(0, flat.size, step):
         slab = slice(start, start + step)
-        _sum_in_parts(group, intent, backend, flat[slab], flat_out[slab])
+        _sum_in_parts(group, descriptor, backend, flat[slab], flat_out[slab])
     return out
 
 
-def _sum_whole(group: Group, intent: Intent, backend: Backend, array: Array, out: Array) -> None:
+def _sum_whole(
+    group: Group, descriptor: CollectiveDescriptor, backend: Backend, array: Array, out: Array
+) -> None:
     if group.size > wire.LARGEST_DIRECT_GROUP:
         rows = _scratch(backend, group.size, array)
         bounds = wire.boundaries([array.size] * group.size)
-        wire.share(group, intent, backend, rows.reshape(-1), bounds, array)
+        wire.share(group, descriptor, backend, rows.reshape(-1), bounds, array)
         backend.add_up(list(rows), out.reshape(-1))
     else:
-        collect_and_add(group, intent, backend, [array] * group.size, out)
+        collect_and_add(group, descriptor, backend, [array] * group.size, out)
 
 
-def _sum_in_parts(group: Group, intent: Intent, backend: Backend, flat: Array, out: Array) -> None:
+def _sum_in_parts(
+    group: Group, descriptor: CollectiveDescriptor, backend: Backend, flat: Array, out: Array
+) -> None:
     """Each member sums one part of the array, and then they share the parts."""
     bounds = [flat.size * index // group.size for index in range(group.size + 1)]
     own = out[bounds[group.index] : bounds[group.index + 1]]
@@ -49,16 +55,16 @@ def _sum_in_parts(group: Group, intent: Intent, backend: Backend, flat: Array, o
             wire.byte_spec(rows, wire.boundaries([own.size] * group.size)),
         )
         request = group.communicator().Ialltoallv(*specs)
-        wire.finish(group.ranks, intent, [request], 2 * flat.nbytes, specs)
+        wire.finish(group.ranks, descriptor, [request], 2 * flat.nbytes, specs)
         backend.add_up(list(rows), own)
     else:
         parts = [flat[bounds[index] : bounds[index + 1]] for index in range(group.size)]
-        collect_and_add(group, intent, backend, parts, own)
-    wire.share(group, intent, backend, out, bounds)
+        collect_and_add(group, descriptor, backend, parts, own)
+    wire.share(group, descriptor, backend, out, bounds)
 
 
 def collect_and_add(
-    group: Group, intent: Intent, backend: Backend, parts: list[Array], out: Array
+    group: Group, descriptor: CollectiveDescriptor, backend: Backend, parts: list[Array], out: Array
 ) -> None:
     """Send `parts[i]` to member i, and put the sum of what is sent to this member in `out`."""
     # One of the first two addends arrives in `out`: the first addition consumes it.
@@ -70,7 +76,7 @@ def collect_and_add(
     for index, peer in group.others:
         sends.append((peer, parts[index]))
         receives.append((peer, addends[index]))
-    wire.move(group.ranks, intent, sends, receives)
+    wire.move(group.ranks, descriptor, sends, receives)
     backend.add_up(addends, out)
 
 

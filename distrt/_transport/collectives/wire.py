@@ -9,7 +9,7 @@ import numpy as np
 
 from distrt._backends import Array, Backend, cpu_backend
 from distrt._transport.connection import DATA, link
-from distrt._transport.groups import Group, Intent
+from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.watchdog.waiting import wait
 
 #: The largest message. MPI counts in 32 bits.
@@ -39,7 +39,11 @@ def chunks(array: Array) -> list[Array]:
 
 
 def move(
-    ranks: tuple[int, ...], intent: Intent, sends: Parcels, receives: Parcels, tag: int = DATA
+    ranks: tuple[int, ...],
+    descriptor: CollectiveDescriptor,
+    sends: Parcels,
+    receives: Parcels,
+    tag: int = DATA,
 ) -> None:
     """Send and receive arrays all at once. Empty ones make no message."""
     comm, byte = link.comm, link.mpi.BYTE
@@ -55,7 +59,7 @@ def move(
             else:
                 for chunk in chunks(array):
                     requests.append(post((chunk, byte), peer, tag))
-    finish(ranks, intent, requests, total)
+    finish(ranks, descriptor, requests, total)
 
 
 #: Requests and buffers of transfers that were interrupted. MPI may still write to them.
@@ -63,13 +67,17 @@ abandoned: list[object] = []
 
 
 def finish(
-    ranks: tuple[int, ...], intent: Intent, requests: list[Any], size: int, buffers: object = None
+    ranks: tuple[int, ...],
+    descriptor: CollectiveDescriptor,
+    requests: list[Any],
+    size: int,
+    buffers: object = None,
 ) -> None:
     """Wait for `requests`, which move `size` bytes. Collectives must pass their `buffers`."""
     try:
         for request in requests:
             if not (request.Test() or request.Test()):
-                wait(request.Test, intent.description, ranks, None, seconds_awake(size))
+                wait(request.Test, descriptor.description, ranks, None, seconds_awake(size))
     except BaseException:
         abandoned.append((requests, buffers))
         raise
@@ -92,7 +100,7 @@ def byte_spec(array: Array, bounds: Sequence[int]) -> list[Any]:
 
 def share(
     group: Group,
-    intent: Intent,
+    descriptor: CollectiveDescriptor,
     backend: Backend,
     whole: Array,
     bounds: Sequence[int],
@@ -110,22 +118,22 @@ def share(
     if group.size > LARGEST_DIRECT_GROUP and whole.nbytes <= CHUNK_BYTES:
         spec = byte_spec(whole, bounds)
         request = group.communicator().Iallgatherv(link.mpi.IN_PLACE, spec)
-        finish(group.ranks, intent, [request], whole.nbytes, spec)
+        finish(group.ranks, descriptor, [request], whole.nbytes, spec)
         return
     sends, receives = [], []
     for index, peer in group.others:
         sends.append((peer, piece))
         receives.append((peer, whole[bounds[index] : bounds[index + 1]]))
-    move(group.ranks, intent, sends, receives)
+    move(group.ranks, descriptor, sends, receives)
 
 
-def share_objects(group: Group, intent: Intent, pickled: bytes) -> list[Any]:
+def share_objects(group: Group, descriptor: CollectiveDescriptor, pickled: bytes) -> list[Any]:
     """Every member's unpickled object, in group order. This ends the transfer."""
     sizes = np.empty(group.size, np.int64)
     size = np.array(len(pickled), np.int64)
-    share(group, intent, cpu_backend, sizes, range(group.size + 1), size)
+    share(group, descriptor, cpu_backend, sizes, range(group.size + 1), size)
     bounds = boundaries(sizes.tolist())
     whole = np.empty(bounds[-1], np.uint8)
-    share(group, intent, cpu_backend, whole, bounds, np.frombuffer(pickled, np.uint8))
+    share(group, descriptor, cpu_backend, whole, bounds, np.frombuffer(pickled, np.uint8))
     link.refusal = None
     return [pickle.loads(whole[start:stop].data) for start, stop in itertools.pairwise(bounds)]

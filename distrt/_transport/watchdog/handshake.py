@@ -15,7 +15,7 @@ from distrt._layout.wording import name_ranks
 from distrt._layout.world import world
 from distrt._transport.collectives.wire import share_objects
 from distrt._transport.connection import HANDSHAKE, IN_TRANSFER, begin_transfer, link
-from distrt._transport.groups import Group, Intent
+from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.watchdog.control import Need, control
 from distrt._transport.watchdog.status import Status, current_scope, tabulate
 from distrt._transport.watchdog.waiting import SAME_CALLS, end_diverged_job, status_here, wait
@@ -23,7 +23,7 @@ from distrt._transport.watchdog.waiting import SAME_CALLS, end_diverged_job, sta
 # Bits that are combined with "or" over the group.
 FLAG, NEW_OFFER, _MISMATCH = 1, 2, 4
 
-#: Group digest, intent digest, lineage and bits.
+#: Group digest, descriptor digest, lineage and bits.
 _MESSAGE = struct.Struct("<4q")
 _pack_into = _MESSAGE.pack_into
 _scope_digest = functools.cache(digest)
@@ -47,25 +47,27 @@ class _Round(NamedTuple):
     receiving: Any
 
 
-def agree(group: Group, intent: Intent, lineage: int = 0, flag: bool = False) -> bool:
-    """Wait for the group, and check that every member has this intent and lineage.
+def agree(
+    group: Group, descriptor: CollectiveDescriptor, lineage: int = 0, flag: bool = False
+) -> bool:
+    """Wait for the group, and check that every member has this descriptor and lineage.
 
     Returns whether any member set `flag`.
     """
     if group.size == 1:
         return bool(flag)
-    bits = shake_hands(group, intent, lineage, FLAG if flag else 0)
+    bits = shake_hands(group, descriptor, lineage, FLAG if flag else 0)
     link.refusal = None
     return bool(bits & FLAG)
 
 
-def shake_hands(group: Group, intent: Intent, lineage: int, bits: int = 0) -> int:
+def shake_hands(group: Group, descriptor: CollectiveDescriptor, lineage: int, bits: int = 0) -> int:
     """Begin a transfer, and return the group's combined bits. The caller ends the transfer."""
     if link.refusal is not None or group.index < 0:
-        refuse(group, intent)
+        refuse(group, descriptor)
     link.refusal = IN_TRANSFER
     # Only a global tensor has a lineage. Each rank's local tensors may have a scope of their own.
-    purpose = intent.digest ^ _scope_digest(current_scope()) if lineage else intent.digest
+    purpose = descriptor.digest ^ _scope_digest(current_scope()) if lineage else descriptor.digest
     sent, received = link.sent[HANDSHAKE], link.received[HANDSHAKE]
     for target, source, outgoing, incoming, sending, receiving in group.rounds or _prepare(group):
         _pack_into(outgoing, 0, group.digest, purpose, lineage, bits)
@@ -76,26 +78,26 @@ def shake_hands(group: Group, intent: Intent, lineage: int, bits: int = 0) -> in
         arrived = receiving.Test
         if not (arrived() or arrived() or arrived() or arrived()):
             need = Need(source, HANDSHAKE, received[source])
-            wait(arrived, intent.description, group.ranks, need)
+            wait(arrived, descriptor.description, group.ranks, need)
         if not sending.Test():
-            wait(sending.Test, intent.description, group.ranks)
+            wait(sending.Test, descriptor.description, group.ranks)
         if incoming != outgoing:
             their_group, their_purpose, their_lineage, their_bits = _MESSAGE.unpack(incoming)
             if their_group != group.digest:
-                end_crossed_groups(group, intent, source)
+                end_crossed_groups(group, descriptor, source)
             bits |= their_bits
             if their_purpose != purpose or their_lineage != lineage:
                 bits |= _MISMATCH
     if bits & _MISMATCH:
-        report = pickle.dumps((own_status(group, intent), lineage))
-        raise DivergenceError(explain_mismatch(group, share_objects(group, intent, report)))
+        report = pickle.dumps((own_status(group, descriptor), lineage))
+        raise DivergenceError(explain_mismatch(group, share_objects(group, descriptor, report)))
     return bits
 
 
-def refuse(group: Group, intent: Intent) -> None:
+def refuse(group: Group, descriptor: CollectiveDescriptor) -> None:
     if group.index < 0:
-        raise ValueError(f"{intent.description}: rank {world.rank} is not a member of {group}.")
-    begin_transfer(intent.description)
+        raise ValueError(f"{descriptor.description}: rank {world.rank} is not a member of {group}.")
+    begin_transfer(descriptor.description)
 
 
 def _prepare(group: Group) -> list[_Round]:
@@ -110,17 +112,17 @@ def _prepare(group: Group) -> list[_Round]:
     return group.rounds
 
 
-def end_crossed_groups(group: Group, intent: Intent, source: int) -> NoReturn:
+def end_crossed_groups(group: Group, descriptor: CollectiveDescriptor, source: int) -> NoReturn:
     # The members of the two groups cannot all be told, so no exception would reach them all.
-    control.status = status_here(f"waits in {intent.description}", group.ranks)
+    control.status = status_here(f"waits in {descriptor.description}", group.ranks)
     # Lets the other ranks' waits grow long enough for them to say what they wait in.
     control.serve_for(0.3)
     pair = name_ranks([world.rank, source])
     end_diverged_job(f"{pair} reached transfers among different sets of ranks")
 
 
-def own_status(group: Group, intent: Intent) -> Status:
-    return status_here(intent.description, group.ranks)._replace(stack="")
+def own_status(group: Group, descriptor: CollectiveDescriptor) -> Status:
+    return status_here(descriptor.description, group.ranks)._replace(stack="")
 
 
 def explain_mismatch(group: Group, reports: list[tuple[Status, int]]) -> str:

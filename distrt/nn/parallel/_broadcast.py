@@ -39,7 +39,7 @@ def broadcast(what: str, tensors: Sequence[Tensor]) -> None:
     """
     if world.size == 1 or not tensors:
         return
-    intent, places, length = _lay_out(what, tuple([tensor._spec for tensor in tensors]))
+    descriptor, places, length = _lay_out(what, tuple([tensor._spec for tensor in tensors]))
     backends = [backend_for(tensor._spec.layout.device) for tensor in tensors]
     carrier = backends[0] if len(set(backends)) == 1 else backend_for(CPU)
     flat = carrier.empty((length,), dtypes.uint8)
@@ -56,7 +56,7 @@ def broadcast(what: str, tensors: Sequence[Tensor]) -> None:
         cargo = events.local_cargo("broadcast", sum(tensor._spec.nbytes for tensor in tensors))
         timing = events.Timing(origin, cargo, carrier)
     with timing:
-        transport.broadcast(transport.world_group(), intent, 0, carrier, flat, 0)
+        transport.broadcast(transport.world_group(), descriptor, 0, carrier, flat, 0)
     for tensor in tensors:
         spec = tensor._spec
         if not spec.is_contiguous and strides.overlaps_itself(spec.shape, spec.strides):
@@ -75,11 +75,13 @@ def _carried(origin: Backend, backend: Backend, array: Array) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _lay_out(what: str, specs: Sequence[Spec]) -> tuple[transport.Intent, list[slice], int]:
+def _lay_out(
+    what: str, specs: Sequence[Spec]
+) -> tuple[transport.CollectiveDescriptor, list[slice], int]:
     places, length = [], 0
     for spec in specs:
         places.append(slice(length, length + spec.nbytes))
         length += spec.nbytes + -spec.nbytes % _ALIGNMENT
     shapes = buckets.fingerprint([spec.contiguous() for spec in specs])
     description = f"{what}: {len(specs)} tensors of {length} bytes (shapes {shapes}) from rank 0"
-    return transport.Intent(description), places, length
+    return transport.CollectiveDescriptor(description), places, length

@@ -197,8 +197,10 @@ def _check_ranks_alike(module: Module, options: str, with_buffers: bool) -> None
         + ("" if t._spec.is_contiguous else f" with strides {t._spec.strides}")
         for name, t in tensors
     ]
-    intent = transport.Intent(f"{_OP}: comparing the ranks' modules")
-    reports = transport.gather_objects(transport.world_group(), intent, [options, *descriptions])
+    descriptor = transport.CollectiveDescriptor(f"{_OP}: comparing the ranks' modules")
+    reports = transport.gather_objects(
+        transport.world_group(), descriptor, [options, *descriptions]
+    )
     for rank, report in enumerate(reports):
         for first, other in itertools.zip_longest(reports[0], report, fillvalue="nothing"):
             if first != other:

@@ -20,7 +20,7 @@ def test_sums_are_scattered_and_shards_gathered(monkeypatch, small_group):
         # In Fortran's order, which a reshape would copy if it joined dimensions.
         arrays = [np.asfortranarray(rng.integers(9, size=shape)) for shape, _ in cuts]
         specs = [make(a, S(c[1]), everywhere())._spec for a, c in zip(arrays, cuts, strict=True)]
-        transfer = zero_partitions.Shares(specs, 0, transport.Intent("test"))
+        transfer = zero_partitions.Shares(specs, 0, transport.CollectiveDescriptor("test"))
 
         sums = transfer.reduce_scatter([array * (RANK + 1) for array in arrays], 0)
         total = WORLD * (WORLD + 1) // 2

@@ -19,7 +19,7 @@ rank = flow.env.get_rank()
 
 def meet(*ranks, name="a meeting"):
     group = transport.group(ranks) if ranks else transport.world_group()
-    transport.agree(group, transport.Intent(name))
+    transport.agree(group, transport.CollectiveDescriptor(name))
 
 def send(peer, size):
     header = transport.Header((size,), "float64", "cpu")
@@ -196,15 +196,15 @@ def test_a_signal_handler_runs_during_a_wait_and_may_not_communicate():
 
 def test_a_rank_that_leaves_in_the_middle_of_a_transfer():
     source = """
-        group, intent = transport.world_group(), transport.Intent("a copy")
+        group, descriptor = transport.world_group(), transport.CollectiveDescriptor("a copy")
         if rank == 1:
             try:
                 strided = np.zeros((4, 4))[:, ::2]
-                transport.exchange(group, intent, 0, cpu_backend, [(0, strided)], [])
+                transport.exchange(group, descriptor, 0, cpu_backend, [(0, strided)], [])
             except ValueError:
                 pass
         else:
-            transport.exchange(group, intent, 0, cpu_backend, [], [(1, np.zeros(8))])
+            transport.exchange(group, descriptor, 0, cpu_backend, [], [(1, np.zeros(8))])
     """
     assert "rank 1 has exited in the middle of a transfer" in report_of(source, 2)
 

@@ -8,20 +8,20 @@ import pytest
 from distrt import _transport as transport
 from distrt._backends import cpu_backend
 from distrt._layout.world import world
-from distrt._transport import DivergenceError, Intent
+from distrt._transport import CollectiveDescriptor, DivergenceError
 from distrt._transport.collectives import async_reduce
-from tests.transport.collectives.test_transfers import INTENT, cases, same, values
+from tests.transport.collectives.test_transfers import DESCRIPTOR, cases, same, values
 
 pytestmark = pytest.mark.mpi
 
 
-def start(array, lane="test", epoch=0, intent=INTENT, lineage=0):
+def start(array, lane="test", epoch=0, descriptor=DESCRIPTOR, lineage=0):
     group = transport.world_group()
-    return transport.start_all_reduce(group, intent, lineage, cpu_backend, array, lane, epoch)
+    return transport.start_all_reduce(group, descriptor, lineage, cpu_backend, array, lane, epoch)
 
 
 def barrier():
-    transport.agree(transport.world_group(), INTENT)
+    transport.agree(transport.world_group(), DESCRIPTOR)
 
 
 @pytest.mark.parametrize("slab", [async_reduce.SLAB_BYTES, 20])
@@ -30,8 +30,8 @@ def test_the_bits_are_those_of_the_blocking_sum(monkeypatch, slab):
     started = []
     for group, shape, dtype in cases():
         array = values(world.rank, shape, dtype).copy()
-        expected = transport.all_reduce(group, INTENT, 0, cpu_backend, array)
-        reduction = transport.start_all_reduce(group, INTENT, 0, cpu_backend, array, "test")
+        expected = transport.all_reduce(group, DESCRIPTOR, 0, cpu_backend, array)
+        reduction = transport.start_all_reduce(group, DESCRIPTOR, 0, cpu_backend, array, "test")
         started.append((reduction, array, expected))
     for reduction, array, expected in started:
         reduction.finish()
@@ -45,7 +45,7 @@ def test_starting_waits_for_nobody_and_pokes_alone_complete_it():
     reduction = reduction or start(array)
     deadline = time.monotonic() + 60
     while not reduction.has_succeeded and time.monotonic() < deadline:
-        transport.poke()
+        transport.progress()
         time.sleep(0.0001)
     assert (array == world.size).all()
 
@@ -61,7 +61,10 @@ def test_lanes_may_start_in_any_order():
 @pytest.mark.mpi(min_size=2)
 @pytest.mark.parametrize(
     ("odd", "words"),
-    [({"intent": Intent("another")}, "rank 1: another"), ({"lineage": 1}, "autocast")],
+    [
+        ({"descriptor": CollectiveDescriptor("another")}, "rank 1: another"),
+        ({"lineage": 1}, "autocast"),
+    ],
 )
 def test_a_mismatch_raises_on_all_ranks_and_moves_nothing(odd, words):
     wrong, right = np.ones(3), np.ones(3)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu import tuned
 from distrt._backends.fusion.formulas import DTYPES, EXACT
 from distrt._backends.fusion.groups import Group, Member, Operand, compose
@@ -24,7 +25,6 @@ from distrt._backends.fusion.primitives import (
     functions_of,
     sources_of,
 )
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
@@ -47,16 +47,16 @@ def fused_kernel(group: Group, reused: Mapping[int, int]) -> Kernel:
     return CpuKernel(group, reused)
 
 
-def primitive_for(op: Any, site: Site) -> Primitive | None:
+def primitive_for(op: Any, ctx: KernelContext) -> Primitive | None:
     """The primitive of an op that gains from a kernel of its own."""
-    arrays = [spec for spec in site.operands if spec is not None and not spec.is_number]
+    arrays = [spec for spec in ctx.operands if spec is not None and not spec.is_number]
     elements = max([math.prod(spec.local_shape or ()) for spec in arrays], default=0)
-    if elements < tuned.MIN_ELEMENTS or not math.prod(site.shape):
+    if elements < tuned.MIN_ELEMENTS or not math.prod(ctx.shape):
         return None
     if not (op.is_elementwise or op.computes):  # NumPy copies as fast as a kernel would
         return None
-    specs = [*arrays, *site.outputs]
-    primitive = op.primitive(site, {}) if all(spec.dtype in DTYPES for spec in specs) else None
+    specs = [*arrays, *ctx.outputs]
+    primitive = op.primitive(ctx, {}) if all(spec.dtype in DTYPES for spec in specs) else None
     if primitive is None or not can_fuse(primitive, elements):
         return None
     if isinstance(primitive, Map) and not any(spec.dtype._is_half for spec in specs):
@@ -77,22 +77,22 @@ class _Operand:
     order: None = None
 
 
-def kernel_for(op: Any, site: Site) -> Kernel | None:
+def kernel_for(op: Any, ctx: KernelContext) -> Kernel | None:
     """Numbers are inputs of the kernel, so that a new value or size compiles nothing."""
-    primitive, divisor = primitive_for(op, site), 1
+    primitive, divisor = primitive_for(op, ctx), 1
     if primitive is None:
         return None
     if isinstance(primitive, RowReduction | ColumnSum):
         primitive, divisor = primitive._replace(divisor=1), primitive.divisor
-    given = {position: spec for position, spec in enumerate(site.operands) if spec is not None}
+    given = {position: spec for position, spec in enumerate(ctx.operands) if spec is not None}
     operands: dict[Operand, int] = {
         _Operand(spec.local_shape or (), dtypes.float32 if spec.is_number else spec.dtype): position
         for position, spec in given.items()
     }
-    result = _Operand(site.shape, site.outputs[0].dtype)
+    result = _Operand(ctx.shape, ctx.outputs[0].dtype)
     reads = list(zip(operands, sources_of(primitive), strict=True))
-    group = compose({result: Member(primitive, reads, site.outputs[0])}, [result])
-    kernel, asarray = fused_kernel(group, {}), site.xp.asarray
+    group = compose({result: Member(primitive, reads, ctx.outputs[0])}, [result])
+    kernel, asarray = fused_kernel(group, {}), ctx.xp.asarray
     inputs = [(operands[each], each.dtype._numpy) for each in group.inputs]
 
     def run(*shards: Any) -> Array:

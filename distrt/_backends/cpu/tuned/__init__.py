@@ -1,6 +1,6 @@
 """Numba kernels that replace plain formulas on large shards.
 
-To add one, write a factory `(op, site) -> kernel | None` and give it a row in `_FACTORIES`. Its
+To add one, write a factory `(op, ctx) -> kernel | None` and give it a row in `_FACTORIES`. Its
 module is imported on first need, so Numba is too. Replicas must get the same bits: a factory
 decides from the op and the specs alone, and a kernel's arithmetic depends neither on the number of
 threads nor on where or in what order a shard lies in memory.
@@ -20,7 +20,7 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
 if TYPE_CHECKING:
-    from distrt._backends.site import Site
+    from distrt._backends.context import KernelContext
 
 #: From an op's name to the module and the name of its factory.
 _FACTORIES = {
@@ -74,22 +74,22 @@ _CASTS = {
 }
 
 
-def is_offered(op: Any, site: Site) -> bool:
+def is_offered(op: Any, ctx: KernelContext) -> bool:
     """Whether one of `_FACTORIES` would be asked. This loads nothing.
 
     A plan asks this to predict memory. Products need the same with or without their tuned kernel.
     """
-    return op.name in _FACTORIES and _qualifies(op, site)
+    return op.name in _FACTORIES and _qualifies(op, ctx)
 
 
-def kernel_for(op: Any, site: Site) -> Kernel | None:
-    if op.name in _PRODUCTS and _qualifies(op, site):
-        return _load("matmul.product")(op, site)
-    return _load(_FACTORIES[op.name])(op, site) if is_offered(op, site) else None
+def kernel_for(op: Any, ctx: KernelContext) -> Kernel | None:
+    if op.name in _PRODUCTS and _qualifies(op, ctx):
+        return _load("matmul.product")(op, ctx)
+    return _load(_FACTORIES[op.name])(op, ctx) if is_offered(op, ctx) else None
 
 
 def _fused_kernel(path: str, stages: Sequence[Stage]) -> Kernel | None:
-    return _load(path)(stages) if all(_qualifies(each.op, each.site) for each in stages) else None
+    return _load(path)(stages) if all(_qualifies(each.op, each.ctx) for each in stages) else None
 
 
 FUSIONS = [
@@ -101,14 +101,14 @@ FUSIONS = [
 def _weight_gradient(stages: Sequence[Stage]) -> Kernel | None:
     """Under autocast, a weight's gradient is rounded where BLAS leaves it, and stays float32."""
     product, widening = stages
-    op, site, half = product.op, product.site, product.site.outputs[0].dtype
-    if not (half._is_half and widening.site.outputs[0].dtype is dtypes.float32):
+    op, ctx, half = product.op, product.ctx, product.ctx.outputs[0].dtype
+    if not (half._is_half and widening.ctx.outputs[0].dtype is dtypes.float32):
         return None
-    if product.is_kept or not (op.sums_over_rows(site) and _qualifies(op, site)):
+    if product.is_kept or not (op.sums_over_rows(ctx) and _qualifies(op, ctx)):
         return None
 
     def kernel(operands: Sequence[Array], _: object) -> list[Array]:
-        multiply = kernel_for(op, site) or functools.partial(op.kernel, site)
+        multiply = kernel_for(op, ctx) or functools.partial(op.kernel, ctx)
         out = multiply(*(cast(each, dtypes.float32) for each in operands[:2]), None)
         _load("casts.round_in_place")(out, half)
         return [None, out]
@@ -120,9 +120,9 @@ def _weight_gradient(stages: Sequence[Stage]) -> Kernel | None:
 PRODUCT_FUSIONS = [Fusion(("einsum", "cast"), _weight_gradient, may_delay=False)]
 
 
-def _qualifies(op: Any, site: Site) -> bool:
+def _qualifies(op: Any, ctx: KernelContext) -> bool:
     """No factory sees float64, an empty shard, or shards that are all small."""
-    specs = [spec for spec in (*site.operands, *site.outputs) if spec and not spec.is_number]
+    specs = [spec for spec in (*ctx.operands, *ctx.outputs) if spec and not spec.is_number]
     sizes = [math.prod(spec.local_shape or ()) for spec in specs]
     if not ENABLED or max(sizes, default=0) < MIN_ELEMENTS or not min(sizes):
         return False

@@ -17,9 +17,9 @@ from distrt._backends.attention import (
     suits_cpu_loops,
 )
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import attention_loops, parallel
 from distrt._backends.cpu.tuned.arrays import empty_in_order, outermost_first, raw
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 from distrt._layout.spec import Spec
 
@@ -74,8 +74,8 @@ def _for_any_strides(loop: Any, arguments: tuple[Any, ...]) -> Callable[..., Non
 class _Runner:
     """Runs a loop at one site, whose dtypes never change."""
 
-    def __init__(self, loop: Any, op: Any, site: Site, heads: int) -> None:
-        query, _, value, mask = site.operands[:4]
+    def __init__(self, loop: Any, op: Any, ctx: KernelContext, heads: int) -> None:
+        query, _, value, mask = ctx.operands[:4]
         *batch, queries, width = (1, 1, *local_shape(query))
         keys, value_width = local_shape(value)[-2:]
         is_backward = loop is attention_loops.backward
@@ -93,7 +93,7 @@ class _Runner:
             mask is not None and mask.dtype is dtypes.bool_,
             op.scale,
             op.keep_scale,
-            keys_seen_by_first_query(op, site),
+            keys_seen_by_first_query(op, ctx),
         )
 
     def __call__(self, others: tuple[Array, ...], *operands: Array | None) -> None:
@@ -115,13 +115,13 @@ class _Runner:
         loop(start, stop, *self._scratch(), *arguments)
 
 
-def forward(op: Any, site: Site) -> Kernel | None:
-    if not suits_cpu_loops(site):
+def forward(op: Any, ctx: KernelContext) -> Kernel | None:
+    if not suits_cpu_loops(ctx):
         return None
-    run = _Runner(attention_loops.forward, op, site, (1, *site.shape)[-3])
+    run = _Runner(attention_loops.forward, op, ctx, (1, *ctx.shape)[-3])
 
     def kernel(*operands: Array | None) -> tuple[Array, Array]:
-        out, logsumexp = _empty(site.outputs[0]), np.empty(site.shape[:-1], np.float32)
+        out, logsumexp = _empty(ctx.outputs[0]), np.empty(ctx.shape[:-1], np.float32)
         heads = _heads(out)
         run((heads, logsumexp.reshape(heads.shape[:-1])), *operands)
         return out, logsumexp
@@ -129,18 +129,18 @@ def forward(op: Any, site: Site) -> Kernel | None:
     return kernel
 
 
-def backward(op: Any, site: Site) -> Kernel | None:
-    if not suits_cpu_loops(site):
+def backward(op: Any, ctx: KernelContext) -> Kernel | None:
+    if not suits_cpu_loops(ctx):
         return None
-    shapes = [(1, *local_shape(spec)) for spec in site.outputs[1:3]]
-    heads = key_gradient_heads(site)
+    shapes = [(1, *local_shape(spec)) for spec in ctx.outputs[1:3]]
+    heads = key_gradient_heads(ctx)
     parts = heads // shapes[0][-3]
-    run = _Runner(attention_loops.backward, op, site, heads)
+    run = _Runner(attention_loops.backward, op, ctx, heads)
 
     def kernel(*operands: Any) -> list[Array]:
         grad, out, logsumexp = operands[5:]
-        grads = [_empty(spec) for spec in site.outputs[:3]]
-        of_mask = np.zeros(local_shape(site.outputs[3]), np.float32) if op.of_mask else _NO_GRADIENT
+        grads = [_empty(spec) for spec in ctx.outputs[:3]]
+        of_mask = np.zeros(local_shape(ctx.outputs[3]), np.float32) if op.of_mask else _NO_GRADIENT
         shared = grads[1:]
         if parts > 1:
             shared = [np.empty((*each[:-3], heads, *each[-2:]), np.float32) for each in shapes]

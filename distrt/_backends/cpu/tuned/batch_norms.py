@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrt._backends.base import Array, Kernel, Stage
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import channel_loops as loops
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.channels import (
@@ -17,7 +18,6 @@ from distrt._backends.cpu.tuned.channels import (
     is_channels_last,
     pixels,
 )
-from distrt._backends.site import Site
 from distrt._layout.spec import Spec
 
 #: The most rows that are added up in float32.
@@ -84,10 +84,10 @@ def _gradient_sums(
 
 
 def _input_gradient(
-    op: Any, site: Site, out: Array, grad: Array, x: Array, vectors: _Shards, sums: _Shards
+    op: Any, ctx: KernelContext, out: Array, grad: Array, x: Array, vectors: _Shards, sums: _Shards
 ) -> None:
     weight, mean, variance = vectors
-    batch, _, *plane = site.outputs[0].shape
+    batch, _, *plane = ctx.outputs[0].shape
     count = batch * math.prod(plane)
     slope, shift = sums[0] * _scale(op, variance) / count, sums[1] / count
     factors = _vector(mean), slope, shift, _scale(op, variance, weight)
@@ -95,12 +95,12 @@ def _input_gradient(
 
 
 def _backward(
-    op: Any, site: Site, out: Array, shards: _Shards, relu: _Relu | None = None
+    op: Any, ctx: KernelContext, out: Array, shards: _Shards, relu: _Relu | None = None
 ) -> list[Array]:
     """Fills `out`, and returns the gradients of the weight and the bias."""
     grad, x, vectors = pixels(shards[0]), pixels(shards[1]), shards[2:]
     sums = list(map(_vector, _gradient_sums(op, grad, x, vectors[1], vectors[2], relu)))
-    _input_gradient(op, site, out, grad if relu is None else relu.masked, x, vectors, sums)
+    _input_gradient(op, ctx, out, grad if relu is None else relu.masked, x, vectors, sums)
     return sums
 
 
@@ -109,63 +109,63 @@ def _has_channels(spec: Spec | None) -> bool:
     return bool(shape and len(shape) > 1 and shape[1] >= FEWEST_CHANNELS)
 
 
-def _result(site: Site) -> Array:
-    return empty_channels_last(site.shape, site.outputs[0].dtype)
+def _result(ctx: KernelContext) -> Array:
+    return empty_channels_last(ctx.shape, ctx.outputs[0].dtype)
 
 
-def forward(op: Any, site: Site) -> Kernel | None:
+def forward(op: Any, ctx: KernelContext) -> Kernel | None:
     def kernel(*shards: Array) -> Any:
-        out = _result(site)
+        out = _result(ctx)
         statistics = _forward(op, out, shards)
         return (out, *statistics) if statistics else out
 
     # The update of the running statistics has this op's name too, and only vectors.
-    return kernel if _has_channels(site.operands[0]) else None
+    return kernel if _has_channels(ctx.operands[0]) else None
 
 
-def backward(op: Any, site: Site) -> Kernel | None:
+def backward(op: Any, ctx: KernelContext) -> Kernel | None:
     def kernel(*shards: Array) -> Any:
-        out = _result(site)
-        return out, *_backward(op, site, out, shards)
+        out = _result(ctx)
+        return out, *_backward(op, ctx, out, shards)
 
-    return kernel if _has_channels(site.operands[0]) else None
+    return kernel if _has_channels(ctx.operands[0]) else None
 
 
-def block_moments(op: Any, site: Site) -> Kernel | None:
+def block_moments(op: Any, ctx: KernelContext) -> Kernel | None:
     def kernel(images: Array) -> Array:
         x = pixels(images)
-        return np.stack([np.full(x.shape[1], len(x)), *_moments(x)], axis=1).reshape(site.shape)
+        return np.stack([np.full(x.shape[1], len(x)), *_moments(x)], axis=1).reshape(ctx.shape)
 
-    holds_one_block = math.prod(site.shape) == 3 * site.shape[1]
-    return kernel if holds_one_block and _has_channels(site.operands[0]) else None
+    holds_one_block = math.prod(ctx.shape) == 3 * ctx.shape[1]
+    return kernel if holds_one_block and _has_channels(ctx.operands[0]) else None
 
 
-def gradient_sums(op: Any, site: Site) -> Kernel | None:
+def gradient_sums(op: Any, ctx: KernelContext) -> Kernel | None:
     def kernel(grad: Array, x: Array, mean: Array, variance: Array) -> Array:
         return _gradient_sums(op, pixels(grad), pixels(x), mean, variance)
 
-    return kernel if _has_channels(site.operands[0]) else None
+    return kernel if _has_channels(ctx.operands[0]) else None
 
 
-def normalize_backward(op: Any, site: Site) -> Kernel | None:
+def normalize_backward(op: Any, ctx: KernelContext) -> Kernel | None:
     def kernel(grad: Array, x: Array, *others: Array) -> Array:
-        out = _result(site)
-        _input_gradient(op, site, out, pixels(grad), pixels(x), others[:-1], others[-1])
+        out = _result(ctx)
+        _input_gradient(op, ctx, out, pixels(grad), pixels(x), others[:-1], others[-1])
         return out
 
-    return kernel if _has_channels(site.operands[0]) else None
+    return kernel if _has_channels(ctx.operands[0]) else None
 
 
 def _can_fuse(norm: Stage, others: Sequence[Stage]) -> bool:
-    return _has_channels(norm.site.operands[0]) and all(_is_uniform(each.site) for each in others)
+    return _has_channels(norm.ctx.operands[0]) and all(_is_uniform(each.ctx) for each in others)
 
 
-def _is_uniform(site: Site) -> bool:
+def _is_uniform(ctx: KernelContext) -> bool:
     """Whether the operands are floats with the shape and the dtype of the result."""
-    dtype = site.outputs[0].dtype
+    dtype = ctx.outputs[0].dtype
     return dtype.is_floating_point and all(
-        spec and not spec.is_number and spec.dtype is dtype and spec.local_shape == site.shape
-        for spec in site.operands
+        spec and not spec.is_number and spec.dtype is dtype and spec.local_shape == ctx.shape
+        for spec in ctx.operands
     )
 
 
@@ -189,8 +189,8 @@ def fused_forward(stages: Sequence[Stage]) -> Kernel | None:
     def kernel(*shards: _Shards) -> Any:
         if not _are_channels_last(shards):
             return None
-        spent = _spent(stages, shards, norm.site.shape)
-        out = spent[0] if spent else _result(norm.site)
+        spent = _spent(stages, shards, norm.ctx.shape)
+        out = spent[0] if spent else _result(norm.ctx)
         relu = _Relu(pixels(shards[1][1 - stages[1].link]) if adds else None)
         statistics = _forward(norm.op, out, shards[0], relu)
         return [None, *statistics, *[None] * adds, out]
@@ -211,13 +211,13 @@ def fused_backward(stages: Sequence[Stage]) -> Kernel | None:
         if not _are_channels_last(shards):
             return None
         # The second pass reads the norm's input, so only that pass may write over it.
-        spent = _spent(stages[:-1], shards[:-1], norm.site.shape)
-        masked = spent.pop(0) if spent else _result(norm.site)
+        spent = _spent(stages[:-1], shards[:-1], norm.ctx.shape)
+        masked = spent.pop(0) if spent else _result(norm.ctx)
         free = [*[masked] * (not relu.is_kept), *_spent([norm], shards[-1:], masked.shape), *spent]
-        out = free[0] if free else _result(norm.site)
+        out = free[0] if free else _result(norm.ctx)
         addend = pixels(shards[0][1]) if adds else None
         before = _Relu(addend, pixels(shards[-2][1]), pixels(masked))
-        sums = _backward(norm.op, norm.site, out, [shards[0][0], *shards[-1][1:]], before)
+        sums = _backward(norm.op, norm.ctx, out, [shards[0][0], *shards[-1][1:]], before)
         return [*[None] * adds, masked, out, *sums]
 
     return kernel

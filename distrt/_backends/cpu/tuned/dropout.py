@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.arrays import flat
 from distrt._backends.cpu.tuned.compiling import loop
 from distrt._backends.cpu.tuned.lanes import INT32, LANES, Lanes
 from distrt._backends.cpu.tuned.vectors import load, on_lanes, store
-from distrt._backends.site import Site
 
 _LOW = 0xFFFFFFFF
 #: The elements whose choices are drawn at a time.
@@ -64,17 +64,17 @@ def _apply(start: int, stop: int, out: Array, x: Array, keep: Array, scale: floa
         store(out, i, stop - i, load(keep, i, stop - i) * scale * load(x, i, stop - i))
 
 
-def kept_weights(op: Any, site: Site) -> Callable[[int, int, float], Array] | None:
-    shape, box = site.outputs[0].shape, site.box
+def kept_weights(op: Any, ctx: KernelContext) -> Callable[[int, int, float], Array] | None:
+    shape, box = ctx.outputs[0].shape, ctx.box
     outer = max((dim for dim, held in enumerate(box) if len(held) < shape[dim]), default=0)
-    if math.prod(site.shape[outer:]) < LANES:
+    if math.prod(ctx.shape[outer:]) < LANES:
         return None
     corners = np.ix_(*box[:outer], *([held.start] for held in box[outer:]))
     steps = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     origins = np.ravel(sum(index * step for index, step in zip(corners, steps, strict=True)))
 
     def kernel(seed: int, draw: int, p: float) -> Array:
-        keep = np.empty(site.shape, bool)
+        keep = np.empty(ctx.shape, bool)
         key = np.uint64(seed), np.uint64(draw)
         arguments = keep.view(np.uint8).ravel(), origins, *key, math.ceil(p * 2**32)
         parallel.run(_draw, keep.size, 2 * keep.size, *arguments)
@@ -83,13 +83,13 @@ def kept_weights(op: Any, site: Site) -> Callable[[int, int, float], Array] | No
     return kernel
 
 
-def dropout(op: Any, site: Site) -> Kernel | None:
-    choose = kept_weights(op, site)
+def dropout(op: Any, ctx: KernelContext) -> Kernel | None:
+    choose = kept_weights(op, ctx)
     if choose is None:
         return None
 
     def kernel(x: Array, seed: int, draw: int, p: float) -> Array:
-        out = np.empty(site.shape, x.dtype)
+        out = np.empty(ctx.shape, x.dtype)
         arrays = flat(out), flat(x), flat(choose(seed, draw, p))
         parallel.run(_apply, out.size, out.size, *arrays, 1 / (1 - p) if p < 1 else 0.0)
         return out

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.arrays import flat, rows
 from distrt._backends.cpu.tuned.compiling import loop
 from distrt._backends.cpu.tuned.vectors import LANES, load, store
-from distrt._backends.site import Site
 
 
 @loop
@@ -28,12 +28,12 @@ def _add_rows(
                 store(table, (row, i), width - i, added)
 
 
-def backward(op: Any, site: Site) -> Kernel:
-    count, width = site.shape
-    origin, padding = site.box[0].start, -1 if op.padding_idx is None else op.padding_idx
+def backward(op: Any, ctx: KernelContext) -> Kernel:
+    count, width = ctx.shape
+    origin, padding = ctx.box[0].start, -1 if op.padding_idx is None else op.padding_idx
 
     def kernel(grad: Array, ids: Array) -> Array:
-        table = np.zeros(site.shape, np.float32)
+        table = np.zeros(ctx.shape, np.float32)
         inputs = rows(grad, width), flat(ids.astype(np.int64, copy=False))
         parallel.run(_add_rows, count, grad.size, table, *inputs, origin, padding)
         return table

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu import tuned
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 
 if TYPE_CHECKING:
@@ -81,10 +81,10 @@ def _wide(array: Array) -> Array:
     return array if array.dtype == np.float32 else tuned.cast(array, dtypes.float32)
 
 
-def product(op: Any, site: Site) -> Kernel | None:
-    form = op.arrangement(site)
+def product(op: Any, ctx: KernelContext) -> Kernel | None:
+    form = op.arrangement(ctx)
     *stack, rows, columns = form.stacked_shape
-    if site.dtype != np.float32 or math.prod(stack) > 1 or not _suits(rows, form.inner, columns):
+    if ctx.dtype != np.float32 or math.prod(stack) > 1 or not _suits(rows, form.inner, columns):
         return None
 
     def kernel(a: Array, b: Array, bias: Array | None) -> Array:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.arrays import LONGEST_ROW, flat, rows
 from distrt._backends.cpu.tuned.compiling import loop
 from distrt._backends.cpu.tuned.vectors import LANES, first, load, repeated, store, total
-from distrt._backends.site import Site
 
 #: The rows whose shares of the parameters' gradients one thread adds up.
 _GROUP = 64
@@ -90,9 +90,9 @@ def _filled_in(array: Array | None, size: int, default: float) -> Array:
     return flat(array.astype(np.float32, copy=False))
 
 
-def _normalizer(op: Any, site: Site, eps: float, centers: bool) -> Kernel:
-    width, dtype = math.prod(op.features), site.outputs[0].dtype._numpy
-    samples = site.shape[: -len(op.features)]
+def _normalizer(op: Any, ctx: KernelContext, eps: float, centers: bool) -> Kernel:
+    width, dtype = math.prod(op.features), ctx.outputs[0].dtype._numpy
+    samples = ctx.shape[: -len(op.features)]
 
     def kernel(x: Array, weight: Array | None, bias: Array | None = None) -> tuple[Array, ...]:
         out = np.empty(x.shape, dtype)
@@ -105,20 +105,20 @@ def _normalizer(op: Any, site: Site, eps: float, centers: bool) -> Kernel:
     return kernel
 
 
-def layer_norm(op: Any, site: Site) -> Kernel | None:
+def layer_norm(op: Any, ctx: KernelContext) -> Kernel | None:
     if math.prod(op.features) > LONGEST_ROW:
         return None
-    return _normalizer(op, site, op.eps, centers=True)
+    return _normalizer(op, ctx, op.eps, centers=True)
 
 
-def rms_norm(op: Any, site: Site) -> Kernel | None:
+def rms_norm(op: Any, ctx: KernelContext) -> Kernel | None:
     if math.prod(op.features) > LONGEST_ROW:
         return None
-    return _normalizer(op, site, op.eps_for(site.dtype), centers=False)
+    return _normalizer(op, ctx, op.eps_for(ctx.dtype), centers=False)
 
 
-def backward(op: Any, site: Site) -> Kernel | None:
-    width, dtype = math.prod(op.features), site.outputs[0].dtype._numpy
+def backward(op: Any, ctx: KernelContext) -> Kernel | None:
+    width, dtype = math.prod(op.features), ctx.outputs[0].dtype._numpy
     if width > LONGEST_ROW:
         return None
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.channels import FEWEST_CHANNELS, empty_channels_last, pixels
 from distrt._backends.cpu.tuned.compiling import loop
 from distrt._backends.cpu.tuned.lanes import where
 from distrt._backends.cpu.tuned.vectors import LANES, element, load, on_lanes, repeated, store
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 
 #: Positions in a plane are kept in float32 lanes, which count no further.
@@ -94,8 +94,8 @@ def _packed(outputs: Sequence[Sequence[tuple[int, float]]]) -> tuple[Array, Arra
     return np.cumsum([0, *map(len, outputs)]), positions, weights
 
 
-def _is_batch(site: Site, spatial: int) -> bool:
-    return spatial <= 2 and len(site.shape) == spatial + 2 and site.shape[1] >= FEWEST_CHANNELS
+def _is_batch(ctx: KernelContext, spatial: int) -> bool:
+    return spatial <= 2 and len(ctx.shape) == spatial + 2 and ctx.shape[1] >= FEWEST_CHANNELS
 
 
 def _images(shard: Array) -> Array:
@@ -106,11 +106,11 @@ def _planes(shard: Array) -> Array:
     return pixels(shard).reshape(len(shard), -1, shard.shape[1])
 
 
-def max_pool(op: Any, site: Site) -> Kernel | None:
-    dtype, spec = site.outputs[0].dtype, site.operands[0]
+def max_pool(op: Any, ctx: KernelContext) -> Kernel | None:
+    dtype, spec = ctx.outputs[0].dtype, ctx.operands[0]
     assert spec is not None
     sizes = spec.shape[2:]
-    if not (_is_batch(site, len(op.windows)) and dtype.is_floating_point):
+    if not (_is_batch(ctx, len(op.windows)) and dtype.is_floating_point):
         return None
     if np.prod(sizes) > _LARGEST_PLANE:
         return None
@@ -118,7 +118,7 @@ def max_pool(op: Any, site: Site) -> Kernel | None:
     rows, columns = (np.array([(r.start, r.stop, r.step) for r in each]) for each in members[-2:])
 
     def kernel(x: Array) -> tuple[Array, Array]:
-        out, indices = (empty_channels_last(site.shape, each) for each in (dtype, dtypes.int64))
+        out, indices = (empty_channels_last(ctx.shape, each) for each in (dtype, dtypes.int64))
         arrays = map(_images, (out, indices, x))
         parallel.run(_maxima, len(x) * len(rows), 3 * x.size, *arrays, rows, columns)
         return out, indices
@@ -126,23 +126,23 @@ def max_pool(op: Any, site: Site) -> Kernel | None:
     return kernel
 
 
-def max_pool_backward(op: Any, site: Site) -> Kernel | None:
+def max_pool_backward(op: Any, ctx: KernelContext) -> Kernel | None:
     def kernel(grad: Array, indices: Array) -> Array:
-        out = empty_channels_last(site.shape, dtypes.float32)
+        out = empty_channels_last(ctx.shape, dtypes.float32)
         parallel.run(_scatter, len(out), 3 * out.size, *map(_planes, (out, grad, indices)))
         return out
 
-    return kernel if _is_batch(site, len(op.sizes)) else None
+    return kernel if _is_batch(ctx, len(op.sizes)) else None
 
 
-def average_pool(op: Any, site: Site) -> Kernel | None:
+def average_pool(op: Any, ctx: KernelContext) -> Kernel | None:
     """This is its gradient too."""
-    if not _is_batch(site, len(op.filters)):
+    if not _is_batch(ctx, len(op.filters)):
         return None
     tables = [_packed([[(0, 1.0)]]), *map(_packed, op.terms())][-2:]
 
     def kernel(x: Array) -> Array:
-        out = empty_channels_last(site.shape, site.outputs[0].dtype)
+        out = empty_channels_last(ctx.shape, ctx.outputs[0].dtype)
         images = _images(out)
         lines, work = len(images) * images.shape[1], 2 * max(x.size, out.size)
         parallel.run(_weighted_sums, lines, work, images, _images(x), *tables)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.arrays import LONGEST_ROW, empty_in_order, flat, rows
 from distrt._backends.cpu.tuned.compiling import loop, subroutine
@@ -23,7 +24,6 @@ from distrt._backends.cpu.tuned.vectors import (
     store,
     total,
 )
-from distrt._backends.site import Site
 
 _COST = 4
 _LOWEST = float(np.finfo(np.float32).min)
@@ -198,11 +198,11 @@ def _cross_entropy_backward(
 class _Rows:
     """The shards of an op that works along `dim`, as matrices with that dimension last."""
 
-    def __init__(self, site: Site, operand: int, dim: int) -> None:
-        spec = site.operands[operand]
+    def __init__(self, ctx: KernelContext, operand: int, dim: int) -> None:
+        spec = ctx.operands[operand]
         assert spec is not None
-        self._site = site
-        self._width = len(site.held(operand, dim))
+        self._ctx = ctx
+        self._width = len(ctx.held(operand, dim))
         self._order = [*range(dim), *range(dim + 1, spec.ndim), dim]
         #: Along another dimension, NumPy is faster than a transposing copy.
         self.are_suitable = spec.strides[dim] == 1 and self._width <= LONGEST_ROW
@@ -216,7 +216,7 @@ class _Rows:
         return moved.transpose(np.argsort(self._order))
 
     def mapped(self, compiled: Any, inputs: list[Array], *others: Any) -> Array:
-        out = empty_in_order(self._site.shape, self._site.outputs[0].dtype, self._order)
+        out = empty_in_order(self._ctx.shape, self._ctx.outputs[0].dtype, self._order)
         matrices = [self.of(array) for array in (out, *inputs)]
         parallel.run(compiled, len(matrices[0]), _COST * out.size, *matrices, *others)
         return out
@@ -226,13 +226,13 @@ def _labels(labels: Array) -> Array:
     return flat(labels.astype(np.int64, copy=False))
 
 
-def softmax(op: Any, site: Site) -> Kernel | None:
-    along, takes_log = _Rows(site, 0, op.dim), op.name == "log_softmax"
+def softmax(op: Any, ctx: KernelContext) -> Kernel | None:
+    along, takes_log = _Rows(ctx, 0, op.dim), op.name == "log_softmax"
     return (lambda x: along.mapped(_softmax, [x], takes_log)) if along.are_suitable else None
 
 
-def softmax_backward(op: Any, site: Site) -> Kernel | None:
-    along, took_log = _Rows(site, 1, op.dim), op.name == "log_softmax_backward"
+def softmax_backward(op: Any, ctx: KernelContext) -> Kernel | None:
+    along, took_log = _Rows(ctx, 1, op.dim), op.name == "log_softmax_backward"
 
     def kernel(grad: Array, y: Array) -> Array:
         return along.mapped(_softmax_backward, [grad, y], took_log)
@@ -240,23 +240,23 @@ def softmax_backward(op: Any, site: Site) -> Kernel | None:
     return kernel if along.are_suitable else None
 
 
-def _targets(op: Any, site: Site, operand: int) -> Callable[[Array | None], _Target] | None:
+def _targets(op: Any, ctx: KernelContext, operand: int) -> Callable[[Array | None], _Target] | None:
     """What makes a `_Target` of the class weights. The loops take those or smoothing, not both."""
-    if site.operands[operand + 2] is not None and op.smoothing:
+    if ctx.operands[operand + 2] is not None and op.smoothing:
         return None
-    held, count = op.classes(site, operand)
+    held, count = op.classes(ctx, operand)
     smoothing = np.float32(op.smoothing), np.float32(op.smoothing / count)
     numbers = op.ignore_index, held.start, *smoothing
     return lambda weight: _Target(_NO_WEIGHT if weight is None else flat(weight), *numbers)
 
 
-def cross_entropy(op: Any, site: Site) -> Kernel | None:
-    along, target = _Rows(site, 0, op.dim), _targets(op, site, 0)
+def cross_entropy(op: Any, ctx: KernelContext) -> Kernel | None:
+    along, target = _Rows(ctx, 0, op.dim), _targets(op, ctx, 0)
     if target is None or not along.are_suitable:
         return None
 
     def kernel(x: Array, labels: Array, weight: Array | None) -> list[Array]:
-        outputs, matrix = [np.empty(site.shape, np.float32) for _ in range(3)], along.of(x)
+        outputs, matrix = [np.empty(ctx.shape, np.float32) for _ in range(3)], along.of(x)
         if not matrix.flags.writeable:  # Numba refuses a loop that might write to it
             matrix = matrix.copy()
         arguments = *map(flat, outputs), matrix, _labels(labels), target(weight), op.with_gradient
@@ -266,13 +266,13 @@ def cross_entropy(op: Any, site: Site) -> Kernel | None:
     return kernel
 
 
-def cross_entropy_blocks(op: Any, site: Site) -> Kernel | None:
-    along, target = _Rows(site, 0, op.dim), _targets(op, site, 0)
-    if target is None or not along.are_suitable or site.shape[op.dim] > 1:
+def cross_entropy_blocks(op: Any, ctx: KernelContext) -> Kernel | None:
+    along, target = _Rows(ctx, 0, op.dim), _targets(op, ctx, 0)
+    if target is None or not along.are_suitable or ctx.shape[op.dim] > 1:
         return None
 
     def kernel(x: Array, labels: Array, weight: Array | None) -> list[Array]:
-        outputs = [np.empty(site.shape, np.float32) for _ in range(4)]
+        outputs = [np.empty(ctx.shape, np.float32) for _ in range(4)]
         arguments = *map(flat, outputs), along.of(x), _labels(labels), target(weight)
         parallel.run(_cross_entropy_block, labels.size, _COST * x.size, *arguments)
         return outputs
@@ -280,8 +280,8 @@ def cross_entropy_blocks(op: Any, site: Site) -> Kernel | None:
     return kernel
 
 
-def cross_entropy_backward(op: Any, site: Site) -> Kernel | None:
-    along, target = _Rows(site, 1, op.dim), _targets(op, site, 1)
+def cross_entropy_backward(op: Any, ctx: KernelContext) -> Kernel | None:
+    along, target = _Rows(ctx, 1, op.dim), _targets(op, ctx, 1)
     if target is None or not along.are_suitable:
         return None
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.arrays import flat, outermost_first
 from distrt._backends.cpu.tuned.compiling import loop
 from distrt._backends.cpu.tuned.vectors import LANES, load, sqrt, store
-from distrt._backends.site import Site
 
 
 @loop
@@ -97,7 +97,7 @@ def _gradient_settings(op: Any, weight_decay: float) -> tuple[float, float]:
     return -1.0 if op.maximize else 1.0, weight_decay if op.penalizes else 0.0
 
 
-def adam(op: Any, site: Site) -> Kernel | None:
+def adam(op: Any, ctx: KernelContext) -> Kernel | None:
     def kernel(*operands: Any) -> Any:
         *targets, grad, count, skip = operands[:6]
         if skip:
@@ -109,11 +109,11 @@ def adam(op: Any, site: Site) -> Kernel | None:
         settings = shrink, beta1, beta2, size, correction, eps
         return _step(_adam, targets, grad, *_gradient_settings(op, weight_decay), *settings)
 
-    is_amsgrad = len(site.outputs) > 3
+    is_amsgrad = len(ctx.outputs) > 3
     return None if is_amsgrad else kernel
 
 
-def sgd(op: Any, site: Site) -> Kernel:
+def sgd(op: Any, ctx: KernelContext) -> Kernel:
     def kernel(*operands: Any) -> Any:
         param, *state, grad, count, skip = operands[:-4]
         if skip:

@@ -1,7 +1,7 @@
 """Library calls and CUDA kernels that replace plain formulas.
 
 Each family is a module named after its switch. Its `FACTORIES` go from an op's name to a function
-`(op, site) -> kernel | None`, and its `FUSIONS`, if it has any, are offered to graphs. Replicas
+`(op, ctx) -> kernel | None`, and its `FUSIONS`, if it has any, are offered to graphs. Replicas
 must get the same bits, so a factory decides from the op and the specs alone.
 """
 
@@ -18,7 +18,7 @@ from distrt._backends.cuda.switches import is_on, is_tuned
 from distrt._backends.plans import plan_cache
 
 if TYPE_CHECKING:
-    from distrt._backends.site import Site
+    from distrt._backends.context import KernelContext
     from distrt._layout.dtypes import DType
 
 #: In the order in which they are asked.
@@ -46,14 +46,14 @@ def _families() -> Iterator[ModuleType]:
     return (importlib.import_module(f"{__name__}.{name}") for name in FAMILIES if is_tuned(name))
 
 
-def kernel_for(op: Any, site: Site) -> Kernel | None:
+def kernel_for(op: Any, ctx: KernelContext) -> Kernel | None:
     """No factory sees a site whose only output is empty: there would be nothing to launch."""
-    if not math.prod(site.shape) and len(site.outputs) == 1:
+    if not math.prod(ctx.shape) and len(ctx.outputs) == 1:
         return None
     for family in _families():
         general = family.FACTORIES.get(ELEMENTWISE) if op.is_elementwise else None
         factory = family.FACTORIES.get(op.name, general)
-        if factory is not None and (kernel := factory(op, site)) is not None:
+        if factory is not None and (kernel := factory(op, ctx)) is not None:
             return kernel
     return None
 
@@ -66,17 +66,17 @@ def product(backend: Backend, a: Array, b: Array, out: Array | None) -> Array:
     return family.matmul(backend, a, b, out)
 
 
-def batched_product(op: Any, site: Site, dtype: DType) -> Kernel | None:
+def batched_product(op: Any, ctx: KernelContext, dtype: DType) -> Kernel | None:
     """`Backend.batched_product`."""
     if not (is_tuned("matmul") and is_on("fusion")):
         return None
-    return next(_families()).batched(op, site, dtype)
+    return next(_families()).batched(op, ctx, dtype)
 
 
-def batched_kernel_for(op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:
+def batched_kernel_for(op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | None:
     family = _multi_tensor()
     factory = None if family is None else family.BATCH_FACTORIES.get(op.name)
-    return None if factory is None else factory(op, sites, columns)
+    return None if factory is None else factory(op, contexts, columns)
 
 
 @plan_cache(1)

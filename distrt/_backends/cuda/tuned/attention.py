@@ -19,12 +19,12 @@ from distrt._backends.attention import (
     times_shared,
 )
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda import compiling
 from distrt._backends.cuda.arrays import C_TYPES, dense, packed
 from distrt._backends.cuda.compiling import Launcher
 from distrt._backends.cuda.cudnn import ALIGNMENT, FLOAT32, Operand, Problem, Routine
 from distrt._backends.cuda.switches import settings
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 from distrt._layout.spec import Spec
 
@@ -48,12 +48,12 @@ def _warp_per_row(rows: int) -> tuple[int, int]:
 class _Output:
     """Makes shards in the order that makes joining the heads free, the last dimension innermost."""
 
-    def __init__(self, site: Site, spec: Spec, dtype: Any) -> None:
+    def __init__(self, ctx: KernelContext, spec: Spec, dtype: Any) -> None:
         last = spec.ndim - 1
         order = [*sorted(range(last), key=lambda dim: -spec.strides[dim]), last]
         self._shape = tuple(local_shape(spec)[dim] for dim in order)
         self._axes = tuple(map(order.index, range(spec.ndim)))
-        self._empty, self._dtype = site.xp.empty, dtype
+        self._empty, self._dtype = ctx.xp.empty, dtype
 
     def __call__(self) -> Array:
         return self._empty(self._shape, self._dtype).transpose(self._axes)
@@ -62,28 +62,28 @@ class _Output:
 class _Products:
     """Attention in float32, with all of its scores in memory."""
 
-    def __init__(self, op: Any, site: Site) -> None:
-        self._site, self._scale = site, op.scale
-        *batch, queries, _ = local_shape(site.operands[0])
-        keys, rows = local_shape(site.operands[1])[-2], math.prod(batch) * queries
-        horizon = keys_seen_by_first_query(op, site)
+    def __init__(self, op: Any, ctx: KernelContext) -> None:
+        self._ctx, self._scale = ctx, op.scale
+        *batch, queries, _ = local_shape(ctx.operands[0])
+        keys, rows = local_shape(ctx.operands[1])[-2], math.prod(batch) * queries
+        horizon = keys_seen_by_first_query(op, ctx)
         self._launch = _warp_per_row(rows)
         self._sizes = *map(np.int64, (rows, queries, keys, horizon)), np.float32(op.keep_scale)
-        self._outputs = [_Output(site, spec, FLOAT32) for spec in site.outputs]
+        self._outputs = [_Output(ctx, spec, FLOAT32) for spec in ctx.outputs]
         self._scores_shape = *batch, queries, keys
 
     def _widened(self, *shards: Array) -> list[Array]:
-        cast = self._site.backend.cast
+        cast = self._ctx.backend.cast
         return [each if each.dtype == FLOAT32 else cast(each, dtypes.float32) for each in shards]
 
     def _pairs(self, rows: Array, columns: Array) -> Array:
-        out = self._site.xp.empty(self._scores_shape, FLOAT32)
-        return times_shared(self._site, rows, columns.swapaxes(-1, -2), out)
+        out = self._ctx.xp.empty(self._scores_shape, FLOAT32)
+        return times_shared(self._ctx, rows, columns.swapaxes(-1, -2), out)
 
     def _scores(self, scaled_query: Array, key: Array, mask: Array | None) -> Array:
         scores = self._pairs(scaled_query, key)
         if mask is not None and mask.dtype == bool:
-            scores += self._site.xp.where(mask, np.float32(0), np.float32(-math.inf))
+            scores += self._ctx.xp.where(mask, np.float32(0), np.float32(-math.inf))
         elif mask is not None:
             scores += self._widened(mask)[0]
         return scores
@@ -91,10 +91,10 @@ class _Products:
     def forward(self, query: Array, key: Array, value: Array, mask: Array, keep: Array) -> Any:
         query, key, value = self._widened(query, key, value)
         weights = self._scores(query * self._scale, key, mask)
-        logsumexp = self._site.xp.empty(weights.shape[:-1], FLOAT32)
+        logsumexp = self._ctx.xp.empty(weights.shape[:-1], FLOAT32)
         keep = None if keep is None else dense(keep)
         _launcher("attention_weights")(*self._launch, weights, logsumexp, keep, *self._sizes)
-        return times_shared(self._site, weights, value, self._outputs[0]()), logsumexp
+        return times_shared(self._ctx, weights, value, self._outputs[0]()), logsumexp
 
     def backward(self, *operands: Array) -> list[Array]:
         mask, keep, grad, _, logsumexp = operands[3:]
@@ -105,10 +105,10 @@ class _Products:
         _launcher("attention_gradients")(*self._launch, *arguments, *self._sizes)
 
         of_query, of_key, of_value = (make() for make in self._outputs[:3])
-        times_shared(self._site, of_scores, key, of_query)
+        times_shared(self._ctx, of_scores, key, of_query)
         of_query *= self._scale
-        sum_over_queries(self._site, of_scores, query, of_key)
-        sum_over_queries(self._site, weights, grad, of_value)
+        sum_over_queries(self._ctx, of_scores, query, of_key)
+        sum_over_queries(self._ctx, weights, grad, of_value)
         return [of_query, of_key, of_value, of_scores][: len(self._outputs)]
 
 
@@ -134,23 +134,23 @@ def _operand(shard: Array) -> Operand:
     return Operand(dims, tuple(strides), shard.dtype)
 
 
-def suits_flash(op: Any, site: Site) -> bool:
+def suits_flash(op: Any, ctx: KernelContext) -> bool:
     """Whether cuDNN is asked. The gradient of a mask needs all the scores, so it takes products."""
-    query, _, value, mask, keep = site.operands[:5]
+    query, _, value, mask, keep = ctx.operands[:5]
     *batch, queries, width = local_shape(query)
     keys, value_width = local_shape(value)[-2:]
     scores = math.prod(batch) * queries * keys
     is_round = queries % _ROUND_LENGTH == 0 and keys % _ROUND_LENGTH == 0
     per_score = [local_shape(spec) for spec in (mask, keep) if spec is not None]
     return (
-        site.outputs[0].dtype._is_half
+        ctx.outputs[0].dtype._is_half
         and len(batch) <= 2
         and width % 8 == value_width % 8 == 0
         and min(queries, keys) > 1
         and (is_round or scores >= FLASH_MIN_SCORES)
         and op.scale > 0
         and op.dropout_p < 1
-        and keys_seen_by_first_query(op, site) > 0
+        and keys_seen_by_first_query(op, ctx) > 0
         and not getattr(op, "of_mask", False)
         and all(shape[-1:] == (keys,) and math.prod(shape) < 2**31 for shape in per_score)
         and (not per_score or keys % 8 == 0)
@@ -215,13 +215,13 @@ class _Bias:
 class _Flash:
     """Its methods give None where cuDNN declines."""
 
-    def __init__(self, op: Any, site: Site) -> None:
-        self._op, self._site, self._xp = op, site, site.xp
-        self._dtype = site.outputs[0].dtype._numpy
-        self._outputs = [_Output(site, spec, self._dtype) for spec in site.outputs]
-        self._horizon = keys_seen_by_first_query(op, site)
-        self._is_causal = self._horizon < local_shape(site.operands[1])[-2]
-        self._has_replicas = site.has_replicas
+    def __init__(self, op: Any, ctx: KernelContext) -> None:
+        self._op, self._ctx, self._xp = op, ctx, ctx.xp
+        self._dtype = ctx.outputs[0].dtype._numpy
+        self._outputs = [_Output(ctx, spec, self._dtype) for spec in ctx.outputs]
+        self._horizon = keys_seen_by_first_query(op, ctx)
+        self._is_causal = self._horizon < local_shape(ctx.operands[1])[-2]
+        self._has_replicas = ctx.has_replicas
         self._routines: dict[Any, Routine] = {}
         self._declined: set[Any] = set()
 
@@ -270,7 +270,7 @@ class _Flash:
         if keep is not None:
             inputs["dropout"] = self._dropout_factors(keep)
         if key not in self._routines:
-            self._routines[key] = Routine(self._site, self._problem(node, inputs, outputs))
+            self._routines[key] = Routine(self._ctx, self._problem(node, inputs, outputs))
         if self._routines[key](*inputs.values(), *outputs):
             return True
         self._declined.add(key)
@@ -304,15 +304,15 @@ class _Flash:
         return grads if self._run("sdpa_backward", inputs, grads, bias, keep) else None
 
 
-def _attend(op: Any, site: Site) -> Kernel | None:
-    sizes = [math.prod(local_shape(spec)) for spec in site.operands[:3]]
-    if site.outputs[0].dtype is dtypes.float64 or not all(sizes):
+def _attend(op: Any, ctx: KernelContext) -> Kernel | None:
+    sizes = [math.prod(local_shape(spec)) for spec in ctx.operands[:3]]
+    if ctx.outputs[0].dtype is dtypes.float64 or not all(sizes):
         return None
     method = "backward" if op.name == "attention_backward" else "forward"
-    products: Kernel = getattr(_Products(op, site), method)
-    if not suits_flash(op, site):
+    products: Kernel = getattr(_Products(op, ctx), method)
+    if not suits_flash(op, ctx):
         return products
-    flash = getattr(_Flash(op, site), method)
+    flash = getattr(_Flash(op, ctx), method)
     return lambda *shards: (settings.cudnn_enabled and flash(*shards)) or products(*shards)
 
 

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Fusion, Kernel, Stage
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda import compiling
 from distrt._backends.cuda.arrays import C_TYPES, dense, is_channels_last, scalar
 from distrt._backends.cuda.compiling import Launcher
 from distrt._backends.cuda.cudnn import ALIGNMENT, FLOAT32, Problem, Routine, nhwc, packed
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 
 CUDNN_MIN_ELEMENTS = 1 << 22
@@ -54,15 +54,17 @@ def _vector(shard: Array | None) -> Array | None:
 class _Passes:
     """The launches for one site's images, all of which must be `packed`."""
 
-    def __init__(self, op: Any, site: Site, *, adds: bool = False, relu: bool = False) -> None:
-        spec = site.operands[0]
+    def __init__(
+        self, op: Any, ctx: KernelContext, *, adds: bool = False, relu: bool = False
+    ) -> None:
+        spec = ctx.operands[0]
         assert spec is not None and spec.local_shape is not None
         batch, channels, *plane = spec.local_shape
         rows = batch * math.prod(plane)
         width = 1 if channels % 4 else 4
         tiles = -(-channels // (_LANES * width))
         groups = min(_LINES, -(-rows // (_LINES * _ROWS_PER_THREAD)), -(-_BLOCKS // tiles))
-        self._empty, self._dtype = site.xp.empty, spec.dtype._numpy
+        self._empty, self._dtype = ctx.xp.empty, spec.dtype._numpy
         self._memory_shape = batch, *plane, channels
         self._order = 0, spec.ndim - 1, *range(1, spec.ndim - 1)
         self._channels, self._grid = channels, (tiles, groups)
@@ -137,23 +139,23 @@ class _Passes:
         return [out, *made]
 
 
-def _qualifies(site: Site) -> bool:
-    spec = site.operands[0]
+def _qualifies(ctx: KernelContext) -> bool:
+    spec = ctx.operands[0]
     if spec is None or spec.ndim < 2 or not math.prod(spec.local_shape or ()):
         return False
     # A gradient has the dtype of the input that it belongs to.
-    others = [each for each in site.operands if each is not None and each.shape == spec.shape]
+    others = [each for each in ctx.operands if each is not None and each.shape == spec.shape]
     return spec.dtype in _DTYPES and all(each.dtype is spec.dtype for each in others[:2])
 
 
-def _suits_cudnn(site: Site) -> bool:
+def _suits_cudnn(ctx: KernelContext) -> bool:
     """Replicas keep to our own kernels, whose choice cannot differ between ranks."""
     return (
-        len(site.shape) == 4
-        and site.shape[1] % 8 == 0
-        and CUDNN_MIN_ELEMENTS <= math.prod(site.shape) < 2**31
-        and None not in site.operands
-        and not site.has_replicas
+        len(ctx.shape) == 4
+        and ctx.shape[1] % 8 == 0
+        and CUDNN_MIN_ELEMENTS <= math.prod(ctx.shape) < 2**31
+        and None not in ctx.operands
+        and not ctx.has_replicas
     )
 
 
@@ -163,29 +165,29 @@ def _aligned_vector(shard: Array) -> Array:
 
 
 def _cudnn_routine(
-    site: Site, node: str, images: Sequence[str], vectors: Sequence[str], *others: Any
+    ctx: KernelContext, node: str, images: Sequence[str], vectors: Sequence[str], *others: Any
 ) -> Routine:
-    image = nhwc(site.shape, site.outputs[0].dtype._numpy)
-    vector = nhwc((1, site.shape[1], 1, 1), FLOAT32)
+    image = nhwc(ctx.shape, ctx.outputs[0].dtype._numpy)
+    vector = nhwc((1, ctx.shape[1], 1, 1), FLOAT32)
     inputs = (*((name, image) for name in images), *((name, vector) for name in vectors), *others)
     # The running statistics are another op's work.
     unused = ("in_running_mean", "in_running_var", "momentum") if node == "batchnorm" else ()
     options = tuple((name, None) for name in unused)
-    return Routine(site, Problem(node, inputs, (image, vector, vector), options))
+    return Routine(ctx, Problem(node, inputs, (image, vector, vector), options))
 
 
-def _forward(op: Any, site: Site) -> Kernel | None:
+def _forward(op: Any, ctx: KernelContext) -> Kernel | None:
     if not _is_norm(op):
-        return _running_statistics(site)
-    if not _qualifies(site):
+        return _running_statistics(ctx)
+    if not _qualifies(ctx):
         return None
-    passes = _Passes(op, site)
-    if len(site.outputs) == 1:
+    passes = _Passes(op, ctx)
+    if len(ctx.outputs) == 1:
         return lambda x, *vectors: passes.forward(packed(x), vectors)[0]
-    if not _suits_cudnn(site):
+    if not _suits_cudnn(ctx):
         return lambda x, *vectors: passes.forward(packed(x), vectors)
-    routine = _cudnn_routine(site, "batchnorm", ["input"], ["scale", "bias"], ("epsilon", op.eps))
-    to_variance = _per_channel("to_variance", site.shape[1])
+    routine = _cudnn_routine(ctx, "batchnorm", ["input"], ["scale", "bias"], ("epsilon", op.eps))
+    to_variance = _per_channel("to_variance", ctx.shape[1])
 
     def kernel(x: Array, *vectors: Array) -> list[Array]:
         x, results = packed(x), [passes.new_images(), passes.new_vector(), passes.new_vector()]
@@ -203,21 +205,21 @@ def _is_norm(op: Any) -> bool:
     return hasattr(op, "eps")
 
 
-def _backward(op: Any, site: Site) -> Kernel | None:
-    if not _qualifies(site):
+def _backward(op: Any, ctx: KernelContext) -> Kernel | None:
+    if not _qualifies(ctx):
         return None
-    passes = _Passes(op, site)
+    passes = _Passes(op, ctx)
 
     def own_kernel(grad: Array, x: Array, *vectors: Array) -> list[Array]:
         grad, x = packed(grad), packed(x)
         partials = passes.partial_gradients(grad, x, vectors[1])
         return passes.input_gradient(grad, x, vectors, partials)
 
-    if not _suits_cudnn(site):
+    if not _suits_cudnn(ctx):
         return own_kernel
     names = ["grad", "input"], ["scale", "mean", "inv_variance"]
-    routine = _cudnn_routine(site, "batchnorm_backward", *names)
-    to_inverse_deviation = _per_channel("to_inverse_deviation", site.shape[1])
+    routine = _cudnn_routine(ctx, "batchnorm_backward", *names)
+    to_inverse_deviation = _per_channel("to_inverse_deviation", ctx.shape[1])
 
     def kernel(grad: Array, x: Array, weight: Array, mean: Array, variance: Array) -> list[Array]:
         grad, x, inverse = packed(grad), packed(x), passes.new_vector()
@@ -231,22 +233,22 @@ def _backward(op: Any, site: Site) -> Kernel | None:
     return kernel
 
 
-def _block_moments(op: Any, site: Site) -> Kernel | None:
-    holds_one_block = math.prod(site.shape) == 3 * site.shape[1]
-    if not (holds_one_block and _qualifies(site)):
+def _block_moments(op: Any, ctx: KernelContext) -> Kernel | None:
+    holds_one_block = math.prod(ctx.shape) == 3 * ctx.shape[1]
+    if not (holds_one_block and _qualifies(ctx)):
         return None
-    passes = _Passes(op, site)
+    passes = _Passes(op, ctx)
 
     def kernel(x: Array) -> Array:
-        out = site.xp.empty(site.shape, np.float64)
+        out = ctx.xp.empty(ctx.shape, np.float64)
         passes.block_moments(out, packed(x))
         return out
 
     return kernel
 
 
-def _merge_moments(op: Any, site: Site) -> Kernel | None:
-    spec = site.operands[0]
+def _merge_moments(op: Any, ctx: KernelContext) -> Kernel | None:
+    spec = ctx.operands[0]
     assert spec is not None and spec.local_shape is not None
     count, channels, *plane, _ = spec.local_shape
     if op.dtype is not dtypes.float32 or math.prod(plane) != 1:
@@ -254,17 +256,17 @@ def _merge_moments(op: Any, site: Site) -> Kernel | None:
     merge = _per_channel("merge_moments", channels)
 
     def kernel(blocks: Array) -> list[Array]:
-        results = [site.xp.empty(channels, FLOAT32) for _ in range(2)]
+        results = [ctx.xp.empty(channels, FLOAT32) for _ in range(2)]
         merge(*results, dense(blocks), np.int32(count))
         return results
 
     return kernel
 
 
-def _running_statistics(site: Site) -> Kernel | None:
-    if any(spec is None or spec.dtype is not dtypes.float32 for spec in site.operands[:4]):
+def _running_statistics(ctx: KernelContext) -> Kernel | None:
+    if any(spec is None or spec.dtype is not dtypes.float32 for spec in ctx.operands[:4]):
         return None
-    empty, (channels,) = site.xp.empty, site.shape
+    empty, (channels,) = ctx.xp.empty, ctx.shape
     move = _per_channel("running_statistics", channels)
 
     def kernel(*operands: Any) -> list[Array]:
@@ -276,10 +278,10 @@ def _running_statistics(site: Site) -> Kernel | None:
     return kernel
 
 
-def _gradient_sums(op: Any, site: Site) -> Kernel | None:
-    if not _qualifies(site):
+def _gradient_sums(op: Any, ctx: KernelContext) -> Kernel | None:
+    if not _qualifies(ctx):
         return None
-    passes = _Passes(op, site)
+    passes = _Passes(op, ctx)
 
     def kernel(grad: Array, x: Array, mean: Array, variance: Array) -> Array:
         partials = passes.partial_gradients(packed(grad), packed(x), mean)
@@ -288,10 +290,10 @@ def _gradient_sums(op: Any, site: Site) -> Kernel | None:
     return kernel
 
 
-def _normalize_backward(op: Any, site: Site) -> Kernel | None:
-    if not _qualifies(site):
+def _normalize_backward(op: Any, ctx: KernelContext) -> Kernel | None:
+    if not _qualifies(ctx):
         return None
-    passes = _Passes(op, site)
+    passes = _Passes(op, ctx)
 
     def kernel(grad: Array, x: Array, *others: Array) -> Array:
         *vectors, sums = others
@@ -302,13 +304,13 @@ def _normalize_backward(op: Any, site: Site) -> Kernel | None:
 
 def _can_fuse(norm: Stage, others: Sequence[Stage]) -> bool:
     """The other ops must have nothing but operands like the norm's result."""
-    dtype = norm.site.outputs[0].dtype
-    specs = [spec for stage in others for spec in (*stage.site.operands, *stage.site.outputs)]
+    dtype = norm.ctx.outputs[0].dtype
+    specs = [spec for stage in others for spec in (*stage.ctx.operands, *stage.ctx.outputs)]
     return (
         _is_norm(norm.op)
-        and _qualifies(norm.site)
+        and _qualifies(norm.ctx)
         and all(spec and spec.dtype is dtype for spec in specs)
-        and all(spec and spec.local_shape == norm.site.shape for spec in specs)
+        and all(spec and spec.local_shape == norm.ctx.shape for spec in specs)
     )
 
 
@@ -323,7 +325,7 @@ def _fused_forward(stages: Sequence[Stage]) -> Kernel | None:
     if not _can_fuse(norm, others) or any(stage.is_kept for stage in stages[:-1]):
         return None
     adds = len(stages) == 3
-    passes = _Passes(norm.op, norm.site, adds=adds, relu=True)
+    passes = _Passes(norm.op, norm.ctx, adds=adds, relu=True)
 
     def kernel(*shards: _Shards) -> list[Array] | None:
         if not _are_packed(shards):
@@ -343,7 +345,7 @@ def _fused_backward(stages: Sequence[Stage]) -> Kernel | None:
         return None
     if norm.link != 0 or (adds and relu.link != 0):
         return None
-    passes = _Passes(norm.op, norm.site, adds=adds, relu=True)
+    passes = _Passes(norm.op, norm.ctx, adds=adds, relu=True)
 
     def kernel(*shards: _Shards) -> list[Array] | None:
         if not _are_packed(shards):

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import C_TYPES, dense, struct
 from distrt._backends.cuda.compiling import Launcher, divided_up, kernel
-from distrt._backends.site import Site
 
 #: Beyond this, the plain formula's many launches beat one block.
 _MOST_VALUES = 1 << 18
 
 
-def _screen(op: Any, site: Site) -> Kernel | None:
-    count, dtype = math.prod(site.shape), site.outputs[0].dtype
+def _screen(op: Any, ctx: KernelContext) -> Kernel | None:
+    count, dtype = math.prod(ctx.shape), ctx.outputs[0].dtype
     if count > _MOST_VALUES:
         return None
     launch = kernel("checks.cu", f"screen<{C_TYPES[dtype._numpy]}>")
@@ -30,7 +30,7 @@ def _screen(op: Any, site: Site) -> Kernel | None:
     )
 
     def run(row: Array, shard: Array) -> Array:
-        out = site.xp.empty(site.shape, dtype._numpy)
+        out = ctx.xp.empty(ctx.shape, dtype._numpy)
         launch(1, threads, row, dense(shard), out, length, limits)
         return out
 

@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import dense
 from distrt._backends.cuda.cudnn import Problem, Routine, nhwc, packed
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 
 #: cuDNN's node for each op, and its names for the op's first two operands.
@@ -19,9 +19,9 @@ _NODES = {
 }
 
 
-def _routine(op: Any, site: Site) -> Routine | None:
-    dtype = site.outputs[0].dtype
-    shapes = [spec.local_shape or () for spec in site.operands[:2] if spec is not None]
+def _routine(op: Any, ctx: KernelContext) -> Routine | None:
+    dtype = ctx.outputs[0].dtype
+    shapes = [spec.local_shape or () for spec in ctx.operands[:2] if spec is not None]
     if not dtype.is_floating_point or not all(map(math.prod, shapes)):
         return None
     if any(window.after < 0 for window in op.windows):
@@ -36,29 +36,29 @@ def _routine(op: Any, site: Site) -> Routine | None:
         ("dilation", tuple(window.dilation for window in op.windows)),
     )
     inputs = tuple(zip(keywords, operands, strict=True))
-    problem = Problem(node, inputs, (nhwc(site.shape, dtype._numpy),), options)
-    return Routine(site, problem, is_tunable=True)
+    problem = Problem(node, inputs, (nhwc(ctx.shape, dtype._numpy),), options)
+    return Routine(ctx, problem, is_tunable=True)
 
 
-def _plain(op: Any, site: Site, *shards: Array | None) -> Array:
-    if site.outputs[0].dtype._is_half:
-        cast = site.backend.cast
+def _plain(op: Any, ctx: KernelContext, *shards: Array | None) -> Array:
+    if ctx.outputs[0].dtype._is_half:
+        cast = ctx.backend.cast
         shards = tuple(None if each is None else cast(each, dtypes.float32) for each in shards)
-    return op.kernel(site, *shards)
+    return op.kernel(ctx, *shards)
 
 
-def _images(op: Any, site: Site) -> Kernel | None:
+def _images(op: Any, ctx: KernelContext) -> Kernel | None:
     """The feature map of a convolution, or the image of a transposed one."""
-    routine = _routine(op, site)
+    routine = _routine(op, ctx)
     if routine is None:
         return None
-    empty, dtype = site.xp.empty, site.outputs[0].dtype._numpy
-    batch, channels, height, width = site.shape
+    empty, dtype = ctx.xp.empty, ctx.outputs[0].dtype._numpy
+    batch, channels, height, width = ctx.shape
 
     def kernel(x: Array, weight: Array, bias: Array | None) -> Array:
         pixels = empty((batch, height, width, channels), dtype)
         if not routine(packed(x), packed(weight), pixels):
-            return _plain(op, site, x, weight, bias)
+            return _plain(op, ctx, x, weight, bias)
         if bias is not None:
             pixels += bias
         return pixels.transpose(0, 3, 1, 2)
@@ -66,19 +66,19 @@ def _images(op: Any, site: Site) -> Kernel | None:
     return kernel
 
 
-def _weight(op: Any, site: Site) -> Kernel | None:
-    routine = _routine(op, site)
+def _weight(op: Any, ctx: KernelContext) -> Kernel | None:
+    routine = _routine(op, ctx)
     if routine is None:
         return None
-    empty, dtype = site.xp.empty, site.outputs[0].dtype._numpy
-    features, channels, height, width = site.shape
+    empty, dtype = ctx.xp.empty, ctx.outputs[0].dtype._numpy
+    features, channels, height, width = ctx.shape
     orders_agree = channels == 1 or height * width == 1
-    shape = site.shape if orders_agree else (features, height, width, channels)
+    shape = ctx.shape if orders_agree else (features, height, width, channels)
 
     def kernel(image: Array, feature_map: Array) -> Array:
         out = empty(shape, dtype)
         if not routine(packed(image), packed(feature_map), out):
-            return _plain(op, site, image, feature_map)
+            return _plain(op, ctx, image, feature_map)
         # Optimizers and gradient buckets want the parameter's own order.
         return out if orders_agree else dense(out.transpose(0, 3, 1, 2))
 

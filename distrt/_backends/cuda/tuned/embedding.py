@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import C_TYPES, WORDS, dense, is_aligned
 from distrt._backends.cuda.compiling import Launcher, divided_up, kernel, power_of_two
-from distrt._backends.site import Site
 
 _THREADS, _SORTING_THREADS = 256, 1024
 #: As in embedding.cu.
@@ -22,9 +22,9 @@ def _kernel(name: str) -> Launcher:
     return kernel("embedding.cu", name)
 
 
-def _look_up(op: Any, site: Site) -> Kernel | None:
-    xp, dtype, held = site.xp, site.outputs[0].dtype._numpy, site.held(0, 0)
-    tokens, width, size = math.prod(site.shape[:-1]), site.shape[-1], dtype.itemsize
+def _look_up(op: Any, ctx: KernelContext) -> Kernel | None:
+    xp, dtype, held = ctx.xp, ctx.outputs[0].dtype._numpy, ctx.held(0, 0)
+    tokens, width, size = math.prod(ctx.shape[:-1]), ctx.shape[-1], dtype.itemsize
     if tokens >= 2**31:
         return None
     # What another rank holds is left for it to add, and -0.0 changes no sum.
@@ -37,7 +37,7 @@ def _look_up(op: Any, site: Site) -> Kernel | None:
         pack = 16 // size if is_packed and is_aligned(table, 16) else 1
         across = min(_THREADS, power_of_two(width // pack))
         down = _THREADS // across
-        out = xp.empty(site.shape, dtype)
+        out = xp.empty(ctx.shape, dtype)
         sizes = np.int64(tokens), np.int64(width // pack)
         steps = np.int64(row_step // size), np.int64(column_step // size)
         launch = _kernel(f"look_up<{WORDS[size]}, {pack}, {C_TYPES[ids.dtype]}>")
@@ -65,23 +65,23 @@ def _sorted_keys(xp: Any, ids: Array, held: range, padding: int) -> Array:
     return keys
 
 
-def _backward(op: Any, site: Site) -> Kernel | None:
-    grad_spec, ids_spec = site.operands
+def _backward(op: Any, ctx: KernelContext) -> Kernel | None:
+    grad_spec, ids_spec = ctx.operands
     assert grad_spec and ids_spec and ids_spec.local_shape is not None
-    tokens, (rows, width) = math.prod(ids_spec.local_shape), site.shape
+    tokens, (rows, width) = math.prod(ids_spec.local_shape), ctx.shape
     if not grad_spec.dtype.is_floating_point or max(tokens, rows) > 2**30:
         return None
-    xp, padding = site.xp, -1 if op.padding_idx is None else op.padding_idx
+    xp, padding = ctx.xp, -1 if op.padding_idx is None else op.padding_idx
     pieces = divided_up(tokens, _PIECE)
     blocks, sizes = divided_up(pieces * width, _THREADS), (np.int64(pieces), np.int64(width))
     sum_pieces = _kernel(f"sum_pieces<{C_TYPES[grad_spec.dtype._numpy]}>")
-    add_carries = _kernel(f"add_carries<{C_TYPES[site.dtype]}>")
+    add_carries = _kernel(f"add_carries<{C_TYPES[ctx.dtype]}>")
 
     def run(grad: Array, ids: Array) -> Array:
-        table = xp.zeros(site.shape, site.dtype)
+        table = xp.zeros(ctx.shape, ctx.dtype)
         if tokens:
-            keys = _sorted_keys(xp, ids, site.box[0], padding)
-            carries = xp.empty((pieces, width), site.dtype)
+            keys = _sorted_keys(xp, ids, ctx.box[0], padding)
+            carries = xp.empty((pieces, width), ctx.dtype)
             sum_pieces(blocks, _THREADS, table, carries, dense(grad), keys, *sizes)
             add_carries(blocks, _THREADS, table, carries, keys, *sizes)
         return table

@@ -31,7 +31,7 @@ class _Epilogue(NamedTuple):
 
 def _add(product: Stage, add: Stage) -> _Epilogue | None:
     # With a third operand, `alpha`, it is no plain sum.
-    other = add.site.operands[1 - add.link] if len(add.site.operands) == 2 else None
+    other = add.ctx.operands[1 - add.link] if len(add.ctx.operands) == 2 else None
     if other is None or other.is_number or not other.is_contiguous:
         return None
     return _Epilogue(addend=1 - add.link) if _is_uniform(add) and not product.is_kept else None
@@ -51,7 +51,7 @@ def _gelu(product: Stage, gelu: Stage) -> _Epilogue | None:
 
 
 def _gelu_backward(product: Stage, gelu: Stage) -> _Epilogue | None:
-    if product.is_kept or gelu.link != 0 or product.site.operands[2] is not None:
+    if product.is_kept or gelu.link != 0 or product.ctx.operands[2] is not None:
         return None
     is_taken = _is_the_librarys_gelu(product, gelu)
     return _Epilogue(cublaslt.CUBLASLT_EPILOGUE_DGELU) if is_taken else None
@@ -59,15 +59,15 @@ def _gelu_backward(product: Stage, gelu: Stage) -> _Epilogue | None:
 
 def _is_the_librarys_gelu(product: Stage, gelu: Stage) -> bool:
     """That is the tanh form, and its tanh is only as accurate as half precision needs."""
-    columns = product.op.arrangement(product.site).stacked_shape[-1]
-    is_half = gelu.site.outputs[0].dtype._is_half and _is_uniform(gelu)
+    columns = product.op.arrangement(product.ctx).stacked_shape[-1]
+    is_half = gelu.ctx.outputs[0].dtype._is_half and _is_uniform(gelu)
     return is_half and gelu.op.approximate == "tanh" and columns % _AUX_MULTIPLE == 0
 
 
 def _is_uniform(stage: Stage) -> bool:
     """Whether an elementwise op neither broadcasts nor changes the dtype."""
-    kind = stage.site.shape, stage.site.outputs[0].dtype
-    return all(spec and (spec.local_shape, spec.dtype) == kind for spec in stage.site.operands)
+    kind = stage.ctx.shape, stage.ctx.outputs[0].dtype
+    return all(spec and (spec.local_shape, spec.dtype) == kind for spec in stage.ctx.operands)
 
 
 def _weight_gradient(product: Stage, *others: Stage) -> _Epilogue | None:
@@ -76,37 +76,37 @@ def _weight_gradient(product: Stage, *others: Stage) -> _Epilogue | None:
     Under autocast the result is written in float32 at once. That is not done for float16, because
     a gradient scaler would then miss the overflows that it sees in eager mode.
     """
-    grad = product.site.operands[0]
+    grad = product.ctx.operands[0]
     assert grad is not None
-    if not product.op.sums_over_rows(product.site):
+    if not product.op.sums_over_rows(product.ctx):
         return None
     widens = others[0].link == 0
     if grad.dtype is not (dtypes.bfloat16 if widens else dtypes.float32):
         return None
-    if widens and (product.is_kept or others[0].site.outputs[0].dtype is not dtypes.float32):
+    if widens and (product.is_kept or others[0].ctx.outputs[0].dtype is not dtypes.float32):
         return None
     if others[-1].link == 0:
         return _Epilogue()
     total = others[-1].op
     is_of_rows = sorted(total.dims) == list(range(grad.ndim - 1)) and total.count == 1
-    if not is_of_rows or product.op.arrangement(product.site).is_swapped:
+    if not is_of_rows or product.op.arrangement(product.ctx).is_swapped:
         return None
     return _Epilogue(cublaslt.CUBLASLT_EPILOGUE_BGRADB)
 
 
 def _kernel(stages: Sequence[Stage], epilogue: _Epilogue) -> Kernel:
     product, flags = stages[0], epilogue.flags
-    site, form = product.site, product.op.arrangement(product.site)
+    ctx, form = product.ctx, product.op.arrangement(product.ctx)
     sums = flags == cublaslt.CUBLASLT_EPILOGUE_BGRADB
     #: The stage whose result is the library's main one.
     last = len(stages) - 1 - sums
-    dtype = stages[last].site.outputs[0].dtype._numpy
+    dtype = stages[last].ctx.outputs[0].dtype._numpy
 
     def kernel(*operands: list[Array]) -> list[Array] | None:
-        xp, (a, b, bias) = site.xp, operands[0]
+        xp, (a, b, bias) = ctx.xp, operands[0]
         a, b = (matmul.stacked(xp, each, ()) for each in form.matrices(a, b))
         a, b, problem = matmul.described(a, b, 1, bias is not None)
-        library = cublaslt.library(site.backend.device.index or 0)
+        library = cublaslt.library(ctx.backend.device.index or 0)
         if library is None or matmul.needs_padding(problem):
             return None
         plan = library.plan(problem._replace(epilogue=flags, out_dtype=dtype.name))
@@ -114,16 +114,16 @@ def _kernel(stages: Sequence[Stage], epilogue: _Epilogue) -> Kernel:
             return None
 
         results: list[Array] = [None] * len(stages)
-        out = results[last] = xp.empty(site.shape, dtype)
+        out = results[last] = xp.empty(ctx.shape, dtype)
         bias, addend, aux = packed(bias), None, None
         if epilogue.addend is not None:
             addend = packed(operands[1][epilogue.addend])
         elif flags == cublaslt.CUBLASLT_EPILOGUE_GELU_AUX:
-            aux = results[0] = xp.empty(site.shape, dtype)
+            aux = results[0] = xp.empty(ctx.shape, dtype)
         elif flags == cublaslt.CUBLASLT_EPILOGUE_DGELU:
             aux = packed(operands[1][1])
         elif sums:
-            bias = results[-1] = xp.empty(stages[-1].site.shape, dtype)
+            bias = results[-1] = xp.empty(stages[-1].ctx.shape, dtype)
         addresses = [
             0 if each is None else each.data.ptr for each in (b, a, out, bias, addend, aux)
         ]
@@ -136,9 +136,9 @@ def _fusion(
     names: tuple[str, ...], choose: Callable[..., _Epilogue | None], siblings: tuple[str, ...] = ()
 ) -> Fusion:
     def build(stages: Sequence[Stage]) -> Kernel | None:
-        op, site = stages[0].op, stages[0].site
+        op, ctx = stages[0].op, stages[0].ctx
         # Replicas must round alike, and their programs may differ in what can be fused.
-        if site.has_replicas or not (is_tuned("matmul") and matmul.is_one_matrix(op, site)):
+        if ctx.has_replicas or not (is_tuned("matmul") and matmul.is_one_matrix(op, ctx)):
             return None
         epilogue = choose(*stages)
         return None if epilogue is None else _kernel(stages, epilogue)

@@ -18,7 +18,7 @@ from distrt._backends.cuda.cublaslt import ALIGNMENT, Operand, Plan, Problem
 from distrt._backends.cuda.switches import settings
 
 if TYPE_CHECKING:
-    from distrt._backends.site import Site
+    from distrt._backends.context import KernelContext
     from distrt._layout.dtypes import DType
 
 #: Tensor cores are several times slower on half-precision rows that are no multiple of this long.
@@ -173,11 +173,11 @@ def matmul(backend: Backend, a: Array, b: Array, out: Array | None) -> Array:
     return out
 
 
-def _product(op: Any, site: Site) -> Kernel | None:
-    backend, xp, dtype = site.backend, site.xp, site.outputs[0].dtype._numpy
+def _product(op: Any, ctx: KernelContext) -> Kernel | None:
+    backend, xp, dtype = ctx.backend, ctx.xp, ctx.outputs[0].dtype._numpy
     if dtype.name not in cublaslt.DATA_TYPES:
         return None
-    form = op.arrangement(site)
+    form = op.arrangement(ctx)
     batch, (rows, columns) = form.stacked_shape[:-2], form.stacked_shape[-2:]
     # Many small outer products are elementwise work.
     if form.inner == 1 and math.prod(batch) > 1:
@@ -185,7 +185,7 @@ def _product(op: Any, site: Site) -> Kernel | None:
     shape, order = form.out_shape, form.out_order
     flat_shape = math.prod(batch), rows, columns
     # Replicas may hold equal values in different memory orders, which would round differently.
-    has_replicas = site.has_replicas
+    has_replicas = ctx.has_replicas
     routes: dict[object, Plan] = {}
 
     def arrange_and_run(a: Array, b: Array, bias: Array | None, out: Array) -> _Route | None:
@@ -221,12 +221,12 @@ def _product(op: Any, site: Site) -> Kernel | None:
     return run
 
 
-def is_one_matrix(op: Any, site: Site) -> bool:
+def is_one_matrix(op: Any, ctx: KernelContext) -> bool:
     """Whether a product is one row-major matrix, and its bias, if it has one, is a row."""
-    form, bias = op.arrangement(site), site.operands[2]
+    form, bias = op.arrangement(ctx), ctx.operands[2]
     *stack, rows, columns = form.stacked_shape
     return (
-        site.dtype == np.float32
+        ctx.dtype == np.float32
         and math.prod(stack) == 1
         and rows * columns * form.inner > 0
         and form.out_order is None
@@ -234,18 +234,18 @@ def is_one_matrix(op: Any, site: Site) -> bool:
     )
 
 
-def batched(op: Any, site: Site, dtype: DType) -> Kernel | None:
+def batched(op: Any, ctx: KernelContext, dtype: DType) -> Kernel | None:
     """`Backend.batched_product`, as one strided batch."""
-    if not is_one_matrix(op, site):
+    if not is_one_matrix(op, ctx):
         return None
-    xp, form = site.xp, op.arrangement(site)
+    xp, form = ctx.xp, op.arrangement(ctx)
 
     def run(*products: Sequence[Array]) -> list[Array] | None:
         steps = [_step(column) for column in zip(*products, strict=True)]
         a, b, bias = products[0]
         a, b = (stacked(xp, each, ()) for each in form.matrices(a, b))
         a, b, problem = described(a, b, 1, bias is not None)
-        library = cublaslt.library(site.backend.device.index or 0)
+        library = cublaslt.library(ctx.backend.device.index or 0)
         if library is None or None in steps or needs_padding(problem):
             return None
         left, right = (1, 0) if form.is_swapped else (0, 1)
@@ -264,7 +264,7 @@ def batched(op: Any, site: Site, dtype: DType) -> Kernel | None:
         )
         if plan is None:
             return None
-        out = xp.empty((len(products), *site.shape), dtype._numpy)
+        out = xp.empty((len(products), *ctx.shape), dtype._numpy)
         addresses = [0 if each is None else each.data.ptr for each in (b, a, out, read[2])]
         return [out[n] for n in range(len(products))] if plan.launch(xp, *addresses) else None
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import C_TYPES, dense, packed
 from distrt._backends.cuda.compiling import Launcher, boolean, divided_up, kernel
 from distrt._backends.cuda.tuned.rows import DTYPES, WARP, Sharing, row_count, sharing
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
@@ -45,17 +45,17 @@ def _parameter_dtype(x: Spec, parameters: Sequence[Spec | None]) -> DType | None
     return found.pop() if len(found) == 1 and found <= set(DTYPES) else None
 
 
-def _forward(op: Any, site: Site) -> Kernel | None:
-    spec, width = site.outputs[0], math.prod(op.features)
-    rows, parameters = row_count(spec, width), _parameter_dtype(spec, site.operands[1:])
+def _forward(op: Any, ctx: KernelContext) -> Kernel | None:
+    spec, width = ctx.outputs[0], math.prod(op.features)
+    rows, parameters = row_count(spec, width), _parameter_dtype(spec, ctx.operands[1:])
     if not rows or parameters is None:
         return None
     centers = op.name == "layer_norm"
     launch, shared = _forward_launcher(width, spec.dtype, parameters)
     grid, block = shared.grid(rows), shared.block
-    eps = np.float32(op.eps if centers else op.eps_for(site.dtype))
+    eps = np.float32(op.eps if centers else op.eps_for(ctx.dtype))
     numbers = eps, np.int64(rows), np.int32(width)
-    empty, shape, dtype = site.xp.empty, site.shape, spec.dtype._numpy
+    empty, shape, dtype = ctx.xp.empty, ctx.shape, spec.dtype._numpy
     samples = shape[: -len(op.features)]
 
     def run(x: Array, weight: Array | None, bias: Array | None = None) -> tuple[Array, ...]:
@@ -67,9 +67,9 @@ def _forward(op: Any, site: Site) -> Kernel | None:
     return run
 
 
-def _backward(op: Any, site: Site) -> Kernel | None:
-    spec, width, incoming = site.outputs[0], math.prod(op.features), site.operands[0]
-    rows, parameters = row_count(spec, width), _parameter_dtype(spec, site.operands[2:3])
+def _backward(op: Any, ctx: KernelContext) -> Kernel | None:
+    spec, width, incoming = ctx.outputs[0], math.prod(op.features), ctx.operands[0]
+    rows, parameters = row_count(spec, width), _parameter_dtype(spec, ctx.operands[2:3])
     assert incoming is not None
     if not rows or parameters is None or incoming.dtype is not spec.dtype:
         return None
@@ -82,7 +82,7 @@ def _backward(op: Any, site: Site) -> Kernel | None:
     numbers = np.int64(groups), np.int64(rows), np.int32(width)
     share_grid = divided_up(2 * width, _SHARE_BLOCK[0])
     share_numbers = np.int32(groups), np.int32(width)
-    empty, shape, dtype = site.xp.empty, site.shape, spec.dtype._numpy
+    empty, shape, dtype = ctx.xp.empty, ctx.shape, spec.dtype._numpy
 
     def run(grad: Array, x: Array, weight: Array | None, mean: Array | None, rstd: Array) -> Any:
         out = empty(shape, dtype)

@@ -11,30 +11,32 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda import copies, elementwise, expressions
 from distrt._backends.cuda.arrays import empty_channels_last, is_channels_last
 from distrt._backends.cuda.compiling import Launcher
 from distrt._backends.cuda.elementwise import Formula, evaluate
 from distrt._backends.cuda.tuned import ELEMENTWISE
 from distrt._backends.fusion.formulas import DTYPES
-from distrt._backends.site import Site
 
 #: The average size from which the parts of a `cat` are worth a launch each.
 _LARGE_PART = 4096
 
 
-def _elementwise(op: Any, site: Site, fixed: Mapping[int, Any] | None = None) -> Kernel | None:
+def _elementwise(
+    op: Any, ctx: KernelContext, fixed: Mapping[int, Any] | None = None
+) -> Kernel | None:
     """The numbers that are not `fixed` are arguments, so that a new value compiles nothing."""
     fixed = fixed or {}
-    given = {n: spec for n, spec in enumerate(site.operands) if spec and n not in fixed}
+    given = {n: spec for n, spec in enumerate(ctx.operands) if spec and n not in fixed}
     arrays = [n for n, spec in given.items() if not spec.is_number]
     numbers = [n for n, spec in given.items() if spec.is_number]
-    dtypes = [site.outputs[0].dtype, *(given[n].dtype for n in arrays)]
+    dtypes = [ctx.outputs[0].dtype, *(given[n].dtype for n in arrays)]
     # With one float32 element there is nothing to gain, and a kernel to compile.
-    is_trivial = not site.shape and not any(dtype._is_half for dtype in dtypes)
+    is_trivial = not ctx.shape and not any(dtype._is_half for dtype in dtypes)
     if is_trivial or not arrays or not all(dtype in DTYPES for dtype in dtypes):
         return None
-    primitive = op.primitive(site, fixed)
+    primitive = op.primitive(ctx, fixed)
     if primitive is None or not primitive.formula.names <= expressions.NAMES:
         return None
     nodes, result = primitive.formula
@@ -45,8 +47,8 @@ def _elementwise(op: Any, site: Site, fixed: Mapping[int, Any] | None = None) ->
     )
     dtype, *kinds = (each._numpy for each in dtypes)
     formula = Formula(tuple(kinds), dtype, f"v{result}", statements, len(numbers))
-    xp, shape = site.xp, site.shape
-    if len(arrays) == len(site.operands):
+    xp, shape = ctx.xp, ctx.shape
+    if len(arrays) == len(ctx.operands):
         return lambda *shards: evaluate(xp, formula, shape, *shards)
 
     def kernel(*operands: Any) -> Array:
@@ -56,38 +58,38 @@ def _elementwise(op: Any, site: Site, fixed: Mapping[int, Any] | None = None) ->
     return kernel
 
 
-def _power(op: Any, site: Site) -> Kernel | None:
+def _power(op: Any, ctx: KernelContext) -> Kernel | None:
     """Each exponent for which the formula has a short cut gets a kernel of its own."""
-    general, spec = _elementwise(op, site), site.operands[1]
+    general, spec = _elementwise(op, ctx), ctx.operands[1]
     if general is None or spec is None or not spec.is_number:
         return general
 
     @functools.cache
     def special(exponent: Any) -> Kernel:
-        return _elementwise(op, site, {1: exponent}) or general
+        return _elementwise(op, ctx, {1: exponent}) or general
 
     return lambda base, n: (special(n) if n in op.SHORT_CUTS else general)(base, n)
 
 
-def _contiguous(op: Any, site: Site) -> Kernel:
+def _contiguous(op: Any, ctx: KernelContext) -> Kernel:
     return copies.contiguous
 
 
-def _reshape(op: Any, site: Site) -> Kernel | None:
+def _reshape(op: Any, ctx: KernelContext) -> Kernel | None:
     """The case that copies."""
-    spec, shape = site.operands[0], site.shape
+    spec, shape = ctx.operands[0], ctx.shape
     assert spec is not None
-    if spec.is_contiguous or not site.outputs[0].is_contiguous:
+    if spec.is_contiguous or not ctx.outputs[0].is_contiguous:
         return None
     return lambda x: copies.contiguous(x).reshape(shape)
 
 
-def _cat(op: Any, site: Site) -> Kernel | None:
+def _cat(op: Any, ctx: KernelContext) -> Kernel | None:
     """Images stay channels-last if one of them is."""
-    xp, shape, dtype = site.xp, site.shape, site.outputs[0].dtype._numpy
-    if math.prod(shape) < _LARGE_PART * len(site.operands):
+    xp, shape, dtype = ctx.xp, ctx.shape, ctx.outputs[0].dtype._numpy
+    if math.prod(shape) < _LARGE_PART * len(ctx.operands):
         return None
-    sizes = [spec.shape[op.dim] for spec in site.operands if spec is not None]
+    sizes = [spec.shape[op.dim] for spec in ctx.operands if spec is not None]
     before, ends = (slice(None),) * op.dim, itertools.accumulate(sizes, initial=0)
     places = [(*before, slice(*bounds)) for bounds in itertools.pairwise(ends)]
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import C_TYPES, dense, scalar, struct
 from distrt._backends.cuda.compiling import Launcher, divided_up, kernel
 from distrt._backends.cuda.copies import FLOATS
-from distrt._backends.site import Site
 
 _THREADS = 256
 #: As in kernels/random.cu.
@@ -24,10 +24,10 @@ def _launcher(name: str, dtype: Any) -> Launcher:
     return kernel("random.cu", f"{name}<{C_TYPES[np.dtype(dtype)]}>")
 
 
-def _drawer(name: str, site: Site) -> Callable[..., Array] | None:
+def _drawer(name: str, ctx: KernelContext) -> Callable[..., Array] | None:
     """A function of the seed, the draw and the kernel's own arguments, which gives the shard."""
-    xp, shape, box, local_shape = site.xp, site.outputs[0].shape, site.box, site.shape
-    dtype = site.outputs[0].dtype._numpy
+    xp, shape, box, local_shape = ctx.xp, ctx.outputs[0].shape, ctx.box, ctx.shape
+    dtype = ctx.outputs[0].dtype._numpy
     outer = max((dim for dim, held in enumerate(box) if len(held) < shape[dim]), default=0)
     steps = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
     counting = [dim for dim in reversed(range(outer)) if local_shape[dim] > 1]
@@ -61,8 +61,8 @@ def _words_below(p: float) -> np.uint64:
     return np.uint64(math.ceil(p * _WORDS))
 
 
-def _dropout(op: Any, site: Site) -> Kernel | None:
-    if (draw_shard := _drawer("dropout", site)) is None:
+def _dropout(op: Any, ctx: KernelContext) -> Kernel | None:
+    if (draw_shard := _drawer("dropout", ctx)) is None:
         return None
 
     def run(x: Array, seed: Any, draw: Any, p: float) -> Array:
@@ -72,28 +72,28 @@ def _dropout(op: Any, site: Site) -> Kernel | None:
     return run
 
 
-def _kept_weights(op: Any, site: Site) -> Kernel | None:
-    if (draw_shard := _drawer("within", site)) is None:
+def _kept_weights(op: Any, ctx: KernelContext) -> Kernel | None:
+    if (draw_shard := _drawer("within", ctx)) is None:
         return None
     return lambda seed, draw, p: draw_shard(seed, draw, _words_below(p), np.uint64(_WORDS))
 
 
-def _coin(op: Any, site: Site) -> Kernel | None:
-    if (draw_shard := _drawer("within", site)) is None:
+def _coin(op: Any, ctx: KernelContext) -> Kernel | None:
+    if (draw_shard := _drawer("within", ctx)) is None:
         return None
     return lambda seed, draw, p: draw_shard(seed, draw, np.uint64(0), _words_below(p))
 
 
-def _bernoulli(op: Any, site: Site) -> Kernel | None:
-    if (draw_shard := _drawer("bernoulli", site)) is None:
+def _bernoulli(op: Any, ctx: KernelContext) -> Kernel | None:
+    if (draw_shard := _drawer("bernoulli", ctx)) is None:
         return None
     return lambda p, invalid, seed, draw: draw_shard(seed, draw, dense(p))
 
 
-def _uniform(op: Any, site: Site) -> Kernel | None:
-    if (draw_shard := _drawer("uniform", site)) is None:
+def _uniform(op: Any, ctx: KernelContext) -> Kernel | None:
+    if (draw_shard := _drawer("uniform", ctx)) is None:
         return None
-    rounded = site.outputs[0].dtype._numpy.type
+    rounded = ctx.outputs[0].dtype._numpy.type
 
     def run(seed: Any, draw: Any, low: float, high: float) -> Array:
         # Rounding must not reach the open end of the interval.
@@ -103,9 +103,9 @@ def _uniform(op: Any, site: Site) -> Kernel | None:
     return run
 
 
-def _normal(op: Any, site: Site) -> Kernel | None:
+def _normal(op: Any, ctx: KernelContext) -> Kernel | None:
     # The op that scales noise by a tensor of deviations has the same name.
-    if not hasattr(op, "sample") or (draw_shard := _drawer("normal", site)) is None:
+    if not hasattr(op, "sample") or (draw_shard := _drawer("normal", ctx)) is None:
         return None
     return lambda seed, draw, mean, std: draw_shard(seed, draw, np.float64(mean), np.float64(std))
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda import copies, elementwise
 from distrt._backends.cuda.arrays import C_TYPES, PACK_BYTES, packed, struct
 from distrt._backends.cuda.compiling import Launcher, boolean, divided_up, kernel, power_of_two
 from distrt._backends.cuda.elementwise import Formula, Shape
 from distrt._backends.orders import Allocation, memory_order
-from distrt._backends.site import Site
 from distrt._layout.spec import Spec
 
 _FLOAT32 = np.dtype(np.float32)
@@ -101,8 +101,8 @@ def _summing_order(spec: Spec, shape: Shape, dims: Shape) -> Shape:
     return memory_order(shape, [tuple(spec.strides)])
 
 
-def _sum(op: Any, site: Site) -> Kernel | None:
-    spec = site.operands[0]
+def _sum(op: Any, ctx: KernelContext) -> Kernel | None:
+    spec = ctx.operands[0]
     assert spec is not None and spec.local_shape is not None
     dtype, shape, dims = spec.dtype._numpy, spec.local_shape, tuple(sorted(op.dims))
     if dtype not in copies.FLOATS or 0 in shape:
@@ -116,8 +116,8 @@ def _sum(op: Any, site: Site) -> Kernel | None:
     passes = _passes(dtype, groups)
     kept = [dim for dim in range(len(shape)) if op.keepdim or dim not in dims]
     kept_order = tuple(kept.index(dim) for dim in order if dim in kept)
-    sizes, _, axes = Allocation.ordered(site.shape, _FLOAT32, kept_order)
-    xp, is_permuted = site.xp, list(order) != sorted(order)
+    sizes, _, axes = Allocation.ordered(ctx.shape, _FLOAT32, kept_order)
+    xp, is_permuted = ctx.xp, list(order) != sorted(order)
 
     def run(x: Array) -> Array:
         x = packed(x.transpose(order) if is_permuted else x)
@@ -127,13 +127,13 @@ def _sum(op: Any, site: Site) -> Kernel | None:
     return run
 
 
-def _spread(op: Any, site: Site) -> Kernel | None:
+def _spread(op: Any, ctx: KernelContext) -> Kernel | None:
     """The gradient of a sum or a mean."""
-    dtype = site.outputs[0].dtype._numpy
+    dtype = ctx.outputs[0].dtype._numpy
     if dtype not in copies.FLOATS:
         return None
     formula = Formula((dtype,), dtype, "x0 / x1", numbers=1, switch="reductions")
-    xp, shape, count = site.xp, site.shape, np.float32(op.count)
+    xp, shape, count = ctx.xp, ctx.shape, np.float32(op.count)
 
     def run(x: Array) -> Array:
         if x.ndim and not op.keepdim:

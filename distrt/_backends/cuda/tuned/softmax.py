@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import C_TYPES, dense, packed
 from distrt._backends.cuda.compiling import Launcher, boolean, kernel
 from distrt._backends.cuda.tuned.rows import Sharing, row_count, sharing
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
@@ -36,8 +36,8 @@ def _launcher(
 class _Along:
     """An op's kernel, which sees shards like those of one operand with the op's dimension last."""
 
-    def __init__(self, op: Any, site: Site, operand: int) -> None:
-        spec = site.operands[operand]
+    def __init__(self, op: Any, ctx: KernelContext, operand: int) -> None:
+        spec = ctx.operands[operand]
         assert spec is not None and spec.local_shape is not None
         width, last = spec.local_shape[op.dim], spec.ndim - 1
         rows = row_count(spec, width)
@@ -52,7 +52,7 @@ class _Along:
         self._order = (*range(op.dim), *range(op.dim + 1, spec.ndim), op.dim)
         self._inverse = (*range(op.dim), last, *range(op.dim, last))
         self._shape = tuple(spec.local_shape[dim] for dim in self._order)
-        self._empty, self._dtype = site.xp.empty, spec.dtype._numpy
+        self._empty, self._dtype = ctx.xp.empty, spec.dtype._numpy
 
     def rows(self, array: Array) -> Array:
         return packed(array.transpose(self._order) if self._moves else array)
@@ -74,10 +74,10 @@ class _Along:
 class _Loss(_Along):
     """A kernel of cross-entropy. `operand` is the logits, which the labels and weights follow."""
 
-    def __init__(self, op: Any, site: Site, operand: int) -> None:
-        super().__init__(op, site, operand)
-        self.is_possible &= site.operands[operand + 2] is None or not op.smoothing
-        held, count = op.classes(site, operand)
+    def __init__(self, op: Any, ctx: KernelContext, operand: int) -> None:
+        super().__init__(op, ctx, operand)
+        self.is_possible &= ctx.operands[operand + 2] is None or not op.smoothing
+        held, count = op.classes(ctx, operand)
         ignored = op.ignore_index if 0 <= op.ignore_index < count else -1
         self._numbers = *map(np.int64, (ignored, held.start, count)), np.float32(op.smoothing)
 
@@ -86,42 +86,42 @@ class _Loss(_Along):
         return dense(labels.astype(np.int64, copy=False)), packed(weight), *self._numbers
 
 
-def _dtypes(site: Site) -> list[DType]:
-    return [spec.dtype for spec in site.operands if spec is not None]
+def _dtypes(ctx: KernelContext) -> list[DType]:
+    return [spec.dtype for spec in ctx.operands if spec is not None]
 
 
-def _softmax(op: Any, site: Site) -> Kernel | None:
+def _softmax(op: Any, ctx: KernelContext) -> Kernel | None:
     """Forward from the input, or backward from the gradient and the result."""
-    along = _Along(op, site, 0)
-    if not along.is_possible or len(set(_dtypes(site))) > 1:
+    along = _Along(op, ctx, 0)
+    if not along.is_possible or len(set(_dtypes(ctx))) > 1:
         return None
     return lambda *arrays: along.mapped(*map(along.rows, arrays))
 
 
-def _cross_entropy(op: Any, site: Site) -> Kernel | None:
-    loss = _Loss(op, site, 0)
+def _cross_entropy(op: Any, ctx: KernelContext) -> Kernel | None:
+    loss = _Loss(op, ctx, 0)
 
     def run(x: Array, labels: Array, weight: Array | None) -> list[Array]:
-        outputs, rows = [site.xp.empty(site.shape, np.float32) for _ in range(3)], loss.rows(x)
+        outputs, rows = [ctx.xp.empty(ctx.shape, np.float32) for _ in range(3)], loss.rows(x)
         loss.launch(*outputs, rows, *loss.target(labels, weight))
         return [*outputs, loss.restored(rows)] if op.with_gradient else outputs
 
     return run if loss.is_possible else None
 
 
-def _cross_entropy_blocks(op: Any, site: Site) -> Kernel | None:
-    loss = _Loss(op, site, 0)
+def _cross_entropy_blocks(op: Any, ctx: KernelContext) -> Kernel | None:
+    loss = _Loss(op, ctx, 0)
 
     def run(x: Array, labels: Array, weight: Array | None) -> list[Array]:
-        outputs = [site.xp.empty(site.shape, np.float32) for _ in range(4)]
+        outputs = [ctx.xp.empty(ctx.shape, np.float32) for _ in range(4)]
         loss.launch(*outputs, loss.rows(x), *loss.target(labels, weight))
         return outputs
 
-    return run if loss.is_possible and site.shape[op.dim] == 1 else None
+    return run if loss.is_possible and ctx.shape[op.dim] == 1 else None
 
 
-def _cross_entropy_backward(op: Any, site: Site) -> Kernel | None:
-    loss = _Loss(op, site, 1)
+def _cross_entropy_backward(op: Any, ctx: KernelContext) -> Kernel | None:
+    loss = _Loss(op, ctx, 1)
 
     def run(
         grad: Array, x: Array, labels: Array, weight: Array | None, peak: Array, total: Array
@@ -131,7 +131,7 @@ def _cross_entropy_backward(op: Any, site: Site) -> Kernel | None:
         target = loss.target(labels, weight)
         return loss.mapped(*grads, dense(peak), dense(total), loss.rows(x), *target)
 
-    return run if loss.is_possible and _dtypes(site)[0] is dtypes.float32 else None
+    return run if loss.is_possible and _dtypes(ctx)[0] is dtypes.float32 else None
 
 
 FACTORIES = {

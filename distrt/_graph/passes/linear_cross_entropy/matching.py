@@ -15,11 +15,11 @@ from distrt._core.dispatch.op import ViewOp
 from distrt._graph.passes.linear_cross_entropy.tracking import (
     ZEROS,
     Rows,
+    ctx_of,
     follow,
     only_rearranges,
     op_of,
     shard_shape,
-    site_of,
 )
 from distrt._graph.program import PAUSE, Instruction, Program, Value
 from distrt._layout import dtypes
@@ -81,7 +81,7 @@ class Match:
 
 def find_match(program: Program, loss: Instruction, min_logits: int) -> Match | None:
     """None unless `loss` alone uses a layer's logits, of which it has at least `min_logits`."""
-    if math.prod(shard_shape(site_of(loss).operands[0])) < max(min_logits, 1):
+    if math.prod(shard_shape(ctx_of(loss).operands[0])) < max(min_logits, 1):
         return None
     return _Matcher(program).match(loss)
 
@@ -125,7 +125,7 @@ class _Matcher:
             if rows is None:
                 return None
         op: Any = op_of(loss)
-        logits_spec = site_of(loss).operands[0]
+        logits_spec = ctx_of(loss).operands[0]
         assert rows is not None and logits_spec is not None
         if rows.dim != op.dim or logits_spec.layout.parts(op.dim) != getattr(op, "parts", ()):
             return None
@@ -208,7 +208,7 @@ class _Matcher:
 
     def _is_uniform(self, backward: Instruction) -> bool:
         """Whether all samples' losses get the same gradient, as from a mean or a sum."""
-        spec = site_of(backward).operands[0]
+        spec = ctx_of(backward).operands[0]
         assert spec is not None
         if not any(step for size, step in zip(spec.shape, spec.strides, strict=True) if size > 1):
             return True
@@ -218,7 +218,7 @@ class _Matcher:
         if maker is None or not isinstance(op_of(maker), Spread):
             return False
         is_written = any(maker.results[0] in each.writes for each in self._instructions)
-        return not is_written and math.prod(shard_shape(site_of(maker).operands[0])) == 1
+        return not is_written and math.prod(shard_shape(ctx_of(maker).operands[0])) == 1
 
     def _is_disturbed(self, members: set[Instruction]) -> bool:
         """Whether an operand may change between the members, which will read it at other times."""
@@ -240,13 +240,13 @@ def _overlap(first: Value, second: Value) -> bool:
 
 
 def _terms_of(product: Instruction) -> Terms:
-    op, (a, b, _) = op_of(product), site_of(product).operands
+    op, (a, b, _) = op_of(product), ctx_of(product).operands
     assert isinstance(op, Product) and a is not None and b is not None
     return op.terms(a, b)
 
 
 def _operands(instruction: Instruction) -> Sequence[Any]:
-    pairs = zip(instruction.arguments, site_of(instruction).operands, strict=True)
+    pairs = zip(instruction.arguments, ctx_of(instruction).operands, strict=True)
     return [Operand(value, spec) if spec and not spec.is_number else None for value, spec in pairs]
 
 
@@ -264,14 +264,14 @@ def _layer_of(product: Instruction) -> Layer | None:
     a, b, out = terms = _terms_of(product)
     if not (a and out and a[:-1] == out[:-1] and a[-1] != out[-1]):
         return None
-    site, (x, weight, bias) = site_of(product), _operands(product)
-    classes, features = site.shape[-1], shard_shape(x.spec)[-1]
+    ctx, (x, weight, bias) = ctx_of(product), _operands(product)
+    classes, features = ctx.shape[-1], shard_shape(x.spec)[-1]
     is_matrix = sorted(b) == sorted(a[-1] + out[-1])
-    if not is_matrix or not x.spec.dtype.is_floating_point or site.outputs[0].layout.is_partial:
+    if not is_matrix or not x.spec.dtype.is_floating_point or ctx.outputs[0].layout.is_partial:
         return None
     if min(classes, features) < 2 or (bias and shard_shape(bias.spec) != (classes,)):
         return None
-    return Layer(site.backend, terms, x, weight, bias, classes, features)
+    return Layer(ctx.backend, terms, x, weight, bias, classes, features)
 
 
 def _all_rows(layer: Layer) -> Rows:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import Array
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.kernels import build_kernel
 from distrt._core.dispatch.op import Op, Result, ViewOp
 from distrt._core.dispatch.preparation import cast_task
 from distrt._core.tasks import Task
 from distrt._graph.passes.linear_cross_entropy.matching import INPUT, WEIGHT, Match, Operand
-from distrt._graph.passes.linear_cross_entropy.tracking import op_of, shard_shape, site_of
+from distrt._graph.passes.linear_cross_entropy.tracking import ctx_of, op_of, shard_shape
 from distrt._graph.program import Instruction, Program, Value
 from distrt._layout import dtypes, strides
 from distrt._layout.dtypes import DType
@@ -47,9 +47,9 @@ class SharedGradient(Op):
     def infer(self, grad: Spec, labels: Spec) -> Result:
         return Result((), grad.dtype)
 
-    def kernel(self, site: Site, grad: Array, labels: Array) -> Array:
+    def kernel(self, ctx: KernelContext, grad: Array, labels: Array) -> Array:
         is_counted = labels.astype("int64", copy=False) != self.ignore_index
-        return site.xp.where(is_counted.any(), grad[(0,) * grad.ndim], 0)
+        return ctx.xp.where(is_counted.any(), grad[(0,) * grad.ndim], 0)
 
 
 def rewrite(program: Program, match: Match) -> None:
@@ -88,7 +88,7 @@ class _Rewriter:
         bias = bias and self._cast(self._local(*bias), self._layer.dtype)
         self._operands = [self._input(), self._weight(), bias]
         operands = [*self._operands, *self._recorded(loss)[1:]]
-        recorded = list(map(self._local, loss.results, site_of(loss).outputs))
+        recorded = list(map(self._local, loss.results, ctx_of(loss).outputs))
         options = self._options(loss)
         if self._match.computes_gradients_early:
             early = LinearCrossEntropyWithGradients(**options, needs=self._needs)
@@ -114,14 +114,14 @@ class _Rewriter:
         for (position, old), new in zip(
             sorted(self._match.gradients.items()), gradients, strict=True
         ):
-            site = site_of(old)
+            ctx = ctx_of(old)
             if position == INPUT and self._rows is not None:
                 table = make_spec(self._table_shape, new.spec.dtype, self._layout)
                 new = self._apply(EmbeddingBackward(like=table, padding_idx=None), new, self._rows)
-                new = self._apply(Reshape(shape=site.shape), new)
+                new = self._apply(Reshape(shape=ctx.shape), new)
             if position == WEIGHT and not self._layer.has_classes_first:
                 new = self._apply(Permute(dims=(1, 0)), new)
-            self._rename(self._cast(new, site.outputs[0].dtype), old.results[0])
+            self._rename(self._cast(new, ctx.outputs[0].dtype), old.results[0])
         return self._take_written()
 
     def _input(self) -> Operand:
@@ -145,7 +145,7 @@ class _Rewriter:
         return options | {"dtype": self._layer.dtype, "chunk_rows": None}
 
     def _recorded(self, instruction: Instruction) -> list[Any]:
-        pairs = zip(instruction.arguments, site_of(instruction).operands, strict=True)
+        pairs = zip(instruction.arguments, ctx_of(instruction).operands, strict=True)
         return [spec and self._local(value, spec) for value, spec in pairs]
 
     def _local(self, value: Value, spec: Spec) -> Operand:
@@ -198,8 +198,8 @@ class _Rewriter:
         self, op: Op, operands: Sequence[Operand | None], results: Sequence[Operand]
     ) -> None:
         specs, no_numbers = [each and each.spec for each in operands], [None] * len(operands)
-        site = Site(self._backend, specs, [each.spec for each in results])
-        task = Task(op.name, build_kernel(op, site, no_numbers), source=(op, site, no_numbers))
+        ctx = KernelContext(self._backend, specs, [each.spec for each in results])
+        task = Task(op.name, build_kernel(op, ctx, no_numbers), source=(op, ctx, no_numbers))
         arguments = [each and each.value for each in operands]
         values = [each.value for each in results]
         self._written.append(Instruction(task, arguments, values, len(values) > 1))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distrt._backends.site import Site
+from distrt._backends.context import KernelContext
 from distrt._core.dispatch.op import Op
 from distrt._graph.program import Instruction
 from distrt._layout import dtypes
@@ -37,7 +37,7 @@ def op_of(instruction: Instruction) -> Op | None:
     return None if instruction.task.source is None else instruction.task.source[0]
 
 
-def site_of(instruction: Instruction) -> Site:
+def ctx_of(instruction: Instruction) -> KernelContext:
     assert instruction.task.source is not None
     return instruction.task.source[1]
 
@@ -66,14 +66,14 @@ def follow(instruction: Instruction, rows: Rows, dtype: DType) -> Rows | None:
     if instruction.task.cast is not None:
         return rows if instruction.task.cast.dtype in (dtype, dtypes.widened(dtype)) else None
     if isinstance(op, Permute):
-        return _permuted(rows, op.dims, site_of(instruction).shape)
+        return _permuted(rows, op.dims, ctx_of(instruction).shape)
     if isinstance(op, Reshape):
-        site = site_of(instruction)
-        return _reshaped(rows, shard_shape(site.operands[0]), site.shape)
+        ctx = ctx_of(instruction)
+        return _reshaped(rows, shard_shape(ctx.operands[0]), ctx.shape)
     if type(op) is Slice:
-        return _sliced(rows, op, site_of(instruction), others)
+        return _sliced(rows, op, ctx_of(instruction), others)
     if isinstance(op, Surround) and others[0] is None:
-        return _surrounded(rows, op.window, site_of(instruction), others[1:])
+        return _surrounded(rows, op.window, ctx_of(instruction), others[1:])
     return rows if only_rearranges(instruction) else None
 
 
@@ -105,16 +105,18 @@ def _whole_dims(window: Window) -> dict[int, int]:
     return {dims.index(n): positions.index(n) for n, entry in enumerate(window) if entry == ALL}
 
 
-def _sliced(rows: Rows, op: Slice, site: Site, starts: Sequence[Any]) -> Rows | None:
+def _sliced(rows: Rows, op: Slice, ctx: KernelContext, starts: Sequence[Any]) -> Rows | None:
     dim = _whole_dims(op.window).get(rows.dim)
-    return None if dim is None else Rows(op.kernel(site, rows.numbers, *starts), dim)
+    return None if dim is None else Rows(op.kernel(ctx, rows.numbers, *starts), dim)
 
 
-def _surrounded(rows: Rows, window: Window, site: Site, starts: Sequence[Any]) -> Rows | None:
-    whole, layout = _whole_dims(window), site.outputs[0].layout
+def _surrounded(
+    rows: Rows, window: Window, ctx: KernelContext, starts: Sequence[Any]
+) -> Rows | None:
+    whole, layout = _whole_dims(window), ctx.outputs[0].layout
     dim = next((dim for dim, position in whole.items() if position == rows.dim), None)
-    if dim is None or any(layout.parts(cut) for cut in range(len(site.shape)) if cut not in whole):
+    if dim is None or any(layout.parts(cut) for cut in range(len(ctx.shape)) if cut not in whole):
         return None
-    numbers = np.full(_without_classes(site.shape, dim), ZEROS)
-    Slice(window=window).kernel(site, numbers, *starts)[...] = rows.numbers
+    numbers = np.full(_without_classes(ctx.shape, dim), ZEROS)
+    Slice(window=window).kernel(ctx, numbers, *starts)[...] = rows.numbers
     return Rows(numbers, dim)

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cpu import tuned
 from distrt._backends.cpu.tuned.convolution import depthwise, direct, winograd
 from distrt._backends.cpu.tuned.convolution.geometry import Axis, Geometry
 from distrt._backends.cpu.tuned.convolution.memory import channels_last
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 
 
@@ -36,9 +36,9 @@ def _method(geometry: Geometry) -> ModuleType:
     return next((method for method in (winograd, depthwise) if method.suits(geometry)), direct)
 
 
-def _shapes(site: Site) -> list[tuple[int, ...]]:
+def _shapes(ctx: KernelContext) -> list[tuple[int, ...]]:
     """Those of the first two operands' shards, and the result's."""
-    return [spec.local_shape or () for spec in (*site.operands[:2], *site.outputs) if spec]
+    return [spec.local_shape or () for spec in (*ctx.operands[:2], *ctx.outputs) if spec]
 
 
 def _wide(array: Array) -> Array:
@@ -54,17 +54,17 @@ def _on_images(prepare: Callable[[Geometry], Kernel], geometry: Geometry) -> Ker
     return kernel
 
 
-def forward(op: Any, site: Site) -> Kernel | None:
-    if site.dtype != np.float32:
+def forward(op: Any, ctx: KernelContext) -> Kernel | None:
+    if ctx.dtype != np.float32:
         return None
-    geometry = _geometry(op, *_shapes(site))
+    geometry = _geometry(op, *_shapes(ctx))
     return _on_images(_method(geometry).feature_map, geometry)
 
 
-def transposed(op: Any, site: Site) -> Kernel | None:
-    if site.dtype != np.float32:
+def transposed(op: Any, ctx: KernelContext) -> Kernel | None:
+    if ctx.dtype != np.float32:
         return None
-    geometry = _geometry(op, *reversed(_shapes(site)))
+    geometry = _geometry(op, *reversed(_shapes(ctx)))
     features, channels = geometry.group_shape
     if channels < 4 and features >= 16 * channels:
         # Vectors of so few channels are nearly empty, and the formula's patches are small.
@@ -72,10 +72,10 @@ def transposed(op: Any, site: Site) -> Kernel | None:
     return _on_images(_method(geometry).image, geometry)
 
 
-def weight(op: Any, site: Site) -> Kernel | None:
-    if site.dtype != np.float32:
+def weight(op: Any, ctx: KernelContext) -> Kernel | None:
+    if ctx.dtype != np.float32:
         return None
-    image_shape, map_shape, shape = _shapes(site)
+    image_shape, map_shape, shape = _shapes(ctx)
     geometry = _geometry(op, image_shape, shape, map_shape)
     prepare = _method(geometry).weight
 

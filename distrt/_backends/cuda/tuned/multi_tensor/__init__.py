@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
+from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import C_TYPES, WORDS, by_value
 from distrt._backends.cuda.compiling import Launcher, boolean, divided_up, kernel
 from distrt._backends.cuda.tuned.multi_tensor.tables import (
@@ -19,7 +20,6 @@ from distrt._backends.cuda.tuned.multi_tensor.tables import (
     Kind,
     Tables,
 )
-from distrt._backends.site import Site
 from distrt._layout import dtypes
 
 _SETTING = np.dtype([("pointer", np.uint64), ("itemsize", np.int64), ("value", np.float64)])
@@ -40,21 +40,21 @@ def _kernel(name: str) -> Launcher:
     return kernel("multi_tensor.cu", name)
 
 
-def _kind(site: Site, arrays: int) -> Kind:
+def _kind(ctx: KernelContext, arrays: int) -> Kind:
     """That of a site's first operands, if they are floats of one dtype."""
-    dtype = site.outputs[0].dtype
-    is_alike = all(spec and spec.dtype is dtype for spec in site.operands[:arrays])
-    return (site.shape, dtype._numpy) if is_alike and dtype.is_floating_point else None
+    dtype = ctx.outputs[0].dtype
+    is_alike = all(spec and spec.dtype is dtype for spec in ctx.operands[:arrays])
+    return (ctx.shape, dtype._numpy) if is_alike and dtype.is_floating_point else None
 
 
 def _left_out(kinds: Sequence[Kind]) -> list[int]:
     return [row for row, kind in enumerate(kinds) if kind is None]
 
 
-def _takes(site: Site, first: int) -> bool:
+def _takes(ctx: KernelContext, first: int) -> bool:
     """Whether `Setting` can hold each of the operands from `first` on."""
     wide = dtypes.float32, dtypes.float64
-    return all(spec and (spec.is_number or spec.dtype in wide) for spec in site.operands[first:])
+    return all(spec and (spec.is_number or spec.dtype in wide) for spec in ctx.operands[first:])
 
 
 def _settings(values: Sequence[Any], count: int) -> np.ndarray[Any, Any]:
@@ -65,18 +65,18 @@ def _settings(values: Sequence[Any], count: int) -> np.ndarray[Any, Any]:
     return by_value(np.array(fields + [(0, 0, 0)] * (count - len(fields)), _SETTING))
 
 
-def _step(op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:
-    written = len(sites[0].outputs)
+def _step(op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | None:
+    written = len(contexts[0].outputs)
     form = Form(written + 1, written, written + 2)
     # The gradient, the count and the flag lie between the targets and the settings.
-    if not _takes(sites[0], written + 3):
+    if not _takes(contexts[0], written + 3):
         return None
 
-    def has_plain_count(site: Site) -> bool:
-        count = site.operands[form.arrays]
+    def has_plain_count(ctx: KernelContext) -> bool:
+        count = ctx.operands[form.arrays]
         return count is None or (count.dtype is dtypes.float32 and not count.ndim)
 
-    kinds = tuple([_kind(site, form.arrays) if has_plain_count(site) else None for site in sites])
+    kinds = tuple([_kind(ctx, form.arrays) if has_plain_count(ctx) else None for ctx in contexts])
     left = _left_out(kinds)
     formula, variant = _FORMULAS[op.name]
     flags = np.int32(op.maximize | op.penalizes << 1 | getattr(op, variant, False) << 2)
@@ -97,10 +97,10 @@ def _step(op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:
     return run
 
 
-def _count_steps(op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:
-    if any(site.shape or site.outputs[0].dtype is not dtypes.float32 for site in sites):
+def _count_steps(op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | None:
+    if any(ctx.shape or ctx.outputs[0].dtype is not dtypes.float32 for ctx in contexts):
         return None
-    count, launch = len(sites), _kernel("count_steps<float>")
+    count, launch = len(contexts), _kernel("count_steps<float>")
 
     def run(shards: Sequence[Array], skip: Array | None) -> Sequence[int]:
         pointers = [shard.data.ptr for shard in shards]
@@ -115,11 +115,11 @@ def _count_steps(op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:
     return run
 
 
-def _map(op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:
+def _map(op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | None:
     """For an op on one array and one setting, whose kernel has the op's name."""
-    if not _takes(sites[0], 1):
+    if not _takes(contexts[0], 1):
         return None
-    kinds = tuple([_kind(site, 1) for site in sites])
+    kinds = tuple([_kind(ctx, 1) for ctx in contexts])
     left = _left_out(kinds)
 
     def run(shards: Sequence[Array], value: Any) -> Sequence[int]:
@@ -135,14 +135,14 @@ def _map(op: Any, sites: Sequence[Site], columns: int) -> Kernel | None:
     return run
 
 
-def _norm_share(op: Any, site: Site) -> Kernel | None:
-    specs = [spec for spec in site.operands if spec and spec.dtype.is_floating_point]
-    if len(specs) < len(site.operands):
+def _norm_share(op: Any, ctx: KernelContext) -> Kernel | None:
+    specs = [spec for spec in ctx.operands if spec and spec.dtype.is_floating_point]
+    if len(specs) < len(ctx.operands):
         return None
     kinds = tuple([(spec.shape, spec.dtype._numpy) for spec in specs])
     kind = {math.inf: "LARGEST", 2: "SQUARES"}.get(op.order, "POWERS")
     join = _kernel(f"join_shares<{boolean(op.order == math.inf)}>")
-    xp, order, column = site.xp, np.float64(op.order), np.int32(op.column)
+    xp, order, column = ctx.xp, np.float64(op.order), np.int32(op.column)
 
     def run(*pieces: Array) -> Array:
         tables = Tables(_NORM, kinds, pieces)
@@ -152,7 +152,7 @@ def _norm_share(op: Any, site: Site) -> Kernel | None:
             launch = _kernel(f"chunk_shares<{C_TYPES[dtype]}, {kind}>")
             launch(blocks, THREADS, table, rows, order, shares, np.int64(first))
             first += blocks
-        row = xp.empty(site.shape, np.float64)
+        row = xp.empty(ctx.shape, np.float64)
         join(1, THREADS, shares, np.int64(first), row, column)
         return row
 

@@ -10,7 +10,7 @@ from distrt._layout.sbp import B
 from distrt._layout.spec import Spec
 
 
-class Site:
+class KernelContext:
     """Fixed for one plan on one rank. The specs are the ones that the kernel sees and makes."""
 
     def __init__(

@@ -15,7 +15,7 @@ from distrt._layout.rule import FIRST, Rule
 from distrt._layout.sbp import B, split
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.indexing.arrays import Take, index_argument
+from distrt._ops.indexing.arrays import UnsafeIndex, index_argument
 from distrt._ops.indexing.kernels import store, take
 
 __all__ = ["embedding"]
@@ -68,7 +68,7 @@ class EmbeddingBackward(Op):
         return table
 
     def grad_rows(self, grad: Tensor, ids: Tensor) -> Tensor:
-        rows: Tensor = apply(Take, grad, ids, dim=0)
+        rows: Tensor = apply(UnsafeIndex, grad, ids, dim=0)
         if self.padding_idx is None:
             return rows
         return rows.masked_fill((ids == self.padding_idx).unsqueeze(-1), 0)

@@ -31,12 +31,12 @@ from distrt._layout.spec import Spec, make_spec
 from distrt._layout.world import world
 from distrt._ops.creating.filled import filled
 from distrt._ops.placing import Copies
-from distrt._ops.updates import Rescale
+from distrt._ops.updates import ScaleGrad
 
 _ROW = (1, 2)
 
 
-class NormShare(Op):
+class PartialNorm(Op):
     """A row with `sum(|x| ** order)` over all operands in one column, or `max(|x|)` for inf."""
 
     # Half precision is widened one operand at a time.
@@ -71,7 +71,7 @@ class NormShare(Op):
         return row
 
 
-class JoinShares(Op):
+class CombineNorms(Op):
     """The norm, from the ranks' rows. Local tensors count as replicas: once, at their largest."""
 
     order: float
@@ -123,7 +123,7 @@ def total_norm(
     rows = _own_row(op, grads, order, device, counts_replicas=not agrees or order == math.inf)
     if agrees:
         rows = _gathered(op, rows, lineage)
-    value = apply(JoinShares, rows, order=order)
+    value = apply(CombineNorms, rows, order=order)
 
     if not any(placements):
         return TotalNorm(value, value._spec.layout, 0)
@@ -143,7 +143,7 @@ def _own_row(
     rows = []
     for (_, is_local), members in groups.items():
         pieces = [wrap(whole[index]._data, piece) for index, piece in members]
-        row = apply(NormShare, *pieces, order=order, column=int(is_local))
+        row = apply(PartialNorm, *pieces, order=order, column=int(is_local))
         rows.append(convert(op, row, layout=home))
     if not rows:
         return filled(make_spec(_ROW, dtypes.float64, home), 0)
@@ -183,4 +183,4 @@ def _gathered(op: str, row: Tensor, lineage: int) -> Tensor:
 
 
 def rescale_gradients(parameters: Sequence[Tensor], factor: Copies) -> None:
-    update_each(Rescale, [with_gradients(parameters)[1]], [], lambda place: [factor[place]])
+    update_each(ScaleGrad, [with_gradients(parameters)[1]], [], lambda place: [factor[place]])

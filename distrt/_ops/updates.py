@@ -190,7 +190,7 @@ class AdagradStep(OptimizerStep):
         return [param - size * grad / (ctx.xp.sqrt(total) + eps), total]
 
 
-class Rescale(Op):
+class ScaleGrad(Op):
     """Multiplies a gradient by a 0-d factor, in its own memory."""
 
     def infer(self, grad: Spec, factor: Spec) -> Result:
@@ -204,7 +204,7 @@ class Rescale(Op):
         return grad
 
 
-class ClipValues(Op):
+class ClipGradValue(Op):
     """Clamps a gradient to the range from `-limit` to `limit`, in its own memory."""
 
     def infer(self, grad: Spec, limit: Spec) -> Result:
@@ -220,7 +220,7 @@ class ClipValues(Op):
         return ctx.xp.minimum(grad, limit, out=grad)
 
 
-class AdjustScale(Op):
+class UpdateScale(Op):
     """The next loss scale, and the number of steps since it last changed."""
 
     def infer(self, scale: Spec, streak: Spec, *operands: Spec) -> Result | list[Result]:

@@ -18,7 +18,11 @@ from distrt._ops.attention import Attention, AttentionBackward
 from distrt._ops.embedding import Embedding
 from distrt._ops.losses.chunks import Chunked
 from distrt._ops.products.contraction import Product
-from distrt._ops.spatial.correlation import Convolution, ConvolutionWeight, TransposedConvolution
+from distrt._ops.spatial.correlation import (
+    Convolution,
+    ConvolutionBackwardWeight,
+    TransposedConvolution,
+)
 from distrt._planning.devices import Hardware
 from distrt.backends._precision import get_float32_matmul_precision
 
@@ -61,7 +65,7 @@ def flops(op: Op, ctx: KernelContext) -> int:
         features, weight = _count(out), _shape(operands[1])
     elif isinstance(op, TransposedConvolution):
         features, weight = _count(operands[0]), _shape(operands[1])
-    elif isinstance(op, ConvolutionWeight):
+    elif isinstance(op, ConvolutionBackwardWeight):
         features, weight = _count(operands[1]), _shape(out)
     else:
         return 0

@@ -20,7 +20,7 @@ from distrt._layout.spec import make_spec
 from distrt._ops.creating.filled import filled
 from distrt._ops.placing import Copies
 from distrt._ops.total_norm import rescale_gradients, total_norm
-from distrt._ops.updates import AdjustScale
+from distrt._ops.updates import UpdateScale
 from distrt.optim._optimizer import Optimizer
 from distrt.optim._primitive import PrimitiveOptimizer
 
@@ -150,7 +150,7 @@ class GradScaler:
             flags = [verdict.overflowed for verdict in self._verdicts.values()]
             overflowed = functools.reduce(Tensor.logical_or, flags)
             settings = (self._growth, self._backoff, self._interval)
-            update(AdjustScale, (self._scale, self._streak), overflowed, *settings)
+            update(UpdateScale, (self._scale, self._streak), overflowed, *settings)
         else:
             raise RuntimeError("update: no gradients have been checked. Call step() first.")
         self._verdicts.clear()

@@ -13,7 +13,7 @@ from distrt._layout import dtypes
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.placing import Copies
 from distrt._ops.total_norm import rescale_gradients, total_norm
-from distrt._ops.updates import ClipValues
+from distrt._ops.updates import ClipGradValue
 
 
 def _distinct(op: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -81,4 +81,4 @@ def clip_grad_value_(
     """
     limit = _limit("clip_grad_value_", "clip_value", clip_value)
     grads = with_gradients(_distinct("clip_grad_value_", parameters))[1]
-    update_each(ClipValues, [grads], [], lambda place: [limit])
+    update_each(ClipGradValue, [grads], [], lambda place: [limit])

@@ -13,7 +13,7 @@ from tests.backends.tuned import compared
 from tests.layouts import B, S, everywhere, make
 
 F = flow.nn.functional
-PRIMITIVES = {"convolution", "transposed_convolution", "convolution_weight"}
+PRIMITIVES = {"convolution", "transposed_convolution", "convolution_backward_weight"}
 
 #: The method, the image's shape, the weight's, and the arguments.
 CASES = {

@@ -44,7 +44,7 @@ def test_batch_norm(dtype, shape):
                 result = F.batch_norm(leaf(x, dtype), *running, *vectors, training=training)
                 assert is_channels_last(result._data)
                 backward(result)
-    assert names >= {"batch_norm", "batch_norm_backward", "gradient_sums"}
+    assert names >= {"batch_norm", "batch_norm_backward", "batch_norm_backward_reduce"}
 
 
 @pytest.mark.parametrize("offset", [0, 1e4, -3e6])
@@ -63,7 +63,12 @@ def test_batch_norm_of_a_split_batch():
     x, weight = make(values(3, 19, 5, 4), S(0)), make(values(19), B)
     with compared() as names:
         backward(F.batch_norm(x.requires_grad_(), None, None, weight, training=True))
-    tuned = {"block_moments", "batch_norm", "gradient_sums", "normalize_backward"}
+    tuned = {
+        "batch_norm_stats",
+        "batch_norm",
+        "batch_norm_backward_reduce",
+        "batch_norm_backward_elemt",
+    }
     assert names == (tuned if RANK < 3 else set())
 
 

@@ -9,7 +9,7 @@ import distrt as flow
 from distrt._backends.context import KernelContext
 from distrt._backends.cpu import cpu_backend, tuned
 from distrt._core.dispatch.kernels import build_kernel
-from distrt._ops.attention import KeptWeights
+from distrt._ops.attention import AttentionDropoutMask
 from distrt.nn.attention.bias import causal_lower_right
 from tests.attention_masks import masks
 from tests.backends.tuned import compared
@@ -247,7 +247,7 @@ def test_dropout_far_into_a_huge_tensor():
         box, local_shape = (range(1, 3), range(2**39, 2**39 + 99)), (2, 99)
         is_number = False
 
-    op = KeptWeights(spec=Shard)
+    op = AttentionDropoutMask(spec=Shard)
     ctx, key = KernelContext(cpu_backend, [], [Shard]), (7, 2**40 + 3, 0.5)
     with compared():
         assert tuned.kernel_for(op, ctx) is not None
@@ -339,5 +339,5 @@ def test_kernels_that_use_their_shards_offsets(placement):
             for given in (mask, causal_lower_right(41, 35)):
                 backward(F.scaled_dot_product_attention(query, key[:, :1], key[:, :1], given))
     is_member = flow.env.get_rank() in placement.ranks
-    expected = {"dropout", "kept_weights", "embedding_backward", *ATTENTION}
+    expected = {"dropout", "attention_dropout_mask", "embedding_backward", *ATTENTION}
     assert names >= expected if is_member else not names

@@ -42,7 +42,9 @@ def _run(kernel, shards, arrange):
 
 def _assert_close(op, actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), op
-    tolerance = 0 if op.name in ("dropout", "kept_weights") else _TOLERANCES[actual.dtype.name]
+    tolerance = (
+        0 if op.name in ("dropout", "attention_dropout_mask") else _TOLERANCES[actual.dtype.name]
+    )
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     floor = 1e-5 * np.median(np.abs(np.append(expected[np.isfinite(expected)], 1))) + 3e-6
     np.testing.assert_allclose(actual, expected, tolerance, tolerance and floor, err_msg=str(op))

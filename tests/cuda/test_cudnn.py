@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.nvidia, pytest.mark.usefixtures("cuda")]
 HALVES = [flow.float16, flow.bfloat16]
 #: Flash attention rounds its weights, and a convolution rounds before it adds its bias.
 LOOSE = {flow.float64: 1e-10, flow.float32: 1e-4, flow.float16: 1e-2, flow.bfloat16: 6e-2}
-CONVOLUTIONS = ["convolution", "transposed_convolution", "convolution_weight"]
+CONVOLUTIONS = ["convolution", "transposed_convolution", "convolution_backward_weight"]
 
 
 @pytest.fixture(autouse=True)
@@ -337,7 +337,12 @@ def test_batch_norm_of_a_split_batch():
         return [each.to_global(sbp=whole).to_local() for each in results]
 
     inputs = normal((3, 4, 3, 3), (4,), (4,))
-    pieces = ["block_moments", "merge_moments", "gradient_sums", "normalize_backward"]
+    pieces = [
+        "batch_norm_stats",
+        "batch_norm_gather_stats",
+        "batch_norm_backward_reduce",
+        "batch_norm_backward_elemt",
+    ]
     ran = pieces if 1 < flow.env.get_world_size() <= 3 else None
     with switched_off("pointwise", "reductions"):
         compare("batch_norm", lambda: function(*inputs), ran=ran)

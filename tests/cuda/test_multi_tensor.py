@@ -114,7 +114,7 @@ def test_an_overflow_skips_the_step(launches, bad):
         return parameters
 
     compare("multi_tensor", train)
-    assert launches["rescale"] == launches["count_steps"] == 3
+    assert launches["scale_grad"] == launches["count_steps"] == 3
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_clipping(launches, order, dtype):
         return [norm, *(parameter.grad for parameter in parameters)]
 
     compare("multi_tensor", clip)
-    assert launches == {"chunk_shares": 1, "join_shares": 1, "rescale": 1}
+    assert launches == {"chunk_shares": 1, "join_shares": 1, "scale_grad": 1}
 
 
 def test_clipping_values(launches):
@@ -141,7 +141,7 @@ def test_clipping_values(launches):
         return [parameter.grad for parameter in parameters]
 
     compare("multi_tensor", clip, ran=(), rtol=0, atol=0)
-    assert launches == {"clip_values": 1}
+    assert launches == {"clip_grad_value": 1}
 
 
 @pytest.mark.mpi
@@ -161,7 +161,7 @@ def test_one_launch_serves_every_sbp(launches):
         return [parameter.detach().cpu().numpy() for parameter in parameters]
 
     np.testing.assert_allclose(train("cuda"), train("cpu"), rtol=1e-5, atol=1e-6)
-    assert launches["step"] == launches["rescale"] == launches["count_steps"] == 1
+    assert launches["step"] == launches["scale_grad"] == launches["count_steps"] == 1
 
 
 @pytest.mark.parametrize("make_scaler", [flow.amp.GradScaler, lambda: flow.amp.StaticGradScaler(4)])
@@ -207,7 +207,7 @@ def test_a_gradient_that_two_parameters_share_is_scaled_for_each(launches):
     first.grad = second.grad = flow.tensor([2.0, -8.0], device="cuda")
     flow.nn.utils.clip_grad_norm_([first, second], 4.0, math.inf)
     assert first.grad.tolist() == pytest.approx([0.5, -2.0], rel=1e-5)
-    assert not launches["rescale"]
+    assert not launches["scale_grad"]
 
 
 def test_packing(launches):

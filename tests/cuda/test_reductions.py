@@ -62,7 +62,7 @@ def test_means_and_their_gradients():
 
     x = whole_numbers(5, 6, 7)
     x[0, 0, 0], x[1, 1, 1] = np.inf, np.nan
-    compare("reductions", function, x, whole_numbers(6), ran=["sum", "spread"])
+    compare("reductions", function, x, whole_numbers(6), ran=["sum", "sum_backward"])
 
 
 def test_the_address_does_not_change_the_bits():

@@ -134,13 +134,13 @@ def test_each_gpu_has_its_own_counters(other_gpu):
 def test_out_of_memory_gives_the_sizes_and_loses_nothing(cuda):
     x, pool = flow.ones(MIB, device="cuda"), cuda.get_default_memory_pool()
     sizes = r"no room for {}\. .* MiB in use and .* reserved, and .* is free"
-    with pytest.raises(flow.cuda.OutOfMemoryError, match=sizes.format("4096.00 GiB")):
+    with pytest.raises(flow.cuda.OutOfMemoryError, match=sizes.format("4.0 TiB")):
         backend_for(x.device).empty((MIB, MIB), x.dtype)
     flow.cuda.empty_cache()
     pool.set_limit(pool.total_bytes())
     try:
         for grow in (lambda: flow.cat([x] * 8), lambda: flow.ones(8 * MIB).cuda()):
-            with pytest.raises(flow.cuda.OutOfMemoryError, match=r"32.00 MiB.* is limited to"):
+            with pytest.raises(flow.cuda.OutOfMemoryError, match=r"32.0 MiB.* is limited to"):
                 grow()
     finally:
         pool.set_limit(0)

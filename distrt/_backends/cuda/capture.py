@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 #: The ops whose formulas sort. Thrust waits for the stream, and within a capture that fails with a
 #: C++ exception, so these are not even tried.
 SORTING = frozenset(
-    ("sort", "multinomial", "permutation", "index_put", "index_copy", "index_fill", "scatter")
+    ("sort", "multinomial", "randperm", "index_put", "index_copy", "index_fill", "scatter")
 )
 
 _settings = operator.attrgetter(*(field.name for field in dataclasses.fields(switches.Settings)))

@@ -7,6 +7,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from distrt._layout.wording import format_bytes
+
 
 class OutOfMemoryError(RuntimeError, MemoryError):
     """A GPU has no room for an allocation. Tensors that exist already are unharmed.
@@ -20,14 +22,6 @@ class OutOfMemoryError(RuntimeError, MemoryError):
 class Usage:
     allocated: int = 0
     reserved: int = 0
-
-
-def readable(size: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.0f} {unit}" if unit == "bytes" else f"{size:.2f} {unit}"
-        size /= 1024
-    return f"{size:.2f} GiB"
 
 
 class Accounts:
@@ -67,13 +61,13 @@ class Accounts:
     def _exhausted(self, size: int) -> OutOfMemoryError:
         free, total = self._cuda.runtime.memGetInfo()
         limit = self.pool.get_limit()
-        limited = f" CuPy's pool is limited to {readable(limit)}." if limit else ""
+        limited = f" CuPy's pool is limited to {format_bytes(limit)}." if limit else ""
         return OutOfMemoryError(
             f"CUDA out of memory: cuda:{self._cuda.runtime.getDevice()} has no room for "
-            f"{readable(size)}. This process has {readable(self.pool.used_bytes())} in use and "
-            f"{readable(self.pool.total_bytes())} reserved, and {readable(free)} of the GPU's "
-            f"{readable(total)} is free.{limited}\nUse a smaller batch, autocast or more GPUs, or "
-            "delete the tensors that are no longer needed."
+            f"{format_bytes(size)}. This process has {format_bytes(self.pool.used_bytes())} in use "
+            f"and {format_bytes(self.pool.total_bytes())} reserved, and {format_bytes(free)} of "
+            f"the GPU's {format_bytes(total)} is free.{limited}\nUse a smaller batch, autocast or "
+            "more GPUs, or delete the tensors that are no longer needed."
         )
 
     def now(self) -> Usage:

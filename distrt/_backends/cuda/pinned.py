@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array
-from distrt._backends.cuda.memory import OutOfMemoryError, readable
+from distrt._backends.cuda.memory import OutOfMemoryError
+from distrt._layout.wording import format_bytes
 
 HostArray = np.ndarray[Any, Any]
 
@@ -26,7 +27,9 @@ def pinned_empty(xp: Any, shape: tuple[int, ...], dtype: Any) -> HostArray:
     except xp.cuda.runtime.CUDARuntimeError as error:
         if error.status != _NO_MEMORY:
             raise
-        raise OutOfMemoryError(f"The host cannot pin another {readable(size)} of memory.") from None
+        raise OutOfMemoryError(
+            f"The host cannot pin another {format_bytes(size)} of memory."
+        ) from None
     return np.frombuffer(buffer, np.uint8, size).view(dtype).reshape(shape)
 
 

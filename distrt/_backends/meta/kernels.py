@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from distrt._backends.meta.backend import MetaBackend
 
 #: These write their first operands and return them, as do the ops with `in_place` set.
-_IN_PLACE = frozenset({"adam_step", "sgd_step", "count_steps", "rescale", "clip_values"})
+_IN_PLACE = frozenset({"adam_step", "sgd_step", "count_steps", "scale_grad", "clip_grad_value"})
 
 #: Predicates of placeholders, so that `if not loss.isfinite()` and `assert loss < 100` let a script
 #: go on. Any other op with a result of bools passes on the guess for its first operand.

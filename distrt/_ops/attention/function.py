@@ -14,7 +14,7 @@ from distrt._layout.sbp import B
 from distrt._layout.spec import Spec, make_spec
 from distrt._ops.arguments import broadcast_shape, tensor_argument
 from distrt._ops.attention.causal import CausalBias, CausalVariant
-from distrt._ops.attention.primitives import NAME, Attention, KeptWeights, repeat_heads
+from distrt._ops.attention.primitives import NAME, Attention, AttentionDropoutMask, repeat_heads
 
 
 def _check_shapes(query: Spec, key: Spec, value: Spec, enable_gqa: bool) -> None:
@@ -176,4 +176,4 @@ def scaled_dot_product_attention(
         return attend(None)[0]
     spec = _mask_spec(query._spec, scores)
     with Draw(NAME, None, spec.layout) as draw:
-        return attend(draw.mark(apply(KeptWeights, *draw.key, dropout_p, spec=spec)))[0]
+        return attend(draw.mark(apply(AttentionDropoutMask, *draw.key, dropout_p, spec=spec)))[0]

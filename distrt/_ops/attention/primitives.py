@@ -217,7 +217,7 @@ class AttentionBackward(_Attending):
         return [*grads, of_scores] if self.of_mask else grads
 
 
-class KeptWeights(Source):
+class AttentionDropoutMask(Source):
     """True where `dropout`, with the same key, would keep an element."""
 
     def kernel(self, ctx: KernelContext, seed: int, draw: int, p: float) -> Array:

@@ -62,12 +62,12 @@ class Exponential(Distribution):
         return -xp.log1p(-fractions) / rate
 
 
-class Coin(Distribution):
+class BernoulliScalar(Distribution):
     def sample(self, xp: Any, p: float, bits: Bits) -> Array:
         return bits.fractions(32) < p
 
 
-class Integers(Distribution):
+class Randint(Distribution):
     def sample(self, xp: Any, low: int, high: int, bits: Bits) -> Array:
         span = high - low
         # A remainder favours small values by span / 2**bits, so a wide span takes 64 bits.
@@ -75,7 +75,7 @@ class Integers(Distribution):
         return (words if span == 1 << 64 else words % span).astype("int64") + low
 
 
-class Permutation(Source):
+class Randperm(Source):
     def kernel(self, ctx: KernelContext, seed: int, draw: int) -> Array:
         # Any element's place depends on all the others, so each rank sorts all of them.
         whole = make_spec(self.spec.shape, dtypes.int64, self.spec.layout.replicated())

@@ -17,7 +17,7 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import integers
-from distrt._ops.creating.distributions import Exponential, Integers, Normal, Permutation, Uniform
+from distrt._ops.creating.distributions import Exponential, Normal, Randint, Randperm, Uniform
 from distrt._ops.creating.limits import check_fits, extremes, finfo, number_argument
 from distrt._ops.creating.options import Options, finish, new_spec, shape_argument, spec_like
 
@@ -152,7 +152,7 @@ def randint(
         raise TypeError("randint: the size is missing. Call it as randint(low, high, (2, 3)).")
     spec = new_spec("randint", integers("randint", (size,)), dtypes.int64, **options)
     bounds = _integer_bounds("randint", spec.dtype, *((0, low) if high is None else (low, high)))
-    return finish(drawn("randint", Integers, spec, generator, *bounds), options)
+    return finish(drawn("randint", Randint, spec, generator, *bounds), options)
 
 
 def randint_like(
@@ -171,7 +171,7 @@ def randint_like(
     op = "randint_like"
     spec = spec_like(op, input, options)
     bounds = _integer_bounds(op, spec.dtype, *((0, low) if high is None else (low, high)))
-    return finish(drawn(op, Integers, spec, generator, *bounds), options, input)
+    return finish(drawn(op, Randint, spec, generator, *bounds), options, input)
 
 
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
@@ -182,7 +182,7 @@ def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Op
     """
     spec = new_spec("randperm", integers("randperm", (n,)), dtypes.int64, **options)
     _integer_bounds("randperm", spec.dtype, 0, max(spec.numel, 1))
-    return finish(drawn("randperm", Permutation, spec, generator), options)
+    return finish(drawn("randperm", Randperm, spec, generator), options)
 
 
 def uniform_(
@@ -245,7 +245,7 @@ def random_(
     if high is None:
         high = _exact_integers(input.dtype).stop
     bounds = _integer_bounds("random_", input.dtype, low, high)
-    return redrawn("random_", Integers, input, generator, *bounds)
+    return redrawn("random_", Randint, input, generator, *bounds)
 
 
 class DrawingMethods:

@@ -19,7 +19,7 @@ from distrt._layout.rule import Rule
 from distrt._layout.sbp import B, split
 from distrt._layout.spec import Spec, common_dtype, make_spec
 from distrt._ops.arguments import broadcast_shape, integers, tensor_argument
-from distrt._ops.creating.distributions import Coin, Normal
+from distrt._ops.creating.distributions import BernoulliScalar, Normal
 from distrt._ops.creating.drawing import drawn, floating, normal_parameters, redrawn
 from distrt._ops.creating.limits import number_argument
 from distrt._ops.creating.options import Options, finish, new_spec
@@ -45,7 +45,7 @@ class Bernoulli(Op):
         return draw_shard(ctx, ctx.outputs[0], key, "float64", lambda b: b.fractions(32)) < p
 
 
-class InvalidWeights(Op):
+class MultinomialCheck(Op):
     """Whether each row has a weight that is negative or not finite, or too few positive ones."""
 
     def infer(self, weights: Spec, needed: Spec) -> Result:
@@ -122,7 +122,9 @@ def bernoulli(
     """
     spec = tensor_argument("bernoulli", input)._spec
     if p is not None:
-        return drawn("bernoulli", Coin, spec.contiguous(), generator, _chance("bernoulli", p))
+        return drawn(
+            "bernoulli", BernoulliScalar, spec.contiguous(), generator, _chance("bernoulli", p)
+        )
     with Draw("bernoulli", generator, spec.layout) as draw:
         return _trials(draw, input)
 
@@ -136,7 +138,7 @@ def bernoulli_(
     [1.0, 1.0]
     """
     if not isinstance(p, Tensor):
-        return redrawn("bernoulli_", Coin, input, generator, _chance("bernoulli_", p))
+        return redrawn("bernoulli_", BernoulliScalar, input, generator, _chance("bernoulli_", p))
     with Draw("bernoulli_", generator, common_layout("bernoulli_", [input._spec, p._spec])) as draw:
         return write("bernoulli_", input, _trials(draw, p.expand(input._spec.shape)))
 
@@ -175,7 +177,7 @@ def multinomial(
     sbp = [entry if spec.ndim == 2 and entry is split(0) else B for entry in spec.layout.sbp]
     with Draw("multinomial", generator, spec.layout) as draw:
         weights = convert("multinomial", alias(input), layout=spec.layout.with_sbp(sbp))
-        invalid = apply(InvalidWeights, weights, 1 if replacement else count)
+        invalid = apply(MultinomialCheck, weights, 1 if replacement else count)
         options = {"count": count, "replacement": bool(replacement)}
         return draw.mark(apply(Multinomial, weights, invalid, *draw.key, **options))
 

@@ -41,7 +41,7 @@ def _factors(
     return [*range(dim), *max(each, key=len), *range(dim + len(indices), x.ndim)], each
 
 
-class Take(Op):
+class UnsafeIndex(Op):
     """`x` at indices that are known to be in bounds."""
 
     computes = False
@@ -58,11 +58,11 @@ class Take(Op):
         return take(ctx, x, self.dim, indices)
 
     def grads(self, grad: Tensor, indices: Sequence[Tensor], specs: Sequence[Spec]) -> Gradients:
-        total = apply(TakeBackward, grad, *indices, dim=self.dim, like=specs[0])
+        total = apply(IndexBackward, grad, *indices, dim=self.dim, like=specs[0])
         return [total, *[None] * len(indices)]
 
 
-class Index(Take):
+class Index(UnsafeIndex):
     #: Whether a negative index counts from the end.
     wraps: ClassVar[bool] = True
 
@@ -77,7 +77,7 @@ class IndexSelect(Index):
     wraps = False
 
 
-class TakeBackward(Op):
+class IndexBackward(Op):
     """Zeros with the shape of `like`, plus `part` at the indices. Half precision gives float32."""
 
     dim: int
@@ -95,10 +95,10 @@ class TakeBackward(Op):
         return store(ctx, zeros, self.dim, indices, part, adds=True)
 
     def grads(self, grad: Tensor, indices: Sequence[Tensor]) -> Gradients:
-        return [apply(Take, grad, *indices, dim=self.dim), *[None] * len(indices)]
+        return [apply(UnsafeIndex, grad, *indices, dim=self.dim), *[None] * len(indices)]
 
 
-class PutAt(Put):
+class UnsafeIndexPut(Put):
     """Writes at indices that are known to be in bounds."""
 
     adds: ClassVar[bool] = False
@@ -117,13 +117,13 @@ class PutAt(Put):
     def grads(self, grad: Tensor, indices: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
         cleared = needs[0] and not self.adds
         return [
-            put(PutAt, grad, 0, *indices, dim=self.dim) if cleared else grad,
-            apply(Take, grad, *indices, dim=self.dim) if needs[1] else None,
+            put(UnsafeIndexPut, grad, 0, *indices, dim=self.dim) if cleared else grad,
+            apply(UnsafeIndex, grad, *indices, dim=self.dim) if needs[1] else None,
             *[None] * len(indices),
         ]
 
 
-class IndexPut(PutAt):
+class IndexPut(UnsafeIndexPut):
     wraps: ClassVar[bool] = True
 
     def bounds(self, x: Spec, value: Spec, *indices: Spec) -> Sequence[Bounds]:
@@ -148,12 +148,16 @@ class IndexCopy(IndexPut):
 
 class IndexFill(IndexPut):
     def grads(self, grad: Tensor, indices: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
-        rest = put(PutAt, grad, 0, *indices, dim=self.dim)
+        rest = put(UnsafeIndexPut, grad, 0, *indices, dim=self.dim)
         if not needs[1]:
             return rest, None, None
         # A position that is listed twice holds the value once.
         marks = put(
-            PutAt, grad.new_zeros(grad.shape, dtype=dtypes.bool_), 1, *indices, dim=self.dim
+            UnsafeIndexPut,
+            grad.new_zeros(grad.shape, dtype=dtypes.bool_),
+            1,
+            *indices,
+            dim=self.dim,
         )
         return rest, grad.where(marks, 0), None
 

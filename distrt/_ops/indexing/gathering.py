@@ -55,7 +55,7 @@ def _check_fit(op: str, x: Spec, index: Spec, dim: int | None, name: str = "inpu
         )
 
 
-class Pick(Op):
+class UnsafeGather(Op):
     """`gather`, at indices that are known to be in bounds."""
 
     computes = False
@@ -76,7 +76,7 @@ class Pick(Op):
         return apply(GatherBackward, grad, index, dim=self.dim, like=specs[0])
 
 
-class Gather(Pick):
+class Gather(UnsafeGather):
     wraps: ClassVar[bool] = False
 
     def bounds(self, x: Spec, index: Spec) -> Sequence[Bounds]:
@@ -105,10 +105,10 @@ class GatherBackward(Op):
         return store(ctx, zeros, 0, _coordinates(ctx, 1, index, self.dim), part, adds=True)
 
     def grad_part(self, grad: Tensor, index: Tensor) -> Tensor:
-        return apply(Pick, grad, index, dim=self.dim)
+        return apply(UnsafeGather, grad, index, dim=self.dim)
 
 
-class Place(Put):
+class UnsafeScatter(Put):
     """`scatter` of a number or of a source with the index's shape, known to be in bounds."""
 
     adds: ClassVar[bool] = False
@@ -128,13 +128,13 @@ class Place(Put):
         return store(ctx, self.target(x), 0, coordinates, source, adds=self.adds)
 
     def grad_x(self, grad: Tensor, index: Tensor) -> Tensor:
-        return grad if self.adds else put(Place, grad, 0, index, dim=self.dim)
+        return grad if self.adds else put(UnsafeScatter, grad, 0, index, dim=self.dim)
 
     def grad_source(self, grad: Tensor, index: Tensor) -> Tensor:
-        return apply(Pick, grad, index, dim=self.dim)
+        return apply(UnsafeGather, grad, index, dim=self.dim)
 
 
-class Scatter(Place):
+class Scatter(UnsafeScatter):
     def bounds(self, x: Spec, source: Spec, index: Spec) -> Sequence[Bounds]:
         return [index_bounds(2, self.dim, x.shape[self.dim], wraps=False)]
 

@@ -16,7 +16,7 @@ from distrt._layout import dtypes
 from distrt._layout.rule import WHOLE, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import broadcast_shape, tensor_argument
-from distrt._ops.indexing.arrays import PutAt, Take, same_dtype
+from distrt._ops.indexing.arrays import UnsafeIndex, UnsafeIndexPut, same_dtype
 from distrt._ops.shaping.joining import stack, with_ndim
 from distrt._ops.shaping.parts import Put, put, put_
 
@@ -115,7 +115,7 @@ def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     [1, 3]
     """
     x, mask = _broadcast("masked_select", input, mask)
-    return apply(Take, x, *true_indices("masked_select", mask), dim=0)
+    return apply(UnsafeIndex, x, *true_indices("masked_select", mask), dim=0)
 
 
 def _scattered(op: str, x: Tensor, mask: Tensor, source: Tensor) -> tuple[Tensor, ...]:
@@ -137,7 +137,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     [1.0, 0.0, 1.0]
     """
     x, full = _broadcast("masked_scatter", input, mask)
-    result = put(PutAt, x, *_scattered("masked_scatter", x, full, source), dim=0)
+    result = put(UnsafeIndexPut, x, *_scattered("masked_scatter", x, full, source), dim=0)
     return result if input.ndim or mask.ndim else result.reshape(())
 
 
@@ -145,7 +145,7 @@ def masked_scatter_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """The in-place form of `masked_scatter`."""
     op = "masked_scatter_"
     full = _mask_argument(op, mask).expand(input.shape)
-    put_(op, PutAt, with_ndim(input, 1), *_scattered(op, input, full, source), dim=0)
+    put_(op, UnsafeIndexPut, with_ndim(input, 1), *_scattered(op, input, full, source), dim=0)
     return input
 
 

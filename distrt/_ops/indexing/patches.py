@@ -15,7 +15,7 @@ from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import existing_dim, integer, tensor_argument
 from distrt._ops.conversion import Contiguous
-from distrt._ops.indexing.arrays import PutAt, TakeBackward
+from distrt._ops.indexing.arrays import IndexBackward, UnsafeIndexPut
 from distrt._ops.shaping.padding import pad
 from distrt._ops.shaping.parts import constant_beside, put
 from distrt._ops.spatial.windows import per_dimension
@@ -58,7 +58,7 @@ class Unfold(ViewOp):
         return windows.movedim(-1, self.dim + 1), positions
 
     def grad_x(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
-        return apply(TakeBackward, *self._indexed(grad), dim=self.dim, like=specs[0])
+        return apply(IndexBackward, *self._indexed(grad), dim=self.dim, like=specs[0])
 
     def put_back(self, parent: Tensor, view: Tensor) -> Tensor:
         if self.step < self.size:
@@ -66,7 +66,7 @@ class Unfold(ViewOp):
                 f"unfold: windows of size {self.size} and step {self.step} overlap, so a write "
                 "through them has no one result. Write to a .clone()."
             )
-        return put(PutAt, parent, *self._indexed(view), dim=self.dim)
+        return put(UnsafeIndexPut, parent, *self._indexed(view), dim=self.dim)
 
 
 def windows(input: Tensor, dimension: int, size: int, step: int) -> Tensor:

@@ -24,8 +24,8 @@ from distrt._ops.indexing.arrays import (
     Index,
     IndexAccumulate,
     IndexPut,
-    PutAt,
-    Take,
+    UnsafeIndex,
+    UnsafeIndexPut,
     indexed_shape,
     same_dtype,
 )
@@ -175,7 +175,7 @@ def _get(x: Tensor, key: Any) -> Tensor:
     if not subscript.arrays:
         return sliced(x, subscript.window, subscript.starts)
     x, dim, indices = _consecutive(_windowed(x, subscript), subscript.arrays)
-    op_type = Take if all(map(_is_mask, subscript.arrays.values())) else Index
+    op_type = UnsafeIndex if all(map(_is_mask, subscript.arrays.values())) else Index
     return apply(op_type, x, *indices, dim=dim)
 
 
@@ -204,7 +204,7 @@ def _write(op: str, x: Tensor, subscript: Subscript, value: Tensor | Number, add
         return
     x, dim, indices = _consecutive(x, arrays)
     value = fitted(op, value, indexed_shape(op, x._spec, dim, [index._spec for index in indices]))
-    op_type = IndexAccumulate if adds else PutAt if is_masked else IndexPut
+    op_type = IndexAccumulate if adds else UnsafeIndexPut if is_masked else IndexPut
     put_(op, op_type, x, value, *indices, dim=dim)
 
 

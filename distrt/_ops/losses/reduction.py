@@ -42,7 +42,7 @@ def chosen_reduction(
     return reduction
 
 
-class Totals(Op):
+class MultiSum(Op):
     """The sum of the losses and the sum of their weights, side by side so that they move as one."""
 
     def infer(self, losses: Spec, weights: Spec) -> Result:
@@ -73,7 +73,7 @@ def reduce_losses(
         return convert(op, losses, dtype)
     everywhere = losses._spec.layout.replicated()
     if reduction != "sum" and isinstance(count, Tensor):
-        totals = convert(op, apply(Totals, losses, count), layout=everywhere)
+        totals = convert(op, apply(MultiSum, losses, count), layout=everywhere)
         divisor = totals[1] if count.requires_grad else totals.detach()[1]
         return convert(op, totals[0] / divisor, dtype)
     total = convert(op, losses.sum(), layout=everywhere)

@@ -16,12 +16,12 @@ from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import Dims, numpy_keywords, tensor_argument
 from distrt._ops.reductions.base import Reduction, added_up, one_dim, reduced_dims, with_gradient
-from distrt._ops.reductions.folds import Fold, Kind, fold, is_cut
+from distrt._ops.reductions.folds import Kind, Reduce, fold, is_cut
 from distrt._ops.reductions.selection import Selection, selected
-from distrt._ops.reductions.sums import spread, total
+from distrt._ops.reductions.sums import broadcast_reduced, total
 
 
-class ArgFold(Fold):
+class ArgReduce(Reduce):
     """The index of the first extreme along one whole dimension, or the flat index over all."""
 
     def infer(self, x: Spec) -> Result:
@@ -72,12 +72,12 @@ def _extreme(op: str, kind: Kind, input: Tensor, dim: Dims, keepdim: bool) -> Te
     out = fold(op, kind, x, dims, keepdim)
 
     def gradient(grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
-        ties = x == spread(out, x._spec, dims, keepdim)
+        ties = x == broadcast_reduced(out, x._spec, dims, keepdim)
         if op == kind:
             # PyTorch's max and min, unlike amax and amin, give the gradient to the NaNs.
             ties = ties | (x != x)
         share = convert(op, grad, dtypes.widened(grad.dtype)) / total(ties, dims, keepdim)
-        shares = spread(share, x._spec, dims, keepdim)
+        shares = broadcast_reduced(share, x._spec, dims, keepdim)
         return shares.masked_fill(~ties, 0) if op == kind else shares * ties
 
     return with_gradient(op, x, out, gradient, x, out)
@@ -88,7 +88,7 @@ def _indices(
 ) -> Tensor:
     """Where the first extreme is. `values` are the extremes, if they are known already."""
     if not is_cut(x, dims):
-        return apply(ArgFold, x, dims=dims, keepdim=keepdim, kind=kind)
+        return apply(ArgReduce, x, dims=dims, keepdim=keepdim, kind=kind)
     if values is None:
         values = fold(op, kind, x, dims, keepdim)
     candidates = apply(MatchingIndices, x, values, dims=dims, keepdim=keepdim)

@@ -68,7 +68,7 @@ def _reduce(
     return getattr(x, kind)(axis=dims, keepdims=keepdim)
 
 
-class Fold(Reduction):
+class Reduce(Reduction):
     """Reduces dimensions that are whole."""
 
     kind: Kind
@@ -90,7 +90,7 @@ class Fold(Reduction):
         return row_reduction(ctx, self.kind, self.dims)
 
 
-class FoldBlocks(Op):
+class ReduceBlocks(Op):
     """Reduces each block of `dims`, which keep one element per block."""
 
     kind: Kind
@@ -131,11 +131,11 @@ def gathered(op: str, blocks: Tensor, dims: Sequence[int]) -> Tensor:
 def fold_blocks(op: str, kind: Kind, input: Tensor, dims: tuple[int, ...]) -> Tensor:
     """One result for each block into which `input`'s layout cuts `dims`. Not differentiable."""
     parts = tuple(map(input._spec.layout.parts, dims))
-    return gathered(op, apply(FoldBlocks, input, kind=kind, dims=dims, parts=parts), dims)
+    return gathered(op, apply(ReduceBlocks, input, kind=kind, dims=dims, parts=parts), dims)
 
 
 def fold(op: str, kind: Kind, input: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
     """Reduce exactly `dims`, which may be empty, without moving `input`. Not differentiable."""
     if is_cut(input, dims):
         input = fold_blocks(op, kind, input, dims)
-    return apply(Fold, input, dims=dims, keepdim=keepdim, kind=kind)
+    return apply(Reduce, input, dims=dims, keepdim=keepdim, kind=kind)

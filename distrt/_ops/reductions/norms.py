@@ -24,7 +24,7 @@ from distrt._ops.elementwise.base import Pointwise
 from distrt._ops.reductions.base import added_up, in_dtype, reduced_dims, require_floats
 from distrt._ops.reductions.extremes import amax, amin
 from distrt._ops.reductions.folds import fold
-from distrt._ops.reductions.sums import spread, total
+from distrt._ops.reductions.sums import broadcast_reduced, total
 
 
 class AbsPower(Pointwise):
@@ -211,7 +211,7 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     x = added_up(op, input, dtypes.widened(dtype))
     peak = fold(op, "max", x, dims, keepdim)
     peak = peak.masked_fill(peak.abs() == math.inf, 0)
-    shifted = x - (peak if keepdim else spread(peak, x._spec, dims, keepdim))
+    shifted = x - (peak if keepdim else broadcast_reduced(peak, x._spec, dims, keepdim))
     return convert(op, total(shifted.exp(), dims, keepdim).log() + peak, dtype)
 
 

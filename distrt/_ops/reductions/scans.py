@@ -17,7 +17,7 @@ from distrt._layout.spec import Spec
 from distrt._ops.arguments import existing_dim, integer, numpy_keywords, tensor_argument
 from distrt._ops.reductions.base import added_up, in_dtype, one_dim, reduced_dims, with_gradient
 from distrt._ops.reductions.folds import Kind, Parts, fold, fold_blocks, held_blocks
-from distrt._ops.reductions.sums import spread, total
+from distrt._ops.reductions.sums import broadcast_reduced, total
 from distrt._ops.shaping.joining import cat
 
 
@@ -95,7 +95,7 @@ def _running_product(x: Tensor, dim: int) -> Tensor:
 def _product(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
     def gradient(grad: Tensor, x: Tensor) -> Tensor:
         def repeated(reduced: Tensor) -> Tensor:
-            return spread(reduced, x._spec, dims, keepdim)
+            return broadcast_reduced(reduced, x._spec, dims, keepdim)
 
         is_zero = x == 0
         factors = x.masked_fill(is_zero, 1)

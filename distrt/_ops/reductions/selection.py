@@ -22,7 +22,7 @@ class Selection(NamedTuple):
     indices: Tensor
 
 
-class Unselect(Op):
+class SelectionBackward(Op):
     """Zeros of `shape`, with `values` at their distinct `indices` along `dim`.
 
     The operands may lack that dimension, if there is one index for it.
@@ -67,6 +67,10 @@ def selected(op: str, input: Tensor, values: Tensor, indices: Tensor, dim: int) 
     shape, sbp = input._spec.shape, input._spec.layout.sbp
 
     def gradient(grad: Tensor, indices: Tensor) -> Tensor:
-        return apply(Unselect, grad, indices, dim=dim, shape=shape, sbp=sbp) if shape else grad
+        return (
+            apply(SelectionBackward, grad, indices, dim=dim, shape=shape, sbp=sbp)
+            if shape
+            else grad
+        )
 
     return Selection(with_gradient(op, input, values, gradient, indices), indices)

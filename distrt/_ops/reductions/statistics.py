@@ -10,7 +10,7 @@ from distrt._layout import dtypes
 from distrt._ops.arguments import Dims, numpy_keywords
 from distrt._ops.reductions.base import added_up, reduced_dims, require_floats
 from distrt._ops.reductions.norms import abs_power
-from distrt._ops.reductions.sums import spread, total
+from distrt._ops.reductions.sums import broadcast_reduced, total
 
 
 def _moments(
@@ -39,7 +39,9 @@ def _moments(
     count = math.prod([x._spec.shape[each] for each in dims])
     # Dividing only the complete sum makes the mean of equal values exact.
     mean = added_up(op, total(x, dims, keepdim)) / count
-    deviations = x - (mean if keepdim or not mean.ndim else spread(mean, x._spec, dims, keepdim))
+    deviations = x - (
+        mean if keepdim or not mean.ndim else broadcast_reduced(mean, x._spec, dims, keepdim)
+    )
     squares = added_up(op, total(deviations * deviations, dims, keepdim))
     return squares / max(count - correction, 0), mean
 

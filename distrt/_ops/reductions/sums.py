@@ -91,10 +91,10 @@ class Sum(Reduction):
         return row_reduction(ctx, "sum", self.dims, self.count)
 
     def grad_x(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
-        return spread(grad, specs[0], self.dims, self.keepdim, self.count)
+        return broadcast_reduced(grad, specs[0], self.dims, self.keepdim, self.count)
 
 
-class Spread(Reduction):
+class SumBackward(Reduction):
     """Repeats a reduction's result, divided by `count`, along the dimensions that were reduced."""
 
     shape: tuple[int, ...]
@@ -131,12 +131,14 @@ class Spread(Reduction):
         return apply(Sum, grad, dims=self.dims, keepdim=self.keepdim, count=self.count)
 
 
-def spread(
+def broadcast_reduced(
     reduced: Tensor, like: Spec, dims: tuple[int, ...], keepdim: bool, count: int = 1
 ) -> Tensor:
     """A reduction's result over `count`, with the shape and the splits of its operand `like`."""
     shape, sbp = like.shape, like.layout.sbp
-    return apply(Spread, reduced, dims=dims, keepdim=keepdim, shape=shape, sbp=sbp, count=count)
+    return apply(
+        SumBackward, reduced, dims=dims, keepdim=keepdim, shape=shape, sbp=sbp, count=count
+    )
 
 
 def total(input: Tensor, dims: tuple[int, ...], keepdim: bool, count: int = 1) -> Tensor:

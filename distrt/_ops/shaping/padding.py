@@ -15,7 +15,7 @@ from distrt._layout.spec import make_spec
 from distrt._ops.arguments import integers, tensor_argument
 from distrt._ops.conversion import Contiguous
 from distrt._ops.shaping.parts import constant_beside
-from distrt._ops.shaping.slices import ALL, Surround, stretch
+from distrt._ops.shaping.slices import ALL, SliceBackward, stretch
 
 #: By dimension, what is added before it and after it.
 Margins = dict[int, tuple[int, int]]
@@ -39,7 +39,7 @@ def _with_constant(x: Tensor, margins: Margins, value: Number | None) -> Tensor:
             window[dim] = (length, 1)
             starts.append(max(before, 0))
     like = make_spec(shape, x.dtype, x._spec.layout)
-    return apply(Surround, x, value or None, *starts, window=tuple(window), like=like)
+    return apply(SliceBackward, x, value or None, *starts, window=tuple(window), like=like)
 
 
 def _sources(mode: str, size: int, before: int, after: int) -> HostArray:

@@ -24,7 +24,7 @@ from distrt._ops.shaping.slices import select, stretch
 Pieces = tuple[Tensor, ...]
 
 
-class Unsplit(ViewOp):
+class Unshard(ViewOp):
     """The same values, with `dim` whole on each rank, so that all its pieces take one transfer."""
 
     name = "split"
@@ -122,7 +122,7 @@ def _with_one_history(whole: Tensor, parts: Pieces, dim: int) -> Pieces:
 
 def unsplit(x: Tensor, dim: int) -> Tensor:
     """`x`, or a view of it in which `dim` is whole on each rank."""
-    return apply(Unsplit, x, dim=dim) if x._spec.layout.parts(dim) else x
+    return apply(Unshard, x, dim=dim) if x._spec.layout.parts(dim) else x
 
 
 def pieces(x: Tensor, dim: int, lengths: Sequence[int]) -> Pieces:

@@ -145,11 +145,11 @@ class Slice(ViewOp):
         return primitives.View(source)
 
     def grads(self, grad: Tensor, starts: Sequence[int], specs: Sequence[Spec]) -> Gradients:
-        whole = apply(Surround, grad, None, *starts, window=self.window, like=specs[0])
+        whole = apply(SliceBackward, grad, None, *starts, window=self.window, like=specs[0])
         return [whole, *[None] * len(starts)]
 
 
-class SliceAddends(Slice):
+class PartialSlice(Slice):
     """A copy of a slice, as a partial sum of what each rank holds of it."""
 
     name = "slice"
@@ -168,7 +168,7 @@ class SliceAddends(Slice):
         return None
 
 
-class Surround(Op):
+class SliceBackward(Op):
     """A tensor with the shape of `like` that has `part` as a slice, and `fill` or 0 elsewhere."""
 
     computes = False
@@ -250,7 +250,7 @@ def sliced(x: Tensor, window: Window, starts: Sequence[int]) -> Tensor:
     moves = bool(spec.layout.sbp) and _cuts_a_split(window, spec)
     # An all-reduce moves twice its size, and a gather the size of the whole tensor.
     is_small = moves and 2 * math.prod(window_shape(window, spec.shape)) <= spec.numel
-    view: Tensor = apply(SliceAddends if is_small else Slice, x, *starts, window=window)
+    view: Tensor = apply(PartialSlice if is_small else Slice, x, *starts, window=window)
     if view._lineage:
         view._lineage = hash((view._lineage, *starts))
     if is_small:

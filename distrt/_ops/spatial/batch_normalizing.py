@@ -2,8 +2,9 @@
 
 Where each rank holds all the values of its channels, `BatchNorm` and `BatchNormBackward` do the
 work in one step each. Where the batch is split, each is two steps with a small transfer between
-them: `split_moments` and `Normalize`, then `GradientSums` and `NormalizeBackward`. Backward needs
-only the input, the weight and the two statistics.
+them: `split_moments` and `BatchNormElemt`, then `BatchNormBackwardReduce` and
+`BatchNormBackwardElemt`, as in PyTorch's SyncBatchNorm. Backward needs only the input, the weight
+and the two statistics.
 """
 
 from __future__ import annotations
@@ -152,7 +153,7 @@ class BatchNormBackward(_PerChannel):
         return self._input_gradient(ctx, grad, x, weight, mean, variance, sums), *sums
 
 
-class Normalize(_PerChannel):
+class BatchNormElemt(_PerChannel):
     """Batch norm with given statistics."""
 
     name = "batch_norm"
@@ -184,21 +185,23 @@ class Normalize(_PerChannel):
             return *self._composed_gradients(grad, x, weight, fixed), None, None
         sums = of_input = of_weight = of_bias = None
         if self.from_batch or needs[1] or needs[2]:
-            sums = apply(GradientSums, grad, x, mean, variance, eps=self.eps)
+            sums = apply(BatchNormBackwardReduce, grad, x, mean, variance, eps=self.eps)
         if needs[0] and self.from_batch:
             assert sums is not None
             sums = over_all_ranks(sums)
-            of_input = apply(NormalizeBackward, grad, x, weight, mean, variance, sums, eps=self.eps)
+            of_input = apply(
+                BatchNormBackwardElemt, grad, x, weight, mean, variance, sums, eps=self.eps
+            )
         elif needs[0]:
             zeros = mean.new_zeros(mean.shape)
             operands = (grad, weight, None, zeros, variance)
-            of_input = apply(Normalize, *operands, eps=self.eps, from_batch=False)
+            of_input = apply(BatchNormElemt, *operands, eps=self.eps, from_batch=False)
         if sums is not None:
             of_weight, of_bias = sums.unbind(0)
         return of_input, of_weight, of_bias, None, None
 
 
-class GradientSums(_PerChannel):
+class BatchNormBackwardReduce(_PerChannel):
     """The gradients of the weight and the bias, as two rows so that one transfer adds them up."""
 
     def infer(self, grad: Spec, x: Spec, mean: Spec, variance: Spec) -> Result:
@@ -213,8 +216,8 @@ class GradientSums(_PerChannel):
         return ctx.xp.stack(self._sums(ctx, grad, x, mean, variance))
 
 
-class NormalizeBackward(_PerChannel):
-    """The gradient of the input, from the `GradientSums` of the whole batch."""
+class BatchNormBackwardElemt(_PerChannel):
+    """The gradient of the input, from the `BatchNormBackwardReduce` of the whole batch."""
 
     def infer(self, grad: Spec, x: Spec, *_: Spec | None) -> Result:
         return Result(x.shape, x.dtype)

@@ -51,7 +51,7 @@ def moments(ctx: KernelContext, x: Array) -> tuple[Array, Array]:
     return rough_mean + error, ctx.xp.maximum(variance, 0)
 
 
-class BlockMoments(Op):
+class BatchNormStats(Op):
     """Reduces each block of the batch to a count, a mean and a variance, in a last dimension."""
 
     #: For each dimension, how it is cut into blocks. The channels are not.
@@ -80,7 +80,7 @@ class BlockMoments(Op):
         return out
 
 
-class MergeMoments(Op):
+class BatchNormGatherStats(Op):
     """The mean and the variance of all blocks. No large sums are subtracted from each other."""
 
     dtype: DType
@@ -105,8 +105,8 @@ def split_moments(op: str, x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance of a split batch, by one small transfer per mesh axis."""
     spec = x._spec
     parts = tuple(() if dim == 1 else spec.layout.parts(dim) for dim in range(spec.ndim))
-    blocks = gathered(op, apply(BlockMoments, x, parts=parts), batch_dims(spec.ndim))
-    mean, variance = apply(MergeMoments, blocks, dtype=dtypes.widened(spec.dtype))
+    blocks = gathered(op, apply(BatchNormStats, x, parts=parts), batch_dims(spec.ndim))
+    mean, variance = apply(BatchNormGatherStats, blocks, dtype=dtypes.widened(spec.dtype))
     return mean, variance
 
 

@@ -116,7 +116,9 @@ class _Convolving(Op):
         return apply(TransposedConvolution, features, weight, None, **geometry)
 
     def _weight(self, image: Tensor, features: Tensor) -> Tensor:
-        return apply(ConvolutionWeight, image, features, windows=self.windows, groups=self.groups)
+        return apply(
+            ConvolutionBackwardWeight, image, features, windows=self.windows, groups=self.groups
+        )
 
 
 class Convolution(_Convolving):
@@ -188,7 +190,7 @@ class TransposedConvolution(_Convolving):
         return total(grad, (0, 2, 3), keepdim=False)
 
 
-class ConvolutionWeight(_Convolving):
+class ConvolutionBackwardWeight(_Convolving):
     """The gradient of a convolution's weight."""
 
     def infer(self, image: Spec, features: Spec) -> Result:

@@ -106,10 +106,10 @@ class MaxPoolBackward(_AtIndices):
         return out.reshape(ctx.shape)
 
     def grad_x(self, grad: Tensor, indices: Tensor) -> Tensor:
-        return apply(PoolAt, grad, indices, sizes=self.sizes)
+        return apply(MaxPoolDoubleBackward, grad, indices, sizes=self.sizes)
 
 
-class PoolAt(_AtIndices):
+class MaxPoolDoubleBackward(_AtIndices):
     """The elements of the planes of `x` that an earlier pool chose."""
 
     def infer(self, x: Spec, indices: Spec) -> Result:

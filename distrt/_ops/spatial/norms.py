@@ -17,7 +17,7 @@ from distrt._ops.arguments import tensor_argument
 from distrt._ops.normalizing.norms import LayerNorm
 from distrt._ops.reductions.base import added_up, require_floats
 from distrt._ops.reductions.folds import is_cut
-from distrt._ops.spatial.batch_normalizing import BatchNorm, Normalize
+from distrt._ops.spatial.batch_normalizing import BatchNorm, BatchNormElemt
 from distrt._ops.spatial.batch_statistics import (
     RunningStatistics,
     batch_count,
@@ -73,7 +73,7 @@ def _with_running(
     if state.grad_enabled:
         # A training step may update them before this result's backward.
         running = [convert(op, each, copy=True) for each in running]
-    return apply(Normalize, input, weight, bias, *running, eps=eps, from_batch=False)
+    return apply(BatchNormElemt, input, weight, bias, *running, eps=eps, from_batch=False)
 
 
 def batch_norm(
@@ -112,7 +112,7 @@ def batch_norm(
         input = added_up(op, input)
         with override(grad_enabled=False):
             mean, variance = split_moments(op, input)
-        out = apply(Normalize, input, weight, bias, mean, variance, eps=eps, from_batch=True)
+        out = apply(BatchNormElemt, input, weight, bias, mean, variance, eps=eps, from_batch=True)
     else:
         out, mean, variance = apply(BatchNorm, input, weight, bias, eps=eps)
     if running and count and not state.is_recomputing:

@@ -29,23 +29,23 @@ _FACTORIES = {
     "average_pool": "pools.average_pool",
     "batch_norm": "batch_norms.forward",
     "batch_norm_backward": "batch_norms.backward",
-    "block_moments": "batch_norms.block_moments",
+    "batch_norm_stats": "batch_norms.block_moments",
     "convolution": "convolution.forward",
-    "convolution_weight": "convolution.weight",
+    "convolution_backward_weight": "convolution.weight",
     "cross_entropy": "softmax.cross_entropy",
     "cross_entropy_backward": "softmax.cross_entropy_backward",
     "cross_entropy_blocks": "softmax.cross_entropy_blocks",
     "dropout": "dropout.dropout",
     "embedding_backward": "embedding.backward",
-    "gradient_sums": "batch_norms.gradient_sums",
-    "kept_weights": "dropout.kept_weights",
+    "batch_norm_backward_reduce": "batch_norms.gradient_sums",
+    "attention_dropout_mask": "dropout.kept_weights",
     "layer_norm": "norms.layer_norm",
     "log_softmax": "softmax.softmax",
     "log_softmax_backward": "softmax.softmax_backward",
     "max_pool": "pools.max_pool",
     "max_pool_backward": "pools.max_pool_backward",
     "norm_backward": "norms.backward",
-    "normalize_backward": "batch_norms.normalize_backward",
+    "batch_norm_backward_elemt": "batch_norms.normalize_backward",
     "rms_norm": "norms.rms_norm",
     "scaled_dot_product_attention": "attention.forward",
     "sgd_step": "steps.sgd",
@@ -126,7 +126,7 @@ def _qualifies(op: Any, ctx: KernelContext) -> bool:
     sizes = [math.prod(spec.local_shape or ()) for spec in specs]
     if not ENABLED or max(sizes, default=0) < MIN_ELEMENTS or not min(sizes):
         return False
-    if op.name == "block_moments":
+    if op.name == "batch_norm_stats":
         specs.pop()  # they are float64 whatever they are taken of
     return all(spec.dtype is not dtypes.float64 for spec in specs)
 

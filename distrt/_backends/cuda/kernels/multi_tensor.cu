@@ -182,7 +182,7 @@ __device__ __forceinline__ void map_chunk(const Table& table, int rows, Function
 }
 
 template <typename T>
-__global__ void rescale(const Table table, int rows, const Setting setting) {
+__global__ void scale_grad(const Table table, int rows, const Setting setting) {
     const Wide<T> factor = setting.get();
     // It is 1 whenever the gradients need no clipping.
     if (factor != 1) map_chunk<T>(table, rows, [=](Wide<T> x) { return x * factor; });
@@ -190,7 +190,7 @@ __global__ void rescale(const Table table, int rows, const Setting setting) {
 
 // A NaN stays.
 template <typename T>
-__global__ void clip_values(const Table table, int rows, const Setting setting) {
+__global__ void clip_grad_value(const Table table, int rows, const Setting setting) {
     const Wide<T> limit = setting.get();
     const auto clip = [=](Wide<T> x) { return x > limit ? limit : x < -limit ? -limit : x; };
     map_chunk<T>(table, rows, clip);

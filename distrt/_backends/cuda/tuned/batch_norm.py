@@ -374,10 +374,10 @@ def examples() -> Iterable[Launcher]:
 FACTORIES = {
     "batch_norm": _forward,
     "batch_norm_backward": _backward,
-    "block_moments": _block_moments,
-    "merge_moments": _merge_moments,
-    "gradient_sums": _gradient_sums,
-    "normalize_backward": _normalize_backward,
+    "batch_norm_stats": _block_moments,
+    "batch_norm_gather_stats": _merge_moments,
+    "batch_norm_backward_reduce": _gradient_sums,
+    "batch_norm_backward_elemt": _normalize_backward,
 }
 FUSIONS = [
     Fusion(("add", "relu_backward", "batch_norm_backward"), _fused_backward),

@@ -15,7 +15,7 @@ from distrt._layout import dtypes
 _NODES = {
     "convolution": ("conv_fprop", "image", "weight"),
     "transposed_convolution": ("conv_dgrad", "loss", "filter"),
-    "convolution_weight": ("conv_wgrad", "image", "loss"),
+    "convolution_backward_weight": ("conv_wgrad", "image", "loss"),
 }
 
 
@@ -88,5 +88,5 @@ def _weight(op: Any, ctx: KernelContext) -> Kernel | None:
 FACTORIES = {
     "convolution": _images,
     "transposed_convolution": _images,
-    "convolution_weight": _weight,
+    "convolution_backward_weight": _weight,
 }

@@ -112,8 +112,8 @@ def _normal(op: Any, ctx: KernelContext) -> Kernel | None:
 
 FACTORIES = {
     "dropout": _dropout,
-    "kept_weights": _kept_weights,
-    "coin": _coin,
+    "attention_dropout_mask": _kept_weights,
+    "bernoulli_scalar": _coin,
     "bernoulli": _bernoulli,
     "uniform": _uniform,
     "normal": _normal,

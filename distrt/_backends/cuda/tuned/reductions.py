@@ -143,7 +143,7 @@ def _spread(op: Any, ctx: KernelContext) -> Kernel | None:
     return run
 
 
-FACTORIES = {"sum": _sum, "spread": _spread}
+FACTORIES = {"sum": _sum, "sum_backward": _spread}
 
 
 def examples() -> Iterable[Launcher]:

@@ -29,7 +29,7 @@ from distrt._ops.elementwise.arithmetic import Add
 from distrt._ops.losses.chunks import can_compute_gradients_early
 from distrt._ops.losses.logits import CrossEntropy, CrossEntropyBackward
 from distrt._ops.products.contraction import Product, Terms
-from distrt._ops.reductions.sums import Spread, Sum
+from distrt._ops.reductions.sums import Sum, SumBackward
 from distrt._ops.shaping.slices import Slice
 
 #: The positions of a layer's operands, and of their gradients.
@@ -215,7 +215,7 @@ class _Matcher:
         maker = self._makers.get(backward.arguments[0])
         while maker is not None and only_rearranges(maker):
             maker = self._makers.get(maker.arguments[0])
-        if maker is None or not isinstance(op_of(maker), Spread):
+        if maker is None or not isinstance(op_of(maker), SumBackward):
             return False
         is_written = any(maker.results[0] in each.writes for each in self._instructions)
         return not is_written and math.prod(shard_shape(ctx_of(maker).operands[0])) == 1

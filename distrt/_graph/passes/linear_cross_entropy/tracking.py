@@ -17,7 +17,7 @@ from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
 from distrt._ops.conversion import Contiguous
 from distrt._ops.shaping.axes import Permute
-from distrt._ops.shaping.slices import ALL, NEW, PICK, Slice, Surround, Window
+from distrt._ops.shaping.slices import ALL, NEW, PICK, Slice, SliceBackward, Window
 from distrt._ops.shaping.views import Reshape
 
 #: In place of a row's number, for a row of zeros that pads the gradient of a slice.
@@ -72,7 +72,7 @@ def follow(instruction: Instruction, rows: Rows, dtype: DType) -> Rows | None:
         return _reshaped(rows, shard_shape(ctx.operands[0]), ctx.shape)
     if type(op) is Slice:
         return _sliced(rows, op, ctx_of(instruction), others)
-    if isinstance(op, Surround) and others[0] is None:
+    if isinstance(op, SliceBackward) and others[0] is None:
         return _surrounded(rows, op.window, ctx_of(instruction), others[1:])
     return rows if only_rearranges(instruction) else None
 

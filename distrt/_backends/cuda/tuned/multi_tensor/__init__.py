@@ -190,8 +190,8 @@ def examples() -> Iterable[Launcher]:
         "step<double, Rmsprop, 3>",
         "step<f16, Adagrad, 1>",
         "count_steps<float>",
-        "rescale<bf16>",
-        "clip_values<float>",
+        "scale_grad<bf16>",
+        "clip_grad_value<float>",
         "copy_rows<u32>",
         "narrow_rows<bf16>",
         "chunk_shares<float, POWERS>",
@@ -200,10 +200,10 @@ def examples() -> Iterable[Launcher]:
     return map(_kernel, names)
 
 
-FACTORIES = {"norm_share": _norm_share}
+FACTORIES = {"partial_norm": _norm_share}
 BATCH_FACTORIES = {
-    "clip_values": _map,
+    "clip_grad_value": _map,
     "count_steps": _count_steps,
-    "rescale": _map,
+    "scale_grad": _map,
     **dict.fromkeys(_FORMULAS, _step),
 }

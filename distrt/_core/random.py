@@ -68,11 +68,7 @@ class Generator:
         return self._restart(_seeded(seed))
 
     def _restart(self, new: GeneratorState) -> Generator:
-        if state.recorder is None:
-            self._state = new
-            self._restarts += 1
-        else:
-            state.recorder.set_key_state(self, new)
+        state.executor.set_generator_state(self, new)
         return self
 
     def seed(self) -> int:
@@ -122,7 +118,7 @@ default_generator = Generator()
 def key_source() -> Callable[[Generator, Layout], Key]:
     if state.key_source is not None:
         return state.key_source
-    return Generator._next_key if state.recorder is None else state.recorder.next_key
+    return state.executor.next_key
 
 
 class Draw:

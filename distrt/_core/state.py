@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from distrt._core.executor import EAGER, Executor
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import Layout
 
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
     from distrt._core.dispatch.autocast import CachedCast
     from distrt._core.distributed.lineages import LineageTrace
     from distrt._core.random import Generator, Key
-    from distrt._core.tasks import Recorder
     from distrt._core.trace.origins import Origin
 
 #: The low-precision dtype of each device type that autocast is on for, sorted by type.
@@ -38,8 +38,8 @@ class _State(threading.local):
         self.forbids_implicit = False
         #: Set inside `origins.charged`.
         self.origin: Origin | None = None
-        #: Set while a graph's `build` runs.
-        self.recorder: Recorder | None = None
+        #: Runs the tasks. A graph replaces it with a recorder while `build` runs.
+        self.executor: Executor = EAGER
         #: Set while a graph on several ranks records its optimizers' step.
         self.lineage_trace: LineageTrace | None = None
 

@@ -115,7 +115,7 @@ _graphs: weakref.WeakValueDictionary[int, ModuleHolder] = weakref.WeakValueDicti
 
 def handle_of(module: Module) -> GraphModule:
     graph = _calling_graph() or _only_graph_with(module)
-    if state.recorder is not None:
+    if state.executor.is_dry_run:
         raise RuntimeError("to(GraphModule): build cannot change settings. Do it in __init__.")
     if "_graph_modules" not in vars(graph):
         raise AttributeError(f"{type(graph).__name__}.__init__ must call super().__init__() first.")

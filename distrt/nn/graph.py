@@ -162,7 +162,7 @@ class Graph(ModuleHolder):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if "_recordings" not in vars(self):
             raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__().")
-        if state.recorder is not None:
+        if state.executor.is_dry_run:
             raise RuntimeError("nn.Graph: a graph cannot be called inside another's build.")
         self._apply_zero()
         roles = [(each._module, each._role) for each in self._graph_modules]

@@ -34,8 +34,7 @@ class _Narrowed:
     """Makes a tensor its own shard, or `share` of it, and remembers what it was."""
 
     def __init__(self, tensor: Tensor, share: Share | None) -> None:
-        if state.recorder is not None:
-            state.recorder.will_read([tensor])
+        state.executor.will_read([tensor])
         self.tensor, self.share = refresh(tensor), share
         self.spec, self.whole, self.view = tensor._spec, tensor._data, tensor._view
         self.storage = storage_of(tensor)
@@ -150,16 +149,13 @@ def _pack(narrowed: Sequence[_Narrowed]) -> None:
 
 def _unpack(written: Sequence[_Narrowed]) -> None:
     """Stores the copies that `_pack` made. The tensors are whole again."""
-    packed, recorder = [each for each in written if each.shard is not each.place], state.recorder
+    packed = [each for each in written if each.shard is not each.place]
     for backend, members in _by_backend(packed).items():
-        if recorder is not None:
-            for each in members:
-                recorder.will_write(each.tensor)
+        tensors = [each.tensor for each in members]
+        state.executor.will_write(tensors)
         task = Task("unpack shares", backend.bind(functools.partial(_copy_back, backend)))
         perform(task, *[each.place for each in members], *[each.shard for each in members])
-        if recorder is not None:
-            for each in members:
-                recorder.has_written(each.tensor)
+        state.executor.has_written(tensors)
 
 
 def _by_backend(narrowed: Sequence[_Narrowed]) -> dict[Backend, list[_Narrowed]]:

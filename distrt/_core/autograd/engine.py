@@ -12,8 +12,8 @@ from distrt._core.autograd.hooks import claimed, deposit, run_hooks
 from distrt._core.autograd.tape import Edge, Leaf, Node
 from distrt._core.distributed.buckets import Buckets
 from distrt._core.distributed.ddp_reducer import Averaging, Replicas
+from distrt._core.executor import GradientSink
 from distrt._core.state import override, state
-from distrt._core.tasks import GradientSink
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace import reasons
@@ -66,9 +66,9 @@ class _Pass:
         self._sink_moves = False
         if capture is not None:
             self._leaves: GradientSink = Buckets(lambda leaf, grad: self._observe((leaf, 0), grad))
-        elif state.recorder is not None:
-            self._leaves, self._sink_moves = state.recorder, state.recorder.moves_gradients
-            seeds = [(edge, state.recorder.weigh(grad)) for edge, grad in seeds]
+        elif (given := state.executor.gradient_sink()) is not None:
+            self._leaves, self._sink_moves = given, state.executor.moves_gradients
+            seeds = [(edge, state.executor.scale_seed(grad)) for edge, grad in seeds]
         elif _running.sink is not None:
             self._leaves = _running.sink
         else:

@@ -58,7 +58,7 @@ class CachedCast(NamedTuple):
 def cached_cast(tensor: Tensor, dtype: DType, cast: Task) -> Array:
     """`cast(shard)`, from the cache if `tensor` is a weight that has not been written since."""
     cache = state.cast_cache
-    if cache is None or state.recorder is not None or not isinstance(tensor._node, Leaf):
+    if cache is None or not state.executor.allows_shortcuts or not isinstance(tensor._node, Leaf):
         return perform(cast, tensor._data)
     memory = storage_of(tensor).memory
     if memory.is_foreign:

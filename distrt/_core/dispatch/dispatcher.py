@@ -12,6 +12,7 @@ from distrt._core.autograd.backward_plan import OpNode
 from distrt._core.autograd.tape import Edge
 from distrt._core.dispatch.op import Op, ViewOp
 from distrt._core.dispatch.plan import Plan
+from distrt._core.executor import EAGER
 from distrt._core.launch import quiet_context
 from distrt._core.state import Scope, state
 from distrt._core.tensor import Tensor, wrap
@@ -38,9 +39,9 @@ def _plan(
 
 def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
     """Run an op. Returns its output, or a tuple if it infers a sequence of them."""
-    recorder = state.recorder
-    if recorder is not None:
-        recorder.will_read(operands)
+    executor = state.executor
+    if executor is not EAGER:
+        executor.will_read(operands)
     specs: list[Spec | type] = []
     shards = []
     lineages = []
@@ -66,10 +67,10 @@ def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
         prepared = _prepare(plan, operands, shards)
     if plan.task is None:
         data = None
-    elif recorder is None:
+    elif executor is EAGER:
         data = quiet_context().run(plan.task.run, *shards)
     else:
-        data = recorder.perform(plan.task, shards)
+        data = executor.perform(plan.task, shards)
     for index in plan.shared_numbers:
         # NaN's hash is its address.
         number = operands[index]
@@ -98,7 +99,9 @@ def pairwise(
     """
 
     def run(input: Tensor, other: Other) -> Tensor:
-        if not (isinstance(other, Tensor) and input._view is other._view is state.recorder is None):
+        if not (isinstance(other, Tensor) and input._view is other._view is None):
+            return general(input, other)
+        if state.executor is not EAGER:
             return general(input, other)
         if with_none:
             plan = _plan(op_type, state.autocast, (), input._spec, other._spec, _ABSENT)

@@ -100,11 +100,10 @@ def _update_place(
             _update_place(op_type, _chosen(columns, rest), written, shared, attributes)
         return
 
-    recorder = state.recorder
-    if recorder is not None:
-        for target in targets:
-            recorder.will_write(target)
-        recorder.will_read([*tensors, *shared])
+    executor = state.executor
+    executor.will_write(targets)
+    executor.will_read(tensors)
+    executor.will_read(shared)
     values = [refresh(each)._data if isinstance(each, Tensor) else each for each in shared]
     if batch.task is not None:
         perform(batch.task, *[tensor._data for tensor in tensors], *values)
@@ -113,9 +112,7 @@ def _update_place(
         storage = target._storage or storage_of(target)
         storage.version += 1
         storage.memory.writes += 1
-    if recorder is not None:
-        for target in targets:
-            recorder.has_written(target)
+    executor.has_written(targets)
 
 
 def _new_lineages(

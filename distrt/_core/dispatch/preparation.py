@@ -9,6 +9,7 @@ from distrt._backends import Array, backend_for
 from distrt._backends.plans import plan_cache
 from distrt._core.dispatch.autocast import cached_cast
 from distrt._core.distributed.redistribute import mover, only_slices
+from distrt._core.executor import EAGER
 from distrt._core.state import state
 from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor, storage_of, wrap
@@ -55,8 +56,8 @@ class Preparation:
 
     def shard(self, tensor: Tensor, *, copy: bool = False) -> Array:
         """The new shard. With `copy`, it shares no memory with `tensor` or the weight cache."""
-        if state.recorder is not None:
-            state.recorder.will_read([tensor])
+        if state.executor is not EAGER:
+            state.executor.will_read([tensor])
         data = tensor._data
         move = self._watched_perform() if watch.count else perform
         if self._before is not None:

@@ -78,7 +78,7 @@ class Buckets:
         spec, layout = grad._spec, leaf.specs[0].layout
         if spec.layout is layout:
             self._deliver(leaf, grad)
-        elif grad._node or state.recorder:
+        elif grad._node or not state.executor.allows_shortcuts:
             self._deliver(leaf, _moved_alone(leaf, grad))
         elif (key := _bucket_key(spec, layout)) is not None:
             bucket = self._open.get(key) or self._open.setdefault(key, _Bucket())

@@ -114,8 +114,7 @@ def to_local(input: Tensor, copy: bool = False) -> Tensor:
 
 
 def _local_view(tensor: Tensor) -> Tensor:
-    if state.recorder is not None:
-        state.recorder.will_read([tensor])
+    state.executor.will_read([tensor])
     spec = refresh(tensor)._spec
     backend = backend_for(spec.layout.device)
     shard = tensor._data
@@ -195,8 +194,7 @@ def _survey(tensor: Tensor, layout: Layout, check_meta: bool) -> tuple[Pieces, S
         or not layout.placement._covers_world()
         or any(s._dim is not None for s in layout.sbp)
     ):
-        if state.recorder is not None:
-            state.recorder.depends_on_others = True
+        state.executor.will_exchange_shapes()
         reports = transport.gather_objects(
             transport.world_group(), _survey_descriptor(layout), mine
         )

@@ -39,9 +39,7 @@ def from_whole(array: HostArray, layout: Layout, lineage: int = 0) -> Tensor:
     part = array[within(spec.box, whole_box(spec.shape))]  # type: ignore[index]
     if not layout.is_first(P, world.rank):
         part = np.zeros_like(part)
-    if state.recorder is not None:
-        # Each replay makes the tensor anew, from the values as they are now.
-        part = part.copy(order="C")
+    part = state.executor.constant(part)
     upload = Task("constant", lambda: backend.from_host(part.copy(order="C")))
     return wrap(perform(upload), spec, lineage)
 

@@ -16,7 +16,7 @@ from distrt._core.dispatch.op import Op
 from distrt._core.dispatch.plan import common_layout
 from distrt._core.dispatch.preparation import preparation
 from distrt._core.state import override, state
-from distrt._core.tasks import Effect, Task, perform, refuse_while_recording
+from distrt._core.tasks import Effect, Task, refuse_while_recording
 from distrt._core.tensor import Tensor, bare_alias, storage_of, wrap
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.storage import View, ViewStep
@@ -140,8 +140,7 @@ def as_stored(tensor: Tensor) -> Tensor:
     """`tensor`, for an unrecorded op whose result is written back, and so need not gather it."""
     if tensor._spec.gather_axis is None:
         return tensor
-    if state.recorder is not None:
-        state.recorder.will_read([tensor])
+    state.executor.will_read([tensor])
     result = bare_alias(refresh(tensor))
     result._spec = tensor._spec.stored
     return result
@@ -178,8 +177,7 @@ def _replace(op: str, target: Tensor, value: Tensor, operands: Sequence[object])
 
 def _writable(op: str, target: Tensor) -> Chain:
     """The links above `target`, which is brought up to date. Raises if it cannot be written."""
-    if state.recorder is not None:
-        state.recorder.will_write(target)
+    state.executor.will_write((target,))
     chain = () if target._view is None else ancestry(refresh(target))
     if chain and state.forbids_implicit:
         _refuse_moving_views(chain)
@@ -225,7 +223,8 @@ def _store(op: str, target: Tensor, value: Tensor) -> None:
 
 
 def _copy_shard(target: Tensor, shard: Array) -> None:
-    perform(_assignment(backend_for(target._spec.layout.device)), target._data, shard)
+    assign = _assignment(backend_for(target._spec.layout.device))
+    state.executor.perform(assign, (target._data, shard))
 
 
 @plan_cache(64)
@@ -255,8 +254,7 @@ def _publish(op: str, target: Tensor, chain: Chain, lineage: int) -> None:
     storage = storage_of(target)
     storage.version += 1
     storage.memory.writes += 1
-    if state.recorder is not None:
-        state.recorder.has_written(target)
+    state.executor.has_written((target,))
 
 
 def _rewrite_history(op: str, target: Tensor, value: Tensor, chain: Chain, replaces: bool) -> None:

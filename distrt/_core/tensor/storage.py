@@ -60,8 +60,8 @@ class View:
     aliases_base: bool
     #: Whether view and parent share their autograd history.
     is_differentiable: bool
-    #: The graph recording that took the view last, if one did.
-    recorder: object
+    #: The executor that last took the view. A recorder tells its own views by it.
+    executor: object
 
     @property
     def is_stale(self) -> bool:

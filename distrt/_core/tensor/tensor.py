@@ -161,8 +161,7 @@ class Tensor(TensorMethods):
                     f"grad: a tensor that is {self._spec} cannot have a gradient that is "
                     f"{value._spec}. They may differ only in sbp."
                 )
-        if state.recorder is not None:
-            state.recorder.will_set_grad(leaf_of(self), value)
+        state.executor.will_set_grad(leaf_of(self), value)
         leaf_of(self).grad = value
 
     @grad.deleter
@@ -183,7 +182,7 @@ class Tensor(TensorMethods):
         if self._node is not None and not value.dtype.is_floating_point:
             raise RuntimeError(f"data: a tensor that requires grad cannot become {value.dtype}.")
         undoes_zero = is_under_zero(self) and _sbp(value) != _sbp(self)
-        keeps_memory = state.recorder is not None or undoes_zero
+        keeps_memory = not state.executor.allows_rebinding or undoes_zero
         if keeps_memory and _unsharded(value._spec) == _unsharded(self._spec):
             # A replay cannot give a tensor other memory, and ZeRO has chosen the sbp.
             self.data.copy_(value.detach())

@@ -29,7 +29,7 @@ def link(view: Tensor, parent: Tensor, step: ViewStep) -> None:
         aliases,
         aliases and (parent._view is None or parent._view.aliases_base),
         state.grad_enabled or parent._node is None,
-        state.recorder,
+        state.executor,
     )
 
 

@@ -144,7 +144,7 @@ class Timing:
             explicit=origin.explicit,
             reason=origin.reason,
             in_backward=origin.in_backward,
-            in_recording=state.recorder is not None and state.recorder.undoes,
+            in_recording=state.executor.is_dry_run,
             device=self.backend.device.type,
             start=start,
             duration=end - start,

@@ -78,8 +78,7 @@ def vetted(op: str, spec: Spec, target: Layout, need: Need | None) -> Origin | N
     origin = origin._replace(reason="; ".join(clauses))
     if state.forbids_implicit:
         raise ImplicitTransferError(_refusal(origin, spec, target, need))
-    if state.recorder is not None and state.recorder.refusal is None:
-        state.recorder.refusal = _refusal(origin, spec, target, need)
+    state.executor.will_transfer_implicitly(lambda: _refusal(origin, spec, target, need))
     return origin
 
 

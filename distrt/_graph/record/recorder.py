@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from distrt._backends import Array, backend_of
 from distrt._core.autograd.hooks import claimed
 from distrt._core.autograd.tape import Leaf, Node
+from distrt._core.executor import EAGER, Executor, GradientSink
 from distrt._core.launch import launch
 from distrt._core.random import Generator, GeneratorState, Key
 from distrt._core.state import override
@@ -32,6 +34,7 @@ from distrt._layout.layout import Layout
 from distrt._layout.spec import Spec, make_spec
 from distrt._layout.world import world
 from distrt._ops.creating.filled import filled
+from distrt._transport.watchdog.status import user_line
 
 
 class _Drawn(int):
@@ -46,18 +49,21 @@ class Setting(float):
     value: Value
 
 
-class Recorder:
-    """Implements `_core.tasks.Recorder`.
+class Recorder(Executor):
+    """The executor that appends an instruction for each task that it runs.
 
-    Shards are told apart by identity. One that no recorded task made is external.
+    It identifies shards by `id`. A shard that no recorded task made is external to the program.
     """
+
+    allows_shortcuts = False
+    allows_rebinding = False
 
     def __init__(
         self,
         deliver: Task | None,
         weighs_seeds: bool,
         *,
-        undoes: bool = True,
+        is_dry_run: bool = True,
         is_pipelined: bool = False,
     ) -> None:
         self.instructions: list[Instruction] = []
@@ -75,7 +81,7 @@ class Recorder:
         self.moves_gradients = self._is_pipelined = is_pipelined
         self._began = Node((), ()).order
         self.refusal: str | None = None
-        self._deliver, self._weighs_seeds, self.undoes = deliver, weighs_seeds, undoes
+        self._deliver, self._weighs_seeds, self.is_dry_run = deliver, weighs_seeds, is_dry_run
         self._handovers = Handovers()
         self._values: dict[int, tuple[weakref.ref[Any], Value]] = {}
         self._read: dict[int, weakref.ref[Tensor]] = {}
@@ -88,7 +94,7 @@ class Recorder:
     def watching(self) -> Iterator[None]:
         """Record what the block does, and then undo it, whether or not it raises."""
         try:
-            with override(recorder=self), origins.watched():
+            with override(executor=self), origins.watched():
                 yield
                 self._store_replaced_gradients()
         finally:
@@ -173,26 +179,51 @@ class Recorder:
                 continue
             self._read[id(operand)] = weakref.ref(operand)
             chain = [view for _, view in ancestry(operand)]
-            if chain and not chain[0].aliases_base and chain[0].recorder is not self:
+            if chain and not chain[0].aliases_base and chain[0].executor is not self:
                 # This older view's shard is a copy, so each replay has to take it afresh.
                 for view in chain:
-                    if view.recorder is not self:
-                        view.seen, view.recorder = -1, self
+                    if view.executor is not self:
+                        view.seen, view.executor = -1, self
                 self.will_read([chain[-1].parent])
                 refresh(operand)
 
-    def will_write(self, tensor: Tensor) -> None:
-        self.will_read([tensor])
-        for target in (refresh(tensor), *(view.parent for _, view in ancestry(tensor))):
-            if (value := self.value_of(target._data)) is not None:
-                self._being_written.add(owner := value.owner)
-                shard = owner.constant
-                if self.undoes and shard is not None and owner not in self._old_contents:
-                    self._old_contents[owner] = backend_of(shard).bind(shard.copy)()
+    def will_write(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            self.will_read([tensor])
+            for target in (refresh(tensor), *(view.parent for _, view in ancestry(tensor))):
+                if (value := self.value_of(target._data)) is not None:
+                    self._begin_write(value.owner)
 
-    def has_written(self, tensor: Tensor) -> None:
+    def _begin_write(self, owner: Value) -> None:
+        self._being_written.add(owner)
+        shard = owner.constant
+        if self.is_dry_run and shard is not None and owner not in self._old_contents:
+            self._old_contents[owner] = backend_of(shard).bind(shard.copy)()
+
+    def has_written(self, tensors: Sequence[Tensor]) -> None:
         self._being_written.clear()
-        self.written.append(storage_of(tensor))
+        self.written += map(storage_of, tensors)
+
+    def constant(self, array: Array) -> Array:
+        # The caller may change the array later, and every replay must see the present values.
+        return array.copy(order="C")
+
+    def check_recordable(self, op: str, reason: str, remedy: str) -> None:
+        place, code = user_line(sys._getframe())
+        raise RuntimeError(
+            f"{op} {reason}, which nn.Graph cannot record, at {place}: {code}\n{remedy}"
+        )
+
+    # Communication
+
+    def will_exchange_shapes(self) -> None:
+        self.depends_on_others = True
+
+    def will_transfer_implicitly(self, message: Callable[[], str]) -> None:
+        if self.refusal is None:
+            self.refusal = message()
+
+    # Random numbers
 
     def next_key(self, generator: Generator, layout: Layout) -> Key:
         self._old_keys.setdefault(generator, generator._state)
@@ -203,7 +234,7 @@ class Recorder:
         self.instructions.append(Instruction(task, (), [half.value for half in halves], True))
         return Key(*halves)
 
-    def set_key_state(self, generator: Generator, new: GeneratorState) -> None:
+    def set_generator_state(self, generator: Generator, new: GeneratorState) -> None:
         self._old_keys.setdefault(generator, generator._state)
         self.perform(Task(SEED, lambda: setattr(generator, "_state", new), Effect.ALWAYS), ())
 
@@ -218,13 +249,16 @@ class Recorder:
                 "grad", "is cleared, or set before backward()", "Call zero_grad outside build."
             )
 
-    def weigh(self, seed: Tensor) -> Tensor:
+    def gradient_sink(self) -> GradientSink:
+        return self
+
+    def scale_seed(self, seed: Tensor) -> Tensor:
         if self.backward_start is None:
             self.backward_start = len(self.instructions)
         if not self._weighs_seeds:
             return seed
         spec = make_spec((), seed.dtype, seed._spec.layout.replicated())
-        with override(recorder=None):
+        with override(executor=EAGER):
             weight = filled(spec, 1)
         self.weights.append((spec, self.declare(weight)))
         return seed * weight
@@ -258,7 +292,7 @@ class Recorder:
         for delivery in self.deliveries:
             for leaf in delivery.leaf.reduced_with():
                 if leaf not in self.gradients:
-                    with override(recorder=None):
+                    with override(executor=EAGER):
                         stand_in = filled(leaf.specs[0], 0)
                     self._old_grads[leaf], leaf.grad = leaf.grad, stand_in
                     self.gradients[leaf] = (stand_in, self.declare(stand_in))

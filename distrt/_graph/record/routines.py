@@ -66,12 +66,12 @@ class Routine:
         numbers: Sequence[float],
         traced: Sequence[Tensor],
     ) -> Sequence[Tensor]:
-        recorder = Recorder(None, weighs_seeds=False, undoes=False)
+        recorder = Recorder(None, weighs_seeds=False, is_dry_run=False)
         given = [value for value in map(recorder.declare, inputs) if value is not None]
         marked = [recorder.declare_number(number) for number in numbers]
         self._lineages = lineages = _Lineages(traced, marked)
         try:
-            with override(recorder=recorder, lineage_trace=lineages.trace if traced else None):
+            with override(executor=recorder, lineage_trace=lineages.trace if traced else None):
                 results = work(marked)
         finally:
             lineages.end_recording(traced, recorder.instructions)

@@ -97,7 +97,7 @@ class DistributedDataParallel(Module):
 
     def _begin_step(self, is_training: bool) -> None:
         # Ranks may record a graph at different times, so only its replays count.
-        if state.recorder is not None:
+        if state.executor.is_dry_run:
             return
         replicas = self._replicas
         replicas.forward_in_no_sync = replicas.in_no_sync

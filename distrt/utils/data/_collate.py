@@ -163,7 +163,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def _stack_tensors(tensors: Sequence[Tensor], path: str) -> Tensor:
-    if state.recorder is None and all(map(is_plain, tensors)):
+    if state.executor.allows_shortcuts and all(map(is_plain, tensors)):
         return _stack_arrays([refresh(tensor)._data for tensor in tensors], path)
     return stack(list(tensors))
 

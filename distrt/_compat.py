@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import importlib
 import sys
+import types
+from typing import Any
 
 _MOVED = {
     "distrt._core.copying": "distrt._core.tensor.copying",
@@ -16,10 +18,22 @@ _MOVED = {
     "distrt._core.reasons": "distrt._core.trace.reasons",
     "distrt._core.tracing": "distrt._core.trace.events",
     "distrt._transport.handshake": "distrt._transport.watchdog.handshake",
+    "distrt.checkpoint._loading": "distrt.checkpoint._load",
+    "distrt.checkpoint._saving": "distrt.checkpoint._save",
 }
+#: Moved modules that `import distrt` must not load, because that would slow it down.
+_MOVED_LAZILY = {"distrt.utils.data._fetching": "distrt.utils.data._fetcher"}
+
+
+class _LazyAlias(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module(_MOVED_LAZILY[self.__name__]), name)
 
 
 def add_old_paths() -> None:
+    sys.modules.update({old: _LazyAlias(old) for old in _MOVED_LAZILY})
     for old, new in _MOVED.items():
         sys.modules[old] = importlib.import_module(new)
     # The manual of release 36a8304 adds an op with this and with `distrt._core.op`.

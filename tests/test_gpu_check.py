@@ -19,20 +19,20 @@ from tests.jobs import ROOT
 @pytest.fixture
 def parts(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    names = ("__main__", "running", "stages", "surroundings")
+    names = ("__main__", "runner", "stages", "installation")
     modules = {name.strip("_"): importlib.import_module(f"gpu_check.{name}") for name in names}
     return types.SimpleNamespace(**modules)
 
 
 @pytest.fixture
 def runner(parts, tmp_path):
-    return parts.running.Runner(parts.running.Report(tmp_path / "report.md", []), os.environ, ROOT)
+    return parts.runner.Runner(parts.runner.Report(tmp_path / "report.md", []), os.environ, ROOT)
 
 
 def test_a_stage_that_fails_or_hangs_stops_no_other_and_leaves_no_process(parts, runner):
     scripts = {"fails": "echo oops; exit 3", "hangs": "sleep 60 & echo $!; wait", "works": "true"}
     stages = [
-        parts.running.Stage(name, ["sh", "-c", script], limit=0.5 if name == "hangs" else 60)
+        parts.runner.Stage(name, ["sh", "-c", script], limit=0.5 if name == "hangs" else 60)
         for name, script in scripts.items()
     ]
     runner.report.stages += stages
@@ -42,14 +42,14 @@ def test_a_stage_that_fails_or_hangs_stops_no_other_and_leaves_no_process(parts,
     pid = int(stages[1].output)
     assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
-    late = parts.running.Stage("late", ["true"], 60)
+    late = parts.runner.Stage("late", ["true"], 60)
     runner.run([late], time.monotonic())
     assert late.verdict == "not run"
 
 
 def test_the_faulty_path_is_named(parts, runner):
     script = "case $DISTRT_CUDA_OFF in *,all | *,pools) ;; *) exit 1 ;; esac"
-    stage = parts.running.Stage("training", ["sh", "-c", script], 60)
+    stage = parts.runner.Stage("training", ["sh", "-c", script], 60)
     assert parts.main.find_faulty_path(runner, stage, math.inf, cores=8).endswith(": all, pools.")
     assert parts.stages.switches() == switches.PATHS
 
@@ -60,7 +60,7 @@ def test_only_missing_wheels_are_unpacked(parts, tmp_path):
         with zipfile.ZipFile(wheels / f"{name}-1-py3-none-any.whl", "w") as wheel:
             wheel.writestr(f"{name}/__init__.py", "print('imported')")
             wheel.writestr(f"{name}-1.data/scripts/{name}-tool", "#!/bin/sh\necho ran")
-    environment, unpacked = parts.surroundings.prepare(tmp_path, wheels)
+    environment, unpacked = parts.installation.prepare(tmp_path, wheels)
     assert unpacked == ["not_installed-1-py3-none-any.whl"]
     # Without site-packages, the checkout is as if it were not installed.
     imports = [sys.executable, "-S", "-c", "import not_installed, distrt_launch, tests.jobs"]

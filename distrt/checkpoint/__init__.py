@@ -1,7 +1,7 @@
 """Checkpoints that are saved on any layout and number of ranks, and load on any other."""
 
 from distrt.checkpoint._folder import exists
-from distrt.checkpoint._loading import load
-from distrt.checkpoint._saving import save
+from distrt.checkpoint._load import load
+from distrt.checkpoint._save import save
 
 __all__ = ["exists", "load", "save"]

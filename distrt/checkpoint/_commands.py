@@ -16,7 +16,7 @@ from distrt._backends import cpu_backend
 from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import box_shape, whole_box
 from distrt.checkpoint import _safetensors as safetensors
-from distrt.checkpoint._documents import naming, require
+from distrt.checkpoint._documents import file_errors, require
 from distrt.checkpoint._grid import BLOCK_BYTES, make_grid
 from distrt.checkpoint._index import INDEX_NAME, Index
 from distrt.checkpoint._reader import Reader
@@ -72,9 +72,9 @@ def merge(op: str, folder: Path, destination: Path, only: str | None) -> int:
     with Reader(op, folder) as reader:
         index = reader.index
         reader.check_files(range(len(index.files)))
-        with naming(op, folder):
+        with file_errors(op, folder):
             require(only in (None, *index.state), f"it has no {only!r}, only {list(index.state)}")
-        with naming(op, destination):
+        with file_errors(op, destination):
             own = [folder / INDEX_NAME, *(folder / file.name for file in index.files)]
             is_own = os.path.realpath(destination) in map(os.path.realpath, own)
             require(not is_own, "it is a file of the checkpoint")
@@ -97,7 +97,7 @@ def merge(op: str, folder: Path, destination: Path, only: str | None) -> int:
 
         buffer = np.empty(_SLAB_BYTES, np.uint8)
         entries = [safetensors.Entry(name, t.dtype, t.shape) for name, t in sources.items()]
-        with naming(op, destination):
+        with file_errors(op, destination):
             safetensors.write(destination, tree, safetensors.in_file_order(entries), ties, slabs)
     return len(entries)
 

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class FormatError(Exception):
-    """What is wrong with a file. `naming` turns it into the error that users see."""
+    """What is wrong with a file. `file_errors` turns it into the error that users see."""
 
 
 class NewerVersionError(FormatError):
@@ -29,7 +29,7 @@ class NewerVersionError(FormatError):
 
 
 @contextlib.contextmanager
-def naming(op: str, path: object) -> Iterator[None]:
+def file_errors(op: str, path: object) -> Iterator[None]:
     """Makes the block's file errors say which call and which file they are about."""
     try:
         yield
@@ -45,22 +45,23 @@ def checksum(data: Any) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
-def opening(kind: str) -> str:
+def document_prefix(kind: str) -> str:
     """How a document of this format starts, in every version."""
     return f'{{"format": "{kind}", '
 
 
-def seal(kind: str, members: Mapping[str, Any]) -> str:
+def encode_document(kind: str, members: Mapping[str, Any]) -> str:
     """One JSON object, whose first line has the format, the version and the rest's checksum."""
     lines = [
         f'"{name}": {json.dumps(value, separators=(",", ":"), allow_nan=False)}'
         for name, value in members.items()
     ]
     rest = ",\n".join(lines) + "}\n"
-    return f'{opening(kind)}"version": {VERSION}, "checksum": "{checksum(rest.encode())}",\n{rest}'
+    first_line = f'"version": {VERSION}, "checksum": "{checksum(rest.encode())}",\n'
+    return document_prefix(kind) + first_line + rest
 
 
-def unseal(kind: str, text: bytes) -> dict[str, Any]:
+def decode_document(kind: str, text: bytes) -> dict[str, Any]:
     document = parse(text)
     require(document.get("format") == kind, f'its "format" is not "{kind}"')
     version = count(document.get("version"), "the version")

@@ -11,7 +11,13 @@ from pathlib import Path
 
 from distrt._layout.world import world
 from distrt.checkpoint import _pretended as pretended
-from distrt.checkpoint._documents import FormatError, NewerVersionError, naming, opening, require
+from distrt.checkpoint._documents import (
+    FormatError,
+    NewerVersionError,
+    document_prefix,
+    file_errors,
+    require,
+)
 from distrt.checkpoint._files import (
     InputFile,
     OutputFile,
@@ -26,7 +32,7 @@ from distrt.checkpoint._index import FORMAT, INDEX_NAME, ShardFile, read_index
 #: The only files that a save ever removes.
 _OURS = re.compile(r"distrt-[0-9a-f]{16}(-[0-9]{5,}\.shard|\.claim|\.draft)")
 #: What a system may put into a folder that its owner thinks empty.
-_CLUTTER = {"lost+found", ".DS_Store"}
+_IGNORED_NAMES = {"lost+found", ".DS_Store"}
 
 
 def shard_name(token: str, rank: int) -> str:
@@ -45,7 +51,7 @@ def _our_files(folder: Path) -> list[str]:
 def _has_index(folder: Path) -> bool:
     if not (folder / INDEX_NAME).is_file():
         return False
-    start = opening(FORMAT).encode()
+    start = document_prefix(FORMAT).encode()
     with InputFile(folder / INDEX_NAME) as file:
         return file.read(len(start)) == start or bool(_our_files(folder))
 
@@ -60,7 +66,7 @@ def exists(path: PathLike) -> bool:
     """
     op = "checkpoint.exists"
     folder = path_argument(op, path)
-    with naming(op, folder):
+    with file_errors(op, folder):
         return pretended.folder_exists(folder) if world.is_pretended else _has_index(folder)
 
 
@@ -81,7 +87,7 @@ class Replacement(contextlib.AbstractContextManager["Replacement"]):
 
     def begin(self) -> None:
         folder = self._folder
-        with naming(self._op, folder):
+        with file_errors(self._op, folder):
             missing = [path for path in (folder, *folder.parents) if not path.exists()]
             require(missing or folder.is_dir(), "it is a file, and a checkpoint is a folder")
             folder.mkdir(parents=True, exist_ok=True)
@@ -113,7 +119,7 @@ class Replacement(contextlib.AbstractContextManager["Replacement"]):
                 raise
             except FormatError:
                 return
-        elif others := sorted(set(os.listdir(folder)) - leftovers - _CLUTTER):
+        elif others := sorted(set(os.listdir(folder)) - leftovers - _IGNORED_NAMES):
             require(
                 leftovers and INDEX_NAME not in others,
                 f"it is not a checkpoint, and it holds {others[0]!r}. Choose a new or empty folder",
@@ -125,10 +131,10 @@ class Replacement(contextlib.AbstractContextManager["Replacement"]):
         """Make `text` the index. Returns the names of the files that are no longer needed."""
         folder, kept = self._folder, set()
         for name, size in files:
-            with naming(self._op, folder / name), InputFile(folder / name) as shard:
+            with file_errors(self._op, folder / name), InputFile(folder / name) as shard:
                 require(shard.size == size, f"{size} bytes were written, but it has {shard.size}")
             kept.add(name)
-        with naming(self._op, folder / INDEX_NAME):
+        with file_errors(self._op, folder / INDEX_NAME):
             with OutputFile(self._draft) as file:
                 file.write(text)
             sync_folder(folder)

@@ -13,7 +13,15 @@ from typing import Any, NamedTuple
 
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
-from distrt.checkpoint._documents import count, expect, require, row, seal, shape_of, unseal
+from distrt.checkpoint._documents import (
+    count,
+    decode_document,
+    encode_document,
+    expect,
+    require,
+    row,
+    shape_of,
+)
 from distrt.checkpoint._files import InputFile
 from distrt.checkpoint._grid import BLOCK_BYTES, Grid
 from distrt.checkpoint._random_state import RandomState
@@ -84,7 +92,7 @@ def index_text(
         "ties": ties,
         "tensors": entries,
     }
-    text = seal(FORMAT, members).encode()
+    text = encode_document(FORMAT, members).encode()
     _check_size(len(text))
     return text
 
@@ -96,7 +104,7 @@ def _check_size(size: int) -> None:
 def read_index(folder: Path) -> Index:
     with InputFile(folder / INDEX_NAME) as file:
         _check_size(file.size)
-        document = unseal(FORMAT, file.read(file.size))
+        document = decode_document(FORMAT, file.read(file.size))
     files = [_file(entry) for entry in expect(document.get("files"), list, '"files"')]
     require(len({file.name for file in files}) == len(files), "it lists a file twice")
     ends = [0] * len(files)

@@ -14,7 +14,7 @@ from distrt._backends.meta.values import forget
 from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import Box, box_shape, overlap
 from distrt._layout.world import world
-from distrt.checkpoint._documents import checksum, naming, require
+from distrt.checkpoint._documents import checksum, file_errors, require
 from distrt.checkpoint._files import InputFile, bytes_of
 from distrt.checkpoint._grid import BLOCK_BYTES, part_of
 from distrt.checkpoint._index import INDEX_NAME, StoredTensor, read_index
@@ -28,9 +28,9 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
     def __init__(self, op: str, folder: Path) -> None:
         self._op = op
         self._folder = folder
-        with naming(op, folder):
+        with file_errors(op, folder):
             require(not folder.is_file(), "it is a file, not a folder. Open it with flow.load")
-        with naming(op, folder / INDEX_NAME):
+        with file_errors(op, folder / INDEX_NAME):
             try:
                 self.index = read_index(folder)
             except FileNotFoundError:
@@ -47,7 +47,7 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
     def check_files(self, numbers: Iterable[int]) -> None:
         """Raise unless these files are there, with the right sizes."""
         for number in numbers:
-            with naming(self._op, self._path(number)):
+            with file_errors(self._op, self._path(number)):
                 self._file(number)
 
     def verify(self, stored: StoredTensor, box: Box) -> None:
@@ -85,7 +85,7 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
     def _read(self, stored: StoredTensor, number: int, into: HostArray) -> None:
         file, offset, expected = stored.blocks[number]
         memory = bytes_of(into)
-        with naming(self._op, self._path(file)):
+        with file_errors(self._op, self._path(file)):
             self._file(file).read_into(memory, offset)
             require(
                 checksum(memory) == expected,

@@ -97,7 +97,9 @@ def write(
 def _header_bytes(
     tree: Any, entries: list[Entry], ties: Mapping[str, str], checksums: Mapping[str, str]
 ) -> bytes:
-    document = documents.seal(_FORMAT, {"value": tree, "ties": ties, "checksums": checksums})
+    document = documents.encode_document(
+        _FORMAT, {"value": tree, "ties": ties, "checksums": checksums}
+    )
     # Hugging Face's loaders look for "format".
     header: dict[str, Any] = {"__metadata__": {"format": "pt", "distrt": document}}
     end = 0
@@ -137,7 +139,7 @@ def read_header(file: InputFile, path: Path) -> Header:
         return Header({name: Reference(name) for name in entries}, entries)
 
     text = expect(metadata["distrt"], str, "the metadata").encode(errors="replace")
-    document = documents.unseal(_FORMAT, text)
+    document = documents.decode_document(_FORMAT, text)
     checksums = expect(document.get("checksums"), dict, '"checksums"')
     for name, entry in entries.items():
         checksum = expect(checksums.get(name), str, f"the checksum of {name!r}")

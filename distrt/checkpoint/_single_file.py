@@ -24,22 +24,22 @@ from distrt._layout.world import world
 from distrt._ops.arguments import checked_rank
 from distrt.checkpoint import _pretended as pretended
 from distrt.checkpoint import _safetensors as safetensors
-from distrt.checkpoint._agreement import (
+from distrt.checkpoint._collective import (
     Step,
+    collective_step,
+    consume_all,
     find_ties,
-    finishing,
     require_same_tensors,
-    together,
 )
-from distrt.checkpoint._documents import naming, require
+from distrt.checkpoint._documents import file_errors, require
 from distrt.checkpoint._files import InputFile, PathLike, path_argument
 from distrt.checkpoint._grid import make_grid, packed, part_of
 from distrt.checkpoint._safetensors import Entry, Header
 from distrt.checkpoint._values import Encoder, Reference, leaves, mapped
 
 
-def _step(op: str, name: str, is_shared: bool) -> contextlib.AbstractContextManager[Step]:
-    return together(op, name) if is_shared else contextlib.nullcontext(Step())
+def _step(op: str, name: str, is_collective: bool) -> contextlib.AbstractContextManager[Step]:
+    return collective_step(op, name) if is_collective else contextlib.nullcontext(Step())
 
 
 def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
@@ -57,23 +57,23 @@ def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
     op = "save"
     refuse_while_recording(op)
     deferred_errors.surface()
-    is_shared = global_dst_rank is not None or any(
+    is_collective = global_dst_rank is not None or any(
         isinstance(leaf, Tensor) and leaf.is_global for leaf in leaves(obj)
     )
-    writer = 0 if is_shared else world.rank
+    writer = 0 if is_collective else world.rank
     if global_dst_rank is not None:
         writer = checked_rank(op, "global_dst_rank", global_dst_rank)
-    with _step(op, f"collecting the values for rank {writer}", is_shared):
+    with _step(op, f"collecting the values for rank {writer}", is_collective):
         encoder = Encoder(op)
         tree = encoder.encode(obj)
         if world.rank == writer:
             destination = path_argument(op, path)
     tensors = encoder.tensors
-    spread = {name: tensor for name, tensor in tensors.items() if tensor.is_global}
+    global_tensors = {name: tensor for name, tensor in tensors.items() if tensor.is_global}
     ties = find_ties(None, {name: t for name, t in tensors.items() if t.is_local})
-    if is_shared:
-        require_same_tensors(op, spread)
-        ties |= find_ties(op, spread)
+    if is_collective:
+        require_same_tensors(op, global_tensors)
+        ties |= find_ties(op, global_tensors)
     entries = safetensors.in_file_order(
         Entry(n, t.dtype, t._spec.shape) for n, t in tensors.items()
     )
@@ -83,11 +83,11 @@ def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
             if path is not None:
                 pretended.save_file(path_argument(op, path), tree, entries, ties)
         elif world.rank == writer:
-            with naming(op, destination):
+            with file_errors(op, destination):
                 safetensors.write(destination, tree, entries, ties, lambda _: _parts(next(wholes)))
 
-    with _step(op, "writing the file", is_shared), override(grad_enabled=False):
-        finishing((_whole_on(writer, tensors[entry.name]) for entry in entries), write)
+    with _step(op, "writing the file", is_collective), override(grad_enabled=False):
+        consume_all((_whole_on(writer, tensors[entry.name]) for entry in entries), write)
 
 
 def _whole_on(rank: int, tensor: Tensor) -> Tensor:
@@ -128,38 +128,38 @@ def load(
     if not isinstance(map_location, str | Device | Placement | None):
         raise TypeError(f"{op}: map_location is a device or a placement, not {map_location!r}.")
     location = Device(map_location) if isinstance(map_location, str) else map_location
-    is_shared = source is not None or isinstance(location, Placement)
+    is_collective = source is not None or isinstance(location, Placement)
 
     with contextlib.ExitStack() as stack:
-        with _step(op, f"reading the header, source rank {source}", is_shared) as step:
+        with _step(op, f"reading the header, source rank {source}", is_collective) as step:
             if source in (None, world.rank) or world.is_pretended:
                 origin = path_argument(op, path)
                 if (saved := pretended.saved_header(origin)) is not None:
                     header = saved
                 else:
-                    with naming(op, origin):
+                    with file_errors(op, origin):
                         require(not origin.is_dir(), "it is a folder. Use flow.checkpoint.load")
                         file = stack.enter_context(InputFile(origin))
                         header = safetensors.read_header(file, origin)
-                if is_shared:
+                if is_collective:
                     step.report = digest(ascii(header.entries)) if source is None else header
         if source is not None:
             header = step.reports[source]
-        elif is_shared and len(set(step.reports)) > 1:
+        elif is_collective and len(set(step.reports)) > 1:
             raise RuntimeError(
                 f"{op}: the ranks find different files, and a broadcast tensor has one value. "
                 "Name one file, or pass global_src_rank."
             )
 
         tensors: dict[str, Tensor] = {}
-        with _step(op, "reading the tensors", is_shared):
+        with _step(op, "reading the tensors", is_collective):
             for name, reference in _references(header).items():
                 entry, layout = header.entries[name], _first_layout(reference, source, location)
                 shard = None
                 if layout.includes_this_rank and world.is_pretended:
                     shard = backend_for(layout.device).empty(entry.shape, entry.dtype)
                 elif layout.includes_this_rank:
-                    with naming(op, origin):
+                    with file_errors(op, origin):
                         array = safetensors.read_tensor(file, entry)
                     shard = backend_for(layout.device).from_host(array)
                 tensors[name] = wrap(shard, make_spec(entry.shape, entry.dtype, layout))
@@ -167,7 +167,7 @@ def load(
     for name, reference in _references(header).items():
         if isinstance(location, Placement):
             tensors[name] = convert(op, tensors[name], layout=_broadcast_on(location))
-        tensors[name] = reference.dress(tensors[name])
+        tensors[name] = reference.with_saved_flags(tensors[name])
     return mapped(
         header.value,
         lambda leaf: tensors[header.entries[leaf.name].name] if type(leaf) is Reference else leaf,

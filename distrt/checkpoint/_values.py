@@ -44,7 +44,7 @@ class Reference:
     #: The first dimension that its sbp split.
     split: int | None = None
 
-    def dress(self, tensor: Tensor) -> Tensor:
+    def with_saved_flags(self, tensor: Tensor) -> Tensor:
         """Make a new leaf a parameter, or require grad, if the saved tensor did."""
         requires_grad = self.requires_grad and tensor.dtype.is_floating_point
         if self.is_parameter:

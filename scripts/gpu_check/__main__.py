@@ -19,9 +19,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpu_check import stages, surroundings
-from gpu_check.running import PASSED, Report, Runner, Stage
-from gpu_check.surroundings import ROOT
+from gpu_check import installation, stages
+from gpu_check.installation import ROOT
+from gpu_check.runner import PASSED, Report, Runner, Stage
 
 #: The shares of the time by which the checks, and then the search for a faulty path, must end.
 _CHECKS_END, _SEARCH_ENDS = 0.6, 0.8
@@ -74,7 +74,7 @@ def check(options: argparse.Namespace, scratch: Path) -> bool:
 
     path.parent.mkdir(parents=True, exist_ok=True)
     report = Report(path, list(chosen))
-    environment, unpacked = surroundings.prepare(scratch, options.wheels)
+    environment, unpacked = installation.prepare(scratch, options.wheels)
     report.notes.append(f"Python {platform.python_version()} on {cores} cores.")
     report.notes.append(f"Wheels unpacked: {', '.join(unpacked) or 'none'}.")
     if options.stand_ins:
@@ -111,7 +111,7 @@ def check(options: argparse.Namespace, scratch: Path) -> bool:
 def main() -> int:
     options = parse()
     if options.download:
-        return surroundings.download(options.wheels, options.for_python, options.for_machine)
+        return installation.download(options.wheels, options.for_python, options.for_machine)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         return 0 if check(options, Path(scratch)) else 1

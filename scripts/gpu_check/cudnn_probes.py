@@ -14,7 +14,7 @@ from gpu_check.probes import replays
 
 
 def _frontend() -> Any:
-    if device.IS_REHEARSAL:
+    if device.USES_STAND_INS:
         sys.exit("This needs a GPU: the stand-in has only the calls that distrt makes.")
     return import_frontend()
 

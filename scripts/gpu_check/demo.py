@@ -11,13 +11,13 @@ import sys
 
 import distrt as flow
 from gpu_check import device
-from gpu_check.surroundings import ROOT
+from gpu_check.installation import ROOT
 
 
 def demo() -> None:
     script = ROOT / "scripts" / "examples" / "demo.py"
     sys.path.insert(0, str(script.parent))
-    sys.argv = [str(script), "--steps", "3" if device.IS_REHEARSAL else "100"]
+    sys.argv = [str(script), "--steps", "3" if device.USES_STAND_INS else "100"]
     printed = io.StringIO()
     try:
         with contextlib.redirect_stdout(printed):

@@ -6,14 +6,14 @@ import os
 import sys
 from typing import Any
 
-IS_REHEARSAL = bool(os.environ.get("GPU_CHECK_STAND_INS"))
+USES_STAND_INS = bool(os.environ.get("GPU_CHECK_STAND_INS"))
 
 
 def cupy() -> Any:
     """CuPy. Exits without a GPU, since the tests and the demo would quietly do without one."""
     import distrt as flow
 
-    if IS_REHEARSAL:
+    if USES_STAND_INS:
         import pytest
 
         from tests import cupy_standin

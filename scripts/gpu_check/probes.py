@@ -39,7 +39,7 @@ def environment() -> None:
 
     print("GPUs:", flow.cuda.device_count(), "cuDNN:", flow.backends.cudnn.version())
     print("cuBLASLt:", cublaslt.open_library().cublasLtGetVersion())
-    if not device.IS_REHEARSAL:
+    if not device.USES_STAND_INS:
         from cupy.cuda import nccl
 
         runtime = xp.cuda.runtime
@@ -134,7 +134,7 @@ def cublaslt_epilogues() -> None:
         found = _launch(xp, plan, *operands).get().astype("float64")
         np.testing.assert_allclose(found, expected, rtol=2**-8, err_msg=dtype)
         print(f"{dtype}: the bias is right")
-    if device.IS_REHEARSAL:
+    if device.USES_STAND_INS:
         return
     # distrt does not use CUBLASLT_EPILOGUE_GELU_BIAS, so this only tells.
     plan.operation.set(binding.CUBLASLT_MATMUL_DESC_EPILOGUE, ctypes.c_uint32(36))
@@ -175,10 +175,10 @@ def launch_overhead() -> None:
         "distrt's add": lambda: tensor + tensor,
         "distrt's linear": lambda: flow.nn.functional.linear(tensor, tensor),
     }
-    if not device.IS_REHEARSAL:
+    if not device.USES_STAND_INS:
         empty = xp.RawKernel('extern "C" __global__ void empty(float*) {}', "empty")
         calls["an empty RawKernel"] = lambda: empty((1,), (1,), (array,))
-    count = 2 if device.IS_REHEARSAL else 2000
+    count = 2 if device.USES_STAND_INS else 2000
     for name, call in calls.items():
         call()
         flow.cuda.synchronize()

@@ -31,7 +31,7 @@ class Share:
 
 
 def main(path: str, part: str, parts: str) -> int:
-    if not device.IS_REHEARSAL:
+    if not device.USES_STAND_INS:
         device.cupy()
     # This is where the reasons for which cuDNN declines go.
     logging.getLogger("distrt").setLevel(logging.INFO)

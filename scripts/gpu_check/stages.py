@@ -6,8 +6,8 @@ import ast
 import math
 import sys
 
-from gpu_check.running import Stage
-from gpu_check.surroundings import ROOT
+from gpu_check.installation import ROOT
+from gpu_check.runner import Stage
 
 _HERE = ROOT / "scripts" / "gpu_check"
 _CUDA = ROOT / "distrt" / "_backends" / "cuda"

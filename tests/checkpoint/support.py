@@ -11,7 +11,7 @@ import pytest
 
 import distrt as flow
 from distrt import _transport as transport
-from distrt.checkpoint._documents import seal
+from distrt.checkpoint._documents import encode_document
 from tests.layouts import RANK
 
 PLAIN = {
@@ -74,7 +74,7 @@ def read_members(folder):
 
 def write_members(folder, members):
     """With a checksum that is right, as someone who means harm would."""
-    (folder / "index.json").write_text(seal("distrt-checkpoint", members))
+    (folder / "index.json").write_text(encode_document("distrt-checkpoint", members))
 
 
 def flip_byte(path, position):

@@ -8,7 +8,7 @@ import random
 import pytest
 
 import distrt as flow
-from distrt.checkpoint._documents import seal
+from distrt.checkpoint._documents import encode_document
 from tests.checkpoint.support import PLAIN, Holder, exactly, read_members, write_members
 
 ODD = [
@@ -96,7 +96,7 @@ def test_fuzzed_headers(tmp_path):
     members = json.loads(header["__metadata__"]["distrt"])
     members = {key: members[key] for key in ("value", "ties", "checksums")}
     for _ in range(500):
-        metadata = {"distrt": seal("distrt-file", mutated(members, rng))}
+        metadata = {"distrt": encode_document("distrt-file", mutated(members, rng))}
         for changed in (mutated(header, rng), header | {"__metadata__": metadata}):
             write_file(path, changed, data)
             errors.append(error_of(lambda: flow.load(path), path))

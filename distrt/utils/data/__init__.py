@@ -12,7 +12,7 @@ from distrt.utils.data._datasets import (
     TensorDataset,
     random_split,
 )
-from distrt.utils.data._fetching import get_worker_info
+from distrt.utils.data._fetcher import get_worker_info
 from distrt.utils.data._image_folder import ImageFolder
 from distrt.utils.data._loader import DataLoader
 from distrt.utils.data._samplers import (

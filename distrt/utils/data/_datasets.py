@@ -14,7 +14,7 @@ import numpy as np
 
 from distrt._core.random import Generator
 from distrt._core.tensor import Tensor
-from distrt.utils.data._seeding import shuffler
+from distrt.utils.data._rng import shuffle_rng
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -192,7 +192,7 @@ def random_split(
     """
     total = len(dataset)
     counts = _counts(lengths, total)
-    order = shuffler("random_split", generator).permutation(total).tolist()
+    order = shuffle_rng("random_split", generator).permutation(total).tolist()
     bounds = [0, *itertools.accumulate(counts)]
     return [Subset(dataset, order[start:stop]) for start, stop in itertools.pairwise(bounds)]
 

@@ -16,7 +16,7 @@ _EXTENSIONS = (*_JPEG, ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", 
 #: Photographs that Pillow reads only with a plug-in.
 _UNREAD_EXTENSIONS = (".heic", ".heif", ".jxl")
 #: What systems and archivers leave behind under names that do not start with a dot.
-_LITTER = {
+_IGNORED_NAMES = {
     "$recycle.bin",
     "@eadir",
     "__macosx",
@@ -83,7 +83,7 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
 
     def find_classes(self, directory: str | os.PathLike[str]) -> tuple[list[str], dict[str, int]]:
         """The classes' names, and the number of each. Override it to use only some folders."""
-        names = {_spelling(entry.name) for entry in _entries(directory) if entry.is_dir()}
+        names = {_normalized(entry.name) for entry in _entries(directory) if entry.is_dir()}
         if not names:
             raise FileNotFoundError(
                 f"ImageFolder: {directory} has no class folders. Put each image in a folder that "
@@ -111,7 +111,7 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
         return f"ImageFolder({self.root!r}, {len(self)} images, {len(self.classes)} classes)"
 
 
-def _spelling(name: str) -> str:
+def _normalized(name: str) -> str:
     """One form of a name, whatever the locale and however a file system stores accents."""
     if name.isascii():
         return name
@@ -120,7 +120,9 @@ def _spelling(name: str) -> str:
 
 def _entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as found:
-        entries = [e for e in found if not e.name.startswith(".") and e.name.lower() not in _LITTER]
+        entries = [
+            e for e in found if not e.name.startswith(".") and e.name.lower() not in _IGNORED_NAMES
+        ]
     for entry in entries:
         # It may stand for a class, and without it the other classes would get other numbers.
         if entry.is_symlink() and "." not in entry.name and not os.path.exists(entry):
@@ -147,9 +149,9 @@ def _files(folder: str, above: frozenset[tuple[int, int]]) -> Iterator[str]:
 def _samples(
     root: str, class_to_idx: dict[str, int], is_valid_file: Callable[[str], bool] | None
 ) -> list[tuple[str, int]]:
-    files: dict[str, list[str]] = {_spelling(name): [] for name in class_to_idx}
+    files: dict[str, list[str]] = {_normalized(name): [] for name in class_to_idx}
     for entry in _entries(root):
-        if entry.is_dir() and (name := _spelling(entry.name)) in files:
+        if entry.is_dir() and (name := _normalized(entry.name)) in files:
             files[name] += _files(entry.path, frozenset([_identity(root)]))
     if is_valid_file is None:
         _warn_of_unread([path for paths in files.values() for path in paths])
@@ -157,12 +159,12 @@ def _samples(
     return [
         (path, class_to_idx[name])
         for name in sorted(class_to_idx)
-        for path in sorted(filter(accepts, files[_spelling(name)]), key=_position)
+        for path in sorted(filter(accepts, files[_normalized(name)]), key=_position)
     ]
 
 
 def _position(path: str) -> tuple[str, str, str]:
-    folder, _, name = _spelling(path).rpartition(os.sep)
+    folder, _, name = _normalized(path).rpartition(os.sep)
     return folder, name, path
 
 

@@ -16,9 +16,11 @@ from distrt._layout.sbp import B, Sbp, split
 from distrt._layout.world import world
 from distrt.utils.data._collate import default_collate, default_convert
 from distrt.utils.data._datasets import IterableDataset, TensorDataset, nested_datasets
-from distrt.utils.data._iteration import Iteration, Workers, refuse_in_graph
-from distrt.utils.data._ordering import sampler_of, seed_sources
-from distrt.utils.data._progress import Conditions, Progress, restored, stored
+from distrt.utils.data._epoch_checks import agreed_seed, warn_if_repeating
+from distrt.utils.data._index_jobs import sampler_of, seed_sources
+from distrt.utils.data._iterator import LoaderIterator, Workers, refuse_in_graph
+from distrt.utils.data._progress import Conditions, Progress, from_state_dict, to_state_dict
+from distrt.utils.data._rng import check_generator, derive
 from distrt.utils.data._samplers import (
     BatchSampler,
     DistributedSampler,
@@ -27,8 +29,6 @@ from distrt.utils.data._samplers import (
     batch_count,
     count_argument,
 )
-from distrt.utils.data._seeding import check_generator, derive
-from distrt.utils.data._starting import agreed_seed, warn_if_repeating
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -218,7 +218,7 @@ class DataLoader(Generic[T_co]):
         seed = self._own_seed() if self.placement is None else agreed_seed(self, progress)
         if self._seed is None:
             warn_if_repeating(self, seed, progress.epoch)
-        iteration = Iteration(self, seed, progress)
+        iteration = LoaderIterator(self, seed, progress)
         self._seed, self._progress, self._has_begun = seed, progress, True
         return iteration
 
@@ -264,9 +264,9 @@ class DataLoader(Generic[T_co]):
         [[2, 3], [4]]
         """
         is_shared = self.placement is not None or world.size == 1
-        return stored(self._own_seed(), is_shared, self._progress, self._conditions())
+        return to_state_dict(self._own_seed(), is_shared, self._progress, self._conditions())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iteration go on from `state_dict`, on any number of ranks."""
-        self._seed, self._progress = restored(state_dict, self._conditions())
+        self._seed, self._progress = from_state_dict(state_dict, self._conditions())
         self._has_begun = False

@@ -7,20 +7,20 @@ from distrt._core.tensor import Tensor, wrap
 from distrt._layout import dtypes
 from distrt._layout.layout import Layout
 from distrt._layout.spec import make_spec
-from distrt.utils.data._fetching import own_rows
-from distrt.utils.data._joining import Joiner, Report, layout_for
-from distrt.utils.data._outline import Path, TensorField
+from distrt.utils.data._fetcher import own_rows
+from distrt.utils.data._global_batch import BatchAssembler, BatchMetadata, layout_for
+from distrt.utils.data._pytree_spec import Path, TensorField
 
 
-class PretendedJoiner(Joiner):
+class PretendedJoiner(BatchAssembler):
     """Loads the first rank's samples, which has some in every batch, and takes all to be alike."""
 
     def __init__(self, layout: Layout, is_batched: bool, is_default: bool) -> None:
         super().__init__(layout, is_batched, is_default)
-        self.cuts = self._first_cuts = self._cuts[self._placement._ranks[0]]
+        self.coords = self._first_coords = self._coords[self._placement._ranks[0]]
         self._count = 0
 
-    def agreed_count(self, reports: list[Report]) -> int:
+    def agreed_count(self, reports: list[BatchMetadata]) -> int:
         self._count = reports[0].count
         return self._count
 
@@ -28,8 +28,8 @@ class PretendedJoiner(Joiner):
         self, path: Path, fields: dict[int, TensorField], own: Tensor | None, lineage: int
     ) -> Tensor:
         field, shape = next(iter(fields.values())), self._global_shape(path, fields)
-        if self._is_cut:
-            loaded = own_rows(self._count, self._first_cuts).stop
+        if self._is_split:
+            loaded = own_rows(self._count, self._first_coords).stop
             shape = (field.shape[0] * self._count // loaded, *shape[1:])
         spec = make_spec(shape, dtypes.from_name(field.dtype), layout_for(self.layout, len(shape)))
         if spec.local_shape is None:

@@ -39,7 +39,7 @@ _MEANINGS = {
 }
 
 
-def stored(
+def to_state_dict(
     seed: int, is_shared: bool, progress: Progress, conditions: Conditions
 ) -> dict[str, Any]:
     """`is_shared` tells whether the seed holds for every rank, and not just for this one."""
@@ -52,7 +52,7 @@ def stored(
     }
 
 
-def restored(state: object, conditions: Conditions) -> tuple[int | None, Progress]:
+def from_state_dict(state: object, conditions: Conditions) -> tuple[int | None, Progress]:
     """The seed, unless it is that of another rank's local loader, and the progress."""
     if not isinstance(state, Mapping):
         raise TypeError(f"{_OP}: expected a loader's state dict, not {type(state).__name__}.")

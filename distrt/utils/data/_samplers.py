@@ -14,7 +14,7 @@ from distrt._core.random import Generator
 from distrt._core.tensor import Tensor
 from distrt._layout.world import world
 from distrt._ops.interop import from_numpy
-from distrt.utils.data._seeding import check_generator, derive, frozen_stream, shuffler
+from distrt.utils.data._rng import check_generator, derive, shuffle_rng, stable_rng
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -106,12 +106,12 @@ class RandomSampler(Sampler[int]):
         return len(self.data_source) if self._num_samples is None else self._num_samples
 
     def __iter__(self) -> Iterator[int]:
-        stream, size = shuffler("RandomSampler", self.generator), len(self.data_source)
+        rng, size = shuffle_rng("RandomSampler", self.generator), len(self.data_source)
 
         def rounds() -> Iterator[int]:
             while size:
-                drawn = stream.randint(size, size=1024) if self.replacement else None
-                yield from _numbers(stream.permutation(size) if drawn is None else drawn)
+                drawn = rng.randint(size, size=1024) if self.replacement else None
+                yield from _numbers(rng.permutation(size) if drawn is None else drawn)
 
         return itertools.islice(rounds(), self.num_samples)
 
@@ -132,7 +132,7 @@ class SubsetRandomSampler(Sampler[int]):
         self.generator = generator
 
     def __iter__(self) -> Iterator[int]:
-        order = shuffler("SubsetRandomSampler", self.generator).permutation(len(self.indices))
+        order = shuffle_rng("SubsetRandomSampler", self.generator).permutation(len(self.indices))
         return map(self.indices.__getitem__, _numbers(order))
 
     def __len__(self) -> int:
@@ -162,13 +162,13 @@ class WeightedRandomSampler(Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         weights = _weights(self.weights, 1 if self.replacement else self.num_samples)
-        stream = shuffler("WeightedRandomSampler", self.generator)
+        rng = shuffle_rng("WeightedRandomSampler", self.generator)
         if self.replacement:
             shares = weights / weights.max()
-            return _numbers(stream.choice(len(shares), self.num_samples, p=shares / shares.sum()))
+            return _numbers(rng.choice(len(shares), self.num_samples, p=shares / shares.sum()))
         # The first to arrive, when each waits for a time that is exponential in its weight.
         with np.errstate(divide="ignore"):
-            times = np.log(stream.standard_exponential(len(weights))) - np.log(weights)
+            times = np.log(rng.standard_exponential(len(weights))) - np.log(weights)
         return _numbers(np.argsort(times, kind="stable")[: self.num_samples])
 
     def __len__(self) -> int:
@@ -255,7 +255,7 @@ class DistributedSampler(Sampler[int]):
         size = len(self.dataset)
         order = np.arange(size)
         if self.shuffle:
-            order = frozen_stream(derive(self.seed, self.epoch)).permutation(size)
+            order = stable_rng(derive(self.seed, self.epoch)).permutation(size)
         share = batch_count(max(size - done, 0), self.num_replicas, self.drop_last)
         positions = done + self.rank + self.num_replicas * np.arange(share)
         return _numbers(order.take(positions, mode="wrap"))

@@ -56,7 +56,7 @@ class Mapping:
         _mappings.add(self)
 
 
-class Lease:
+class BlockRef:
     """The base of every array in a block, and so alive for as long as anything can see it."""
 
     def __init__(self, mapping: Mapping, size: int) -> None:
@@ -90,16 +90,16 @@ class Block:
         self.job = 0
         #: How many of its bytes that job asked for.
         self.used = 0
-        self._lease: weakref.ref[Lease] | None = None
+        self._ref: weakref.ref[BlockRef] | None = None
 
     def bytes(self) -> HostArray:
-        lease = (self._lease and self._lease()) or Lease(self.mapping, self.used)
-        self._lease = weakref.ref(lease)
-        return np.asarray(lease)
+        ref = (self._ref and self._ref()) or BlockRef(self.mapping, self.used)
+        self._ref = weakref.ref(ref)
+        return np.asarray(ref)
 
     @property
-    def is_seen_by_worker(self) -> bool:
-        return self._lease is not None and self._lease() is not None
+    def is_referenced_in_worker(self) -> bool:
+        return self._ref is not None and self._ref() is not None
 
     def close_descriptor(self) -> None:
         if self.descriptor is not None:
@@ -107,20 +107,20 @@ class Block:
             self.descriptor = None
 
 
-class Stock:
-    """The blocks of one worker.
+class BlockAllocator:
+    """Allocates one worker's blocks, and reuses those that the main process has returned.
 
-    One that no job has taken for `patience` jobs is forgotten by both sides, be it spare or part of
-    a batch that the program keeps. In the second case it lasts as long as that batch.
+    Both sides forget a block that no job has used for `max_idle_jobs` jobs. If it is part of a
+    batch that the program still holds, its memory lasts as long as that batch.
     """
 
-    def __init__(self, patience: int) -> None:
+    def __init__(self, max_idle_jobs: int) -> None:
         #: The numbers of blocks that the main process has finished with. Another thread adds them.
         self.returned: deque[int] = deque()
         #: The blocks of the current job.
         self.taken: list[Block] = []
         self._blocks: dict[int, Block] = {}
-        self._patience = patience
+        self._max_idle_jobs = max_idle_jobs
         self._made = 0
         self._job = 0
 
@@ -149,10 +149,12 @@ class Stock:
     def end_job(self, lent: Iterable[Block]) -> list[int]:
         """Free the job's other blocks. Returns the numbers of those that are now forgotten."""
         for block in set(self.taken).difference(lent):
-            block.is_free = not block.is_seen_by_worker
+            block.is_free = not block.is_referenced_in_worker
         self.taken = []
         self._job += 1
-        idle = [n for n, block in self._blocks.items() if self._job - block.job > self._patience]
+        idle = [
+            n for n, block in self._blocks.items() if self._job - block.job > self._max_idle_jobs
+        ]
         for number in idle:
             self._blocks.pop(number).close_descriptor()
         return idle
@@ -164,7 +166,7 @@ def _with_headroom(size: int) -> int:
     return -(-size // step) * step
 
 
-class Borrowings:
+class MappedBlocks:
     """The main process's side of one worker's blocks."""
 
     def __init__(self) -> None:
@@ -180,9 +182,9 @@ class Borrowings:
 
     def borrow(self, number: int, size: int) -> HostArray:
         """A block's first bytes. The worker leaves them alone until no array refers to them."""
-        lease = Lease(self._mappings[number], size)
-        weakref.finalize(lease, _give_back, self._finished, number, _forks).atexit = False
-        array = np.asarray(lease)
+        ref = BlockRef(self._mappings[number], size)
+        weakref.finalize(ref, _release, self._finished, number, _forks).atexit = False
+        array = np.asarray(ref)
         return array.copy() if len(_mappings) > _MOST_MAPPINGS else array
 
     def take_finished(self) -> list[int]:
@@ -196,7 +198,7 @@ class Borrowings:
         self._mappings.clear()
 
 
-def _give_back(finished: deque[int], number: int, forks_before: int) -> None:
+def _release(finished: deque[int], number: int, forks_before: int) -> None:
     # A process that was forked meanwhile has the batch too, and nobody can tell for how long.
     if _forks == forks_before:
         finished.append(number)

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from distrt.utils.data._workers.errors import Failure
-from distrt.utils.data._workers.parcels import Parcel
+from distrt.utils.data._workers.shared_batch import SharedBatch
 
 _LENGTH = struct.Struct("Q")
 _CHUNK = 1 << 18
@@ -24,7 +24,7 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Job(NamedTuple):
-    ticket: int
+    job_id: int
     #: Pickled apart, so that the thread that listens runs none of the program's code.
     pickled: bytes
 
@@ -40,8 +40,8 @@ class Skip(NamedTuple):
 
 
 class Reply(NamedTuple):
-    ticket: int
-    outcome: Parcel | Failure
+    job_id: int
+    outcome: SharedBatch | Failure
     #: The numbers of the blocks whose descriptors come with this message.
     new_blocks: list[int]
     forgotten_blocks: list[int]

@@ -14,7 +14,7 @@ from typing import Any
 from distrt.utils.data._protocol import Fetch
 from distrt.utils.data._workers.channel import Job, Skip
 from distrt.utils.data._workers.errors import Failure, worker_name
-from distrt.utils.data._workers.parcels import Delivery
+from distrt.utils.data._workers.shared_batch import ReceivedBatch
 from distrt.utils.data._workers.worker import Worker, resolve_context, stop
 
 #: How long a worker gets to finish its batch when it is no longer needed. A dataset may be in the
@@ -40,10 +40,10 @@ class WorkerPool:
         self._timeout = timeout or math.inf
         self._pins = pin_memory
         self._pid = os.getpid()
-        self._tickets = 0
+        self._next_job_id = 0
         #: The ticket and the worker of each job that has not been collected, oldest first.
         self._awaited: deque[tuple[int, int]] = deque()
-        self._arrived: dict[int, Delivery | Failure] = {}
+        self._arrived: dict[int, ReceivedBatch | Failure] = {}
         self._workers: list[Worker] = []
         # At exit this runs before `multiprocessing` sends SIGTERM, which a worker may outlive.
         self._stop = multiprocessing.util.Finalize(
@@ -65,9 +65,9 @@ class WorkerPool:
 
     def submit(self, worker: int, job: Any) -> None:
         self._check_open()
-        self._workers[worker].channel.post(Job(self._tickets, pickle.dumps(job, protocol=5)))
-        self._awaited.append((self._tickets, worker))
-        self._tickets += 1
+        self._workers[worker].channel.post(Job(self._next_job_id, pickle.dumps(job, protocol=5)))
+        self._awaited.append((self._next_job_id, worker))
+        self._next_job_id += 1
         self._workers[worker].flush()
 
     def next(self) -> Any:
@@ -80,7 +80,7 @@ class WorkerPool:
             outcome.start_pinning()
             # The following batch is copied while the program works on this one.
             following = self._arrived.get(self._awaited[0][0]) if self._awaited else None
-            if isinstance(following, Delivery):
+            if isinstance(following, ReceivedBatch):
                 following.start_pinning()
         return outcome.open()
 
@@ -106,10 +106,10 @@ class WorkerPool:
         if not self.is_open:
             raise RuntimeError("DataLoader: the workers have ended. Start a new iteration.")
 
-    def _wait_for(self, ticket: int, worker: int) -> None:
+    def _wait_for(self, job_id: int, worker: int) -> None:
         deadline = time.monotonic() + self._timeout
         self._exchange(0)
-        while ticket not in self._arrived:
+        while job_id not in self._arrived:
             left = deadline - time.monotonic()
             if left <= 0:
                 self._workers[worker].kill()
@@ -139,6 +139,6 @@ class WorkerPool:
             self.close()
             raise
 
-    def _keep(self, outcomes: dict[int, Delivery | Failure]) -> None:
+    def _keep(self, outcomes: dict[int, ReceivedBatch | Failure]) -> None:
         oldest = self._awaited[0][0]
-        self._arrived |= {ticket: each for ticket, each in outcomes.items() if ticket >= oldest}
+        self._arrived |= {job_id: each for job_id, each in outcomes.items() if job_id >= oldest}

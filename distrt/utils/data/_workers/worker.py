@@ -20,12 +20,12 @@ from typing import Any
 
 from distrt.utils.data._protocol import Fetch
 from distrt.utils.data._workers import errors
-from distrt.utils.data._workers.blocks import Borrowings
+from distrt.utils.data._workers.blocks import MappedBlocks
 from distrt.utils.data._workers.channel import Channel, Reply, Returned, Skip
 from distrt.utils.data._workers.errors import Failure
 from distrt.utils.data._workers.isolation import JOB_SIGNALS, Parent
-from distrt.utils.data._workers.parcels import Delivery
-from distrt.utils.data._workers.serving import serve
+from distrt.utils.data._workers.shared_batch import ReceivedBatch
+from distrt.utils.data._workers.worker_loop import run_worker
 
 #: How long a worker whose socket has closed gets to show its exit status.
 _DYING_SECONDS = 2.0
@@ -93,7 +93,7 @@ class Worker:
         self.index = index
         ours, self._theirs = socket.socketpair()
         self.channel = Channel(ours, blocks=False)
-        self._borrowings = Borrowings()
+        self._mapped = MappedBlocks()
         self._process: Any = None
         _workers.add(self)
 
@@ -106,7 +106,7 @@ class Worker:
         )
         sent = fetch if forks else _SentLater(fetch, self.channel)
         process = context.Process(
-            target=serve,
+            target=run_worker,
             args=(self._theirs, sent, self.index, count, prefetch_factor, parent),
             name=f"DataLoader worker {self.index}",
             daemon=True,
@@ -117,25 +117,25 @@ class Worker:
 
     def flush(self) -> None:
         """Send what is waiting, with the numbers of the blocks that have become free."""
-        if finished := self._borrowings.take_finished():
+        if finished := self._mapped.take_finished():
             self.channel.post(Returned(finished))
         self.channel.flush()
 
-    def receive(self) -> dict[int, Delivery | Failure]:
+    def receive(self) -> dict[int, ReceivedBatch | Failure]:
         """What one read brings, by ticket. Raises if the worker has died."""
         try:
-            return {reply.ticket: self._accept(reply) for reply in self.channel.receive()}
+            return {reply.job_id: self._accept(reply) for reply in self.channel.receive()}
         except EOFError:
             self._process.join(_DYING_SECONDS)
         raise self._death()
 
-    def _accept(self, reply: Reply) -> Delivery | Failure:
+    def _accept(self, reply: Reply) -> ReceivedBatch | Failure:
         for number in reply.new_blocks:
-            self._borrowings.add(number, self.channel.descriptors.popleft())
-        self._borrowings.forget(reply.forgotten_blocks)
+            self._mapped.add(number, self.channel.descriptors.popleft())
+        self._mapped.forget(reply.forgotten_blocks)
         if isinstance(reply.outcome, Failure):
             return reply.outcome
-        return Delivery(reply.outcome, self._borrowings)
+        return ReceivedBatch(reply.outcome, self._mapped)
 
     def check_alive(self) -> None:
         """A process that the worker has forked keeps its socket open."""
@@ -168,13 +168,13 @@ class Worker:
 
     def disconnect(self) -> None:
         self.channel.close()
-        self._borrowings.forget_all()
+        self._mapped.forget_all()
         self._process = None
 
 
-def stop(workers: Sequence[Worker], patience: float) -> None:
-    """End the workers. Each gets `patience` seconds to finish the batch that it is making."""
-    deadline = time.monotonic() + patience
+def stop(workers: Sequence[Worker], grace_seconds: float) -> None:
+    """End the workers. Each gets `grace_seconds` seconds to finish the batch that it is making."""
+    deadline = time.monotonic() + grace_seconds
     try:
         for worker in workers:
             worker.ask_to_stop()

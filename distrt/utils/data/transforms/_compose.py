@@ -9,7 +9,7 @@ from typing import Any
 
 from distrt.utils.data._pillow import is_image
 from distrt.utils.data.transforms import _fused
-from distrt.utils.data.transforms._canvas import ImageCanvas
+from distrt.utils.data.transforms._editors import PillowEditor
 from distrt.utils.data.transforms._geometry import Geometric, RandomResizedCrop, Resize
 from distrt.utils.data.transforms._values import Normalize, PILToTensor, ToTensor
 
@@ -51,7 +51,7 @@ class Compose:
         steps = deque(self.transforms)
         while steps:
             if is_image(img) and any(_is_plain(steps[0], kind) for kind in (Geometric, ToTensor)):
-                img = _run_together(ImageCanvas(img), steps)
+                img = _run_together(PillowEditor(img), steps)
             else:
                 img = steps.popleft()(img)
         return img
@@ -60,19 +60,19 @@ class Compose:
         return "Compose(" + "".join(f"\n    {step}" for step in self.transforms) + "\n)"
 
 
-def _run_together(canvas: ImageCanvas, steps: deque[Transform]) -> Any:
+def _run_together(editor: PillowEditor, steps: deque[Transform]) -> Any:
     """Take as many steps from the front as can be fused, and return their result."""
 
     def take(kind: type) -> Any:
         return steps.popleft() if steps and _is_plain(steps[0], kind) else None
 
     while step := take(Geometric):
-        step._edit(canvas)
+        step._edit(editor)
     if step := take(ToTensor):
-        return step._finish(canvas, take(Normalize))
+        return step._finish(editor, take(Normalize))
     if step := take(PILToTensor):
-        return step._finish(canvas)
-    return canvas.result()
+        return step._finish(editor)
+    return editor.result()
 
 
 class Lambda:

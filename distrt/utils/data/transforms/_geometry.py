@@ -12,7 +12,7 @@ from typing import Any
 from distrt._core.random import Draw
 from distrt._core.tasks import refuse_while_recording
 from distrt.nn import Module
-from distrt.utils.data.transforms._canvas import Canvas, Fill, PaddingMode, canvas_of
+from distrt.utils.data.transforms._editors import Editor, Fill, PaddingMode, editor_for
 from distrt.utils.data.transforms._filters import InterpolationMode, interpolation_mode
 
 Size = int | Sequence[int]
@@ -54,18 +54,18 @@ class Geometric(Module):
     """A transform that `Compose` can run on the same canvas as its neighbours."""
 
     def forward(self, img: Any) -> Any:
-        canvas = canvas_of(type(self).__name__, img)
-        self._edit(canvas)
-        return canvas.result()
+        editor = editor_for(type(self).__name__, img)
+        self._edit(editor)
+        return editor.result()
 
-    def _edit(self, canvas: Canvas) -> None:
+    def _edit(self, editor: Editor) -> None:
         raise NotImplementedError
 
-    def _dice(self, canvas: Canvas) -> random.Random:
+    def _rng(self, editor: Editor) -> random.Random:
         """Takes one draw of the default generator, so all ranks treat a global tensor alike."""
         op = type(self).__name__
         refuse_while_recording(op)
-        with Draw(op, None, canvas.layout) as draw:
+        with Draw(op, None, editor.layout) as draw:
             return random.Random(draw.key.seed << 64 | draw.key.draw)
 
     def extra_repr(self) -> str:
@@ -99,10 +99,10 @@ class Resize(Geometric):
         self.interpolation = interpolation_mode("Resize", interpolation)
         self.max_size, self.antialias = max_size, antialias
 
-    def _edit(self, canvas: Canvas) -> None:
+    def _edit(self, editor: Editor) -> None:
         sizes = _sizes("Resize", self.size)
-        size = self._fitted(sizes[0], *canvas.size) if len(sizes) == 1 else (sizes[0], sizes[1])
-        canvas.resize(size, self.interpolation, bool(self.antialias))
+        size = self._fitted(sizes[0], *editor.size) if len(sizes) == 1 else (sizes[0], sizes[1])
+        editor.resize(size, self.interpolation, bool(self.antialias))
 
     def _fitted(self, short: int, height: int, width: int) -> tuple[int, int]:
         long = short * max(height, width) // min(height, width)
@@ -122,14 +122,14 @@ class CenterCrop(Geometric):
         super().__init__()
         self.size = _height_and_width("CenterCrop", size)
 
-    def _edit(self, canvas: Canvas) -> None:
+    def _edit(self, editor: Editor) -> None:
         height, width = self.size
-        rows, columns = max(height - canvas.size[0], 0), max(width - canvas.size[1], 0)
+        rows, columns = max(height - editor.size[0], 0), max(width - editor.size[1], 0)
         if rows or columns:
             margins = columns // 2, rows // 2, (columns + 1) // 2, (rows + 1) // 2
-            canvas.pad(margins, 0, "constant")
-        top, left = round((canvas.size[0] - height) / 2), round((canvas.size[1] - width) / 2)
-        canvas.crop(top, left, height, width)
+            editor.pad(margins, 0, "constant")
+        top, left = round((editor.size[0] - height) / 2), round((editor.size[1] - width) / 2)
+        editor.crop(top, left, height, width)
 
 
 class RandomCrop(Geometric):
@@ -162,25 +162,25 @@ class RandomCrop(Geometric):
         padding = 0 if self.padding is None else self.padding
         return (_integers("RandomCrop", "padding", padding, (1, 2, 4)) * 4)[:4]
 
-    def _edit(self, canvas: Canvas) -> None:
+    def _edit(self, editor: Editor) -> None:
         height, width = self.size
         left, top, right, bottom = self._margins()
         if left or top or right or bottom:
-            canvas.pad((left, top, right, bottom), self.fill, self.padding_mode)
-        rows, columns = max(height - canvas.size[0], 0), max(width - canvas.size[1], 0)
+            editor.pad((left, top, right, bottom), self.fill, self.padding_mode)
+        rows, columns = max(height - editor.size[0], 0), max(width - editor.size[1], 0)
         if rows or columns:
             if not self.pad_if_needed:
                 raise ValueError(
-                    f"RandomCrop: the size {self.size} does not fit in an image of {canvas.size}. "
+                    f"RandomCrop: the size {self.size} does not fit in an image of {editor.size}. "
                     "Resize it first, or pass pad_if_needed=True."
                 )
-            canvas.pad((columns, rows, columns, rows), self.fill, self.padding_mode)
-        _crop_anywhere(canvas, self._dice(canvas), height, width)
+            editor.pad((columns, rows, columns, rows), self.fill, self.padding_mode)
+        _crop_anywhere(editor, self._rng(editor), height, width)
 
 
-def _crop_anywhere(canvas: Canvas, dice: random.Random, height: int, width: int) -> None:
-    top, left = dice.randint(0, canvas.size[0] - height), dice.randint(0, canvas.size[1] - width)
-    canvas.crop(top, left, height, width)
+def _crop_anywhere(editor: Editor, rng: random.Random, height: int, width: int) -> None:
+    top, left = rng.randint(0, editor.size[0] - height), rng.randint(0, editor.size[1] - width)
+    editor.crop(top, left, height, width)
 
 
 class RandomResizedCrop(Geometric):
@@ -208,22 +208,22 @@ class RandomResizedCrop(Geometric):
             raise ValueError(f"{op}: ratio must be positive, not {ratio!r}.")
         self.interpolation, self.antialias = interpolation_mode(op, interpolation), antialias
 
-    def _edit(self, canvas: Canvas) -> None:
-        self._crop(canvas, self._dice(canvas))
-        canvas.resize(self.size, self.interpolation, bool(self.antialias))
+    def _edit(self, editor: Editor) -> None:
+        self._crop(editor, self._rng(editor))
+        editor.resize(self.size, self.interpolation, bool(self.antialias))
 
-    def _crop(self, canvas: Canvas, dice: random.Random) -> None:
-        rows, columns = canvas.size
+    def _crop(self, editor: Editor, rng: random.Random) -> None:
+        rows, columns = editor.size
         for _ in range(_ATTEMPTS):
-            area = rows * columns * dice.uniform(*self.scale)
-            ratio = math.exp(dice.uniform(*map(math.log, self.ratio)))
+            area = rows * columns * rng.uniform(*self.scale)
+            ratio = math.exp(rng.uniform(*map(math.log, self.ratio)))
             height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < height <= rows and 0 < width <= columns:
-                _crop_anywhere(canvas, dice, height, width)
+                _crop_anywhere(editor, rng, height, width)
                 return
         height = max(min(rows, round(columns / min(self.ratio))), 1)
         width = max(min(columns, round(rows * max(self.ratio))), 1)
-        canvas.crop((rows - height) // 2, (columns - width) // 2, height, width)
+        editor.crop((rows - height) // 2, (columns - width) // 2, height, width)
 
 
 class _RandomFlip(Geometric):
@@ -241,9 +241,9 @@ class RandomHorizontalFlip(_RandomFlip):
     [[2, 1]]
     """
 
-    def _edit(self, canvas: Canvas) -> None:
-        if self._dice(canvas).random() < self.p:
-            canvas.mirror()
+    def _edit(self, editor: Editor) -> None:
+        if self._rng(editor).random() < self.p:
+            editor.hflip()
 
 
 class RandomVerticalFlip(_RandomFlip):
@@ -253,6 +253,6 @@ class RandomVerticalFlip(_RandomFlip):
     [[2], [1]]
     """
 
-    def _edit(self, canvas: Canvas) -> None:
-        if self._dice(canvas).random() < self.p:
-            canvas.upend()
+    def _edit(self, editor: Editor) -> None:
+        if self._rng(editor).random() < self.p:
+            editor.vflip()

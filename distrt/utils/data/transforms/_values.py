@@ -14,7 +14,7 @@ from distrt.nn import Module
 from distrt.utils.data._collate import host_tensor
 from distrt.utils.data._pillow import is_image
 from distrt.utils.data.transforms import _fused
-from distrt.utils.data.transforms._canvas import ImageCanvas
+from distrt.utils.data.transforms._editors import PillowEditor
 
 #: A mean and a standard deviation, each with one value or one per channel.
 Moments = tuple[tuple[float, ...], tuple[float, ...]]
@@ -66,16 +66,16 @@ class ToTensor:
         planes = _planes(pic)
         return host_tensor(_scaled(planes, None) if planes.dtype == np.uint8 else planes)
 
-    def _finish(self, canvas: ImageCanvas, normalize: Normalize | None) -> Tensor:
+    def _finish(self, editor: PillowEditor, normalize: Normalize | None) -> Tensor:
         """The canvas's image as a tensor, which `normalize` has been applied to."""
-        if (pixels := canvas.fused_pixels()) is not None:
+        if (pixels := editor.fused_pixels()) is not None:
             moments = None if normalize is None else normalize._moments(3)
             return host_tensor(_fused.look_up(pixels, _tables(moments)))
-        image = canvas.result()
+        image = editor.result()
         if image.mode not in ("RGB", "L"):
             return self(image) if normalize is None else normalize(self(image))
         bands = [np.frombuffer(image.tobytes("raw", band), np.uint8) for band in image.getbands()]
-        planes = np.stack(bands).reshape(len(bands), *canvas.size)
+        planes = np.stack(bands).reshape(len(bands), *editor.size)
         moments = None if normalize is None else normalize._moments(len(bands))
         return host_tensor(_scaled(planes, moments))
 
@@ -98,9 +98,9 @@ class PILToTensor:
         # Pillow's true is the byte 255.
         return host_tensor(_planes(pixels.view(np.uint8) != 0 if pic.mode == "1" else pixels))
 
-    def _finish(self, canvas: ImageCanvas) -> Tensor:
-        pixels = canvas.fused_pixels()
-        return self(canvas.result()) if pixels is None else host_tensor(_planes(pixels[..., :3]))
+    def _finish(self, editor: PillowEditor) -> Tensor:
+        pixels = editor.fused_pixels()
+        return self(editor.result()) if pixels is None else host_tensor(_planes(pixels[..., :3]))
 
     def __repr__(self) -> str:
         return "PILToTensor()"

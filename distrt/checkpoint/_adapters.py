@@ -14,7 +14,7 @@ from distrt.nn.parallel import DistributedDataParallel
 from distrt.optim._optimizer import Optimizer
 
 
-class Owner:
+class StateAdapter:
     """Any object with `state_dict` and `load_state_dict`.
 
     The tensors in its state dict are filled where they are, and then handed back to it, so no
@@ -23,7 +23,7 @@ class Owner:
 
     #: Whether a saved key that the object lacks is an error.
     is_strict = False
-    #: Whether `hand_over` reads the tensors that are filled in place, and so must wait for them.
+    #: Whether `load_state_dict` reads the tensors that are filled in place, so must run after that.
     reads_filled_tensors = True
 
     def __init__(self, target: Any) -> None:
@@ -44,7 +44,7 @@ class Owner:
         """The spec of a tensor that the object does not have yet."""
         return saved
 
-    def hand_over(self, values: Any) -> None:
+    def load_state_dict(self, values: Any) -> None:
         self.target.load_state_dict(values)
 
 
@@ -52,7 +52,7 @@ def _has_tensors(value: object) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in leaves(value))
 
 
-class _ModuleOwner(Owner):
+class _ModuleAdapter(StateAdapter):
     def __init__(self, target: Module) -> None:
         super().__init__(target)
         # Hooks and overrides may rename or excuse keys.
@@ -68,7 +68,7 @@ class _ModuleOwner(Owner):
         return self.is_strict and len(keys) == 1
 
 
-class _OptimizerOwner(Owner):
+class _OptimizerAdapter(StateAdapter):
     """`load_state_dict` copies what it is given, so state of a parameter's size goes around it."""
 
     def __init__(self, target: Optimizer) -> None:
@@ -96,9 +96,9 @@ class _OptimizerOwner(Owner):
         dtype = parameter.dtype if saved.dtype.is_floating_point else saved.dtype
         return make_spec(saved.shape, dtype, layout)
 
-    def hand_over(self, values: Any) -> None:
+    def load_state_dict(self, values: Any) -> None:
         if not self._is_standard:
-            super().hand_over(values)
+            super().load_state_dict(values)
             return
         small: dict[Any, dict[str, Any]] = {number: {} for number in values["state"]}
         large = []
@@ -143,10 +143,10 @@ def _has_methods_of(base: type, target: object) -> bool:
 
 
 @functools.singledispatch
-def owner_of(target: object) -> Owner:
-    """A class whose state needs rules of its own registers a subclass of `Owner` here."""
-    return Owner(target)
+def adapter_for(target: object) -> StateAdapter:
+    """A class whose state needs rules of its own registers a subclass of `StateAdapter` here."""
+    return StateAdapter(target)
 
 
-owner_of.register(Module, _ModuleOwner)
-owner_of.register(Optimizer, _OptimizerOwner)
+adapter_for.register(Module, _ModuleAdapter)
+adapter_for.register(Optimizer, _OptimizerAdapter)

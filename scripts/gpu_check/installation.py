@@ -49,7 +49,7 @@ def unpack(wheel: Path, prefix: Path) -> None:
                 os.chmod(archive.extract(member, prefix / folder), 0o755)
 
 
-def _stand_for_installation(prefix: Path) -> None:
+def _emulate_install(prefix: Path) -> None:
     site = prefix / "site"
     (site / "distrt_launch").symlink_to(ROOT / "launch")
     # The checkout's is a namespace package, which any installed package of that name would hide.
@@ -66,7 +66,7 @@ def _stand_for_installation(prefix: Path) -> None:
 def prepare(prefix: Path, wheels: Path) -> tuple[dict[str, str], list[str]]:
     """The stages' environment variables, and the wheels that had to be unpacked."""
     (prefix / "site").mkdir()
-    _stand_for_installation(prefix)
+    _emulate_install(prefix)
     missing = [w for w in sorted(wheels.glob("*.whl")) if not is_installed(w.name.split("-")[0])]
     for wheel in missing:
         unpack(wheel, prefix)

@@ -29,15 +29,15 @@ def derive(*parts: int | str) -> int:
     return digest(" ".join(map(str, parts)))
 
 
-def frozen_stream(seed: int) -> np.random.RandomState:
+def stable_rng(seed: int) -> np.random.RandomState:
     """NumPy promises that this class, unlike its newer one, keeps its values in every version."""
     return np.random.RandomState([seed % 2**32, seed >> 32])
 
 
-def shuffler(op: str, generator: Generator | None) -> np.random.RandomState:
+def shuffle_rng(op: str, generator: Generator | None) -> np.random.RandomState:
     """A stream that costs `generator` one local draw."""
     check_generator(op, generator)
-    return frozen_stream(derive(*(generator or default_generator)._next_key(HOST)))
+    return stable_rng(derive(*(generator or default_generator)._next_key(HOST)))
 
 
 def check_generator(op: str, generator: object) -> None:
@@ -45,7 +45,7 @@ def check_generator(op: str, generator: object) -> None:
         raise TypeError(f"{op}: generator must be a flow.Generator, not {generator!r}.")
 
 
-def seed_streams(base: int, key: int = 0) -> None:
+def seed_rngs(base: int, key: int = 0) -> None:
     """Seed Python's, NumPy's and distrt's global random numbers."""
     seed = (base + key * _STEP) % 2**64
     random.seed(seed)
@@ -54,7 +54,7 @@ def seed_streams(base: int, key: int = 0) -> None:
     default_generator._state = GeneratorState(seed, 0, seed, 0)
 
 
-class BorrowedStreams:
+class ForkedRngs:
     """Puts the global random streams, and `generators`, back as they were after a `with` block."""
 
     def __init__(self, generators: Sequence[Generator] = ()) -> None:
@@ -66,7 +66,7 @@ class BorrowedStreams:
     def __exit__(self, *exception: object) -> None:
         self._restore(self._outer)
 
-    def have_moved(self) -> bool:
+    def have_advanced(self) -> bool:
         """Whether anything has been drawn in the block so far."""
         return self._capture() != self._outer
 
@@ -84,7 +84,7 @@ class BorrowedStreams:
             generator._state = saved
 
 
-class OwnStreams(BorrowedStreams):
+class PrivateRngs(ForkedRngs):
     """The streams start from `seed` in the first `with` block, and go on in each later one."""
 
     def __init__(self, seed: int, generators: Sequence[Generator] = ()) -> None:
@@ -97,7 +97,7 @@ class OwnStreams(BorrowedStreams):
         if self._inner is not None:
             self._restore(self._inner)
             return
-        seed_streams(self._seed)
+        seed_rngs(self._seed)
         for generator in self._generators:
             generator._state = default_generator._state
 

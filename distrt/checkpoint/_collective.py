@@ -55,7 +55,7 @@ class Step:
 
 
 @contextlib.contextmanager
-def together(op: str, name: str) -> Iterator[Step]:
+def collective_step(op: str, name: str) -> Iterator[Step]:
     """A block that raises on every rank if it raises on any."""
     step, error = Step(), None
     try:
@@ -81,7 +81,7 @@ def together(op: str, name: str) -> Iterator[Step]:
     step.reports = [report for report, _ in outcomes]
 
 
-def finishing(items: Iterator[T], consume: Callable[[Iterator[T]], None]) -> None:
+def consume_all(items: Iterator[T], consume: Callable[[Iterator[T]], None]) -> None:
     """Run `consume`, and then `items` to its end even if that fails: making them communicates."""
     try:
         consume(items)

@@ -19,30 +19,30 @@ from distrt._layout.spec import Spec, make_spec
 from distrt._layout.world import world
 from distrt._ops.pinning import upload_mode
 from distrt.utils.data._collate import host_tensor, is_plain
-from distrt.utils.data._fetching import Cuts, Loaded
-from distrt.utils.data._outline import (
-    Outline,
+from distrt.utils.data._fetcher import LocalBatch, ShardCoords
+from distrt.utils.data._pytree_spec import (
     Path,
     TensorField,
+    TreeSpec,
+    flatten_batch,
     name_of,
-    outline_of,
-    rebuilt,
     summary,
+    unflatten_batch,
 )
-from distrt.utils.data._seeding import fingerprint
+from distrt.utils.data._rng import fingerprint
 
 
-class Report(NamedTuple):
+class BatchMetadata(NamedTuple):
     """What a rank of the placement tells all others about a batch."""
 
-    #: As in `Loaded`. The count is 0 at the end of the epoch.
+    #: As in `LocalBatch`. The count is 0 at the end of the epoch.
     count: int  # type: ignore[assignment]
     source: int
     #: None on a rank without samples.
-    outline: Outline | None
+    tree: TreeSpec | None
 
 
-class Joiner:
+class BatchAssembler:
     def __init__(self, layout: Layout, is_batched: bool, is_default: bool) -> None:
         """`is_default` tells whether `default_collate` makes the batches."""
         assert layout.placement is not None
@@ -53,13 +53,13 @@ class Joiner:
         self._loaded = layout.with_sbp(
             [entry if entry._dim == 0 and is_batched else B for entry in layout.sbp]
         )
-        self._is_cut = any(entry is not B for entry in self._loaded.sbp)
-        self._cuts = {rank: self._cuts_of(rank) for rank in self._placement._ranks}
-        self._has_replicas = len(set(self._cuts.values())) < len(self._cuts)
+        self._is_split = any(entry is not B for entry in self._loaded.sbp)
+        self._coords = {rank: self._coords_of(rank) for rank in self._placement._ranks}
+        self._has_replicas = len(set(self._coords.values())) < len(self._coords)
         #: None outside the placement.
-        self.cuts = self._cuts.get(world.rank)
+        self.coords = self._coords.get(world.rank)
 
-    def _cuts_of(self, rank: int) -> Cuts:
+    def _coords_of(self, rank: int) -> ShardCoords:
         axes = zip(
             self._loaded.sbp,
             self.layout.mesh_shape,
@@ -68,14 +68,14 @@ class Joiner:
         )
         return tuple((parts, index) for entry, parts, index in axes if entry is not B)
 
-    def report(self, loaded: Loaded | None) -> tuple[Report, dict[Path, Any]]:
+    def report(self, loaded: LocalBatch | None) -> tuple[BatchMetadata, dict[Path, Any]]:
         """Also returns the batch's fields, for `join`."""
         if loaded is None:
-            return Report(0, 0, None), {}
+            return BatchMetadata(0, 0, None), {}
         if not loaded.rows:
-            return Report(loaded.count, loaded.source, None), {}
-        outline, values = outline_of(loaded.batch, self._describe, self._is_default)
-        return Report(loaded.count, loaded.source, outline), values
+            return BatchMetadata(loaded.count, loaded.source, None), {}
+        tree, values = flatten_batch(loaded.batch, self._describe, self._is_default)
+        return BatchMetadata(loaded.count, loaded.source, tree), values
 
     def _describe(self, tensor: Tensor) -> TensorField:
         if tensor.is_global:
@@ -86,7 +86,7 @@ class Joiner:
         checksum = fingerprint(tensor) if self._has_replicas else 0
         return TensorField(tensor._spec.shape, tensor.dtype._name, is_plain(tensor), checksum)
 
-    def agreed_count(self, reports: list[Report]) -> int:
+    def agreed_count(self, reports: list[BatchMetadata]) -> int:
         """The number of samples in the batch, or 0 at the end of the epoch."""
         first, *others = self._placement._ranks
         count, source, _ = reports[first]
@@ -102,22 +102,22 @@ class Joiner:
                 )
         return count
 
-    def join(self, reports: list[Report], values: dict[Path, Any], lineage: int) -> Any:
+    def join(self, reports: list[BatchMetadata], values: dict[Path, Any], lineage: int) -> Any:
         """The global batch. Whatever this raises, it raises on every rank."""
-        outlines = {
-            rank: outline
+        trees = {
+            rank: tree
             for rank in self._placement._ranks
-            if (outline := reports[rank].outline) is not None
+            if (tree := reports[rank].tree) is not None
         }
-        _require_one_structure(outlines)
+        _require_one_structure(trees)
 
         def make(path: Path) -> Tensor:
-            fields: Any = {rank: outline[path] for rank, outline in outlines.items()}
+            fields: Any = {rank: tree[path] for rank, tree in trees.items()}
             return self._global(path, fields, values.get(path), hash((lineage, next(numbers))))
 
-        first = next(iter(outlines.values()))
+        first = next(iter(trees.values()))
         numbers = iter(range(len(first)))
-        return rebuilt(first, values, make)
+        return unflatten_batch(first, values, make)
 
     def _global(
         self, path: Path, fields: dict[int, TensorField], own: Tensor | None, lineage: int
@@ -125,7 +125,7 @@ class Joiner:
         shape = self._global_shape(path, fields)
         dtype = dtypes.from_name(next(iter(fields.values())).dtype)
         spec = make_spec(shape, dtype, layout_for(self.layout, len(shape)))
-        if self._lie_in_place(shape, fields):
+        if self._needs_no_transfer(shape, fields):
             return wrap(None if spec.box is None else self._shard(spec, own), spec, lineage)
         if own is None:
             own = host_tensor(np.empty((0, *shape[1:]), dtype._numpy))
@@ -134,15 +134,15 @@ class Joiner:
 
     def _global_shape(self, path: Path, fields: dict[int, TensorField]) -> tuple[int, ...]:
         first, shape = next((rank, field.shape) for rank, field in fields.items())
-        pieces: dict[Cuts, tuple[int, ...]] = {}
+        pieces: dict[ShardCoords, tuple[int, ...]] = {}
         for rank, field in fields.items():
-            if self._is_cut and not field.shape:
+            if self._is_split and not field.shape:
                 raise RuntimeError(
                     f"DataLoader: {name_of(path)} has no dimension 0 along which to join the "
                     "ranks' samples. Return one value per sample from collate_fn, or a number, "
                     "which stays local."
                 )
-            replica = pieces.setdefault(self._cuts[rank], field.shape)
+            replica = pieces.setdefault(self._coords[rank], field.shape)
             if field.shape[1:] != shape[1:] or field.shape != replica:
                 raise RuntimeError(
                     f"DataLoader: {name_of(path)} has the shape {shape} on rank {first} and "
@@ -150,16 +150,16 @@ class Joiner:
                     "pad to a fixed size, and not to the largest in the batch. Or pass "
                     "sbp=flow.sbp.broadcast, with which every rank collates all samples."
                 )
-        return (sum(piece[0] for piece in pieces.values()), *shape[1:]) if self._is_cut else shape
+        return (sum(piece[0] for piece in pieces.values()), *shape[1:]) if self._is_split else shape
 
-    def _lie_in_place(self, shape: tuple[int, ...], fields: dict[int, TensorField]) -> bool:
+    def _needs_no_transfer(self, shape: tuple[int, ...], fields: dict[int, TensorField]) -> bool:
         """Whether every rank has the rows that it is to hold, and replicas have equal values."""
-        checksums: dict[Cuts, int] = {}
+        checksums: dict[ShardCoords, int] = {}
         for rank, field in fields.items():
-            checksum = checksums.setdefault(self._cuts[rank], field.checksum)
+            checksum = checksums.setdefault(self._coords[rank], field.checksum)
             if not field.is_plain or field.checksum != checksum:
                 return False
-        if not self._is_cut:
+        if not self._is_split:
             return True
         rows = [fields[rank].shape[0] if rank in fields else 0 for rank in self._placement._ranks]
         return rows == _balanced_rows(self._loaded, shape[0])
@@ -193,13 +193,13 @@ def _balanced_rows(layout: Layout, count: int) -> list[int]:
     return [len(box[0]) for box in boxes if box is not None]
 
 
-def _require_one_structure(outlines: dict[int, Outline]) -> None:
-    (first, model), *others = outlines.items()
-    for rank, outline in others:
-        if outline == model:
+def _require_one_structure(trees: dict[int, TreeSpec]) -> None:
+    (first, model), *others = trees.items()
+    for rank, tree in others:
+        if tree == model:
             continue
         for path, node in model.items():
-            expected, found = summary(node), summary(outline.get(path))
+            expected, found = summary(node), summary(tree.get(path))
             if expected != found:
                 raise RuntimeError(
                     f"DataLoader: {name_of(path)} is {expected} on rank {first} and {found} on "

@@ -14,8 +14,8 @@ from distrt._layout.device import Device
 from distrt._layout.layout import global_layout, local_layout
 from distrt._layout.placement import Placement
 from distrt._layout.spec import Spec, make_spec
+from distrt.checkpoint._adapters import StateAdapter, adapter_for, parts_of
 from distrt.checkpoint._index import Index, StoredTensor
-from distrt.checkpoint._owners import Owner, owner_of, parts_of
 from distrt.checkpoint._values import (
     Keys,
     Reference,
@@ -30,47 +30,47 @@ from distrt.checkpoint._values import (
 OP = "checkpoint.load"
 
 
-class Fill(NamedTuple):
+class ReadItem(NamedTuple):
     stored: StoredTensor
     target: Tensor
 
 
-class Handover(NamedTuple):
+class ObjectLoad(NamedTuple):
     name: str
-    owner: Owner
+    adapter: StateAdapter
     values: Any
     #: The object's state dict as it was, with which the handover can be undone.
     before: Any
     #: Whether `values` has tensors that must have been filled in place first.
-    must_wait: bool
+    needs_filled_tensors: bool
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     keys: Keys
     #: The innermost object that this is in the state dict of, and the keys from there on.
-    owner: Owner | None = None
+    adapter: StateAdapter | None = None
     inner: Keys = ()
 
-    def __truediv__(self, key: Any) -> _Place:
-        return _Place((*self.keys, key), self.owner, (*self.inner, key))
+    def __truediv__(self, key: Any) -> _Location:
+        return _Location((*self.keys, key), self.adapter, (*self.inner, key))
 
     def __str__(self) -> str:
         return repr(dotted(self.keys))
 
 
-class Match:
+class LoadPlan:
     def __init__(self, folder: Path, index: Index, state: Mapping[Any, Any]) -> None:
         self._folder = folder
         self._index = index
         #: The program's own tensors, and tensors that were made to hold saved values.
-        self.existing: list[Fill] = []
-        self.new: list[Fill] = []
-        self.handovers: list[Handover] = []
+        self.existing: list[ReadItem] = []
+        self.new: list[ReadItem] = []
+        self.object_loads: list[ObjectLoad] = []
         self._made: dict[tuple[str, Spec], Tensor] = {}
         #: The stored tensor that each of the program's shards gets, by the shard's id.
         self._sources: dict[int, str] = {}
 
-        top = _Place(())
+        top = _Location(())
         for key in state:
             if key not in index.state:
                 self._refuse(f"has no {top / key}. It has {list(index.state)}")
@@ -84,11 +84,11 @@ class Match:
     def _refuse(self, problem: str) -> NoReturn:
         raise RuntimeError(f"{OP}: the checkpoint in {self._folder} {problem}.")
 
-    def _value(self, saved: Any, current: Any, place: _Place) -> Any:
+    def _value(self, saved: Any, current: Any, place: _Location) -> Any:
         if has_state(current):
             return self._object(saved, current, place)
         if isinstance(saved, Reference):
-            if place.owner is None and _is_filled(current) and not isinstance(current, Tensor):
+            if place.adapter is None and _is_filled(current) and not isinstance(current, Tensor):
                 self._refuse(f"has a tensor as {place}, not a {type(current).__name__}")
             return self._tensor(saved, current if isinstance(current, Tensor) else None, place)
         if _is_filled(current):
@@ -98,41 +98,48 @@ class Match:
         known = dict(children(current))
         return rebuilt(saved, lambda key, item: self._value(item, known.get(key), place / key))
 
-    def _check_container(self, saved: Any, current: Any, place: _Place) -> None:
+    def _check_container(self, saved: Any, current: Any, place: _Location) -> None:
         """Raise if a tensor or an object in `current` would be left without a value."""
-        owner = place.owner
+        adapter = place.adapter
         is_alike = isinstance(saved, dict if isinstance(current, dict) else list | tuple)
         if isinstance(current, Tensor) or not is_alike:
-            if owner is None or owner.needs(place.inner, current):
+            if adapter is None or adapter.needs(place.inner, current):
                 kinds = type(saved).__name__, type(current).__name__
                 self._refuse(f"has a value of type {kinds[0]} as {place}, not a {kinds[1]}")
             return
         present = dict(children(saved))
         for key, item in children(current):
-            if key not in present and (owner is None or owner.needs((*place.inner, key), item)):
+            if key not in present and (adapter is None or adapter.needs((*place.inner, key), item)):
                 self._refuse(f"has no {place / key}")
 
-    def _object(self, saved: Any, target: Any, place: _Place) -> Any:
+    def _object(self, saved: Any, target: Any, place: _Location) -> Any:
         if not callable(getattr(target, "load_state_dict", None)):
             raise TypeError(f"{OP}: {place} is a {type(target).__name__} with no load_state_dict.")
         if (parts := parts_of(target)) is not None:
             if isinstance(parts, dict):
                 self._check_keys(saved, target, place, list(parts), allowed=parts)
-            self._value(saved, parts, _Place(place.keys))
+            self._value(saved, parts, _Location(place.keys))
             return target
-        owner, current = owner_of(target), target.state_dict()
-        place = _Place(place.keys, owner)
+        adapter, current = adapter_for(target), target.state_dict()
+        place = _Location(place.keys, adapter)
         if isinstance(current, dict):
-            allowed = current if owner.is_strict else saved
-            self._check_keys(saved, target, place, owner.required_keys(current), allowed)
+            allowed = current if adapter.is_strict else saved
+            self._check_keys(saved, target, place, adapter.required_keys(current), allowed)
         values = self._value(saved, current, place)
-        must_wait = owner.reads_filled_tensors and _is_filled(current)
+        needs_filled_tensors = adapter.reads_filled_tensors and _is_filled(current)
         before = mapped(current, lambda leaf: leaf)
-        self.handovers.append(Handover(dotted(place.keys), owner, values, before, must_wait))
+        self.object_loads.append(
+            ObjectLoad(dotted(place.keys), adapter, values, before, needs_filled_tensors)
+        )
         return target
 
     def _check_keys(
-        self, saved: Any, target: Any, place: _Place, required: list[Any], allowed: Container[Any]
+        self,
+        saved: Any,
+        target: Any,
+        place: _Location,
+        required: list[Any],
+        allowed: Container[Any],
     ) -> None:
         if not isinstance(saved, dict):
             self._refuse(f"has no state dict as {place}")
@@ -141,19 +148,19 @@ class Match:
         if extra := [key for key in saved if key not in allowed]:
             self._refuse(f"has {place / extra[0]}, which this {type(target).__name__} lacks")
 
-    def _tensor(self, reference: Reference, current: Tensor | None, place: _Place) -> Tensor:
-        stored, owner = self._index.tensors[reference.name], place.owner
+    def _tensor(self, reference: Reference, current: Tensor | None, place: _Location) -> Tensor:
+        stored, adapter = self._index.tensors[reference.name], place.adapter
         if current is None:
             spec = _spec_as_saved(reference, stored)
             return self._new(
-                reference, spec if owner is None else owner.spec_for(place.inner, spec)
+                reference, spec if adapter is None else adapter.spec_for(place.inner, spec)
             )
         spec = current._spec
         if stored.shape != spec.shape:
             self._refuse(f"has {place} with the shape {stored.shape}, not {spec.shape}")
         if stored.dtype._kind > spec.dtype._kind:
             self._refuse(f"has {place} as {stored.dtype}, which {spec.dtype} cannot hold")
-        if owner is not None and not owner.fills_in_place(place.inner, current):
+        if adapter is not None and not adapter.fills_in_place(place.inner, current):
             return self._new(reference, spec.contiguous())
         if strides.overlaps_itself(spec.shape, spec.strides):
             raise RuntimeError(
@@ -162,10 +169,10 @@ class Match:
             )
         shard = current._data
         source = stored.name if shard is None else self._sources.setdefault(id(shard), stored.name)
-        if source != stored.name and owner is not None:
+        if source != stored.name and adapter is not None:
             # Two entries share memory now and did not when they were saved. The object decides.
             return self._new(reference, spec.contiguous())
-        self.existing.append(Fill(stored, current))
+        self.existing.append(ReadItem(stored, current))
         return current
 
     def _new(self, reference: Reference, spec: Spec) -> Tensor:
@@ -174,8 +181,8 @@ class Match:
             shape = spec.local_shape
             backend = backend_for(spec.layout.device)
             tensor = wrap(None if shape is None else backend.empty(shape, spec.dtype), spec)
-            self._made[stored.name, spec] = reference.dress(tensor)
-            self.new.append(Fill(stored, tensor))
+            self._made[stored.name, spec] = reference.with_saved_flags(tensor)
+            self.new.append(ReadItem(stored, tensor))
         return self._made[stored.name, spec]
 
 

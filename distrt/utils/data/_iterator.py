@@ -14,16 +14,16 @@ from distrt._core.tensor.pytree import map_tensors
 from distrt._layout.layout import global_layout
 from distrt._layout.world import world
 from distrt._ops.pinning import pin_memory
-from distrt.checkpoint._agreement import together
+from distrt.checkpoint._collective import collective_step
 from distrt.utils.data._collate import default_collate
-from distrt.utils.data._feeding import IndexFeed, InProcess, StreamFeed
-from distrt.utils.data._fetching import Fetcher, Loaded
-from distrt.utils.data._joining import Joiner
-from distrt.utils.data._ordering import index_jobs, replicas_of
+from distrt.utils.data._fetcher import Fetcher, LocalBatch
+from distrt.utils.data._global_batch import BatchAssembler
+from distrt.utils.data._index_jobs import index_jobs, replicas_of
+from distrt.utils.data._prefetcher import IndexPrefetcher, InProcessPool, StreamPrefetcher
 from distrt.utils.data._pretended import PretendedJoiner
 from distrt.utils.data._progress import Progress
 from distrt.utils.data._protocol import Allocate, Pool
-from distrt.utils.data._seeding import derive
+from distrt.utils.data._rng import derive
 
 if TYPE_CHECKING:
     from distrt.utils.data._loader import DataLoader
@@ -44,7 +44,7 @@ class Workers:
     has_failed: bool = False
 
 
-class Iteration:
+class LoaderIterator:
     """Advances `progress` as it hands out batches."""
 
     def __init__(self, loader: DataLoader[Any], seed: int, progress: Progress) -> None:
@@ -53,39 +53,39 @@ class Iteration:
         self._progress = progress
         #: The same, but with the batches that have failed since the last one was handed out.
         self._reached = dataclasses.replace(progress)
-        self._joiner: Joiner | None = None
+        self._assembler: BatchAssembler | None = None
         if loader.placement is not None and loader.sbp is not None:
             layout = global_layout(loader.placement, loader.sbp)
-            kind = PretendedJoiner if world.is_pretended else Joiner
-            self._joiner = kind(layout, loader._is_batched, loader.collate_fn is default_collate)
+            kind = PretendedJoiner if world.is_pretended else BatchAssembler
+            self._assembler = kind(layout, loader._is_batched, loader.collate_fn is default_collate)
         self._replicas = replicas_of(loader)
-        self._cuts = () if self._joiner is None else self._joiner.cuts
+        self._coords = () if self._assembler is None else self._assembler.coords
         self._is_over = False
         self._workers: Workers | None = None
-        self._feed: IndexFeed | StreamFeed | None = None
+        self._prefetcher: IndexPrefetcher | StreamPrefetcher | None = None
         #: With a placement, a failure to start is raised when the ranks next meet.
         self._failure: Exception | None = None
         try:
             self._start()
         except Exception as error:
-            if self._joiner is None:
+            if self._assembler is None:
                 raise
             self._failure = error
 
     def _start(self) -> None:
         loader, start = self._loader, dataclasses.replace(self._progress)
-        workers = 0 if self._cuts is None or world.is_pretended else loader.num_workers
+        workers = 0 if self._coords is None or world.is_pretended else loader.num_workers
         if world.is_pretended and loader.num_workers and loader.worker_init_fn is not None:
             # The dataset may rely on it.
             self._fetcher().start_worker(0, 1)
         depth = workers * (loader.prefetch_factor or 0)
-        pool = self._worker_pool() if workers else InProcess(self._fetcher(), self._allocator())
+        pool = self._worker_pool() if workers else InProcessPool(self._fetcher(), self._allocator())
         if not loader._is_stream:
-            jobs = index_jobs(loader, self._seed, start, self._cuts)
-            self._feed = IndexFeed(pool, jobs, max(workers, 1), depth)
-        elif self._cuts is not None:
+            jobs = index_jobs(loader, self._seed, start, self._coords)
+            self._prefetcher = IndexPrefetcher(pool, jobs, max(workers, 1), depth)
+        elif self._coords is not None:
             seed = derive(self._seed, start.epoch, "samples")
-            self._feed = StreamFeed(pool, seed, max(workers, 1), depth, start.batches)
+            self._prefetcher = StreamPrefetcher(pool, seed, max(workers, 1), depth, start.batches)
 
     def _fetcher(self) -> Fetcher:
         loader = self._loader
@@ -95,14 +95,14 @@ class Iteration:
             loader.worker_init_fn,
             derive(self._seed, self._progress.epoch, "workers"),
             is_batched=loader._is_batched,
-            is_global=self._joiner is not None,
+            is_global=self._assembler is not None,
             batch_size=loader.batch_size or 1,
             drop_last=loader.drop_last,
-            cuts=self._cuts or (),
+            coords=self._coords or (),
         )
 
     def _allocator(self) -> Allocate:
-        if self._loader._pins and self._cuts is not None:
+        if self._loader._pins and self._coords is not None:
             return cuda_backend(None).pinned_empty
         return np.empty
 
@@ -131,7 +131,7 @@ class Iteration:
         loader._kept_workers = workers if loader.persistent_workers else None
         return workers.pool
 
-    def __iter__(self) -> Iteration:
+    def __iter__(self) -> LoaderIterator:
         return self
 
     def __len__(self) -> int:
@@ -143,18 +143,22 @@ class Iteration:
             raise StopIteration
         reached = self._reached
         try:
-            count, batch = self._local() if self._joiner is None else self._global(self._joiner)
+            count, batch = (
+                self._local() if self._assembler is None else self._global(self._assembler)
+            )
         except BaseException:
             # The next call goes on after this batch, but a state that is saved now tries it again.
             reached.batches += 1
-            reached.samples += 0 if self._feed is None else self._feed.count * self._replicas
+            reached.samples += (
+                0 if self._prefetcher is None else self._prefetcher.count * self._replicas
+            )
             raise
         if not count:
             self._end()
             raise StopIteration
         self._progress.batches = reached.batches = reached.batches + 1
         self._progress.samples = reached.samples = reached.samples + count * self._replicas
-        self._progress.checksum = None if self._feed is None else self._feed.checksum
+        self._progress.checksum = None if self._prefetcher is None else self._prefetcher.checksum
         return batch
 
     def _local(self) -> tuple[int, Any]:
@@ -166,26 +170,26 @@ class Iteration:
             return loaded.count, map_tensors(loaded.batch, _pinned)
         return loaded.count, loaded.batch
 
-    def _global(self, joiner: Joiner) -> tuple[int, Any]:
-        with together("DataLoader", "agreeing on a batch") as step:
-            step.report, values = joiner.report(self._load())
-        count = joiner.agreed_count(step.reports)
+    def _global(self, assembler: BatchAssembler) -> tuple[int, Any]:
+        with collective_step("DataLoader", "agreeing on a batch") as step:
+            step.report, values = assembler.report(self._load())
+        count = assembler.agreed_count(step.reports)
         if not count:
             return 0, None
         lineage = hash((self._seed, self._reached.epoch, self._reached.batches))
-        return count, joiner.join(step.reports, values, lineage)
+        return count, assembler.join(step.reports, values, lineage)
 
-    def _load(self) -> Loaded | None:
+    def _load(self) -> LocalBatch | None:
         if self._failure is not None:
             raise self._failure
         if self._workers is not None and self._workers.user is not self._claim:
-            self._feed = None
+            self._prefetcher = None
             raise RuntimeError(
                 "DataLoader: a later iteration has taken over the persistent workers. To iterate "
                 "twice at once, use two loaders or persistent_workers=False."
             )
         try:
-            return None if self._feed is None else self._feed.next()
+            return None if self._prefetcher is None else self._prefetcher.next()
         except BaseException:
             if self._workers is not None:
                 self._workers.has_failed = True
@@ -196,7 +200,7 @@ class Iteration:
         self._loader._end_epoch(self._progress)
         if self._workers is not None and self._workers is not self._loader._kept_workers:
             self._workers.pool.close()
-        self._workers = self._feed = None
+        self._workers = self._prefetcher = None
 
 
 def _pinned(tensor: Tensor) -> Tensor:

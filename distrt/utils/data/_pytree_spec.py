@@ -43,7 +43,7 @@ class LocalField(NamedTuple):
 
 
 Node = Container | TensorField | LocalField
-Outline = dict[Path, Node]
+TreeSpec = dict[Path, Node]
 
 _classes: dict[tuple[str, str], type] = {}
 
@@ -68,30 +68,30 @@ def tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
             yield from tensors_in(part, (*path, key))
 
 
-def outline_of(
+def flatten_batch(
     batch: Any, describe: Callable[[Tensor], TensorField], is_default: bool
-) -> tuple[Outline, dict[Path, Any]]:
+) -> tuple[TreeSpec, dict[Path, Any]]:
     """The outline, and the value at each path. `is_default` is for `default_collate`'s batches."""
-    outline: Outline = {}
+    tree: TreeSpec = {}
     values: dict[Path, Any] = {}
 
     def visit(value: Any, path: Path) -> None:
         values[path] = value
         if isinstance(value, Tensor):
-            outline[path] = describe(value)
+            tree[path] = describe(value)
             return
         kind, parts = _parts(value)
         if kind not in ("namedtuple", "dataclass") and next(tensors_in(value), None) is None:
-            outline[path] = LocalField(_emptied(value, is_default))
+            tree[path] = LocalField(_emptied(value, is_default))
             return
         cls = type(value)
         _classes[cls.__module__, cls.__qualname__] = cls
-        outline[path] = Container(kind, tuple(parts), cls.__module__, cls.__qualname__)
+        tree[path] = Container(kind, tuple(parts), cls.__module__, cls.__qualname__)
         for key, part in parts.items():
             visit(part, (*path, key))
 
     visit(batch, ())
-    return outline, values
+    return tree, values
 
 
 def _emptied(value: Any, is_default: bool) -> Any:
@@ -107,16 +107,16 @@ def _emptied(value: Any, is_default: bool) -> Any:
     return items if isinstance(value, list) else tuple(items)
 
 
-def rebuilt(
-    outline: Outline, values: dict[Path, Any], make: Callable[[Path], Tensor], path: Path = ()
+def unflatten_batch(
+    tree: TreeSpec, values: dict[Path, Any], make: Callable[[Path], Tensor], path: Path = ()
 ) -> Any:
     """The batch with `make(path)` for each tensor. `values` is empty on a rank without samples."""
-    node = outline[path]
+    node = tree[path]
     if isinstance(node, TensorField):
         return make(path)
     if isinstance(node, LocalField):
         return values.get(path, node.empty)
-    parts = {key: rebuilt(outline, values, make, (*path, key)) for key in node.keys}
+    parts = {key: unflatten_batch(tree, values, make, (*path, key)) for key in node.keys}
     model = values.get(path)
     cls: Any = _find_class(node) if model is None else type(model)
     if node.kind == "namedtuple":

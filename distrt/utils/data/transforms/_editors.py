@@ -34,7 +34,7 @@ Fill = float | Sequence[float]
 PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 
-class ImageCanvas:
+class PillowEditor:
     """A Pillow image, with a crop, a resize, and more crops and flips that are still to be done."""
 
     layout = HOST
@@ -56,10 +56,10 @@ class ImageCanvas:
         self._rows = self._rows[top : top + height]
         self._columns = self._columns[left : left + width]
 
-    def mirror(self) -> None:
+    def hflip(self) -> None:
         self._columns = self._columns[::-1]
 
-    def upend(self) -> None:
+    def vflip(self) -> None:
         self._rows = self._rows[::-1]
 
     def resize(self, size: tuple[int, int], mode: InterpolationMode, antialias: bool) -> None:
@@ -101,7 +101,7 @@ class ImageCanvas:
         return _fused.resize(self._image, *self._resize, self._rows, self._columns)
 
 
-class TensorCanvas:
+class TensorEditor:
     """A tensor whose last two dimensions are the height and the width, on any layout."""
 
     def __init__(self, op: str, tensor: Tensor) -> None:
@@ -118,10 +118,10 @@ class TensorCanvas:
     def crop(self, top: int, left: int, height: int, width: int) -> None:
         self._tensor = self._tensor[..., top : top + height, left : left + width]
 
-    def mirror(self) -> None:
+    def hflip(self) -> None:
         self._tensor = self._tensor.flip(-1)
 
-    def upend(self) -> None:
+    def vflip(self) -> None:
         self._tensor = self._tensor.flip(-2)
 
     def resize(self, size: tuple[int, int], mode: InterpolationMode, antialias: bool) -> None:
@@ -160,18 +160,18 @@ class TensorCanvas:
         return self._tensor
 
 
-Canvas = ImageCanvas | TensorCanvas
+Editor = PillowEditor | TensorEditor
 
 
-def canvas_of(op: str, image: Any) -> Canvas:
+def editor_for(op: str, image: Any) -> Editor:
     if isinstance(image, Tensor):
-        return TensorCanvas(op, image)
+        return TensorEditor(op, image)
     if not is_image(image):
         raise TypeError(
             f"{op}: expected a Pillow image or a tensor, not {type(image).__name__}. "
             "ToTensor converts a NumPy array."
         )
-    return ImageCanvas(image)
+    return PillowEditor(image)
 
 
 def _sources(size: int, before: int, after: int, mode: PaddingMode) -> HostArray:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from distrt._core.random import Generator, default_generator
 from distrt._core.tensor import Tensor
-from distrt.utils.data._fetching import Cuts, IndexJob, own_rows, plain_modes
+from distrt.utils.data._fetcher import IndexJob, ShardCoords, own_rows, plain_modes
 from distrt.utils.data._progress import Progress
+from distrt.utils.data._rng import PrivateRngs, derive, fingerprint
 from distrt.utils.data._samplers import (
     BatchSampler,
     DistributedSampler,
@@ -21,7 +22,6 @@ from distrt.utils.data._samplers import (
     WeightedRandomSampler,
     grouped,
 )
-from distrt.utils.data._seeding import OwnStreams, derive, fingerprint
 
 if TYPE_CHECKING:
     from distrt.utils.data._loader import DataLoader
@@ -91,21 +91,21 @@ class _Keys:
             keys.append(derive(key, repeats) if repeats else key)
         return keys
 
-    def pass_over(self, groups: Iterator[Sequence[Any]]) -> None:
+    def skip(self, groups: Iterator[Sequence[Any]]) -> None:
         for group in groups:
             self.of(group)
 
 
 def index_jobs(
-    loader: DataLoader[Any], seed: int, start: Progress, cuts: Cuts | None
+    loader: DataLoader[Any], seed: int, start: Progress, coords: ShardCoords | None
 ) -> Iterator[IndexJob]:
-    """The jobs after `start`. `cuts` is None on a rank that loads nothing."""
+    """The jobs after `start`. `coords` is None on a rank that loads nothing."""
     batches, sampler = loader.batch_sampler, sampler_of(loader)
     is_regular = batches is None or type(batches) is BatchSampler
-    streams: contextlib.AbstractContextManager[None]
-    streams = OwnStreams(derive(seed, start.epoch, "order"), seed_sources(loader))
+    rngs: contextlib.AbstractContextManager[None]
+    rngs = PrivateRngs(derive(seed, start.epoch, "order"), seed_sources(loader))
     keys = _Keys(sampler if is_regular else None)
-    with streams, plain_modes():
+    with rngs, plain_modes():
         if is_regular:
             size, drop_last = (
                 (1, False) if batches is None else (batches.batch_size, batches.drop_last)
@@ -113,7 +113,7 @@ def index_jobs(
             groups = grouped(_indices_after(sampler, start.samples, keys), size, drop_last)
         else:
             groups = map(_as_list, batches)
-            keys.pass_over(itertools.islice(groups, start.batches))
+            keys.skip(itertools.islice(groups, start.batches))
     is_shared_anew = is_regular and type(sampler) is DistributedSampler
     if not is_shared_anew and start.checksum not in (None, keys.checksum):
         raise RuntimeError(
@@ -123,15 +123,15 @@ def index_jobs(
             f"not depend on the number of ranks. Or go on with set_epoch({start.epoch + 1})."
         )
     if is_regular and type(sampler) in _SELF_CONTAINED:
-        streams = contextlib.nullcontext()
+        rngs = contextlib.nullcontext()
 
     sample_seed = derive(seed, start.epoch, "samples")
     while True:
-        with streams, plain_modes():
+        with rngs, plain_modes():
             group = next(groups, None)
         if group is None:
             return
-        rows = slice(0) if cuts is None else own_rows(len(group), cuts)
+        rows = slice(0) if coords is None else own_rows(len(group), coords)
         all_keys = keys.of(group)
         source = hash(tuple(all_keys))
         yield IndexJob(sample_seed, group[rows], all_keys[rows], len(group), source, keys.checksum)
@@ -141,7 +141,7 @@ def _indices_after(sampler: Any, done: int, keys: _Keys) -> Iterator[Any]:
     if type(sampler) is DistributedSampler:
         return sampler._after(done)
     indices = iter(sampler.tolist() if isinstance(sampler, Tensor) else sampler)
-    keys.pass_over(grouped(itertools.islice(indices, done), 4096, False))
+    keys.skip(grouped(itertools.islice(indices, done), 4096, False))
     return indices
 
 

@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from distrt.utils.data._fetching import Fetcher, IndexJob, Loaded, StreamJob
+from distrt.utils.data._fetcher import Fetcher, IndexJob, LocalBatch, StreamJob
 from distrt.utils.data._protocol import Allocate, Pool
 
 
-class InProcess:
+class InProcessPool:
     """A `Pool` with no processes: a job runs when its batch is asked for."""
 
     def __init__(self, fetcher: Fetcher, allocate: Allocate) -> None:
@@ -31,7 +31,7 @@ class InProcess:
     close = reset
 
 
-class IndexFeed:
+class IndexPrefetcher:
     """Keeps `depth` jobs under way, besides the one whose batch is awaited."""
 
     def __init__(self, pool: Pool, jobs: Iterator[IndexJob], workers: int, depth: int) -> None:
@@ -57,7 +57,7 @@ class IndexFeed:
             self._pending.append(error)
             self._jobs = iter(())
 
-    def next(self) -> Loaded | None:
+    def next(self) -> LocalBatch | None:
         self.count = 0
         self._fill(1)
         if not self._pending:
@@ -66,12 +66,12 @@ class IndexFeed:
         if isinstance(job, Exception):
             raise job
         self.count, self.checksum = job.count, job.checksum
-        loaded = self._pool.next() if job.indices else Loaded(None, 0, job.count, job.source)
+        loaded = self._pool.next() if job.indices else LocalBatch(None, 0, job.count, job.source)
         self._fill(self._depth)
         return loaded
 
 
-class StreamFeed:
+class StreamPrefetcher:
     """Takes a batch from each worker in turn, until all their streams have ended."""
 
     def __init__(self, pool: Pool, seed: int, workers: int, depth: int, skip: int) -> None:
@@ -90,13 +90,13 @@ class StreamFeed:
         self._pool.submit(worker, job)
         self._pending.append(worker)
 
-    def next(self) -> Loaded | None:
+    def next(self) -> LocalBatch | None:
         self.count = 0
         while self._pending:
             worker = self._pending.popleft()
             if worker not in self._ended:
                 self._submit(worker, self._job)
-            loaded: Loaded | None = self._pool.next()
+            loaded: LocalBatch | None = self._pool.next()
             if loaded is None:
                 self._ended.add(worker)
             elif self._skip:

@@ -20,8 +20,13 @@ from distrt._layout.sbp import P
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
 from distrt.checkpoint import _pretended as pretended
-from distrt.checkpoint._agreement import find_ties, finishing, require_same_tensors, together
-from distrt.checkpoint._documents import checksum, naming, require
+from distrt.checkpoint._collective import (
+    collective_step,
+    consume_all,
+    find_ties,
+    require_same_tensors,
+)
+from distrt.checkpoint._documents import checksum, file_errors, require
 from distrt.checkpoint._files import OutputFile, PathLike, bytes_of, path_argument, remove
 from distrt.checkpoint._folder import Replacement, claim_name, shard_name
 from distrt.checkpoint._grid import Grid, make_grid, packed, part_of
@@ -32,7 +37,7 @@ from distrt.checkpoint._values import Encoder
 _OP = "checkpoint.save"
 
 
-class _Work(NamedTuple):
+class _WriteItem(NamedTuple):
     name: str
     tensor: Tensor
     grid: Grid
@@ -55,7 +60,7 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
     """
     refuse_while_recording(_OP)
     deferred_errors.surface()
-    with together(_OP, "collecting the state") as step:
+    with collective_step(_OP, "collecting the state") as step:
         folder = path_argument(_OP, path)
         if not isinstance(state, Mapping):
             raise TypeError(
@@ -71,38 +76,38 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
     random = RandomState.of(step.reports)
     require_same_tensors(_OP, encoder.tensors)
     ties = find_ties(_OP, encoder.tensors)
-    work, sizes = _share_out({n: t for n, t in encoder.tensors.items() if n not in ties})
+    work, sizes = _assign_writers({n: t for n, t in encoder.tensors.items() if n not in ties})
 
     with Replacement(_OP, folder) as replacement:
         try:
             token = _begin(replacement, folder)
             checksums = _write_shards(folder / shard_name(token, world.rank), work, sizes)
-            with together(_OP, "writing the index") as step:
+            with collective_step(_OP, "writing the index") as step:
                 if world.rank == 0:
                     tensors, files = _listing(token, work, sizes, checksums)
-                    with naming(_OP, folder / INDEX_NAME):
+                    with file_errors(_OP, folder / INDEX_NAME):
                         text = index_text(tree, tensors, ties, files, random)
                     step.report = replacement.commit(text, files)
         except transport.DivergenceError:
             raise
         except Exception:
-            with together(_OP, "removing the unfinished files"):
+            with collective_step(_OP, "removing the unfinished files"):
                 if world.rank == 0:
                     replacement.abandon()
             raise
-        with together(_OP, "removing the old files"):
+        with collective_step(_OP, "removing the old files"):
             for name in step.reports[0][world.rank :: world.size]:
                 remove(folder / name)
 
 
 def _begin(replacement: Replacement, folder: Path) -> str:
     """The token in the names of this save's files."""
-    with together(_OP, "preparing the folder") as step:
+    with collective_step(_OP, "preparing the folder") as step:
         if world.rank == 0:
             replacement.begin()
             step.report = replacement.token
     token = step.reports[0]
-    with together(_OP, "finding the folder"), naming(_OP, folder):
+    with collective_step(_OP, "finding the folder"), file_errors(_OP, folder):
         require(
             (folder / claim_name(token)).exists(),
             "it is not the folder that rank 0 sees. All ranks must name one folder, on a file "
@@ -111,7 +116,7 @@ def _begin(replacement: Replacement, folder: Path) -> str:
     return token
 
 
-def _share_out(tensors: Mapping[str, Tensor]) -> tuple[list[_Work], list[int]]:
+def _assign_writers(tensors: Mapping[str, Tensor]) -> tuple[list[_WriteItem], list[int]]:
     """Gives each block to the holder with least to write. Also returns each rank's bytes."""
     work, sizes = [], [0] * world.size
     for name, tensor in sorted(tensors.items()):
@@ -123,7 +128,7 @@ def _share_out(tensors: Mapping[str, Tensor]) -> tuple[list[_Work], list[int]]:
                 writer = min(ranks, key=sizes.__getitem__)
                 places[number] = (writer, sizes[writer])
                 sizes[writer] += math.prod(map(len, block)) * spec.dtype.itemsize
-        work.append(_Work(name, tensor, grid, places))
+        work.append(_WriteItem(name, tensor, grid, places))
     return work, sizes
 
 
@@ -138,24 +143,24 @@ def _holders(spec: Spec) -> dict[Box, list[int]]:
     return holders
 
 
-def _write_shards(path: Path, work: Sequence[_Work], sizes: Sequence[int]) -> list[list[str]]:
+def _write_shards(path: Path, work: Sequence[_WriteItem], sizes: Sequence[int]) -> list[list[str]]:
     """The checksums of the blocks in each rank's file."""
     checksums = []
 
     def write(blocks: Iterator[HostArray]) -> None:
         if sizes[world.rank]:
-            with naming(_OP, path), OutputFile(path) as file:
+            with file_errors(_OP, path), OutputFile(path) as file:
                 for block in blocks:
                     checksums.append(checksum(bytes_of(block)))
                     file.write(bytes_of(block))
 
-    with together(_OP, "writing the shards") as step:
-        finishing((block for item in work for block in _own_blocks(item)), write)
+    with collective_step(_OP, "writing the shards") as step:
+        consume_all((block for item in work for block in _own_blocks(item)), write)
         step.report = checksums
     return step.reports
 
 
-def _own_blocks(work: _Work) -> Iterator[HostArray]:
+def _own_blocks(work: _WriteItem) -> Iterator[HostArray]:
     """The blocks that this rank writes. Partial sums are added up a block at a time."""
     tensor, spec = work.tensor, work.tensor._spec
     if spec.box is None:
@@ -185,7 +190,7 @@ def _own_blocks(work: _Work) -> Iterator[HostArray]:
 
 
 def _listing(
-    token: str, work: Sequence[_Work], sizes: Sequence[int], checksums: Sequence[Sequence[str]]
+    token: str, work: Sequence[_WriteItem], sizes: Sequence[int], checksums: Sequence[Sequence[str]]
 ) -> tuple[list[StoredTensor], list[ShardFile]]:
     writers = [rank for rank, size in enumerate(sizes) if size]
     file_of = {rank: number for number, rank in enumerate(writers)}

@@ -15,9 +15,9 @@ from distrt._core.tensor.mutation import overwrite
 from distrt._layout.sbp import P
 from distrt._layout.world import world
 from distrt.checkpoint import _pretended as pretended
-from distrt.checkpoint._agreement import together
+from distrt.checkpoint._collective import collective_step
 from distrt.checkpoint._files import PathLike, path_argument
-from distrt.checkpoint._matching import OP, Fill, Handover, Match
+from distrt.checkpoint._load_plan import OP, LoadPlan, ObjectLoad, ReadItem
 from distrt.checkpoint._reader import Reader
 
 State = TypeVar("State", bound=MutableMapping[Any, Any])
@@ -39,7 +39,7 @@ def load(path: PathLike, state: State) -> State:
     """
     refuse_while_recording(OP)
     with contextlib.ExitStack() as stack:
-        with together(OP, "reading the index") as step:
+        with collective_step(OP, "reading the index") as step:
             folder = path_argument(OP, path)
             if not isinstance(state, MutableMapping):
                 raise TypeError(
@@ -52,24 +52,26 @@ def load(path: PathLike, state: State) -> State:
             reader.check_files(range(world.rank, len(reader.index.files), world.size))
             step.report = (reader.index.checksum, str(folder))
         _require_one_checkpoint(step.reports)
-        with together(OP, "matching the state"):
-            match = Match(folder, reader.index, state)
-        with together(OP, "verifying the blocks"):
-            for fill in match.new:
-                if fill.target._data is not None:
-                    _read(reader, fill, fill.target._data)
-            for stored, target in match.existing:
+        with collective_step(OP, "matching the state"):
+            plan = LoadPlan(folder, reader.index, state)
+        with collective_step(OP, "verifying the blocks"):
+            for item in plan.new:
+                if item.target._data is not None:
+                    _read(reader, item, item.target._data)
+            for stored, target in plan.existing:
                 if target._spec.box is not None and target._spec.layout.is_first(P, world.rank):
                     reader.verify(stored, target._spec.box)
 
-        _hand_over_or_undo([item for item in match.handovers if not item.must_wait])
-        with together(OP, "filling the tensors"):
-            _fill_in_place(reader, match.existing)
-        for item in match.handovers:
-            if item.must_wait:
-                _hand_over(item)
+        _load_objects_or_roll_back(
+            [item for item in plan.object_loads if not item.needs_filled_tensors]
+        )
+        with collective_step(OP, "filling the tensors"):
+            _fill_in_place(reader, plan.existing)
+        for item in plan.object_loads:
+            if item.needs_filled_tensors:
+                _load_object(item)
     default_generator._state = reader.index.random.for_rank(world.rank)
-    state.update(match.values)
+    state.update(plan.values)
     return state
 
 
@@ -82,44 +84,44 @@ def _require_one_checkpoint(reports: Sequence[tuple[str, str]]) -> None:
             )
 
 
-def _read(reader: Reader, fill: Fill, shard: Array) -> None:
-    spec = fill.target._spec
+def _read(reader: Reader, item: ReadItem, shard: Array) -> None:
+    spec = item.target._spec
     assert spec.box is not None
     backend = backend_for(spec.layout.device)
     if spec.layout.is_first(P, world.rank):
-        reader.fill(fill.stored, spec.box, backend, shard)
+        reader.fill(item.stored, spec.box, backend, shard)
     else:
         backend.bind(shard.fill)(0)
 
 
-def _fill_in_place(reader: Reader, fills: Sequence[Fill]) -> None:
+def _fill_in_place(reader: Reader, items: Sequence[ReadItem]) -> None:
     """Writing to a view may communicate, so a rank whose read has failed goes through them all."""
     errors: list[Exception] = []
     sources: dict[int, str] = {}
 
-    def read(fill: Fill, shard: Array) -> None:
-        if errors or sources.get(id(shard)) == fill.stored.name:
+    def read(item: ReadItem, shard: Array) -> None:
+        if errors or sources.get(id(shard)) == item.stored.name:
             return
         try:
-            _read(reader, fill, shard)
+            _read(reader, item, shard)
         except (OSError, RuntimeError) as error:
             errors.append(error)
-        if fill.target._view is None:
-            sources[id(shard)] = fill.stored.name
+        if item.target._view is None:
+            sources[id(shard)] = item.stored.name
 
-    for fill in fills:
-        overwrite(OP, fill.target, functools.partial(read, fill))
+    for item in items:
+        overwrite(OP, item.target, functools.partial(read, item))
     if errors:
         raise errors[0]
 
 
-def _hand_over(item: Handover) -> None:
-    with together(OP, f"loading {item.name!r}"), _blaming(item.name):
-        item.owner.hand_over(item.values)
+def _load_object(item: ObjectLoad) -> None:
+    with collective_step(OP, f"loading {item.name!r}"), _naming_object(item.name):
+        item.adapter.load_state_dict(item.values)
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _naming_object(name: str) -> Iterator[None]:
     try:
         yield
     except transport.DivergenceError:
@@ -130,15 +132,15 @@ def _blaming(name: str) -> Iterator[None]:
         ) from error
 
 
-def _hand_over_or_undo(items: Sequence[Handover]) -> None:
+def _load_objects_or_roll_back(items: Sequence[ObjectLoad]) -> None:
     """Only an object knows whether it accepts a state dict, so its refusal undoes the others."""
     for position, item in enumerate(items):
         try:
-            _hand_over(item)
+            _load_object(item)
         except transport.DivergenceError:
             raise
         except RuntimeError:
             for done in reversed(items[: position + 1]):
                 with contextlib.suppress(RuntimeError):
-                    _hand_over(done._replace(values=done.before))
+                    _load_object(done._replace(values=done.before))
             raise

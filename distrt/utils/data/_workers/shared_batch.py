@@ -20,7 +20,7 @@ from distrt._layout import dtypes
 from distrt._layout.confinement import check_reachable
 from distrt._layout.layout import HOST
 from distrt._layout.spec import make_spec
-from distrt.utils.data._workers.blocks import SMALLEST_SHARED, Block, Borrowings, Stock
+from distrt.utils.data._workers.blocks import SMALLEST_SHARED, Block, BlockAllocator, MappedBlocks
 
 #: Each new block costs a descriptor while it travels, so a batch of many arrays shares one.
 _MOST_SEPARATE = 8
@@ -33,34 +33,36 @@ class Span(NamedTuple):
     stop: int
 
 
-class Parcel(NamedTuple):
+class SharedBatch(NamedTuple):
     #: The pickle, and then its buffers. They travel in the message if they have no block.
     pieces: list[Span | bytearray]
     #: How many bytes of each block are in use, by its number.
     sizes: dict[int, int]
 
 
-def allocate(stock: Stock, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
+def allocate(allocator: BlockAllocator, shape: tuple[int, ...], dtype: np.dtype[Any]) -> HostArray:
     """An array that reaches the main process without being copied, if that pays."""
     size = math.prod(shape) * dtype.itemsize
-    is_worthy = size >= SMALLEST_SHARED and len(stock.taken) < _MOST_SEPARATE
-    block = stock.take(size) if is_worthy and not dtype.hasobject else None
+    should_share = size >= SMALLEST_SHARED and len(allocator.taken) < _MOST_SEPARATE
+    block = allocator.take(size) if should_share and not dtype.hasobject else None
     return np.empty(shape, dtype) if block is None else block.bytes().view(dtype).reshape(shape)
 
 
-def pack(make_batch: Callable[[], object], stock: Stock) -> tuple[Parcel, list[Block]]:
+def pack(
+    make_batch: Callable[[], object], allocator: BlockAllocator
+) -> tuple[SharedBatch, list[Block]]:
     """The parcel and its blocks. The batch is made here, so that the caller does not hold it."""
     arrays = _pickled(make_batch())
-    found = [_find(array, stock) for array in arrays]
+    found = [_find(array, allocator) for array in arrays]
     loose = {index: array for index, array in enumerate(arrays) if found[index] is None}
     del arrays
-    blocks = {block.number: block for block in stock.taken}
+    blocks = {block.number: block for block in allocator.taken}
     pieces: dict[int, Span | bytearray] = {}
     for index, span in enumerate(found):
         if span is None:
             continue
         block = blocks[span.block]
-        if block.is_seen_by_worker:
+        if block.is_referenced_in_worker:
             # The dataset or the collate function has kept it, and could write to it again.
             loose[index] = block.bytes()[span.start : span.stop]
         else:
@@ -70,11 +72,11 @@ def pack(make_batch: Callable[[], object], stock: Stock) -> tuple[Parcel, list[B
         pieces[0] = bytearray(loose.pop(0).data)
     is_few = len(loose) <= _MOST_SEPARATE
     for group in [{index: array} for index, array in loose.items()] if is_few else [loose]:
-        pieces |= _store(group, stock)
+        pieces |= _store(group, allocator)
     numbers = {piece.block for piece in pieces.values() if isinstance(piece, Span)}
-    lent = [block for block in stock.taken if block.number in numbers]
+    lent = [block for block in allocator.taken if block.number in numbers]
     sizes = {block.number: block.used for block in lent}
-    return Parcel([pieces[index] for index in range(len(pieces))], sizes), lent
+    return SharedBatch([pieces[index] for index in range(len(pieces))], sizes), lent
 
 
 def _pickled(batch: object) -> list[HostArray]:
@@ -92,21 +94,21 @@ def _pickled(batch: object) -> list[HostArray]:
     return [np.frombuffer(stream.getvalue(), np.uint8), *arrays]
 
 
-def _find(array: HostArray, stock: Stock) -> Span | None:
-    for block in stock.taken:
+def _find(array: HostArray, allocator: BlockAllocator) -> Span | None:
+    for block in allocator.taken:
         start = array.ctypes.data - block.mapping.address
         if 0 <= start <= block.used - len(array):
             return Span(block.number, start, start + len(array))
     return None
 
 
-def _store(arrays: dict[int, HostArray], stock: Stock) -> dict[int, Span | bytearray]:
+def _store(arrays: dict[int, HostArray], allocator: BlockAllocator) -> dict[int, Span | bytearray]:
     """Copy the arrays into one block."""
     starts, size = {}, 0
     for index, array in arrays.items():
         starts[index] = size + -size % _ALIGNMENT
         size = starts[index] + len(array)
-    block = stock.take(size)
+    block = allocator.take(size)
     if block is None:
         return {index: bytearray(array.data) for index, array in arrays.items()}
     memory = block.bytes()
@@ -162,16 +164,16 @@ class _PinningUnpickler(pickle.Unpickler):
         return functools.partial(_tensor, pin=True) if found is _tensor else found
 
 
-class Delivery:
+class ReceivedBatch:
     """A parcel that has arrived. Its blocks go back when it and the batch have been dropped."""
 
-    def __init__(self, parcel: Parcel, borrowings: Borrowings) -> None:
-        blocks = {number: borrowings.borrow(number, size) for number, size in parcel.sizes.items()}
+    def __init__(self, batch: SharedBatch, mapped: MappedBlocks) -> None:
+        blocks = {number: mapped.borrow(number, size) for number, size in batch.sizes.items()}
         self._pickle, *self._buffers = (
             blocks[piece.block][piece.start : piece.stop]
             if isinstance(piece, Span)
             else np.frombuffer(piece, np.uint8)
-            for piece in parcel.pieces
+            for piece in batch.pieces
         )
         self._is_pinned = False
         self._copier: threading.Thread | None = None

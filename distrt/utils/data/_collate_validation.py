@@ -16,14 +16,14 @@ import numpy as np
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.views import refresh
 from distrt.utils.data._collate import is_plain
-from distrt.utils.data._outline import Path, name_of, tensors_in
-from distrt.utils.data._seeding import BorrowedStreams, fingerprint
+from distrt.utils.data._pytree_spec import Path, name_of, tensors_in
+from distrt.utils.data._rng import ForkedRngs, fingerprint
 
 _Fields = dict[Path, Tensor]
 _PER_SAMPLE = "a tensor of a single sample"
 
 
-class JoinCheck:
+class CollateValidator:
     """Calls `collate` only if a shape leaves doubt, and then for just one batch."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
@@ -35,42 +35,42 @@ class JoinCheck:
         of_samples = {id(tensor) for _, tensor in tensors_in(samples)}
         for path, tensor in fields.items():
             if id(tensor) in of_samples:
-                raise _refusal(path, f"is {_PER_SAMPLE}")
-        if not self._has_probed and (doubtful := _doubtful(fields, len(samples))):
-            self._probe(samples, fields, doubtful)
+                raise _error(path, f"is {_PER_SAMPLE}")
+        if not self._has_probed and (ambiguous := _ambiguous_fields(fields, len(samples))):
+            self._probe(samples, fields, ambiguous)
             self._has_probed = True
 
-    def _probe(self, samples: list[Any], fields: _Fields, doubtful: list[Path]) -> None:
+    def _probe(self, samples: list[Any], fields: _Fields, ambiguous: list[Path]) -> None:
         """The samples twice over must give each row twice, as far as `collate` repeats itself."""
-        streams = BorrowedStreams()
+        rngs = ForkedRngs()
         try:
-            with streams:
+            with rngs:
                 again, twice = self._fields_of(samples), self._fields_of(samples * 2)
-                is_random = streams.have_moved()
+                is_random = rngs.have_advanced()
         except Exception:
             # It may insist on a batch size, or have used up the samples. Neither is a fault.
             return
         if again.keys() == fields.keys() < twice.keys():
-            raise _refusal(doubtful[0], f"is {_PER_SAMPLE}")
-        for path in doubtful:
+            raise _error(ambiguous[0], f"is {_PER_SAMPLE}")
+        for path in ambiguous:
             if path not in again or path not in twice:
                 continue
             once, doubled = fields[path], twice[path]
             repeats = not is_random and _are_equal(once, again[path])
             if doubled.shape[:1] == once.shape[:1] and (repeats or doubled.shape != once.shape):
-                raise _refusal(
+                raise _error(
                     path,
                     f"has the shape {tuple(once.shape)} for {len(samples)} samples and "
                     f"{tuple(doubled.shape)} for {2 * len(samples)}",
                 )
             if repeats and not _has_each_row_twice(doubled, once):
-                raise _refusal(path, "has values that depend on the other samples in the batch")
+                raise _error(path, "has values that depend on the other samples in the batch")
 
     def _fields_of(self, samples: list[Any]) -> _Fields:
         return dict(tensors_in(self._collate([copy.deepcopy(sample) for sample in samples])))
 
 
-def _doubtful(fields: _Fields, rows: int) -> list[Path]:
+def _ambiguous_fields(fields: _Fields, rows: int) -> list[Path]:
     """The fields in which something else than dimension 0 may count the samples."""
     shapes = {path: tensor._spec.shape for path, tensor in fields.items()}
     alike = collections.Counter((path[:-1], shape) for path, shape in shapes.items())
@@ -98,7 +98,7 @@ def _has_each_row_twice(doubled: Tensor, once: Tensor) -> bool:
         return not (error > 0.01 * abs(rows).sum(0) + 1e-4 * abs(rows).max(initial=0)).any()
 
 
-def _refusal(path: Path, problem: str) -> RuntimeError:
+def _error(path: Path, problem: str) -> RuntimeError:
     return RuntimeError(
         f"DataLoader: from collate_fn, {name_of(path)} {problem}. With split(0) each rank collates "
         "its own samples, and the results are joined along dimension 0. Stack or concatenate the "

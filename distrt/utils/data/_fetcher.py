@@ -22,25 +22,25 @@ from distrt.utils.data._collate import (
     host_tensor,
     is_plain,
 )
+from distrt.utils.data._collate_validation import CollateValidator
 from distrt.utils.data._datasets import Subset, TensorDataset, only_looks_up
-from distrt.utils.data._joinability import JoinCheck
 from distrt.utils.data._protocol import Allocate
-from distrt.utils.data._samplers import grouped
-from distrt.utils.data._seeding import (
-    BorrowedStreams,
-    OwnStreams,
+from distrt.utils.data._rng import (
+    ForkedRngs,
+    PrivateRngs,
     derive,
     fingerprint,
-    seed_streams,
+    seed_rngs,
 )
+from distrt.utils.data._samplers import grouped
 
 #: For each mesh axis that divides the samples, its size and this rank's place on it.
-Cuts = tuple[tuple[int, int], ...]
+ShardCoords = tuple[tuple[int, int], ...]
 
 
-def own_rows(count: int, cuts: Cuts) -> slice:
+def own_rows(count: int, coords: ShardCoords) -> slice:
     rows = range(count)
-    for parts, index in cuts:
+    for parts, index in coords:
         rows = cut(rows, parts, index)
     return slice(rows.start, rows.stop)
 
@@ -51,7 +51,7 @@ class IndexJob(NamedTuple):
     #: This rank's samples, and for each the key of its random numbers.
     indices: list[Any]
     keys: list[int]
-    #: As in `Loaded`.
+    #: As in `LocalBatch`.
     count: int  # type: ignore[assignment]
     source: int
     #: As in `Progress`, once this batch has been handed out.
@@ -64,7 +64,7 @@ class StreamJob(NamedTuple):
     restarts: bool
 
 
-class Loaded(NamedTuple):
+class LocalBatch(NamedTuple):
     #: This rank's samples, collated.
     batch: Any
     #: The number of samples in `batch`, and in the batch of all ranks together.
@@ -102,7 +102,7 @@ def plain_modes() -> override:
 
 @dataclasses.dataclass
 class Fetcher:
-    """Implements `Fetch`. The result of a job is a `Loaded`, or None at the end of a stream."""
+    """Implements `Fetch`. The result of a job is a `LocalBatch`, or None at the end of a stream."""
 
     dataset: Any
     collate: Callable[[Any], Any]
@@ -115,21 +115,21 @@ class Fetcher:
     #: How a stream's samples are grouped and shared out.
     batch_size: int
     drop_last: bool
-    cuts: Cuts
+    coords: ShardCoords
 
     def __post_init__(self) -> None:
         self._worker: int | None = None
         self._groups: Iterator[list[Any]] = iter(())
-        self._streams: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        is_joined = self.cuts and self.collate is not default_collate
-        self._join_check = JoinCheck(self.collate) if is_joined else None
+        self._rngs: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        is_joined = self.coords and self.collate is not default_collate
+        self._validator = CollateValidator(self.collate) if is_joined else None
         self._draws = not only_looks_up(self.dataset)
 
     def start_worker(self, worker: int, num_workers: int) -> None:
         global _worker_info
         self._worker = worker
         _worker_info = WorkerInfo(worker, num_workers, self.seed + worker, self.dataset)
-        seed_streams(_worker_info.seed)
+        seed_rngs(_worker_info.seed)
         if torch := sys.modules.get("torch"):
             # Or torchvision's transforms would draw alike in every forked worker and epoch.
             torch.default_generator.manual_seed(_worker_info.seed % 2**64)
@@ -137,13 +137,15 @@ class Fetcher:
             with plain_modes():
                 self.worker_init(worker)
 
-    def __call__(self, job: IndexJob | StreamJob, allocate: Allocate = np.empty) -> Loaded | None:
+    def __call__(
+        self, job: IndexJob | StreamJob, allocate: Allocate = np.empty
+    ) -> LocalBatch | None:
         try:
             with plain_modes():
                 if isinstance(job, StreamJob):
                     return self._from_stream(job, allocate)
                 batch = self._by_index(job, allocate) if job.indices else None
-                return Loaded(batch, len(job.indices), job.count, job.source)
+                return LocalBatch(batch, len(job.indices), job.count, job.source)
         except StopIteration as error:
             # It would pass for the end of the epoch.
             raise RuntimeError("DataLoader: loading a batch raised StopIteration.") from error
@@ -159,50 +161,50 @@ class Fetcher:
             is_table = self.is_batched and type(dataset) is TensorDataset
             rows = _take(dataset, indices, allocate) if is_table else []
             return rows or self._collated([dataset[index] for index in indices], allocate)
-        with BorrowedStreams() if self._worker is None else contextlib.nullcontext():
+        with ForkedRngs() if self._worker is None else contextlib.nullcontext():
             if self.is_batched and getattr(dataset, "__getitems__", None):
-                seed_streams(job.seed, job.keys[0])
+                seed_rngs(job.seed, job.keys[0])
                 samples = dataset.__getitems__(indices)
             elif self._draws:
                 samples = []
                 for index, key in zip(indices, job.keys, strict=True):
-                    seed_streams(job.seed, key)
+                    seed_rngs(job.seed, key)
                     samples.append(dataset[index])
             else:
-                seed_streams(job.seed, job.keys[-1])
+                seed_rngs(job.seed, job.keys[-1])
                 samples = [dataset[index] for index in indices]
             batch = self._collated(samples, allocate)
         # `__getitems__` may have made the batch itself, for a `collate_fn` that passes it on.
         is_ready_made = batch is samples and hasattr(dataset, "__getitems__")
         if type(samples) is list and len(samples) == len(indices) and not is_ready_made:
-            self._require_joinable(samples, batch, job.count)
+            self._validate_collated(samples, batch, job.count)
         return batch
 
-    def _from_stream(self, job: StreamJob, allocate: Allocate) -> Loaded | None:
+    def _from_stream(self, job: StreamJob, allocate: Allocate) -> LocalBatch | None:
         if job.restarts:
             seed = derive(job.seed, self._worker or 0)
             if self._worker is None:
-                self._streams = OwnStreams(seed)
+                self._rngs = PrivateRngs(seed)
             else:
-                seed_streams(seed)
+                seed_rngs(seed)
             self._groups = iter(())
-            with self._streams:
+            with self._rngs:
                 self._groups = grouped(iter(self.dataset), self.batch_size, self.drop_last)
-        with self._streams:
+        with self._rngs:
             group = next(self._groups, None)
             if group is None:
                 return None
             source = fingerprint(group[0]) if self.is_global else 0
-            rows = own_rows(len(group), self.cuts)
+            rows = own_rows(len(group), self.coords)
             own = group[rows]
-            streams: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+            rngs: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
             if self.is_global and self.collate is not default_collate:
                 # Ranks collate different samples, and the dataset's streams must stay in step.
-                streams = OwnStreams(derive(random.getrandbits(64), rows.start))
-            with streams:
+                rngs = PrivateRngs(derive(random.getrandbits(64), rows.start))
+            with rngs:
                 batch = self._collated(own, allocate) if own else None
-            self._require_joinable(own, batch, len(group))
-        return Loaded(batch, len(own), len(group), source)
+            self._validate_collated(own, batch, len(group))
+        return LocalBatch(batch, len(own), len(group), source)
 
     def _collated(self, samples: Any, allocate: Allocate) -> Any:
         token = allocator.set(allocate)
@@ -211,9 +213,9 @@ class Fetcher:
         finally:
             allocator.reset(token)
 
-    def _require_joinable(self, samples: list[Any], batch: Any, count: int) -> None:
-        if self._join_check is not None and count > 1:
-            self._join_check.require(samples, batch)
+    def _validate_collated(self, samples: list[Any], batch: Any, count: int) -> None:
+        if self._validator is not None and count > 1:
+            self._validator.require(samples, batch)
 
 
 def _take(dataset: TensorDataset, indices: Sequence[Any], allocate: Allocate) -> list[Tensor]:

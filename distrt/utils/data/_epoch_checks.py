@@ -7,12 +7,12 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from distrt._core.random import Generator
-from distrt.checkpoint._agreement import together
+from distrt.checkpoint._collective import collective_step
 from distrt.utils.data._datasets import Subset, nested_datasets
-from distrt.utils.data._ordering import sampler_of, seed_sources
+from distrt.utils.data._index_jobs import sampler_of, seed_sources
 from distrt.utils.data._progress import Progress
+from distrt.utils.data._rng import fingerprint
 from distrt.utils.data._samplers import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
-from distrt.utils.data._seeding import fingerprint
 
 if TYPE_CHECKING:
     from distrt.utils.data._loader import DataLoader
@@ -27,7 +27,7 @@ _first_orders = weakref.WeakKeyDictionary()
 
 def agreed_seed(loader: DataLoader[Any], progress: Progress) -> int:
     """Rank 0's seed. Raises on every rank unless all are about to load the same batches."""
-    with together(_OP, "beginning an epoch") as step:
+    with collective_step(_OP, "beginning an epoch") as step:
         subsets = [part for part in nested_datasets(loader.dataset) if isinstance(part, Subset)]
         conditions = loader._conditions()
         facts = {

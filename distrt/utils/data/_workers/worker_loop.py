@@ -12,8 +12,8 @@ from queue import Empty, SimpleQueue
 from typing import NoReturn
 
 from distrt.utils.data._protocol import Fetch
-from distrt.utils.data._workers import parcels
-from distrt.utils.data._workers.blocks import Block, Stock
+from distrt.utils.data._workers import shared_batch
+from distrt.utils.data._workers.blocks import Block, BlockAllocator
 from distrt.utils.data._workers.channel import Channel, Job, Reply, Returned, Skip
 from distrt.utils.data._workers.errors import Failure
 from distrt.utils.data._workers.isolation import Parent, isolate
@@ -22,7 +22,7 @@ from distrt.utils.data._workers.isolation import Parent, isolate
 _HOLDING_JOBS = 8
 
 
-def serve(
+def run_worker(
     connection: socket.socket,
     fetch: Fetch | None,
     index: int,
@@ -33,10 +33,12 @@ def serve(
     """Answer jobs until told to stop. Without `fetch`, the first message is its pickle."""
     isolate(parent)
     channel = Channel(connection, blocks=True)
-    stock = Stock(prefetch_factor + _HOLDING_JOBS)
+    allocator = BlockAllocator(prefetch_factor + _HOLDING_JOBS)
     jobs: SimpleQueue[Job | None] = SimpleQueue()
     setup: SimpleQueue[bytes] = SimpleQueue()
-    threading.Thread(None, _listen, "distrt", (channel, setup, jobs, stock), daemon=True).start()
+    threading.Thread(
+        None, _listen, "distrt", (channel, setup, jobs, allocator), daemon=True
+    ).start()
 
     ready: Fetch | Failure
     try:
@@ -48,10 +50,10 @@ def serve(
 
     while (job := jobs.get()) is not None:
         outcome, lent = (
-            (ready, []) if isinstance(ready, Failure) else _run(ready, job, stock, index)
+            (ready, []) if isinstance(ready, Failure) else _run(ready, job, allocator, index)
         )
         new = {block.number: block.descriptor for block in lent if block.descriptor is not None}
-        reply = Reply(job.ticket, outcome, list(new), stock.end_job(lent))
+        reply = Reply(job.job_id, outcome, list(new), allocator.end_job(lent))
         try:
             channel.send(reply, list(new.values()))
         except ConnectionError:
@@ -61,11 +63,11 @@ def serve(
 
 
 def _run(
-    fetch: Fetch, job: Job, stock: Stock, index: int
-) -> tuple[parcels.Parcel | Failure, list[Block]]:
-    allocate = functools.partial(parcels.allocate, stock)
+    fetch: Fetch, job: Job, allocator: BlockAllocator, index: int
+) -> tuple[shared_batch.SharedBatch | Failure, list[Block]]:
+    allocate = functools.partial(shared_batch.allocate, allocator)
     try:
-        return parcels.pack(lambda: fetch(pickle.loads(job.pickled), allocate), stock)
+        return shared_batch.pack(lambda: fetch(pickle.loads(job.pickled), allocate), allocator)
     except SystemExit:
         raise
     except BaseException as error:
@@ -73,7 +75,10 @@ def _run(
 
 
 def _listen(
-    channel: Channel, setup: SimpleQueue[bytes], jobs: SimpleQueue[Job | None], stock: Stock
+    channel: Channel,
+    setup: SimpleQueue[bytes],
+    jobs: SimpleQueue[Job | None],
+    allocator: BlockAllocator,
 ) -> NoReturn:
     """Also ends the process when the loader's has gone, whatever the dataset is doing."""
     try:
@@ -83,7 +88,7 @@ def _listen(
                     case Job():
                         jobs.put(message)
                     case Returned(blocks):
-                        stock.returned.extend(blocks)
+                        allocator.returned.extend(blocks)
                     case Skip(then_exit):
                         with contextlib.suppress(Empty):
                             while True:

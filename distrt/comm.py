@@ -24,7 +24,6 @@ from distrt._layout.layout import local_layout
 from distrt._layout.spec import make_spec
 from distrt._layout.world import world
 from distrt._ops.arguments import checked_rank
-from distrt._transport.fake import guessed_header
 
 __all__ = [
     "all_gather",
@@ -49,7 +48,7 @@ def barrier() -> None:
     >>> flow.comm.barrier()
     """
     refuse_while_recording("comm.barrier", "waits for other ranks", "Call it outside build.")
-    timed("barrier", transport.agree, "waiting")(
+    timed("barrier", transport.current.agree, "waiting")(
         transport.world_group(), _descriptor("comm.barrier")
     )
 
@@ -65,7 +64,7 @@ def all_reduce(tensor: Tensor) -> None:
     op = "comm.all_reduce"
     _check_local(op, tensor)
     with _timing(op, [tensor]):
-        _put(op, tensor, transport.all_reduce(*_call(op, tensor), _read(tensor)))
+        _put(op, tensor, transport.current.all_reduce(*_call(op, tensor), _read(tensor)))
 
 
 def reduce(tensor: Tensor, dst: int) -> None:
@@ -79,7 +78,7 @@ def reduce(tensor: Tensor, dst: int) -> None:
     parts = [_backend(tensor).empty((0,), tensor.dtype)] * world.size
     parts[dst] = _read(tensor)
     with _timing(op, [tensor]):
-        total = transport.reduce_scatter(*_call(f"{op} to rank {dst}", tensor), parts)
+        total = transport.current.reduce_scatter(*_call(f"{op} to rank {dst}", tensor), parts)
     if world.rank == dst:
         _put(op, tensor, total)
 
@@ -95,9 +94,9 @@ def broadcast(tensor: Tensor, src: int) -> None:
     call = _call(f"{op} from rank {src}", tensor)
     with _timing(op, [tensor]):
         if world.rank == src:
-            transport.broadcast(*call, _read(tensor), src)
+            transport.current.broadcast(*call, _read(tensor), src)
         else:
-            _receive_into(op, tensor, lambda array: transport.broadcast(*call, array, src))
+            _receive_into(op, tensor, lambda array: transport.current.broadcast(*call, array, src))
 
 
 def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor) -> None:
@@ -167,7 +166,7 @@ def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
     with _timing(op, input_list):
         with _checked_together(call):
             _check_shapes(op, f"input_list[{world.rank}]", [input_list[world.rank]], output)
-        _put(op, output, transport.reduce_scatter(*call, list(map(_read, input_list))))
+        _put(op, output, transport.current.reduce_scatter(*call, list(map(_read, input_list))))
 
 
 def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence[Tensor]) -> None:
@@ -182,7 +181,7 @@ def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence
     group, descriptor = transport.world_group(), _descriptor(f"{op} of {_kind(first)}")
     own = [[t._spec.shape for t in ts] for ts in (input_tensor_list, output_tensor_list)]
     with _timing(op, input_tensor_list) as timing:
-        shapes = transport.gather_objects(group, descriptor, own)
+        shapes = transport.current.gather_objects(group, descriptor, own)
         for sender, (offered, _) in enumerate(shapes):
             for receiver, (_, expected) in enumerate(shapes):
                 if offered[receiver] != expected[sender]:
@@ -209,7 +208,7 @@ def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
     out = _backend(output_tensor).empty(output_tensor._spec.shape, output_tensor.dtype)
     counts = [input_tensor._spec.numel] * world.size
     with _timing(op, [output_tensor], "all_gather"):
-        transport.all_gather(*_call(op, input_tensor), _read(input_tensor), out, counts)
+        transport.current.all_gather(*_call(op, input_tensor), _read(input_tensor), out, counts)
     _put(op, output_tensor, out)
 
 
@@ -222,7 +221,7 @@ def reduce_scatter_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
     _check_joined(op, input_tensor, output_tensor)
     parts = list(_read(input_tensor).reshape(world.size, output_tensor._spec.numel))
     with _timing(op, [input_tensor], "reduce_scatter"):
-        _put(op, output_tensor, transport.reduce_scatter(*_call(op, output_tensor), parts))
+        _put(op, output_tensor, transport.current.reduce_scatter(*_call(op, output_tensor), parts))
 
 
 def send(input: Tensor, dst: int, send_meta: bool = True) -> None:
@@ -238,7 +237,7 @@ def send(input: Tensor, dst: int, send_meta: bool = True) -> None:
     header = transport.Header(input._spec.shape, input.dtype._name, input.device.type, send_meta)
     dst = _peer(op, "dst", dst)
     with _timing(op, [input], peer=dst):
-        transport.send(dst, _backend(input), _read(input), header)
+        transport.current.send(dst, _backend(input), _read(input), header)
 
 
 def recv(
@@ -271,10 +270,7 @@ def recv(
         expected.append((out._spec.shape, out.dtype._name, out.device.type))
 
     with _timing(op, [] if out is None else [out], peer=src) as timing:
-        if world.is_pretended:
-            header = guessed_header(src, *expected[-1])
-        else:
-            header = transport.receive_header(src)
+        header = transport.current.receive_header(src, expected[-1])
         _check_header(op, src, header, expected)
         if out is None:
             backend = backend_for(target or Device(header.device_type))
@@ -284,7 +280,7 @@ def recv(
             if timing is not None:
                 timing.cargo = events.local_cargo("recv", spec.nbytes, timing.cargo.ranks)
                 timing.backend = backend
-        _receive_into(op, out, functools.partial(transport.receive, src, _backend(out)))
+        _receive_into(op, out, functools.partial(transport.current.receive, src, _backend(out)))
     return out
 
 
@@ -333,8 +329,8 @@ def _checked_together(call: _Call) -> Iterator[None]:
         yield
     except (TypeError, ValueError, RuntimeError) as caught:
         error = caught
-    if transport.agree(group, descriptor, flag=error is not None):
-        raise next(filter(None, transport.gather_objects(group, descriptor, error)))
+    if transport.current.agree(group, descriptor, flag=error is not None):
+        raise next(filter(None, transport.current.gather_objects(group, descriptor, error)))
 
 
 def _kind(tensor: Tensor) -> str:
@@ -379,7 +375,7 @@ def _swap(op: str, call: _Call, arrays: dict[int, Array], outputs: dict[int, Ten
         for rank, tensor in outputs.items()
         if rank != world.rank
     }
-    transport.exchange(*call, list(arrays.items()), list(landings.items()))
+    transport.current.exchange(*call, list(arrays.items()), list(landings.items()))
     if own is not None:
         _put(op, outputs[world.rank], own)
     for rank, landing in landings.items():

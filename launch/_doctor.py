@@ -29,7 +29,7 @@ if (flow.env.get_world_size(), total.item()) != (2, 3):
     raise SystemExit(f"{flow.env.get_world_size()} ranks added 1 and 2 to {total.item()}")
 if total.is_cuda:
     backend = _backends.backend_for(total.device)
-    print("route:", _transport.route_name(_transport.world_group(), backend))
+    print("route:", _transport.current.route_name(_transport.world_group(), backend))
 """
 _INSTALL_CUPY = (
     "Install distrt's `cuda12` or `cuda13` extra, whichever matches the CUDA version that "

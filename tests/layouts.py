@@ -92,7 +92,7 @@ def make(values, sbp, placement=None, *, requires_grad=False):
 
 def assert_same_on_all_ranks(value):
     """For what must not depend on the rank, such as a broadcast tensor's `to_local()`."""
-    values = transport.gather_objects(
+    values = transport.current.gather_objects(
         transport.world_group(), transport.CollectiveDescriptor("test"), value
     )
     for other in values:
@@ -112,14 +112,14 @@ def transfers():
     found = []
 
     def spy(name, size, kind=None):
-        real = getattr(transport, name)
+        real = getattr(transport.current, name)
 
         def call(group, descriptor, lineage, backend, *arguments):
             if group.size > 1:
                 found.append(Transfer(kind or name, size(*arguments), descriptor.description))
             return real(group, descriptor, lineage, backend, *arguments)
 
-        return mock.patch.object(transport, name, call)
+        return mock.patch.object(transport.current, name, call)
 
     with (
         spy("all_reduce", lambda array: array.nbytes),

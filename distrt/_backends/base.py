@@ -61,7 +61,7 @@ class Backend(abc.ABC):
     device: Device
     #: Whether arrays are in host memory.
     on_host: bool
-    #: False on a pretended rank, most of whose arrays have only a shape and a dtype.
+    #: False on a fake rank, most of whose arrays have only a shape and a dtype.
     holds_data = True
     #: Set by the transport while the device's work may depend on other ranks. It is called before
     #: the host waits for the device, and waits for that work in a way that cannot hang.

@@ -107,7 +107,9 @@ class Generator:
             return Key(current.seed, current.local_draws)
         seed = current.global_seed
         if seed is None:
-            seed = transport.gather_objects(transport.world_group(), _ADOPT, current.seed)[0]
+            seed = transport.current.gather_objects(transport.world_group(), _ADOPT, current.seed)[
+                0
+            ]
         self._state = current._replace(global_seed=seed, global_draws=current.global_draws + 1)
         return Key(seed, current.global_draws)
 

@@ -14,7 +14,7 @@ class World:
     local_size: int = 1
     node_count: int = 1
     #: Whether the other ranks and all data exist only in a plan.
-    is_pretended: bool = False
+    is_fake: bool = False
 
 
 world = World()

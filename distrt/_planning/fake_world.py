@@ -15,7 +15,6 @@ from distrt._backends.meta.values import block_of
 from distrt._backends.plans import forget_plans
 from distrt._core.tensor import Tensor
 from distrt._layout.world import world
-from distrt._transport import fake
 
 __all__ = ["Allocation", "Gpu", "Listener", "allocation_of", "begin"]
 
@@ -34,20 +33,19 @@ def begin(
 
     Ranks fill one node after another, `gpus_per_node` to each. With no `gpu` they have only CPUs.
     """
-    if world.is_pretended or world.size > 1:
+    if world.is_fake or world.size > 1:
         raise RuntimeError("begin: this process is a rank already. Start another one.")
     if not 0 <= rank < world_size or gpus_per_node < 1:
         raise ValueError(
             f"begin: there is no rank {rank} among {world_size}, with {gpus_per_node} on a node."
         )
     node, world.local_rank = divmod(rank, gpus_per_node)
-    world.rank, world.size, world.is_pretended = rank, world_size, True
+    world.rank, world.size, world.is_fake = rank, world_size, True
     world.local_size = min(gpus_per_node, world_size - node * gpus_per_node)
     world.node_count = -(-world_size // gpus_per_node)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(world.local_rank), WORLD_SIZE=str(world_size))
 
-    for name in fake.__all__:
-        setattr(transport, name, getattr(fake, name))
+    transport.use_fake()
     backends.replace_host(meta_host)
     devices: list[Any] = [] if gpu is None else [MetaGpu(gpu, i) for i in range(gpus_per_node)]
     gpus.replace_gpus(devices)

@@ -1,4 +1,4 @@
-"""Listening to one pretended rank until it has made a steady step."""
+"""Listening to one fake rank until it has made a steady step."""
 
 from __future__ import annotations
 

@@ -87,7 +87,7 @@ def _cases(path: str) -> Iterator[tuple[str, Comparison, DType]]:
 def _check(path: str, only: str | None, events: _Events) -> bool:
     """Stops at the first failure, since an error in a kernel spoils CUDA for the whole process."""
     if path in ROUTES and switches.is_on(path):
-        route = transport.route_name(transport.world_group(), cuda_backend(None))
+        route = transport.current.route_name(transport.world_group(), cuda_backend(None))
         if route != path:
             events.add("unused", "two ranks on this host cannot take this route")
             return True

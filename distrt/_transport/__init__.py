@@ -1,22 +1,24 @@
-"""Moves arrays between ranks, and turns every way of waiting for ever into an error.
+"""Moves arrays between ranks, and turns every deadlock into an error.
 
-This is the only package that imports mpi4py.
+Callers use `transport.current`, whose methods are declared in interface.py. Start there to add a
+collective. This is the only package that imports mpi4py.
+
+    interface.py    the `Transport` interface
+    mpi.py          its real implementation
+    fake.py         its implementation without peers, for planning
+    groups.py       process groups and collective descriptors
+    connection.py   the state of this process's MPI connection
+    bootstrap/      starting and ending MPI
+    collectives/    algorithms and routes: MPI, NCCL and staging through the host
+    watchdog/       handshakes, waiting and deadlock detection
 """
 
 from distrt._transport.bootstrap.startup import start
-from distrt._transport.collectives.async_reduce import Reduction, progress, start_all_reduce
-from distrt._transport.collectives.blocking import (
-    all_gather,
-    all_reduce,
-    broadcast,
-    exchange,
-    gather_objects,
-    reduce_scatter,
-)
-from distrt._transport.collectives.point_to_point import Header, receive, receive_header, send
-from distrt._transport.collectives.routing import route_name
+from distrt._transport.fake import FakeTransport
 from distrt._transport.groups import CollectiveDescriptor, Group, group, world_group
-from distrt._transport.watchdog.handshake import DivergenceError, agree
+from distrt._transport.interface import Header, Reduction, Transport
+from distrt._transport.mpi import MpiTransport
+from distrt._transport.watchdog.handshake import DivergenceError
 from distrt._transport.watchdog.status import set_scope_describer
 
 __all__ = [
@@ -25,21 +27,22 @@ __all__ = [
     "Group",
     "Header",
     "Reduction",
-    "agree",
-    "all_gather",
-    "all_reduce",
-    "broadcast",
-    "exchange",
-    "gather_objects",
+    "Transport",
+    "current",
     "group",
-    "progress",
-    "receive",
-    "receive_header",
-    "reduce_scatter",
-    "route_name",
-    "send",
     "set_scope_describer",
     "start",
-    "start_all_reduce",
+    "use_fake",
     "world_group",
 ]
+
+#: The transport in use. Write `transport.current` at each call, since `use_fake` rebinds it.
+current: Transport = MpiTransport()
+# Made now, so that a collective without a fake counterpart fails every import, not only a plan.
+_fake = FakeTransport()
+
+
+def use_fake() -> None:
+    """Send all later transfers to the fake transport."""
+    global current
+    current = _fake

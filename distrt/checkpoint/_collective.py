@@ -42,7 +42,7 @@ class _Failure(NamedTuple):
 
 
 def gather(op: str, step: str, value: T) -> list[T]:
-    return transport.gather_objects(
+    return transport.current.gather_objects(
         transport.world_group(), transport.CollectiveDescriptor(f"{op}: {step}"), value
     )
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from distrt._layout.world import world
-from distrt.checkpoint import _pretended as pretended
+from distrt.checkpoint import _fake as fake
 from distrt.checkpoint._documents import (
     FormatError,
     NewerVersionError,
@@ -67,7 +67,7 @@ def exists(path: PathLike) -> bool:
     op = "checkpoint.exists"
     folder = path_argument(op, path)
     with file_errors(op, folder):
-        return pretended.folder_exists(folder) if world.is_pretended else _has_index(folder)
+        return fake.folder_exists(folder) if world.is_fake else _has_index(folder)
 
 
 class Replacement(contextlib.AbstractContextManager["Replacement"]):

@@ -14,7 +14,7 @@ from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor.mutation import overwrite
 from distrt._layout.sbp import P
 from distrt._layout.world import world
-from distrt.checkpoint import _pretended as pretended
+from distrt.checkpoint import _fake as fake
 from distrt.checkpoint._collective import collective_step
 from distrt.checkpoint._files import PathLike, path_argument
 from distrt.checkpoint._load_plan import OP, LoadPlan, ObjectLoad, ReadItem
@@ -46,7 +46,7 @@ def load(path: PathLike, state: State) -> State:
                     f'{OP}: the state must be a dict, such as {{"model": model}}, not '
                     f"{type(state).__name__}."
                 )
-            if world.is_pretended and pretended.load_folder(folder, state):
+            if world.is_fake and fake.load_folder(folder, state):
                 return state
             reader = stack.enter_context(Reader(OP, folder))
             reader.check_files(range(world.rank, len(reader.index.files), world.size))

@@ -52,7 +52,7 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
 
     def verify(self, stored: StoredTensor, box: Box) -> None:
         """Raise unless `fill` will find what it needs intact."""
-        if world.is_pretended:
+        if world.is_fake:
             return
         for number, block in stored.grid.blocks(box):
             if (stored.name, number) not in self._verified:

@@ -19,7 +19,7 @@ from distrt._layout.boxes import Box
 from distrt._layout.sbp import P
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
-from distrt.checkpoint import _pretended as pretended
+from distrt.checkpoint import _fake as fake
 from distrt.checkpoint._collective import (
     collective_step,
     consume_all,
@@ -70,8 +70,8 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
         encoder = Encoder(_OP, takes_objects=True)
         tree = encoder.encode(dict(state))
         step.report = default_generator._state
-    if world.is_pretended:
-        pretended.save_folder(folder, state)
+    if world.is_fake:
+        fake.save_folder(folder, state)
         return
     random = RandomState.of(step.reports)
     require_same_tensors(_OP, encoder.tensors)
@@ -184,7 +184,9 @@ def _own_blocks(work: _WriteItem) -> Iterator[HostArray]:
                 cargo = events.Cargo("all_reduce", *sizes, *layouts, group.ranks)
                 timing = events.Timing(origin, cargo, backend)
             with timing:
-                values = transport.all_reduce(group, descriptor, tensor._lineage, backend, addend)
+                values = transport.current.all_reduce(
+                    group, descriptor, tensor._lineage, backend, addend
+                )
         if writer == world.rank:
             yield packed(backend, values)
 

@@ -22,7 +22,7 @@ from distrt._layout.sbp import B
 from distrt._layout.spec import make_spec
 from distrt._layout.world import world
 from distrt._ops.arguments import checked_rank
-from distrt.checkpoint import _pretended as pretended
+from distrt.checkpoint import _fake as fake
 from distrt.checkpoint import _safetensors as safetensors
 from distrt.checkpoint._collective import (
     Step,
@@ -79,9 +79,9 @@ def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
     )
 
     def write(wholes: Iterator[Tensor]) -> None:
-        if world.is_pretended:
+        if world.is_fake:
             if path is not None:
-                pretended.save_file(path_argument(op, path), tree, entries, ties)
+                fake.save_file(path_argument(op, path), tree, entries, ties)
         elif world.rank == writer:
             with file_errors(op, destination):
                 safetensors.write(destination, tree, entries, ties, lambda _: _parts(next(wholes)))
@@ -132,9 +132,9 @@ def load(
 
     with contextlib.ExitStack() as stack:
         with _step(op, f"reading the header, source rank {source}", is_collective) as step:
-            if source in (None, world.rank) or world.is_pretended:
+            if source in (None, world.rank) or world.is_fake:
                 origin = path_argument(op, path)
-                if (saved := pretended.saved_header(origin)) is not None:
+                if (saved := fake.saved_header(origin)) is not None:
                     header = saved
                 else:
                     with file_errors(op, origin):
@@ -156,7 +156,7 @@ def load(
             for name, reference in _references(header).items():
                 entry, layout = header.entries[name], _first_layout(reference, source, location)
                 shard = None
-                if layout.includes_this_rank and world.is_pretended:
+                if layout.includes_this_rank and world.is_fake:
                     shard = backend_for(layout.device).empty(entry.shape, entry.dtype)
                 elif layout.includes_this_rank:
                     with file_errors(op, origin):

@@ -86,7 +86,7 @@ class SavedModel:
 
     def fill(self, model: Module) -> None:
         """Write the weights into a GPT, of whose parameters a rank reads only its shards."""
-        if world.is_pretended:
+        if world.is_fake:
             return
         unfilled = dict(model.named_parameters())
         for key, saved in self._tensors():

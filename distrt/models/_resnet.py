@@ -87,7 +87,7 @@ def resnet50(num_classes: int = 1000, *, weights: str | os.PathLike[str] | None 
     >>> flow.models.resnet50(num_classes=10)(flow.ones(2, 3, 32, 32)).shape
     distrt.Size([2, 10])
     """
-    path = None if weights is None or world.is_pretended else _weight_file(weights)
+    path = None if weights is None or world.is_fake else _weight_file(weights)
     model = ResNet((3, 4, 6, 3), num_classes)
     if path is not None:
         _fill(model, path)

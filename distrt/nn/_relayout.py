@@ -160,7 +160,7 @@ def _moved_count(op: str, count: Tensor, parameter: Tensor) -> Tensor:
 def check_ranks_alike(op: str, descriptions: list[str]) -> None:
     """Raise on every rank unless all of them are about to convert the same local tensors."""
     descriptor = transport.CollectiveDescriptor(f"{op}: comparing the ranks' local tensors")
-    reports = transport.gather_objects(transport.world_group(), descriptor, descriptions)
+    reports = transport.current.gather_objects(transport.world_group(), descriptor, descriptions)
     for rank, report in enumerate(reports):
         for first, other in itertools.zip_longest(reports[0], report, fillvalue="nothing"):
             if first != other:

@@ -235,7 +235,7 @@ def orthogonal_(tensor: _T, gain: float = 1, generator: Generator | None = None)
     """
     fan_in, _ = _calculate_fan_in_and_fan_out(tensor)
     drawn = normal_(_scratch(tensor, dtypes.float64), generator=generator)
-    if world.is_pretended:
+    if world.is_fake:
         return tensor
     matrix = host.whole_value("orthogonal_", drawn).reshape(tensor.shape[0], fan_in)
     is_wide = tensor.shape[0] < fan_in

@@ -25,6 +25,7 @@ from harness import COMM, WORLD, Targets, describe_machine, race, say, use_threa
 import distrt as flow
 from distrt import _transport as transport
 from distrt._backends import cpu_backend
+from distrt._transport.collectives.async_reduce import AsyncAllReduce
 from distrt._transport.connection import HANDSHAKE, link
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -46,9 +47,9 @@ def count_checks(step: Callable[[], object]) -> Counter[str]:
         return counted
 
     before = sum(link.sent[HANDSHAKE])
-    greeting = counting("bucket handshakes", transport.Reduction._shake_hands)
+    greeting = counting("bucket handshakes", AsyncAllReduce._shake_hands)
     with (
-        mock.patch.object(transport.Reduction, "_shake_hands", greeting),
+        mock.patch.object(AsyncAllReduce, "_shake_hands", greeting),
         # Other calls of `hash` are counted too, which can only raise the figure.
         mock.patch.object(builtins, "hash", counting("hashes", hash)),
     ):
@@ -67,7 +68,7 @@ def single_checks() -> dict[str, Callable[[], object]]:
     operands = [flow.ones(2, placement=flow.placement.all("cpu"), sbp=flow.sbp.broadcast)] * 3
 
     def bucket_handshake() -> None:
-        transport.start_all_reduce(group, descriptor, 1, cpu_backend, nothing).finish()
+        transport.current.start_all_reduce(group, descriptor, 1, cpu_backend, nothing).finish()
 
     def lineage_hash() -> int:
         """As the dispatcher does it, for an op of three tensors."""
@@ -77,7 +78,7 @@ def single_checks() -> dict[str, Callable[[], object]]:
         return hash((descriptor.digest, *lineages))
 
     return {
-        "handshakes": lambda: transport.agree(group, descriptor, 1),
+        "handshakes": lambda: transport.current.agree(group, descriptor, 1),
         "bucket handshakes": bucket_handshake,
         "hashes": lineage_hash,
     }

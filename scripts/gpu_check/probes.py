@@ -152,11 +152,11 @@ def cublaslt_in_capture() -> None:
 
 def two_ranks() -> None:
     import distrt as flow
+    from distrt import _transport as transport
     from distrt._backends.cuda import cuda_backend
-    from distrt._transport import route_name, world_group
 
     device.cupy()
-    route = route_name(world_group(), cuda_backend(None))
+    route = transport.current.route_name(transport.world_group(), cuda_backend(None))
     print(f"Rank {flow.env.get_rank()} has GPU {flow.cuda.current_device()}. The route is {route}.")
     for count in (1, 3_000_001):
         addend = flow.full((count,), flow.env.get_rank() + 1.0, device="cuda")

@@ -41,7 +41,7 @@ def exactly(value):
 
 
 def from_all_ranks(value):
-    return transport.gather_objects(
+    return transport.current.gather_objects(
         transport.world_group(), transport.CollectiveDescriptor("test"), value
     )
 

@@ -42,7 +42,7 @@ def gpu():
 
 
 def chosen(backend=None, group=EVERYONE):
-    return transport.route_name(group, backend or gpu())
+    return transport.current.route_name(group, backend or gpu())
 
 
 def ranked(size=5):
@@ -50,7 +50,7 @@ def ranked(size=5):
 
 
 def start(array, lane="test", descriptor=DESCRIPTOR):
-    return transport.start_all_reduce(EVERYONE, descriptor, 0, gpu(), array, lane)
+    return transport.current.start_all_reduce(EVERYONE, descriptor, 0, gpu(), array, lane)
 
 
 def holds(array, value):
@@ -82,15 +82,18 @@ def test_the_route_is_the_one_asked_for(route):
 def test_sums_in_front_and_in_the_background_have_the_cpus_bits(route, small_pieces):
     for group, shape, dtype in cases()[WORLD % 2 :: 2] + cases()[: len(DTYPES) * 4]:
         own = values(RANK, shape, dtype)
-        expected = transport.all_reduce(group, DESCRIPTOR, 0, cpu_backend, own)
+        expected = transport.current.all_reduce(group, DESCRIPTOR, 0, cpu_backend, own)
         array = gpu().from_host(own)
-        total = gpu().to_host(transport.all_reduce(group, DESCRIPTOR, 0, gpu(), array))
+        total = gpu().to_host(transport.current.all_reduce(group, DESCRIPTOR, 0, gpu(), array))
         assert same(gpu().to_host(array), own)
-        transport.start_all_reduce(group, DESCRIPTOR, 0, gpu(), array, "test").finish()
+        transport.current.start_all_reduce(group, DESCRIPTOR, 0, gpu(), array, "test").finish()
         for found in (total, gpu().to_host(array)):
             if route == "nccl" and group.size > 2 and dtype in (np.float32, np.float64):
                 np.testing.assert_allclose(found, expected, rtol=4 * np.finfo(dtype).eps)
-                assert len(set(transport.gather_objects(group, DESCRIPTOR, found.tobytes()))) == 1
+                assert (
+                    len(set(transport.current.gather_objects(group, DESCRIPTOR, found.tobytes())))
+                    == 1
+                )
             else:
                 assert same(found, expected), (group, shape, dtype)
 
@@ -107,19 +110,21 @@ def test_uneven_and_empty_pieces_of_every_dtype_move(route, small_pieces):
             pieces = [values(rank, (rows[rank], 5), dtype) for rank in group.ranks]
             own, whole = pieces[group.index], np.concatenate(pieces)
             out = up(np.zeros_like(whole))
-            transport.all_gather(*call, up(own), out, [piece.size for piece in pieces])
+            transport.current.all_gather(*call, up(own), out, [piece.size for piece in pieces])
             assert same(down(out), whole)
 
             sends = [(peer, up(own)) for _, peer in group.others]
             receives = [(peer, up(np.zeros_like(pieces[i]))) for i, peer in group.others]
-            transport.exchange(*call, sends, receives)
+            transport.current.exchange(*call, sends, receives)
             assert all(same(down(a), pieces[group.ranks.index(peer)]) for peer, a in receives)
 
-            expected = transport.reduce_scatter(group, DESCRIPTOR, 0, cpu_backend, pieces)
-            assert same(down(transport.reduce_scatter(*call, list(map(up, pieces)))), expected)
+            expected = transport.current.reduce_scatter(group, DESCRIPTOR, 0, cpu_backend, pieces)
+            assert same(
+                down(transport.current.reduce_scatter(*call, list(map(up, pieces)))), expected
+            )
 
             array = up(whole if group.ranks[-1] == RANK else np.zeros_like(whole))
-            transport.broadcast(*call, array, group.ranks[-1])
+            transport.current.broadcast(*call, array, group.ranks[-1])
             assert same(down(array), whole)
 
 
@@ -138,11 +143,11 @@ def test_a_tensor_passes_down_the_ranks(route, size):
 def test_an_array_from_a_gpu_is_not_received_on_the_host(route):
     size = point_to_point.BUFFERED_BYTES
     if RANK == 0:
-        transport.send(1, gpu(), ranked(size), Header((size,), "float32", "cuda"))
+        transport.current.send(1, gpu(), ranked(size), Header((size,), "float32", "cuda"))
     elif RANK == 1:
         with pytest.raises(ValueError, match="it is on cuda"):
-            transport.receive(0, cpu_backend, np.empty(size, np.float32))
-        transport.receive(0, gpu(), out := ranked(size))
+            transport.current.receive(0, cpu_backend, np.empty(size, np.float32))
+        transport.current.receive(0, gpu(), out := ranked(size))
         assert holds(out, 1)
 
 
@@ -159,9 +164,9 @@ def test_a_transfer_right_after_a_slow_kernel(cuda, route, is_blocking):
             return array
 
         assert holds(
-            transport.all_reduce(EVERYONE, DESCRIPTOR, 0, backend, slow()) * 2, 2 * TRIANGLE
+            transport.current.all_reduce(EVERYONE, DESCRIPTOR, 0, backend, slow()) * 2, 2 * TRIANGLE
         )
-        transport.broadcast(EVERYONE, DESCRIPTOR, 0, backend, array := slow(), WORLD - 1)
+        transport.current.broadcast(EVERYONE, DESCRIPTOR, 0, backend, array := slow(), WORLD - 1)
         assert holds(array * 2, 2 * WORLD)
         start(array := slow()).finish()
         assert holds(array * 2, 2 * TRIANGLE)
@@ -171,11 +176,11 @@ def test_diverged_ranks_get_an_error_before_anything_is_queued(route):
     array, descriptor = ranked(), CollectiveDescriptor("this" if RANK else "that")
     before = len(nccl.calls)
     with pytest.raises(flow.DivergenceError):
-        transport.all_reduce(EVERYONE, descriptor, 0, gpu(), array)
+        transport.current.all_reduce(EVERYONE, descriptor, 0, gpu(), array)
     with pytest.raises(flow.DivergenceError):
         start(array, descriptor=descriptor).finish()
     assert len(nccl.calls) == before and holds(array, RANK + 1)
-    assert holds(transport.all_reduce(EVERYONE, DESCRIPTOR, 0, gpu(), array), TRIANGLE)
+    assert holds(transport.current.all_reduce(EVERYONE, DESCRIPTOR, 0, gpu(), array), TRIANGLE)
 
 
 def test_lanes_and_blocking_transfers_may_interleave_differently_on_each_rank(route):
@@ -186,13 +191,15 @@ def test_lanes_and_blocking_transfers_may_interleave_differently_on_each_rank(ro
         for action in random.permutation(["a", "b", "front", "progress", "sleep", "progress"]):
             if action == "front":
                 assert holds(
-                    transport.all_reduce(EVERYONE, DESCRIPTOR, 0, gpu(), ranked()), TRIANGLE
+                    transport.current.all_reduce(EVERYONE, DESCRIPTOR, 0, gpu(), ranked()), TRIANGLE
                 )
-                transport.progress()
+                transport.current.progress()
                 if RANK < 2:
-                    assert holds(transport.all_reduce(pair, DESCRIPTOR, 0, gpu(), ranked()), 3)
+                    assert holds(
+                        transport.current.all_reduce(pair, DESCRIPTOR, 0, gpu(), ranked()), 3
+                    )
             elif action == "progress":
-                transport.progress()
+                transport.current.progress()
             elif action == "sleep":
                 time.sleep(0.01)
             else:
@@ -205,11 +212,11 @@ def test_lanes_and_blocking_transfers_may_interleave_differently_on_each_rank(ro
 def test_pokes_alone_complete_a_sum_and_starting_waits_for_nobody(route):
     array = ranked()
     reduction = start(array) if RANK == 0 else None
-    transport.agree(EVERYONE, DESCRIPTOR)
+    transport.current.agree(EVERYONE, DESCRIPTOR)
     reduction = reduction or start(array)
     deadline = time.monotonic() + 60
     while not reduction.has_succeeded and time.monotonic() < deadline:
-        transport.progress()
+        transport.current.progress()
         time.sleep(0.0001)
     assert holds(array, TRIANGLE)
 
@@ -225,7 +232,7 @@ def test_a_background_sum_and_later_kernels_do_not_wait_for_each_other(cuda, rou
         devices.enqueue(lambda: later.append("ran"))
         other += 1
         while not reduction.has_succeeded:
-            transport.progress()
+            transport.current.progress()
         assert later == [] and len(main.pending) == 2
         assert devices.host_waits == waits or route == "plain"
         reduction.finish()
@@ -242,8 +249,8 @@ def test_with_nccl_the_host_never_waits_and_an_array_outlives_its_sum(cuda, fres
     waits, polls = devices.host_waits, []
     with monkeypatch.context() as patch:
         patch.setattr(cuda.cuda.Event, "done", property(polls.append))
-        total = transport.all_reduce(EVERYONE, DESCRIPTOR, 0, gpu(), half)
-        transport.broadcast(EVERYONE, DESCRIPTOR, 0, gpu(), total, 0)
+        total = transport.current.all_reduce(EVERYONE, DESCRIPTOR, 0, gpu(), half)
+        transport.current.broadcast(EVERYONE, DESCRIPTOR, 0, gpu(), total, 0)
         assert polls == []
         start(array)
         del array
@@ -269,7 +276,7 @@ def test_pinned_buffers_are_reused_and_chunks_are_copied_ahead(cuda, fresh, monk
     note(gpu_routes.Buffers, "download")
     note(gpu_routes, "post_now")
     for _ in range(3):
-        transport.broadcast(EVERYONE, DESCRIPTOR, 0, gpu(), array := ranked(6), 0)
+        transport.current.broadcast(EVERYONE, DESCRIPTOR, 0, gpu(), array := ranked(6), 0)
         assert holds(array, 1)
     assert log.count("pinned_empty") == (2 if RANK == 0 else 1)
     if RANK == 0:
@@ -330,7 +337,9 @@ def test_without_nccl_there_is_one_warning_where_it_would_be_used(fresh, monkeyp
         warnings.simplefilter("always")
         start(array := ranked()).finish()
         assert holds(array, TRIANGLE) and chosen() == "pinned"
-    said = transport.gather_objects(EVERYONE, DESCRIPTOR, [str(each.message) for each in caught])
+    said = transport.current.gather_objects(
+        EVERYONE, DESCRIPTOR, [str(each.message) for each in caught]
+    )
     said = [text for texts in said for text in texts]
     assert len(said) == (0 if "unwanted" in fault else 1)
     assert all("NCCL cannot be used" in text for text in said)

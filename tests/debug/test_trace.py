@@ -223,7 +223,7 @@ def local_calls():
     ],
 )
 def test_what_the_user_turns_on_is_asked_for_and_listed_once(work):
-    broadcast = mock.patch.object(transport, "broadcast", wraps=transport.broadcast)
+    broadcast = mock.patch.object(transport.current, "broadcast", wraps=transport.current.broadcast)
     with (
         transfers() as seen,
         broadcast as broadcasts,

@@ -1,4 +1,4 @@
-"""What must hold on a pretended rank. There is no way back from one, so these run in a job.
+"""What must hold on a fake rank. There is no way back from one, so these run in a job.
 
 `main` runs every `check_` function as rank 5 of 6, and prints the tracebacks of those that fail.
 """

@@ -1,4 +1,4 @@
-"""A pretended rank, on which nothing has data. The checks share one job."""
+"""A fake rank, on which nothing has data. The checks share one job."""
 
 import json
 

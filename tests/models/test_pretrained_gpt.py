@@ -30,7 +30,7 @@ def distilgpt2_in_transformers():
 
 
 def from_every_rank(value):
-    return transport.gather_objects(
+    return transport.current.gather_objects(
         transport.world_group(), transport.CollectiveDescriptor("test"), value
     )
 

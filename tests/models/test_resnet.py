@@ -17,7 +17,7 @@ PRETRAINED = "timm/resnet50.a1_in1k"
 
 
 def from_every_rank(value):
-    return transport.gather_objects(
+    return transport.current.gather_objects(
         transport.world_group(), transport.CollectiveDescriptor("test"), value
     )
 

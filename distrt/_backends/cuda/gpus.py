@@ -29,7 +29,7 @@ class _Selection(threading.local):
 selection = _Selection()
 #: The back ends in use, by index. This rank's own is also under None.
 in_use: dict[int | None, CudaBackend] = {}
-#: How many GPUs a pretended rank has. CuPy is then not asked.
+#: How many GPUs a fake rank has. CuPy is then not asked.
 _pretended_count: int | None = None
 
 

@@ -1,4 +1,4 @@
-"""The back ends of a pretended rank: its host, and what it has in common with its GPUs."""
+"""The back ends of a fake rank: its host, and what it has in common with its GPUs."""
 
 from __future__ import annotations
 

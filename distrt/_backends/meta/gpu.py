@@ -1,4 +1,4 @@
-"""A pretended GPU, with answers for all that `flow.cuda` asks of a real one."""
+"""A fake GPU, with answers for all that `flow.cuda` asks of a real one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a pretended rank tells those who watch it."""
+"""What a fake rank tells those who watch it."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def note_guess(note: str) -> None:
 
 
 def from_other_placements(value: Any) -> list[Any]:
-    """For what a pretended rank cannot tell from its own part. Nothing in a real job."""
+    """For what a fake rank cannot tell from its own part. Nothing in a real job."""
     return [other for listener in listeners for other in listener.consult(value)]
 
 

@@ -1,4 +1,4 @@
-"""Which of a pretended rank's arrays are real.
+"""Which of a fake rank's arrays are real.
 
 A script needs some values to run at all: the order of its samples, token ids, seeds. So the host's
 local tensors stay real NumPy arrays while they are small and made from real ones.

@@ -57,7 +57,7 @@ class Faults:
         lineage = hash((lineage, self._raised))
         group, counts = transport.world_group(), [3] * world.size
         own = self.shared_row.copy()
-        transport.all_gather(group, _SHARE, lineage, self._backend, own, rows[:-1], counts)
+        transport.current.all_gather(group, _SHARE, lineage, self._backend, own, rows[:-1], counts)
 
     def flag(self) -> Tensor:
         spec = make_spec((), dtypes.bool_, local_layout(self._backend.device))

@@ -98,8 +98,8 @@ class BoundsCheck:
         found = [] if shard is None else self._find(shard)
         if self._descriptor is not None:
             group = transport.world_group()
-            if transport.agree(group, self._descriptor, lineage, bool(found)):
-                reports = transport.gather_objects(group, self._descriptor, found)
+            if transport.current.agree(group, self._descriptor, lineage, bool(found)):
+                reports = transport.current.gather_objects(group, self._descriptor, found)
                 found = [value for report in reports for value in report]
         if found:
             raise self._error(min(found), max(found))

@@ -91,7 +91,7 @@ class Buckets:
         else:
             self._deliver(leaf, _moved_alone(leaf, grad))
         if self._started:
-            transport.progress()
+            transport.current.progress()
 
     def finish(self) -> None:
         for kind in list(self._to_scatter):
@@ -137,7 +137,7 @@ class Buckets:
         if plan.group is not None:
             lineage = hash(tuple(lineages))
             with plan.timing(leaves) if events.listeners else events.UNTIMED:
-                flat = transport.all_reduce(
+                flat = transport.current.all_reduce(
                     plan.group, plan.descriptor, lineage, plan.backend, flat
                 )
         for leaf, total in zip(leaves, plan.unpack(flat, lineages), strict=True):
@@ -150,7 +150,7 @@ class Buckets:
         if group is not None:
             if group not in self._epochs:
                 self._epochs[group] = _epochs[group] = _epochs[group] + 1
-            reduction = transport.start_all_reduce(
+            reduction = transport.current.start_all_reduce(
                 group, plan.descriptor, lineage, plan.backend, flat, "", self._epochs[group]
             )
             if events.listeners:

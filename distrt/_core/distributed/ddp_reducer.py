@@ -172,7 +172,7 @@ class Averaging:
                 self._held[leaf] = refresh(grad)
             while self._next < len(self._buckets) and not self._missing[self._next]:
                 self._start_next()
-            transport.progress()
+            transport.current.progress()
             self._store_finished()
 
     def finish(self) -> None:
@@ -207,7 +207,7 @@ class Averaging:
         backend = backend_for(bucket.specs[0].layout.device)
         flat = launch(backend.bind(_pack), backend, bucket, addends, used)
         reduction: transport.Reduction | events.Background
-        reduction = transport.start_all_reduce(
+        reduction = transport.current.start_all_reduce(
             transport.world_group(), bucket.descriptor, 0, backend, flat, replicas.name, self._epoch
         )
         if events.listeners:

@@ -195,7 +195,7 @@ def _survey(tensor: Tensor, layout: Layout, check_meta: bool) -> tuple[Pieces, S
         or any(s._dim is not None for s in layout.sbp)
     ):
         state.executor.will_exchange_shapes()
-        reports = transport.gather_objects(
+        reports = transport.current.gather_objects(
             transport.world_group(), _survey_descriptor(layout), mine
         )
     else:

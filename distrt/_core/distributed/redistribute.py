@@ -97,7 +97,7 @@ def _step_mover(
     group = transport.group(ranks)
     contiguous = _contiguous(backend)
     if step.kind is Kind.ALL_REDUCE:
-        return lambda shard, lineage: transport.all_reduce(
+        return lambda shard, lineage: transport.current.all_reduce(
             group, descriptor, lineage, backend, contiguous(shard)
         )
 
@@ -116,7 +116,7 @@ def _step_mover(
 
         def gather(shard: Array, lineage: int) -> Array:
             out = backend.empty(shape, spec.dtype)
-            transport.all_gather(
+            transport.current.all_gather(
                 group, descriptor, lineage, backend, contiguous(shard), out, counts
             )
             return out
@@ -205,7 +205,7 @@ class Exchange:
                 receives.append((peer, terms[-1]))
             sums.append((part, terms))
 
-        transport.exchange(self._group, self._descriptor, lineage, backend, sends, receives)
+        transport.current.exchange(self._group, self._descriptor, lineage, backend, sends, receives)
         # The packed pieces go before the rest of the new shard is touched.
         sends = piece = []
         for part, terms in sums:

@@ -77,7 +77,7 @@ class Shares:
         flat = self._backend.empty((sum(self._counts),), self._dtype)
         self._copy_each(*self._pairs(flat, addends))
         parts = _stretches(flat, self._counts)
-        total = transport.reduce_scatter(
+        total = transport.current.reduce_scatter(
             self._group, self._descriptor, lineage, self._backend, parts
         )
         return self._own.packed(total)
@@ -87,7 +87,7 @@ class Shares:
         own = self._backend.empty((self._own.count,), self._dtype)
         self._copy_each(self._own.packed(own), self._own.unpacked(wholes))
         flat = self._backend.empty((sum(self._counts),), self._dtype)
-        transport.all_gather(
+        transport.current.all_gather(
             self._group, self._descriptor, lineage, self._backend, own, flat, self._counts
         )
         received, places = self._pairs(flat, wholes, but=self._own)

@@ -46,12 +46,12 @@ def from_whole(array: HostArray, layout: Layout, lineage: int = 0) -> Tensor:
 
 def agreed_digest(op: str, array: HostArray) -> int:
     """A hash of `array`. Raises on every rank unless all of them hold the same one."""
-    if world.is_pretended:
+    if world.is_fake:
         return 1
     raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     content = hashlib.sha1(raw.data, usedforsecurity=False).digest()
     mine = (f"{array.dtype.name} {array.shape}", int.from_bytes(content[:7], "little"))
-    reports = transport.gather_objects(transport.world_group(), _COMPARE, mine)
+    reports = transport.current.gather_objects(transport.world_group(), _COMPARE, mine)
     for rank, report in enumerate(reports):
         if report != reports[0]:
             raise RuntimeError(

@@ -75,7 +75,7 @@ def cut_into_phases(
     moves = [each for each in head if each.task.move is not None]
     aliases = aliases_of_written([*head, *tail])
     own = _report(head, tail, inputs, aliases)
-    reports = transport.gather_objects(transport.world_group(), _COMPARE, own)
+    reports = transport.current.gather_objects(transport.world_group(), _COMPARE, own)
     reports += from_other_placements(own)
     if len({report.fingerprint for report in reports}) > 1:
         raise RuntimeError(
@@ -98,7 +98,7 @@ def cut_into_phases(
         early=[each for each in head if each in early],
         scheduled=scheduled,
         late=[each for each in head if each in late],
-        may_overlap=not transport.agree(transport.world_group(), _COMPARE, 0, clashes),
+        may_overlap=not transport.current.agree(transport.world_group(), _COMPARE, 0, clashes),
     )
 
 

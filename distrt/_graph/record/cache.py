@@ -102,7 +102,7 @@ class Recordings:
         others = []
         if self._depends_on_others:
             own = tuple(tensor._spec.shape for tensor in inputs)
-            others = transport.gather_objects(transport.world_group(), _COMPARE, own)
+            others = transport.current.gather_objects(transport.world_group(), _COMPARE, own)
         return (
             pytree.frozen(skeleton, _check_plain),
             tuple((tensor._spec.contiguous(), tensor.requires_grad) for tensor in inputs),

@@ -59,7 +59,7 @@ def _read_together(op: str, data: Any, dtype: DType | None) -> HostArray:
         known = (kind for kind in (TypeError, ValueError) if isinstance(error, kind))
         failure = (next(known, RuntimeError), str(error))
     for rank, report in enumerate(
-        transport.gather_objects(transport.world_group(), _READ, failure)
+        transport.current.gather_objects(transport.world_group(), _READ, failure)
     ):
         if report is not None:
             raise report[0](f"{report[1]}\nThis is the data of rank {rank}.")

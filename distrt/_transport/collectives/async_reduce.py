@@ -30,9 +30,9 @@ from distrt._transport.collectives import routing, summation, wire
 from distrt._transport.collectives.rounds import Round, Rounds
 from distrt._transport.collectives.routing import Offer
 from distrt._transport.collectives.streams import Errand
-from distrt._transport.collectives.wire import Parcels
 from distrt._transport.connection import LANE_TAGS, begin_transfer, link
 from distrt._transport.groups import CollectiveDescriptor, Group
+from distrt._transport.interface import PeerArrays
 from distrt._transport.watchdog import handshake
 from distrt._transport.watchdog.control import Need
 from distrt._transport.watchdog.handshake import DivergenceError
@@ -61,12 +61,12 @@ class _Greeting(NamedTuple):
 
 
 #: By tag, the reductions that have not ended. Only the first of each has messages under way.
-_lanes: dict[int, deque["Reduction"]] = {}
+_lanes: dict[int, deque["AsyncAllReduce"]] = {}
 #: Host memory for addends, kept because fresh pages cost more than the sum does.
 _spare: list[Array] = []
 
 
-class Reduction:
+class AsyncAllReduce:
     """An all-reduce under way. One that nobody finishes ends before the next on its lane."""
 
     def __init__(
@@ -139,7 +139,7 @@ class Reduction:
         # A member posts its receives before its sends, so these need nothing more from it.
         return Round(receives, sends, sum(map(len, outgoing)))
 
-    def _post_parcels(self, sends: Parcels, receives: Parcels) -> Round:
+    def _post_arrays(self, sends: PeerArrays, receives: PeerArrays) -> Round:
         """A sum takes the same number of rounds on all members, so the gaps can be filled."""
         outgoing, incoming = (
             [wire.as_bytes(by_peer.get(rank, _NOTHING)) for rank in self._group.ranks]
@@ -166,7 +166,7 @@ class Reduction:
         if routing.suits_nccl(offers):
             yield from self._meet()
         route = routing.choose(group, self._descriptor, backend, offers)
-        yield from self._errand.run(route.sum(group, backend, self._post_parcels, flat, flat))
+        yield from self._errand.run(route.sum(group, backend, self._post_arrays, flat, flat))
 
     def _meet(self) -> Rounds:
         """End on all members at once, without a yield between their meeting and the end.
@@ -266,16 +266,16 @@ def start_all_reduce(
     lineage: int,
     backend: Backend,
     array: Array,
-    lane: str = "",
+    channel: str = "",
     epoch: int = 0,
-) -> Reduction:
+) -> AsyncAllReduce:
     """Begin to replace `array` with the sum that `all_reduce` gives. This waits for nobody.
 
     The array must be left alone until the reduction has finished. `epoch` numbers the step that it
     belongs to, so that ranks which broke off a step at different points find each other again.
     """
-    tag = LANE_TAGS[digest(lane) % len(LANE_TAGS)]
-    reduction = Reduction(group, descriptor, lineage, tag, epoch, wire.flat(array))
+    tag = LANE_TAGS[digest(channel) % len(LANE_TAGS)]
+    reduction = AsyncAllReduce(group, descriptor, lineage, tag, epoch, wire.flat(array))
     if group.size > 1:
         if link.refusal is not None or group.index < 0:
             handshake.refuse(group, descriptor)

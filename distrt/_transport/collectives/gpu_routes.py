@@ -19,8 +19,8 @@ from distrt._layout.world import world
 from distrt._transport.collectives import summation, wire
 from distrt._transport.collectives.rounds import Post, Round, Rounds, post_now, run_now
 from distrt._transport.collectives.streams import mark
-from distrt._transport.collectives.wire import Parcels
 from distrt._transport.groups import CollectiveDescriptor, Group
+from distrt._transport.interface import PeerArrays
 
 #: An array is summed in slabs of this size, which bounds the memory for the others' addends.
 SLAB_BYTES = 64 << 20
@@ -34,13 +34,15 @@ class GpuRoute(abc.ABC):
     name: ClassVar[str]
 
     @abc.abstractmethod
-    def _move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+    def _move(
+        self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays
+    ) -> Rounds:
         """As `move`, for flat arrays of which there is at least one and none is empty."""
 
-    def move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+    def move(self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays) -> Rounds:
         sends, receives = (
-            [(peer, wire.flat(array)) for peer, array in parcels if array.size]
-            for parcels in (sends, receives)
+            [(peer, wire.flat(array)) for peer, array in arrays if array.size]
+            for arrays in (sends, receives)
         )
         if sends or receives:
             yield from self._move(backend, post, sends, receives)
@@ -65,8 +67,8 @@ class GpuRoute(abc.ABC):
         group: Group,
         descriptor: CollectiveDescriptor,
         backend: Backend,
-        sends: Parcels,
-        receives: Parcels,
+        sends: PeerArrays,
+        receives: PeerArrays,
     ) -> None:
         _run(group, descriptor, backend, self.move(backend, post_now, sends, receives))
 
@@ -150,7 +152,9 @@ class NcclRoute(GpuRoute):
         self._positions = {rank: position for position, rank in enumerate(group.ranks)}
         self._nccl = communicator
 
-    def _move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+    def _move(
+        self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays
+    ) -> Rounds:
         self._nccl.exchange(
             [(self._positions[peer], array) for peer, array in sends],
             [(self._positions[peer], array) for peer, array in receives],
@@ -195,14 +199,16 @@ class DirectRoute(GpuRoute):
 
     name = "cuda_aware_mpi"
 
-    def _move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+    def _move(
+        self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays
+    ) -> Rounds:
         # MPI knows nothing of the kernels that are still writing, or reading, these arrays.
         yield Round(event=mark(backend))
         yield post(sends, receives)
 
 
 class _Downloads(NamedTuple):
-    sends: Parcels
+    sends: PeerArrays
     buffers: list[Array]
     #: Follows the copies, if there are any.
     event: object
@@ -213,7 +219,9 @@ class PinnedRoute(GpuRoute):
 
     name = "pinned"
 
-    def _move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+    def _move(
+        self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays
+    ) -> Rounds:
         pool = _buffers(backend, PINNED_BYTES)
         longest = max(array.nbytes for _, array in (*sends, *receives))
         following = self._download(backend, pool, sends, 0)
@@ -238,18 +246,18 @@ class PinnedRoute(GpuRoute):
                 pool.give_back(buffers, after=mark(backend))
 
     @staticmethod
-    def _download(backend: Backend, pool: Buffers, sends: Parcels, offset: int) -> _Downloads:
+    def _download(backend: Backend, pool: Buffers, sends: PeerArrays, offset: int) -> _Downloads:
         """Start to copy out the chunks at `offset`: once, if an array goes to many peers."""
         chunks: dict[tuple[int, int], Array] = {}
-        parcels, buffers = [], []
+        arrays, buffers = [], []
         for peer, array in sends:
             if array.nbytes > offset:
                 if (key := (array.data.ptr, array.nbytes)) not in chunks:
                     buffers.append(pool.take())
                     chunks[key] = buffers[-1][: array.nbytes - offset]
                     pool.download(array, offset, chunks[key])
-                parcels.append((peer, chunks[key]))
-        return _Downloads(parcels, buffers, mark(backend) if buffers else None)
+                arrays.append((peer, chunks[key]))
+        return _Downloads(arrays, buffers, mark(backend) if buffers else None)
 
 
 _buffers = functools.cache(Buffers)
@@ -260,7 +268,9 @@ class PlainRoute(GpuRoute):
 
     name = "plain"
 
-    def _move(self, backend: Backend, post: Post, sends: Parcels, receives: Parcels) -> Rounds:
+    def _move(
+        self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays
+    ) -> Rounds:
         yield Round(event=mark(backend))
         landings = [(peer, np.empty(array.shape, array.dtype)) for peer, array in receives]
         yield post([(peer, backend.to_host(array)) for peer, array in sends], landings)

@@ -9,7 +9,7 @@ A large array on a GPU takes the route of the two ranks' offers, which ride on t
 
 import pickle
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,23 +17,15 @@ from distrt._backends import Array, Backend
 from distrt._layout.world import world
 from distrt._transport.collectives import routing, wire
 from distrt._transport.collectives.routing import Offer
-from distrt._transport.collectives.wire import Parcels
 from distrt._transport.connection import HEADER, PAYLOAD, READY, begin_transfer, link
 from distrt._transport.groups import CollectiveDescriptor, group
+from distrt._transport.interface import Header, PeerArrays
 from distrt._transport.watchdog.control import Need
 from distrt._transport.watchdog.waiting import wait
 
 BUFFERED_BYTES = 1 << 16
 _HEADER_BYTES = 1 << 12
 _READY_BYTES = 1 << 8
-
-
-class Header(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-    device_type: str
-    #: Whether the receiver may rely on the header instead of saying what it expects.
-    is_public: bool = True
 
 
 #: Sends that MPI has not finished. A request keeps its buffer alive.
@@ -101,8 +93,8 @@ def _move(
     description: str,
     backend: Backend,
     theirs: Offer | None,
-    sends: Parcels,
-    receives: Parcels,
+    sends: PeerArrays,
+    receives: PeerArrays,
 ) -> None:
     """Both ranks are here, and wait for nothing else."""
     descriptor = CollectiveDescriptor(description)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from distrt._transport.collectives import wire
-from distrt._transport.collectives.wire import Parcels
 from distrt._transport.connection import DATA, link
+from distrt._transport.interface import PeerArrays
 from distrt._transport.watchdog.control import Need
 from distrt._transport.watchdog.waiting import wait
 
@@ -41,14 +41,14 @@ class Round(NamedTuple):
 
 Rounds = Iterator[Round]
 #: Starts the messages for (sends, receives): arrays that are not empty, at most one per peer.
-Post = Callable[[Parcels, Parcels], Round]
+Post = Callable[[PeerArrays, PeerArrays], Round]
 
 
-def post_now(sends: Parcels, receives: Parcels) -> Round:
+def post_now(sends: PeerArrays, receives: PeerArrays) -> Round:
     """The `Post` for ranks that are all inside one blocking transfer."""
     requests, nbytes = [], 0
-    for post, parcels in ((link.comm.Irecv, receives), (link.comm.Isend, sends)):
-        for peer, array in parcels:
+    for post, arrays in ((link.comm.Irecv, receives), (link.comm.Isend, sends)):
+        for peer, array in arrays:
             nbytes += array.nbytes
             requests += [post((chunk, link.mpi.BYTE), peer, DATA) for chunk in wire.chunks(array)]
     return Round((), requests, nbytes)

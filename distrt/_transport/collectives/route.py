@@ -6,9 +6,9 @@ from typing import Protocol
 from distrt._backends import Array, Backend
 from distrt._layout.world import world
 from distrt._transport.collectives import summation, wire
-from distrt._transport.collectives.wire import Parcels
 from distrt._transport.connection import link
 from distrt._transport.groups import CollectiveDescriptor, Group
+from distrt._transport.interface import PeerArrays
 
 
 class Route(Protocol):
@@ -19,8 +19,8 @@ class Route(Protocol):
         group: Group,
         descriptor: CollectiveDescriptor,
         backend: Backend,
-        sends: Parcels,
-        receives: Parcels,
+        sends: PeerArrays,
+        receives: PeerArrays,
     ) -> None: ...
 
     def all_reduce(
@@ -60,8 +60,8 @@ class HostRoute:
         group: Group,
         descriptor: CollectiveDescriptor,
         backend: Backend,
-        sends: Parcels,
-        receives: Parcels,
+        sends: PeerArrays,
+        receives: PeerArrays,
     ) -> None:
         wire.move(group.ranks, descriptor, sends, receives)
 

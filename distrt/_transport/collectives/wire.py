@@ -10,6 +10,7 @@ import numpy as np
 from distrt._backends import Array, Backend, cpu_backend
 from distrt._transport.connection import DATA, link
 from distrt._transport.groups import CollectiveDescriptor, Group
+from distrt._transport.interface import PeerArrays
 from distrt._transport.watchdog.waiting import wait
 
 #: The largest message. MPI counts in 32 bits.
@@ -18,8 +19,6 @@ CHUNK_BYTES = 1 << 30
 LARGEST_DIRECT_GROUP = 8
 #: A wait does not sleep until data would have crossed a link this slow, in bytes per second.
 _SLOWEST_LINK = 10e6
-
-Parcels = Sequence[tuple[int, Array]]
 
 
 def flat(array: Array) -> Array:
@@ -41,16 +40,16 @@ def chunks(array: Array) -> list[Array]:
 def move(
     ranks: tuple[int, ...],
     descriptor: CollectiveDescriptor,
-    sends: Parcels,
-    receives: Parcels,
+    sends: PeerArrays,
+    receives: PeerArrays,
     tag: int = DATA,
 ) -> None:
     """Send and receive arrays all at once. Empty ones make no message."""
     comm, byte = link.comm, link.mpi.BYTE
     requests = []
     total = 0
-    for post, parcels in ((comm.Irecv, receives), (comm.Isend, sends)):
-        for peer, array in parcels:
+    for post, arrays in ((comm.Irecv, receives), (comm.Isend, sends)):
+        for peer, array in arrays:
             size = array.nbytes
             total += size
             # Only NumPy's own dtypes can be exported as buffers.

@@ -47,20 +47,6 @@ class _Round(NamedTuple):
     receiving: Any
 
 
-def agree(
-    group: Group, descriptor: CollectiveDescriptor, lineage: int = 0, flag: bool = False
-) -> bool:
-    """Wait for the group, and check that every member has this descriptor and lineage.
-
-    Returns whether any member set `flag`.
-    """
-    if group.size == 1:
-        return bool(flag)
-    bits = shake_hands(group, descriptor, lineage, FLAG if flag else 0)
-    link.refusal = None
-    return bool(bits & FLAG)
-
-
 def shake_hands(group: Group, descriptor: CollectiveDescriptor, lineage: int, bits: int = 0) -> int:
     """Begin a transfer, and return the group's combined bits. The caller ends the transfer."""
     if link.refusal is not None or group.index < 0:

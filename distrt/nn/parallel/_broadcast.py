@@ -56,7 +56,7 @@ def broadcast(what: str, tensors: Sequence[Tensor]) -> None:
         cargo = events.local_cargo("broadcast", sum(tensor._spec.nbytes for tensor in tensors))
         timing = events.Timing(origin, cargo, carrier)
     with timing:
-        transport.broadcast(transport.world_group(), descriptor, 0, carrier, flat, 0)
+        transport.current.broadcast(transport.world_group(), descriptor, 0, carrier, flat, 0)
     for tensor in tensors:
         spec = tensor._spec
         if not spec.is_contiguous and strides.overlaps_itself(spec.shape, spec.strides):

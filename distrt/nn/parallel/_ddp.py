@@ -198,7 +198,7 @@ def _check_ranks_alike(module: Module, options: str, with_buffers: bool) -> None
         for name, t in tensors
     ]
     descriptor = transport.CollectiveDescriptor(f"{_OP}: comparing the ranks' modules")
-    reports = transport.gather_objects(
+    reports = transport.current.gather_objects(
         transport.world_group(), descriptor, [options, *descriptions]
     )
     for rank, report in enumerate(reports):

@@ -16,11 +16,11 @@ from distrt._layout.world import world
 from distrt._ops.pinning import pin_memory
 from distrt.checkpoint._collective import collective_step
 from distrt.utils.data._collate import default_collate
+from distrt.utils.data._fake import FakeBatchAssembler
 from distrt.utils.data._fetcher import Fetcher, LocalBatch
 from distrt.utils.data._global_batch import BatchAssembler
 from distrt.utils.data._index_jobs import index_jobs, replicas_of
 from distrt.utils.data._prefetcher import IndexPrefetcher, InProcessPool, StreamPrefetcher
-from distrt.utils.data._pretended import PretendedJoiner
 from distrt.utils.data._progress import Progress
 from distrt.utils.data._protocol import Allocate, Pool
 from distrt.utils.data._rng import derive
@@ -56,7 +56,7 @@ class LoaderIterator:
         self._assembler: BatchAssembler | None = None
         if loader.placement is not None and loader.sbp is not None:
             layout = global_layout(loader.placement, loader.sbp)
-            kind = PretendedJoiner if world.is_pretended else BatchAssembler
+            kind = FakeBatchAssembler if world.is_fake else BatchAssembler
             self._assembler = kind(layout, loader._is_batched, loader.collate_fn is default_collate)
         self._replicas = replicas_of(loader)
         self._coords = () if self._assembler is None else self._assembler.coords
@@ -74,8 +74,8 @@ class LoaderIterator:
 
     def _start(self) -> None:
         loader, start = self._loader, dataclasses.replace(self._progress)
-        workers = 0 if self._coords is None or world.is_pretended else loader.num_workers
-        if world.is_pretended and loader.num_workers and loader.worker_init_fn is not None:
+        workers = 0 if self._coords is None or world.is_fake else loader.num_workers
+        if world.is_fake and loader.num_workers and loader.worker_init_fn is not None:
             # The dataset may rely on it.
             self._fetcher().start_worker(0, 1)
         depth = workers * (loader.prefetch_factor or 0)

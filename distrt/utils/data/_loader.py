@@ -204,7 +204,7 @@ class DataLoader(Generic[T_co]):
     @property
     def _pins(self) -> bool:
         is_for_gpu = self.placement is not None and self.placement.type == "cuda"
-        return (self.pin_memory or is_for_gpu) and gpu_count() > 0 and not world.is_pretended
+        return (self.pin_memory or is_for_gpu) and gpu_count() > 0 and not world.is_fake
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""

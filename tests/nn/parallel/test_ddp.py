@@ -175,8 +175,8 @@ def normalising(**options):
 @pytest.mark.parametrize("in_graph", [False, True])
 def test_buffers_come_from_rank_0_and_batch_norm_stays_per_rank(in_graph, monkeypatch):
     model, calls = normalising(), []
-    real = flow._transport.broadcast
-    monkeypatch.setattr(flow._transport, "broadcast", lambda *a: calls.append(real(*a)))
+    real = flow._transport.current.broadcast
+    monkeypatch.setattr(flow._transport.current, "broadcast", lambda *a: calls.append(real(*a)))
     run = graph_of(model, model) if in_graph else model
     # The second batch has another size on rank 0 alone, which then records again.
     run(flow.full((2, 3), RANK + 4.0))

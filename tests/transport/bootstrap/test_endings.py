@@ -19,11 +19,11 @@ rank = flow.env.get_rank()
 
 def meet(*ranks, name="a meeting"):
     group = transport.group(ranks) if ranks else transport.world_group()
-    transport.agree(group, transport.CollectiveDescriptor(name))
+    transport.current.agree(group, transport.CollectiveDescriptor(name))
 
 def send(peer, size):
     header = transport.Header((size,), "float64", "cpu")
-    transport.send(peer, cpu_backend, np.zeros(size), header)
+    transport.current.send(peer, cpu_backend, np.zeros(size), header)
 
 meet()
 """
@@ -80,7 +80,9 @@ def test_waiting_for_a_rank_that_has_left(leave, words):
     report = report_of(f"if rank == 1:\n    {leave}\nelse:\n    meet()", 3)
     assert "rank 1 has exited" in report
     assert words in report
-    assert re.search(r"ranks 0, 2: waits in a meeting\n +at .*job.py:\d+: transport.agree", report)
+    assert re.search(
+        r"ranks 0, 2: waits in a meeting\n +at .*job.py:\d+: transport.current.agree", report
+    )
 
 
 def test_an_exit_status_ends_the_job_while_another_rank_sleeps():
@@ -126,8 +128,11 @@ def test_the_same_ranks_in_another_order_are_another_group():
     ("source", "words"),
     [
         ("send(1 - rank, 100_000)", "ranks 0, 1 are waiting for each other"),
-        ("meet() if rank else transport.receive_header(1)", "rank 0: waits in recv from rank 1"),
-        ("rank or transport.receive_header(1)", "rank 1 has exited"),
+        (
+            "meet() if rank else transport.current.receive_header(1)",
+            "rank 0: waits in recv from rank 1",
+        ),
+        ("rank or transport.current.receive_header(1)", "rank 1 has exited"),
         ("rank or send(1, 1)", "rank 1 exited without receiving what rank 0 sent"),
     ],
 )
@@ -200,11 +205,11 @@ def test_a_rank_that_leaves_in_the_middle_of_a_transfer():
         if rank == 1:
             try:
                 strided = np.zeros((4, 4))[:, ::2]
-                transport.exchange(group, descriptor, 0, cpu_backend, [(0, strided)], [])
+                transport.current.exchange(group, descriptor, 0, cpu_backend, [(0, strided)], [])
             except ValueError:
                 pass
         else:
-            transport.exchange(group, descriptor, 0, cpu_backend, [], [(1, np.zeros(8))])
+            transport.current.exchange(group, descriptor, 0, cpu_backend, [], [(1, np.zeros(8))])
     """
     assert "rank 1 has exited in the middle of a transfer" in report_of(source, 2)
 

@@ -37,7 +37,8 @@ def test_descendants_know_the_rank_and_cannot_communicate():
         from distrt import _transport as transport
 
         def meet():
-            transport.agree(transport.world_group(), transport.CollectiveDescriptor("a meeting"))
+            everyone = transport.world_group()
+            transport.current.agree(everyone, transport.CollectiveDescriptor("a meeting"))
 
         def child(rank, fresh):
             assert (flow.env.get_rank(), flow.env.get_world_size()) == (rank, 2)
@@ -91,7 +92,7 @@ def test_an_mpi_that_the_script_initialised_is_used(level, ending):
         time.sleep(0.5 * rank)
         everyone = transport.world_group()
         descriptor = transport.CollectiveDescriptor("ranks")
-        assert transport.gather_objects(everyone, descriptor, rank) == [0, 1]
+        assert transport.current.gather_objects(everyone, descriptor, rank) == [0, 1]
         MPI.COMM_WORLD.Barrier()
         time.sleep(0.5 * rank)
         {ending}

@@ -17,11 +17,13 @@ pytestmark = pytest.mark.mpi
 
 def start(array, lane="test", epoch=0, descriptor=DESCRIPTOR, lineage=0):
     group = transport.world_group()
-    return transport.start_all_reduce(group, descriptor, lineage, cpu_backend, array, lane, epoch)
+    return transport.current.start_all_reduce(
+        group, descriptor, lineage, cpu_backend, array, lane, epoch
+    )
 
 
 def barrier():
-    transport.agree(transport.world_group(), DESCRIPTOR)
+    transport.current.agree(transport.world_group(), DESCRIPTOR)
 
 
 @pytest.mark.parametrize("slab", [async_reduce.SLAB_BYTES, 20])
@@ -30,8 +32,10 @@ def test_the_bits_are_those_of_the_blocking_sum(monkeypatch, slab):
     started = []
     for group, shape, dtype in cases():
         array = values(world.rank, shape, dtype).copy()
-        expected = transport.all_reduce(group, DESCRIPTOR, 0, cpu_backend, array)
-        reduction = transport.start_all_reduce(group, DESCRIPTOR, 0, cpu_backend, array, "test")
+        expected = transport.current.all_reduce(group, DESCRIPTOR, 0, cpu_backend, array)
+        reduction = transport.current.start_all_reduce(
+            group, DESCRIPTOR, 0, cpu_backend, array, "test"
+        )
         started.append((reduction, array, expected))
     for reduction, array, expected in started:
         reduction.finish()
@@ -45,7 +49,7 @@ def test_starting_waits_for_nobody_and_pokes_alone_complete_it():
     reduction = reduction or start(array)
     deadline = time.monotonic() + 60
     while not reduction.has_succeeded and time.monotonic() < deadline:
-        transport.progress()
+        transport.current.progress()
         time.sleep(0.0001)
     assert (array == world.size).all()
 

@@ -60,7 +60,7 @@ def route(request, monkeypatch):
 def test_all_reduce_adds_in_group_order_and_rounds_once(route):
     for group, shape, dtype in cases():
         own = values(world.rank, shape, dtype)
-        total = transport.all_reduce(group, DESCRIPTOR, 0, cpu_backend, own)
+        total = transport.current.all_reduce(group, DESCRIPTOR, 0, cpu_backend, own)
         wide = dtypes.widened(dtypes.from_numpy(dtype))._numpy
         addends = [values(rank, shape, dtype).astype(wide) for rank in group.ranks]
         expected = np.array(sum(addends[1:], addends[0])).astype(dtype)
@@ -71,7 +71,9 @@ def test_all_reduce_adds_in_group_order_and_rounds_once(route):
 def test_an_overflowing_sum_is_a_value_and_not_a_warning():
     largest = np.array([np.finfo(np.float32).max])
     with np.errstate(all="raise"):
-        total = transport.all_reduce(transport.world_group(), DESCRIPTOR, 0, cpu_backend, largest)
+        total = transport.current.all_reduce(
+            transport.world_group(), DESCRIPTOR, 0, cpu_backend, largest
+        )
     assert np.isinf(total[0]) == (world.size > 1)
 
 
@@ -82,7 +84,7 @@ def test_all_gather_joins_uneven_and_empty_pieces(route):
             expected = np.concatenate(pieces)
             out = np.empty_like(expected)
             counts = [piece.size for piece in pieces]
-            transport.all_gather(
+            transport.current.all_gather(
                 group, DESCRIPTOR, 0, cpu_backend, pieces[group.index], out, counts
             )
             assert same(out, expected), (group, dtype)
@@ -93,7 +95,7 @@ def test_broadcast(route):
         root = group.ranks[-1]
         expected = values(root, shape, dtype)
         array = expected if world.rank == root else np.zeros(shape, dtype)
-        transport.broadcast(group, DESCRIPTOR, 0, cpu_backend, array, root)
+        transport.current.broadcast(group, DESCRIPTOR, 0, cpu_backend, array, root)
         assert same(array, expected), (group, shape, dtype)
 
 
@@ -104,34 +106,40 @@ def test_exchange(chunk, monkeypatch):
         peers = [rank for rank in group.ranks if rank != world.rank]
         sends = [(peer, values(10 * world.rank + peer, shape, dtype)) for peer in peers]
         receives = [(peer, np.zeros(shape, dtype)) for peer in peers]
-        transport.exchange(group, DESCRIPTOR, 0, cpu_backend, sends, receives)
+        transport.current.exchange(group, DESCRIPTOR, 0, cpu_backend, sends, receives)
         for peer, array in receives:
             assert same(array, values(10 * peer + world.rank, shape, dtype))
 
 
 def test_a_large_sum():
     ramp = np.arange(300_001, dtype=np.float32)
-    total = transport.all_reduce(transport.world_group(), DESCRIPTOR, 0, cpu_backend, ramp)
+    total = transport.current.all_reduce(transport.world_group(), DESCRIPTOR, 0, cpu_backend, ramp)
     assert same(total, ramp * world.size)
 
 
 def test_gather_objects(route):
     for group in my_groups():
-        gathered = transport.gather_objects(group, DESCRIPTOR, {"text": "é" * 500 * world.rank})
+        gathered = transport.current.gather_objects(
+            group, DESCRIPTOR, {"text": "é" * 500 * world.rank}
+        )
         assert gathered == [{"text": "é" * 500 * rank} for rank in group.ranks]
 
 
 def test_agree_combines_flags():
     for group in my_groups():
-        assert transport.agree(group, DESCRIPTOR, -(2**63)) is False
+        assert transport.current.agree(group, DESCRIPTOR, -(2**63)) is False
         for raiser in group.ranks:
-            assert transport.agree(group, DESCRIPTOR, 2**63 - 1, world.rank == raiser) is True
+            assert (
+                transport.current.agree(group, DESCRIPTOR, 2**63 - 1, world.rank == raiser) is True
+            )
 
 
 def test_a_late_rank_is_awaited():
     if world.rank == world.size - 1:
         time.sleep(0.5)
-    assert transport.agree(transport.world_group(), DESCRIPTOR, 0, world.rank == world.size - 1)
+    assert transport.current.agree(
+        transport.world_group(), DESCRIPTOR, 0, world.rank == world.size - 1
+    )
 
 
 @pytest.mark.mpi(min_size=2)
@@ -139,13 +147,17 @@ def test_every_member_gets_the_same_divergence_error_and_can_go_on():
     group = transport.world_group()
     for odd in group.ranks:
         with pytest.raises(DivergenceError) as caught:
-            transport.agree(group, CollectiveDescriptor("this" if world.rank == odd else "that"))
+            transport.current.agree(
+                group, CollectiveDescriptor("this" if world.rank == odd else "that")
+            )
         message = str(caught.value)
         assert f"rank {odd}: this\n    at {__file__}:" in message
         assert ": that\n" in message
-        assert 'transport.agree(group, CollectiveDescriptor("this"' in message
+        assert 'transport.current.agree(group, CollectiveDescriptor("this"' in message
         assert "autocast" in message
-        assert transport.gather_objects(group, DESCRIPTOR, message) == [message] * world.size
+        assert (
+            transport.current.gather_objects(group, DESCRIPTOR, message) == [message] * world.size
+        )
 
 
 @pytest.mark.mpi(min_size=2)
@@ -155,7 +167,9 @@ def test_different_lineages_name_the_scopes_and_move_nothing(monkeypatch):
     )
     array = np.array([world.rank])
     with pytest.raises(DivergenceError, match="different ops or under different autocast") as error:
-        transport.broadcast(transport.world_group(), DESCRIPTOR, world.rank, cpu_backend, array, 0)
+        transport.current.broadcast(
+            transport.world_group(), DESCRIPTOR, world.rank, cpu_backend, array, 0
+        )
     assert all(f"scope {rank}" in str(error.value) for rank in range(world.size))
     assert array[0] == world.rank
 
@@ -167,20 +181,24 @@ def test_a_message_passes_down_the_ranks(shape):
         header = Header(shape, dtype.name, "cpu")
         if world.rank > 0:
             out = np.zeros(shape, dtype)
-            assert transport.receive_header(world.rank - 1) == header
-            transport.receive(world.rank - 1, cpu_backend, out)
+            assert transport.current.receive_header(world.rank - 1) == header
+            transport.current.receive(world.rank - 1, cpu_backend, out)
             assert same(out, values(world.rank - 1, shape, dtype))
         if world.rank < world.size - 1:
-            transport.send(world.rank + 1, cpu_backend, values(world.rank, shape, dtype), header)
+            transport.current.send(
+                world.rank + 1, cpu_backend, values(world.rank, shape, dtype), header
+            )
 
 
 @pytest.mark.mpi(min_size=2)
 def test_small_messages_are_copied_and_may_be_overtaken_by_a_collective():
     array = np.array([world.rank])
-    transport.send((world.rank + 1) % world.size, cpu_backend, array, Header((1,), "int64", "cpu"))
+    transport.current.send(
+        (world.rank + 1) % world.size, cpu_backend, array, Header((1,), "int64", "cpu")
+    )
     array[0] = -1
-    transport.agree(transport.world_group(), DESCRIPTOR)
-    transport.receive((world.rank - 1) % world.size, cpu_backend, array)
+    transport.current.agree(transport.world_group(), DESCRIPTOR)
+    transport.current.receive((world.rank - 1) % world.size, cpu_backend, array)
     assert array[0] == (world.rank - 1) % world.size
 
 
@@ -189,7 +207,7 @@ def test_a_long_wait_does_not_keep_its_callers_arrays_alive():
     def meet():
         array = np.ones(3)
         time.sleep(0.4 * (world.rank == 0))
-        transport.agree(transport.world_group(), DESCRIPTOR)
+        transport.current.agree(transport.world_group(), DESCRIPTOR)
         return weakref.ref(array)
 
     gc.disable()

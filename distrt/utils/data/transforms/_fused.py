@@ -45,7 +45,7 @@ def can_resize(image: Image, mode: InterpolationMode) -> bool:
 
 def is_available() -> bool:
     """Loads the kernels on the first call. A plan loads too few images to repay that."""
-    return tuned.ENABLED and not world.is_pretended and _pillows_order() is not None
+    return tuned.ENABLED and not world.is_fake and _pillows_order() is not None
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Global batches on a pretended rank, which has no other rank's samples to ask about."""
+"""Global batches on a fake rank, which has no other rank's samples to ask about."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from distrt.utils.data._global_batch import BatchAssembler, BatchMetadata, layou
 from distrt.utils.data._pytree_spec import Path, TensorField
 
 
-class PretendedJoiner(BatchAssembler):
+class FakeBatchAssembler(BatchAssembler):
     """Loads the first rank's samples, which has some in every batch, and takes all to be alike."""
 
     def __init__(self, layout: Layout, is_batched: bool, is_default: bool) -> None:

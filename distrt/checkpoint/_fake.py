@@ -1,4 +1,4 @@
-"""Saving and loading on a pretended rank, which writes no file and reads no tensor's data."""
+"""Saving and loading on a fake rank, which writes no file and reads no tensor's data."""
 
 from __future__ import annotations
 

@@ -59,7 +59,7 @@ from distrt._ops.activations import (
     threshold_,
 )
 from distrt._ops.conversion import *
-from distrt._ops.creating import *
+from distrt._ops.creation import *
 from distrt._ops.elementwise import *
 from distrt._ops.in_place import *
 from distrt._ops.indexing import *
@@ -67,7 +67,7 @@ from distrt._ops.interop import *
 from distrt._ops.memory_formats import MemoryFormat as memory_format
 from distrt._ops.memory_formats import contiguous_format, preserve_format
 from distrt._ops.metadata import *
-from distrt._ops.normalizing import *
+from distrt._ops.normalization import *
 from distrt._ops.products import *
 from distrt._ops.reductions import *
 from distrt._ops.shaping import *

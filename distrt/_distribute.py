@@ -14,7 +14,7 @@ from distrt._core.tensor.conversion import convert
 from distrt._layout.layout import Layout, parse_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
-from distrt._ops.placing import placed
+from distrt._ops.layout_copies import placed
 from distrt.nn._module import Module
 from distrt.nn._placings import note_placement
 from distrt.nn._relayout import Conversion, check_ranks_alike, convert_module

@@ -7,10 +7,10 @@ from weakref import WeakValueDictionary
 
 from distrt._layout import sbp as sbps
 from distrt._layout.boxes import Box, cut, whole_box
-from distrt._layout.confinement import check_reachable
 from distrt._layout.device import CPU, Device
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B, P, Sbp
+from distrt._layout.worker_guard import check_reachable
 from distrt._layout.world import world
 
 

@@ -17,7 +17,7 @@ from distrt._core.tensor import Tensor, leaf_of
 from distrt._core.tensor.views import refresh
 from distrt._layout.spec import Spec, make_spec
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.creating.filled import Full
+from distrt._ops.creation.filled import Full
 
 Tensors = Tensor | Sequence[Tensor]
 OptionalTensors = Tensor | Sequence[Tensor | None] | None

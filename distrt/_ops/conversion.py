@@ -21,10 +21,10 @@ from distrt._layout.dtypes import DType
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.creating.data import TypedConstructor
-from distrt._ops.creating.options import DeviceLike
+from distrt._ops.creation.data import TypedConstructor
+from distrt._ops.creation.options import DeviceLike
 from distrt._ops.memory_formats import MemoryFormat, contiguous_format, wants_contiguous
-from distrt._ops.pinning import is_pinned, pin_memory, upload_mode
+from distrt._ops.pinned_memory import is_pinned, pin_memory, upload_mode
 
 __all__ = ["clone", "detach"]
 

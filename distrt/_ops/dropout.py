@@ -16,9 +16,9 @@ from distrt._layout.rule import FIRST, Rule
 from distrt._layout.sbp import B, Sbp
 from distrt._layout.spec import Spec, make_spec
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.creating.filled import filled
-from distrt._ops.creating.limits import number_argument
-from distrt._ops.creating.philox import draw_shard
+from distrt._ops.creation.filled import filled
+from distrt._ops.creation.limits import number_argument
+from distrt._ops.creation.philox import draw_shard
 from distrt._ops.elementwise.base import pointwise_result
 
 __all__ = ["dropout", "dropout1d", "dropout2d", "dropout3d"]

@@ -1,6 +1,6 @@
 """The in-place methods that PyTorch also has as functions, or under a second name."""
 
-from distrt._ops.creating.filled import fill_, zero_
+from distrt._ops.creation.filled import fill_, zero_
 from distrt._ops.elementwise import ElementwiseMethods
 from distrt._ops.indexing.subscripts import index_put_
 from distrt._ops.shaping import ShapingMethods

@@ -3,13 +3,13 @@
 from distrt._core.tensor import Tensor
 from distrt._ops.backward import BackwardMethods
 from distrt._ops.conversion import ConversionMethods
-from distrt._ops.creating import CreatingMethods
+from distrt._ops.creation import CreationMethods
 from distrt._ops.elementwise import ElementwiseMethods
 from distrt._ops.in_place import SynonymMethods
 from distrt._ops.indexing import IndexingMethods
 from distrt._ops.interop import InteropMethods
 from distrt._ops.metadata import MetadataMethods
-from distrt._ops.normalizing import NormalizingMethods
+from distrt._ops.normalization import NormalizationMethods
 from distrt._ops.products import ProductMethods
 from distrt._ops.reductions import ReductionMethods
 from distrt._ops.shaping import ShapingMethods
@@ -18,12 +18,12 @@ from distrt._ops.shaping import ShapingMethods
 class TensorMethods(
     BackwardMethods,
     ConversionMethods,
-    CreatingMethods,
+    CreationMethods,
     ElementwiseMethods,
     IndexingMethods,
     InteropMethods,
     MetadataMethods,
-    NormalizingMethods,
+    NormalizationMethods,
     ProductMethods,
     ReductionMethods,
     ShapingMethods,

@@ -29,9 +29,9 @@ from distrt._layout.rule import WHOLE, Rule
 from distrt._layout.sbp import B, split
 from distrt._layout.spec import Spec, make_spec
 from distrt._layout.world import world
-from distrt._ops.creating.filled import filled
-from distrt._ops.placing import Copies
-from distrt._ops.updates import ScaleGrad
+from distrt._ops.creation.filled import filled
+from distrt._ops.layout_copies import Copies
+from distrt._ops.optimizer_steps import ScaleGrad
 
 _ROW = (1, 2)
 

@@ -18,7 +18,7 @@ from distrt._ops.attention import Attention, AttentionBackward
 from distrt._ops.embedding import Embedding
 from distrt._ops.losses.chunks import Chunked
 from distrt._ops.products.contraction import Product
-from distrt._ops.spatial.correlation import (
+from distrt._ops.spatial.convolution_ops import (
     Convolution,
     ConvolutionBackwardWeight,
     TransposedConvolution,

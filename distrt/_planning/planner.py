@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from distrt._layout.wording import format_bytes, sum_up_ranks
+from distrt._layout.formatting import format_bytes, sum_up_ranks
 from distrt._planning.devices import PlanError, find_hardware
 from distrt._planning.groups import MOST_RUNS, Grouping
 from distrt._planning.running import ScriptError, observe

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from distrt._layout.wording import format_bytes, format_seconds, rank_list, sum_up_ranks
+from distrt._layout.formatting import format_bytes, format_seconds, rank_list, sum_up_ranks
 from distrt._planning.memory import USES
 
 _MOST_LINES = 12

@@ -17,10 +17,10 @@ from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.layout import HOST, local_layout
 from distrt._layout.spec import make_spec
-from distrt._ops.creating.filled import filled
-from distrt._ops.placing import Copies
+from distrt._ops.creation.filled import filled
+from distrt._ops.layout_copies import Copies
+from distrt._ops.optimizer_steps import UpdateScale
 from distrt._ops.total_norm import rescale_gradients, total_norm
-from distrt._ops.updates import UpdateScale
 from distrt.optim._optimizer import Optimizer
 from distrt.optim._primitive import PrimitiveOptimizer
 

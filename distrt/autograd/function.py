@@ -24,7 +24,7 @@ from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.mutation import write
 from distrt._core.tensor.views import refresh
 from distrt._layout.spec import Spec, make_spec
-from distrt._ops.creating.filled import Full
+from distrt._ops.creation.filled import Full
 
 __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 

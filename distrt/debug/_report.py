@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from distrt._core.trace.events import Transfer
 from distrt._layout import sbp as sbps
+from distrt._layout.formatting import format_bytes, format_seconds
 from distrt._layout.layout import Layout
-from distrt._layout.wording import format_bytes, format_seconds
 
 _WIDTH = 100
 _MOST_MODULES = 3

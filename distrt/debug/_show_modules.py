@@ -12,8 +12,8 @@ import numpy as np
 
 from distrt._core.tensor import Tensor, share_of
 from distrt._layout import sbp as sbps
+from distrt._layout.formatting import GAP, format_bytes, rank_list
 from distrt._layout.spec import Spec
-from distrt._layout.wording import GAP, format_bytes, rank_list
 from distrt._layout.world import world
 from distrt.debug._show_drawing import Cell, Figure, Grid, Row, width_for
 from distrt.debug._show_tensors import (

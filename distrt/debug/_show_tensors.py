@@ -11,11 +11,11 @@ import numpy as np
 
 from distrt._layout import sbp as sbps
 from distrt._layout.boxes import nested_pieces
+from distrt._layout.formatting import GAP, elided, format_bytes, rank_list, sum_up_ranks
 from distrt._layout.layout import Layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B, P
 from distrt._layout.spec import Spec
-from distrt._layout.wording import GAP, elided, format_bytes, rank_list, sum_up_ranks
 from distrt._layout.world import world
 from distrt.debug._show_drawing import Cell, Figure, Grid, Row, width_for
 

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distrt._layout.wording import sum_up_ranks
+from distrt._layout.formatting import sum_up_ranks
 from distrt.debug._report import Key, Rows, Totals, render
 from distrt.debug._timeline_recording import BACKGROUND
 

@@ -27,7 +27,7 @@ from distrt._core.trace import events
 from distrt._core.trace.events import Transfer
 from distrt._core.trace.origins import Origin, here
 from distrt._layout.digest import digest
-from distrt._layout.wording import rank_list
+from distrt._layout.formatting import rank_list
 from distrt._layout.world import world
 from distrt._transport.watchdog.failure import say
 from distrt.debug._report import Key, Totals, key_of

@@ -15,7 +15,7 @@ from distrt._distribute import Patterns
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B, Sbp, split
 from distrt._ops.arguments import checked_count, tensor_argument
-from distrt._ops.creating import empty
+from distrt._ops.creation import empty
 from distrt._ops.shaping import cat
 from distrt.autograd import no_grad
 from distrt.models import _gpt2_files, _gpt_stages

@@ -8,8 +8,8 @@ from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._ops import activations
-from distrt._ops.creating import empty
-from distrt._ops.creating.options import DeviceLike
+from distrt._ops.creation import empty
+from distrt._ops.creation.options import DeviceLike
 from distrt.nn._module import Module
 from distrt.nn._parameter import Parameter
 

@@ -9,8 +9,8 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.attention import scaled_dot_product_attention
-from distrt._ops.creating import empty, zeros_like
-from distrt._ops.creating.options import DeviceLike
+from distrt._ops.creation import empty, zeros_like
+from distrt._ops.creation.options import DeviceLike
 from distrt._ops.dropout import dropout
 from distrt._ops.products.linear import linear
 from distrt._ops.shaping import cat

@@ -9,8 +9,8 @@ from typing import Any, Self
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
-from distrt._ops.creating import empty
-from distrt._ops.creating.options import DeviceLike
+from distrt._ops.creation import empty
+from distrt._ops.creation.options import DeviceLike
 from distrt._ops.products.linear import linear
 from distrt.nn import functional, init
 from distrt.nn._module import Module

@@ -11,9 +11,9 @@ from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.placing import Copies
+from distrt._ops.layout_copies import Copies
+from distrt._ops.optimizer_steps import ClipGradValue
 from distrt._ops.total_norm import rescale_gradients, total_norm
-from distrt._ops.updates import ClipGradValue
 
 
 def _distinct(op: str, parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:

@@ -7,7 +7,7 @@ import math
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._ops import losses
-from distrt._ops.creating.options import DeviceLike
+from distrt._ops.creation.options import DeviceLike
 from distrt._ops.losses.classes import check_smoothing
 from distrt._ops.losses.linear import LinearCrossEntropyOptions
 from distrt._ops.losses.reduction import REDUCTIONS, chosen_reduction

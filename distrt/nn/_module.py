@@ -16,7 +16,7 @@ from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 from distrt._layout.placement import Placement
 from distrt._ops.conversion import parse_to
-from distrt._ops.creating.options import DeviceLike
+from distrt._ops.creation.options import DeviceLike
 from distrt.nn import _relayout, _state_dict
 from distrt.nn._gradients import clear_gradients
 from distrt.nn._hooks import Function, Hook, Hooks, call_with_hooks

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._ops.arguments import integers
-from distrt._ops.creating import empty
-from distrt._ops.creating.options import DeviceLike
-from distrt._ops.normalizing import layer_norm, log_softmax, rms_norm, softmax
+from distrt._ops.creation import empty
+from distrt._ops.creation.options import DeviceLike
+from distrt._ops.normalization import layer_norm, log_softmax, rms_norm, softmax
 from distrt.nn import init
 from distrt.nn._module import Module
 from distrt.nn._parameter import Parameter

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from distrt._core.tensor import Tensor, alias, become
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.creating import zeros
+from distrt._ops.creation import zeros
 
 __all__ = ["Buffer", "Parameter"]
 

@@ -18,8 +18,8 @@ from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import HOST, parse_layout
 from distrt._layout.placement import Placement
-from distrt._ops.creating import zeros
-from distrt._ops.placing import placed
+from distrt._ops.creation import zeros
+from distrt._ops.layout_copies import placed
 from distrt.nn._placings import note_device_type, note_placement
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, alias
 from distrt._core.tensor.mutation import write
-from distrt._ops.placing import placed
+from distrt._ops.layout_copies import placed
 from distrt.nn._parameter import Parameter
 
 if TYPE_CHECKING:

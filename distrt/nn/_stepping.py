@@ -20,7 +20,7 @@ from distrt._core.tensor.views import ancestry
 from distrt._graph.record.routines import Routine
 from distrt._graph.replay.capture import Scratch
 from distrt._layout.world import world
-from distrt._ops.placing import Copies
+from distrt._ops.layout_copies import Copies
 
 if TYPE_CHECKING:
     from distrt.amp import GradScaler

@@ -10,8 +10,8 @@ from distrt._core.distributed.local_global import SbpLike
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._layout.placement import Placement
-from distrt._ops.creating import full
-from distrt._ops.creating.options import DeviceLike
+from distrt._ops.creation import full
+from distrt._ops.creation.options import DeviceLike
 from distrt.nn import functional, init
 from distrt.nn._attention import MultiheadAttention
 from distrt.nn._basic import Dropout, Linear

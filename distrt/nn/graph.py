@@ -19,7 +19,7 @@ from distrt._layout import dtypes
 from distrt._layout.device import DEVICE_TYPES
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import make_spec
-from distrt._ops.creating.filled import filled
+from distrt._ops.creation.filled import filled
 from distrt.nn._containers import ModuleList
 from distrt.nn._graph_modules import GraphModule, ModuleHolder
 from distrt.nn._staging import Staging

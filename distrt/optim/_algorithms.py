@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from distrt._core.tensor import Tensor
-from distrt._ops.updates import AdagradStep, AdamStep, RmspropStep, SgdStep
+from distrt._ops.optimizer_steps import AdagradStep, AdamStep, RmspropStep, SgdStep
 from distrt.optim._optimizer import Group, Params
 from distrt.optim._primitive import PrimitiveOptimizer, Recipe
 

@@ -15,7 +15,7 @@ from distrt._core.dispatch import deferred_errors
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, is_under_zero, state_spec
 from distrt._core.tensor.conversion import convert
-from distrt._ops.placing import placed
+from distrt._ops.layout_copies import placed
 from distrt.nn._gradients import clear_gradients
 from distrt.nn._relayout import follow_parameters
 from distrt.nn._sharding import Zero

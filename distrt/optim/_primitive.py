@@ -17,9 +17,9 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.layout import HOST, Layout
 from distrt._layout.spec import Spec, make_spec
-from distrt._ops.creating.filled import filled
-from distrt._ops.placing import Copies, placed
-from distrt._ops.updates import CountSteps, OptimizerStep
+from distrt._ops.creation.filled import filled
+from distrt._ops.layout_copies import Copies, placed
+from distrt._ops.optimizer_steps import CountSteps, OptimizerStep
 from distrt.optim._optimizer import Group, Optimizer
 from distrt.optim._shards import AsShards
 

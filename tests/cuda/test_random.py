@@ -9,7 +9,7 @@ import pytest
 import distrt as flow
 import distrt.nn.functional as F
 from distrt._backends.cuda.tuned import random as family
-from distrt._ops.creating.philox import philox
+from distrt._ops.creation.philox import philox
 from tests.cuda.tuned import watching
 
 pytestmark = [pytest.mark.nvidia, pytest.mark.usefixtures("cuda")]

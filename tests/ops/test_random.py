@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import distrt as flow
-from distrt._ops.creating import philox as stream
+from distrt._ops.creation import philox as stream
 from tests.jobs import run_job
 from tests.layouts import (
     RANK,

@@ -8,7 +8,7 @@ from typing import Any
 
 from distrt._backends.cuda.backend import CudaBackend
 from distrt._backends.plans import forget_plans
-from distrt._layout.confinement import NO_GPU, confinement
+from distrt._layout.worker_guard import NO_GPU, worker_state
 from distrt._layout.world import world
 
 _NO_CUPY = (
@@ -50,12 +50,12 @@ def _discover() -> tuple[Any, int, str]:
 
 def gpu_count() -> int:
     """The number of GPUs that this process can use, which is 0 without CuPy."""
-    return 0 if confinement.is_worker else _discover()[1]
+    return 0 if worker_state.is_worker else _discover()[1]
 
 
 def cuda_backend(index: int | None) -> CudaBackend:
     """The back end of a GPU. None is this rank's own, which becomes CuPy's current one."""
-    if confinement.is_worker:
+    if worker_state.is_worker:
         raise RuntimeError(f'"cuda" is not available: {NO_GPU}')
     if index in in_use:
         return in_use[index]

@@ -7,7 +7,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from distrt._layout.wording import format_bytes
+from distrt._layout.formatting import format_bytes
 
 
 class OutOfMemoryError(RuntimeError, MemoryError):

@@ -10,7 +10,7 @@ import numpy as np
 
 from distrt._backends.base import Array
 from distrt._backends.cuda.memory import OutOfMemoryError
-from distrt._layout.wording import format_bytes
+from distrt._layout.formatting import format_bytes
 
 HostArray = np.ndarray[Any, Any]
 

@@ -20,7 +20,6 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.storage import ViewStep
 from distrt._core.trace.reasons import Need
 from distrt._layout import dtypes
-from distrt._layout.confinement import check_reachable
 from distrt._layout.digest import digest
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import HOST, Layout
@@ -28,6 +27,7 @@ from distrt._layout.rule import BoundRule
 from distrt._layout.sbp import B, P
 from distrt._layout.solver import Operand, Solution, solve
 from distrt._layout.spec import NUMBER_SPECS, Spec, make_spec
+from distrt._layout.worker_guard import check_reachable
 from distrt._layout.world import world
 
 

@@ -16,11 +16,11 @@ from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._core.trace.origins import charged, watch
 from distrt._core.trace.reasons import Need, vetted
 from distrt._layout import dtypes
-from distrt._layout.confinement import check_reachable
 from distrt._layout.digest import digest
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import Layout
 from distrt._layout.spec import Spec, make_spec
+from distrt._layout.worker_guard import check_reachable
 
 
 class Preparation:

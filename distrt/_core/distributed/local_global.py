@@ -23,7 +23,7 @@ from distrt._core.trace import events, origins
 from distrt._layout import dtypes, strides
 from distrt._layout.boxes import Box
 from distrt._layout.layout import Layout, local_layout, parse_layout
-from distrt._layout.pieces import Pieces, fit_pieces
+from distrt._layout.local_shards import LocalShards, join_local_shards
 from distrt._layout.placement import Placement
 from distrt._layout.redistribution import Route
 from distrt._layout.sbp import B, P, Sbp
@@ -185,7 +185,7 @@ def local_to_global(
     return result
 
 
-def _survey(tensor: Tensor, layout: Layout, check_meta: bool) -> tuple[Pieces, Spec, bool]:
+def _survey(tensor: Tensor, layout: Layout, check_meta: bool) -> tuple[LocalShards, Spec, bool]:
     """How the ranks' tensors fit together, the global spec, and whether any requires grad."""
     assert layout.placement is not None
     mine = (tensor._spec.shape, tensor.dtype._name, tensor.requires_grad and state.grad_enabled)
@@ -211,7 +211,7 @@ def _survey_descriptor(layout: Layout) -> transport.CollectiveDescriptor:
 @functools.lru_cache(maxsize=256)
 def _fit_reports(
     layout: Layout, reports: Sequence[tuple[tuple[int, ...], str, bool]]
-) -> tuple[Pieces, Spec, bool]:
+) -> tuple[LocalShards, Spec, bool]:
     assert layout.placement is not None
     ranks = layout.placement._ranks
     shapes, names, requires_grad = zip(*reports, strict=True)
@@ -222,11 +222,11 @@ def _fit_reports(
                 f"to_global: rank {ranks[0]} has dtype {names[0]} and rank {rank} has {name}. "
                 "Cast the local tensors to one dtype."
             )
-    pieces = fit_pieces(layout, dict(zip(ranks, shapes, strict=True)))
+    pieces = join_local_shards(layout, dict(zip(ranks, shapes, strict=True)))
     return pieces, make_spec(pieces.shape, dtypes.from_name(names[0]), layout), any(requires_grad)
 
 
-def _global_view(spec: Spec, lineage: int, pieces: Pieces | None, local: Tensor) -> Tensor:
+def _global_view(spec: Spec, lineage: int, pieces: LocalShards | None, local: Tensor) -> Tensor:
     """The global tensor whose shard on this rank is `local`'s memory."""
     refresh(local)
     result = wrap(None if spec.box is None else local._data, spec, lineage)
@@ -235,7 +235,7 @@ def _global_view(spec: Spec, lineage: int, pieces: Pieces | None, local: Tensor)
     return result
 
 
-def _record(result: Tensor, local: Tensor, pieces: Pieces | None, force: bool = False) -> None:
+def _record(result: Tensor, local: Tensor, pieces: LocalShards | None, force: bool = False) -> None:
     # Whether an outsider's tensor requires grad counts for nothing, but its history goes on: it may
     # lead to other global tensors.
     is_outsider = pieces is not None and result._spec.box is None
@@ -246,7 +246,7 @@ def _record(result: Tensor, local: Tensor, pieces: Pieces | None, force: bool = 
         result._view.is_differentiable = False
 
 
-def _piece_gradient(spec: Spec, pieces: Pieces | None, local: Spec, grad: Tensor) -> Gradients:
+def _piece_gradient(spec: Spec, pieces: LocalShards | None, local: Spec, grad: Tensor) -> Gradients:
     """This rank's part of a global tensor's gradient. Each addend's is the whole of it."""
     grad = convert("backward", grad, layout=spec.layout.reduced())
     if spec.box is None:
@@ -260,7 +260,9 @@ def _piece_gradient(spec: Spec, pieces: Pieces | None, local: Spec, grad: Tensor
     return (wrap(perform(exchange, refresh(grad)._data, grad._lineage), local.contiguous()),)
 
 
-def _exchange(op: str, spec: Spec, pieces: Pieces, my_route: Route, held: Box, wanted: Box) -> Task:
+def _exchange(
+    op: str, spec: Spec, pieces: LocalShards, my_route: Route, held: Box, wanted: Box
+) -> Task:
     assert spec.layout.placement is not None
     group = transport.group(spec.layout.placement._ranks)
     descriptor = transport.CollectiveDescriptor(f"{op}: exchanging the pieces of {spec}")
@@ -273,7 +275,7 @@ def _exchange(op: str, spec: Spec, pieces: Pieces, my_route: Route, held: Box, w
     return Task(f"exchange pieces of {spec.layout}", run, Effect.ALWAYS)
 
 
-def _cargo(op: str, spec: Spec, pieces: Pieces, group: transport.Group) -> events.Cargo | None:
+def _cargo(op: str, spec: Spec, pieces: LocalShards, group: transport.Group) -> events.Cargo | None:
     """None if every rank has its shard already."""
     layout = spec.layout
     axes = zip(layout.sbp, layout.mesh_shape, strict=True)

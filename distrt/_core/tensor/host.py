@@ -18,11 +18,11 @@ from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._core.tensor.views import refresh
 from distrt._layout import dtypes
 from distrt._layout.boxes import whole_box, within
-from distrt._layout.confinement import check_reachable
 from distrt._layout.layout import HOST, Layout, global_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B, P
 from distrt._layout.spec import make_spec
+from distrt._layout.worker_guard import check_reachable
 from distrt._layout.world import world
 
 HostArray = np.ndarray[Any, Any]

@@ -24,8 +24,8 @@ SUMMED = "each rank has a partial sum of a gradient, and they are added up"
 REQUESTS = {
     "_core.distributed.local_global": Request("the program changes the layout"),
     "_distribute": Request("the program distributes a tensor or a module", "distribute"),
-    "_ops.placing.placed": Request("a tensor is copied into another layout"),
-    "_ops.creating.data": Request("a tensor is copied into another layout"),
+    "_ops.layout_copies.placed": Request("a tensor is copied into another layout"),
+    "_ops.creation.data": Request("a tensor is copied into another layout"),
     "_core.tensor.host.whole_value": Request("reading a value gives every rank all of it"),
     "_ops.losses.reduction": Request("the ranks' losses are added up to one number"),
     "_ops.spatial.batch_statistics.split_moments": _STATISTICS,

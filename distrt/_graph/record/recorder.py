@@ -33,7 +33,7 @@ from distrt._graph.replay.gradients import Delivery
 from distrt._layout.layout import Layout
 from distrt._layout.spec import Spec, make_spec
 from distrt._layout.world import world
-from distrt._ops.creating.filled import filled
+from distrt._ops.creation.filled import filled
 from distrt._transport.watchdog.status import user_line
 
 

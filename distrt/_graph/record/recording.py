@@ -33,7 +33,7 @@ from distrt._graph.replay.gradients import Deliveries, Gradients, Receiver
 from distrt._graph.replay.interpreter import Pausing
 from distrt._layout.spec import Spec
 from distrt._ops.backward import backward
-from distrt._ops.creating.filled import filled
+from distrt._ops.creation.filled import filled
 
 
 class _Output(NamedTuple):

@@ -19,8 +19,8 @@ from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes, strides
 from distrt._layout.rule import Factors, Rule
 from distrt._layout.spec import Spec, make_spec
-from distrt._ops.creating.filled import filled
-from distrt._ops.creating.philox import draw_shard
+from distrt._ops.creation.filled import filled
+from distrt._ops.creation.philox import draw_shard
 
 NAME = "scaled_dot_product_attention"
 

@@ -17,7 +17,7 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec, common_dtype
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.creating.limits import check_fits, extremes, number_argument
+from distrt._ops.creation.limits import check_fits, extremes, number_argument
 from distrt._ops.elementwise.base import Operand, Pointwise, pointwise_result
 
 

@@ -7,7 +7,7 @@ from distrt._ops.indexing.arrays import (
     index_fill,
     index_select,
 )
-from distrt._ops.indexing.gathering import (
+from distrt._ops.indexing.gather_scatter import (
     GatherMethods,
     gather,
     scatter,

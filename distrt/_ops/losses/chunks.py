@@ -31,7 +31,7 @@ from distrt._ops.losses.labels import label_bounds
 from distrt._ops.losses.logits import CrossEntropy, CrossEntropyBackward, CrossEntropyBlocks
 from distrt._ops.products.contraction import Contract, Terms
 from distrt._ops.products.linear import Linear, linear
-from distrt._ops.reductions.folds import Parts
+from distrt._ops.reductions.blockwise import Parts
 from distrt._ops.reductions.sums import Sum
 
 #: Whether the input, the weight and the bias need a gradient.

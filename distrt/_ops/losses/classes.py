@@ -18,7 +18,7 @@ from distrt._ops.arguments import tensor_argument
 from distrt._ops.losses.labels import LabelWeights, Nll, per_sample_layout
 from distrt._ops.losses.logits import sample_losses
 from distrt._ops.losses.reduction import chosen_reduction, reduce_losses
-from distrt._ops.normalizing.probabilities import added_up, is_split
+from distrt._ops.normalization.softmaxes import added_up, is_split
 
 
 @autocast_as(Autocast.FLOAT32)

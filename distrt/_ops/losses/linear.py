@@ -34,7 +34,7 @@ from distrt._ops.losses.labels import per_sample_layout
 from distrt._ops.losses.logits import combine_blocks, record_as, whole
 from distrt._ops.losses.reduction import chosen_reduction, reduce_losses, reduce_total
 from distrt._ops.losses.split_classes import has_even_samples, total_with_gradients
-from distrt._ops.normalizing.probabilities import is_split
+from distrt._ops.normalization.softmaxes import is_split
 from distrt._ops.products.linear import Linear, linear
 
 _NAME = "linear_cross_entropy"

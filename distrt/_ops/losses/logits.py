@@ -38,9 +38,9 @@ from distrt._ops.losses.labels import (
     label_bounds,
     per_sample_layout,
 )
-from distrt._ops.normalizing.probabilities import is_split
+from distrt._ops.normalization.softmaxes import is_split
 from distrt._ops.reductions.base import added_up
-from distrt._ops.reductions.folds import Parts, held_blocks
+from distrt._ops.reductions.blockwise import Parts, held_blocks
 from distrt._ops.reductions.sums import accurate_sum
 
 _NAME = "cross_entropy"

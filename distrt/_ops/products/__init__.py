@@ -1,6 +1,6 @@
 """Matrix products."""
 
-from distrt._ops.products.einstein import einsum, tensordot
+from distrt._ops.products.einsums import einsum, tensordot
 from distrt._ops.products.matrices import (
     MatrixMethods,
     addmm,

@@ -16,7 +16,7 @@ from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import Dims, numpy_keywords, tensor_argument
 from distrt._ops.reductions.base import Reduction, added_up, one_dim, reduced_dims, with_gradient
-from distrt._ops.reductions.folds import Kind, Reduce, fold, is_cut
+from distrt._ops.reductions.blockwise import Kind, Reduce, fold, is_cut
 from distrt._ops.reductions.selection import Selection, selected
 from distrt._ops.reductions.sums import broadcast_reduced, total
 

@@ -22,8 +22,8 @@ from distrt._ops.arguments import (
 )
 from distrt._ops.elementwise.base import Pointwise
 from distrt._ops.reductions.base import added_up, in_dtype, reduced_dims, require_floats
+from distrt._ops.reductions.blockwise import fold
 from distrt._ops.reductions.extremes import amax, amin
-from distrt._ops.reductions.folds import fold
 from distrt._ops.reductions.sums import broadcast_reduced, total
 
 

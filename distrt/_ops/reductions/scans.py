@@ -16,7 +16,7 @@ from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import existing_dim, integer, numpy_keywords, tensor_argument
 from distrt._ops.reductions.base import added_up, in_dtype, one_dim, reduced_dims, with_gradient
-from distrt._ops.reductions.folds import Kind, Parts, fold, fold_blocks, held_blocks
+from distrt._ops.reductions.blockwise import Kind, Parts, fold, fold_blocks, held_blocks
 from distrt._ops.reductions.sums import broadcast_reduced, total
 from distrt._ops.shaping.joining import cat
 

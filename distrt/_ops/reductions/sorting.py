@@ -16,7 +16,7 @@ from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import flag, integer, numpy_keywords
 from distrt._ops.reductions.base import one_dim
-from distrt._ops.reductions.folds import Parts, gathered, held_blocks
+from distrt._ops.reductions.blockwise import Parts, gathered, held_blocks
 from distrt._ops.reductions.selection import Selection, selected
 
 

@@ -25,7 +25,7 @@ from distrt._layout.layout import Layout
 from distrt._layout.rule import FIRST, Factors, Rule
 from distrt._layout.sbp import B, P, Sbp, split
 from distrt._layout.spec import NUMBER_SPECS, Spec
-from distrt._ops.creating.limits import check_fits
+from distrt._ops.creation.limits import check_fits
 
 
 class Put(Op):

@@ -17,7 +17,7 @@ from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._ops.reductions.base import added_up
-from distrt._ops.reductions.folds import Parts, gathered, held_blocks
+from distrt._ops.reductions.blockwise import Parts, gathered, held_blocks
 from distrt._ops.reductions.sums import accurate_sum
 
 

@@ -10,7 +10,7 @@ from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op
 from distrt._core.tensor import Tensor
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.spatial.correlation import Convolution, TransposedConvolution
+from distrt._ops.spatial.convolution_ops import Convolution, TransposedConvolution
 from distrt._ops.spatial.windows import Sizes, Sliding, check_fit, per_dimension, spatial_size
 
 

@@ -14,10 +14,10 @@ from distrt._core.tensor.conversion import autocast_as, convert
 from distrt._core.tensor.mutation import update
 from distrt._layout import dtypes
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.normalizing.norms import LayerNorm
+from distrt._ops.normalization.norms import LayerNorm
 from distrt._ops.reductions.base import added_up, require_floats
-from distrt._ops.reductions.folds import is_cut
-from distrt._ops.spatial.batch_normalizing import BatchNorm, BatchNormElemt
+from distrt._ops.reductions.blockwise import is_cut
+from distrt._ops.spatial.batch_norm_ops import BatchNorm, BatchNormElemt
 from distrt._ops.spatial.batch_statistics import (
     RunningStatistics,
     batch_count,

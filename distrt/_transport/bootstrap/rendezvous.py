@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from distrt._layout.wording import name_ranks
+from distrt._layout.formatting import name_ranks
 from distrt._transport.connection import link
 from distrt._transport.watchdog.failure import say
 from distrt._transport.watchdog.status import Status, tabulate, user_line

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from distrt._layout.wording import name_ranks
+from distrt._layout.formatting import name_ranks
 from distrt._layout.world import world
 from distrt._transport.collectives import async_reduce, point_to_point, routing, wire
 from distrt._transport.connection import FINISHED, HEADER, IN_TRANSFER, link

@@ -24,7 +24,7 @@ import numpy as np
 
 from distrt._backends import Array, Backend
 from distrt._layout.digest import digest
-from distrt._layout.wording import name_ranks
+from distrt._layout.formatting import name_ranks
 from distrt._layout.world import world
 from distrt._transport.collectives import routing, summation, wire
 from distrt._transport.collectives.rounds import Round, Rounds

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from distrt._layout.wording import name_ranks
+from distrt._layout.formatting import name_ranks
 from distrt._layout.world import world
 from distrt._transport.connection import IN_TRANSFER, link
 from distrt._transport.watchdog.status import NO_ANSWER, Status, stack_of, user_line

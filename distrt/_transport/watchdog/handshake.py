@@ -11,7 +11,7 @@ import struct
 from typing import Any, NamedTuple, NoReturn
 
 from distrt._layout.digest import digest
-from distrt._layout.wording import name_ranks
+from distrt._layout.formatting import name_ranks
 from distrt._layout.world import world
 from distrt._transport.collectives.wire import share_objects
 from distrt._transport.connection import HANDSHAKE, IN_TRANSFER, begin_transfer, link

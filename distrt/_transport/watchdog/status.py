@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrt._layout.wording import name_ranks
+from distrt._layout.formatting import name_ranks
 
 _PYTHON = os.path.dirname(traceback.__file__) + os.sep
 _LIBRARIES = (

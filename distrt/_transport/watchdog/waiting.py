@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from distrt._layout.wording import name_ranks
+from distrt._layout.formatting import name_ranks
 from distrt._layout.world import world
 from distrt._transport.connection import link
 from distrt._transport.watchdog.control import Need, control

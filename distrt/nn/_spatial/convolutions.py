@@ -8,8 +8,8 @@ from typing import ClassVar
 
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
-from distrt._ops.creating import empty
-from distrt._ops.creating.options import DeviceLike
+from distrt._ops.creation import empty
+from distrt._ops.creation.options import DeviceLike
 from distrt._ops.shaping.padding import pad
 from distrt._ops.spatial import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from distrt._ops.spatial.convolution import sliding_windows, transposed_size

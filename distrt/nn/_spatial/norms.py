@@ -9,8 +9,8 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._ops.arguments import tensor_argument
-from distrt._ops.creating import ones, zeros
-from distrt._ops.creating.options import DeviceLike
+from distrt._ops.creation import ones, zeros
+from distrt._ops.creation.options import DeviceLike
 from distrt._ops.spatial import batch_norm, group_norm, instance_norm
 from distrt.nn import init
 from distrt.nn._module import Module

@@ -11,7 +11,7 @@ from distrt._layout.layout import global_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
 from distrt._layout.spec import make_spec
-from distrt._ops.creating.filled import filled
+from distrt._ops.creation.filled import filled
 
 _FORMS = "Pipeline: loss_fn must return a mean, or a pair (sum, count)"
 

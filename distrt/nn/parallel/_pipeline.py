@@ -21,7 +21,7 @@ from distrt._layout.layout import Layout
 from distrt._layout.sbp import B
 from distrt._layout.schedule import Work, one_forward_one_backward
 from distrt._ops.arguments import checked_count
-from distrt._ops.placing import placed
+from distrt._ops.layout_copies import placed
 from distrt.nn._containers import ModuleList
 from distrt.nn._module import Module
 from distrt.nn.parallel._batch_loss import BatchLoss

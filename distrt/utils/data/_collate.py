@@ -17,7 +17,7 @@ from distrt._core.tensor.views import refresh
 from distrt._layout import dtypes
 from distrt._layout.layout import HOST
 from distrt._layout.spec import Spec, make_spec
-from distrt._ops.creating.reading import dtype_of
+from distrt._ops.creation.sequences import dtype_of
 from distrt._ops.interop import can_share, from_numpy
 from distrt._ops.shaping import stack
 from distrt.utils.data._protocol import Allocate

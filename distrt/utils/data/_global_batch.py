@@ -17,7 +17,7 @@ from distrt._layout.layout import Layout
 from distrt._layout.sbp import B
 from distrt._layout.spec import Spec, make_spec
 from distrt._layout.world import world
-from distrt._ops.pinning import upload_mode
+from distrt._ops.pinned_memory import upload_mode
 from distrt.utils.data._collate import host_tensor, is_plain
 from distrt.utils.data._fetcher import LocalBatch, ShardCoords
 from distrt.utils.data._pytree_spec import (

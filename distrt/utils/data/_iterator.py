@@ -13,7 +13,7 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.pytree import map_tensors
 from distrt._layout.layout import global_layout
 from distrt._layout.world import world
-from distrt._ops.pinning import pin_memory
+from distrt._ops.pinned_memory import pin_memory
 from distrt.checkpoint._collective import collective_step
 from distrt.utils.data._collate import default_collate
 from distrt.utils.data._fake import FakeBatchAssembler

@@ -6,7 +6,7 @@ import pytest
 import distrt as flow
 from distrt._core.dispatch.foreach import update_each
 from distrt._core.tensor.mutation import update
-from distrt._ops.updates import SgdStep
+from distrt._ops.optimizer_steps import SgdStep
 
 B, P, S = flow.sbp.broadcast, flow.sbp.partial_sum, flow.sbp.split
 ATTRIBUTES = {"maximize": False, "penalizes": False, "nesterov": False}

@@ -1,4 +1,4 @@
-"""Dropout masks, from the Philox stream that distrt/_ops/creating/philox.py defines."""
+"""Dropout masks, from the Philox stream that distrt/_ops/creation/philox.py defines."""
 
 from __future__ import annotations
 

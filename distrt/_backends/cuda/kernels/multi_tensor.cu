@@ -25,7 +25,7 @@ constexpr int MAXIMIZE = 1, PENALIZES = 2;
 // SGD's `nesterov`, Adam's `shrinks` or RMSprop's `centered`.
 constexpr int VARIANT = 4;
 
-// Each formula follows its namesake in _ops/updates.py. One thread of a block runs `prepare`, in
+// Each formula follows its namesake in _ops/optimizer_steps.py. One thread of a block runs `prepare`, in
 // double precision, which powers of a beta near 1 need. A count of 0 stands for none.
 
 template <typename C, int STATES>

@@ -1,4 +1,4 @@
-// Draws from the Philox stream that distrt/_ops/creating/philox.py defines.
+// Draws from the Philox stream that distrt/_ops/creation/philox.py defines.
 #include "common.cuh"
 
 constexpr int OUTER_DIMS = 8;

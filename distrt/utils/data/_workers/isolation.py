@@ -15,7 +15,7 @@ from typing import NamedTuple
 from distrt._backends.cpu.threads import set_num_threads
 from distrt._backends.plans import retire_plans
 from distrt._core.state import state
-from distrt._layout.confinement import confinement
+from distrt._layout.worker_guard import worker_state
 
 #: What terminals and schedulers send to every process of a job.
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -43,7 +43,7 @@ def isolate(parent: Parent) -> None:
         with contextlib.suppress(OSError, RuntimeError):
             faulthandler.enable(2, all_threads=False)
 
-    confinement.is_worker = True
+    worker_state.is_worker = True
     retire_plans()
     state.__init__()  # type: ignore[misc]
     _use_one_thread()

@@ -17,9 +17,9 @@ from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._core.tensor.host import HostArray
 from distrt._core.tensor.views import refresh
 from distrt._layout import dtypes
-from distrt._layout.confinement import check_reachable
 from distrt._layout.layout import HOST
 from distrt._layout.spec import make_spec
+from distrt._layout.worker_guard import check_reachable
 from distrt.utils.data._workers.blocks import SMALLEST_SHARED, Block, BlockAllocator, MappedBlocks
 
 #: Each new block costs a descriptor while it travels, so a batch of many arrays shares one.

@@ -17,9 +17,9 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import integers
-from distrt._ops.creating.distributions import Exponential, Normal, Randint, Randperm, Uniform
-from distrt._ops.creating.limits import check_fits, extremes, finfo, number_argument
-from distrt._ops.creating.options import Options, finish, new_spec, shape_argument, spec_like
+from distrt._ops.creation.distributions import Exponential, Normal, Randint, Randperm, Uniform
+from distrt._ops.creation.limits import check_fits, extremes, finfo, number_argument
+from distrt._ops.creation.options import Options, finish, new_spec, shape_argument, spec_like
 
 Shape = Sequence[int]
 
@@ -248,7 +248,7 @@ def random_(
     return redrawn("random_", Randint, input, generator, *bounds)
 
 
-class DrawingMethods:
+class RandomMethods:
     uniform_ = uniform_
     normal_ = normal_
     exponential_ = exponential_

@@ -14,7 +14,7 @@ from distrt._layout.sbp import B, P
 
 
 @dataclass(frozen=True)
-class Pieces:
+class LocalShards:
     layout: Layout
     #: The global shape.
     shape: tuple[int, ...]
@@ -48,7 +48,7 @@ class Pieces:
         return self.layout.is_first(B, sender) and all(a == b for s, a, b in positions if s is P)
 
 
-def fit_pieces(layout: Layout, shapes: Mapping[int, tuple[int, ...]]) -> Pieces:
+def join_local_shards(layout: Layout, shapes: Mapping[int, tuple[int, ...]]) -> LocalShards:
     """Join the pieces of the placement's ranks, whose local shapes are `shapes`, in mesh order."""
     assert layout.placement is not None
     coordinates = layout.placement._coordinates
@@ -83,4 +83,4 @@ def fit_pieces(layout: Layout, shapes: Mapping[int, tuple[int, ...]]) -> Pieces:
                 raise mismatch(rank, witness)
             boxes[rank] += (indices,)
         shape.append(end)
-    return Pieces(layout, tuple(shape), boxes)
+    return LocalShards(layout, tuple(shape), boxes)

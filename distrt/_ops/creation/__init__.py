@@ -8,7 +8,7 @@ from distrt._core.random import (
     seed,
     set_rng_state,
 )
-from distrt._ops.creating.data import (
+from distrt._ops.creation.data import (
     BFloat16Tensor,
     BoolTensor,
     ByteTensor,
@@ -23,17 +23,7 @@ from distrt._ops.creating.data import (
     as_tensor,
     tensor,
 )
-from distrt._ops.creating.drawing import (
-    DrawingMethods,
-    rand,
-    rand_like,
-    randint,
-    randint_like,
-    randn,
-    randn_like,
-    randperm,
-)
-from distrt._ops.creating.filled import (
+from distrt._ops.creation.filled import (
     FillingMethods,
     empty,
     empty_like,
@@ -44,9 +34,19 @@ from distrt._ops.creating.filled import (
     zeros,
     zeros_like,
 )
-from distrt._ops.creating.limits import e, finfo, get_default_dtype, iinfo, inf, nan, pi
-from distrt._ops.creating.ranges import arange, eye, linspace, logspace
-from distrt._ops.creating.sampling import SamplingMethods, bernoulli, multinomial, normal
+from distrt._ops.creation.limits import e, finfo, get_default_dtype, iinfo, inf, nan, pi
+from distrt._ops.creation.random import (
+    RandomMethods,
+    rand,
+    rand_like,
+    randint,
+    randint_like,
+    randn,
+    randn_like,
+    randperm,
+)
+from distrt._ops.creation.ranges import arange, eye, linspace, logspace
+from distrt._ops.creation.sampling import SamplingMethods, bernoulli, multinomial, normal
 
 __all__ = [
     "BFloat16Tensor",
@@ -99,5 +99,5 @@ __all__ = [
 ]
 
 
-class CreatingMethods(DataMethods, DrawingMethods, FillingMethods, SamplingMethods):
+class CreationMethods(DataMethods, RandomMethods, FillingMethods, SamplingMethods):
     pass

@@ -16,8 +16,8 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import integers
-from distrt._ops.creating.limits import check_fits, number_argument
-from distrt._ops.creating.options import Options, finish, new_spec, shape_argument, spec_like
+from distrt._ops.creation.limits import check_fits, number_argument
+from distrt._ops.creation.options import Options, finish, new_spec, shape_argument, spec_like
 
 Shape = Sequence[int]
 

@@ -14,9 +14,9 @@ from distrt._core.tensor.host import HostArray, agreed_digest, from_whole
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
 from distrt._layout.spec import Size, Spec
-from distrt._ops.creating.filled import empty
-from distrt._ops.creating.options import DeviceLike, Options, finish, new_spec, spec_like
-from distrt._ops.creating.reading import host_array
+from distrt._ops.creation.filled import empty
+from distrt._ops.creation.options import DeviceLike, Options, finish, new_spec, spec_like
+from distrt._ops.creation.sequences import host_array
 from distrt._ops.interop import can_share, from_numpy
 
 _READ = transport.CollectiveDescriptor("tensor: checking that every rank could read its data")

@@ -19,11 +19,11 @@ from distrt._layout.rule import Rule
 from distrt._layout.sbp import B, split
 from distrt._layout.spec import Spec, common_dtype, make_spec
 from distrt._ops.arguments import broadcast_shape, integers, tensor_argument
-from distrt._ops.creating.distributions import BernoulliScalar, Normal
-from distrt._ops.creating.drawing import drawn, floating, normal_parameters, redrawn
-from distrt._ops.creating.limits import number_argument
-from distrt._ops.creating.options import Options, finish, new_spec
-from distrt._ops.creating.philox import Bits, draw_shard
+from distrt._ops.creation.distributions import BernoulliScalar, Normal
+from distrt._ops.creation.limits import number_argument
+from distrt._ops.creation.options import Options, finish, new_spec
+from distrt._ops.creation.philox import Bits, draw_shard
+from distrt._ops.creation.random import drawn, floating, normal_parameters, redrawn
 
 
 def _must_be_false(operand: int, message: str) -> list[Bounds]:

@@ -14,7 +14,7 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.host import HostArray, whole_value
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
-from distrt._ops.creating.limits import check_fits
+from distrt._ops.creation.limits import check_fits
 
 _PYTHON_DTYPES: dict[type, DType] = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float32}
 _CARRIERS = {Kind.BOOL: np.bool_, Kind.INTEGER: np.int64, Kind.FLOAT: np.float64}

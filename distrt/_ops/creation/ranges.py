@@ -13,8 +13,8 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import integers
-from distrt._ops.creating.limits import check_fits, number_argument
-from distrt._ops.creating.options import Options, finish, new_spec
+from distrt._ops.creation.limits import check_fits, number_argument
+from distrt._ops.creation.options import Options, finish, new_spec
 
 
 class Arange(Source):

@@ -10,11 +10,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True)
-class Confinement:
+class WorkerState:
     is_worker: bool = False
 
 
-confinement = Confinement()
+worker_state = WorkerState()
 
 NO_GPU = (
     "a DataLoader worker cannot use a GPU. Return CPU tensors from the dataset, and give the "
@@ -24,7 +24,7 @@ NO_GPU = (
 
 def check_reachable(op: str, layout: Layout) -> None:
     """Raise in a worker unless `layout` is local and on the CPU, on any number of ranks."""
-    if not confinement.is_worker:
+    if not worker_state.is_worker:
         return
     if layout.placement is not None:
         raise RuntimeError(

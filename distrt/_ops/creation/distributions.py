@@ -18,7 +18,7 @@ from distrt._core.dispatch.op import Source
 from distrt._core.random import Key
 from distrt._layout import dtypes
 from distrt._layout.spec import make_spec
-from distrt._ops.creating.philox import Bits, draw_shard
+from distrt._ops.creation.philox import Bits, draw_shard
 
 
 class Distribution(Source):

@@ -11,6 +11,7 @@ import types
 from typing import Any
 
 _MOVED = {
+    "distrt.nn._staging": "distrt.nn._graph_stages",
     "distrt._core.copying": "distrt._core.tensor.copying",
     "distrt._core.hooks": "distrt._core.autograd.hooks",
     "distrt._core.local_global": "distrt._core.distributed.local_global",

@@ -12,21 +12,19 @@ from distrt._backends.orders import memory_order
 from distrt._core.tasks import Effect, Task
 from distrt._layout import dtypes
 
-_numbers = itertools.count()
 #: Where a run can stop, to let other micro-batches go on.
-PAUSE = Task("pause", lambda: None, Effect.ALWAYS)
+YIELD = Task("yield", lambda: None, Effect.ALWAYS)
 
 
 class Value:
     """A shard, or a number such as half of a random key, that exists while a program runs."""
 
     __slots__ = (
-        *("_strides", "backend", "constant", "dtype", "is_external", "kind", "number"),
+        *("_strides", "backend", "constant", "dtype", "is_external", "kind"),
         *("is_row_major", "number_dtype", "root", "shape", "stack"),
     )
 
     def __init__(self, example: Array, *, is_external: bool = False) -> None:
-        self.number = next(_numbers)
         is_array = hasattr(example, "shape")
         self.kind = f"{example.dtype}{list(example.shape)}" if is_array else "number"
         self.shape: tuple[int, ...] = example.shape if is_array else ()
@@ -80,7 +78,7 @@ class Instruction:
     #: The owners of the memory that it overwrites.
     writes: Sequence[Value] = ()
     #: Whether it has no results, and yet keeps no reference to an operand in a captured run.
-    lets_go: bool = False
+    releases_operands: bool = False
     #: The instructions that it replaces, if a pattern has fused them.
     parts: Sequence[Instruction] = ()
     #: The results that it can write into given arrays. Those follow the other arguments, one for

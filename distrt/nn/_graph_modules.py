@@ -9,8 +9,8 @@ from types import FrameType
 
 from distrt._core.state import state
 from distrt._layout.placement import Placement
+from distrt.nn._graph_stages import ModuleSettings
 from distrt.nn._module import Module
-from distrt.nn._staging import Role
 
 
 class GraphModule:
@@ -32,7 +32,7 @@ class GraphModule:
 
     __slots__ = ("_module", "_role")
     _module: Module
-    _role: Role
+    _role: ModuleSettings
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("GraphModule: a graph makes these. Call module.to(GraphModule) instead.")
@@ -40,7 +40,7 @@ class GraphModule:
     @classmethod
     def _of(cls, module: Module) -> GraphModule:
         handle = object.__new__(cls)
-        handle._module, handle._role = module, Role()
+        handle._module, handle._role = module, ModuleSettings()
         return handle
 
     def set_stage(self, stage_id: int, placement: Placement | None = None) -> None:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from distrt._core.autograd.tape import Leaf
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor
-from distrt._graph.record.cache import Recordings, Setting
-from distrt._graph.record.recording import Recording, Turn
-from distrt._graph.replay.forward_backward import Head, run_micro_batches
-from distrt._graph.replay.gradients import Gradients
-from distrt._graph.replay.micro_batches import cut_batch, join_outputs
+from distrt._graph.record.cache import RecordingCache, RecordingOptions
+from distrt._graph.record.recording import MicroBatch, Recording
+from distrt._graph.replay.forward_backward import ForwardBackward, run_micro_batches
+from distrt._graph.replay.gradients import GradientAccumulator
+from distrt._graph.replay.micro_batches import join_outputs, split_batch
 from distrt._layout import dtypes
 from distrt._layout.device import DEVICE_TYPES
 from distrt._layout.dtypes import DType
@@ -22,8 +22,8 @@ from distrt._layout.spec import make_spec
 from distrt._ops.creation.filled import filled
 from distrt.nn._containers import ModuleList
 from distrt.nn._graph_modules import GraphModule, ModuleHolder
-from distrt.nn._staging import Staging
-from distrt.nn._stepping import Stepper
+from distrt.nn._graph_optimizers import Stepper
+from distrt.nn._graph_stages import GraphStages
 from distrt.nn.parallel._stages import checks_deferred
 from distrt.nn.parallel._zero import check_setting, enable_zero
 
@@ -37,7 +37,7 @@ __all__ = ["Graph", "GraphConfig", "GraphModule"]
 
 
 _Run = tuple[Recording, list[Tensor]]
-_NO_ROLES = Staging([])
+_NO_STAGES = GraphStages([])
 _REPLAYING: dict[str, Any] = {"grad_enabled": False, "autocast": (), "default_layout": None}
 
 
@@ -120,7 +120,7 @@ class Graph(ModuleHolder):
     True
     """
 
-    _recordings: Recordings
+    _recordings: RecordingCache
     _stepper: Stepper
     #: What ZeRO was last applied with, and to.
     _zero_applied: object
@@ -129,12 +129,12 @@ class Graph(ModuleHolder):
         self.config = GraphConfig()
         self._optimizers: dict[Optimizer, LRScheduler | None] = {}
         self._scaler: GradScaler | None = None
-        self._start_afresh()
+        self._reset_recordings()
 
-    def _start_afresh(self) -> None:
-        recordings = Recordings()
+    def _reset_recordings(self) -> None:
+        recordings = RecordingCache()
         own = vars(self)
-        own.update(_recordings=recordings, _stepper=Stepper(recordings.scratch), _zero_applied=None)
+        own.update(_recordings=recordings, _stepper=Stepper(recordings.pools), _zero_applied=None)
         self._start_holding()
 
     def _build(self, *args: Any, **kwargs: Any) -> Any:
@@ -165,14 +165,14 @@ class Graph(ModuleHolder):
         if state.executor.is_dry_run:
             raise RuntimeError("nn.Graph: a graph cannot be called inside another's build.")
         self._apply_zero()
-        roles = [(each._module, each._role) for each in self._graph_modules]
-        staging = Staging(roles) if roles else _NO_ROLES
-        setting = self._setting(staging)
-        batches = cut_batch((args, kwargs), self._micro_batches)
-        with checks_deferred(staging.stages) if setting.stages else nullcontext():
-            runs = self._find_recordings(staging, [each for each, _ in batches], setting)
+        module_settings = [(each._module, each._role) for each in self._graph_modules]
+        graph_stages = GraphStages(module_settings) if module_settings else _NO_STAGES
+        options = self._recording_options(graph_stages)
+        batches = split_batch((args, kwargs), self._micro_batches)
+        with checks_deferred(graph_stages.stages) if options.stages else nullcontext():
+            runs = self._find_recordings(graph_stages, [each for each, _ in batches], options)
             with override(**_REPLAYING):
-                returned, assigned = self._replay(runs, [share for _, share in batches], setting)
+                returned, assigned = self._replay(runs, [share for _, share in batches], options)
         with override(**_REPLAYING):
             self._recordings.attributes.write(assigned[-1])
             self._stepper.step()
@@ -192,13 +192,13 @@ class Graph(ModuleHolder):
                 self._zero_applied = (zero, modules, optimizers)
 
     def _find_recordings(
-        self, staging: Staging, batches: list[Any], setting: Setting
+        self, graph_stages: GraphStages, batches: list[Any], options: RecordingOptions
     ) -> list[_Run]:
         def build(*args: Any, **kwargs: Any) -> Any:
-            with staging.applied():
+            with graph_stages.applied():
                 return self._checked_build(*args, **kwargs)
 
-        runs = [self._recordings.find(build, arguments, setting) for arguments in batches]
+        runs = [self._recordings.find(build, arguments, options) for arguments in batches]
         if self._optimizers and not all(recording.has_backward for recording, _ in runs):
             raise RuntimeError("nn.Graph: with an optimizer, build must call backward().")
         last = runs[-1][0]
@@ -220,11 +220,13 @@ class Graph(ModuleHolder):
     def _micro_batches(self) -> int:
         return self.config._accumulation_steps if self._optimizers else 1
 
-    def _replay(self, runs: list[_Run], shares: list[float], setting: Setting) -> list[Any]:
+    def _replay(
+        self, runs: list[_Run], shares: list[float], options: RecordingOptions
+    ) -> list[Any]:
         """All that comes before the step. Returns the micro-batches' results and assignments."""
-        lanes = len(setting.stages) or 1
-        if lanes > 1 and not all(recording.may_overlap for recording, _ in runs):
-            lanes = 1
+        slots = len(options.stages) or 1
+        if slots > 1 and not all(recording.may_overlap for recording, _ in runs):
+            slots = 1
             warnings.warn(
                 "nn.Graph: build writes to a parameter or a buffer that its backward pass or "
                 "another stage uses, so the micro-batches run one after another.",
@@ -234,17 +236,17 @@ class Graph(ModuleHolder):
         stepper = self._stepper
         stepper.begin(self._optimizers, scaler)
         adjust = None if scaler is None else self._unscaler(scaler)
-        gradients = Gradients(adjust, stepper.borrowers())
-        shared: dict[Head, list[Array]] = {}
-        heads = []
+        gradients = GradientAccumulator(adjust, stepper.transient_leaves())
+        shared: dict[ForwardBackward, list[Array]] = {}
+        coroutines = []
         for number, ((recording, inputs), share) in enumerate(zip(runs, shares, strict=True)):
-            weights = [filled(spec, share) for spec in recording.weights]
+            seed_scales = [filled(spec, share) for spec in recording.seed_scales]
             if scaler is not None:
-                weights = [scaler.scale(weight).to(weight.dtype) for weight in weights]
-            turn = Turn(number == len(runs) - 1, number % lanes, gradients, shared)
-            heads.append(recording.begin(inputs, weights, turn))
+                seed_scales = [scaler.scale(scale).to(scale.dtype) for scale in seed_scales]
+            micro_batch = MicroBatch(number == len(runs) - 1, number % slots, gradients, shared)
+            coroutines.append(recording.begin(inputs, seed_scales, micro_batch))
         with stepper.collecting_gradients():
-            endings = run_micro_batches(heads, lanes)
+            endings = run_micro_batches(coroutines, slots)
             gradients.finish()
         stepper.unscale()
         return list(zip(*(end() for end in endings), strict=True))
@@ -261,16 +263,18 @@ class Graph(ModuleHolder):
 
         return unscale
 
-    def _setting(self, staging: Staging) -> Setting:
+    def _recording_options(self, graph_stages: GraphStages) -> RecordingOptions:
         low, trains = self.config._low_precision, bool(self._optimizers)
         modes = {
             "autocast": tuple((on, low) for on in DEVICE_TYPES) if low else state.autocast,
             "grad_enabled": state.grad_enabled or trains,
             "default_layout": state.default_layout,
         }
-        weighs_seeds = trains and (self._scaler is not None or self._micro_batches > 1)
-        stages = staging.pipeline() if self._micro_batches > 1 else ()
-        return Setting([self, *self._modules()], modes, weighs_seeds, stages, staging.key)
+        scales_seeds = trains and (self._scaler is not None or self._micro_batches > 1)
+        stages = graph_stages.pipeline() if self._micro_batches > 1 else ()
+        return RecordingOptions(
+            [self, *self._modules()], modes, scales_seeds, stages, graph_stages.key
+        )
 
     def _checked_build(self, /, *args: Any, **kwargs: Any) -> Any:
         def members() -> list[object]:
@@ -323,7 +327,7 @@ class Graph(ModuleHolder):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._start_afresh()
+        self._reset_recordings()
 
     def __repr__(self) -> str:
         """The instructions that this rank ran in the latest call, one per line."""

@@ -58,7 +58,7 @@ def kernels(layers: int, casts: bool) -> int:
     graph, _ = trained("Llama style", work.SIZES["Llama style"]._replace(layers=layers), 4, casts)
     return sum(
         not moves_no_data(each) and not any(name in each.task.name for name in _PRODUCTS)
-        for program in graph._recordings.latest()._head.programs
+        for program in graph._recordings.latest()._forward_backward.programs
         for each in program.instructions
     )
 

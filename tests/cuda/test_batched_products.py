@@ -8,7 +8,7 @@ import pytest
 import distrt as flow
 from distrt._backends.cuda import cublaslt
 from distrt._backends.cuda.backend import CudaBackend
-from distrt._graph.passes import batching
+from distrt._graph.passes import batched_products
 from tests.cuda.captures import Trainer, compare, rows
 from tests.cuda.modes import HAS_GPU
 from tests.graph.decoders import block_of, other_kernels
@@ -126,7 +126,7 @@ class LongSkip(flow.nn.Module):
 
 @pytest.mark.parametrize(("small", "size"), [(48, 3), (47, 2)])
 def test_a_large_result_is_not_kept_alive_by_another(cuda, monkeypatch, small, size):
-    monkeypatch.setattr(batching, "_SMALL", small)
+    monkeypatch.setattr(batched_products, "_SMALL", small)
     assert train(LongSkip)[0] == ("linear", size)
 
 

@@ -13,7 +13,7 @@ import distrt as flow
 from distrt._backends.cuda import capture
 from distrt._core.dispatch import deferred_errors
 from distrt._core.distributed import buckets
-from distrt._graph.record.routines import Routine
+from distrt._graph.record.recorded_function import RecordedFunction
 from distrt.nn.graph import GraphModule
 from tests.cuda.captures import Trainer, adamw, sgd
 from tests.cuda.routes import route  # noqa: F401
@@ -24,22 +24,22 @@ pytestmark = [pytest.mark.mpi(min_size=2), pytest.mark.filterwarnings("error:nn.
 
 @pytest.fixture
 def launches(cuda, monkeypatch):
-    """For each call of a routine, its role and the number of CUDA graphs that it has launched."""
+    """For each call of a recorded function, its pool and the number of CUDA graphs launched."""
     launched, calls = [], []
-    launch, call = capture._Graph.launch, Routine.__call__
+    launch, call = capture._Graph.launch, RecordedFunction.__call__
 
     def counted_launch(graph):
         launched.append(id(graph))
         launch(graph)
 
-    def counted_call(routine, *arguments):
+    def counted_call(function, *arguments):
         before = len(launched)
-        results = call(routine, *arguments)
-        calls.append((routine._role, len(launched) - before))
+        results = call(function, *arguments)
+        calls.append((function._pool_name, len(launched) - before))
         return results
 
     monkeypatch.setattr(capture._Graph, "launch", counted_launch)
-    monkeypatch.setattr(Routine, "__call__", counted_call)
+    monkeypatch.setattr(RecordedFunction, "__call__", counted_call)
     return calls
 
 

@@ -41,11 +41,11 @@ REQUESTS = {
     "nn._sharding": _ZERO,
     "optim._shards": Request("under ZeRO each rank steps its share, and all get the rest", "step"),
     "nn.parallel._pipeline": Request(_STAGES, "Pipeline"),
-    "nn._staging": Request(_STAGES, "set_stage"),
+    "nn._graph_stages": Request(_STAGES, "set_stage"),
     "_graph.replay.micro_batches": Request(
         "a batch is cut into micro-batches, or joined", "nn.Graph"
     ),
-    "_graph.replay.gradients.Gradients": Request(
+    "_graph.replay.gradients.GradientAccumulator": Request(
         "a parameter's gradients are added up", "backward"
     ),
     "_graph.record.recorder.Recorder.add": Request(SUMMED, "backward"),
@@ -58,7 +58,7 @@ IN_BACKWARD = frozenset(
     {
         "_core.autograd.engine",
         "_core.distributed.buckets",
-        "_graph.replay.gradients.Gradients",
+        "_graph.replay.gradients.GradientAccumulator",
         "nn.parallel._pipeline._Sums",
     }
 )

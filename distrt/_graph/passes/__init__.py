@@ -1,8 +1,8 @@
 """The passes, each of which improves a program in place, and the order in which they run."""
 
-from distrt._graph.passes.batching import batch_products
+from distrt._graph.passes.batched_products import batch_products
 from distrt._graph.passes.casts import merge_repeated_casts
-from distrt._graph.passes.dead_code import drop_dead_work
+from distrt._graph.passes.dead_code import eliminate_dead_code
 from distrt._graph.passes.fusion import fuse
 from distrt._graph.passes.hoisting import draw_keys_first, upload_constants_once
 from distrt._graph.passes.linear_cross_entropy import fuse_linear_cross_entropy
@@ -13,12 +13,12 @@ from distrt._graph.program import Program
 PASSES = (
     draw_keys_first,
     upload_constants_once,
-    drop_dead_work,
+    eliminate_dead_code,
     fuse_linear_cross_entropy,
     merge_repeated_casts,
     fuse_patterns,
     recompute_cheap_values,
-    drop_dead_work,
+    eliminate_dead_code,
     fuse,
     batch_products,
 )

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 
-from distrt._graph.passes.batching import is_product
-from distrt._graph.program import PAUSE, Program, Value
+from distrt._graph.passes.batched_products import is_product
+from distrt._graph.program import YIELD, Program, Value
 from distrt._layout.spec import Spec
 
 #: With more products than this between two casts, the first result is not kept for the second.
@@ -28,7 +28,7 @@ def merge_repeated_casts(program: Program) -> None:
         if is_product(each):
             products += 1
             each = dataclasses.replace(each, arguments=[replaced.get(v, v) for v in each.arguments])
-        elif each.task is PAUSE:
+        elif each.task is YIELD:
             latest.clear()
         elif each.task.cast is not None:
             (source,), (result,) = each.arguments, each.results

@@ -6,18 +6,18 @@ from distrt._core.tasks import Effect
 from distrt._graph.program import Program, Value
 
 
-def drop_dead_work(program: Program) -> None:
+def eliminate_dead_code(program: Program) -> None:
     """Transfers stay even if unused: only all of their ranks together could know that."""
     needed: set[Value] = set(program.outputs)
-    looked_at = {value.owner for value in (*program.outputs, *program.kept)}
+    observed = {value.owner for value in (*program.outputs, *program.kept)}
     alive = []
     for instruction in reversed(program.instructions):
         if (
             instruction.task.effect is Effect.ALWAYS
             or any(value in needed for value in instruction.results)
-            or any(owner.is_external or owner in looked_at for owner in instruction.writes)
+            or any(owner.is_external or owner in observed for owner in instruction.writes)
         ):
             alive.append(instruction)
             needed.update(instruction.reads)
-            looked_at.update(value.owner for value in instruction.reads)
+            observed.update(value.owner for value in instruction.reads)
     program.instructions = alive[::-1]

@@ -16,7 +16,7 @@ from distrt._backends.fusion.groups import Group, NotFusable, compose
 from distrt._core.tasks import Effect, Task
 from distrt._graph.passes.fusable import Fusable, elements, moves_no_data, size
 from distrt._graph.passes.liveness import private_values
-from distrt._graph.program import PAUSE, Instruction, Program, Value
+from distrt._graph.program import YIELD, Instruction, Program, Value
 
 #: A group that reached across more other kernels would keep its operands alive for long.
 _MOST_KERNELS_CROSSED = 8
@@ -118,7 +118,7 @@ class _Clustering:
         self._position = {each: n for n, each in enumerate(self._instructions)}
         self._clusters = {each: _Cluster([each], n) for each, n in self._position.items()}
         self._outputs = set(map(fusable.base, program.outputs))
-        self._makers = {value: each for each in self._instructions for value in each.results}
+        self._producers = {value: each for each in self._instructions for value in each.results}
         self._operands = {
             each: list(dict.fromkeys(map(fusable.base, each.reads))) for each in self._instructions
         }
@@ -148,7 +148,7 @@ class _Clustering:
             if each in self._fusable.members:
                 memory = map(_memory, each.reads)
                 found[each] = closest([edge, *(writes.get(key, edge) for key in memory)])
-            elif each.task is PAUSE:
+            elif each.task is YIELD:
                 edge = position
             writes.update(dict.fromkeys(map(_memory, each.writes), position))
             if each.task.effect is Effect.ALWAYS and not is_forward:
@@ -202,8 +202,8 @@ class _Clustering:
         """The places between which all of `members` can run."""
         inside, low, high = set(members), -math.inf, math.inf
         for each in members:
-            makers = (self._makers.get(value) for value in self._operands[each])
-            before = [self._clusters[m].place for m in makers if m and m not in inside]
+            producers = (self._producers.get(value) for value in self._operands[each])
+            before = [self._clusters[m].place for m in producers if m and m not in inside]
             readers = self._readers.get(each.results[0], ())
             after = [self._clusters[reader].place for reader in readers if reader not in inside]
             low, high = (

@@ -26,23 +26,23 @@ def is_draw(instruction: Instruction) -> bool:
 def upload_constants_once(program: Program) -> None:
     """What the host would make alike in every run, and then upload, is kept on the device."""
     written = {owner for each in program.instructions for owner in each.writes}
-    makers: dict[Value, Instruction] = {}
+    producers: dict[Value, Instruction] = {}
 
     @functools.cache
-    def results_of(maker: Instruction) -> list[Array]:
-        found = launch(maker.task.run, *map(evaluated, maker.arguments))
-        return found if maker.returns_many else [found]
+    def results_of(producer: Instruction) -> list[Array]:
+        found = launch(producer.task.run, *map(evaluated, producer.arguments))
+        return found if producer.returns_many else [found]
 
     def evaluated(argument: Any) -> Any:
         if not isinstance(argument, Value):
             return argument
-        return results_of(makers[argument])[makers[argument].results.index(argument)]
+        return results_of(producers[argument])[producers[argument].results.index(argument)]
 
     for place, each in enumerate(program.instructions):
-        if each.task.effect is not Effect.NONE or not all(v in makers for v in each.reads):
+        if each.task.effect is not Effect.NONE or not all(v in producers for v in each.reads):
             continue
         if not any(value.is_on_device for value in each.results):
-            makers.update({value: each for value in each.results if value.owner not in written})
+            producers.update({value: each for value in each.results if value.owner not in written})
         elif each.task.source is None and (each.reads or each.task.name == "constant"):
             (shard,) = results_of(each)
             program.instructions[place] = _copy_of(shard, each)

@@ -44,7 +44,7 @@ class _Fuser:
     def attempt(self, fusion: Fusion, first: Instruction) -> None:
         for run in self._runs_with_siblings(fusion, first):
             places = [self._place[each] for each in (run if fusion.may_delay else run[:1])]
-            place = next((place for place in places if self._can_meet(run, place)), None)
+            place = next((place for place in places if self._can_move_together(run, place)), None)
             if place is None or (fused := self._fuse(fusion, run, place)) is None:
                 continue
             for each in run:
@@ -92,7 +92,7 @@ class _Fuser:
             if reader.reads.count(link) == 1:
                 yield from ([first, *rest] for rest in self._runs(names[1:], reader))
 
-    def _can_meet(self, run: Run, place: int) -> bool:
+    def _can_move_together(self, run: Run, place: int) -> bool:
         links = [a for a, b in itertools.pairwise(run) if a.results[0] in b.reads]
         made = {value for each in run for value in each.results}
         inner_reads = [value for each in run for value in each.reads if value in made]

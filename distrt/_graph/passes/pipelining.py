@@ -22,7 +22,7 @@ from distrt import _transport as transport
 from distrt._backends import backend_of
 from distrt._backends.meta.listening import from_other_placements
 from distrt._core.tasks import Effect
-from distrt._graph.program import PAUSE, Instruction, Value
+from distrt._graph.program import YIELD, Instruction, Value
 from distrt._layout.digest import digest
 from distrt._layout.layout import Layout
 
@@ -30,7 +30,7 @@ Ranks = frozenset[int]
 
 _COMPARE = transport.CollectiveDescriptor("nn.Graph: comparing the ranks' recordings of a pipeline")
 # What a value comes from is a set of bits: these, and then one for each move.
-_BATCH, _LASTING, _IMMOVABLE, _FIRST_MOVE = 1, 2, 4, 8
+_BATCH, _PERSISTENT, _IMMOVABLE, _FIRST_MOVE = 1, 2, 4, 8
 
 
 class Phases(NamedTuple):
@@ -51,7 +51,7 @@ class _Report(NamedTuple):
     #: By move: what its operand comes from on this rank.
     needs: list[int]
     #: The moves that must come before something that cannot wait.
-    urgent: int
+    required_early: int
 
 
 def ranks_of(layout: Layout) -> Ranks:
@@ -64,17 +64,17 @@ def ends_of(instruction: Instruction) -> tuple[Ranks, Ranks] | None:
     return None if move is None else (ranks_of(move[0]), ranks_of(move[1]))
 
 
-def cut_into_phases(
-    head: Sequence[Instruction],
-    tail: Sequence[Instruction],
+def split_into_phases(
+    forward_backward: Sequence[Instruction],
+    epilogue: Sequence[Instruction],
     inputs: Sequence[Value],
     backward_start: int,
     stages: Sequence[Ranks],
 ) -> Phases:
     """All ranks call it. `head` ends with backward, which begins at `head[backward_start]`."""
-    moves = [each for each in head if each.task.move is not None]
-    aliases = aliases_of_written([*head, *tail])
-    own = _report(head, tail, inputs, aliases)
+    moves = [each for each in forward_backward if each.task.move is not None]
+    aliases = aliases_of_written([*forward_backward, *epilogue])
+    own = _report(forward_backward, epilogue, inputs, aliases)
     reports = transport.current.gather_objects(transport.world_group(), _COMPARE, own)
     reports += from_other_placements(own)
     if len({report.fingerprint for report in reports}) > 1:
@@ -82,23 +82,27 @@ def cut_into_phases(
             "nn.Graph: the ranks' builds move different tensors, so their stages cannot be "
             "scheduled. Every rank must run all of build, whichever stage it belongs to."
         )
-    shared_moves, early_moves, late_moves = _out_of_turn(moves, reports, stages)
-    shared = _leading_to(shared_moves, head)
+    shared_moves, early_moves, late_moves = _unscheduled_moves(moves, reports, stages)
+    shared = _leading_to(shared_moves, forward_backward)
     # Each phase takes its own views of lasting memory, since what it is handed may be a copy.
-    views = {e for e in head if e.results and all(v.owner.is_external for v in e.results)}
-    early = _leading_to(early_moves, head) - (shared - views)
-    late = _following_from(late_moves, head)
+    views = {
+        e for e in forward_backward if e.results and all(v.owner.is_external for v in e.results)
+    }
+    early = _leading_to(early_moves, forward_backward) - (shared - views)
+    late = _following_from(late_moves, forward_backward)
     elsewhere = (shared | early) - views | late
-    scheduled = _with_pauses(
-        [each for each in head if each not in elsewhere], set(head[backward_start:]), stages
+    scheduled = _with_yields(
+        [each for each in forward_backward if each not in elsewhere],
+        set(forward_backward[backward_start:]),
+        stages,
     )
-    clashes = _pieces_clash(scheduled, aliases)
+    conflicts = _sections_conflict(scheduled, aliases)
     return Phases(
-        shared=[each for each in head if each in shared],
-        early=[each for each in head if each in early],
+        shared=[each for each in forward_backward if each in shared],
+        early=[each for each in forward_backward if each in early],
         scheduled=scheduled,
-        late=[each for each in head if each in late],
-        may_overlap=not transport.current.agree(transport.world_group(), _COMPARE, 0, clashes),
+        late=[each for each in forward_backward if each in late],
+        may_overlap=not transport.current.agree(transport.world_group(), _COMPARE, 0, conflicts),
     )
 
 
@@ -122,21 +126,23 @@ def aliases_of_written(instructions: Sequence[Instruction]) -> dict[Value, set[V
 
 
 def _report(
-    head: Sequence[Instruction],
-    tail: Sequence[Instruction],
+    forward_backward: Sequence[Instruction],
+    epilogue: Sequence[Instruction],
     inputs: Sequence[Value],
     aliases: dict[Value, set[Value]],
 ) -> _Report:
     changing = set().union(*aliases.values())
-    last_write = {owner: index for index, each in enumerate(head) for owner in each.writes}
-    written = {*changing, *last_write, *(owner for each in tail for owner in each.writes)}
+    last_write = {
+        owner: index for index, each in enumerate(forward_backward) for owner in each.writes
+    }
+    written = {*changing, *last_write, *(owner for each in epilogue for owner in each.writes)}
     origins = dict.fromkeys(inputs, _BATCH)
     needs: list[int] = []
-    urgent = 0
-    for index, each in enumerate(head):
+    required_early = 0
+    for index, each in enumerate(forward_backward):
         is_move = each.task.move is not None
         has_effect = bool(each.writes) or (each.task.effect is not Effect.NONE and not is_move)
-        origin = _union(origins.get(value, _LASTING) for value in each.reads)
+        origin = _union(origins.get(value, _PERSISTENT) for value in each.reads)
         if has_effect or any(value.owner in written for value in (*each.reads, *each.results)):
             origin |= _IMMOVABLE
         if is_move:
@@ -144,17 +150,17 @@ def _report(
             origin = _FIRST_MOVE << (len(needs) - 1)
         owners = [value.owner for value in each.reads]
         if has_effect or any(v in changing or last_write.get(v, 0) > index for v in owners):
-            urgent |= origin
+            required_early |= origin
         origins.update(dict.fromkeys(each.results, origin))
-    names = [each.task.name for each in head if each.task.move is not None]
-    return _Report(digest(repr(names)), needs, urgent)
+    names = [each.task.name for each in forward_backward if each.task.move is not None]
+    return _Report(digest(repr(names)), needs, required_early)
 
 
 def _union(sets: Iterable[int]) -> int:
     return functools.reduce(operator.or_, sets, 0)
 
 
-def _out_of_turn(
+def _unscheduled_moves(
     moves: Sequence[Instruction], reports: Sequence[_Report], stages: Collection[Ranks]
 ) -> tuple[list[Instruction], list[Instruction], list[Instruction]]:
     """The shared, the early and the late moves, which are the same on all ranks."""
@@ -163,22 +169,24 @@ def _out_of_turn(
     for number, needs in enumerate(map(_union, zip(*(r.needs for r in reports), strict=True))):
         inherited = _union(ancestry[earlier] for earlier in _moves_in(needs))
         ancestry.append(needs | inherited | _FIRST_MOVE << number)
-    urgent = _union(ancestry[n] for n in _moves_in(_union(report.urgent for report in reports)))
+    required_early = _union(
+        ancestry[n] for n in _moves_in(_union(report.required_early for report in reports))
+    )
 
-    shared = early = idle = 0
+    shared = early = deferrable = 0
     for number, (move, origin) in enumerate(zip(moves, ancestry, strict=True)):
         ends = ends_of(move)
         assert ends is not None
         if ends[0] == ends[1] and ends[0] in stages:
             continue
         # What comes from both the batch and the parameters is an activation.
-        if origin & _IMMOVABLE or (origin & _BATCH and origin & _LASTING):
-            idle |= _FIRST_MOVE << number & ~urgent
+        if origin & _IMMOVABLE or (origin & _BATCH and origin & _PERSISTENT):
+            deferrable |= _FIRST_MOVE << number & ~required_early
         elif origin & _BATCH:
             early |= origin
         else:
             shared |= origin
-    late = [move for move, origin in zip(moves, ancestry, strict=True) if origin & idle]
+    late = [move for move, origin in zip(moves, ancestry, strict=True) if origin & deferrable]
     return [moves[n] for n in _moves_in(shared)], [moves[n] for n in _moves_in(early)], late
 
 
@@ -190,18 +198,22 @@ def _moves_in(origin: int) -> Iterator[int]:
         bits ^= 1 << number
 
 
-def _leading_to(targets: Sequence[Instruction], head: Sequence[Instruction]) -> set[Instruction]:
+def _leading_to(
+    targets: Sequence[Instruction], forward_backward: Sequence[Instruction]
+) -> set[Instruction]:
     found, needed = set(targets), set[Value]()
-    for each in reversed(head):
+    for each in reversed(forward_backward):
         if each in found or not needed.isdisjoint(each.results):
             found.add(each)
             needed.update(each.reads)
     return found
 
 
-def _following_from(roots: Sequence[Instruction], head: Sequence[Instruction]) -> set[Instruction]:
+def _following_from(
+    roots: Sequence[Instruction], forward_backward: Sequence[Instruction]
+) -> set[Instruction]:
     found, made = set(roots), set[Value]()
-    for each in head:
+    for each in forward_backward:
         if each in found or not made.isdisjoint(each.reads):
             found.add(each)
             made.update(each.results)
@@ -211,7 +223,7 @@ def _following_from(roots: Sequence[Instruction], head: Sequence[Instruction]) -
 # The pieces
 
 
-def _with_pauses(
+def _with_yields(
     instructions: Sequence[Instruction], backward: Collection[Instruction], stages: Sequence[Ranks]
 ) -> list[Instruction]:
     """Each link between stages, forward and then back, has a pause on either side of its moves."""
@@ -233,32 +245,32 @@ def _with_pauses(
     # As a write to lasting memory, a pause keeps the passes from taking reads of that past it.
     barrier = Value.holding(np.empty(0))
     result: list[Instruction] = []
-    pauses = 0
+    yields = 0
 
-    def pause_until(count: int) -> None:
-        nonlocal pauses
-        while pauses < count:
-            result.append(Instruction(PAUSE, (), writes=[barrier]))
-            pauses += 1
+    def add_yields_up_to(count: int) -> None:
+        nonlocal yields
+        while yields < count:
+            result.append(Instruction(YIELD, (), writes=[barrier]))
+            yields += 1
 
     for each in instructions:
-        pause_until(due_before.get(each, 0))
+        add_yields_up_to(due_before.get(each, 0))
         result.append(each)
-        pause_until(due_after.get(each, 0))
-    pause_until(2 * len(links))
+        add_yields_up_to(due_after.get(each, 0))
+    add_yields_up_to(2 * len(links))
     return result
 
 
-def _pieces_clash(scheduled: Sequence[Instruction], aliases: dict[Value, set[Value]]) -> bool:
+def _sections_conflict(scheduled: Sequence[Instruction], aliases: dict[Value, set[Value]]) -> bool:
     """Whether one piece writes lasting memory that another uses. Overlap would reorder those."""
-    pieces: dict[Value, set[int]] = {}
+    sections: dict[Value, set[int]] = {}
     number = 0
     for each in scheduled:
-        number += each.task is PAUSE
+        number += each.task is YIELD
         for value in each.reads:
-            pieces.setdefault(value.owner, set()).add(number)
+            sections.setdefault(value.owner, set()).add(number)
     written = {owner for each in scheduled for owner in each.writes if owner in aliases}
     return any(
-        len(set().union(*(pieces.get(value, ()) for value in aliases[owner]))) > 1
+        len(set().union(*(sections.get(value, ()) for value in aliases[owner]))) > 1
         for owner in written
     )

@@ -32,12 +32,14 @@ def recompute_cheap_values(program: Program) -> None:
         if not isinstance(value, Value) or fusable.base(value) not in repeated:
             return value
         if (value, time) not in copies:
-            maker = planner.makers[value]
-            arguments = [again(each, repeated, time) for each in maker.arguments]
+            producer = planner.producers[value]
+            arguments = [again(each, repeated, time) for each in producer.arguments]
             result = copies[value, time] = copy.copy(value)
             if value.root is not None:
                 result.root = next(each for each in arguments if isinstance(each, Value)).owner
-            instructions.append(dataclasses.replace(maker, arguments=arguments, results=[result]))
+            instructions.append(
+                dataclasses.replace(producer, arguments=arguments, results=[result])
+            )
         return copies[value, time]
 
     for each in program.instructions:
@@ -45,7 +47,7 @@ def recompute_cheap_values(program: Program) -> None:
             time, arguments = planner.times[each], list(each.arguments)
             for position, value in enumerate(arguments):
                 if isinstance(value, Value) and planner.is_late(fusable.base(value), time):
-                    repeated = planner.recipes.get(fusable.base(value), set())
+                    repeated = planner.chains.get(fusable.base(value), set())
                     arguments[position] = again(value, repeated, time)
             each.arguments = arguments
         instructions.append(each)
@@ -63,7 +65,7 @@ class _Planner:
         counts = (each not in fusable.members and not moves_no_data(each) for each in instructions)
         #: For each instruction, how many kernels that cannot be fused come up to there.
         self.times = dict(zip(instructions, itertools.accumulate(counts), strict=True))
-        self.makers = {value: each for each in program.instructions for value in each.results}
+        self.producers = {value: each for each in program.instructions for value in each.results}
         self._written = {owner for each in instructions for owner in each.writes}
         self._writes_external = any(owner.is_external for owner in self._written)
         self._readers: dict[Value, list[Instruction]] = {}
@@ -71,14 +73,14 @@ class _Planner:
             for value in each.reads:
                 self._readers.setdefault(fusable.base(value), []).append(each)
         #: For each value that is not stored for its late readers, the values to compute again.
-        self.recipes: dict[Value, set[Value]] = {}
+        self.chains: dict[Value, set[Value]] = {}
         outputs = set(map(fusable.base, program.outputs))
         for each in fusable.members:
             if each.results[0] not in outputs:
                 self._plan(each.results[0])
 
     def is_late(self, value: Value, time: int) -> bool:
-        return value in self.makers and time > self.times[self.makers[value]] + _NEAR
+        return value in self.producers and time > self.times[self.producers[value]] + _NEAR
 
     def _plan(self, value: Value) -> None:
         readers = self._readers.get(value, ())
@@ -87,27 +89,27 @@ class _Planner:
         if not late or not all(each in members for each in late):
             return
         assert backend is not None
-        together = [members[each].primitive for each in (self.makers[value], late[0])]
-        found = self._recipe(value, self.times[late[-1]], _MOST_STEPS)
+        together = [members[each].primitive for each in (self.producers[value], late[0])]
+        found = self._chain(value, self.times[late[-1]], _MOST_STEPS)
         is_smaller = found is not None and 2 * found[0] <= _nbytes(value)
-        if found and is_smaller and backend.is_worth_fusing(together, size(self.makers[value])):
-            self.recipes[value] = found[1]
+        if found and is_smaller and backend.is_worth_fusing(together, size(self.producers[value])):
+            self.chains[value] = found[1]
 
-    def _recipe(self, value: Value, time: int, steps: int) -> tuple[int, set[Value]] | None:
+    def _chain(self, value: Value, time: int, steps: int) -> tuple[int, set[Value]] | None:
         """The bytes that must be stored longer to make `value` at `time`, and what is made."""
-        maker = self.makers.get(value)
-        member = self._fusable.members.get(maker) if maker else None
+        producer = self.producers.get(value)
+        member = self._fusable.members.get(producer) if producer else None
         if not steps or member is None or not isinstance(member.primitive, Map):
             return None
-        assert maker is not None
-        operands = dict.fromkeys(map(self._fusable.base, maker.reads))
+        assert producer is not None
+        operands = dict.fromkeys(map(self._fusable.base, producer.reads))
         if any(map(self._may_change, (value, *operands))):
             return None
         total, repeated = 0, {value}
         for operand in operands:
             if self._is_stored(operand, time):
                 continue
-            found = self._recipe(operand, time, steps - 1)
+            found = self._chain(operand, time, steps - 1)
             if found is not None and found[0] < _nbytes(operand):
                 total, repeated = total + found[0], repeated | found[1]
             else:
@@ -120,4 +122,4 @@ class _Planner:
     def _is_stored(self, value: Value, time: int) -> bool:
         if value.owner.is_external:
             return True
-        return value not in self.recipes and self.times[self._readers[value][-1]] >= time
+        return value not in self.chains and self.times[self._readers[value][-1]] >= time

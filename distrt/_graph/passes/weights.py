@@ -17,7 +17,7 @@ from typing import NamedTuple
 from distrt._backends import Array, Backend
 from distrt._core.dispatch.autocast import empty_weight, is_device_filter
 from distrt._core.tasks import Task
-from distrt._graph.passes.batching import can_stack, is_product
+from distrt._graph.passes.batched_products import can_stack, is_product
 from distrt._graph.passes.pipelining import aliases_of_written
 from distrt._graph.program import Instruction, Value
 from distrt._layout.dtypes import DType
@@ -38,24 +38,31 @@ _arrays: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDiction
 
 
 def prepare_weights_once(
-    head: Sequence[Instruction], tail: Sequence[Instruction], has_backward: bool, repeats: bool
+    forward_backward: Sequence[Instruction],
+    epilogue: Sequence[Instruction],
+    has_backward: bool,
+    repeats: bool,
 ) -> tuple[list[Instruction], list[Instruction]]:
     """Returns the instructions that write the copies, and what is left of `head`.
 
     `head` may run several times in a call if it `repeats`. `tail` runs after the last of those.
     """
     readers: dict[Value, list[Instruction]] = {}
-    for each in (*head, *tail):
+    for each in (*forward_backward, *epilogue):
         for owner in dict.fromkeys(value.owner for value in each.reads):
             readers.setdefault(owner, []).append(each)
 
     uses: dict[_Copy, list[Instruction]] = {}
-    for each in head:
+    for each in forward_backward:
         if copy := _cast_by(each, readers) or _laid_out_by(each):
             uses.setdefault(copy, []).append(each)
-    changing = set().union(*aliases_of_written(head).values()) if uses else set()
+    changing = set().union(*aliases_of_written(forward_backward).values()) if uses else set()
 
-    sources = {each.results[0]: each.arguments[0] for each in head if each.task.cast is not None}
+    sources = {
+        each.results[0]: each.arguments[0]
+        for each in forward_backward
+        if each.task.cast is not None
+    }
     stacks: dict[Hashable, list[_Copy]] = {}
     for copy, users in uses.items():
         # Backward keeps the casts anyway, so in training a copy takes no more memory.
@@ -79,7 +86,7 @@ def prepare_weights_once(
                 result.is_external = True
                 needless.add(each)
     writers = [_writer(backend, pairs) for backend, pairs in copies.items()]
-    return writers, [each for each in head if each not in needless]
+    return writers, [each for each in forward_backward if each not in needless]
 
 
 def _cast_by(instruction: Instruction, readers: dict[Value, list[Instruction]]) -> _Copy | None:

@@ -19,7 +19,7 @@ class _Mark(enum.Enum):
     UNCHANGED = enum.auto()
 
 
-def conditions(tensors: Iterable[Tensor]) -> list[tuple[object, ...]]:
+def tensor_guards(tensors: Iterable[Tensor]) -> list[tuple[object, ...]]:
     """What must stay the same about each tensor for a recording to go on using its shard."""
     return [(t._spec, t._storage or storage_of(t), t._node is None) for t in tensors]
 
@@ -32,7 +32,7 @@ class Attributes:
         self._types: list[type] = []
         self._is_tensor: list[bool] = []
 
-    def witness(self, holders: Sequence[object]) -> list[object]:
+    def guards(self, holders: Sequence[object]) -> list[object]:
         """Equal at two times if the other attributes have not been replaced in between."""
         spaces = list(map(vars, holders))
         hooks = [found.all() for space in spaces if (found := space.get("_module_hooks"))]
@@ -45,7 +45,7 @@ class Attributes:
         values = list(itertools.chain.from_iterable(map(dict.values, spaces)))
         if (types := list(map(type, values))) != self._types:
             self._types, self._is_tensor = types, [issubclass(each, Tensor) for each in types]
-        return [*holders, *hooks, *conditions(itertools.compress(values, self._is_tensor))]
+        return [*holders, *hooks, *tensor_guards(itertools.compress(values, self._is_tensor))]
 
     def read(self) -> list[Any]:
         return [vars(holder).get(name, _Mark.ABSENT) for holder, name in self.assigned]
@@ -58,7 +58,7 @@ class Attributes:
             elif value is not _Mark.UNCHANGED:
                 vars(holder)[name] = value
 
-    def try_out(
+    def dry_run(
         self, holders: Sequence[object], values: Sequence[Any], build: Callable[[], Any]
     ) -> tuple[Any, list[Any]]:
         """What `build` returns and assigns, given `values`. The attributes are then put back.

@@ -17,7 +17,7 @@ from distrt._core.tensor import Tensor, pytree
 from distrt._graph.passes.pipelining import Ranks
 from distrt._graph.record.attributes import Attributes
 from distrt._graph.record.recording import Recording
-from distrt._graph.replay.capture import Scratch
+from distrt._graph.replay.capture import CapturePools
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 from distrt._layout.placement import Placement
@@ -42,33 +42,33 @@ _PLAIN = (
 )
 
 
-class Setting(NamedTuple):
+class RecordingOptions(NamedTuple):
     """All that a recording depends on besides the arguments."""
 
     #: The graph and its modules.
     holders: Sequence[Any]
     #: The fields of the thread's state while `build` runs.
     modes: dict[str, Any]
-    weighs_seeds: bool
+    scales_seeds: bool
     #: The ranks of a pipeline's stages, if micro-batches are to overlap.
     stages: tuple[Ranks, ...]
     #: The graph's settings for single modules.
-    roles: Hashable
+    module_settings: Hashable
 
 
-class Recordings:
+class RecordingCache:
     def __init__(self) -> None:
         self.attributes = Attributes()
-        self.scratch = Scratch()
+        self.pools = CapturePools()
         self._entries: dict[Hashable, tuple[Recording, list[object]]] = {}
         #: Whether `build` makes global tensors of local ones, so that all ranks' shapes matter.
-        self._depends_on_others = False
+        self._depends_on_peer_shapes = False
 
     def latest(self) -> Recording | None:
         return next(reversed(self._entries.values()))[0] if self._entries else None
 
     def find(
-        self, build: Callable[..., Any], arguments: Any, setting: Setting
+        self, build: Callable[..., Any], arguments: Any, options: RecordingOptions
     ) -> tuple[Recording, list[Tensor]]:
         """The recording for `(args, kwargs)`, and its inputs.
 
@@ -77,48 +77,48 @@ class Recordings:
         while True:
             assigned = self.attributes.read()
             inputs, skeleton = pytree.flatten((arguments, assigned))
-            key = self._key(skeleton, inputs, setting)
-            witness = self.attributes.witness(setting.holders)
+            key = self._key(skeleton, inputs, options)
+            guards = self.attributes.guards(options.holders)
             recording, seen = self._entries.pop(key, (None, None))
-            if recording is None or seen != witness or not recording.is_current():
+            if recording is None or seen != guards or not recording.is_current():
                 recording = None
-                self.scratch.release()
-                run = functools.partial(self._run, build, skeleton, setting.holders)
-                with override(**setting.modes):
+                self.pools.release()
+                run = functools.partial(self._run, build, skeleton, options.holders)
+                with override(**options.modes):
                     recording = Recording(
-                        run, inputs, setting.weighs_seeds, setting.stages, self.scratch
+                        run, inputs, options.scales_seeds, options.stages, self.pools
                     )
                 if len(self.attributes.assigned) > len(assigned):
                     continue
-                if recording.depends_on_others and not self._depends_on_others:
-                    self._depends_on_others = True
-                    key = self._key(skeleton, inputs, setting)
-            self._entries[key] = (recording, witness)
+                if recording.depends_on_peer_shapes and not self._depends_on_peer_shapes:
+                    self._depends_on_peer_shapes = True
+                    key = self._key(skeleton, inputs, options)
+            self._entries[key] = (recording, guards)
             if len(self._entries) > _MOST_RECORDINGS:
                 del self._entries[next(iter(self._entries))]
             return recording, inputs
 
-    def _key(self, skeleton: Any, inputs: Sequence[Tensor], setting: Setting) -> Hashable:
+    def _key(self, skeleton: Any, inputs: Sequence[Tensor], options: RecordingOptions) -> Hashable:
         others = []
-        if self._depends_on_others:
+        if self._depends_on_peer_shapes:
             own = tuple(tensor._spec.shape for tensor in inputs)
             others = transport.current.gather_objects(transport.world_group(), _COMPARE, own)
         return (
             pytree.frozen(skeleton, _check_plain),
             tuple((tensor._spec.contiguous(), tensor.requires_grad) for tensor in inputs),
             tuple(others),
-            tuple(getattr(holder, "training", None) for holder in setting.holders),
-            tuple(setting.modes.values()),
-            setting.weighs_seeds,
-            setting.stages,
-            setting.roles,
+            tuple(getattr(holder, "training", None) for holder in options.holders),
+            tuple(options.modes.values()),
+            options.scales_seeds,
+            options.stages,
+            options.module_settings,
         )
 
     def _run(
         self, build: Callable[..., Any], skeleton: Any, holders: Sequence[Any], inputs: list[Tensor]
     ) -> Any:
         (args, kwargs), assigned = pytree.unflatten(skeleton, inputs)
-        found = self.attributes.try_out(holders, assigned, lambda: build(*args, **kwargs))
+        found = self.attributes.dry_run(holders, assigned, lambda: build(*args, **kwargs))
         pytree.frozen(pytree.flatten(found)[1], _check_plain)
         return found
 

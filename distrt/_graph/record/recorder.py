@@ -25,11 +25,11 @@ from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.storage import Storage
 from distrt._core.tensor.views import ancestry, refresh
 from distrt._core.trace import events, origins
-from distrt._graph.passes.gradient_hooks import Handovers, leaf_is_on_device
 from distrt._graph.passes.hoisting import KEY, SEED
 from distrt._graph.passes.pipelining import ends_of
 from distrt._graph.program import Instruction, Value
-from distrt._graph.replay.gradients import Delivery
+from distrt._graph.record.gradient_hooks import GradientHookQueue, leaf_is_on_device
+from distrt._graph.replay.gradients import ReadyGradient
 from distrt._layout.layout import Layout
 from distrt._layout.spec import Spec, make_spec
 from distrt._layout.world import world
@@ -37,13 +37,13 @@ from distrt._ops.creation.filled import filled
 from distrt._transport.watchdog.status import user_line
 
 
-class _Drawn(int):
+class _KeyHalf(int):
     """Half of a random key, which knows the value that replaces it in a replay."""
 
     value: Value
 
 
-class Setting(float):
+class InputNumber(float):
     """A number that knows the input which replaces it in a replay."""
 
     value: Value
@@ -60,8 +60,8 @@ class Recorder(Executor):
 
     def __init__(
         self,
-        deliver: Task | None,
-        weighs_seeds: bool,
+        hook_task: Task | None,
+        scales_seeds: bool,
         *,
         is_dry_run: bool = True,
         is_pipelined: bool = False,
@@ -71,18 +71,18 @@ class Recorder(Executor):
         self.backward_start: int | None = None
         #: How many instructions there were when the last backward pass ended.
         self.backward_end: int | None = None
-        self.deliveries: list[Delivery] = []
+        self.ready_gradients: list[ReadyGradient] = []
         #: The factor of each backward pass's first gradient.
-        self.weights: list[tuple[Spec, Value | None]] = []
+        self.seed_scales: list[tuple[Spec, Value | None]] = []
         #: What stands in for each leaf's `.grad` after backward.
         self.gradients: dict[Leaf, tuple[Tensor, Value | None]] = {}
         self.written: list[Storage] = []
-        self.depends_on_others = False
+        self.depends_on_peer_shapes = False
         self.moves_gradients = self._is_pipelined = is_pipelined
         self._began = Node((), ()).order
-        self.refusal: str | None = None
-        self._deliver, self._weighs_seeds, self.is_dry_run = deliver, weighs_seeds, is_dry_run
-        self._handovers = Handovers()
+        self.implicit_transfer_error: str | None = None
+        self._hook_task, self._scales_seeds, self.is_dry_run = hook_task, scales_seeds, is_dry_run
+        self._hook_queue = GradientHookQueue()
         self._values: dict[int, tuple[weakref.ref[Any], Value]] = {}
         self._read: dict[int, weakref.ref[Tensor]] = {}
         self._being_written: set[Value] = set()
@@ -113,11 +113,11 @@ class Recorder(Executor):
         """Make a tensor's shard an input."""
         return None if tensor._data is None else self._name(tensor._data, Value(tensor._data))
 
-    def declare_number(self, number: float) -> Setting:
+    def declare_number(self, number: float) -> InputNumber:
         """Make a number an input, wherever the result is passed to an op."""
-        setting = Setting(number)
-        setting.value = Value(setting)
-        return setting
+        marked = InputNumber(number)
+        marked.value = Value(marked)
+        return marked
 
     def value_of(self, shard: Array) -> Value | None:
         if shard is None:
@@ -154,12 +154,12 @@ class Recorder(Executor):
             instruction.writes = [owner for owner in owners if owner in self._being_written]
         if self._is_pipelined and (ends := ends_of(instruction)) and ends[0] != ends[1]:
             # A stage's gradients must not stay with their micro-batch through the earlier stages.
-            self.instructions += self._handovers.take()
+            self.instructions += self._hook_queue.take()
         self.instructions.append(instruction)
         return result
 
     def _argument(self, argument: Any) -> Any:
-        if isinstance(argument, _Drawn | Setting):
+        if isinstance(argument, _KeyHalf | InputNumber):
             return argument.value
         return self.value_of(argument) if _is_array(argument) else argument
 
@@ -217,18 +217,18 @@ class Recorder(Executor):
     # Communication
 
     def will_exchange_shapes(self) -> None:
-        self.depends_on_others = True
+        self.depends_on_peer_shapes = True
 
     def will_transfer_implicitly(self, message: Callable[[], str]) -> None:
-        if self.refusal is None:
-            self.refusal = message()
+        if self.implicit_transfer_error is None:
+            self.implicit_transfer_error = message()
 
     # Random numbers
 
     def next_key(self, generator: Generator, layout: Layout) -> Key:
         self._old_keys.setdefault(generator, generator._state)
         task = Task(KEY, functools.partial(generator._next_key, layout), Effect.ALWAYS)
-        halves = [_Drawn(half) for half in task.run()]
+        halves = [_KeyHalf(half) for half in task.run()]
         for half in halves:
             half.value = Value(half)
         self.instructions.append(Instruction(task, (), [half.value for half in halves], True))
@@ -255,42 +255,50 @@ class Recorder(Executor):
     def scale_seed(self, seed: Tensor) -> Tensor:
         if self.backward_start is None:
             self.backward_start = len(self.instructions)
-        if not self._weighs_seeds:
+        if not self._scales_seeds:
             return seed
         spec = make_spec((), seed.dtype, seed._spec.layout.replicated())
         with override(executor=EAGER):
-            weight = filled(spec, 1)
-        self.weights.append((spec, self.declare(weight)))
-        return seed * weight
+            scale = filled(spec, 1)
+        self.seed_scales.append((spec, self.declare(scale)))
+        return seed * scale
 
     def add(self, leaf: Leaf, grad: Tensor) -> None:
-        assert self._deliver is not None
+        assert self._hook_task is not None
         self.will_read([grad])
         lineage, spec = refresh(grad)._lineage, leaf.specs[0]
-        travels = world.size > 1 and bool(leaf.replicas or grad._spec.layout is not spec.layout)
+        is_communicated = world.size > 1 and bool(
+            leaf.replicas or grad._spec.layout is not spec.layout
+        )
         fits = grad._spec.layout is spec.layout and grad._spec.strides == spec.strides
-        if leaf_is_on_device(leaf) and not travels and not (fits and self._is_unclaimed(grad)):
+        if (
+            leaf_is_on_device(leaf)
+            and not is_communicated
+            and not (fits and self._is_unclaimed(grad))
+        ):
             # The copy that `.grad` needs is then captured, and is made before any later write.
             grad = convert("backward", grad, layout=spec.layout, copy=True)
             grad._spec = spec.dense()
-        number = len(self.deliveries)
+        number = len(self.ready_gradients)
         # A pool would keep room for all whole gradients: in each lane, and in spite of ZeRO.
-        lets_go = self._is_pipelined or spec.gather_axis is not None
-        delivery = Delivery(leaf, grad._spec, lineage, self._is_unclaimed(grad), lets_go, leaf.use)
-        self.deliveries.append(delivery)
+        releases_operands = self._is_pipelined or spec.gather_axis is not None
+        ready = ReadyGradient(
+            leaf, grad._spec, lineage, self._is_unclaimed(grad), releases_operands, leaf.use
+        )
+        self.ready_gradients.append(ready)
         arguments = [number, self.value_of(claimed(grad)._data)]
-        handover = Instruction(self._deliver, arguments, lets_go=lets_go)
-        self.instructions += self._handovers.add(leaf, handover, travels)
+        hook = Instruction(self._hook_task, arguments, releases_operands=releases_operands)
+        self.instructions += self._hook_queue.add(leaf, hook, is_communicated)
 
     def _is_unclaimed(self, grad: Tensor) -> bool:
         value = self.value_of(grad._data)
         return grad._storage is None and not (value and value.owner.is_external)
 
     def finish(self) -> None:
-        self.instructions += self._handovers.take()
+        self.instructions += self._hook_queue.take()
         self.backward_end = len(self.instructions)
-        for delivery in self.deliveries:
-            for leaf in delivery.leaf.reduced_with():
+        for ready in self.ready_gradients:
+            for leaf in ready.leaf.reduced_with():
                 if leaf not in self.gradients:
                     with override(executor=EAGER):
                         stand_in = filled(leaf.specs[0], 0)
@@ -312,9 +320,9 @@ def mark_written(storages: Sequence[Storage]) -> None:
 
 
 def _plain(argument: Any) -> Any:
-    if isinstance(argument, Setting):
+    if isinstance(argument, InputNumber):
         return float(argument)
-    return int(argument) if isinstance(argument, _Drawn) else argument
+    return int(argument) if isinstance(argument, _KeyHalf) else argument
 
 
 def _is_array(argument: Any) -> bool:

@@ -21,16 +21,16 @@ from distrt._core.tensor.mutation import write
 from distrt._core.tensor.views import refresh
 from distrt._core.trace.reasons import ImplicitTransferError
 from distrt._graph.passes import optimised
-from distrt._graph.passes.pipelining import Phases, Ranks, cut_into_phases
+from distrt._graph.passes.pipelining import Phases, Ranks, split_into_phases
 from distrt._graph.passes.weights import prepare_weights_once
 from distrt._graph.program import Instruction, Program, Value, listing
-from distrt._graph.record.attributes import conditions
+from distrt._graph.record.attributes import tensor_guards
 from distrt._graph.record.recorder import Recorder, mark_written
-from distrt._graph.replay.capture import Runner, Scratch
+from distrt._graph.replay.capture import CapturePools, Runner
 from distrt._graph.replay.epilogue import for_earlier_batches
-from distrt._graph.replay.forward_backward import Head
-from distrt._graph.replay.gradients import Deliveries, Gradients, Receiver
-from distrt._graph.replay.interpreter import Pausing
+from distrt._graph.replay.forward_backward import ForwardBackward
+from distrt._graph.replay.gradients import GradientAccumulator, GradientHook, HookContext
+from distrt._graph.replay.interpreter import Resumable
 from distrt._layout.spec import Spec
 from distrt._ops.backward import backward
 from distrt._ops.creation.filled import filled
@@ -42,15 +42,15 @@ class _Output(NamedTuple):
     value: Value | None
 
 
-class Turn(NamedTuple):
+class MicroBatch(NamedTuple):
     """A micro-batch's place in a call."""
 
     is_last: bool
     #: Differs between the micro-batches that are under way together.
-    lane: int
-    gradients: Gradients
+    slot: int
+    gradients: GradientAccumulator
     #: What the call's micro-batches compute only once.
-    shared: dict[Head, list[Array]]
+    shared: dict[ForwardBackward, list[Array]]
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ def _own_copy(tensor: Tensor) -> Tensor:
     return wrap(shard, tensor._spec.contiguous(), tensor._lineage)
 
 
-def _rescued(value: Value, shard: Array) -> Array:
+def _copied_out_of_pool(value: Value, shard: Array) -> Array:
     """`shard`, where the next micro-batch will not overwrite it."""
     if value.owner.is_external or not value.is_on_device:
         return shard
@@ -78,15 +78,15 @@ class Recording:
         self,
         build: Callable[[list[Tensor]], Any],
         examples: Sequence[Tensor],
-        weighs_seeds: bool,
+        scales_seeds: bool,
         stages: Sequence[Ranks],
-        scratch: Scratch,
+        pools: CapturePools,
     ) -> None:
         """`stages` are those of a pipeline: none, or at least two."""
-        self._stages, self._scratch = stages, scratch
-        self._deliveries = Deliveries()
-        deliver = Task("gradient", self._deliveries.deliver, Effect.ALWAYS)
-        recorder = Recorder(deliver, weighs_seeds, is_pipelined=bool(stages))
+        self._stages, self._capture_pools = stages, pools
+        self._hook = GradientHook()
+        hook_task = Task("gradient", self._hook.on_ready, Effect.ALWAYS)
+        recorder = Recorder(hook_task, scales_seeds, is_pipelined=bool(stages))
         inputs = [_own_copy(x).requires_grad_(x.requires_grad) for x in examples]
         for tensor in inputs:
             tensor._lineage = 0
@@ -102,61 +102,78 @@ class Recording:
         del tensors, inputs
 
         self.has_backward = recorder.backward_end is not None
-        self.weights = [spec for spec, _ in recorder.weights]
+        self.seed_scales = [spec for spec, _ in recorder.seed_scales]
         self._written = list(dict.fromkeys(recorder.written))
-        self.depends_on_others = recorder.depends_on_others
-        self._refusal = recorder.refusal
+        self.depends_on_peer_shapes = recorder.depends_on_peer_shapes
+        self._implicit_transfer_error = recorder.implicit_transfer_error
         self._grads = {leaf: value for leaf, (_, value) in recorder.gradients.items()}
         temporary = dict.fromkeys(filter(recorder.is_temporary, self._grads))
-        self._deliveries.expect(recorder.deliveries, temporary)
+        self._hook.expect(recorder.ready_gradients, temporary)
         #: The lasting leaves that get a gradient, and whether `build` then writes to any of those.
         self.leaves = frozenset(self._grads.keys() - temporary.keys())
         self.writes_gradients = any(version_of(recorder.gradients[x][0]) for x in self.leaves)
         recorder.gradients.clear()
         read = recorder.tensors_read()
-        self._guarded, self._conditions = list(map(weakref.ref, read)), conditions(read)
+        self._guarded, self._guards = list(map(weakref.ref, read)), tensor_guards(read)
         self._changed = [(index, input_values[index]) for index in self._written_inputs]
-        self._compile(recorder, _present(input_values), _present([v for _, v in recorder.weights]))
+        self._compile(
+            recorder, _present(input_values), _present([v for _, v in recorder.seed_scales])
+        )
 
-    def _compile(self, recorder: Recorder, inputs: list[Value], weights: list[Value]) -> None:
+    def _compile(self, recorder: Recorder, inputs: list[Value], seed_scales: list[Value]) -> None:
         cut = recorder.backward_end or len(recorder.instructions)
-        head, tail = recorder.instructions[:cut], recorder.instructions[cut:]
+        forward_backward, epilogue = recorder.instructions[:cut], recorder.instructions[cut:]
         grads = _present(list(self._grads.values()))
-        if not set(grads).isdisjoint(value for each in head for value in each.reads):
+        if not set(grads).isdisjoint(value for each in forward_backward for value in each.reads):
             raise RuntimeError("nn.Graph: build may use .grad only after its last backward().")
-        backward = set(head[recorder.backward_start or 0 :])
-        preparing, head = prepare_weights_once(head, tail, self.has_backward, bool(self.weights))
-        phases = Phases([], [], head, [], may_overlap=False)
+        backward = set(forward_backward[recorder.backward_start or 0 :])
+        preparing, forward_backward = prepare_weights_once(
+            forward_backward, epilogue, self.has_backward, bool(self.seed_scales)
+        )
+        phases = Phases([], [], forward_backward, [], may_overlap=False)
         if self._stages:
-            start = sum(each not in backward for each in head)
-            phases = cut_into_phases(head, tail, [*inputs, *weights], start, self._stages)
-            head, tail = [*phases.shared, *phases.early, *phases.scheduled], [*phases.late, *tail]
+            start = sum(each not in backward for each in forward_backward)
+            phases = split_into_phases(
+                forward_backward, epilogue, [*inputs, *seed_scales], start, self._stages
+            )
+            forward_backward, epilogue = (
+                [*phases.shared, *phases.early, *phases.scheduled],
+                [*phases.late, *epilogue],
+            )
         self.may_overlap = phases.may_overlap
         outputs = _present([output.value for output in self._outputs])
-        from_head = {*inputs, *weights, *(value for each in head for value in each.results)}
+        computed = {
+            *inputs,
+            *seed_scales,
+            *(value for each in forward_backward for value in each.results),
+        }
         changed = _present([value for _, value in self._changed])
-        wanted = [*outputs, *changed, *(value for each in tail for value in each.reads)]
-        carried = list(dict.fromkeys(value for value in wanted if value in from_head))
+        wanted = [*outputs, *changed, *(value for each in epilogue for value in each.reads)]
+        live_out = list(dict.fromkeys(value for value in wanted if value in computed))
         kept = inputs if self._written_inputs else []
 
-        used = {*outputs, *(value for each in tail for value in each.reads)}
+        used = {*outputs, *(value for each in epilogue for value in each.reads)}
         self._grads = {leaf: value for leaf, value in self._grads.items() if value in used}
         grads = _present(list(self._grads.values()))
 
         def after_backward(instructions: list[Instruction], kept: list[Value]) -> Runner:
-            program = Program([*carried, *grads], instructions, outputs, kept)
-            return Runner(optimised(program), self._scratch, "tail")
+            program = Program([*live_out, *grads], instructions, outputs, kept)
+            return Runner(optimised(program), self._capture_pools, "epilogue")
 
-        self._head = Head(preparing, phases, [*inputs, *weights], carried, kept, self._scratch)
-        self._carried = carried
-        owners = [value.owner for value in carried if not value.owner.is_external]
+        self._forward_backward = ForwardBackward(
+            preparing, phases, [*inputs, *seed_scales], live_out, kept, self._capture_pools
+        )
+        self._live_out = live_out
+        owners = [value.owner for value in live_out if not value.owner.is_external]
         #: Whether copies of the carried values can stand in for them. Written aliases cannot.
-        self._can_copy_carried = all(owners.count(v) < 2 for each in tail for v in each.writes)
-        self._last_tail = after_backward(tail, [*grads, *kept])
-        self._earlier_tail = after_backward(for_earlier_batches(tail, carried, grads), kept)
-        writes = {v for each in self._earlier_tail.program.instructions for v in each.writes}
-        self._spoiled_grads = writes.intersection(grads)
-        self._lasting = set(grads)
+        self._can_copy_live_out = all(owners.count(v) < 2 for each in epilogue for v in each.writes)
+        self._last_epilogue = after_backward(epilogue, [*grads, *kept])
+        self._earlier_epilogue = after_backward(
+            for_earlier_batches(epilogue, live_out, grads), kept
+        )
+        writes = {v for each in self._earlier_epilogue.program.instructions for v in each.writes}
+        self._overwritten_grads = writes.intersection(grads)
+        self._persistent = set(grads)
 
     def is_current(self) -> bool:
         """Whether the tensors that it reads still have the memory and the layouts that they had."""
@@ -165,40 +182,40 @@ class Recording:
         if not all(alive):
             tensors = list(itertools.compress(tensors, alive))
             self._guarded = list(itertools.compress(self._guarded, alive))
-            self._conditions = list(itertools.compress(self._conditions, alive))
-        return conditions(tensors) == self._conditions
+            self._guards = list(itertools.compress(self._guards, alive))
+        return tensor_guards(tensors) == self._guards
 
     def begin(
-        self, inputs: Sequence[Tensor], weights: Sequence[Tensor], turn: Turn
-    ) -> Pausing[Callable[[], Any]]:
+        self, inputs: Sequence[Tensor], seed_scales: Sequence[Tensor], micro_batch: MicroBatch
+    ) -> Resumable[Callable[[], Any]]:
         """Runs up to the end of backward. Returns the function that runs the rest."""
-        if self._refusal is not None and state.forbids_implicit:
-            raise ImplicitTransferError(self._refusal)
-        shards = _present([refresh(tensor)._data for tensor in (*inputs, *weights)])
+        if self._implicit_transfer_error is not None and state.forbids_implicit:
+            raise ImplicitTransferError(self._implicit_transfer_error)
+        shards = _present([refresh(tensor)._data for tensor in (*inputs, *seed_scales)])
         self._check_aliases(inputs)
         # Ranks may have recorded on different calls, so the inputs' histories count only here.
         lineage = hash(tuple([tensor._lineage for tensor in inputs]))
-        head_inputs = self._head.inputs_for(shards, turn.shared)
+        arguments = self._forward_backward.inputs_for(shards, micro_batch.shared)
         yield
-        last, runner = turn.is_last, self._head.lane(turn.lane)
-        captures = last or self._can_copy_carried
-        is_lent = captures and runner.may_lend
+        last, runner = micro_batch.is_last, self._forward_backward.slot(micro_batch.slot)
+        captures = last or self._can_copy_live_out
+        is_pooled = captures and runner.may_use_pool
         try:
-            carried, own = yield from self._deliveries.serve(
-                runner.running(head_inputs, captures=captures),
-                Receiver(turn.gradients, last, lineage, is_lent),
+            live_out, own = yield from self._hook.running(
+                runner.running(arguments, captures=captures),
+                HookContext(micro_batch.gradients, last, lineage, is_pooled),
             )
         finally:
             mark_written(self._written)
-        if is_lent and not last:
-            carried = list(map(_rescued, self._carried, carried))
+        if is_pooled and not last:
+            live_out = list(map(_copied_out_of_pool, self._live_out, live_out))
         changed = [
-            (inputs[index], value and carried[self._carried.index(value)], inputs[index]._lineage)
+            (inputs[index], value and live_out[self._live_out.index(value)], inputs[index]._lineage)
             for index, value in self._changed
         ]
 
         def end() -> Any:
-            results = self._end(carried, own, last, lineage, is_lent and last)
+            results = self._end(live_out, own, last, lineage, is_pooled and last)
             with override(grad_enabled=False):
                 for original, shard, history in changed:
                     write("nn.Graph", original, wrap(shard, original._spec.contiguous(), history))
@@ -220,23 +237,23 @@ class Recording:
 
     def _end(
         self,
-        carried: Sequence[Array],
+        live_out: Sequence[Array],
         own: dict[Leaf, Tensor | None],
         last: bool,
         history: int,
-        is_lent: bool,
+        is_pooled: bool,
     ) -> list[Tensor]:
         grads = []
         for leaf, value in self._grads.items():
             if value is not None:
                 grad = own.get(leaf, leaf.grad)
                 grad = filled(leaf.specs[0], 0) if grad is None else refresh(grad)
-                is_spoiled = not last and value in self._spoiled_grads
-                grads.append(_own_copy(grad)._data if is_spoiled else grad._data)
-        tail = self._last_tail if last else self._earlier_tail
-        is_lent = is_lent or tail.may_lend
-        shards = iter(tail([*carried, *grads]))
-        if tail.program.instructions:
+                is_overwritten = not last and value in self._overwritten_grads
+                grads.append(_own_copy(grad)._data if is_overwritten else grad._data)
+        epilogue = self._last_epilogue if last else self._earlier_epilogue
+        is_pooled = is_pooled or epilogue.may_use_pool
+        shards = iter(epilogue([*live_out, *grads]))
+        if epilogue.program.instructions:
             mark_written(self._written)
 
         results, owners = [], set()
@@ -245,13 +262,13 @@ class Recording:
             result = wrap(shard, spec, lineage and hash((lineage, history)))
             # A result has memory of its own, which no later call and no other result touches.
             is_shared = value is not None and (
-                value.owner.is_external or value.owner in self._lasting or value.owner in owners
+                value.owner.is_external or value.owner in self._persistent or value.owner in owners
             )
-            if is_shared or (is_lent and value and value.is_on_device) or not spec.is_contiguous:
+            if is_shared or (is_pooled and value and value.is_on_device) or not spec.is_contiguous:
                 result = _own_copy(result)
             owners.add(value and value.owner)
             results.append(result)
         return results
 
     def listing(self) -> Iterator[str]:
-        return listing([*self._head.programs, self._last_tail.program])
+        return listing([*self._forward_backward.programs, self._last_epilogue.program])

@@ -16,8 +16,13 @@ from distrt._backends import Array, Backend
 from distrt._backends.graph_pool import CaptureError, GraphPool
 from distrt._core.launch import launch
 from distrt._core.tasks import Effect, Task
-from distrt._graph.program import PAUSE, Instruction, Program
-from distrt._graph.replay.interpreter import Pausing, Replay, run_steps, to_the_end
+from distrt._graph.program import YIELD, Instruction, Program
+from distrt._graph.replay.interpreter import (
+    Interpreter,
+    Resumable,
+    run_steps,
+    run_to_completion,
+)
 from distrt._graph.replay.numbers import with_device_numbers
 from distrt._graph.replay.segments import Captured, CapturingRun, in_few_segments
 
@@ -25,7 +30,7 @@ from distrt._graph.replay.segments import Captured, CapturingRun, in_few_segment
 _MOST_CAPTURES = 16
 
 
-class Scratch:
+class CapturePools:
     """The pools of one graph.
 
     Nothing in them outlasts a call. So programs share a pool if the results of one are used up
@@ -37,10 +42,10 @@ class Scratch:
         self.runners: weakref.WeakSet[Runner] = weakref.WeakSet()
         self.has_warned = False
 
-    def pool(self, backend: Backend, role: str) -> GraphPool | None:
-        pool = self._pools.get((backend, role))
+    def pool(self, backend: Backend, pool_name: str) -> GraphPool | None:
+        pool = self._pools.get((backend, pool_name))
         if pool is None and (pool := backend.graph_pool()) is not None:
-            self._pools[backend, role] = pool
+            self._pools[backend, pool_name] = pool
         return pool
 
     def release(self) -> None:
@@ -58,20 +63,20 @@ class Runner:
     """
 
     def __init__(
-        self, program: Program, scratch: Scratch, role: str, *, copied: int | None = None
+        self, program: Program, pools: CapturePools, pool_name: str, *, copied: int | None = None
     ) -> None:
         self.program = program
-        self._listed = Replay(program)
-        self._scratch, self._role = scratch, role
-        self._is_head, self._copy_count = copied is not None, copied or 0
+        self._interpreter = Interpreter(program)
+        self._capture_pools, self._pool_name = pools, pool_name
+        self._is_forward_backward, self._copy_count = copied is not None, copied or 0
         #: The device to capture on. None if there is none, or if capturing has been given up.
         self._backend = _busiest_device(program)
-        if self._backend is not None and scratch.pool(self._backend, role) is None:
+        if self._backend is not None and pools.pool(self._backend, pool_name) is None:
             self._backend = None
         self.captures: dict[Hashable, Captured] = {}
         self._seen: deque[Hashable] = deque(maxlen=_MOST_CAPTURES)
         #: The program to capture and its capturable instructions, after a run under `_conditions`.
-        self._prepared: tuple[Replay, set[Instruction]] | None = None
+        self._prepared: tuple[Interpreter, set[Instruction]] | None = None
         self._conditions: Hashable = None
         self._tries_every_task = False
         read = {value for each in program.instructions for value in each.reads}
@@ -79,23 +84,23 @@ class Runner:
         self._in_place = [
             index
             for index, value in enumerate(program.inputs)
-            if not self._is_head and value in read and value.backend is self._backend
+            if not self._is_forward_backward and value in read and value.backend is self._backend
         ]
-        scratch.runners.add(self)
+        pools.runners.add(self)
 
     @property
-    def may_lend(self) -> bool:
+    def may_use_pool(self) -> bool:
         """Whether the next run's arrays may be a pool's, which later runs overwrite."""
         return self._backend is not None and self._prepared is not None
 
     def __call__(self, inputs: Sequence[Array], *, captures: bool = True) -> list[Array]:
-        return to_the_end(self.running(inputs, captures=captures))
+        return run_to_completion(self.running(inputs, captures=captures))
 
-    def running(self, inputs: Sequence[Array], *, captures: bool = True) -> Pausing[list[Array]]:
+    def running(self, inputs: Sequence[Array], *, captures: bool = True) -> Resumable[list[Array]]:
         backend = self._backend
-        pool = self._scratch.pool(backend, self._role) if backend and captures else None
+        pool = self._capture_pools.pool(backend, self._pool_name) if backend and captures else None
         if backend is None or pool is None:
-            return self._listed.running(self._copied(inputs))
+            return self._interpreter.running(self._copied(inputs))
         key = pool.addresses([inputs[index] for index in self._in_place])
         conditions = pool.conditions()
         if self._prepared is None or conditions != self._conditions:
@@ -105,14 +110,14 @@ class Runner:
             return captured.running(self._copied(inputs, but_on=backend))
         if key not in self._seen or len(self.captures) == _MOST_CAPTURES:
             self._seen.append(key)
-            return self._listed.running(self._copied(inputs))
+            return self._interpreter.running(self._copied(inputs))
         run = CapturingRun(*self._prepared, backend, pool)
         return self._capturing(run, key, self._copied(inputs, but_on=backend))
 
     def _capturing(
         self, run: CapturingRun, key: Hashable, inputs: Sequence[Array]
-    ) -> Pausing[list[Array]]:
-        outputs = yield from run.running(inputs, self._is_head)
+    ) -> Resumable[list[Array]]:
+        outputs = yield from run.running(inputs, self._is_forward_backward)
         if run.failure is None:
             self.captures[key] = run.captured()
         else:
@@ -128,42 +133,45 @@ class Runner:
 
     def _warm_up(
         self, backend: Backend, conditions: Hashable, inputs: Sequence[Array]
-    ) -> Pausing[list[Array]]:
+    ) -> Resumable[list[Array]]:
         """A run in which kernels compile and plan, and which finds out what can be captured."""
         self._prepared = None
         self.captures.clear()
-        if self._is_head:
-            self._scratch.release()
+        if self._is_forward_backward:
+            self._capture_pools.release()
         instructions = with_device_numbers(self.program.instructions, backend)
-        replay = Replay(dataclasses.replace(self.program, instructions=instructions))
-        slots = replay.slots_for(inputs)
-        verdicts: dict[Task, bool] = {}
+        interpreter = Interpreter(dataclasses.replace(self.program, instructions=instructions))
+        registers = interpreter.registers_for(inputs)
+        can_capture: dict[Task, bool] = {}
         capturable = set()
-        for each, step in zip(instructions, replay.steps, strict=True):
-            operands = [slots[slot] for slot in step.arguments]
-            launch(run_steps, [step], slots)
-            if each.task is PAUSE:
+        for each, step in zip(instructions, interpreter.steps, strict=True):
+            operands = [registers[register] for register in step.arguments]
+            launch(run_steps, [step], registers)
+            if each.task is YIELD:
                 yield
             if each.task.effect is not Effect.ALWAYS and each.backends == {backend}:
-                if each.task not in verdicts:
-                    verdicts[each.task] = self._can_capture(backend, each.task, operands)
-                if verdicts[each.task]:
+                if each.task not in can_capture:
+                    can_capture[each.task] = self._can_capture(backend, each.task, operands)
+                if can_capture[each.task]:
                     capturable.add(each)
         ordered = in_few_segments(instructions, backend, capturable)
-        self._prepared = Replay(dataclasses.replace(self.program, instructions=ordered)), capturable
+        self._prepared = (
+            Interpreter(dataclasses.replace(self.program, instructions=ordered)),
+            capturable,
+        )
         self._conditions = conditions
-        return [slots[slot] for slot in replay.outputs]
+        return [registers[register] for register in interpreter.outputs]
 
     def _can_capture(self, backend: Backend, task: Task, operands: Sequence[Array]) -> bool:
         """A trial runs nothing, but takes memory for the results, so the certain cases get none."""
         if task.source is None:
             # Casts, copies and fused kernels. A change of layout may involve the transport.
-            verdict = None if task.name.startswith("take") else True
+            is_capturable = None if task.name.startswith("take") else True
         else:
-            pool = self._scratch.pool(backend, self._role)
-            verdict = pool is not None and pool.can_capture(*task.source[:2])
-        if verdict is False or (verdict and not self._tries_every_task):
-            return verdict
+            pool = self._capture_pools.pool(backend, self._pool_name)
+            is_capturable = pool is not None and pool.can_capture(*task.source[:2])
+        if is_capturable is False or (is_capturable and not self._tries_every_task):
+            return is_capturable
         if (pool := backend.graph_pool()) is None:
             return False
         try:
@@ -175,13 +183,13 @@ class Runner:
     def _fall_back(self, failure: str) -> None:
         """First look for the task that is to blame, so that the segments are cut there."""
         self._prepared = None
-        self._scratch.release()
+        self._capture_pools.release()
         if not self._tries_every_task:
             self._tries_every_task = True
             return
         self._backend = None
-        if not self._scratch.has_warned:
-            self._scratch.has_warned = True
+        if not self._capture_pools.has_warned:
+            self._capture_pools.has_warned = True
             warnings.warn(
                 f"nn.Graph: a CUDA graph could not be captured ({failure}), so the kernels are "
                 "launched one by one.",

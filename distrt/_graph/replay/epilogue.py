@@ -10,7 +10,7 @@ from distrt._graph.program import Instruction, Value
 
 
 def for_earlier_batches(
-    tail: Sequence[Instruction], of_batch: Sequence[Value], grads: Sequence[Value]
+    epilogue: Sequence[Instruction], of_batch: Sequence[Value], grads: Sequence[Value]
 ) -> list[Instruction]:
     """`tail`, for the micro-batches before the last.
 
@@ -19,7 +19,7 @@ def for_earlier_batches(
     """
     from_batch, from_grads = {value.owner for value in of_batch}, set(grads)
     repeated = []
-    for each in tail:
+    for each in epilogue:
         sources = {value.owner for value in each.reads}
         changed = [*(value.owner for value in each.results), *each.writes]
         uses_batch, uses_grads = bool(sources & from_batch), bool(sources & from_grads)

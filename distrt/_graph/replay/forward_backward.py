@@ -10,14 +10,14 @@ from distrt._backends import Array
 from distrt._graph.passes import optimised
 from distrt._graph.passes.pipelining import Phases
 from distrt._graph.program import Instruction, Program, Value
-from distrt._graph.replay.capture import Runner, Scratch
-from distrt._graph.replay.interpreter import Pausing, to_the_end
+from distrt._graph.replay.capture import CapturePools, Runner
+from distrt._graph.replay.interpreter import Resumable, run_to_completion
 from distrt._layout.schedule import Work, one_forward_one_backward
 
 Result = TypeVar("Result")
 
 
-class Head:
+class ForwardBackward:
     """Micro-batches that are under way together go in different lanes, which share no memory."""
 
     def __init__(
@@ -27,12 +27,12 @@ class Head:
         inputs: Sequence[Value],
         outputs: Sequence[Value],
         kept: Sequence[Value],
-        scratch: Scratch,
+        pools: CapturePools,
     ) -> None:
         """`preparing` writes the copies of weights that all micro-batches read."""
-        self._scratch = scratch
+        self._capture_pools = pools
         self._preparing = (
-            Runner(Program([], preparing, []), scratch, "weights") if preparing else None
+            Runner(Program([], preparing, []), pools, "weights") if preparing else None
         )
         later = {*outputs, *(value for each in phases.scheduled for value in each.reads)}
         early = _made_for(later, phases.early)
@@ -43,14 +43,14 @@ class Head:
         self._program = optimised(
             Program([*inputs, *early, *shared], phases.scheduled, outputs, kept)
         )
-        self._lanes: dict[int, Runner] = {}
+        self._slots: dict[int, Runner] = {}
 
     def _beforehand(self, program: Program) -> Runner | None:
-        return self._runner(optimised(program), "head") if program.instructions else None
+        return self._runner(optimised(program), "unscheduled") if program.instructions else None
 
-    def _runner(self, program: Program, role: str) -> Runner:
+    def _runner(self, program: Program, pool_name: str) -> Runner:
         copied = max(len(program.inputs) - self._shared_count, 0)
-        return Runner(program, self._scratch, role, copied=copied)
+        return Runner(program, self._capture_pools, pool_name, copied=copied)
 
     @property
     def programs(self) -> list[Program]:
@@ -58,7 +58,7 @@ class Head:
         return [*(each.program for each in runners if each), self._program]
 
     def inputs_for(
-        self, shards: Sequence[Array], cache: dict[Head, list[Array]]
+        self, shards: Sequence[Array], cache: dict[ForwardBackward, list[Array]]
     ) -> Sequence[Array]:
         """Runs what comes before the schedule. One `cache` serves all micro-batches of a call."""
         if self not in cache:
@@ -69,10 +69,10 @@ class Head:
         early = [] if self._early is None else self._early([*shards, *shared], captures=False)
         return [*shards, *early, *shared]
 
-    def lane(self, number: int) -> Runner:
-        if number not in self._lanes:
-            self._lanes[number] = self._runner(self._program, f"head {number}")
-        return self._lanes[number]
+    def slot(self, number: int) -> Runner:
+        if number not in self._slots:
+            self._slots[number] = self._runner(self._program, f"slot {number}")
+        return self._slots[number]
 
 
 def _made_for(readers: Collection[Value], instructions: Sequence[Instruction]) -> list[Value]:
@@ -80,13 +80,13 @@ def _made_for(readers: Collection[Value], instructions: Sequence[Instruction]) -
     return [value for value in made if value in readers and not value.owner.is_external]
 
 
-def run_micro_batches(runs: Sequence[Pausing[Result]], stages: int) -> list[Result]:
+def run_micro_batches(runs: Sequence[Resumable[Result]], stages: int) -> list[Result]:
     """Each run pauses before its first piece, and between its pieces.
 
     The schedule ends a micro-batch before it starts the one that is `stages` further on.
     """
     if stages == 1:
-        return list(map(to_the_end, runs))
+        return list(map(run_to_completion, runs))
     results = []
     with ExitStack() as stack:
         for run in runs:
@@ -94,7 +94,7 @@ def run_micro_batches(runs: Sequence[Pausing[Result]], stages: int) -> list[Resu
         for work, stage, number in one_forward_one_backward(stages, len(runs)):
             # The last stage's backward pass comes straight after its forward pass, in one piece.
             if work is Work.BACKWARD and stage == 0:
-                results.append(to_the_end(runs[number]))
+                results.append(run_to_completion(runs[number]))
             elif work is not Work.BACKWARD or stage < stages - 1:
                 next(runs[number])
     return results

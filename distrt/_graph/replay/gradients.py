@@ -16,41 +16,41 @@ from distrt._core.autograd.tape import Leaf
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.trace.origins import Use, charged, watch
 from distrt._core.trace.reasons import of_bucket
-from distrt._graph.replay.interpreter import Pausing
+from distrt._graph.replay.interpreter import Resumable
 from distrt._layout.placement import Placement
 from distrt._layout.spec import Spec
 
 
-class Gradients:
+class GradientAccumulator:
     """Sums each leaf's gradients where they are, and reduces the sum once, as backward would."""
 
     def __init__(
         self,
         adjust: Callable[[Leaf, Tensor], Tensor] | None,
-        borrowers: Collection[Leaf | None] = (),
+        transient_leaves: Collection[Leaf | None] = (),
     ) -> None:
         """The `borrowers` are the leaves whose `.grad` is gone when the call ends."""
         self.adjust = adjust
-        self._borrowers = borrowers
+        self._transient_leaves = transient_leaves
         #: A parameter that stages share has a sum on the placement of each.
         self._sums: dict[Leaf, dict[Placement | None, Tensor]] = {}
         self._sink = leaf_gradients()
 
-    def can_borrow(self, leaf: Leaf, spec: Spec, may_keep: bool) -> bool:
+    def can_stay_in_pool(self, leaf: Leaf, spec: Spec, may_keep: bool) -> bool:
         """Whether the leaf's next gradient may lie in memory that the replay uses again.
 
         With `may_keep`, that does not happen before the call ends.
         """
         if spec.layout.placement in self._sums.get(leaf, ()):
             return True
-        return may_keep and leaf in self._borrowers and not _is_watched(leaf)
+        return may_keep and leaf in self._transient_leaves and not _has_hooks(leaf)
 
     def add(self, leaf: Leaf, grad: Tensor, *, is_last: bool) -> None:
         """With `is_last`, the leaf's transfer may start while the replay goes on."""
         if self.adjust is not None:
             grad = self.adjust(leaf, grad)
         is_split = leaf.specs[0].gather_axis is not None
-        if is_split and not _is_watched(leaf) and not leaf.is_away_from(grad):
+        if is_split and not _has_hooks(leaf) and not leaf.is_away_from(grad):
             # ZeRO splits this gradient so that no rank has to hold all of it.
             self._sink.add(leaf, grad)
             return
@@ -61,24 +61,24 @@ class Gradients:
 
     def finish(self) -> None:
         for leaf in list(self._sums):
-            parts = [_brought_home(leaf, grad) for grad in self._sums.pop(leaf).values()]
+            parts = [_moved_to_leaf(leaf, grad) for grad in self._sums.pop(leaf).values()]
             self._sink.add(leaf, functools.reduce(operator.add, parts))
         self._sink.finish()
 
 
-def _brought_home(leaf: Leaf, grad: Tensor) -> Tensor:
+def _moved_to_leaf(leaf: Leaf, grad: Tensor) -> Tensor:
     if not watch.count:
         return fit(grad, leaf.specs[0])
     origin = of_bucket([leaf])._replace(reason="a shared parameter's gradients go to where it is")
     return charged(origin, fit, grad, leaf.specs[0])
 
 
-def _is_watched(leaf: Leaf) -> bool:
+def _has_hooks(leaf: Leaf) -> bool:
     return bool(leaf.hooks or leaf.after_accumulation)
 
 
 @dataclass(frozen=True)
-class Delivery:
+class ReadyGradient:
     """A leaf's gradient, as one backward pass finishes it."""
 
     leaf: Leaf
@@ -87,44 +87,44 @@ class Delivery:
     #: Whether nothing else refers to its memory, so that it can become the leaf's `.grad`.
     is_unclaimed: bool
     #: Whether a captured replay uses its memory again as soon as it has been delivered.
-    is_fleeting: bool
+    is_released_early: bool
     use: Use | None
 
 
-class Receiver(NamedTuple):
+class HookContext(NamedTuple):
     """Takes the gradients of one micro-batch."""
 
-    gradients: Gradients
+    gradients: GradientAccumulator
     is_last_batch: bool
     lineage: int
     #: Whether the shards may be a pool's, which later work overwrites.
-    is_lent: bool
+    is_pooled: bool
 
 
-class Deliveries:
+class GradientHook:
     """The other end of a recording's "gradient" instructions."""
 
-    def expect(self, deliveries: Sequence[Delivery], temporary: Collection[Leaf]) -> None:
+    def expect(self, ready_gradients: Sequence[ReadyGradient], temporary: Collection[Leaf]) -> None:
         """The `temporary` leaves, such as inputs, are other tensors in each replay."""
-        self._deliveries, self._temporary = deliveries, temporary
-        self._final = {delivery.leaf: number for number, delivery in enumerate(deliveries)}
+        self._ready_gradients, self._temporary = ready_gradients, temporary
+        self._final = {ready.leaf: number for number, ready in enumerate(ready_gradients)}
         #: Those of the replay that is running: its receiver, and the sums for temporary leaves.
-        self._serving: tuple[Receiver, Gradients] | None = None
+        self._current: tuple[HookContext, GradientAccumulator] | None = None
 
-    def serve(
-        self, run: Pausing[list[Array]], receiver: Receiver
-    ) -> Pausing[tuple[list[Array], dict[Leaf, Tensor | None]]]:
+    def running(
+        self, run: Resumable[list[Array]], context: HookContext
+    ) -> Resumable[tuple[list[Array], dict[Leaf, Tensor | None]]]:
         """Follows one replay. Returns its results, and its gradients of the temporary leaves."""
-        own = Gradients(receiver.gradients.adjust)
+        own = GradientAccumulator(context.gradients.adjust)
         while True:
-            self._serving = receiver, own
+            self._current = context, own
             try:
                 next(run)
             except StopIteration as stop:
                 results = stop.value
                 break
             finally:
-                self._serving = None
+                self._current = None
             yield
         found: dict[Leaf, Tensor | None] = {}
         try:
@@ -134,19 +134,19 @@ class Deliveries:
                 found[leaf], leaf.grad = leaf.grad, None
         return results, found
 
-    def deliver(self, number: int, shard: Array) -> None:
-        assert self._serving is not None
-        (gradients, is_last_batch, history, is_lent), own = self._serving
-        delivery = self._deliveries[number]
-        leaf, spec = delivery.leaf, delivery.spec
-        leaf.use = delivery.use
+    def on_ready(self, number: int, shard: Array) -> None:
+        assert self._current is not None
+        (gradients, is_last_batch, history, is_pooled), own = self._current
+        ready = self._ready_gradients[number]
+        leaf, spec = ready.leaf, ready.spec
+        leaf.use = ready.use
         if leaf in self._temporary:
             gradients, is_last_batch = own, False
-        may_keep = is_last_batch and not delivery.is_fleeting
-        is_in_pool = is_lent and shard is not None and spec.layout.device.type != "cpu"
-        if is_in_pool and not gradients.can_borrow(leaf, spec, may_keep):
+        may_keep = is_last_batch and not ready.is_released_early
+        is_in_pool = is_pooled and shard is not None and spec.layout.device.type != "cpu"
+        if is_in_pool and not gradients.can_stay_in_pool(leaf, spec, may_keep):
             shard = backend_of(shard).bind(shard.copy)(order="K")
-        grad = wrap(shard, spec, delivery.lineage and hash((delivery.lineage, history)))
+        grad = wrap(shard, spec, ready.lineage and hash((ready.lineage, history)))
         is_last = is_last_batch and self._final[leaf] == number
         # Not every rank has copied it, and a copy for `.grad` on only some would part the lineages.
-        gradients.add(leaf, grad if delivery.is_unclaimed else claimed(grad), is_last=is_last)
+        gradients.add(leaf, grad if ready.is_unclaimed else claimed(grad), is_last=is_last)

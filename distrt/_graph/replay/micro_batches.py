@@ -12,7 +12,7 @@ from distrt._layout.boxes import nested_pieces
 from distrt._ops.shaping import cat, stack
 
 
-def cut_batch(arguments: Any, count: int) -> list[tuple[Any, float]]:
+def split_batch(arguments: Any, count: int) -> list[tuple[Any, float]]:
     """Each micro-batch's arguments, in the whole ones' layouts, and its share of the rows."""
     if count == 1:
         return [(arguments, 1.0)]

@@ -16,9 +16,9 @@ from distrt._backends.graph_pool import CaptureError, GraphPool
 from distrt._core.launch import launch
 from distrt._core.tasks import Effect, timed
 from distrt._graph.program import Instruction
-from distrt._graph.replay.interpreter import Pausing, Replay, Step, run_steps
+from distrt._graph.replay.interpreter import Interpreter, Resumable, Step, run_steps
 
-Stage = Callable[[list[Any]], object]
+Action = Callable[[list[Any]], object]
 
 
 def in_few_segments(
@@ -39,24 +39,24 @@ def in_few_segments(
 
 
 class Captured(NamedTuple):
-    replay: Replay
+    interpreter: Interpreter
     #: The slots before a run, with the places where the segments will leave their results.
     initial: list[Any]
     #: What there is to do between the program's pauses.
-    pieces: Sequence[Sequence[Stage]]
+    sections: Sequence[Sequence[Action]]
 
-    def running(self, inputs: Sequence[Array]) -> Pausing[list[Array]]:
-        slots = self.replay.slots_for(inputs, self.initial)
-        for number, stages in enumerate(self.pieces):
+    def running(self, inputs: Sequence[Array]) -> Resumable[list[Array]]:
+        registers = self.interpreter.registers_for(inputs, self.initial)
+        for number, actions in enumerate(self.sections):
             if number:
                 yield
-            launch(_run_stages, stages, slots)
-        return [slots[slot] for slot in self.replay.outputs]
+            launch(_run_actions, actions, registers)
+        return [registers[register] for register in self.interpreter.outputs]
 
 
-def _run_stages(stages: Sequence[Stage], slots: list[Any]) -> None:
-    for stage in stages:
-        stage(slots)
+def _run_actions(actions: Sequence[Action], registers: list[Any]) -> None:
+    for action in actions:
+        action(registers)
 
 
 class CapturingRun:
@@ -66,46 +66,55 @@ class CapturingRun:
     """
 
     def __init__(
-        self, replay: Replay, capturable: Collection[Instruction], backend: Backend, pool: GraphPool
+        self,
+        interpreter: Interpreter,
+        capturable: Collection[Instruction],
+        backend: Backend,
+        pool: GraphPool,
     ) -> None:
-        self._replay, self._capturable = replay, capturable
+        self._interpreter, self._capturable = interpreter, capturable
         self._backend, self._pool = backend, pool
-        self._initial = replay.initial.copy()
+        self._initial = interpreter.initial.copy()
         #: Those of the piece that is running, which is the last of `_pieces`.
-        self._stages: list[Stage] = []
-        self._pieces = [self._stages]
+        self._actions: list[Action] = []
+        self._sections = [self._actions]
         #: The slots as a replay has them. Their arrays are borrowed from the pool.
-        self._slots: list[Any] = []
+        self._registers: list[Any] = []
         #: The slots as the segments have them. Dropping an array here lets the pool reuse it.
         self._owners: list[Any] = []
         #: What a host task may still refer to.
         self._held: list[Array] = []
         self.failure: str | None = None
 
-    def running(self, inputs: Sequence[Array], copies_inputs: bool) -> Pausing[list[Array]]:
-        replay = self._replay
-        self._slots, self._owners = replay.slots_for(inputs), replay.slots_for(inputs)
-        for value, slot in zip(replay.program.inputs, replay.inputs, strict=True):
+    def running(self, inputs: Sequence[Array], copies_inputs: bool) -> Resumable[list[Array]]:
+        interpreter = self._interpreter
+        self._registers, self._owners = (
+            interpreter.registers_for(inputs),
+            interpreter.registers_for(inputs),
+        )
+        for value, register in zip(interpreter.program.inputs, interpreter.inputs, strict=True):
             if copies_inputs and value.backend is self._backend:
-                self._fix(slot, "C")
+                self._pin_address(register, "C")
         try:
-            for number, piece in enumerate(replay.pieces):
+            for number, section in enumerate(interpreter.sections):
                 if number:
                     yield
-                    self._stages = []
-                    self._pieces.append(self._stages)
-                launch(self._run, piece)
+                    self._actions = []
+                    self._sections.append(self._actions)
+                launch(self._run, section)
         finally:
             self._owners, self._held = [], []
-        return [self._slots[slot] for slot in replay.outputs]
+        return [self._registers[register] for register in interpreter.outputs]
 
     def captured(self) -> Captured:
         assert self.failure is None
-        return Captured(self._replay, self._initial, self._pieces)
+        return Captured(self._interpreter, self._initial, self._sections)
 
-    def _run(self, piece: slice) -> None:
+    def _run(self, section: slice) -> None:
         pairs = zip(
-            self._replay.program.instructions[piece], self._replay.steps[piece], strict=True
+            self._interpreter.program.instructions[section],
+            self._interpreter.steps[section],
+            strict=True,
         )
         for is_segment, group in itertools.groupby(pairs, lambda p: p[0] in self._capturable):
             members = list(group)
@@ -113,7 +122,7 @@ class CapturingRun:
             if self.failure is None and is_segment:
                 self._capture(steps)
             if self.failure is not None:
-                run_steps(steps, self._slots)
+                run_steps(steps, self._registers)
             elif not is_segment:
                 self._run_on_host(members)
 
@@ -124,57 +133,57 @@ class CapturingRun:
             self.failure = str(error)
             return
         for step in steps:
-            for slot in step.results:
-                if (shard := self._owners[slot]) is not None:
-                    self._slots[slot] = self._initial[slot] = self._pool.borrowed(shard)
-        self._add(timed("CUDA graph", lambda slots: graph()))
+            for register in step.results:
+                if (shard := self._owners[register]) is not None:
+                    self._registers[register] = self._initial[register] = self._pool.borrowed(shard)
+        self._add(timed("CUDA graph", lambda registers: graph()))
 
     def _run_on_host(self, members: Sequence[tuple[Instruction, Step]]) -> None:
         together: list[tuple[Any, ...]] = []
         for instruction, step in members:
             if not together:
-                self._stages.append(functools.partial(run_steps, together))
+                self._actions.append(functools.partial(run_steps, together))
             together.append(tuple(step))
             if self._run_task(instruction, step):
                 together = []
 
     def _run_task(self, instruction: Instruction, step: Step) -> bool:
         """Returns whether it has added stages that copy the results."""
-        slots, owners, stages = self._slots, self._owners, len(self._stages)
+        registers, owners, actions = self._registers, self._owners, len(self._actions)
         own = [
-            slot
-            for argument, slot in zip(instruction.arguments, step.arguments, strict=True)
+            register
+            for argument, register in zip(instruction.arguments, step.arguments, strict=True)
             if getattr(argument, "backend", None) is self._backend
         ]
-        operands = [slots[slot] for slot in own]
-        run_steps([step], slots)
+        operands = [registers[register] for register in own]
+        run_steps([step], registers)
         # A task without results may hand its operand on, as a gradient is.
-        holds_operands = not (step.results or instruction.lets_go)
-        for value, slot in zip(instruction.results, step.results, strict=True):
-            shard = owners[slot] = slots[slot]
+        holds_operands = not (step.results or instruction.releases_operands)
+        for value, register in zip(instruction.results, step.results, strict=True):
+            shard = owners[register] = registers[register]
             if shard is None or value.backend is not self._backend:
                 continue
             if any(self._backend.xp.may_share_memory(shard, operand) for operand in operands):
                 holds_operands = True
             else:
-                self._fix(slot, "K")
+                self._pin_address(register, "K")
         if holds_operands:
-            self._held += [owners[slot] for slot in own]
-        for slot in step.finished:
-            owners[slot] = None
-        return len(self._stages) > stages
+            self._held += [owners[register] for register in own]
+        for register in step.freed:
+            owners[register] = None
+        return len(self._actions) > actions
 
-    def _fix(self, slot: int, order: str) -> None:
+    def _pin_address(self, register: int, order: str) -> None:
         """Have every run copy what is in `slot` to one address."""
-        self._owners[slot] = self._pool.empty_like(self._slots[slot], order)
-        place = self._pool.borrowed(self._owners[slot])
-        self._add(self._backend.bind(functools.partial(_copy, place, slot)))
+        self._owners[register] = self._pool.empty_like(self._registers[register], order)
+        place = self._pool.borrowed(self._owners[register])
+        self._add(self._backend.bind(functools.partial(_copy, place, register)))
 
-    def _add(self, stage: Stage) -> None:
-        self._stages.append(stage)
-        stage(self._slots)
+    def _add(self, action: Action) -> None:
+        self._actions.append(action)
+        action(self._registers)
 
 
-def _copy(place: Array, slot: int, slots: list[Any]) -> None:
-    place[...] = slots[slot]
-    slots[slot] = place
+def _copy(place: Array, register: int, registers: list[Any]) -> None:
+    place[...] = registers[register]
+    registers[register] = place

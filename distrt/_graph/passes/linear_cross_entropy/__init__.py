@@ -6,8 +6,8 @@ one rank, so it takes no transfer out of the program and puts none in.
 
 from __future__ import annotations
 
-from distrt._graph.passes.linear_cross_entropy.matching import Match, find_match
-from distrt._graph.passes.linear_cross_entropy.rewriting import rewrite
+from distrt._graph.passes.linear_cross_entropy.matcher import Match, find_match
+from distrt._graph.passes.linear_cross_entropy.rewriter import rewrite
 from distrt._graph.program import Program
 from distrt._ops.losses.chunks import rows_per_chunk
 from distrt._ops.losses.logits import CrossEntropy, CrossEntropyBlocks

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from distrt._backends import Backend
 from distrt._core.dispatch.op import ViewOp
-from distrt._graph.passes.linear_cross_entropy.tracking import (
+from distrt._graph.passes.linear_cross_entropy.rows import (
     ZEROS,
     Rows,
     ctx_of,
@@ -21,7 +21,7 @@ from distrt._graph.passes.linear_cross_entropy.tracking import (
     op_of,
     shard_shape,
 )
-from distrt._graph.program import PAUSE, Instruction, Program, Value
+from distrt._graph.program import YIELD, Instruction, Program, Value
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
@@ -90,7 +90,7 @@ class _Matcher:
     def __init__(self, program: Program) -> None:
         self._instructions, self._outputs = program.instructions, set(program.outputs)
         self._readers = program.readers()
-        self._makers = {value: each for each in program.instructions for value in each.results}
+        self._producers = {value: each for each in program.instructions for value in each.results}
         #: The values that must stay unchanged from the layer to the last of its gradients.
         self._relied_on: set[Value] = set()
 
@@ -108,11 +108,11 @@ class _Matcher:
 
     def _match_forward(self, loss: Instruction) -> Match | None:
         steps: list[Instruction] = []
-        maker = self._makers.get(loss.arguments[0])
-        while maker is not None and (logits := _logits_operand(maker)) is not None:
-            steps.insert(0, maker)
-            maker = self._makers.get(maker.arguments[logits])
-        if maker is None or (layer := _layer_of(maker)) is None:
+        producer = self._producers.get(loss.arguments[0])
+        while producer is not None and (logits := _logits_operand(producer)) is not None:
+            steps.insert(0, producer)
+            producer = self._producers.get(producer.arguments[logits])
+        if producer is None or (layer := _layer_of(producer)) is None:
             return None
 
         rows: Rows | None = _all_rows(layer)
@@ -129,7 +129,7 @@ class _Matcher:
         assert rows is not None and logits_spec is not None
         if rows.dim != op.dim or logits_spec.layout.parts(op.dim) != getattr(op, "parts", ()):
             return None
-        return Match(layer, loss, rows.numbers.squeeze(rows.dim), [maker, *steps, loss])
+        return Match(layer, loss, rows.numbers.squeeze(rows.dim), [producer, *steps, loss])
 
     def _match_backward(self, match: Match) -> bool:
         loss, logits = match.loss, match.loss.arguments[0]
@@ -197,7 +197,7 @@ class _Matcher:
         self._relied_on |= {first, second}
         if first is second:
             return True
-        one, other = self._makers.get(first), self._makers.get(second)
+        one, other = self._producers.get(first), self._producers.get(second)
         if one is None or other is None or one.task.name != other.task.name:
             return False
         if isinstance(op_of(one), ViewOp):
@@ -212,20 +212,20 @@ class _Matcher:
         assert spec is not None
         if not any(step for size, step in zip(spec.shape, spec.strides, strict=True) if size > 1):
             return True
-        maker = self._makers.get(backward.arguments[0])
-        while maker is not None and only_rearranges(maker):
-            maker = self._makers.get(maker.arguments[0])
-        if maker is None or not isinstance(op_of(maker), SumBackward):
+        producer = self._producers.get(backward.arguments[0])
+        while producer is not None and only_rearranges(producer):
+            producer = self._producers.get(producer.arguments[0])
+        if producer is None or not isinstance(op_of(producer), SumBackward):
             return False
-        is_written = any(maker.results[0] in each.writes for each in self._instructions)
-        return not is_written and math.prod(shard_shape(ctx_of(maker).operands[0])) == 1
+        is_written = any(producer.results[0] in each.writes for each in self._instructions)
+        return not is_written and math.prod(shard_shape(ctx_of(producer).operands[0])) == 1
 
     def _is_disturbed(self, members: set[Instruction]) -> bool:
         """Whether an operand may change between the members, which will read it at other times."""
         places = [place for place, each in enumerate(self._instructions) if each in members]
         read = {v.owner for v in self._relied_on.union(*(each.reads for each in members))}
         return any(
-            each.task is PAUSE or any(_overlap(w, value) for w in each.writes for value in read)
+            each.task is YIELD or any(_overlap(w, value) for w in each.writes for value in read)
             for each in self._instructions[places[0] : places[-1]]
         )
 

@@ -11,7 +11,7 @@ def leaf_is_on_device(leaf: Leaf) -> bool:
     return leaf.specs[0].layout.device.type != "cpu"
 
 
-class Handovers:
+class GradientHookQueue:
     """A handover is a host task, and cuts a device's captured work. So they are made in groups.
 
     A group ends with the backward pass, or when it fills a bucket whose transfer can then start.
@@ -23,14 +23,14 @@ class Handovers:
         self._nbytes = 0
         self._is_full = False
 
-    def add(self, leaf: Leaf, handover: Instruction, travels: bool) -> list[Instruction]:
+    def add(self, leaf: Leaf, hook: Instruction, is_communicated: bool) -> list[Instruction]:
         """Returns the handovers that are due now."""
         if not leaf_is_on_device(leaf):
-            return [handover]
-        self._waiting.append(handover)
+            return [hook]
+        self._waiting.append(hook)
         # One gradient late, since a bucket may list a layer's bias before its weight.
         is_due, self._is_full = self._is_full, False
-        if travels:
+        if is_communicated:
             self._nbytes += leaf.specs[0].nbytes
             limit = (leaf.replicas and leaf.replicas.bucket_bytes) or buckets.BUCKET_BYTES
             if self._nbytes >= limit:

@@ -14,8 +14,8 @@ from distrt._core.dispatch.kernels import build_kernel
 from distrt._core.dispatch.op import Op, Result, ViewOp
 from distrt._core.dispatch.preparation import cast_task
 from distrt._core.tasks import Task
-from distrt._graph.passes.linear_cross_entropy.matching import INPUT, WEIGHT, Match, Operand
-from distrt._graph.passes.linear_cross_entropy.tracking import ctx_of, op_of, shard_shape
+from distrt._graph.passes.linear_cross_entropy.matcher import INPUT, WEIGHT, Match, Operand
+from distrt._graph.passes.linear_cross_entropy.rows import ctx_of, op_of, shard_shape
 from distrt._graph.program import Instruction, Program, Value
 from distrt._layout import dtypes, strides
 from distrt._layout.dtypes import DType

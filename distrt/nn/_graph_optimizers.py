@@ -17,8 +17,8 @@ from distrt._core.autograd.tape import Leaf
 from distrt._core.dispatch.foreach import with_gradients
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.views import ancestry
-from distrt._graph.record.routines import Routine
-from distrt._graph.replay.capture import Scratch
+from distrt._graph.record.recorded_function import RecordedFunction
+from distrt._graph.replay.capture import CapturePools
 from distrt._layout.world import world
 from distrt._ops.layout_copies import Copies
 
@@ -28,26 +28,26 @@ if TYPE_CHECKING:
     from distrt.optim.lr_scheduler import LRScheduler
 
 #: Each set of parameters that get a gradient has routines of its own, up to this many.
-_MOST_ROUTINES = 16
+_MOST_RECORDED_STEPS = 16
 
 
-class _Routines(NamedTuple):
-    unscale: Routine
-    step: Routine
+class _RecordedStep(NamedTuple):
+    unscale: RecordedFunction
+    step: RecordedFunction
 
 
 class Stepper:
     """Lasts from call to call. `begin` starts each, and `unscale` and `step` follow."""
 
-    def __init__(self, scratch: Scratch) -> None:
-        self._scratch = scratch
+    def __init__(self, pools: CapturePools) -> None:
+        self._capture_pools = pools
         #: The memory that the routines write, and the objects that keep its identities unique.
-        self._witness: object = None
-        self._witnessed: list[Any] = []
+        self._guards: object = None
+        self._guarded_objects: list[Any] = []
         #: The parameters and the optimizers' state, as `_look` has last found them.
-        self._lasting: list[Tensor] = []
-        self._routines: dict[Hashable, _Routines] = {}
-        self._chosen: _Routines | None = None
+        self._persistent: list[Tensor] = []
+        self._recorded: dict[Hashable, _RecordedStep] = {}
+        self._chosen: _RecordedStep | None = None
 
     def begin(
         self, optimizers: Mapping[Optimizer, LRScheduler | None], scaler: GradScaler | None
@@ -66,7 +66,7 @@ class Stepper:
     def leaves(self) -> set[Leaf | None]:
         return {parameter._leaf for parameter in self._parameters}
 
-    def borrowers(self) -> set[Leaf | None]:
+    def transient_leaves(self) -> set[Leaf | None]:
         """The leaves whose gradients nobody can keep beyond the call."""
         return self.leaves() if self._is_built_in else set()
 
@@ -83,7 +83,9 @@ class Stepper:
         devices = {parameter._spec.layout.device for parameter in self._parameters}
         if any(device.type == "cpu" for device in devices):
             return None
-        return self._scratch.pool(backend_for(self._parameters[0]._spec.layout.device), "step")
+        return self._capture_pools.pool(
+            backend_for(self._parameters[0]._spec.layout.device), "step"
+        )
 
     def _gradient_shards(self) -> list[Array]:
         grads = with_gradients(self._parameters)[1]
@@ -100,28 +102,28 @@ class Stepper:
                 scaler.unscale_(optimizer)
             return self._overflows()
 
-        if (routines := self._choose()) is None:
+        if (recorded := self._choose()) is None:
             for optimizer in self._optimizers:
                 scaler.unscale_(optimizer)
         else:
             from distrt.amp._grad_scaler import _Verdict
 
-            verdicts = map(_Verdict, routines.unscale(work, self._grads))
+            verdicts = map(_Verdict, recorded.unscale(work, self._grads))
             scaler._verdicts.update(zip(self._optimizers, verdicts, strict=True))
 
     def step(self) -> None:
-        scaler, routines = self._scaler, self._choose()
-        if routines is not None:
+        scaler, recorded = self._scaler, self._choose()
+        if recorded is not None:
             inputs = [*self._grads, *self._overflows()]
-            routines.step(self._recorded_step, inputs, self._settings, self._lasting)
+            recorded.step(self._recorded_step, inputs, self._settings, self._persistent)
         for optimizer, schedule in self._schedules.items():
-            if routines is None and scaler is None:
+            if recorded is None and scaler is None:
                 optimizer.step()
-            elif routines is None and scaler is not None:
+            elif recorded is None and scaler is not None:
                 scaler.step(optimizer)
             if schedule is not None:
                 schedule.step()
-        if routines is None:
+        if recorded is None:
             if scaler is not None:
                 scaler.update()
             self._prepare()
@@ -154,17 +156,17 @@ class Stepper:
             self._scaler.update()
         return []
 
-    def _choose(self) -> _Routines | None:
+    def _choose(self) -> _RecordedStep | None:
         """The routines for the gradients as they are now. There are none before an eager step."""
         if not self._is_built_in:
             return None
         grads = [None if p._leaf is None else p._leaf.grad for p in self._parameters]
         if self._chosen_for is None or not all(map(operator.is_, grads, self._chosen_for)):
             self._chosen_for, self._key = grads, self._key_for(grads)
-            if self._routines and self._look()[0] != self._witness:
-                self._routines.clear()
-                self._witness, self._witnessed, self._lasting = None, [], []
-            self._chosen = self._routines.get(self._key)
+            if self._recorded and self._current_guards()[0] != self._guards:
+                self._recorded.clear()
+                self._guards, self._guarded_objects, self._persistent = None, [], []
+            self._chosen = self._recorded.get(self._key)
         return self._chosen
 
     def _key_for(self, grads: Sequence[Tensor | None]) -> Hashable:
@@ -197,20 +199,25 @@ class Stepper:
             recipes = map(optimizer._recipe, optimizer.param_groups)
             if not optimizer.state and any(recipe.state for recipe in recipes):
                 return
-        witness, self._witnessed = self._look()
-        if witness != self._witness:
-            self._routines.clear()
-        self._witness = witness
-        if len(self._routines) < _MOST_ROUTINES:
-            roles = _Routines._fields
-            self._routines[self._key] = _Routines(*(Routine(self._scratch, r) for r in roles))
+        guards, self._guarded_objects = self._current_guards()
+        if guards != self._guards:
+            self._recorded.clear()
+        self._guards = guards
+        if len(self._recorded) < _MOST_RECORDED_STEPS:
+            pool_names = _RecordedStep._fields
+            self._recorded[self._key] = _RecordedStep(
+                *(RecordedFunction(self._capture_pools, r) for r in pool_names)
+            )
 
-    def _look(self) -> tuple[object, list[Any]]:
+    def _current_guards(self) -> tuple[object, list[Any]]:
         """What is equal as long as the routines stay right, and the objects whose ids are in it."""
         states = [optimizer.state for optimizer in self._optimizers]
         values = [value for each in states for state in each.values() for value in state.values()]
-        self._lasting = [*self._parameters, *[each for each in values if isinstance(each, Tensor)]]
-        tensors = self._lasting.copy()
+        self._persistent = [
+            *self._parameters,
+            *[each for each in values if isinstance(each, Tensor)],
+        ]
+        tensors = self._persistent.copy()
         scaling: tuple[object, ...] = ()
         if (scaler := self._scaler) is not None:
             tensors += scaler._scale, scaler._streak

@@ -12,22 +12,22 @@ from distrt._core.tensor import Tensor, wrap
 from distrt._graph.passes import optimised
 from distrt._graph.program import Instruction, Program, Value
 from distrt._graph.record.recorder import Recorder, mark_written
-from distrt._graph.replay.capture import Runner, Scratch
+from distrt._graph.replay.capture import CapturePools, Runner
 from distrt._layout.world import world
 
 #: Takes the numbers, which it may only pass on to ops, and returns local tensors.
 Work = Callable[[Sequence[float]], Sequence[Tensor]]
 
 
-class Routine:
+class RecordedFunction:
     """Watches one real run of some work, and repeats its tasks on other inputs and numbers.
 
     A replay makes the same transfers as the work itself and leaves the same lineages, so the ranks
     need not agree on when to replay. Its results last until the next routine of its role runs.
     """
 
-    def __init__(self, scratch: Scratch, role: str) -> None:
-        self._scratch, self._role = scratch, role
+    def __init__(self, pools: CapturePools, pool_name: str) -> None:
+        self._capture_pools, self._pool_name = pools, pool_name
         self._is_recorded = False
         #: Stays None if a replay could not follow the lineages. The work itself then runs.
         self._runner: Runner | None = None
@@ -37,14 +37,14 @@ class Routine:
         work: Work,
         inputs: Sequence[Tensor],
         numbers: Sequence[float] = (),
-        lasting: Sequence[Tensor] = (),
+        persistent: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
         """`lasting` has the other global tensors that `work` uses.
 
         Only the inputs may have other memory from call to call.
         """
         # A single rank has nobody to compare lineages with.
-        traced = [*inputs, *lasting] if world.size > 1 else []
+        traced = [*inputs, *persistent] if world.size > 1 else []
         if not self._is_recorded:
             return self._record(work, inputs, numbers, traced)
         if self._runner is None:
@@ -66,7 +66,7 @@ class Routine:
         numbers: Sequence[float],
         traced: Sequence[Tensor],
     ) -> Sequence[Tensor]:
-        recorder = Recorder(None, weighs_seeds=False, is_dry_run=False)
+        recorder = Recorder(None, scales_seeds=False, is_dry_run=False)
         given = [value for value in map(recorder.declare, inputs) if value is not None]
         marked = [recorder.declare_number(number) for number in numbers]
         self._lineages = lineages = _Lineages(traced, marked)
@@ -89,7 +89,7 @@ class Routine:
         self._written = list(dict.fromkeys(recorder.written))
         #: Whether the work itself raises the error of a check that has failed on the device.
         self._reads_on_host = any(map(_is_download, recorder.instructions))
-        self._runner = Runner(optimised(program), self._scratch, self._role)
+        self._runner = Runner(optimised(program), self._capture_pools, self._pool_name)
         return results
 
 

@@ -112,12 +112,12 @@ class _Batcher:
         return (
             all(map(self._can_make_stack, missing))
             and self._are_needed_together([each.results[0] for each in batch])
-            and self._meeting_place(batch) is not None
+            and self._common_position(batch) is not None
         )
 
     def replace(self, batch: Batch) -> bool:
         """Returns whether the back end has a kernel for the batch."""
-        source, place = _product_in(batch[0]).task.source, self._meeting_place(batch)
+        source, place = _product_in(batch[0]).task.source, self._common_position(batch)
         assert source is not None and place is not None
         op, ctx, _ = source
         kernel = ctx.backend.batched_product(op, ctx, batch[0].results[0].dtype)
@@ -178,7 +178,7 @@ class _Batcher:
         times = ([each[value] for value in values] for each in (self._starts, self._ends))
         return elements(values[0]) <= _SMALL or all(max(t) - min(t) <= _NEAR for t in times)
 
-    def _meeting_place(self, batch: Batch) -> int | None:
+    def _common_position(self, batch: Batch) -> int | None:
         """The place of the first product or that of the last, if all of them can run there."""
         first, *_, last = sorted(map(self._place.__getitem__, batch))
         between = [each for each in self._places[first:last] if each and each not in batch]

@@ -24,20 +24,26 @@ from distrt.nn.parallel._stages import Stage, check_stand_ins_unwritten, survey
 Forward = Callable[..., Any]
 
 
-class Role(NamedTuple):
+class ModuleSettings(NamedTuple):
     stage_id: int | None = None
     placement: Placement | None = None
     is_recomputed: bool = False
 
 
-class Staging:
+#: The name under which released versions pickle `ModuleSettings`.
+Role = ModuleSettings
+
+
+class GraphStages:
     """The roles of a graph's modules, as they are at the start of one call."""
 
-    def __init__(self, roles: Sequence[tuple[Module, Role]]) -> None:
-        self._roles = [(each, role) for module, role in roles for each in _callables(module)]
+    def __init__(self, module_settings: Sequence[tuple[Module, ModuleSettings]]) -> None:
+        self._module_settings = [
+            (each, settings) for module, settings in module_settings for each in _callables(module)
+        ]
         members: dict[int, list[Module]] = {}
         placements: dict[int, Placement] = {}
-        for module, (number, placement, _) in self._roles:
+        for module, (number, placement, _) in self._module_settings:
             if number is None:
                 continue
             members.setdefault(number, []).append(module)
@@ -58,7 +64,10 @@ class Staging:
             theirs = {id(owner) for each in inner for owner in each.modules()}
             stage.shared = [slot for slot in stage.shared if id(slot.owner) not in theirs]
         #: Equal for equal settings.
-        self.key = (*[(id(m), role) for m, role in self._roles], *[s.home for s in self.stages])
+        self.key = (
+            *[(id(m), settings) for m, settings in self._module_settings],
+            *[s.home for s in self.stages],
+        )
 
     def pipeline(self) -> tuple[Ranks, ...]:
         """The ranks that can work on different micro-batches at once, if there are several sets.
@@ -73,20 +82,20 @@ class Staging:
     def applied(self) -> Iterator[None]:
         """Wraps the modules' `forward`, for the length of one run of `build`."""
         with ExitStack() as stack:
-            for module, stage in self._borrowers():
+            for module, stage in self._users_of_remote_tensors():
                 stack.enter_context(_wrapped(module, functools.partial(_with_stand_ins, stage)))
-            for module, role in self._roles:
-                if role.is_recomputed:
+            for module, settings in self._module_settings:
+                if settings.is_recomputed:
                     stack.enter_context(_wrapped(module, _recomputed))
-                if role.stage_id is not None:
-                    stage = self._by_id[role.stage_id]
+                if settings.stage_id is not None:
+                    stage = self._by_id[settings.stage_id]
                     stack.enter_context(_wrapped(module, functools.partial(_on_stage, stage)))
             for stage in self.stages:
                 stack.callback(stage.stand_ins.clear)
             yield
             check_stand_ins_unwritten("nn.Graph", self.stages)
 
-    def _borrowers(self) -> Iterator[tuple[Module, Stage]]:
+    def _users_of_remote_tensors(self) -> Iterator[tuple[Module, Stage]]:
         """The modules around a tensor that lives on another stage, since any may be recomputed."""
         users = Counter(id(module) for stage in self.stages for module in stage.module.modules())
         for stage in self.stages:

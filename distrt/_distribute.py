@@ -11,6 +11,7 @@ from typing import overload
 from distrt._core.distributed.local_global import SbpLike
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.layout import Layout, parse_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
@@ -29,6 +30,7 @@ Named = Sequence[tuple[str, Tensor]]
 def distribute(x: Tensor, placement: Placement, sbp: SbpLike = B) -> Tensor: ...
 @overload
 def distribute(x: Module, placement: Placement, sbp: SbpLike | Patterns = B) -> Module: ...
+@explicit_transfers("the program distributes a tensor or a module", "distribute")
 def distribute(
     x: Tensor | Module, placement: Placement, sbp: SbpLike | Patterns = B
 ) -> Tensor | Module:

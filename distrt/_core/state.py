@@ -36,7 +36,9 @@ class _State(threading.local):
         self.is_recomputing = False
         #: Whether a transfer that the user did not ask for is an error.
         self.forbids_implicit = False
-        #: Set inside `origins.charged`.
+        #: Whether a backward pass, or the reduction of its gradients, is running.
+        self.in_backward = False
+        #: The origin that `origins.with_origin` passes down to the transfers inside.
         self.origin: Origin | None = None
         #: Runs the tasks. A graph replaces it with a recorder while `build` runs.
         self.executor: Executor = EAGER

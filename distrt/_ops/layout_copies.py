@@ -6,6 +6,7 @@ from distrt._backends import backend_for
 from distrt._core.distributed.local_global import local_to_global
 from distrt._core.tensor import Tensor, host, wrap
 from distrt._core.tensor.conversion import convert
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import Layout, local_layout
 from distrt._layout.placement import Placement
@@ -13,6 +14,7 @@ from distrt._layout.sbp import P
 from distrt._layout.spec import make_spec
 
 
+@explicit_transfers("a tensor is copied into another layout")
 def placed(op: str, value: Tensor, layout: Layout, dtype: DType | None = None) -> Tensor:
     """A copy of the whole tensor `value` in `layout`. All ranks call this if either is global.
 

@@ -21,6 +21,7 @@ from distrt._core.distributed.lineages import combined
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.views import refresh
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout import dtypes
 from distrt._layout.device import CPU, Device
 from distrt._layout.layout import Layout, global_layout, local_layout
@@ -34,6 +35,7 @@ from distrt._ops.layout_copies import Copies
 from distrt._ops.optimizer_steps import ScaleGrad
 
 _ROW = (1, 2)
+_explicit = explicit_transfers("the gradients' norm needs every rank's share")
 
 
 class PartialNorm(Op):
@@ -96,6 +98,7 @@ class TotalNorm(NamedTuple):
     lineage: int
 
 
+@_explicit
 def total_norm(
     op: str, parameters: Sequence[Tensor], order: float, *, always_agree: bool = False
 ) -> TotalNorm:
@@ -182,5 +185,6 @@ def _gathered(op: str, row: Tensor, lineage: int) -> Tensor:
     return wrap(rows._data, spec.with_layout(here))
 
 
+@_explicit
 def rescale_gradients(parameters: Sequence[Tensor], factor: Copies) -> None:
     update_each(ScaleGrad, [with_gradients(parameters)[1]], [], lambda place: [factor[place]])

@@ -13,6 +13,7 @@ from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.mutation import update
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.layout import HOST, local_layout
@@ -99,6 +100,7 @@ class GradScaler:
         scaled = [self.scale(output) for output in outputs]
         return tuple(scaled) if isinstance(outputs, tuple) else scaled
 
+    @explicit_transfers("the ranks agree on whether any overflowed")
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the gradients by the scale now, as clipping needs, rather than in `step`."""
         if not self._enabled:

@@ -12,6 +12,7 @@ from distrt._backends import Array, backend_for
 from distrt._core.random import default_generator
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor.mutation import overwrite
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.sbp import P
 from distrt._layout.world import world
 from distrt.checkpoint import _fake as fake
@@ -23,6 +24,7 @@ from distrt.checkpoint._reader import Reader
 State = TypeVar("State", bound=MutableMapping[Any, Any])
 
 
+@explicit_transfers("saving or loading brings the values to where they are needed")
 def load(path: PathLike, state: State) -> State:
     """Fill `state` and the random state from the folder `path`. All ranks call it.
 

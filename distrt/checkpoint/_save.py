@@ -15,6 +15,7 @@ from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.host import HostArray
 from distrt._core.trace import events
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.boxes import Box
 from distrt._layout.sbp import P
 from distrt._layout.spec import Spec
@@ -45,6 +46,7 @@ class _WriteItem(NamedTuple):
     places: dict[int, tuple[int, int]]
 
 
+@explicit_transfers("saving or loading brings the values to where they are needed")
 def save(path: PathLike, state: Mapping[Any, Any]) -> None:
     """Write `state` and the random state to the folder `path`. All ranks call it.
 

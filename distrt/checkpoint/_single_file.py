@@ -13,6 +13,7 @@ from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.host import HostArray
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.boxes import whole_box
 from distrt._layout.device import Device
 from distrt._layout.digest import digest
@@ -42,6 +43,7 @@ def _step(op: str, name: str, is_collective: bool) -> contextlib.AbstractContext
     return collective_step(op, name) if is_collective else contextlib.nullcontext(Step())
 
 
+@explicit_transfers("saving or loading brings the values to where they are needed")
 def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
     """Write nested dicts, lists and tuples of tensors and plain values as one safetensors file.
 
@@ -103,6 +105,7 @@ def _parts(whole: Tensor) -> Iterator[HostArray]:
         yield packed(backend, part_of(whole._data, whole_box(shape), block))
 
 
+@explicit_transfers("saving or loading brings the values to where they are needed")
 def load(
     path: PathLike,
     global_src_rank: int | None = None,

@@ -25,7 +25,7 @@ from distrt._backends import Kernel
 from distrt._core.tasks import timing
 from distrt._core.trace import events
 from distrt._core.trace.events import Transfer
-from distrt._core.trace.origins import Origin, here
+from distrt._core.trace.origins import Origin, current_origin
 from distrt._layout.digest import digest
 from distrt._layout.formatting import rank_list
 from distrt._layout.world import world
@@ -81,7 +81,7 @@ class _Record:
         return run_timed
 
     def _add_call(self, name: str, category: str, start: int, end: int) -> None:
-        origin = here()
+        origin = current_origin()
         with self._lock:
             label = self._label(name, category, _whence(origin))
             self._span(label, threading.current_thread().name, start, end)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from distrt._core.modes import Mode
 from distrt._core.trace import events
 from distrt._core.trace.events import Transfer
-from distrt._core.trace.origins import watch
+from distrt._core.trace.origins import tracking
 from distrt._layout.world import world
 from distrt.debug._report import report
 
@@ -73,10 +73,10 @@ class no_implicit_transfers(Mode):
 
     def __enter__(self) -> None:
         super().__enter__()
-        watch.count += 1
+        tracking.count += 1
 
     def __exit__(self, *exception: object) -> None:
-        watch.count -= 1
+        tracking.count -= 1
         super().__exit__()
 
     def _scope(self) -> Self:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 from distrt._core.autograd.hooks import RemovableHandle
 from distrt._core.distributed.local_global import SbpLike
 from distrt._core.tensor import Tensor
+from distrt._core.trace.origins import module_call
 from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
@@ -57,6 +58,7 @@ class Module:
     #: The computation. Call the module itself rather than this, so that its hooks run.
     forward: Callable[..., Any] = _forward
 
+    @module_call
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._module_hooks is None:
             return self.forward(*args, **kwargs)

@@ -14,6 +14,7 @@ from distrt._core.distributed.local_global import SbpLike, to_global, to_local
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, alias, rebind, share_of, stays_under_zero
 from distrt._core.tensor.conversion import convert, on_device
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import HOST, parse_layout
@@ -73,6 +74,7 @@ class _Entry(NamedTuple):
         return f"{text} with {', '.join(extras)}" if extras else text
 
 
+@explicit_transfers("the program changes a module's layout")
 def convert_module(
     op: str,
     module: Module,

@@ -10,6 +10,7 @@ from distrt._core.distributed.zero_gather import split_along
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, alias, leaf_of, rebind, set_share, share_of, state_spec
 from distrt._core.tensor.conversion import convert
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.layout import Layout
 from distrt._layout.sbp import B, P
 from distrt._layout.spec import Spec
@@ -41,6 +42,7 @@ class Zero(NamedTuple):
                 "ZeRO cannot shard. Make it broadcast there."
             )
 
+    @explicit_transfers("ZeRO gives each rank its shard", "enable_zero")
     def apply(self, op: str, parameters: Sequence[Tensor]) -> None:
         """For parameters that have passed `check`. Each is freed before the next is converted."""
         keepers = keepers_for(parameters)

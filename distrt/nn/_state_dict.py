@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, alias
 from distrt._core.tensor.mutation import write
+from distrt._core.trace.origins import explicit_transfers
 from distrt._ops.layout_copies import placed
 from distrt.nn._parameter import Parameter
 
@@ -97,6 +98,7 @@ class _Survey:
         return True
 
 
+@explicit_transfers("loaded values go to the ranks that hold them", "load_state_dict")
 def load(module: Module, values: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     if not isinstance(values, Mapping):
         raise TypeError(f"load_state_dict: expected a dict, not {type(values).__name__}.")

@@ -15,6 +15,7 @@ from distrt._core.dispatch import deferred_errors
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, is_under_zero, state_spec
 from distrt._core.tensor.conversion import convert
+from distrt._core.trace.origins import explicit_transfers
 from distrt._ops.layout_copies import placed
 from distrt.nn._gradients import clear_gradients
 from distrt.nn._relayout import follow_parameters
@@ -137,6 +138,7 @@ class Optimizer:
             ],
         }
 
+    @explicit_transfers("loaded values go to the ranks that hold them", "load_state_dict")
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy in a state dict, with its tensors whole and local, or global in any layout.
 

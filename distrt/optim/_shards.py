@@ -25,9 +25,12 @@ from distrt._core.tensor import Tensor, bare_alias, is_under_zero, set_share, sh
 from distrt._core.tensor.mutation import write
 from distrt._core.tensor.views import refresh
 from distrt._core.trace import events, origins
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.boxes import within
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
+
+_explicit = explicit_transfers("under ZeRO each rank steps its share, and all get the rest", "step")
 
 
 class _Narrowed:
@@ -92,6 +95,7 @@ class AsShards:
                 if isinstance(value, Tensor) and value is not parameter:
                     value._spec = value._spec.stored
 
+    @_explicit
     def __enter__(self) -> None:
         for parameter in self._parameters:
             share, grad = share_of(parameter), parameter.grad
@@ -103,6 +107,7 @@ class AsShards:
         if self._packs:
             _pack(self._narrowed)
 
+    @_explicit
     def __exit__(self, *exception: object) -> None:
         if not self._narrowed:
             return
@@ -180,7 +185,11 @@ def _copy_back(backend: Backend, *arrays: Array) -> list[Array]:
 
 def _all_gather(shares: Shares, *operands: Any) -> None:
     *wholes, lineage = operands
-    with shares.timing(origins.here(), "all_gather") if events.listeners else events.UNTIMED:
+    with (
+        shares.timing(origins.current_origin(), "all_gather")
+        if events.listeners
+        else events.UNTIMED
+    ):
         shares.all_gather(wholes, lineage)
 
 

@@ -1,7 +1,6 @@
 """`flow.debug.trace` lists every transfer once, at its line and with its reason."""
 
 import contextlib
-import importlib
 import linecache
 import time
 from unittest import mock
@@ -13,7 +12,7 @@ import distrt as flow
 from distrt import _transport as transport
 from distrt import nn
 from distrt._core.distributed import buckets
-from distrt._core.trace import events, origins, requests
+from distrt._core.trace import events, origins
 from distrt.debug._report import Key, Totals, render
 from tests.layouts import RANK, WORLD, B, P, S, everywhere, make, only_on, transfers
 
@@ -73,7 +72,7 @@ def test_events_name_the_line_the_op_and_the_reason():
         ]
     )
     assert inner.events == outer.events[1:2]
-    assert not events.listeners and not origins.watch.count
+    assert not events.listeners and not origins.tracking.count
     if WORLD == 1:
         assert outer.report() == "Rank 0 of 1: no transfers"
         return
@@ -272,11 +271,3 @@ def test_a_report_ranks_lines_and_merges_layers():
     assert lines[4].split() == ["2.0", "KiB", "2.00", "ms", "1.00", "ms", "2", "a.py:2"]
     assert lines[6].strip() == "in Net.blocks.*"
     assert max(map(len, lines)) <= 100
-
-
-@pytest.mark.parametrize("name", [*requests.REQUESTS, *sorted(requests.IN_BACKWARD)])
-def test_the_names_of_requests_exist(name):
-    found = flow
-    for part in name.split("."):
-        found = getattr(found, part, None) or importlib.import_module(f"{found.__name__}.{part}")
-    assert found.__name__.endswith(part)

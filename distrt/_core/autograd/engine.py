@@ -17,7 +17,7 @@ from distrt._core.state import override, state
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace import reasons
-from distrt._core.trace.origins import Use, charged, here, watch
+from distrt._core.trace.origins import Use, current_origin, tracking, with_origin
 
 
 def run_backward(
@@ -31,10 +31,10 @@ def run_backward(
 
     With `capture`, run only what leads to those edges, and return their gradients instead.
     """
-    with override(grad_enabled=create_graph, autocast=(), default_layout=None):
+    with override(grad_enabled=create_graph, autocast=(), default_layout=None, in_backward=True):
         outer = _running.averagings
         try:
-            return (_WatchedPass if watch.count else _Pass)(seeds, capture).run(retain_graph)
+            return (_WatchedPass if tracking.count else _Pass)(seeds, capture).run(retain_graph)
         finally:
             _running.averagings = outer
 
@@ -145,7 +145,7 @@ class _WatchedPass(_Pass):
     """Charges what each node moves to the line that made it."""
 
     def __init__(self, seeds: Sequence[tuple[Edge, Tensor]], capture: Collection[Edge] | None):
-        self._call = here()
+        self._call = current_origin()
         #: The nodes whose gradient has yet to make the way back of an explicit move.
         self._owed: set[Node] = set()
         super().__init__(seeds, capture)
@@ -157,7 +157,7 @@ class _WatchedPass(_Pass):
         for source, _ in edges:
             if isinstance(source, Leaf) and source not in self._owed:
                 source.use = Use(origin, self._call)
-        charged(origin, super()._run_node, node, retain_graph)
+        with_origin(origin, super()._run_node, node, retain_graph)
         for source, output in edges if origin.explicit else ():
             grad = self._pending[source][output] if source in self._pending else None
             if grad is not None and grad._spec.layout is not source.specs[output].layout.reduced():
@@ -166,7 +166,7 @@ class _WatchedPass(_Pass):
     def _send(self, edge: Edge, grad: Tensor) -> None:
         if isinstance(edge[0], Leaf) and edge[0] in self._pending:
             # To add a partial sum to a whole gradient, the sum is added up now rather than later.
-            charged(reasons.of_leaf(edge[0]), super()._send, edge, grad)
+            with_origin(reasons.of_leaf(edge[0]), super()._send, edge, grad)
         else:
             super()._send(edge, grad)
 
@@ -179,9 +179,10 @@ def leaf_gradients() -> GradientSink:
 def deposit_gradients(gradients: Iterable[tuple[Leaf, Tensor]]) -> None:
     """Add gradients that a pass has captured, and so has shown to their hooks, to `.grad`."""
     sink = _LeafGradients(_running.averagings, runs_hooks=False)
-    for leaf, grad in gradients:
-        sink.add(leaf, grad)
-    sink.finish()
+    with override(in_backward=True):
+        for leaf, grad in gradients:
+            sink.add(leaf, grad)
+        sink.finish()
 
 
 class _LeafGradients:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from distrt._core.trace.origins import Use, here, watch
+from distrt._core.trace.origins import Use, current_origin, tracking
 from distrt._layout.sbp import split
 from distrt._layout.spec import Spec
 
@@ -43,7 +43,7 @@ class Node:
         #: Set while its saved tensors are dropped, to be computed again. Calling it does that.
         self.restore: Callable[[], None] | None = None
         #: The line that made it, if anything was watching.
-        self.origin = here() if watch.count else None
+        self.origin = current_origin() if tracking.count else None
 
     def name(self) -> str:
         raise NotImplementedError

@@ -13,8 +13,8 @@ from distrt._core.executor import EAGER
 from distrt._core.state import state
 from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor, storage_of, wrap
-from distrt._core.trace.origins import charged, watch
-from distrt._core.trace.reasons import Need, vetted
+from distrt._core.trace.origins import tracking, with_origin
+from distrt._core.trace.reasons import Need, check_move
 from distrt._layout import dtypes
 from distrt._layout.digest import digest
 from distrt._layout.dtypes import DType
@@ -59,7 +59,7 @@ class Preparation:
         if state.executor is not EAGER:
             state.executor.will_read([tensor])
         data = tensor._data
-        move = self._watched_perform() if watch.count else perform
+        move = self._watched_perform() if tracking.count else perform
         if self._before is not None:
             data = move(self._before, data, tensor._lineage)
         if data is not None and (self._casts or (copy and self.may_alias)):
@@ -72,8 +72,8 @@ class Preparation:
         return data
 
     def _watched_perform(self) -> Callable[..., Array]:
-        origin = vetted(*self._move)
-        return perform if origin is None else functools.partial(charged, origin, perform)
+        origin = check_move(*self._move)
+        return perform if origin is None else functools.partial(with_origin, origin, perform)
 
     def __call__(self, tensor: Tensor) -> Tensor:
         """A stand-in for `tensor`, only to be read, whose gradient goes where `tensor`'s does."""

@@ -18,7 +18,7 @@ from distrt._core.tensor import Tensor, wrap
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.views import refresh
 from distrt._core.trace import events, reasons
-from distrt._core.trace.origins import charged, watch
+from distrt._core.trace.origins import tracking, with_origin
 from distrt._layout.digest import digest
 from distrt._layout.layout import Layout
 from distrt._layout.redistribution import Kind, Step, plan_steps
@@ -169,8 +169,8 @@ class Buckets:
 
 def _moved_alone(leaf: Leaf, grad: Tensor) -> Tensor:
     layout = leaf.specs[0].layout
-    if watch.count:
-        return charged(reasons.of_leaf(leaf), convert, "backward", grad, layout=layout)
+    if tracking.count:
+        return with_origin(reasons.of_leaf(leaf), convert, "backward", grad, layout=layout)
     return convert("backward", grad, layout=layout)
 
 

@@ -20,6 +20,7 @@ from distrt._core.tensor.host import from_whole
 from distrt._core.tensor.storage import ViewStep
 from distrt._core.tensor.views import link, refresh
 from distrt._core.trace import events, origins
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout import dtypes, strides
 from distrt._layout.boxes import Box
 from distrt._layout.layout import Layout, local_layout, parse_layout
@@ -34,6 +35,7 @@ SbpLike = Sbp | Sequence[Sbp]
 
 # All ranks make every conversion, so its number tells otherwise equal tensors apart.
 _conversions = itertools.count(1)
+_explicit = explicit_transfers("the program changes the layout")
 
 
 def to_global(
@@ -59,6 +61,7 @@ def to_global(
     return local_to_global(input, placement, sbp, check_meta=check_meta, copy=copy)
 
 
+@_explicit
 def global_to_global(
     input: Tensor,
     placement: Placement | None = None,
@@ -98,6 +101,7 @@ def global_to_global(
     return convert("to_global", input, layout=layout, copy=True, gradient=gradient)
 
 
+@_explicit
 def to_local(input: Tensor, copy: bool = False) -> Tensor:
     """This rank's piece or addend, in the same memory unless `copy` is set.
 
@@ -138,6 +142,7 @@ def _local_view(tensor: Tensor) -> Tensor:
 _TO_LOCAL = ViewStep(_local_view, None)
 
 
+@_explicit
 def local_to_global(
     input: Tensor,
     placement: Placement | None = None,
@@ -246,6 +251,7 @@ def _record(result: Tensor, local: Tensor, pieces: LocalShards | None, force: bo
         result._view.is_differentiable = False
 
 
+@_explicit
 def _piece_gradient(spec: Spec, pieces: LocalShards | None, local: Spec, grad: Tensor) -> Gradients:
     """This rank's part of a global tensor's gradient. Each addend's is the whole of it."""
     grad = convert("backward", grad, layout=spec.layout.reduced())
@@ -268,8 +274,8 @@ def _exchange(
     descriptor = transport.CollectiveDescriptor(f"{op}: exchanging the pieces of {spec}")
     backend = backend_for(spec.layout.device)
     run: Kernel = Exchange(group, descriptor, backend, spec.dtype, my_route, held, wanted).run
-    if origins.watch.count and (cargo := _cargo(op, spec, pieces, group)) is not None:
-        origin = origins.here()
+    if origins.tracking.count and (cargo := _cargo(op, spec, pieces, group)) is not None:
+        origin = origins.current_origin()
         origin = origin._replace(op=origin.op or "to_global")
         run = events.reported(run, backend, lambda: cargo, origin)
     return Task(f"exchange pieces of {spec.layout}", run, Effect.ALWAYS)

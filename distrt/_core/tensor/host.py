@@ -16,6 +16,7 @@ from distrt._core.state import state
 from distrt._core.tasks import Task, perform, refuse_while_recording
 from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._core.tensor.views import refresh
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout import dtypes
 from distrt._layout.boxes import whole_box, within
 from distrt._layout.layout import HOST, Layout, global_layout
@@ -62,6 +63,7 @@ def agreed_digest(op: str, array: HostArray) -> int:
     return mine[1]
 
 
+@explicit_transfers("reading a value gives every rank all of it")
 def whole_value(op: str, tensor: Tensor) -> HostArray:
     """The global value on the host, only to be read. All ranks call this if data has to move."""
     refuse_while_recording(op)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from distrt import _transport as transport
 from distrt._backends import Backend, Kernel
 from distrt._core.state import state
-from distrt._core.trace.origins import Origin, charged, here, watch
+from distrt._core.trace.origins import Origin, current_origin, tracking, with_origin
 from distrt._layout.boxes import box_shape
 from distrt._layout.layout import Layout
 from distrt._layout.spec import Spec
@@ -76,12 +76,12 @@ listeners: list[Listener] = []
 
 def listen(listener: Listener) -> None:
     listeners.append(listener)
-    watch.count += 1
+    tracking.count += 1
 
 
 def stop_listening(listener: Listener) -> None:
     listeners.remove(listener)
-    watch.count -= 1
+    tracking.count -= 1
 
 
 class Cargo(NamedTuple):
@@ -181,7 +181,7 @@ UNTIMED: AbstractContextManager[Any] = nullcontext()
 
 
 def requested(op: str, reason: str) -> Origin:
-    return here()._replace(op=op, reason=reason, explicit=True)
+    return current_origin()._replace(op=op, reason=reason, explicit=True)
 
 
 def reported(
@@ -193,7 +193,7 @@ def reported(
     def run_reported(shard: Any, lineage: int) -> Any:
         if not listeners:
             return run(shard, lineage)
-        with Timing(origin or here(), cargo(), backend):
+        with Timing(origin or current_origin(), cargo(), backend):
             return run(shard, lineage)
 
     return run_reported
@@ -201,4 +201,4 @@ def reported(
 
 def replayed(run: Kernel, origin: Origin) -> Kernel:
     """A recorded task, whose transfers go back to its line in `build`."""
-    return lambda *arguments: charged(origin, run, *arguments) if listeners else run(*arguments)
+    return lambda *arguments: with_origin(origin, run, *arguments) if listeners else run(*arguments)

@@ -1,11 +1,15 @@
-"""Finding the user's line behind a transfer, and the part of distrt that it called.
+"""The origin of a transfer: the user's line behind it, and whether the user asked for it.
 
-All of it is read off the call stack, so the code on the way pays nothing while nobody watches.
+The reason for a transfer is passed down in the thread's state. A function whose transfers the user
+asks for by calling it says so with `@explicit_transfers`. Backward and graph replays, which run far
+from the line that caused their work, pass that line down with `with_origin`. Only the user's file
+and line, the op that it called and the running module are read off the call stack.
+
+None of this happens unless something traces, records or forbids transfers (`tracking.count`).
 """
 
 from __future__ import annotations
 
-import enum
 import functools
 import os
 import sys
@@ -13,154 +17,167 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar, cast
 
 from distrt._core.state import override, state
-from distrt._core.trace.requests import IN_BACKWARD, REQUESTS, Request
 from distrt._transport.watchdog.status import is_the_users
 
 Result = TypeVar("Result")
-_PACKAGE = str(Path(__file__).parents[2]) + os.sep
+Function = TypeVar("Function", bound=Callable[..., Any])
+_OPS = str(Path(__file__).parents[2] / "_ops") + os.sep
 
 
 class Origin(NamedTuple):
+    """Where a transfer comes from. `Transfer` documents the fields that it shares."""
+
     filename: str = ""
     lineno: int = 0
     module: str = ""
-    #: The function that the line called, where it is known.
+    #: The function that the line called, if that is known.
     op: str = ""
-    #: Empty unless the user asked for whatever moves here, or a move has been explained.
+    #: Empty for an implicit transfer, until `reasons.check_move` has worked out why it is needed.
     reason: str = ""
     explicit: bool = False
     in_backward: bool = False
-    #: Whether what moves here is a leaf's gradient, whose partial sums are due to be added up.
+    #: Whether the tensor that moves is a leaf's gradient, whose partial sums must be added up.
     is_for_leaf: bool = False
 
 
 class Use(NamedTuple):
     """Where a leaf's latest gradient comes from."""
 
+    #: The op that used the leaf.
     forward: Origin
     #: The call to `backward`.
     backward: Origin
 
 
-class _Watch:
-    __slots__ = ("count",)
+class _Tracking:
+    """What this process knows in order to find origins."""
+
+    __slots__ = ("count", "module_calls", "module_paths")
 
     def __init__(self) -> None:
-        #: How many listeners, guards and recordings need origins now.
+        #: How many listeners, `no_implicit_transfers` blocks and recordings need origins now.
         self.count = 0
+        #: The code of the methods that are marked with `@module_call`.
+        self.module_calls: list[CodeType] = []
+        #: Paths such as "GPT.blocks.0", by the id of the outermost module and then of the inner.
+        self.module_paths: dict[int, dict[int, str]] = {}
 
 
-watch = _Watch()
+tracking = _Tracking()
 
 
 @contextmanager
-def watched() -> Iterator[None]:
-    watch.count += 1
+def tracked() -> Iterator[None]:
+    """Keep track of origins for the length of the block."""
+    tracking.count += 1
     try:
         yield
     finally:
-        watch.count -= 1
+        tracking.count -= 1
 
 
-def charged(
+def with_origin(
     origin: Origin, function: Callable[..., Result], /, *args: Any, **kwargs: Any
 ) -> Result:
-    """Call `function`. What it moves goes back to `origin`, unless the user's code is nearer."""
+    """Call `function`, and attribute its transfers to `origin`.
+
+    The user's code and modules that it calls, such as hooks, remain the origin of their own.
+    """
     with override(origin=origin):
         return function(*args, **kwargs)
 
 
-class _Role(enum.Enum):
-    USER = enum.auto()
-    CHARGE = enum.auto()
-    MODULE = enum.auto()
-    FORWARD = enum.auto()
-    #: A public function of tensors.
-    OP = enum.auto()
-    OTHER = enum.auto()
+def explicit_transfers(
+    reason: str, op: str = "", *, in_backward: bool = False
+) -> Callable[[Function], Function]:
+    """Decorate a function whose transfers the user asks for, by calling it or by turning it on.
+
+    Its transfers are reported with `reason`, and `no_implicit_transfers` allows them. That covers
+    all that it calls, except the user's code, a module's `forward` and the nodes of a backward
+    pass. If decorated functions nest, the outermost gives the reason.
+
+    Args:
+        reason: Why the data moves, in words that a report can print.
+        op: The op to report. By default it is the function that the user called.
+        in_backward: Whether the function finishes the work of a backward pass.
+    """
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if not tracking.count:
+                return function(*args, **kwargs)
+            with override(in_backward=in_backward or state.in_backward):
+                return with_origin(current_origin(reason, op), function, *args, **kwargs)
+
+        return cast(Function, run)
+
+    return decorate
 
 
-class _Function(NamedTuple):
-    role: _Role
-    request: Request | None = None
-    in_backward: bool = False
+def module_call(method: Function) -> Function:
+    """Mark the method that runs the module `self`, so that origins name it. It adds no wrapper."""
+    tracking.module_calls.append(method.__code__)
+    return method
 
 
-def here() -> Origin:
-    """The origin of what the caller is doing. Of nested calls into distrt, the outermost counts."""
+def current_origin(reason: str = "", op: str = "") -> Origin:
+    """The origin of what the caller is doing.
+
+    With a `reason` it is explicit, unless an explicit origin has already been passed down: that one
+    is returned instead. Without an `op`, the op is the outermost public one below the user's line.
+    """
     frame: FrameType | None = sys._getframe(1)
-    line: Origin | None = None
-    op, request, in_backward, in_forward = "", None, False, False
+    line: tuple[str, int] | None = None
+    called, in_forward = "", False
     modules = []
     while frame is not None:
         code = frame.f_code
-        function = _function(code.co_filename, code.co_qualname)
-        role = function.role
-        in_backward = in_backward or function.in_backward
-        if role is _Role.MODULE:
+        if code in tracking.module_calls:
             modules.append(frame.f_locals["self"])
-        if role in (_Role.MODULE, _Role.FORWARD):
             in_forward = True
         elif line is not None:
             pass
-        elif role is _Role.USER:
-            line = Origin(code.co_filename, frame.f_lineno or 0)
-        elif role is _Role.CHARGE:
-            assert state.origin is not None
-            if not in_forward and (request is None or state.origin.explicit):
-                return state.origin
-            # A module that backward runs again answers for itself, and so does a request.
-            line = Origin(state.origin.filename, state.origin.lineno)
-        elif not in_forward:
-            request = function.request or request
-            op = code.co_name if role is _Role.OP else op
+        elif code is with_origin.__code__:
+            passed = state.origin
+            assert passed is not None
+            if not in_forward and (passed.explicit or not reason):
+                return passed if passed.op else passed._replace(op=called)
+            # A module or an explicit call inside takes only the line from what was passed down.
+            line = passed.filename, passed.lineno
+        elif _is_user_file(code.co_filename):
+            line = code.co_filename, frame.f_lineno or 0
+        elif code.co_name == "forward":
+            # Recomputation calls a module's `forward` directly.
+            in_forward = True
+        elif not in_forward and _is_public_op(code.co_filename, code.co_qualname):
+            called = code.co_name
         frame = frame.f_back
-    filename, lineno = (line or Origin())[:2]
-    module = _path(modules[-1], modules[0]) if modules else ""
-    if request is None:
-        return Origin(filename, lineno, module, op, "", False, in_backward)
-    return Origin(filename, lineno, module, request.op or op, request.reason, True, in_backward)
+    filename, lineno = line or ("", 0)
+    module = _module_path(modules[-1], modules[0]) if modules else ""
+    return Origin(filename, lineno, module, op or called, reason, bool(reason), state.in_backward)
+
+
+_is_user_file = functools.lru_cache(maxsize=4096)(is_the_users)
 
 
 @functools.lru_cache(maxsize=8192)
-def _function(filename: str, qualified_name: str) -> _Function:
-    if not filename.startswith(_PACKAGE):
-        return _Function(_Role.USER if is_the_users(filename) else _Role.OTHER)
-    module = filename.removeprefix(_PACKAGE).removesuffix(".py").split(os.sep)
-    parts = [*module, *qualified_name.split(".")]
-    # The longest name comes first, so a function's entry overrides its module's.
-    names = [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
-    role = _Role.OTHER
-    if names[0] == "_core.trace.origins.charged":
-        role = _Role.CHARGE
-    elif names[0] == "nn._module.Module.__call__":
-        role = _Role.MODULE
-    elif parts[-1] == "forward" and parts[-2] != "Pipeline":
-        role = _Role.FORWARD
-    elif module[0] == "_ops" and _is_public(qualified_name):
-        role = _Role.OP
-    request = next((REQUESTS[name] for name in names if name in REQUESTS), None)
-    return _Function(role, request, not IN_BACKWARD.isdisjoint(names))
-
-
-def _is_public(name: str) -> bool:
+def _is_public_op(filename: str, name: str) -> bool:
     package = sys.modules["distrt"]
-    homes = (package, package.Tensor, package.nn.functional)
-    return not name.startswith("_") and any(hasattr(home, name) for home in homes)
+    if not filename.startswith(_OPS) or name.startswith("_"):
+        return False
+    return any(hasattr(home, name) for home in (package, package.Tensor, package.nn.functional))
 
 
-#: By the identity of an outermost module, and then of a module that it runs.
-_paths: dict[int, dict[int, str]] = {}
-
-
-def _path(root: Any, module: Any) -> str:
-    if id(root) not in _paths:
-        weakref.finalize(root, _paths.pop, id(root), None)
-    paths = _paths.setdefault(id(root), {})
+def _module_path(root: Any, module: Any) -> str:
+    known = tracking.module_paths
+    if id(root) not in known:
+        weakref.finalize(root, known.pop, id(root), None)
+    paths = known.setdefault(id(root), {})
     if id(module) not in paths:
         top = type(root).__name__
         paths.update({id(each): f"{top}.{name}".rstrip(".") for name, each in root.named_modules()})

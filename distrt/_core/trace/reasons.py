@@ -8,13 +8,16 @@ from typing import NamedTuple
 
 from distrt._core.autograd.tape import Leaf, Node
 from distrt._core.state import state
-from distrt._core.trace.origins import Origin, here
-from distrt._core.trace.requests import EXPLICIT_NODES, SUMMED
+from distrt._core.trace.origins import Origin, current_origin
 from distrt._layout import sbp as sbps
 from distrt._layout.layout import Layout
 from distrt._layout.redistribution import moving_axes
 from distrt._layout.sbp import B, P, Sbp
 from distrt._layout.spec import Spec
+
+SUMMED = "each rank has a partial sum of a gradient, and they are added up"
+#: The ops that are explicit moves. A node has only its op's name if its forward was not tracked.
+_EXPLICIT_OPS = frozenset({"to_global", "to_local", "distribute", "Pipeline", "set_stage"})
 
 
 class ImplicitTransferError(RuntimeError):
@@ -40,7 +43,7 @@ def axes_in_motion(source: Layout, target: Layout) -> tuple[int, ...]:
     return moving_axes(source.sbp, target.sbp, [2] * len(source.sbp))
 
 
-def vetted(op: str, spec: Spec, target: Layout, need: Need | None) -> Origin | None:
+def check_move(op: str, spec: Spec, target: Layout, need: Need | None) -> Origin | None:
     """The origin of a move, with its reason. None if nothing would move on any number of ranks.
 
     Raises for an implicit move where those are forbidden. Only global metadata decides.
@@ -51,7 +54,7 @@ def vetted(op: str, spec: Spec, target: Layout, need: Need | None) -> Origin | N
     stays = source.placement._same_mesh(target.placement)
     if stays and not axes_in_motion(source, target):
         return None
-    origin = here()
+    origin = current_origin()
     origin = origin._replace(op=origin.op or op)
     if not stays:
         reason = origin.reason if origin.explicit else "the tensor goes to another placement"
@@ -141,7 +144,7 @@ def of_node(node: Node, backward: Origin, inherits_move: bool) -> Origin:
     With `inherits_move`, its gradient has yet to make the way back of an explicit move.
     """
     made = node.origin or Origin(backward.filename, backward.lineno)
-    explicit = made.explicit or inherits_move or node.name() in EXPLICIT_NODES
+    explicit = made.explicit or inherits_move or node.name() in _EXPLICIT_OPS
     reason = "the gradient of an explicit move goes the way back" if explicit else ""
     op = made.op or node.name()
     return Origin(made.filename, made.lineno, made.module, op, reason, explicit, in_backward=True)
@@ -151,7 +154,7 @@ def of_leaf(leaf: Leaf) -> Origin:
     """The origin of the move that gives one gradient its leaf's layout."""
     if leaf.specs[0].gather_axis is not None:
         return of_bucket([leaf], splits=True)
-    origin = here() if leaf.use is None else leaf.use.forward
+    origin = current_origin() if leaf.use is None else leaf.use.forward
     return origin._replace(op="backward", in_backward=True, is_for_leaf=True)
 
 
@@ -159,7 +162,7 @@ def of_bucket(leaves: Sequence[Leaf], *, splits: bool = False, averages: bool = 
     """The line that used the leaves, or that of `backward` if there are several."""
     uses = [leaf.use for leaf in leaves if leaf.use is not None]
     if not uses:
-        line = here()
+        line = current_origin()
     elif len({use.forward[:2] for use in uses}) == 1:
         line = uses[0].forward
     else:

@@ -25,6 +25,8 @@ from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.storage import Storage
 from distrt._core.tensor.views import ancestry, refresh
 from distrt._core.trace import events, origins
+from distrt._core.trace.origins import explicit_transfers
+from distrt._core.trace.reasons import SUMMED
 from distrt._graph.passes.hoisting import KEY, SEED
 from distrt._graph.passes.pipelining import ends_of
 from distrt._graph.program import Instruction, Value
@@ -94,7 +96,7 @@ class Recorder(Executor):
     def watching(self) -> Iterator[None]:
         """Record what the block does, and then undo it, whether or not it raises."""
         try:
-            with override(executor=self), origins.watched():
+            with override(executor=self), origins.tracked():
                 yield
                 self._store_replaced_gradients()
         finally:
@@ -141,7 +143,9 @@ class Recorder(Executor):
         recorded = [self._argument(argument) for argument in arguments]
         result = launch(task.run, *map(_plain, arguments))
         if task.effect is Effect.ALWAYS:
-            task = dataclasses.replace(task, run=events.replayed(task.run, origins.here()))
+            task = dataclasses.replace(
+                task, run=events.replayed(task.run, origins.current_origin())
+            )
         instruction = Instruction(task, recorded, returns_many=isinstance(result, list))
         shards = result if instruction.returns_many else [] if result is None else [result]
         sources = [(a, v) for a, v in zip(arguments, recorded, strict=True) if _is_array(a)]
@@ -263,6 +267,7 @@ class Recorder(Executor):
         self.seed_scales.append((spec, self.declare(scale)))
         return seed * scale
 
+    @explicit_transfers(SUMMED, "backward")
     def add(self, leaf: Leaf, grad: Tensor) -> None:
         assert self._hook_task is not None
         self.will_read([grad])

@@ -14,11 +14,13 @@ from distrt._core.autograd.grad_layout import fit
 from distrt._core.autograd.hooks import claimed
 from distrt._core.autograd.tape import Leaf
 from distrt._core.tensor import Tensor, wrap
-from distrt._core.trace.origins import Use, charged, watch
+from distrt._core.trace.origins import Use, explicit_transfers, tracking, with_origin
 from distrt._core.trace.reasons import of_bucket
 from distrt._graph.replay.interpreter import Resumable
 from distrt._layout.placement import Placement
 from distrt._layout.spec import Spec
+
+_explicit = explicit_transfers("a parameter's gradients are added up", "backward", in_backward=True)
 
 
 class GradientAccumulator:
@@ -45,6 +47,7 @@ class GradientAccumulator:
             return True
         return may_keep and leaf in self._transient_leaves and not _has_hooks(leaf)
 
+    @_explicit
     def add(self, leaf: Leaf, grad: Tensor, *, is_last: bool) -> None:
         """With `is_last`, the leaf's transfer may start while the replay goes on."""
         if self.adjust is not None:
@@ -59,6 +62,7 @@ class GradientAccumulator:
         if is_last and len(sums) == 1 and not leaf.is_away_from(grad):
             self._sink.add(leaf, self._sums.pop(leaf)[place])
 
+    @_explicit
     def finish(self) -> None:
         for leaf in list(self._sums):
             parts = [_moved_to_leaf(leaf, grad) for grad in self._sums.pop(leaf).values()]
@@ -67,10 +71,10 @@ class GradientAccumulator:
 
 
 def _moved_to_leaf(leaf: Leaf, grad: Tensor) -> Tensor:
-    if not watch.count:
+    if not tracking.count:
         return fit(grad, leaf.specs[0])
     origin = of_bucket([leaf])._replace(reason="a shared parameter's gradients go to where it is")
-    return charged(origin, fit, grad, leaf.specs[0])
+    return with_origin(origin, fit, grad, leaf.specs[0])
 
 
 def _has_hooks(leaf: Leaf) -> bool:

@@ -8,10 +8,14 @@ from typing import Any
 
 from distrt._core.tensor import Tensor, pytree
 from distrt._core.tensor.conversion import convert
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.boxes import nested_pieces
 from distrt._ops.shaping import cat, stack
 
+_explicit = explicit_transfers("a batch is cut into micro-batches, or joined", "nn.Graph")
 
+
+@_explicit
 def split_batch(arguments: Any, count: int) -> list[tuple[Any, float]]:
     """Each micro-batch's arguments, in the whole ones' layouts, and its share of the rows."""
     if count == 1:
@@ -36,6 +40,7 @@ def split_batch(arguments: Any, count: int) -> list[tuple[Any, float]]:
     ]
 
 
+@_explicit
 def join_outputs(returned: Sequence[Any]) -> Any:
     """Tensors are joined along their first dimension, and 0-d ones along a new one."""
     if len(returned) == 1:

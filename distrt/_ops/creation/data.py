@@ -11,6 +11,7 @@ from distrt._core.state import state
 from distrt._core.tensor import Tensor, alias, become
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.host import HostArray, agreed_digest, from_whole
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
 from distrt._layout.spec import Size, Spec
@@ -20,8 +21,10 @@ from distrt._ops.creation.sequences import host_array
 from distrt._ops.interop import can_share, from_numpy
 
 _READ = transport.CollectiveDescriptor("tensor: checking that every rank could read its data")
+_explicit = explicit_transfers("a tensor is copied into another layout")
 
 
+@_explicit
 def _from_data(op: str, data: Any, like: Tensor | None, options: Options) -> Tensor:
     dtype = options.get("dtype")
     dtype = (None if like is None else like.dtype) if dtype is None else dtypes.checked(op, dtype)
@@ -84,6 +87,7 @@ def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
     return _from_data("new_tensor", data, input, options)
 
 
+@_explicit
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike | None = None) -> Tensor:
     """`data` as a tensor. It shares the memory of a tensor or a NumPy array where it can.
 

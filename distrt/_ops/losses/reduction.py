@@ -11,12 +11,14 @@ from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._ops.shaping.joining import stack
 
 REDUCTIONS = ("none", "mean", "sum")
+_explicit = explicit_transfers("the ranks' losses are added up to one number")
 
 
 def chosen_reduction(
@@ -61,6 +63,7 @@ class MultiSum(Op):
         return grad[1].expand(specs[1].shape)
 
 
+@_explicit
 def reduce_losses(
     op: str, losses: Tensor, reduction: str, dtype: DType, count: Tensor | int | None = None
 ) -> Tensor:
@@ -82,6 +85,7 @@ def reduce_losses(
     return convert(op, total, dtype)
 
 
+@_explicit
 def reduce_total(op: str, total: Tensor, dtype: DType, count: Tensor | None) -> Tensor:
     """`reduce_losses` for losses of which each rank has already added up its own.
 

@@ -12,6 +12,7 @@ from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
@@ -19,6 +20,8 @@ from distrt._layout.spec import Spec
 from distrt._ops.reductions.base import added_up
 from distrt._ops.reductions.blockwise import Parts, gathered, held_blocks
 from distrt._ops.reductions.sums import accurate_sum
+
+_explicit = explicit_transfers("batch norm's statistics are those of the whole batch", "batch_norm")
 
 
 def batch_dims(ndim: int) -> tuple[int, ...]:
@@ -101,6 +104,7 @@ class BatchNormGatherStats(Op):
         return mean, (shares * variances + shares * offsets * offsets).sum(axis=dims)
 
 
+@_explicit
 def split_moments(op: str, x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance of a split batch, by one small transfer per mesh axis."""
     spec = x._spec
@@ -110,6 +114,7 @@ def split_moments(op: str, x: Tensor) -> tuple[Tensor, Tensor]:
     return mean, variance
 
 
+@_explicit
 def over_all_ranks(sums: Tensor) -> Tensor:
     """Adds up the ranks' sums for each channel. Like `split_moments`, it counts as asked for."""
     return added_up("batch_norm", sums)

@@ -16,6 +16,7 @@ from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, alias, pytree
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.views import refresh
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.boxes import nested_pieces
 from distrt._layout.layout import Layout
 from distrt._layout.sbp import B
@@ -26,6 +27,7 @@ from distrt.nn._containers import ModuleList
 from distrt.nn._module import Module
 from distrt.nn.parallel._batch_loss import BatchLoss
 from distrt.nn.parallel._stages import (
+    BETWEEN_STAGES,
     Stage,
     check_stand_ins_unwritten,
     checks_deferred,
@@ -60,6 +62,7 @@ class Pipeline(Module):
     (distrt.Size([]), distrt.Size([2, 2]))
     """
 
+    @explicit_transfers(BETWEEN_STAGES, "Pipeline")
     def __init__(self, stages: Iterable[Module], loss_fn: LossFunction, micro_batches: int) -> None:
         super().__init__()
         modules = list(stages) if isinstance(stages, Iterable) else None
@@ -74,6 +77,7 @@ class Pipeline(Module):
         self.micro_batches = checked_count("Pipeline", "micro_batches", micro_batches)
         move_to_first_users("Pipeline", modules)
 
+    @explicit_transfers(BETWEEN_STAGES, "Pipeline")
     def step(self, x: Any, target: Any, *, scaler: GradScaler | None = None) -> Tensor:
         """Add the gradients of the batch's loss to the parameters' `.grad`, and return that loss.
 
@@ -259,7 +263,7 @@ class _Step:
         self._passing = pytree.map_tensors(self._passing, send)
 
     def _receive(self, number: int, batch: int) -> None:
-        with override(grad_enabled=False, autocast=(), default_layout=None):
+        with override(grad_enabled=False, autocast=(), default_layout=None, in_backward=True):
             self._seeds[number, batch] = self._sums.pass_back(self._cuts.pop((number, batch)))
 
     def _backward(self, number: int, batch: int) -> None:
@@ -277,11 +281,13 @@ class _Step:
             (objective if self._scaler is None else self._scaler.scale(objective)).backward()
 
     def _finish_gradients(self) -> None:
-        if (correction := self._loss.correction()) is not None:
-            self._sums.multiply(correction)
-        with gradients_to(self._sums):
-            _propagate(self._sums.pass_back(self._lasting))
-        self._sums.deliver()
+        correction = self._loss.correction()
+        with override(in_backward=True):
+            if correction is not None:
+                self._sums.multiply(correction)
+            with gradients_to(self._sums):
+                _propagate(self._sums.pass_back(self._lasting))
+            self._sums.deliver()
 
 
 def _propagate(seeds: Seeds) -> None:

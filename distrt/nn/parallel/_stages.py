@@ -14,6 +14,7 @@ from distrt._core.dispatch import deferred_errors
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, pytree
 from distrt._core.tensor.conversion import convert
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.device import CPU, Device
 from distrt._layout.layout import Layout, global_layout
 from distrt._layout.sbp import B, split
@@ -21,6 +22,10 @@ from distrt._layout.world import world
 from distrt.nn._module import Module
 from distrt.nn._placings import own_tensors, placing_of
 from distrt.nn._relayout import Conversion, convert_module
+
+BETWEEN_STAGES = (
+    "a pipeline moves batches, results, gradients and shared parameters between its stages"
+)
 
 
 class Slot(NamedTuple):
@@ -107,6 +112,7 @@ class Stage:
             ]
         )
 
+    @explicit_transfers(BETWEEN_STAGES)
     def receive(self, op: str, value: Any) -> Any:
         """`value` with its tensors as the stage takes them. The first one's rows are the batch."""
         tensors, skeleton = pytree.flatten(value)
@@ -117,6 +123,7 @@ class Stage:
             return value
         return pytree.unflatten(skeleton, moved)
 
+    @explicit_transfers(BETWEEN_STAGES)
     def make_stand_ins(self, move: Callable[..., Tensor]) -> None:
         """`move(tensor, layout=layout)` makes each."""
         for tensor, layout in self.absent().items():

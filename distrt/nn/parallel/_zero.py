@@ -9,6 +9,7 @@ from distrt._core.state import override
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, alias, rebind
 from distrt._core.tensor.conversion import convert
+from distrt._core.trace.origins import explicit_transfers
 from distrt.nn._module import Module
 from distrt.nn._sharding import Zero
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _OP = "enable_zero"
 
 
+@explicit_transfers("ZeRO gives each rank its shard", "enable_zero")
 def enable_zero(
     module: Module,
     optimizer: Optimizer | Sequence[Optimizer] | None,

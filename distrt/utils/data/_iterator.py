@@ -11,6 +11,7 @@ from distrt._backends.cuda import cuda_backend
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.pytree import map_tensors
+from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.layout import global_layout
 from distrt._layout.world import world
 from distrt._ops.pinned_memory import pin_memory
@@ -137,6 +138,7 @@ class LoaderIterator:
     def __len__(self) -> int:
         return len(self._loader)
 
+    @explicit_transfers("the ranks' samples are joined into one batch", "DataLoader")
     def __next__(self) -> Any:
         refuse_in_graph()
         if self._is_over:

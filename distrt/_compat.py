@@ -29,6 +29,7 @@ _MOVED = {
     "distrt._ops.normalizing.probabilities": "distrt._ops.normalization.softmaxes",
     "distrt._ops.pinning": "distrt._ops.pinned_memory",
     "distrt._ops.products.einstein": "distrt._ops.products.einsums",
+    "distrt.nn._sharding": "distrt._core.distributed.zero_setup",
     "distrt._transport.handshake": "distrt._transport.watchdog.handshake",
     "distrt.checkpoint._loading": "distrt.checkpoint._load",
     "distrt.checkpoint._saving": "distrt.checkpoint._save",

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrt._backends import backend_for
+from distrt._core.optimizers import BuiltInOptimizerBase, OptimizerBase, is_built_in
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
@@ -22,8 +23,6 @@ from distrt._ops.creation.filled import filled
 from distrt._ops.layout_copies import Copies
 from distrt._ops.optimizer_steps import UpdateScale
 from distrt._ops.total_norm import rescale_gradients, total_norm
-from distrt.optim._optimizer import Optimizer
-from distrt.optim._primitive import PrimitiveOptimizer
 
 
 @dataclass
@@ -69,7 +68,7 @@ class GradScaler:
             )
         Device(device)
         self._enabled = enabled
-        self._verdicts: dict[Optimizer, _Verdict] = {}
+        self._verdicts: dict[OptimizerBase, _Verdict] = {}
         # Both are local, and the same on every rank.
         self._scale = filled(make_spec((), dtypes.float32, HOST), _checked_scale(init_scale))
         self._streak = filled(make_spec((), dtypes.int32, HOST), 0)
@@ -101,7 +100,7 @@ class GradScaler:
         return tuple(scaled) if isinstance(outputs, tuple) else scaled
 
     @explicit_transfers("the ranks agree on whether any overflowed")
-    def unscale_(self, optimizer: Optimizer) -> None:
+    def unscale_(self, optimizer: OptimizerBase) -> None:
         """Divide the gradients by the scale now, as clipping needs, rather than in `step`."""
         if not self._enabled:
             return
@@ -123,7 +122,7 @@ class GradScaler:
             overflowed = convert("unscale_", ~largest.isfinite(), layout=self._scale._spec.layout)
         self._verdicts[optimizer] = _Verdict(overflowed)
 
-    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    def step(self, optimizer: OptimizerBase, *args: Any, **kwargs: Any) -> Any:
         """Unscale if that is still to do, and call `optimizer.step` unless there is an overflow."""
         if not self._enabled:
             return optimizer.step(*args, **kwargs)
@@ -135,8 +134,8 @@ class GradScaler:
         if verdict.has_stepped:
             raise RuntimeError("step: step() has already been called since the last update().")
         verdict.has_stepped = True
-        is_built_in = getattr(optimizer.step, "__func__", None) is PrimitiveOptimizer.step
-        if is_built_in and isinstance(optimizer, PrimitiveOptimizer) and not args and not kwargs:
+        is_plain_call = not args and not kwargs and is_built_in(optimizer, "step")
+        if is_plain_call and isinstance(optimizer, BuiltInOptimizerBase):
             optimizer._step_unless(Copies("step", verdict.overflowed))
             return None
         # Someone else's `step` knows nothing of the flag, so it has to be read here.

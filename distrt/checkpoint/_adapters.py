@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from distrt._core.tensor import Tensor, state_spec
+from distrt._core.distributed import zero
+from distrt._core.tensor import Tensor
 from distrt._layout.spec import Spec, make_spec
 from distrt.checkpoint._values import Keys, leaves
 from distrt.nn._module import Module
@@ -90,7 +91,7 @@ class _OptimizerAdapter(StateAdapter):
         parameter = self._parameter(keys)
         if parameter is None or (keys[2] == "step" and saved.layout.placement is None):
             return saved
-        layout = state_spec(parameter).layout
+        layout = zero.optimizer_spec(parameter).layout
         if keys[2] == "step" or saved.shape != parameter._spec.shape:
             return saved.with_layout(layout.replicated())
         dtype = parameter.dtype if saved.dtype.is_floating_point else saved.dtype

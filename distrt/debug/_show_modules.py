@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distrt._core.tensor import Tensor, share_of
+from distrt._core.distributed import zero
+from distrt._core.tensor import Tensor
 from distrt._layout import sbp as sbps
 from distrt._layout.formatting import GAP, format_bytes, rank_list
 from distrt._layout.spec import Spec
@@ -68,7 +69,7 @@ def module_figure(module: Module) -> Figure:
         spec = parameter._spec
         tied_to = first_names.get(parameter, "")
         first_names.setdefault(parameter, name)
-        entry = _Entry(tuple(name.split(".")), spec, _zero_stage(parameter), tied_to)
+        entry = _Entry(tuple(name.split(".")), spec, zero.stage_of(parameter), tied_to)
         homes.setdefault(spec.layout.placement or spec.layout.device, []).append(entry)
     title = type(module).__name__
     if not homes:
@@ -88,13 +89,6 @@ def module_figure(module: Module) -> Figure:
         else:
             figure += ["", *_section(sections[index], folds=len(specs) > _MOST_UNFOLDED)]
     return [*figure, *_notes([entry for section in sections for entry in section])]
-
-
-def _zero_stage(parameter: Tensor) -> int:
-    if parameter._spec.gather_axis is not None:
-        return 3
-    share = share_of(parameter)
-    return 0 if share is None else 1 + share.splits_gradient
 
 
 def _notes(entries: Sequence[_Entry]) -> list[str]:

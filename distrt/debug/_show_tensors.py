@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from distrt._core.distributed import zero
 from distrt._layout import sbp as sbps
 from distrt._layout.boxes import nested_pieces
 from distrt._layout.formatting import GAP, elided, format_bytes, rank_list, sum_up_ranks
@@ -195,6 +196,6 @@ def _notes(spec: Spec) -> list[str]:
         notes.append(f"Other shapes, none larger, on {smaller:,} of the ranks.")
     if _addends(spec) > 1:
         notes.append("The value is the sum of the addends that + joins.")
-    if spec.gather_axis is not None:
-        notes.append(f"ZeRO shards: an op gathers them along mesh axis {spec.gather_axis}.")
+    if note := zero.describe(spec):
+        notes.append(note)
     return notes + outsiders(set(mesh_of(spec).ravel().tolist()))

@@ -9,23 +9,20 @@ from __future__ import annotations
 import operator
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from distrt._backends import Array, backend_for
 from distrt._backends.graph_pool import GraphPool
 from distrt._core.autograd.tape import Leaf
 from distrt._core.dispatch.foreach import with_gradients
+from distrt._core.optimizers import OptimizerBase, Scheduler, is_built_in
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.views import ancestry
 from distrt._graph.record.recorded_function import RecordedFunction
 from distrt._graph.replay.capture import CapturePools
 from distrt._layout.world import world
 from distrt._ops.layout_copies import Copies
-
-if TYPE_CHECKING:
-    from distrt.amp import GradScaler
-    from distrt.optim import Optimizer
-    from distrt.optim.lr_scheduler import LRScheduler
+from distrt.amp._grad_scaler import GradScaler, StaticGradScaler, _Verdict
 
 #: Each set of parameters that get a gradient has routines of its own, up to this many.
 _MOST_RECORDED_STEPS = 16
@@ -50,7 +47,7 @@ class Stepper:
         self._chosen: _RecordedStep | None = None
 
     def begin(
-        self, optimizers: Mapping[Optimizer, LRScheduler | None], scaler: GradScaler | None
+        self, optimizers: Mapping[OptimizerBase, Scheduler | None], scaler: GradScaler | None
     ) -> None:
         self._schedules = optimizers
         self._optimizers: list[Any] = list(optimizers)
@@ -106,8 +103,6 @@ class Stepper:
             for optimizer in self._optimizers:
                 scaler.unscale_(optimizer)
         else:
-            from distrt.amp._grad_scaler import _Verdict
-
             verdicts = map(_Verdict, recorded.unscale(work, self._grads))
             scaler._verdicts.update(zip(self._optimizers, verdicts, strict=True))
 
@@ -147,11 +142,11 @@ class Stepper:
     def _recorded_step(self, numbers: Sequence[float]) -> list[Tensor]:
         given, flags = iter(numbers), self._overflows()
         for index, optimizer in enumerate(self._optimizers):
-            recipes = [
-                recipe._replace(settings=[next(given) for _ in recipe.settings])
-                for recipe in map(optimizer._recipe, optimizer.param_groups)
+            rules = [
+                rule._replace(settings=[next(given) for _ in rule.settings])
+                for rule in map(optimizer._update_rule, optimizer.param_groups)
             ]
-            optimizer._step_unless(Copies("step", flags[index]) if flags else None, recipes)
+            optimizer._step_unless(Copies("step", flags[index]) if flags else None, rules)
         if self._scaler is not None:
             self._scaler.update()
         return []
@@ -173,8 +168,8 @@ class Stepper:
         """None if the step has to be an eager one."""
         self._grads = [grad for grad in grads if grad is not None]
         groups = [(each, group) for each in self._optimizers for group in each.param_groups]
-        recipes = [optimizer._recipe(group) for optimizer, group in groups]
-        self._settings = [setting for recipe in recipes for setting in recipe.settings]
+        rules = [optimizer._update_rule(group) for optimizer, group in groups]
+        self._settings = [setting for rule in rules for setting in rule.settings]
         if any(isinstance(setting, Tensor) for setting in self._settings):
             return None
         if any(map(operator.attrgetter("_view"), self._grads)):
@@ -182,9 +177,7 @@ class Stepper:
         return (
             tuple([None if grad is None else grad._spec for grad in grads]),
             tuple([len(group["params"]) for _, group in groups]),
-            tuple(
-                [(r.primitive, *r.state, *r.attributes.items(), r.counts_steps) for r in recipes]
-            ),
+            tuple([(r.primitive, *r.state, *r.attributes.items(), r.counts_steps) for r in rules]),
         )
 
     def _prepare(self) -> None:
@@ -196,8 +189,8 @@ class Stepper:
         if world.size > 1 and any(base.is_global for base in bases):
             return
         for optimizer in self._optimizers:
-            recipes = map(optimizer._recipe, optimizer.param_groups)
-            if not optimizer.state and any(recipe.state for recipe in recipes):
+            rules = map(optimizer._update_rule, optimizer.param_groups)
+            if not optimizer.state and any(rule.state for rule in rules):
                 return
         guards, self._guarded_objects = self._current_guards()
         if guards != self._guards:
@@ -229,13 +222,7 @@ class Stepper:
         return (self._optimizers, scaling, list(map(id, held)), storages, specs), held
 
 
-def _are_built_in(optimizers: Sequence[Optimizer], scaler: GradScaler | None) -> bool:
-    # These packages are built on `nn`.
-    from distrt.amp import GradScaler, StaticGradScaler
-    from distrt.optim._primitive import PrimitiveOptimizer
-
+def _are_built_in(optimizers: Sequence[OptimizerBase], scaler: GradScaler | None) -> bool:
     return type(scaler) in (type(None), GradScaler, StaticGradScaler) and all(
-        getattr(getattr(optimizer, name), "__func__", None) is getattr(PrimitiveOptimizer, name)
-        for optimizer in optimizers
-        for name in ("step", "zero_grad")
+        is_built_in(optimizer, name) for optimizer in optimizers for name in ("step", "zero_grad")
     )

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-import gc
 import itertools
-import weakref
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distrt import _transport as transport
+from distrt._core.distributed import zero
 from distrt._core.distributed.local_global import SbpLike, to_global, to_local
+from distrt._core.optimizers import live_optimizers
 from distrt._core.state import override
-from distrt._core.tensor import Tensor, alias, rebind, share_of, stays_under_zero
+from distrt._core.tensor import Tensor, alias, rebind
 from distrt._core.tensor.conversion import convert, on_device
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.device import Device
@@ -28,31 +28,6 @@ if TYPE_CHECKING:
 
 #: Converts one parameter or buffer, and each tensor of the same shape that belongs to it.
 Conversion = Callable[[Tensor], Tensor]
-
-
-class StateKeeper(Protocol):
-    """An optimizer, as far as this file knows it."""
-
-    state: Any
-
-
-_keepers: weakref.WeakValueDictionary[int, StateKeeper] = weakref.WeakValueDictionary()
-_serials = itertools.count()
-
-
-def follow_parameters(keeper: StateKeeper) -> None:
-    """From now on, convert the tensors in `keeper.state[parameter]` along with the parameter."""
-    _keepers[next(_serials)] = keeper
-
-
-def keepers_for(tensors: Sequence[Tensor]) -> list[StateKeeper]:
-    def find() -> list[StateKeeper]:
-        return [k for k in _keepers.values() if any(k.state.get(tensor) for tensor in tensors)]
-
-    if find():
-        # An abandoned optimizer that only some ranks have collected must not make them differ.
-        gc.collect()
-    return find()
 
 
 class _Entry(NamedTuple):
@@ -89,9 +64,9 @@ def convert_module(
     """
     parameters = {tensor: name for name, tensor in module.named_parameters()}
     names = {tensor: name for name, tensor in module.named_buffers()} | parameters
-    keepers = keepers_for(list(parameters))
+    optimizers = live_optimizers.with_state_for(list(parameters))
     entries = [
-        _Entry(name, t, choose(name, t), [k.state[t] for k in keepers if k.state.get(t)])
+        _Entry(name, t, choose(name, t), [o.state[t] for o in optimizers if o.state.get(t)])
         for t, name in names.items()
     ]
     if joins and any(tensor.is_local for tensor in names):
@@ -131,7 +106,7 @@ def _commits(op: str, entry: _Entry, target: Tensor, result: Tensor) -> list[Cal
         if result.is_local and tensor.is_global:
             # Its piece must be the same piece.
             tensor = convert(op, tensor, layout=old.layout)
-        if share_of(entry.tensor) and stays_under_zero(entry.tensor, result):
+        if zero.keeps_partition(entry.tensor, result):
             # A share stays one, and is not whole on the way.
             layout = result._spec.layout.with_sbp(tensor.sbp)
             dtype = result.dtype if tensor.dtype.is_floating_point else None

@@ -29,9 +29,8 @@ from distrt.nn.parallel._zero import check_setting, enable_zero
 
 if TYPE_CHECKING:
     from distrt._backends import Array
+    from distrt._core.optimizers import OptimizerBase, Scheduler
     from distrt.amp import GradScaler
-    from distrt.optim import Optimizer
-    from distrt.optim.lr_scheduler import LRScheduler
 
 __all__ = ["Graph", "GraphConfig", "GraphModule"]
 
@@ -127,7 +126,7 @@ class Graph(ModuleHolder):
 
     def __init__(self) -> None:
         self.config = GraphConfig()
-        self._optimizers: dict[Optimizer, LRScheduler | None] = {}
+        self._optimizers: dict[OptimizerBase, Scheduler | None] = {}
         self._scaler: GradScaler | None = None
         self._reset_recordings()
 
@@ -143,7 +142,7 @@ class Graph(ModuleHolder):
     #: The computation. It takes and returns tensors, also inside lists, tuples and dicts.
     build: Callable[..., Any] = _build
 
-    def add_optimizer(self, optim: Optimizer, lr_sch: LRScheduler | None = None) -> None:
+    def add_optimizer(self, optim: OptimizerBase, lr_sch: Scheduler | None = None) -> None:
         """Step `optim`, and then its schedule, at the end of each call."""
         if not hasattr(optim, "param_groups"):
             raise TypeError(f"add_optimizer: expected an optimizer, not {type(optim).__name__}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from distrt._core.tensor import Tensor
 from distrt._ops.optimizer_steps import AdagradStep, AdamStep, RmspropStep, SgdStep
 from distrt.optim._optimizer import Group, Params
-from distrt.optim._primitive import PrimitiveOptimizer, Recipe
+from distrt.optim._primitive import PrimitiveOptimizer, UpdateRule
 
 
 def _flags(group: Group, **others: object) -> dict[str, bool]:
@@ -55,8 +55,8 @@ class SGD(PrimitiveOptimizer):
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
             raise ValueError("SGD: nesterov=True needs a momentum above 0 and no dampening.")
 
-    def _recipe(self, group: Group) -> Recipe:
-        return Recipe(
+    def _update_rule(self, group: Group) -> UpdateRule:
+        return UpdateRule(
             SgdStep,
             {"momentum_buffer": 0.0} if group["momentum"] else {},
             [group[key] for key in ("weight_decay", "lr", "momentum", "dampening")],
@@ -114,10 +114,10 @@ class Adam(PrimitiveOptimizer):
                 f"{type(self).__name__}: betas must be two numbers from 0 to below 1, not {betas}."
             )
 
-    def _recipe(self, group: Group) -> Recipe:
+    def _update_rule(self, group: Group) -> UpdateRule:
         decay, is_decoupled = group["weight_decay"], group["decoupled_weight_decay"]
         names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
-        return Recipe(
+        return UpdateRule(
             AdamStep,
             dict.fromkeys(names, 0.0),
             [decay, group["lr"], *group["betas"], group["eps"]],
@@ -165,9 +165,9 @@ class AdamW(Adam):
             decoupled_weight_decay=True,
         )
 
-    def _recipe(self, group: Group) -> Recipe:
+    def _update_rule(self, group: Group) -> UpdateRule:
         # A state dict that came from Adam must not change the algorithm.
-        return super()._recipe(group | {"decoupled_weight_decay": True})
+        return super()._update_rule(group | {"decoupled_weight_decay": True})
 
 
 class RMSprop(PrimitiveOptimizer):
@@ -208,13 +208,13 @@ class RMSprop(PrimitiveOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _recipe(self, group: Group) -> Recipe:
+    def _update_rule(self, group: Group) -> UpdateRule:
         needed = {
             "square_avg": True,
             "grad_avg": group["centered"],
             "momentum_buffer": group["momentum"],
         }
-        return Recipe(
+        return UpdateRule(
             RmspropStep,
             {name: 0.0 for name, is_needed in needed.items() if is_needed},
             [group[key] for key in ("weight_decay", "lr", "alpha", "eps", "momentum")],
@@ -259,8 +259,8 @@ class Adagrad(PrimitiveOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _recipe(self, group: Group) -> Recipe:
-        return Recipe(
+    def _update_rule(self, group: Group) -> UpdateRule:
+        return UpdateRule(
             AdagradStep,
             {"sum": float(group["initial_accumulator_value"])},
             [group[key] for key in ("weight_decay", "lr", "lr_decay", "eps")],

@@ -7,26 +7,25 @@ import functools
 import inspect
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from distrt._backends.meta.listening import stepping
 from distrt._core.dispatch import deferred_errors
+from distrt._core.distributed import zero
+from distrt._core.distributed.zero_step import ShardedStep
+from distrt._core.optimizers import OptimizerBase, live_optimizers
 from distrt._core.state import override
-from distrt._core.tensor import Tensor, is_under_zero, state_spec
+from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace.origins import explicit_transfers
 from distrt._ops.layout_copies import placed
-from distrt.nn._gradients import clear_gradients
-from distrt.nn._relayout import follow_parameters
-from distrt.nn._sharding import Zero
-from distrt.optim._shards import AsShards
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 
-class Optimizer:
+class Optimizer(OptimizerBase):
     """Keeps groups of parameters with their settings, and each parameter's state.
 
     A subclass defines `step`. State tensors of their parameter's shape follow it when its module
@@ -45,9 +44,6 @@ class Optimizer:
     0.75
     """
 
-    #: What `enable_zero` has chosen, for the parameter groups that are added later.
-    _zero_setting: Zero | None = None
-
     def __init__(self, params: Params, defaults: Group) -> None:
         name = type(self).__name__
         if isinstance(params, Tensor):
@@ -62,7 +58,7 @@ class Optimizer:
             raise ValueError(f"{name}: got an empty parameter list.")
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
-        follow_parameters(self)
+        live_optimizers.add(self)
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -73,10 +69,7 @@ class Optimizer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        follow_parameters(self)
-
-    def _all_parameters(self) -> Iterator[Tensor]:
-        return (parameter for group in self.param_groups for parameter in group["params"])
+        live_optimizers.add(self)
 
     def _check_settings(self, group: Group) -> None:
         """Raise if `group` has a setting that this optimizer cannot work with."""
@@ -109,23 +102,16 @@ class Optimizer:
             raise ValueError(f"{name}: some parameters appear in more than one parameter group.")
         settings = self.defaults | param_group
         self._check_settings(settings)
-        if (zero := self._zero_setting) is not None:
-            whole = [parameter for parameter in names if not is_under_zero(parameter)]
+        if (config := self._zero_setting) is not None:
+            whole = [parameter for parameter in names if not zero.manages(parameter)]
             for parameter in whole:
-                zero.check("add_param_group", names[parameter] or "a parameter", parameter)
-            zero.apply("add_param_group", whole)
+                config.check("add_param_group", names[parameter] or "a parameter", parameter)
+            config.apply("add_param_group", whole)
         # The caller's dict is the group, so that later changes to it take effect.
         param_group.update(settings, params=list(names))
         if any(names.values()):
             param_group["param_names"] = list(names.values())
         self.param_groups.append(param_group)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        clear_gradients(self._all_parameters(), set_to_none)
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters. `closure` recomputes the loss first, and that is returned."""
-        raise NotImplementedError(f'{type(self).__name__} does not define "step".')
 
     def state_dict(self) -> dict[str, Any]:
         """The "state" and the "param_groups", with the parameters numbered in their order."""
@@ -195,7 +181,7 @@ def _after_checks(step: Callable[..., Any]) -> Callable[..., Any]:
         # An optimizer that wraps another may not have called `__init__`, and its groups may
         # hold anything, or list a parameter twice.
         listed = [p for group in getattr(self, "param_groups", ()) for p in group.get("params", ())]
-        block = AsShards(dict.fromkeys(p for p in listed if isinstance(p, Tensor)), packs=False)
+        block = ShardedStep(dict.fromkeys(p for p in listed if isinstance(p, Tensor)), copies=False)
         block.adopt(getattr(self, "state", {}))
         keywords = {key: block.outside(value) for key, value in kwargs.items()}
         with stepping(self), block:
@@ -219,4 +205,4 @@ def _fitted(value: Any, parameter: Tensor, is_count: bool) -> Any:
     if is_count or value.shape != parameter.shape:
         return convert("load_state_dict", value, copy=True)
     dtype = parameter.dtype if value.dtype.is_floating_point else None
-    return placed("load_state_dict", value, state_spec(parameter).layout, dtype)
+    return placed("load_state_dict", value, zero.optimizer_spec(parameter).layout, dtype)

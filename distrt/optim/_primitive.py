@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ import numpy as np
 from distrt._backends.meta.listening import stepping
 from distrt._core.dispatch import deferred_errors
 from distrt._core.dispatch.foreach import Column, update_each, with_gradients
-from distrt._core.state import override
+from distrt._core.distributed.zero_step import ShardedStep
+from distrt._core.optimizers import BuiltInOptimizerBase
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
@@ -21,7 +22,6 @@ from distrt._ops.creation.filled import filled
 from distrt._ops.layout_copies import Copies, placed
 from distrt._ops.optimizer_steps import CountSteps, OptimizerStep
 from distrt.optim._optimizer import Group, Optimizer
-from distrt.optim._shards import AsShards
 
 _NON_NEGATIVE = (
     "lr",
@@ -34,7 +34,7 @@ _NON_NEGATIVE = (
 )
 
 
-class Recipe(NamedTuple):
+class UpdateRule(NamedTuple):
     """How to step the parameters of one group."""
 
     primitive: type[OptimizerStep]
@@ -46,8 +46,8 @@ class Recipe(NamedTuple):
     counts_steps: bool = True
 
 
-class PrimitiveOptimizer(Optimizer):
-    def _recipe(self, group: Group) -> Recipe:
+class PrimitiveOptimizer(BuiltInOptimizerBase, Optimizer):
+    def _update_rule(self, group: Group) -> UpdateRule:
         raise NotImplementedError
 
     def _check_settings(self, group: Group) -> None:
@@ -58,54 +58,42 @@ class PrimitiveOptimizer(Optimizer):
         if group["differentiable"]:
             raise NotImplementedError(f"{name}: differentiable=True is not supported.")
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with override(grad_enabled=True):
-                loss = closure()
-        self._step_unless(None)
-        return loss
-
-    def _step_unless(self, skip: Copies | None, recipes: Sequence[Recipe] | None = None) -> None:
-        """A step that leaves parameters, state and counts as they are if the flag is set.
-
-        A graph that records the step gives `recipes`, in place of those of the groups.
-        """
-        if recipes is None:
+    def _step_unless(self, skip: Copies | None, rules: Sequence[UpdateRule] | None = None) -> None:
+        if rules is None:
             refuse_while_recording("step", "changes the optimizer's state", "Use add_optimizer.")
-            recipes = [self._recipe(group) for group in self.param_groups]
+            rules = [self._update_rule(group) for group in self.param_groups]
         # A skipped step creates no state, which is the one case where the flag is read here.
-        is_first = not self.state and any(recipe.state for recipe in recipes)
+        is_first = not self.state and any(rule.state for rule in rules)
         if is_first and skip is not None and skip[HOST].item():
             return
-        with stepping(self), AsShards(self._all_parameters()):
-            self._run_recipes(recipes, _SkipFlags(skip))
+        with stepping(self), ShardedStep(self._all_parameters()):
+            self._run_rules(rules, _SkipFlags(skip))
 
-    def _run_recipes(self, recipes: Sequence[Recipe], flags: _SkipFlags) -> None:
+    def _run_rules(self, rules: Sequence[UpdateRule], flags: _SkipFlags) -> None:
         work = []
         counts: list[Tensor] = []
-        for group, recipe in zip(self.param_groups, recipes, strict=True):
+        for group, rule in zip(self.param_groups, rules, strict=True):
             parameters, grads = with_gradients(group["params"])
-            columns = self._state_columns(parameters, recipe)
+            columns = self._state_columns(parameters, rule)
             operands: list[Column] = [grads]
-            if recipe.counts_steps:
+            if rule.counts_steps:
                 operands.append(columns.pop())
                 counts += operands[-1]
-            work.append((recipe, [parameters, *columns], operands))
+            work.append((rule, [parameters, *columns], operands))
         update_each(CountSteps, [counts], [], lambda place: [flags[place]])
-        for recipe, targets, operands in work:
-            shared = functools.partial(_shared_operands, recipe, flags)
-            update_each(recipe.primitive, targets, operands, shared, **recipe.attributes)
+        for rule, targets, operands in work:
+            shared = functools.partial(_shared_operands, rule, flags)
+            update_each(rule.primitive, targets, operands, shared, **rule.attributes)
 
-    def _state_columns(self, parameters: Column, recipe: Recipe) -> list[Column]:
+    def _state_columns(self, parameters: Column, rule: UpdateRule) -> list[Column]:
         """Each kind of state for all the parameters, and then their counts if there are any."""
-        names = [*recipe.state, *["step"] * recipe.counts_steps]
+        names = [*rule.state, *["step"] * rule.counts_steps]
         states = [self.state[parameter] for parameter in parameters] if names else []
         try:
             return [[each[name] for each in states] for name in names]
         except KeyError:
             for parameter, each in zip(parameters, states, strict=True):
-                _complete(each, parameter, recipe)
+                _complete(each, parameter, rule)
             return [[each[name] for each in states] for name in names]
 
     def _restored(self, number: int, parameter: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -131,11 +119,11 @@ def _count_spec(parameter: Tensor) -> Spec:
     return make_spec((), dtypes.float32, parameter._spec.layout.replicated())
 
 
-def _complete(state: dict[str, Any], parameter: Tensor, recipe: Recipe) -> None:
-    if recipe.counts_steps and "step" not in state:
+def _complete(state: dict[str, Any], parameter: Tensor, rule: UpdateRule) -> None:
+    if rule.counts_steps and "step" not in state:
         # State without a count, such as PyTorch's for SGD, has been through a step.
         state["step"] = filled(_count_spec(parameter), 1.0 if state else 0.0)
-    for name, initial in recipe.state.items():
+    for name, initial in rule.state.items():
         if name not in state:
             state[name] = filled(parameter._spec.contiguous(), initial)
 
@@ -156,9 +144,9 @@ class _SkipFlags(dict[Layout, Tensor | None]):
         return flag
 
 
-def _shared_operands(recipe: Recipe, flags: _SkipFlags, place: Layout) -> list[Any]:
-    no_count = [] if recipe.counts_steps else [None]
-    return [*no_count, flags[place], *[_operand(value, place) for value in recipe.settings]]
+def _shared_operands(rule: UpdateRule, flags: _SkipFlags, place: Layout) -> list[Any]:
+    no_count = [] if rule.counts_steps else [None]
+    return [*no_count, flags[place], *[_operand(value, place) for value in rule.settings]]
 
 
 def _operand(setting: float | Tensor, place: Layout) -> float | Tensor:

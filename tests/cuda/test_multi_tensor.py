@@ -9,7 +9,7 @@ import pytest
 import distrt as flow
 from distrt._backends import backend_for
 from distrt._backends.cuda.compiling import Launcher
-from distrt._core.distributed.flat_buffers import Packing
+from distrt._core.distributed.flat_buffers import FlatBufferLayout
 from distrt._layout.device import Device
 from tests.cuda.tuned import compare
 
@@ -216,9 +216,9 @@ def test_packing(launches):
     give_gradients(targets, 1)
     grads = [target.grad for target in targets]
     grads[3] = grads[3].double()
-    packing = Packing([target._spec.dense() for target in targets])
-    flat = backend.empty((packing.length,), flow.float32)
-    places = packing.pack(backend, [grad._data for grad in grads], flat)
+    flat_layout = FlatBufferLayout([target._spec.dense() for target in targets])
+    flat = backend.empty((flat_layout.length,), flow.float32)
+    places = flat_layout.pack(backend, [grad._data for grad in grads], flat)
     for place, grad in zip(places, grads, strict=True):
         np.testing.assert_array_equal(backend.to_host(place), grad.cpu().numpy())
     assert launches == {"copy_rows": 1}

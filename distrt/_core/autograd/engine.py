@@ -11,7 +11,7 @@ from distrt._core.autograd.grad_layout import fit
 from distrt._core.autograd.hooks import claimed, deposit, run_hooks
 from distrt._core.autograd.tape import Edge, Leaf, Node
 from distrt._core.distributed.buckets import Buckets
-from distrt._core.distributed.ddp_reducer import Averaging, Replicas
+from distrt._core.distributed.ddp_reducer import Averaging, Reducer
 from distrt._core.executor import GradientSink
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor
@@ -41,7 +41,7 @@ def run_backward(
 
 class _Running(threading.local):
     #: Those of the outermost backward pass that fills in `.grad`.
-    averagings: dict[Replicas, Averaging] | None = None
+    averagings: dict[Reducer, Averaging] | None = None
     sink: GradientSink | None = None
 
 
@@ -188,22 +188,22 @@ def deposit_gradients(gradients: Iterable[tuple[Leaf, Tensor]]) -> None:
 class _LeafGradients:
     """A pass inside another, as recomputation makes, leaves the averaging to the `outer` one."""
 
-    def __init__(self, outer: dict[Replicas, Averaging] | None, runs_hooks: bool = True) -> None:
+    def __init__(self, outer: dict[Reducer, Averaging] | None, runs_hooks: bool = True) -> None:
         self.averagings = {} if outer is None else outer
         self._is_outermost = outer is None
         self._runs_hooks = runs_hooks
         self._buckets = Buckets(_deliver if runs_hooks else deposit)
 
     def add(self, leaf: Leaf, grad: Tensor) -> None:
-        replicas = leaf.replicas
-        if replicas is None:
+        reducer = leaf.reducer
+        if reducer is None:
             self._buckets.add(leaf, grad)
             return
-        if replicas not in self.averagings:
-            self.averagings[replicas] = Averaging(replicas)
+        if reducer not in self.averagings:
+            self.averagings[reducer] = Averaging(reducer)
         if leaf.hooks and self._runs_hooks:
             grad = run_hooks((leaf, 0), grad)
-        self.averagings[replicas].add(leaf, grad)
+        self.averagings[reducer].add(leaf, grad)
 
     def finish(self) -> None:
         self._buckets.finish()

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from distrt._core.trace.origins import Use, current_origin, tracking
-from distrt._layout.sbp import split
 from distrt._layout.spec import Spec
 
 if TYPE_CHECKING:
-    from distrt._core.distributed.ddp_reducer import Replicas
+    from distrt._core.distributed.ddp_reducer import Reducer
+    from distrt._core.distributed.zero import Partition
     from distrt._core.tensor import Tensor
 
 Gradients = Sequence["Tensor | None"]
@@ -78,23 +78,10 @@ class Node:
         return f"<{self.name()} backward>"
 
 
-class Share(NamedTuple):
-    """How ZeRO's first two stages split a parameter's optimizer state."""
-
-    axis: int
-    dim: int
-    splits_gradient: bool
-
-    def of(self, spec: Spec) -> Spec:
-        """The spec of the shares of a parameter of `spec`."""
-        sbp = [split(self.dim) if a == self.axis else s for a, s in enumerate(spec.layout.sbp)]
-        return spec.with_layout(spec.layout.with_sbp(sbp))
-
-
 class Leaf(Node):
     """Holds a tensor's `.grad`. It refers to the tensor weakly, so there is no cycle."""
 
-    __slots__ = ("after_accumulation", "grad", "replicas", "share", "tensor", "use")
+    __slots__ = ("after_accumulation", "grad", "partition", "reducer", "tensor", "use")
 
     def __init__(self, spec: Spec, tensor: Tensor | None = None) -> None:
         super().__init__((), (spec,))
@@ -102,9 +89,9 @@ class Leaf(Node):
         self.grad: Tensor | None = None
         self.after_accumulation: dict[Any, Callable[[], None]] = {}
         #: Set if every rank has a copy of this local tensor, and their gradients are averaged.
-        self.replicas: Replicas | None = None
-        #: Set if the tensor is whole along a mesh axis, but each rank's optimizer steps a share.
-        self.share: Share | None = None
+        self.reducer: Reducer | None = None
+        #: Set under ZeRO's stages 1 and 2. Read it through `distributed.zero`.
+        self.partition: Partition | None = None
         #: Set by a backward pass that is watched.
         self.use: Use | None = None
 
@@ -117,8 +104,14 @@ class Leaf(Node):
 
     def reduced_with(self) -> Sequence[Leaf]:
         """The leaves that may get a gradient, from other ranks, whenever this one gets one."""
-        group = () if self.replicas is None else self.replicas.leaves()
+        group = () if self.reducer is None else self.reducer.leaves()
         return group if self in group else (self,)
+
+
+def leaf_of(tensor: Tensor) -> Leaf:
+    if tensor._leaf is None:
+        tensor._leaf = Leaf(tensor._spec, tensor)
+    return tensor._leaf
 
 
 class Formula(Node):

@@ -13,6 +13,7 @@ from distrt._core.dispatch.kernels import build_kernel, zero_addend
 from distrt._core.dispatch.op import Op, Result, Source
 from distrt._core.dispatch.preparation import preparation
 from distrt._core.dispatch.value_checks import BoundsCheck
+from distrt._core.distributed import zero
 from distrt._core.distributed.zero_gather import Step, caster, keeper
 from distrt._core.state import Scope
 from distrt._core.tasks import Task
@@ -73,7 +74,7 @@ class Plan:
             assert wanted is not None
             prepared[index] = wanted = wanted.with_layout(operand_layouts[index])
             need = _need(rule, index, len(tensors), given, wanted)
-            if given.gather_axis is not None:
+            if zero.gathers_on_use(given):
                 given = self._plan_shard(index, given, wanted)
             if wanted is not given:
                 step = preparation(op.name, given, wanted.dtype, wanted.layout, need)
@@ -86,7 +87,7 @@ class Plan:
             for result, layout in zip(results, output_layouts, strict=True)
         ]
         if op.selects:
-            self.outputs[0] = self.outputs[0].gathered_along(tensors[0].gather_axis)
+            self.outputs[0] = zero.inherit(self.outputs[0], tensors[0])
         self.is_view = results[0].is_view
         #: Set by the dispatcher, which alone can repeat a call.
         self.view_step: ViewStep | None = None
@@ -123,7 +124,7 @@ class Plan:
         """For an operand with a `gather_axis`. Returns the spec that is then left to prepare."""
         if wanted.dtype is not given.dtype and not given.layout.is_partial:
             self.shard_casts.append((index, caster(self.op.name, given, wanted)))
-            given = given.with_dtype(wanted.dtype).gathered_along(given.gather_axis)
+            given = zero.inherit(given.with_dtype(wanted.dtype), given)
         if wanted.dtype is given.dtype:
             self.kept_split.append((index, keeper(self.op.name, given)))
         return given.stored

@@ -10,8 +10,8 @@ from distrt import _transport as transport
 from distrt._backends import Array, backend_for
 from distrt._backends.plans import plan_cache
 from distrt._core.autograd.tape import Leaf
-from distrt._core.distributed.flat_buffers import Packing
-from distrt._core.distributed.zero_partitions import Shares
+from distrt._core.distributed.flat_buffers import FlatBufferLayout
+from distrt._core.distributed.zero_collectives import ZeroCollectives
 from distrt._core.launch import launch
 from distrt._core.state import state
 from distrt._core.tensor import Tensor, wrap
@@ -106,16 +106,18 @@ class Buckets:
 
     def _scatter(self, kind: tuple[str, int]) -> None:
         bucket = self._to_scatter.pop(kind)
-        targets, shares = _scatter_plan(tuple([leaf.specs[0] for leaf in bucket.leaves]), kind[1])
+        targets, collectives = _scatter_plan(
+            tuple([leaf.specs[0] for leaf in bucket.leaves]), kind[1]
+        )
         lineages = [grad._lineage for grad in bucket.grads]
         shards = [grad._data for grad in bucket.grads]
-        if shares is not None:
+        if collectives is not None:
             timing = events.UNTIMED
             if events.listeners:
                 origin = reasons.of_bucket(bucket.leaves, splits=True)
-                timing = shares.timing(origin, "reduce_scatter")
+                timing = collectives.timing(origin, "reduce_scatter")
             with timing:
-                shards = launch(shares.reduce_scatter, shards, hash(tuple(lineages)))
+                shards = launch(collectives.reduce_scatter, shards, hash(tuple(lineages)))
         bucket.grads.clear()
         for leaf, total in zip(bucket.leaves, map(wrap, shards, targets, lineages), strict=True):
             self._deliver(leaf, total)
@@ -192,14 +194,14 @@ def _scatter_key(spec: Spec, layout: Layout) -> tuple[str, int] | None:
 
 
 @plan_cache(1024)
-def _scatter_plan(leaves: Sequence[Spec], axis: int) -> tuple[list[Spec], Shares | None]:
+def _scatter_plan(leaves: Sequence[Spec], axis: int) -> tuple[list[Spec], ZeroCollectives | None]:
     """The specs of the summed gradients, and the transfer if this rank takes part in it."""
     targets = [spec.dense() for spec in leaves]
     descriptor = transport.CollectiveDescriptor(
         f"backward: summing and splitting {len(targets)} gradients "
         f"(shapes {fingerprint(targets)}), the first of them to {targets[0]}"
     )
-    return targets, None if targets[0].box is None else Shares(targets, axis, descriptor)
+    return targets, None if targets[0].box is None else ZeroCollectives(targets, axis, descriptor)
 
 
 def _all_reduce_step(spec: Spec, layout: Layout) -> Step | None:
@@ -229,7 +231,7 @@ class _Plan:
             f"backward: summing {len(sources)} gradients of {sum(s.nbytes for s in sources)} bytes "
             f"(shapes {fingerprint(self._targets)}), the first of them {sources[0]}"
         )
-        self._packing = Packing(self._targets if ranks else ())
+        self._flat_layout = FlatBufferLayout(self._targets if ranks else ())
         self.pack: Callable[[Sequence[Tensor]], Array] = (
             self.backend.bind(self._pack) if ranks else lambda grads: None
         )
@@ -238,19 +240,19 @@ class _Plan:
         """The event's layouts are those of the first gradient."""
         assert self.group is not None
         nbytes = sum(spec.nbytes for spec in self._targets)
-        local_nbytes = self._packing.length * self._targets[0].dtype.itemsize
+        local_nbytes = self._flat_layout.length * self._targets[0].dtype.itemsize
         layouts = self._source, self._targets[0].layout
         cargo = events.Cargo("all_reduce", nbytes, local_nbytes, *layouts, self.group.ranks)
         return events.Timing(reasons.of_bucket(leaves), cargo, self.backend)
 
     def _pack(self, grads: Sequence[Tensor]) -> Array:
         # New memory each time, since the last pass's `.grad`s may still be in use.
-        flat = self.backend.empty((self._packing.length,), self._targets[0].dtype)
-        self._packing.pack(self.backend, [grad._data for grad in grads], flat)
+        flat = self.backend.empty((self._flat_layout.length,), self._targets[0].dtype)
+        self._flat_layout.pack(self.backend, [grad._data for grad in grads], flat)
         return flat
 
     def unpack(self, flat: Array, lineages: Sequence[int]) -> list[Tensor]:
-        shards = [None] * len(lineages) if flat is None else self._packing.views(flat)
+        shards = [None] * len(lineages) if flat is None else self._flat_layout.views(flat)
         return list(map(wrap, shards, self._targets, lineages))
 
 

@@ -20,7 +20,7 @@ from distrt._backends import Array, Backend, backend_for
 from distrt._core.autograd.hooks import accumulate, deposit
 from distrt._core.autograd.tape import Leaf
 from distrt._core.distributed import buckets
-from distrt._core.distributed.flat_buffers import Packing
+from distrt._core.distributed.flat_buffers import FlatBufferLayout
 from distrt._core.launch import launch
 from distrt._core.tensor import Tensor, leaf_of, wrap
 from distrt._core.tensor.mutation import overwrite_each
@@ -32,7 +32,7 @@ from distrt._layout.world import world
 _OP = "DistributedDataParallel"
 
 
-class Replicas:
+class Reducer:
     """The parameters of one module. Their leaves refer to it, so it refers to them weakly."""
 
     def __init__(self, name: str, bucket_bytes: float | None) -> None:
@@ -55,13 +55,13 @@ class Replicas:
         self._parameters = list(map(weakref.ref, parameters))
         if world.size > 1:
             for leaf in map(leaf_of, parameters):
-                if from_others or leaf.replicas is None:
-                    leaf.replicas = self
+                if from_others or leaf.reducer is None:
+                    leaf.reducer = self
 
     def leaves(self) -> list[Leaf]:
         """Those that require grad now, roughly in the order in which backward reaches them."""
         nodes = [p._node for ref in reversed(self._parameters) if (p := ref()) is not None]
-        return [node for node in nodes if isinstance(node, Leaf) and node.replicas is self]
+        return [node for node in nodes if isinstance(node, Leaf) and node.reducer is self]
 
     def owns(self, leaf: Leaf) -> bool:
         """False once its parameter has been taken out of the module."""
@@ -69,10 +69,10 @@ class Replicas:
 
 
 class _Bucket(NamedTuple):
-    #: Positions in `Replicas.leaves()`.
+    #: Positions in `Reducer.leaves()`.
     members: list[int]
     specs: list[Spec]
-    packing: Packing
+    flat_layout: FlatBufferLayout
     descriptor: transport.CollectiveDescriptor
 
 
@@ -99,7 +99,7 @@ def _lay_out(name: str, specs: tuple[Spec, ...], limit: float) -> list[_Bucket]:
         descriptor = transport.CollectiveDescriptor(
             f"backward: averaging {whole}, bucket {number} of {len(filled)}"
         )
-        laid_out.append(_Bucket(members, own, Packing(own), descriptor))
+        laid_out.append(_Bucket(members, own, FlatBufferLayout(own), descriptor))
     return laid_out
 
 
@@ -125,15 +125,15 @@ class Averaging:
     As in PyTorch, what is averaged is the earlier `.grad` together with the new gradient.
     """
 
-    def __init__(self, replicas: Replicas) -> None:
-        self._replicas = replicas
-        decided, replicas.forward_in_no_sync = replicas.forward_in_no_sync, None
-        self._is_deferred = replicas.in_no_sync if decided is None else decided
-        self._leaves = replicas.leaves()
-        self._epoch = replicas.epoch
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer = reducer
+        decided, reducer.forward_in_no_sync = reducer.forward_in_no_sync, None
+        self._is_deferred = reducer.in_no_sync if decided is None else decided
+        self._leaves = reducer.leaves()
+        self._epoch = reducer.epoch
         specs = tuple([leaf.specs[0] for leaf in self._leaves])
-        limit = replicas.bucket_bytes or buckets.BUCKET_BYTES
-        self._buckets = _lay_out(replicas.name, specs, limit)
+        limit = reducer.bucket_bytes or buckets.BUCKET_BYTES
+        self._buckets = _lay_out(reducer.name, specs, limit)
         self._bucket_of = {
             self._leaves[position]: number
             for number, bucket in enumerate(self._buckets)
@@ -155,10 +155,10 @@ class Averaging:
         number = self._bucket_of.get(leaf)
         if number is None:
             # A parameter that was frozen after the forward pass gets nothing.
-            if not self._replicas.owns(leaf):
+            if not self._reducer.owns(leaf):
                 deposit(leaf, grad)
         elif self._is_deferred:
-            self._replicas.unsynced.add(leaf)
+            self._reducer.unsynced.add(leaf)
             deposit(leaf, grad)
         elif number < self._next:
             self._late.append((leaf, grad))
@@ -193,11 +193,11 @@ class Averaging:
             self.finish()
 
     def _start_next(self) -> None:
-        bucket, replicas = self._buckets[self._next], self._replicas
+        bucket, reducer = self._buckets[self._next], self._reducer
         self._next += 1
         leaves = [self._leaves[position] for position in bucket.members]
         used = [
-            leaf in self._held or (leaf.grad is not None and leaf in replicas.unsynced)
+            leaf in self._held or (leaf.grad is not None and leaf in reducer.unsynced)
             for leaf in leaves
         ]
         addends = [
@@ -208,7 +208,7 @@ class Averaging:
         flat = launch(backend.bind(_pack), backend, bucket, addends, used)
         reduction: transport.Reduction | events.Background
         reduction = transport.current.start_all_reduce(
-            transport.world_group(), bucket.descriptor, 0, backend, flat, replicas.name, self._epoch
+            transport.world_group(), bucket.descriptor, 0, backend, flat, reducer.name, self._epoch
         )
         if events.listeners:
             origin = reasons.of_bucket(list(itertools.compress(leaves, used)), averages=True)
@@ -225,8 +225,8 @@ class Averaging:
         reduction.finish()
         backend = backend_for(bucket.specs[0].layout.device)
         if not all(used) and backend.has_values(flat):
-            used = (backend.to_host(flat[bucket.packing.length :]) != 0).tolist()
-        means = bucket.packing.views(flat)
+            used = (backend.to_host(flat[bucket.flat_layout.length :]) != 0).tolist()
+        means = bucket.flat_layout.views(flat)
         old_grads, new_values = [], []
         for position, spec, mean, is_used in zip(
             bucket.members, bucket.specs, means, used, strict=True
@@ -239,7 +239,7 @@ class Averaging:
             else:
                 old_grads.append(leaf.grad)
                 new_values.append(mean)
-            self._replicas.unsynced.discard(leaf)
+            self._reducer.unsynced.discard(leaf)
             self._averaged.append(leaf)
         if old_grads:
             overwrite_each(_OP, backend, old_grads, new_values)
@@ -249,11 +249,11 @@ def _pack(
     backend: Backend, bucket: _Bucket, addends: Sequence[Sequence[Array]], used: list[bool]
 ) -> Array:
     """This rank's share of the means. Dividing first keeps half precision from overflowing."""
-    xp, length, dtype = backend.xp, bucket.packing.length, bucket.specs[0].dtype
+    xp, length, dtype = backend.xp, bucket.flat_layout.length, bucket.specs[0].dtype
     flat = backend.empty((length + len(used),), dtype)
     count = dtype._numpy.type(world.size)
     lone_places, lone_terms = [], []
-    for place, terms in zip(bucket.packing.views(flat), addends, strict=True):
+    for place, terms in zip(bucket.flat_layout.views(flat), addends, strict=True):
         if not terms:
             place.fill(0)
         elif backend.on_host:

@@ -9,7 +9,7 @@ from distrt._backends import Array, Backend
 from distrt._layout.spec import Spec
 
 
-class Packing:
+class FlatBufferLayout:
     """Where the shards of `specs` lie in a flat array.
 
     Each lies in the order of its spec's strides. Unlike the order of a shard's own memory, that is

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import backend_for
-from distrt._core.autograd.tape import Share
 from distrt._core.dispatch.preparation import preparation
-from distrt._core.tensor import Tensor, alias, become, set_share, share_of, wrap
+from distrt._core.distributed import zero
+from distrt._core.tensor import Tensor, alias, become, wrap
 from distrt._core.tensor.views import ancestry, refresh
 from distrt._layout import dtypes
 from distrt._layout.device import Device
@@ -38,7 +38,7 @@ def _readable(op: str, tensor: Tensor) -> Tensor:
 def shallow_copy(tensor: Tensor) -> Tensor:
     result = become(object.__new__(type(tensor)), alias(tensor))
     result.requires_grad = tensor.requires_grad
-    set_share(result, share_of(tensor))
+    zero.copy_partition(tensor, result)
     vars(result).update(vars(tensor))
     return result
 
@@ -46,11 +46,11 @@ def shallow_copy(tensor: Tensor) -> Tensor:
 def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     spec = _readable("deepcopy", tensor)._spec
     step = preparation("deepcopy", spec, spec.dtype, spec.layout)
-    dense = step.dense_spec.gathered_along(spec.gather_axis)
+    dense = zero.inherit(step.dense_spec, spec)
     values = wrap(step.shard(tensor, copy=True), dense, tensor._lineage)
     result = memo[id(tensor)] = become(object.__new__(type(tensor)), values)
     result.requires_grad = tensor.requires_grad
-    set_share(result, share_of(tensor))
+    zero.copy_partition(tensor, result)
     result.grad = copy.deepcopy(tensor.grad, memo)
     vars(result).update(copy.deepcopy(vars(tensor), memo))
     return result
@@ -77,10 +77,7 @@ def reduce(tensor: Tensor, protocol: object) -> tuple[Any, ...]:
         record["rank"] = world.rank
         record["lineage"] = tensor._lineage
         record["strides"] = spec.dense().strides
-    if spec.gather_axis is not None:
-        record["gather_axis"] = spec.gather_axis
-    if (share := share_of(tensor)) is not None:
-        record["share"] = tuple(share)
+    record |= zero.pickled_fields(tensor)
     return rebuild, (type(tensor), record), vars(tensor) or None
 
 
@@ -99,7 +96,6 @@ def rebuild(tensor_type: type[Tensor], record: dict[str, Any]) -> Tensor:
         layout = global_layout(placement, tuple(map(from_code, record["sbp"])))
     dtype = dtypes.from_name(record["dtype"])
     spec = make_spec(record["shape"], dtype, layout, record.get("strides"))
-    spec = spec.gathered_along(record.get("gather_axis"))
     shard = None
     if spec.local_shape is not None and record["bytes"] is None and not backend.holds_data:
         shard = backend.empty(spec.local_shape, dtype)
@@ -107,7 +103,6 @@ def rebuild(tensor_type: type[Tensor], record: dict[str, Any]) -> Tensor:
         values = np.frombuffer(record["bytes"], dtype._numpy).reshape(spec.local_shape)
         shard = backend.from_host(values.copy())
     result = become(object.__new__(tensor_type), wrap(shard, spec, record.get("lineage", 0)))
+    zero.restore_pickled(result, record)
     result.requires_grad = record["requires_grad"]
-    if "share" in record:
-        set_share(result, Share(*record["share"]))
     return result

@@ -6,7 +6,8 @@ import dataclasses
 from typing import TYPE_CHECKING, TypeVar
 
 from distrt._backends import Array, backend_for
-from distrt._core.autograd.tape import Leaf, Node, Share, version_of
+from distrt._core.autograd.tape import Leaf, Node, leaf_of, version_of
+from distrt._core.distributed import zero
 from distrt._core.state import state
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor.storage import Memory, Storage, View
@@ -181,7 +182,7 @@ class Tensor(TensorMethods):
             raise TypeError(f"data must be a tensor, not {type(value).__name__}.")
         if self._node is not None and not value.dtype.is_floating_point:
             raise RuntimeError(f"data: a tensor that requires grad cannot become {value.dtype}.")
-        undoes_zero = is_under_zero(self) and _sbp(value) != _sbp(self)
+        undoes_zero = zero.manages(self) and _sbp(value) != _sbp(self)
         keeps_memory = not state.executor.allows_rebinding or undoes_zero
         if keeps_memory and _unsharded(value._spec) == _unsharded(self._spec):
             # A replay cannot give a tensor other memory, and ZeRO has chosen the sbp.
@@ -241,37 +242,6 @@ def storage_of(tensor: Tensor) -> Storage:
     return tensor._storage
 
 
-def leaf_of(tensor: Tensor) -> Leaf:
-    if tensor._leaf is None:
-        tensor._leaf = Leaf(tensor._spec, tensor)
-    return tensor._leaf
-
-
-def share_of(tensor: Tensor) -> Share | None:
-    return None if tensor._leaf is None else tensor._leaf.share
-
-
-def is_under_zero(tensor: Tensor) -> bool:
-    leaf = tensor._leaf
-    return tensor._spec.gather_axis is not None or (leaf is not None and leaf.share is not None)
-
-
-def set_share(tensor: Tensor, share: Share | None) -> None:
-    """Also brings the spec of the tensor's gradient up to date."""
-    if share is None and tensor._leaf is None:
-        return
-    leaf, spec = leaf_of(tensor), tensor._spec
-    if share is not None and share.splits_gradient:
-        spec = share.of(spec).gathered_along(share.axis)
-    leaf.share, leaf.specs = share, (spec,)
-
-
-def state_spec(parameter: Tensor) -> Spec:
-    """The spec in which an optimizer steps `parameter`, and keeps its state."""
-    share = share_of(parameter)
-    return parameter._spec.stored if share is None else share.of(parameter._spec)
-
-
 def alias(tensor: Tensor) -> Tensor:
     """The same values in the same memory, with no history. Never communicates."""
     result = copy = bare_alias(tensor)
@@ -293,23 +263,13 @@ def bare_alias(tensor: Tensor) -> Tensor:
     return result
 
 
-def stays_under_zero(tensor: Tensor, values: Tensor) -> bool:
-    """Whether what ZeRO has chosen for `tensor` suits `values` too."""
-    return (tensor._spec.shape, _sbp(tensor)) == (values._spec.shape, _sbp(values))
-
-
 def rebind(tensor: Tensor, values: Tensor) -> None:
     """Give `tensor` the memory and the spec of `values`. It keeps its identity, hooks and grad."""
     refuse_while_recording("data", "gets another shape, dtype or place", "Convert it beforehand.")
-    source, share = alias(values), None
-    if stays_under_zero(tensor, values):
-        share = share_of(tensor)
-        if tensor._spec.gather_axis is not None:
-            source._spec = source._spec.gathered_along(tensor._spec.gather_axis)
+    source = alias(values)
     tensor._storage = Storage(storage_of(source).memory, version_of(tensor))
     tensor._replacements = 0
     tensor._data = source._data
-    tensor._spec = source._spec
     tensor._lineage = source._lineage
     tensor._view = source._view
-    set_share(tensor, share)
+    zero.replace_spec(tensor, source._spec)

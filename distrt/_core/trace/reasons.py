@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from distrt._core.autograd.tape import Leaf, Node
+from distrt._core.distributed import zero
 from distrt._core.state import state
 from distrt._core.trace.origins import Origin, current_origin
 from distrt._layout import sbp as sbps
@@ -152,7 +153,7 @@ def of_node(node: Node, backward: Origin, inherits_move: bool) -> Origin:
 
 def of_leaf(leaf: Leaf) -> Origin:
     """The origin of the move that gives one gradient its leaf's layout."""
-    if leaf.specs[0].gather_axis is not None:
+    if zero.shards_gradient(leaf):
         return of_bucket([leaf], splits=True)
     origin = current_origin() if leaf.use is None else leaf.use.forward
     return origin._replace(op="backward", in_backward=True, is_for_leaf=True)

@@ -32,7 +32,7 @@ class GradientHookQueue:
         is_due, self._is_full = self._is_full, False
         if is_communicated:
             self._nbytes += leaf.specs[0].nbytes
-            limit = (leaf.replicas and leaf.replicas.bucket_bytes) or buckets.BUCKET_BYTES
+            limit = (leaf.reducer and leaf.reducer.bucket_bytes) or buckets.BUCKET_BYTES
             if self._nbytes >= limit:
                 self._nbytes, self._is_full = 0, True
         return self.take() if is_due else []

@@ -15,6 +15,7 @@ import numpy as np
 from distrt._backends import Array, backend_of
 from distrt._core.autograd.hooks import claimed
 from distrt._core.autograd.tape import Leaf, Node
+from distrt._core.distributed import zero
 from distrt._core.executor import EAGER, Executor, GradientSink
 from distrt._core.launch import launch
 from distrt._core.random import Generator, GeneratorState, Key
@@ -273,7 +274,7 @@ class Recorder(Executor):
         self.will_read([grad])
         lineage, spec = refresh(grad)._lineage, leaf.specs[0]
         is_communicated = world.size > 1 and bool(
-            leaf.replicas or grad._spec.layout is not spec.layout
+            leaf.reducer or grad._spec.layout is not spec.layout
         )
         fits = grad._spec.layout is spec.layout and grad._spec.strides == spec.strides
         if (
@@ -286,7 +287,7 @@ class Recorder(Executor):
             grad._spec = spec.dense()
         number = len(self.ready_gradients)
         # A pool would keep room for all whole gradients: in each lane, and in spite of ZeRO.
-        releases_operands = self._is_pipelined or spec.gather_axis is not None
+        releases_operands = self._is_pipelined or zero.shards_gradient(leaf)
         ready = ReadyGradient(
             leaf, grad._spec, lineage, self._is_unclaimed(grad), releases_operands, leaf.use
         )

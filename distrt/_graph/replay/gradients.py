@@ -13,6 +13,7 @@ from distrt._core.autograd.engine import leaf_gradients
 from distrt._core.autograd.grad_layout import fit
 from distrt._core.autograd.hooks import claimed
 from distrt._core.autograd.tape import Leaf
+from distrt._core.distributed import zero
 from distrt._core.tensor import Tensor, wrap
 from distrt._core.trace.origins import Use, explicit_transfers, tracking, with_origin
 from distrt._core.trace.reasons import of_bucket
@@ -52,8 +53,7 @@ class GradientAccumulator:
         """With `is_last`, the leaf's transfer may start while the replay goes on."""
         if self.adjust is not None:
             grad = self.adjust(leaf, grad)
-        is_split = leaf.specs[0].gather_axis is not None
-        if is_split and not _has_hooks(leaf) and not leaf.is_away_from(grad):
+        if zero.shards_gradient(leaf) and not _has_hooks(leaf) and not leaf.is_away_from(grad):
             # ZeRO splits this gradient so that no rank has to hold all of it.
             self._sink.add(leaf, grad)
             return

@@ -13,8 +13,9 @@ from distrt._backends.fusion.primitives import Primitive
 from distrt._core.autograd.tape import Leaf
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Result, ViewOp
+from distrt._core.distributed import zero
 from distrt._core.state import override, state
-from distrt._core.tensor import Tensor, become, set_share, storage_of
+from distrt._core.tensor import Tensor, become, storage_of
 from distrt._core.tensor.views import refresh
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
@@ -203,7 +204,7 @@ def _in_place(
         if leaf is not None:
             target._node = target._leaf = former._leaf
             former._node = former._leaf = None
-            set_share(target, None)
+            zero.set_partition(target, None)
         # An op that saved the tensor would now find another shape.
         storage_of(target).version += 1
         return target

@@ -18,6 +18,7 @@ from distrt._backends.fusion.primitives import Primitive
 from distrt._core.autograd.tape import Gradients
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Number, Op, Result, ViewOp
+from distrt._core.distributed import zero
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.storage import ViewStep
@@ -256,7 +257,7 @@ def sliced(x: Tensor, window: Window, starts: Sequence[int]) -> Tensor:
     if is_small:
         wanted = view._spec.with_layout(view._spec.layout.reduced())
         view = convert("slice", view, layout=wanted.layout)
-        view._spec = wanted.gathered_along(spec.gather_axis)
+        view._spec = zero.inherit(wanted, spec)
 
     def put_back(parent: Tensor, values: Tensor) -> Tensor:
         return put(PutSlice, parent, values, *starts, window=window)

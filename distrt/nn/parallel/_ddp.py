@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, cast
 
 from distrt import _transport as transport
-from distrt._core.distributed.ddp_reducer import Replicas, require_local
+from distrt._core.distributed.ddp_reducer import Reducer, require_local
 from distrt._core.state import state
 from distrt._core.tasks import Effect, Task, perform, refuse_while_recording
 from distrt._layout.world import world
@@ -46,7 +46,7 @@ class DistributedDataParallel(Module):
     # Only these are the wrapper's own. Its `__dict__`, which holds the members, is the module's.
     __slots__ = ("_buffers_are_due", "_replicas", "broadcast_buffers", "module")
     _buffers_are_due: bool
-    _replicas: Replicas
+    _replicas: Reducer
     broadcast_buffers: bool
     module: Module
 
@@ -76,13 +76,13 @@ class DistributedDataParallel(Module):
         if broadcast_buffers:
             broadcast(f"{_OP}'s buffers", list(module.buffers()))
         bucket_bytes = None if bucket_cap_mb is None else bucket_cap_mb * 2**20
-        self._wrap(module, broadcast_buffers, Replicas(_next_name(""), bucket_bytes))
+        self._wrap(module, broadcast_buffers, Reducer(_next_name(""), bucket_bytes))
 
-    def _wrap(self, module: Module, broadcast_buffers: bool, replicas: Replicas) -> None:
+    def _wrap(self, module: Module, broadcast_buffers: bool, reducer: Reducer) -> None:
         object.__setattr__(self, "__dict__", vars(module))
-        self.module, self.broadcast_buffers, self._replicas = module, broadcast_buffers, replicas
+        self.module, self.broadcast_buffers, self._replicas = module, broadcast_buffers, reducer
         self._buffers_are_due = True
-        replicas.adopt(list(module.parameters()), from_others=True)
+        reducer.adopt(list(module.parameters()), from_others=True)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # The hooks are the module's, which runs them, and so is a `forward` in the `__dict__`.
@@ -99,14 +99,14 @@ class DistributedDataParallel(Module):
         # Ranks may record a graph at different times, so only its replays count.
         if state.executor.is_dry_run:
             return
-        replicas = self._replicas
-        replicas.forward_in_no_sync = replicas.in_no_sync
+        reducer = self._replicas
+        reducer.forward_in_no_sync = reducer.in_no_sync
         if not is_training:
             return
         # Once for each average, however many passes a rank accumulates towards it.
-        is_due, self._buffers_are_due = self._buffers_are_due, not replicas.in_no_sync
-        if not replicas.in_no_sync:
-            replicas.epoch += 1
+        is_due, self._buffers_are_due = self._buffers_are_due, not reducer.in_no_sync
+        if not reducer.in_no_sync:
+            reducer.epoch += 1
         if is_due and self.broadcast_buffers and world.size > 1:
             broadcast(f"{_OP}'s buffers", list(self.module.buffers()))
 
@@ -184,7 +184,7 @@ class DistributedDataParallel(Module):
 
     def __setstate__(self, saved: tuple[Module, bool, str, float | None]) -> None:
         module, broadcast_buffers, name, bucket_bytes = saved
-        self._wrap(module, broadcast_buffers, Replicas(_next_name(name), bucket_bytes))
+        self._wrap(module, broadcast_buffers, Reducer(_next_name(name), bucket_bytes))
 
 
 def _check_ranks_alike(module: Module, options: str, with_buffers: bool) -> None:

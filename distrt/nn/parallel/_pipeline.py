@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from distrt._core.autograd.engine import gradients_to, leaf_gradients, run_backward
 from distrt._core.autograd.grad_layout import fit
 from distrt._core.autograd.tape import Edge, Formula, Leaf, edge_to
+from distrt._core.distributed import zero
 from distrt._core.distributed.buckets import Buckets
 from distrt._core.state import override, state
 from distrt._core.tasks import refuse_while_recording
@@ -135,7 +136,7 @@ class _Sums:
         self._buckets = Buckets(self._keep)
 
     def add(self, leaf: Leaf, grad: Tensor) -> None:
-        if leaf.specs[0].gather_axis is None:
+        if not zero.shards_gradient(leaf):
             self._keep(leaf, grad)
         else:
             # ZeRO shards this gradient so that no rank has to hold all of it.

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from distrt._backends import backend_for
 from distrt._core.autograd.tape import version_of
 from distrt._core.dispatch import deferred_errors
+from distrt._core.distributed import zero
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, pytree
 from distrt._core.tensor.conversion import convert
@@ -197,10 +198,7 @@ def move_to_first_users(op: str, modules: Sequence[Module]) -> None:
 
 
 def _conversion(op: str, layouts: dict[Tensor, Layout], name: str, tensor: Tensor) -> Conversion:
-    layout, spec = layouts.get(tensor), tensor._spec
+    layout = layouts.get(tensor)
     if layout is None:
         return lambda same: same
-    if spec.gather_axis is not None and layout.sbp == spec.computed.layout.sbp:
-        # What ZeRO has sharded stays so.
-        layout = layout.with_sbp(spec.layout.sbp)
-    return functools.partial(convert, op, layout=layout)
+    return functools.partial(convert, op, layout=zero.storage_layout(tensor._spec, layout))

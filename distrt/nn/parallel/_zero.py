@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from distrt._core.distributed.zero_setup import ZeroConfig
+from distrt._core.optimizers import OptimizerBase
 from distrt._core.state import override
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, alias, rebind
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace.origins import explicit_transfers
 from distrt.nn._module import Module
-from distrt.nn._sharding import Zero
-
-if TYPE_CHECKING:
-    from distrt.optim import Optimizer
 
 _OP = "enable_zero"
 
@@ -22,7 +20,7 @@ _OP = "enable_zero"
 @explicit_transfers("ZeRO gives each rank its shard", "enable_zero")
 def enable_zero(
     module: Module,
-    optimizer: Optimizer | Sequence[Optimizer] | None,
+    optimizer: OptimizerBase | Sequence[OptimizerBase] | None,
     stage: int = 2,
     mesh_axis: int = 0,
 ) -> None:
@@ -48,20 +46,20 @@ def enable_zero(
         raise TypeError(f"{_OP}: expected a module, not {type(module).__name__}.")
     optimizers = _optimizers(optimizer)
     check_setting(stage, mesh_axis)
-    zero = Zero(stage, mesh_axis)
+    config = ZeroConfig(stage, mesh_axis)
 
     names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
     for each in optimizers:
         for number, parameter in enumerate(each._all_parameters()):
             names.setdefault(parameter, f"parameter {number} of {type(each).__name__}")
     for parameter, name in names.items():
-        zero.check(_OP, name, parameter)
+        config.check(_OP, name, parameter)
 
     if stage == 3 and any(_was_created_split(parameter, mesh_axis) for parameter in names):
         _gather_buffers(module, mesh_axis)
-    zero.apply(_OP, list(names))
+    config.apply(_OP, list(names))
     for each in optimizers:
-        each._zero_setting = zero
+        each._zero_setting = config
 
 
 def check_setting(stage: object, mesh_axis: object) -> None:
@@ -71,15 +69,12 @@ def check_setting(stage: object, mesh_axis: object) -> None:
         raise TypeError(f"{_OP}: mesh_axis must be an integer, not {mesh_axis!r}.")
 
 
-def _optimizers(given: object) -> list[Optimizer]:
-    # That package is built on `nn`.
-    from distrt.optim import Optimizer
-
+def _optimizers(given: object) -> list[OptimizerBase]:
     if given is None:
         return []
     found: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     for each in found:
-        if not isinstance(each, Optimizer):
+        if not isinstance(each, OptimizerBase):
             raise TypeError(
                 f"{_OP}: optimizer must be a flow.optim.Optimizer, a list of them or None, not "
                 f"{type(each).__name__}."

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from distrt._core.autograd.tape import Share
+from distrt._core.distributed import zero
 from distrt._core.distributed.zero_gather import split_along
+from distrt._core.optimizers import live_optimizers
 from distrt._core.state import override
-from distrt._core.tensor import Tensor, alias, leaf_of, rebind, set_share, share_of, state_spec
+from distrt._core.tensor import Tensor, alias, leaf_of, rebind
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.layout import Layout
 from distrt._layout.sbp import B, P
 from distrt._layout.spec import Spec
-from distrt.nn._relayout import keepers_for
 
 
-class Zero(NamedTuple):
+class ZeroConfig(NamedTuple):
     stage: int
     #: May count from the end.
     mesh_axis: int
@@ -45,19 +45,21 @@ class Zero(NamedTuple):
     @explicit_transfers("ZeRO gives each rank its shard", "enable_zero")
     def apply(self, op: str, parameters: Sequence[Tensor]) -> None:
         """For parameters that have passed `check`. Each is freed before the next is converted."""
-        keepers = keepers_for(parameters)
+        optimizers = live_optimizers.with_state_for(parameters)
         with override(grad_enabled=False, autocast=(), default_layout=None):
             for parameter in parameters:
-                spec, share = self._choose(parameter._spec)
-                if spec is not parameter._spec or share != share_of(parameter):
-                    _convert(op, parameter, spec, share)
-                layout = state_spec(parameter).layout
-                for state in filter(None, [keeper.state.get(parameter) for keeper in keepers]):
+                spec, partition = self._choose(parameter._spec)
+                if spec is not parameter._spec or partition != zero.partition_of(parameter):
+                    _convert(op, parameter, spec, partition)
+                layout = zero.optimizer_spec(parameter).layout
+                for state in filter(
+                    None, [optimizer.state.get(parameter) for optimizer in optimizers]
+                ):
                     for key, value in state.items():
                         if _belongs_to(value, parameter):
                             state[key] = _moved(op, value, layout)
 
-    def _choose(self, spec: Spec) -> tuple[Spec, Share | None]:
+    def _choose(self, spec: Spec) -> tuple[Spec, zero.Partition | None]:
         axis = self.mesh_axis % len(spec.layout.sbp)
         if self.stage == 3 and spec.gather_axis == axis and spec.layout.sbp[axis] is not B:
             return spec, None
@@ -71,14 +73,18 @@ class Zero(NamedTuple):
             return spec.with_layout(layout).gathered_along(axis), None
         dim = layout.sbp[axis]._dim
         assert dim is not None
-        return spec, Share(axis, dim, splits_gradient=self.stage == 2)
+        return spec, zero.Partition(axis, dim, splits_gradient=self.stage == 2)
 
 
-def _convert(op: str, parameter: Tensor, spec: Spec, share: Share | None) -> None:
+#: The name that pickled optimizers of release 36a8304 use.
+Zero = ZeroConfig
+
+
+def _convert(op: str, parameter: Tensor, spec: Spec, partition: zero.Partition | None) -> None:
     # Binding it anew tells a graph that has recorded the parameter to record again.
     rebind(parameter, convert(op, alias(parameter), layout=spec.layout))
     parameter._spec = parameter._spec.gathered_along(spec.gather_axis)
-    set_share(parameter, share)
+    zero.set_partition(parameter, partition)
     if parameter.grad is not None:
         parameter.grad = _moved(op, parameter.grad, leaf_of(parameter).specs[0].layout)
 

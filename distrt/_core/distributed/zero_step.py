@@ -1,7 +1,7 @@
 """An optimizer's step under ZeRO, in which the parameters are, for a while, just their shards.
 
 So any optimizer makes its state split and moves nothing. Under stages 1 and 2 each rank steps its
-share of a whole parameter, and the ranks exchange their shares afterwards. All of that is
+partition of a whole parameter, and the ranks exchange their partitions afterwards. All of that is
 done by tasks, so that a graph can record it.
 """
 
@@ -15,13 +15,12 @@ from typing import Any
 from distrt import _transport as transport
 from distrt._backends import Array, Backend, backend_for
 from distrt._backends.plans import plan_cache
-from distrt._core.autograd.tape import Share
-from distrt._core.distributed import buckets
+from distrt._core.distributed import buckets, zero
 from distrt._core.distributed.lineages import combined
-from distrt._core.distributed.zero_partitions import Shares
+from distrt._core.distributed.zero_collectives import ZeroCollectives
 from distrt._core.state import override, state
 from distrt._core.tasks import Effect, Task, perform
-from distrt._core.tensor import Tensor, bare_alias, is_under_zero, set_share, share_of, storage_of
+from distrt._core.tensor import Tensor, bare_alias, storage_of
 from distrt._core.tensor.mutation import write
 from distrt._core.tensor.views import refresh
 from distrt._core.trace import events, origins
@@ -34,21 +33,21 @@ _explicit = explicit_transfers("under ZeRO each rank steps its share, and all ge
 
 
 class _Narrowed:
-    """Makes a tensor its own shard, or `share` of it, and remembers what it was."""
+    """Makes a tensor its own shard, or `partition` of it, and remembers what it was."""
 
-    def __init__(self, tensor: Tensor, share: Share | None) -> None:
+    def __init__(self, tensor: Tensor, partition: zero.Partition | None) -> None:
         state.executor.will_read([tensor])
-        self.tensor, self.share = refresh(tensor), share
+        self.tensor, self.partition = refresh(tensor), partition
         self.spec, self.whole, self.view = tensor._spec, tensor._data, tensor._view
         self.storage = storage_of(tensor)
         self.writes = self.storage.memory.writes
-        self.narrow, take = _narrowed(self.spec, share)
-        #: The share's memory within the whole, and what is stepped: that, or a contiguous copy.
+        self.narrow, take = _narrowed(self.spec, partition)
+        #: The partition's memory within the whole, and what is stepped: that, or a contiguous copy.
         self.place = self.shard = self.whole if take is None else perform(take, self.whole)
         tensor._spec, tensor._data, tensor._view = self.narrow, self.shard, None
-        self.own_share = share_of(tensor)
+        self.own_partition = zero.partition_of(tensor)
         if tensor._leaf is not None:
-            tensor._leaf.share = None
+            tensor._leaf.partition = None
 
     def restore(self) -> bool:
         """Returns whether the tensor was written, which all ranks find alike."""
@@ -61,31 +60,32 @@ class _Narrowed:
             with override(grad_enabled=False):
                 write("step", tensor, values)
         tensor._spec, tensor._data, tensor._view = self.spec, self.whole, self.view
-        set_share(tensor, self.own_share)
+        zero.set_partition(tensor, self.own_partition)
         if self.view is not None:
             self.view.seen = self.storage.memory.writes
         return self.storage.memory.writes != self.writes
 
 
 @plan_cache(4096)
-def _narrowed(spec: Spec, share: Share | None) -> tuple[Spec, Task | None]:
-    """The spec of the shares, and the task that views this rank's, unless that is all it holds."""
-    narrow = spec.stored if share is None else share.of(spec)
+def _narrowed(spec: Spec, partition: zero.Partition | None) -> tuple[Spec, Task | None]:
+    """The spec of the partitions, and a task that views this rank's (None if it holds no more)."""
+    narrow = spec.stored if partition is None else partition.of(spec)
     if narrow.box is None or spec.box is None or narrow.local_shape == spec.local_shape:
         return narrow, None
-    return narrow, Task("view share", operator.itemgetter(within(narrow.box, spec.box)))
+    return narrow, Task("view partition", operator.itemgetter(within(narrow.box, spec.box)))
 
 
-class AsShards:
-    """The block in which a step runs. Inside another such block it does nothing.
+class ShardedStep:
+    """The context manager in which an optimizer's step runs. A nested one does nothing.
 
-    With `packs`, shares that are not contiguous are stepped as contiguous copies, which is faster.
-    That would lose a write through an older alias of the parameter, which a user's step may make.
+    With `copies`, strided partitions are stepped as contiguous copies, which is faster. A user's
+    own step must not use that: it may write through an older alias of the parameter, and the copy
+    would overwrite that write.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], *, packs: bool = True) -> None:
-        self._packs = packs
-        self._parameters = list(filter(is_under_zero, parameters))
+    def __init__(self, parameters: Iterable[Tensor], *, copies: bool = True) -> None:
+        self._copies = copies
+        self._parameters = list(filter(zero.manages, parameters))
         self._narrowed: list[_Narrowed] = []
 
     def adopt(self, states: Mapping[Tensor, Mapping[str, Any]]) -> None:
@@ -98,13 +98,13 @@ class AsShards:
     @_explicit
     def __enter__(self) -> None:
         for parameter in self._parameters:
-            share, grad = share_of(parameter), parameter.grad
-            if grad is not None and grad._spec.gather_axis is not None:
+            partition, grad = zero.partition_of(parameter), parameter.grad
+            if grad is not None and zero.gathers_on_use(grad._spec):
                 self._narrowed.append(_Narrowed(grad, None))
-            elif share and grad is not None and grad._spec.layout is parameter._spec.layout:
-                self._narrowed.append(_Narrowed(grad, share))
-            self._narrowed.append(_Narrowed(parameter, share))
-        if self._packs:
+            elif partition and grad is not None and grad._spec.layout is parameter._spec.layout:
+                self._narrowed.append(_Narrowed(grad, partition))
+            self._narrowed.append(_Narrowed(parameter, partition))
+        if self._copies:
             _pack(self._narrowed)
 
     @_explicit
@@ -114,9 +114,9 @@ class AsShards:
         written = [each for each in self._narrowed if each.restore()]
         self._narrowed = []
         _unpack(written)
-        shared = [each for each in written if each.share is not None]
-        for members, gather in _gathers(tuple([(e.narrow, e.share) for e in shared])):
-            tensors = [shared[member].tensor for member in members]
+        partitioned = [each for each in written if each.partition is not None]
+        for members, gather in _gathers(tuple([(e.narrow, e.partition) for e in partitioned])):
+            tensors = [partitioned[member].tensor for member in members]
             lineage = combined([tensor._lineage for tensor in tensors])
             perform(gather, *[tensor._data for tensor in tensors], lineage)
         for each in written:
@@ -142,11 +142,11 @@ class AsShards:
 
 
 def _pack(narrowed: Sequence[_Narrowed]) -> None:
-    """Replaces the shares that are not contiguous with copies that are, in few launches."""
+    """Replaces the partitions that are not contiguous with copies that are, in few launches."""
     strided = [e for e in narrowed if e.place is not e.whole and not e.place.flags.c_contiguous]
     for backend, members in _by_backend(strided).items():
         dtypes = [each.spec.dtype for each in members]
-        task = Task("pack shares", backend.bind(functools.partial(_copies, backend, dtypes)))
+        task = Task("pack partitions", backend.bind(functools.partial(_copies, backend, dtypes)))
         copies = perform(task, *[each.place for each in members])
         for each, copy in zip(members, copies, strict=True):
             each.shard = each.tensor._data = copy
@@ -158,7 +158,7 @@ def _unpack(written: Sequence[_Narrowed]) -> None:
     for backend, members in _by_backend(packed).items():
         tensors = [each.tensor for each in members]
         state.executor.will_write(tensors)
-        task = Task("unpack shares", backend.bind(functools.partial(_copy_back, backend)))
+        task = Task("unpack partitions", backend.bind(functools.partial(_copy_back, backend)))
         perform(task, *[each.place for each in members], *[each.shard for each in members])
         state.executor.has_written(tensors)
 
@@ -183,26 +183,26 @@ def _copy_back(backend: Backend, *arrays: Array) -> list[Array]:
     return list(arrays[:half])
 
 
-def _all_gather(shares: Shares, *operands: Any) -> None:
+def _all_gather(collectives: ZeroCollectives, *operands: Any) -> None:
     *wholes, lineage = operands
     with (
-        shares.timing(origins.current_origin(), "all_gather")
+        collectives.timing(origins.current_origin(), "all_gather")
         if events.listeners
         else events.UNTIMED
     ):
-        shares.all_gather(wholes, lineage)
+        collectives.all_gather(wholes, lineage)
 
 
 @plan_cache(64)
-def _gathers(tensors: Sequence[tuple[Spec, Share]]) -> list[tuple[list[int], Task]]:
+def _gathers(tensors: Sequence[tuple[Spec, zero.Partition]]) -> list[tuple[list[int], Task]]:
     """The transfers that this rank takes part in, each with the positions of its tensors."""
     filling: dict[object, tuple[list[int], int]] = {}
     filled = []
-    for position, (spec, share) in enumerate(tensors):
-        key = (spec.layout.placement, spec.dtype, share.axis)
+    for position, (spec, partition) in enumerate(tensors):
+        key = (spec.layout.placement, spec.dtype, partition.axis)
         members, nbytes = filling.pop(key, ([], 0))
         if not members:
-            filled.append((share.axis, members))
+            filled.append((partition.axis, members))
         members.append(position)
         if nbytes + spec.nbytes < buckets.BUCKET_BYTES:
             filling[key] = (members, nbytes + spec.nbytes)
@@ -212,9 +212,9 @@ def _gathers(tensors: Sequence[tuple[Spec, Share]]) -> list[tuple[list[int], Tas
         specs = [tensors[position][0] for position in members]
         if specs[0].box is not None and specs[0].layout.mesh_shape[axis] > 1:
             descriptor = transport.CollectiveDescriptor(
-                f"step: gathering the shares of {len(specs)} tensors "
+                f"step: gathering the partitions of {len(specs)} tensors "
                 f"(shapes {buckets.fingerprint(specs)}), the first of them {specs[0]}"
             )
-            run = functools.partial(_all_gather, Shares(specs, axis, descriptor))
-            gathers.append((members, Task("gather shares", run, Effect.ALWAYS)))
+            run = functools.partial(_all_gather, ZeroCollectives(specs, axis, descriptor))
+            gathers.append((members, Task("gather partitions", run, Effect.ALWAYS)))
     return gathers

@@ -20,7 +20,7 @@ from distrt._layout.world import world
 _SMALL_GROUP = 8
 
 
-class Shares:
+class ZeroCollectives:
     """Tensors of one dtype and placement, which `specs` split along `axis`.
 
     A "whole" is what a rank holds of a tensor that is not split along that axis. In a transfer the

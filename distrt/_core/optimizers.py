@@ -1,0 +1,114 @@
+"""What modules, graphs, ZeRO and the gradient scaler know of optimizers.
+
+`distrt.optim` implements these interfaces and `distrt.nn` and `distrt.amp` use them, so that
+`nn` and `optim` need not import each other.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from distrt._core.state import override
+from distrt._core.tasks import refuse_while_recording
+from distrt._core.tensor import Tensor, alias
+
+if TYPE_CHECKING:
+    from distrt._core.distributed.zero_setup import ZeroConfig
+    from distrt._ops.layout_copies import Copies
+
+
+class OptimizerBase:
+    """The part of `optim.Optimizer` that other packages rely on."""
+
+    param_groups: list[dict[str, Any]]
+    state: defaultdict[Tensor, dict[str, Any]]
+    #: Set by `enable_zero`, and applied to the parameter groups that are added later.
+    _zero_setting: ZeroConfig | None = None
+
+    def _all_parameters(self) -> Iterator[Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        clear_gradients(self._all_parameters(), set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters. `closure` recomputes the loss first, and that is returned."""
+        raise NotImplementedError(f'{type(self).__name__} does not define "step".')
+
+
+class BuiltInOptimizerBase(OptimizerBase):
+    """An optimizer whose step a flag on the device can skip, and a graph can record."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with override(grad_enabled=True):
+                loss = closure()
+        self._step_unless(None)
+        return loss
+
+    def _step_unless(self, skip: Copies | None, rules: Sequence[Any] | None = None) -> None:
+        """Take a step that leaves parameters, state and step counts unchanged if `skip` is true.
+
+        A graph that records the step passes `rules`, one for each parameter group.
+        """
+        raise NotImplementedError
+
+
+class Scheduler(Protocol):
+    """The part of `optim.lr_scheduler.LRScheduler` that a graph relies on."""
+
+    @property
+    def optimizer(self) -> OptimizerBase: ...
+
+    def step(self) -> None: ...
+
+
+def is_built_in(optimizer: object, method: str) -> bool:
+    """Whether a method is distrt's own, and neither a subclass nor the user has replaced it."""
+    function = getattr(getattr(optimizer, method), "__func__", None)
+    return function is getattr(BuiltInOptimizerBase, method)
+
+
+def clear_gradients(parameters: Iterable[Tensor], set_to_none: bool) -> None:
+    """`zero_grad` for both modules and optimizers."""
+    refuse_while_recording("zero_grad", "clears gradients", "Call it outside build.")
+    for parameter in parameters:
+        leaf = parameter._leaf
+        if leaf is None or (grad := leaf.grad) is None:
+            continue
+        if set_to_none:
+            leaf.grad = None
+        else:
+            parameter.grad = (alias(grad) if grad.requires_grad else grad).zero_()
+
+
+class _LiveOptimizers:
+    """Weak references to all optimizers, so that their state can follow a converted parameter."""
+
+    def __init__(self) -> None:
+        # Keyed by order of creation, which all ranks share.
+        self._optimizers = weakref.WeakValueDictionary[int, OptimizerBase]()
+        self._serials = itertools.count()
+
+    def add(self, optimizer: OptimizerBase) -> None:
+        self._optimizers[next(self._serials)] = optimizer
+
+    def with_state_for(self, parameters: Sequence[Tensor]) -> list[OptimizerBase]:
+        """The optimizers that have state for any of `parameters`, oldest first."""
+
+        def find() -> list[OptimizerBase]:
+            return [o for o in self._optimizers.values() if any(o.state.get(p) for p in parameters)]
+
+        if find():
+            # Otherwise ranks could disagree on whether an abandoned optimizer still exists.
+            gc.collect()
+        return find()
+
+
+live_optimizers = _LiveOptimizers()

@@ -17,6 +17,7 @@ from distrt._core.tensor import Tensor, wrap
 from distrt._core.tensor.mutation import overwrite
 from distrt._core.tensor.views import refresh
 from distrt._core.trace import events
+from distrt._core.trace.origins import tracking
 from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
@@ -191,7 +192,7 @@ def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence
                     )
         if timing is not None:
             elements = sum(math.prod(shape) for offered, _ in shapes for shape in offered)
-            timing.cargo = timing.cargo._replace(nbytes=elements * first.dtype.itemsize)
+            timing.payload = timing.payload._replace(nbytes=elements * first.dtype.itemsize)
         arrays = dict(enumerate(map(_read, input_tensor_list)))
         _swap(
             op, (group, descriptor, 0, _backend(first)), arrays, dict(enumerate(output_tensor_list))
@@ -278,7 +279,7 @@ def recv(
             spec = make_spec(header.shape, dtypes.from_name(header.dtype), layout)
             out = wrap(backend.empty(spec.shape, spec.dtype), spec)
             if timing is not None:
-                timing.cargo = events.local_cargo("recv", spec.nbytes, timing.cargo.ranks)
+                timing.payload = events.local_payload("recv", spec.nbytes, timing.payload.ranks)
                 timing.backend = backend
         _receive_into(op, out, functools.partial(transport.current.receive, src, _backend(out)))
     return out
@@ -311,13 +312,13 @@ def _timing(
     op: str, tensors: Sequence[Tensor], kind: str = "", peer: int | None = None
 ) -> contextlib.AbstractContextManager[events.Timing | None]:
     """Reports the block as one transfer of `tensors`, among all ranks or with `peer`."""
-    if not events.listeners:
+    if not tracking.listeners:
         return events.UNTIMED
     ranks = None if peer is None else tuple(sorted((world.rank, peer)))
     nbytes = sum(tensor._spec.nbytes for tensor in tensors)
-    cargo = events.local_cargo(kind or op.removeprefix("comm."), nbytes, ranks)
+    payload = events.local_payload(kind or op.removeprefix("comm."), nbytes, ranks)
     backend = _backend(tensors[0]) if tensors else cpu_backend
-    return events.Timing(events.requested(op, "the program calls it"), cargo, backend)
+    return events.Timing(events.explicit_origin(op, "the program calls it"), payload, backend)
 
 
 @contextlib.contextmanager

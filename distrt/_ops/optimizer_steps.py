@@ -1,6 +1,6 @@
 """The primitives of the optimizers, of clipping and of loss scaling.
 
-Each is written for one tensor, and runs through `update`, or for many through `update_each`.
+Each is written for one tensor, and runs through `update`, or for many through `foreach_update`.
 Whatever changes from step to step is an operand, and no formula branches on one, so that a
 recorded step can be replayed.
 """

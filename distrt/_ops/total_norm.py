@@ -15,7 +15,7 @@ from distrt._backends import Array, backend_for
 from distrt._backends.context import KernelContext
 from distrt._backends.plans import plan_cache
 from distrt._core.dispatch.dispatcher import apply
-from distrt._core.dispatch.foreach import update_each, with_gradients
+from distrt._core.dispatch.foreach import foreach_update, with_gradients
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.distributed.lineages import combined
 from distrt._core.tensor import Tensor, wrap
@@ -187,4 +187,4 @@ def _gathered(op: str, row: Tensor, lineage: int) -> Tensor:
 
 @_explicit
 def rescale_gradients(parameters: Sequence[Tensor], factor: Copies) -> None:
-    update_each(ScaleGrad, [with_gradients(parameters)[1]], [], lambda place: [factor[place]])
+    foreach_update(ScaleGrad, [with_gradients(parameters)[1]], [], lambda place: [factor[place]])

@@ -15,7 +15,7 @@ from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.host import HostArray
 from distrt._core.trace import events
-from distrt._core.trace.origins import explicit_transfers
+from distrt._core.trace.origins import explicit_transfers, tracking
 from distrt._layout.boxes import Box
 from distrt._layout.sbp import P
 from distrt._layout.spec import Spec
@@ -61,7 +61,7 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
     True
     """
     refuse_while_recording(_OP)
-    deferred_errors.surface()
+    deferred_errors.raise_pending()
     with collective_step(_OP, "collecting the state") as step:
         folder = path_argument(_OP, path)
         if not isinstance(state, Mapping):
@@ -179,12 +179,14 @@ def _own_blocks(work: _WriteItem) -> Iterator[HostArray]:
             descriptor = transport.CollectiveDescriptor(f"{_OP}: adding up {spec}")
             addend = backend.bind(values.copy)(order="C")
             timing = events.UNTIMED
-            if events.listeners:
-                origin = events.requested(_OP, "a partial sum is added up before it is written")
+            if tracking.listeners:
+                origin = events.explicit_origin(
+                    _OP, "a partial sum is added up before it is written"
+                )
                 sizes = addend.nbytes, addend.nbytes
                 layouts = spec.layout, spec.layout.reduced()
-                cargo = events.Cargo("all_reduce", *sizes, *layouts, group.ranks)
-                timing = events.Timing(origin, cargo, backend)
+                payload = events.Payload("all_reduce", *sizes, *layouts, group.ranks)
+                timing = events.Timing(origin, payload, backend)
             with timing:
                 values = transport.current.all_reduce(
                     group, descriptor, tensor._lineage, backend, addend

@@ -58,7 +58,7 @@ def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
     """
     op = "save"
     refuse_while_recording(op)
-    deferred_errors.surface()
+    deferred_errors.raise_pending()
     is_collective = global_dst_rank is not None or any(
         isinstance(leaf, Tensor) and leaf.is_global for leaf in leaves(obj)
     )

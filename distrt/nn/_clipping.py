@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterable
 
-from distrt._core.dispatch.foreach import update_each, with_gradients
+from distrt._core.dispatch.foreach import foreach_update, with_gradients
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
@@ -81,4 +81,4 @@ def clip_grad_value_(
     """
     limit = _limit("clip_grad_value_", "clip_value", clip_value)
     grads = with_gradients(_distinct("clip_grad_value_", parameters))[1]
-    update_each(ClipGradValue, [grads], [], lambda place: [limit])
+    foreach_update(ClipGradValue, [grads], [], lambda place: [limit])

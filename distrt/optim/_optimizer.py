@@ -177,7 +177,7 @@ def _after_checks(step: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(step)
     def checked(self: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        deferred_errors.surface()
+        deferred_errors.raise_pending()
         # An optimizer that wraps another may not have called `__init__`, and its groups may
         # hold anything, or list a parameter twice.
         listed = [p for group in getattr(self, "param_groups", ()) for p in group.get("params", ())]

@@ -10,7 +10,7 @@ import numpy as np
 
 from distrt._backends.meta.listening import stepping
 from distrt._core.dispatch import deferred_errors
-from distrt._core.dispatch.foreach import Column, update_each, with_gradients
+from distrt._core.dispatch.foreach import Column, foreach_update, with_gradients
 from distrt._core.distributed.zero_step import ShardedStep
 from distrt._core.optimizers import BuiltInOptimizerBase
 from distrt._core.tasks import refuse_while_recording
@@ -80,10 +80,10 @@ class PrimitiveOptimizer(BuiltInOptimizerBase, Optimizer):
                 operands.append(columns.pop())
                 counts += operands[-1]
             work.append((rule, [parameters, *columns], operands))
-        update_each(CountSteps, [counts], [], lambda place: [flags[place]])
+        foreach_update(CountSteps, [counts], [], lambda place: [flags[place]])
         for rule, targets, operands in work:
             shared = functools.partial(_shared_operands, rule, flags)
-            update_each(rule.primitive, targets, operands, shared, **rule.attributes)
+            foreach_update(rule.primitive, targets, operands, shared, **rule.attributes)
 
     def _state_columns(self, parameters: Column, rule: UpdateRule) -> list[Column]:
         """Each kind of state for all the parameters, and then their counts if there are any."""

@@ -115,7 +115,7 @@ def test_a_rank_that_alone_catches_the_error_does_not_go_on_unnoticed(cuda, monk
 def test_deferred_checks_on_the_host_are_shared_once():
     with override(defers_checks=True):
         lookup([0, 1, 2, 5], S(0), everywhere())
-    noted = deferred_errors.faults_of(backend_for(flow.device("cpu")))
+    noted = deferred_errors.error_buffer(backend_for(flow.device("cpu")))
     noted.share()
     with pytest.raises(IndexError, match="index 5"):
-        noted.surface()
+        noted.raise_pending()

@@ -12,7 +12,7 @@ import distrt as flow
 from distrt import _transport as transport
 from distrt import nn
 from distrt._core.distributed import buckets
-from distrt._core.trace import events, origins
+from distrt._core.trace.origins import tracking
 from distrt.debug._report import Key, Totals, render
 from tests.layouts import RANK, WORLD, B, P, S, everywhere, make, only_on, transfers
 
@@ -72,7 +72,7 @@ def test_events_name_the_line_the_op_and_the_reason():
         ]
     )
     assert inner.events == outer.events[1:2]
-    assert not events.listeners and not origins.tracking.count
+    assert not tracking.listeners and not tracking.count
     if WORLD == 1:
         assert outer.report() == "Rank 0 of 1: no transfers"
         return

@@ -51,7 +51,7 @@ def differentiable_operands(op_type: type[Op], count: int) -> list[bool]:
     return [i < len(names) and hasattr(op_type, f"grad_{names[i]}") for i in range(count)]
 
 
-class Recipe:
+class BackwardPlan:
     """How to differentiate one plan, when the operands marked in `needs` require it."""
 
     def __init__(self, op: Op, specs: Sequence[Spec | None], needs: tuple[bool, ...]) -> None:
@@ -80,27 +80,27 @@ class Recipe:
 
 
 class OpNode(Node):
-    __slots__ = ("_recipe", "_saved", "_versions")
+    __slots__ = ("_plan", "_saved", "_versions")
 
     def __init__(
         self,
-        recipe: Recipe,
+        plan: BackwardPlan,
         edges: Sequence[Edge | None],
         operands: Sequence[Any],
         outputs: Sequence[Tensor],
     ) -> None:
         Node.__init__(self, edges, (outputs[0]._spec,))
-        self._recipe = recipe
-        saved = recipe.blank.copy()
+        self._plan = plan
+        saved = plan.blank.copy()
         self._versions: list[tuple[Tensor, int]] = []
-        for index in recipe.saved_operands:
+        for index in plan.saved_operands:
             saved[index] = operand = operands[index]
             if isinstance(operand, Tensor):
                 self._versions.append((operand, version_of(operand)))
-        if len(outputs) > 1 and (recipe.saves_rest or recipe.saves_output):
+        if len(outputs) > 1 and (plan.saves_rest or plan.saves_output):
             saved[-4] = outputs[1:]
             self._versions += [(output, version_of(output)) for output in outputs[1:]]
-        if recipe.saves_output:
+        if plan.saves_output:
             # An alias, because the output itself refers to this node and would make a cycle.
             out = bare_alias(outputs[0])
             self._versions.append((out, version_of(out)))
@@ -108,30 +108,30 @@ class OpNode(Node):
         self._saved: list[Any] | None = saved
 
     def name(self) -> str:
-        return self._recipe.name
+        return self._plan.name
 
     def backward_for(self, gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
-        calls = self._recipe.calls
-        if not self._recipe.is_joint:
+        calls = self._plan.calls
+        if not self._plan.is_joint:
             calls = [call if want else None for call, want in zip(calls, wanted, strict=True)]
         return self.backward(gradients, calls)
 
     def backward(self, gradients: Gradients, calls: Sequence[Call | None] = ()) -> Gradients:
         while self.restore:
             self.restore()
-        recipe, saved = self._recipe, self._saved
+        plan, saved = self._plan, self._saved
         if saved is None:
-            raise already_released(recipe.name)
+            raise already_released(plan.name)
         for tensor, version in self._versions:
-            check_unchanged(recipe.name, tensor, version)
-        if recipe.saves_output and state.grad_enabled:
+            check_unchanged(plan.name, tensor, version)
+        if plan.saves_output and state.grad_enabled:
             saved = saved.copy()
             saved[-3] = self._with_history(saved[-3])
         grad = gradients[0]
         results: list[Any] = []
-        for call in calls or recipe.calls:
+        for call in calls or plan.calls:
             results.append(call and call[0](grad, *map(saved.__getitem__, call[1])))
-        return results[0] if recipe.is_joint else results
+        return results[0] if plan.is_joint else results
 
     def _with_history(self, out: Any) -> Any:
         if isinstance(out, tuple):
@@ -141,7 +141,7 @@ class OpNode(Node):
         return out
 
     def signature(self) -> object:
-        return self._recipe.signature
+        return self._plan.signature
 
     def saved_tensors(self) -> Sequence[tuple[Tensor, int]]:
         return self._versions

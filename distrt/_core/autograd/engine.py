@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
 
-from distrt._core.autograd.grad_layout import fit
+from distrt._core.autograd.grad_layout import conform_grad
 from distrt._core.autograd.hooks import claimed, deposit, run_hooks
 from distrt._core.autograd.tape import Edge, Leaf, Node
 from distrt._core.distributed.buckets import Buckets
@@ -121,7 +121,7 @@ class _Pass:
         if self._sink_moves and isinstance(node, Leaf) and node.is_away_from(grad):
             self._leaves.add(node, grad)
             return
-        grad = fit(grad, node.specs[output])
+        grad = conform_grad(grad, node.specs[output])
         grads = self._pending.get(node)
         if grads is None:
             grads = self._pending[node] = [None] * len(node.specs)

@@ -28,19 +28,19 @@ def check_gradient(op: str, grad: object, spec: Spec, *, may_be_broadcast: bool 
         )
 
 
-def fit(grad: Tensor, spec: Spec) -> Tensor:
+def conform_grad(grad: Tensor, spec: Spec) -> Tensor:
     """`grad` with the shape, dtype and place of `spec`, and split wherever `spec` is.
 
     Following the forward splits keeps a broadcast gradient from making every rank do all the work.
     A partial gradient of a broadcast tensor stays partial until something needs its value.
     """
-    while grad._spec is not spec and (step := _fitting_step(grad._spec, spec)) is not None:
+    while grad._spec is not spec and (step := _conforming_step(grad._spec, spec)) is not None:
         grad = step(grad)
     return grad
 
 
 @plan_cache(8192)
-def _fitting_step(given: Spec, wanted: Spec) -> Callable[[Tensor], Tensor] | None:
+def _conforming_step(given: Spec, wanted: Spec) -> Callable[[Tensor], Tensor] | None:
     if given.shape != wanted.shape:
         return lambda grad: grad._sum_to_shape(wanted.shape)
     have, want = given.layout, wanted.computed.layout

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from distrt._core.autograd.grad_layout import check_gradient, fit
+from distrt._core.autograd.grad_layout import check_gradient, conform_grad
 from distrt._core.autograd.tape import Edge, Leaf
 from distrt._core.tensor import Tensor, leaf_of, storage_of
 from distrt._core.tensor.conversion import convert
@@ -104,7 +104,7 @@ def run_hooks(edge: Edge, grad: Tensor, *, retains: bool = True) -> Tensor:
         replacement = hook(claimed(grad))
         if replacement is not None:
             check_gradient("hook", replacement, node.specs[output])
-            grad = fit(claimed(replacement), node.specs[output])
+            grad = conform_grad(claimed(replacement), node.specs[output])
     if retains and retain is not None:
         retain(claimed(grad))
     return grad

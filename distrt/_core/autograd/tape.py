@@ -114,7 +114,7 @@ def leaf_of(tensor: Tensor) -> Leaf:
     return tensor._leaf
 
 
-class Formula(Node):
+class LambdaNode(Node):
     """A node with one output, whose backward is a function that saves no tensors."""
 
     __slots__ = ("_function", "_name")

@@ -31,7 +31,7 @@ def register(description: str, explanation: Explanation) -> int:
     return code
 
 
-class Faults:
+class ErrorBuffer:
     """One device's rows of (code, least, greatest), each from the first check that failed there.
 
     There is a row for each rank, which `share` hands round, and a last one that stays private.
@@ -66,7 +66,7 @@ class Faults:
     def discard(self) -> None:
         self._clear()
 
-    def surface(self) -> None:
+    def raise_pending(self) -> None:
         if not self._backend.has_values(self._rows):
             return
         rows = self._backend.to_host(self._rows).tolist()
@@ -81,23 +81,23 @@ class Faults:
         raise error
 
 
-_on_device: dict[Device, Faults] = {}
+_on_device: dict[Device, ErrorBuffer] = {}
 
 
-def faults_of(backend: Backend) -> Faults:
+def error_buffer(backend: Backend) -> ErrorBuffer:
     if backend.device not in _on_device:
-        _on_device[backend.device] = Faults(backend)
+        _on_device[backend.device] = ErrorBuffer(backend)
     return _on_device[backend.device]
 
 
-def surface() -> None:
+def raise_pending() -> None:
     """Raise what has been noted on this rank's GPUs. It waits for them, and never communicates."""
     if state.defers_checks:
         # The other ranks have yet to hear of it.
         return
-    for device, faults in _on_device.items():
+    for device, buffer in _on_device.items():
         if device.type != "cpu":
-            faults.surface()
+            buffer.raise_pending()
 
 
 def skip_flag(device: Device) -> Tensor | None:
@@ -105,4 +105,4 @@ def skip_flag(device: Device) -> Tensor | None:
 
     It is None for the host, which values from a GPU reach only through a read.
     """
-    return None if device.type == "cpu" else faults_of(backend_for(device)).flag()
+    return None if device.type == "cpu" else error_buffer(backend_for(device)).flag()

@@ -89,7 +89,7 @@ def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
     return result
 
 
-def pairwise(
+def binary_fast_path(
     op_type: type[Op], general: Callable[[Tensor, Other], Tensor], *, with_none: bool = False
 ) -> Callable[[Tensor, Other], Tensor]:
     """A faster `general`, which for two tensors must be `apply(op_type, a, b)`.
@@ -163,5 +163,5 @@ def _record(plan: Plan, operands: Sequence[Any], outputs: Sequence[Tensor]) -> N
             edges[index] = (operand._node, operand._output)
             needs |= 1 << index
     if needs:
-        recipe = plan.recipes.get(needs) or plan.add_recipe(needs)
-        outputs[0]._node = OpNode(recipe, edges, operands, outputs)
+        backward_plan = plan.backward_plans.get(needs) or plan.add_backward_plan(needs)
+        outputs[0]._node = OpNode(backward_plan, edges, operands, outputs)

@@ -35,7 +35,7 @@ def with_gradients(parameters: Column) -> tuple[Column, Column]:
     return parameters, present
 
 
-def update_each(
+def foreach_update(
     op_type: type[Op],
     targets: Sequence[Column],
     operands: Sequence[Column],

@@ -7,7 +7,7 @@ from typing import Any
 
 from distrt._backends import backend_for
 from distrt._backends.context import KernelContext
-from distrt._core.autograd.backward_plan import Recipe, differentiable_operands
+from distrt._core.autograd.backward_plan import BackwardPlan, differentiable_operands
 from distrt._core.dispatch.autocast import autocast_specs
 from distrt._core.dispatch.kernels import build_kernel, zero_addend
 from distrt._core.dispatch.op import Op, Result, Source
@@ -19,7 +19,7 @@ from distrt._core.state import Scope
 from distrt._core.tasks import Task
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.storage import ViewStep
-from distrt._core.trace.reasons import Need
+from distrt._core.trace.reasons import OperandMove
 from distrt._layout import dtypes
 from distrt._layout.digest import digest
 from distrt._layout.dtypes import DType
@@ -73,11 +73,11 @@ class Plan:
             wanted = cast[index]
             assert wanted is not None
             prepared[index] = wanted = wanted.with_layout(operand_layouts[index])
-            need = _need(rule, index, len(tensors), given, wanted)
+            operand = _operand_move(rule, index, len(tensors), given, wanted)
             if zero.gathers_on_use(given):
                 given = self._plan_shard(index, given, wanted)
             if wanted is not given:
-                step = preparation(op.name, given, wanted.dtype, wanted.layout, need)
+                step = preparation(op.name, given, wanted.dtype, wanted.layout, operand)
                 self.preparations.append((index, step))
         checks = [BoundsCheck(op.name, b, tensors[b.operand]) for b in op.bounds(*cast)]
         self.preparations[:0] = [(c.operand, c) for c in checks if not c.after_preparation]
@@ -118,7 +118,7 @@ class Plan:
         #: The positions of the tensors that a gradient can reach.
         self.differentiable = [index for index in tensors if is_float and has_gradient[index]]
         #: By the operands that need a gradient, one bit each.
-        self.recipes: dict[int, Recipe] = {}
+        self.backward_plans: dict[int, BackwardPlan] = {}
 
     def _plan_shard(self, index: int, given: Spec, wanted: Spec) -> Spec:
         """For an operand with a `gather_axis`. Returns the spec that is then left to prepare."""
@@ -146,19 +146,21 @@ class Plan:
         rule = BoundRule(self.op.rule(*cast), shapes, [spec.shape for spec in outputs])
         return rule, solve(rule, operands, [spec.nbytes for spec in outputs], home.mesh_shape)
 
-    def add_recipe(self, needs: int) -> Recipe:
+    def add_backward_plan(self, needs: int) -> BackwardPlan:
         flags = tuple(bool(needs >> index & 1) for index in range(len(self.specs)))
-        return self.recipes.setdefault(needs, Recipe(self.op, self.specs, flags))
+        return self.backward_plans.setdefault(needs, BackwardPlan(self.op, self.specs, flags))
 
 
-def _need(rule: BoundRule | None, index: int, count: int, given: Spec, wanted: Spec) -> Need | None:
+def _operand_move(
+    rule: BoundRule | None, index: int, count: int, given: Spec, wanted: Spec
+) -> OperandMove | None:
     """What explains the move of one of `count` tensors."""
     if rule is None or given.layout is wanted.layout:
         return None
     if count == 1:
-        return Need(None, False, given.gather_axis)
+        return OperandMove(None, False, given.gather_axis)
     usable = {signature.operands[index] for signature in rule.signatures()}
-    return Need(index, usable.issuperset(given.computed.layout.sbp), given.gather_axis)
+    return OperandMove(index, usable.issuperset(given.computed.layout.sbp), given.gather_axis)
 
 
 def _spec_of(op: Op, operand: Spec | type) -> Spec | None:

@@ -14,7 +14,7 @@ from distrt._core.state import state
 from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._core.trace.origins import tracking, with_origin
-from distrt._core.trace.reasons import Need, check_move
+from distrt._core.trace.reasons import OperandMove, check_move
 from distrt._layout import dtypes
 from distrt._layout.digest import digest
 from distrt._layout.dtypes import DType
@@ -31,7 +31,12 @@ class Preparation:
     """
 
     def __init__(
-        self, op: str, source: Spec, dtype: DType, layout: Layout, need: Need | None = None
+        self,
+        op: str,
+        source: Spec,
+        dtype: DType,
+        layout: Layout,
+        operand: OperandMove | None = None,
     ) -> None:
         check_reachable(op, source.layout)
         self.spec = make_spec(source.shape, dtype, layout, source.strides)
@@ -47,7 +52,7 @@ class Preparation:
             cast_at = source.layout
         else:
             cast_at = layout
-        self._move = (op, source, cast_at if must_reduce else layout, need)
+        self._move = (op, source, cast_at if must_reduce else layout, operand)
         #: Whether the result can be memory of the source.
         self.may_alias = slices and not self._casts
         self._before = _optional_mover(op, source, cast_at)

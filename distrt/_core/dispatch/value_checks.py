@@ -79,7 +79,7 @@ class BoundsCheck:
         if (self._backend.on_host and not state.defers_checks) or not self._bounds.allowed:
             perform(self._task, tensor._data, tensor._lineage)
             return tensor
-        noted, shard = deferred_errors.faults_of(self._backend), tensor._data
+        noted, shard = deferred_errors.error_buffer(self._backend), tensor._data
         if shard is not None:
             row = noted.private_row if self._descriptor is None else noted.shared_row
             shard = perform(self._screening(tensor._spec), row, shard)

@@ -113,7 +113,7 @@ class Buckets:
         shards = [grad._data for grad in bucket.grads]
         if collectives is not None:
             timing = events.UNTIMED
-            if events.listeners:
+            if tracking.listeners:
                 origin = reasons.of_bucket(bucket.leaves, splits=True)
                 timing = collectives.timing(origin, "reduce_scatter")
             with timing:
@@ -138,7 +138,7 @@ class Buckets:
         plan, leaves, flat, lineages = self._close(key)
         if plan.group is not None:
             lineage = hash(tuple(lineages))
-            with plan.timing(leaves) if events.listeners else events.UNTIMED:
+            with plan.timing(leaves) if tracking.listeners else events.UNTIMED:
                 flat = transport.current.all_reduce(
                     plan.group, plan.descriptor, lineage, plan.backend, flat
                 )
@@ -155,7 +155,7 @@ class Buckets:
             reduction = transport.current.start_all_reduce(
                 group, plan.descriptor, lineage, plan.backend, flat, "", self._epochs[group]
             )
-            if events.listeners:
+            if tracking.listeners:
                 reduction = plan.timing(leaves).in_background(reduction)
         self._started.append(_Started(reduction, leaves, plan.unpack(flat, lineages)))
         if len(self._started) > MOST_UNDER_WAY:
@@ -242,8 +242,8 @@ class _Plan:
         nbytes = sum(spec.nbytes for spec in self._targets)
         local_nbytes = self._flat_layout.length * self._targets[0].dtype.itemsize
         layouts = self._source, self._targets[0].layout
-        cargo = events.Cargo("all_reduce", nbytes, local_nbytes, *layouts, self.group.ranks)
-        return events.Timing(reasons.of_bucket(leaves), cargo, self.backend)
+        payload = events.Payload("all_reduce", nbytes, local_nbytes, *layouts, self.group.ranks)
+        return events.Timing(reasons.of_bucket(leaves), payload, self.backend)
 
     def _pack(self, grads: Sequence[Tensor]) -> Array:
         # New memory each time, since the last pass's `.grad`s may still be in use.

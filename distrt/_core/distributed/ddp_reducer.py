@@ -26,6 +26,7 @@ from distrt._core.tensor import Tensor, leaf_of, wrap
 from distrt._core.tensor.mutation import overwrite_each
 from distrt._core.tensor.views import refresh
 from distrt._core.trace import events, reasons
+from distrt._core.trace.origins import tracking
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
 
@@ -210,10 +211,10 @@ class Averaging:
         reduction = transport.current.start_all_reduce(
             transport.world_group(), bucket.descriptor, 0, backend, flat, reducer.name, self._epoch
         )
-        if events.listeners:
+        if tracking.listeners:
             origin = reasons.of_bucket(list(itertools.compress(leaves, used)), averages=True)
-            cargo = events.local_cargo("all_reduce", sum(spec.nbytes for spec in bucket.specs))
-            reduction = events.Timing(origin, cargo, backend).in_background(reduction)
+            payload = events.local_payload("all_reduce", sum(spec.nbytes for spec in bucket.specs))
+            reduction = events.Timing(origin, payload, backend).in_background(reduction)
         self._started.append(_Started(reduction, bucket, flat, used))
 
     def _store_finished(self) -> None:

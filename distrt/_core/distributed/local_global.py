@@ -10,7 +10,7 @@ import numpy as np
 
 from distrt import _transport as transport
 from distrt._backends import Kernel, backend_for
-from distrt._core.autograd.tape import Formula, Gradients, edge_to
+from distrt._core.autograd.tape import Gradients, LambdaNode, edge_to
 from distrt._core.distributed.redistribute import Exchange
 from distrt._core.state import state
 from distrt._core.tasks import Effect, Task, perform
@@ -135,7 +135,7 @@ def _local_view(tensor: Tensor) -> Tensor:
         def gradient(grad: Tensor) -> Gradients:
             return (_global_view(grad_spec, 0, None, grad),)
 
-        result._node = Formula("to_local", (edge_to(tensor),), result._spec, gradient)
+        result._node = LambdaNode("to_local", (edge_to(tensor),), result._spec, gradient)
     return result
 
 
@@ -246,7 +246,7 @@ def _record(result: Tensor, local: Tensor, pieces: LocalShards | None, force: bo
     is_outsider = pieces is not None and result._spec.box is None
     if force or (local._node is not None and state.grad_enabled and not is_outsider):
         gradient = functools.partial(_piece_gradient, result._spec, pieces, local._spec)
-        result._node = Formula("to_global", (edge_to(local),), result._spec, gradient)
+        result._node = LambdaNode("to_global", (edge_to(local),), result._spec, gradient)
     if result._view is not None and (force or is_outsider):
         result._view.is_differentiable = False
 
@@ -274,19 +274,21 @@ def _exchange(
     descriptor = transport.CollectiveDescriptor(f"{op}: exchanging the pieces of {spec}")
     backend = backend_for(spec.layout.device)
     run: Kernel = Exchange(group, descriptor, backend, spec.dtype, my_route, held, wanted).run
-    if origins.tracking.count and (cargo := _cargo(op, spec, pieces, group)) is not None:
+    if origins.tracking.count and (payload := _payload(op, spec, pieces, group)) is not None:
         origin = origins.current_origin()
         origin = origin._replace(op=origin.op or "to_global")
-        run = events.reported(run, backend, lambda: cargo, origin)
+        run = events.reported(run, backend, lambda: payload, origin)
     return Task(f"exchange pieces of {spec.layout}", run, Effect.ALWAYS)
 
 
-def _cargo(op: str, spec: Spec, pieces: LocalShards, group: transport.Group) -> events.Cargo | None:
+def _payload(
+    op: str, spec: Spec, pieces: LocalShards, group: transport.Group
+) -> events.Payload | None:
     """None if every rank has its shard already."""
     layout = spec.layout
     axes = zip(layout.sbp, layout.mesh_shape, strict=True)
     if pieces.are_balanced and not any(entry is B and size > 1 for entry, size in axes):
         return None
     kind = "broadcast" if pieces.are_balanced else "exchange"
-    cargo = events.cargo_of(kind, [spec], layout, layout, group.ranks)
-    return cargo._replace(target=None) if op == "backward" else cargo._replace(source=None)
+    payload = events.payload_of(kind, [spec], layout, layout, group.ranks)
+    return payload._replace(target=None) if op == "backward" else payload._replace(source=None)

@@ -76,7 +76,7 @@ def _reported(run: Mover, spec: Spec, step: Step, backend: Backend) -> Mover:
         return run
     kind, source, target = step.kind.value, step.source, step.target
     return events.reported(
-        run, backend, lambda: events.cargo_of(kind, [spec], source, target, ranks)
+        run, backend, lambda: events.payload_of(kind, [spec], source, target, ranks)
     )
 
 

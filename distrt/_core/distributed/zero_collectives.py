@@ -57,8 +57,8 @@ class ZeroCollectives:
         if kind == "reduce_scatter":
             layouts = split.with_sbp([*split.sbp[:axis], P, *split.sbp[axis + 1 :]]), split
         local_nbytes = sum(self._counts) * self._dtype.itemsize
-        cargo = events.Cargo(kind, self._nbytes, local_nbytes, *layouts, self._group.ranks)
-        return events.Timing(origin, cargo, self._backend)
+        payload = events.Payload(kind, self._nbytes, local_nbytes, *layouts, self._group.ranks)
+        return events.Timing(origin, payload, self._backend)
 
     def _pairs(
         self, flat: Array, wholes: Sequence[Array], but: _Run | None = None

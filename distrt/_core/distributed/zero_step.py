@@ -24,7 +24,7 @@ from distrt._core.tensor import Tensor, bare_alias, storage_of
 from distrt._core.tensor.mutation import write
 from distrt._core.tensor.views import refresh
 from distrt._core.trace import events, origins
-from distrt._core.trace.origins import explicit_transfers
+from distrt._core.trace.origins import explicit_transfers, tracking
 from distrt._layout.boxes import within
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
@@ -187,7 +187,7 @@ def _all_gather(collectives: ZeroCollectives, *operands: Any) -> None:
     *wholes, lineage = operands
     with (
         collectives.timing(origins.current_origin(), "all_gather")
-        if events.listeners
+        if tracking.listeners
         else events.UNTIMED
     ):
         collectives.all_gather(wholes, lineage)

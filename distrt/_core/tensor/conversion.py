@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from distrt._backends import backend_for, named_device
-from distrt._core.autograd.tape import Formula, Gradients, edge_to
+from distrt._core.autograd.tape import Gradients, LambdaNode, edge_to
 from distrt._core.dispatch import deferred_errors
 from distrt._core.dispatch.autocast import autocast_specs
 from distrt._core.dispatch.op import Autocast
@@ -54,14 +54,14 @@ def convert(
     if tensor._view is not None:
         refresh(tensor)
     if tensor.is_cuda and layout.device.type == "cpu":
-        deferred_errors.surface()
+        deferred_errors.raise_pending()
     step = preparation(op, source, dtype, layout)
     lineage = step.stamp and hash((step.stamp, tensor._lineage))
     result = wrap(step.shard(tensor, copy=True), step.dense_spec, lineage)
     if source.gather_axis is not None and layout.sbp == source.layout.sbp:
         result._spec = result._spec.gathered_along(source.gather_axis)
     if tensor._node is not None and state.grad_enabled and dtype.is_floating_point:
-        result._node = Formula(op, (edge_to(tensor),), result._spec, gradient)
+        result._node = LambdaNode(op, (edge_to(tensor),), result._spec, gradient)
     return result
 
 

@@ -70,7 +70,7 @@ def whole_value(op: str, tensor: Tensor) -> HostArray:
     check_reachable(op, tensor._spec.layout)
     spec = refresh(tensor)._spec
     if tensor.is_cuda:
-        deferred_errors.surface()
+        deferred_errors.raise_pending()
     backend = backend_for(spec.layout.device)
     if spec.layout.is_everywhere:
         return backend.readable(op, backend.to_host(tensor._data))

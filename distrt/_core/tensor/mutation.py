@@ -10,7 +10,7 @@ from typing import Any, Concatenate, ParamSpec
 from distrt._backends import Array, Backend, backend_for
 from distrt._backends.plans import plan_cache
 from distrt._core.autograd.hooks import follow_retained_grad
-from distrt._core.autograd.tape import Formula, Gradients, Leaf, edge_to, version_of
+from distrt._core.autograd.tape import Gradients, LambdaNode, Leaf, edge_to, version_of
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op
 from distrt._core.dispatch.plan import common_layout
@@ -264,7 +264,7 @@ def _rewrite_history(op: str, target: Tensor, value: Tensor, chain: Chain, repla
     keeps_old = base._node is not None and bool(steps or replaces or value._node is None)
     edges = (edge_to(value), edge_to(base) if keeps_old else None)
     previous = edge_to(base)
-    base._node = Formula(op, edges, base._spec, functools.partial(_split, steps, keeps_old))
+    base._node = LambdaNode(op, edges, base._spec, functools.partial(_split, steps, keeps_old))
     base._output = 0
     follow_retained_grad(base, previous)
 
@@ -288,7 +288,7 @@ def _part_histories(op: str, chain: Chain) -> None:
         )
 
     if base.grad_fn is not None:
-        base._node, base._output = Formula(op, (edge_to(base),), base._spec, refuse), 0
+        base._node, base._output = LambdaNode(op, (edge_to(base),), base._spec, refuse), 0
 
 
 def _split(steps: Sequence[ViewStep], keeps_old: bool, grad: Tensor) -> Gradients:

@@ -70,21 +70,19 @@ class Transfer:
 
 
 Listener = Callable[[Transfer], object]
-#: Empty unless something traces or plans. Each is called when a transfer has ended.
-listeners: list[Listener] = []
 
 
 def listen(listener: Listener) -> None:
-    listeners.append(listener)
+    tracking.listeners.append(listener)
     tracking.count += 1
 
 
 def stop_listening(listener: Listener) -> None:
-    listeners.remove(listener)
+    tracking.listeners.remove(listener)
     tracking.count -= 1
 
 
-class Cargo(NamedTuple):
+class Payload(NamedTuple):
     """What a transfer moves. The fields are those of `Transfer`."""
 
     kind: str
@@ -95,9 +93,9 @@ class Cargo(NamedTuple):
     ranks: tuple[int, ...]
 
 
-def cargo_of(
+def payload_of(
     kind: str, specs: Iterable[Spec], source: Layout, target: Layout, ranks: tuple[int, ...]
-) -> Cargo:
+) -> Payload:
     """For tensors with the shapes and dtypes of `specs`, which all go from `source` to `target`."""
     nbytes = local_nbytes = 0
     for spec in specs:
@@ -105,12 +103,12 @@ def cargo_of(
         largest = max(math.prod(box_shape(box)) for box in boxes if box is not None)
         nbytes += spec.nbytes
         local_nbytes += largest * spec.dtype.itemsize
-    return Cargo(kind, nbytes, local_nbytes, source, target, ranks)
+    return Payload(kind, nbytes, local_nbytes, source, target, ranks)
 
 
-def local_cargo(kind: str, nbytes: int, ranks: tuple[int, ...] | None = None) -> Cargo:
+def local_payload(kind: str, nbytes: int, ranks: tuple[int, ...] | None = None) -> Payload:
     """For local tensors, by default among all ranks."""
-    return Cargo(kind, nbytes, nbytes, None, None, ranks or transport.world_group().ranks)
+    return Payload(kind, nbytes, nbytes, None, None, ranks or transport.world_group().ranks)
 
 
 class Timing:
@@ -119,8 +117,8 @@ class Timing:
     A GPU's queue is drained before and after, so that the time is the transfer's own.
     """
 
-    def __init__(self, origin: Origin, cargo: Cargo, backend: Backend) -> None:
-        self.cargo, self.backend = cargo, backend
+    def __init__(self, origin: Origin, payload: Payload, backend: Backend) -> None:
+        self.payload, self.backend = payload, backend
         self._origin = origin
         self._began: float | None = None
 
@@ -130,13 +128,13 @@ class Timing:
         return self
 
     def __exit__(self, failure: object, *details: object) -> None:
-        if failure is not None or len(self.cargo.ranks) < 2:
+        if failure is not None or len(self.payload.ranks) < 2:
             return
         self.backend.synchronize()
         end, origin = time.perf_counter(), self._origin
         start = self._blocked_since if self._began is None else self._began
         event = Transfer(
-            **self.cargo._asdict(),
+            **self.payload._asdict(),
             op=origin.op,
             filename=origin.filename,
             lineno=origin.lineno,
@@ -152,7 +150,7 @@ class Timing:
             blocked=end - self._blocked_since,
             in_background=self._began is not None,
         )
-        for listener in tuple(listeners):
+        for listener in tuple(tracking.listeners):
             listener(event)
 
     def in_background(self, reduction: transport.Reduction) -> Background:
@@ -180,20 +178,20 @@ class Background:
 UNTIMED: AbstractContextManager[Any] = nullcontext()
 
 
-def requested(op: str, reason: str) -> Origin:
+def explicit_origin(op: str, reason: str) -> Origin:
     return current_origin()._replace(op=op, reason=reason, explicit=True)
 
 
 def reported(
-    run: Kernel, backend: Backend, describe: Callable[[], Cargo], origin: Origin | None = None
+    run: Kernel, backend: Backend, describe: Callable[[], Payload], origin: Origin | None = None
 ) -> Kernel:
     """`run(shard, lineage)`, which is one transfer, telling any listeners of it."""
-    cargo = functools.cache(describe)
+    payload = functools.cache(describe)
 
     def run_reported(shard: Any, lineage: int) -> Any:
-        if not listeners:
+        if not tracking.listeners:
             return run(shard, lineage)
-        with Timing(origin or current_origin(), cargo(), backend):
+        with Timing(origin or current_origin(), payload(), backend):
             return run(shard, lineage)
 
     return run_reported
@@ -201,4 +199,6 @@ def reported(
 
 def replayed(run: Kernel, origin: Origin) -> Kernel:
     """A recorded task, whose transfers go back to its line in `build`."""
-    return lambda *arguments: with_origin(origin, run, *arguments) if listeners else run(*arguments)
+    return lambda *arguments: (
+        with_origin(origin, run, *arguments) if tracking.listeners else run(*arguments)
+    )

@@ -54,13 +54,15 @@ class Use(NamedTuple):
 
 
 class _Tracking:
-    """What this process knows in order to find origins."""
+    """The process-wide state of tracing: who listens, and what names the running module."""
 
-    __slots__ = ("count", "module_calls", "module_paths")
+    __slots__ = ("count", "listeners", "module_calls", "module_paths")
 
     def __init__(self) -> None:
         #: How many listeners, `no_implicit_transfers` blocks and recordings need origins now.
         self.count = 0
+        #: Each is called with a `Transfer` that has ended. See `events.listen`.
+        self.listeners: list[Callable[[Any], object]] = []
         #: The code of the methods that are marked with `@module_call`.
         self.module_calls: list[CodeType] = []
         #: Paths such as "GPT.blocks.0", by the id of the outermost module and then of the inner.

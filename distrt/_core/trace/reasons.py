@@ -29,7 +29,7 @@ class ImplicitTransferError(RuntimeError):
     """
 
 
-class Need(NamedTuple):
+class OperandMove(NamedTuple):
     """What an op's plan knows about the move of an operand."""
 
     #: Its position, if the op has several tensors.
@@ -44,7 +44,7 @@ def axes_in_motion(source: Layout, target: Layout) -> tuple[int, ...]:
     return moving_axes(source.sbp, target.sbp, [2] * len(source.sbp))
 
 
-def check_move(op: str, spec: Spec, target: Layout, need: Need | None) -> Origin | None:
+def check_move(op: str, spec: Spec, target: Layout, operand: OperandMove | None) -> Origin | None:
     """The origin of a move, with its reason. None if nothing would move on any number of ranks.
 
     Raises for an implicit move where those are forbidden. Only global metadata decides.
@@ -60,7 +60,7 @@ def check_move(op: str, spec: Spec, target: Layout, need: Need | None) -> Origin
     if not stays:
         reason = origin.reason if origin.explicit else "the tensor goes to another placement"
         return origin._replace(reason=reason, explicit=True)
-    gather_axis = spec.gather_axis if need is None else need.gather_axis
+    gather_axis = spec.gather_axis if operand is None else operand.gather_axis
     if gather_axis is not None:
         source = source.whole_along(gather_axis)
     axes = axes_in_motion(source, target)
@@ -75,32 +75,34 @@ def check_move(op: str, spec: Spec, target: Layout, need: Need | None) -> Origin
 
     if origin.op != op:
         # What moves is a step on the way, and not an operand of the function that the user called.
-        need = None
-    clauses = [_clause(origin, need, old, new) for old, new in changes]
-    if op == "slice" and need is None and changes == [(P, B)]:
+        operand = None
+    clauses = [_clause(origin, operand, old, new) for old, new in changes]
+    if op == "slice" and operand is None and changes == [(P, B)]:
         clauses = ["a slice of a split dimension takes elements that other ranks hold"]
     origin = origin._replace(reason="; ".join(clauses))
     if state.forbids_implicit:
-        raise ImplicitTransferError(_refusal(origin, spec, target, need))
-    state.executor.will_transfer_implicitly(lambda: _refusal(origin, spec, target, need))
+        raise ImplicitTransferError(_refusal(origin, spec, target, operand))
+    state.executor.will_transfer_implicitly(lambda: _refusal(origin, spec, target, operand))
     return origin
 
 
-def _clause(origin: Origin, need: Need | None, old: Sbp, new: Sbp) -> str:
+def _clause(origin: Origin, operand: OperandMove | None, old: Sbp, new: Sbp) -> str:
     if origin.is_for_leaf:
         return f"a gradient takes its tensor's layout, but it is {_state(old)}"
     op = f"the backward of {origin.op}" if origin.in_backward else origin.op
     if old is P:
-        return f"a partial sum must be added up {'in' if need is None else 'before'} {op}"
-    which = "" if need is None or need.position is None else f" of operand {need.position + 1}"
+        return f"a partial sum must be added up {'in' if operand is None else 'before'} {op}"
+    which = (
+        "" if operand is None or operand.position is None else f" of operand {operand.position + 1}"
+    )
     if old is new:
         return f"{op} cuts dimension {old._dim}{which} into other pieces"
-    if need is not None and need.clashes:
+    if operand is not None and operand.clashes:
         return (
             f"the layouts of {op}'s operands do not fit together, so operand "
-            f"{(need.position or 0) + 1}, which is {_state(old)}, must be {_state(new)}"
+            f"{(operand.position or 0) + 1}, which is {_state(old)}, must be {_state(new)}"
         )
-    if new is B or need is not None:
+    if new is B or operand is not None:
         return f"{op} needs dimension {old._dim}{which} whole, but it is split"
     return f"{op} needs a tensor {_state(new)}, but it is {_state(old)}"
 
@@ -111,7 +113,7 @@ def _state(entry: Sbp) -> str:
     return f"split along dimension {entry._dim}"
 
 
-def _refusal(origin: Origin, spec: Spec, target: Layout, need: Need | None) -> str:
+def _refusal(origin: Origin, spec: Spec, target: Layout, operand: OperandMove | None) -> str:
     sbp = _as_code(target.sbp)
     if origin.in_backward:
         remedy = (
@@ -120,11 +122,11 @@ def _refusal(origin: Origin, spec: Spec, target: Layout, need: Need | None) -> s
         )
     else:
         which = "the input"
-        if need is not None and need.position is not None:
-            which = f"operand {need.position + 1}"
+        if operand is not None and operand.position is not None:
+            which = f"operand {operand.position + 1}"
         remedy = f"To ask for it, call .to_global(sbp={sbp}) on {which} first."
     # The shape of anything but an operand may be one that the user has never seen.
-    moved = f"data from {spec.layout}" if need is None else spec
+    moved = f"data from {spec.layout}" if operand is None else spec
     code = linecache.getline(origin.filename, origin.lineno).strip()
     place = f"{origin.filename}:{origin.lineno}" + (f" ({origin.module})" if origin.module else "")
     return (

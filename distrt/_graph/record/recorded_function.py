@@ -50,7 +50,7 @@ class RecordedFunction:
         if self._runner is None:
             return work(numbers)
         if self._reads_on_host:
-            deferred_errors.surface()
+            deferred_errors.raise_pending()
         of_transfers = self._lineages.advance(traced, numbers)
         shards = [tensor._data for tensor in inputs if tensor._data is not None]
         try:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from distrt._backends import Array, backend_of
 from distrt._core.autograd.engine import leaf_gradients
-from distrt._core.autograd.grad_layout import fit
+from distrt._core.autograd.grad_layout import conform_grad
 from distrt._core.autograd.hooks import claimed
 from distrt._core.autograd.tape import Leaf
 from distrt._core.distributed import zero
@@ -72,9 +72,9 @@ class GradientAccumulator:
 
 def _moved_to_leaf(leaf: Leaf, grad: Tensor) -> Tensor:
     if not tracking.count:
-        return fit(grad, leaf.specs[0])
+        return conform_grad(grad, leaf.specs[0])
     origin = of_bucket([leaf])._replace(reason="a shared parameter's gradients go to where it is")
-    return with_origin(origin, fit, grad, leaf.specs[0])
+    return with_origin(origin, conform_grad, grad, leaf.specs[0])
 
 
 def _has_hooks(leaf: Leaf) -> bool:

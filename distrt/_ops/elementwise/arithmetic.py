@@ -9,7 +9,7 @@ import numpy as np
 
 from distrt._backends import Array, Kernel
 from distrt._backends.context import KernelContext
-from distrt._core.dispatch.dispatcher import apply, pairwise
+from distrt._core.dispatch.dispatcher import apply, binary_fast_path
 from distrt._core.dispatch.op import Autocast, Number, Result
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
@@ -292,9 +292,9 @@ class ArithmeticMethods:
     negative, negative_ = neg, neg_
     positive = __pos__ = positive
 
-    __add__ = __radd__ = pairwise(Add, operator(add))
-    __mul__ = __rmul__ = pairwise(Mul, operator(mul))
-    __sub__, __rsub__ = pairwise(Sub, operator(sub)), reflected(sub)
+    __add__ = __radd__ = binary_fast_path(Add, operator(add))
+    __mul__ = __rmul__ = binary_fast_path(Mul, operator(mul))
+    __sub__, __rsub__ = binary_fast_path(Sub, operator(sub)), reflected(sub)
     __pow__, __rpow__ = operator(pow), reflected(pow)
     __iadd__, __isub__ = operator(add_), operator(sub_)
     __imul__, __ipow__ = operator(mul_), operator(pow_)

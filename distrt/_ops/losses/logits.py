@@ -20,7 +20,7 @@ import numpy as np
 
 from distrt._backends import Array
 from distrt._backends.context import KernelContext
-from distrt._core.autograd.backward_plan import OpNode, Recipe
+from distrt._core.autograd.backward_plan import BackwardPlan, OpNode
 from distrt._core.autograd.tape import edge_to
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Bounds, Op, Result
@@ -296,8 +296,8 @@ def record_as(op: Op, operands: Sequence[Tensor | None], outputs: Sequence[Tenso
     edges = [None if operand is None else edge_to(operand) for operand in operands]
     if state.grad_enabled and any(edges):
         specs = [None if operand is None else operand._spec.computed for operand in operands]
-        recipe = Recipe(op, specs, tuple(edge is not None for edge in edges))
-        outputs[0]._node = OpNode(recipe, edges, operands, outputs)
+        backward_plan = BackwardPlan(op, specs, tuple(edge is not None for edge in edges))
+        outputs[0]._node = OpNode(backward_plan, edges, operands, outputs)
 
 
 def sample_losses(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from distrt._core.dispatch.dispatcher import apply, pairwise
+from distrt._core.dispatch.dispatcher import apply, binary_fast_path
 from distrt._core.dispatch.op import Autocast, Number
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import autocast_as
@@ -107,7 +107,7 @@ def _any_matmul(input: Tensor, other: Tensor) -> Tensor:
     return apply(Matmul, input, other, None)
 
 
-_multiply = pairwise(Matmul, _any_matmul, with_none=True)
+_multiply = binary_fast_path(Matmul, _any_matmul, with_none=True)
 
 
 def _reflected_matmul(input: Tensor, other: Any) -> Tensor:

@@ -13,6 +13,7 @@ from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.mutation import overwrite_each
 from distrt._core.tensor.views import refresh
 from distrt._core.trace import events
+from distrt._core.trace.origins import tracking
 from distrt._layout import dtypes, strides
 from distrt._layout.device import CPU
 from distrt._layout.spec import Spec
@@ -51,10 +52,12 @@ def broadcast(what: str, tensors: Sequence[Tensor]) -> None:
         shards = [refresh(tensor)._data for tensor in tensors]
         carrier.copy_each(slots, list(map(_carried, backends, [carrier] * len(shards), shards)))
     timing = events.UNTIMED
-    if events.listeners:
-        origin = events.requested("DistributedDataParallel", "the replicas take rank 0's values")
-        cargo = events.local_cargo("broadcast", sum(tensor._spec.nbytes for tensor in tensors))
-        timing = events.Timing(origin, cargo, carrier)
+    if tracking.listeners:
+        origin = events.explicit_origin(
+            "DistributedDataParallel", "the replicas take rank 0's values"
+        )
+        payload = events.local_payload("broadcast", sum(tensor._spec.nbytes for tensor in tensors))
+        timing = events.Timing(origin, payload, carrier)
     with timing:
         transport.current.broadcast(transport.world_group(), descriptor, 0, carrier, flat, 0)
     for tensor in tensors:

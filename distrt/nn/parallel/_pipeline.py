@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from distrt._core.autograd.engine import gradients_to, leaf_gradients, run_backward
-from distrt._core.autograd.grad_layout import fit
-from distrt._core.autograd.tape import Edge, Formula, Leaf, edge_to
+from distrt._core.autograd.grad_layout import conform_grad
+from distrt._core.autograd.tape import Edge, LambdaNode, Leaf, edge_to
 from distrt._core.distributed import zero
 from distrt._core.distributed.buckets import Buckets
 from distrt._core.state import override, state
@@ -152,7 +152,7 @@ class _Sums:
     def pass_back(self, cuts: Cuts) -> Seeds:
         """Move the gradients that have reached `cuts` to where those tensors came from."""
         return [
-            ((node, output), fit(self.totals.pop(leaf), node.specs[output]))
+            ((node, output), conform_grad(self.totals.pop(leaf), node.specs[output]))
             for leaf, (node, output) in cuts.items()
             if leaf in self.totals
         ]
@@ -258,7 +258,7 @@ class _Step:
             moved = _moved(tensor, receiver.arrival(tensor, rows), cuts)
             if moved._node is not None:
                 # It must not be a leaf itself, since the stage may write to it.
-                moved._node = Formula("Pipeline", (edge_to(moved),), moved._spec, lambda g: (g,))
+                moved._node = LambdaNode("Pipeline", (edge_to(moved),), moved._spec, lambda g: (g,))
             return moved
 
         self._passing = pytree.map_tensors(self._passing, send)

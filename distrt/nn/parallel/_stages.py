@@ -171,7 +171,7 @@ def checks_deferred(stages: Sequence[Stage]) -> Iterator[None]:
         yield
         return
     types = {home.device.type for home in homes}
-    on_host = deferred_errors.faults_of(backend_for(CPU))
+    on_host = deferred_errors.error_buffer(backend_for(CPU))
     try:
         with override(defers_checks=True):
             yield
@@ -180,11 +180,11 @@ def checks_deferred(stages: Sequence[Stage]) -> Iterator[None]:
         raise
     on_host.share()
     if "cuda" in types:
-        deferred_errors.faults_of(backend_for(Device("cuda"))).share()
-    on_host.surface()
+        deferred_errors.error_buffer(backend_for(Device("cuda"))).share()
+    on_host.raise_pending()
     if "cpu" in types:
         # Only an optimizer on a GPU holds back its step while an error is pending there.
-        deferred_errors.surface()
+        deferred_errors.raise_pending()
 
 
 def move_to_first_users(op: str, modules: Sequence[Module]) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import distrt as flow
-from distrt._core.dispatch.foreach import update_each
+from distrt._core.dispatch.foreach import foreach_update
 from distrt._core.tensor.mutation import update
 from distrt._ops.optimizer_steps import SgdStep
 
@@ -16,7 +16,7 @@ VALUES = np.arange(6, dtype=np.float32).reshape(3, 2)
 
 
 def step(parameters, buffers, grads):
-    update_each(SgdStep, [parameters, buffers], [grads], lambda place: SHARED, **ATTRIBUTES)
+    foreach_update(SgdStep, [parameters, buffers], [grads], lambda place: SHARED, **ATTRIBUTES)
 
 
 def columns():

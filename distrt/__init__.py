@@ -48,6 +48,7 @@ from distrt._layout.dtypes import (
 from distrt._layout.dtypes import bool_ as bool
 from distrt._layout.placement import Placement as placement
 from distrt._layout.spec import Size
+from distrt._ops import tuned_kernels as _tuned_kernels
 from distrt._ops.activations import (
     celu,
     celu_,

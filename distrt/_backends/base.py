@@ -38,16 +38,17 @@ class Stage(NamedTuple):
 
 
 class Fusion(NamedTuple):
-    """An offer to run some ops as one kernel. Each reads the first result of the one before."""
+    """A chain of ops that a back end can run as one kernel."""
 
-    names: tuple[str, ...]
+    #: The ops' classes, or `registry.CAST`. Each op reads the first result of the one before.
+    ops: tuple[type, ...]
     #: Gives None to decline, whatever is spent. The kernel takes a list of operands per stage, with
     #: None at the link and numbers as they were given. It returns all stages' results in one list,
     #: with the values, dtypes and memory orders that the ops would give, and anything for a result
     #: that is not kept. Or it writes nothing and returns None, and the ops run one by one.
     build: Callable[[Sequence[Stage]], Kernel | None]
     #: More ops, each of which reads the first op's first operand. Their stages come last.
-    siblings: tuple[str, ...] = ()
+    siblings: tuple[type, ...] = ()
     #: Whether the first op may be put off until the operands of the others are ready.
     may_delay: bool = True
 
@@ -162,7 +163,7 @@ class Backend(abc.ABC):
         """
         return None
 
-    def batched_kernel(
+    def foreach_kernel(
         self, op: Any, contexts: Sequence[KernelContext], columns: int
     ) -> Kernel | None:
         """A kernel that runs an in-place op at many sites at once, if there is one.

@@ -13,7 +13,7 @@ from distrt.nn import functional
 from distrt.nn.attention.bias import causal_lower_right
 from tests.attention_masks import masks
 from tests.cuda.modes import HAS_GPU
-from tests.cuda.tuned import compare, solved_by_cudnn, switched_off
+from tests.cuda.tuned import compare, intercepting, solved_by_cudnn, switched_off
 
 pytestmark = [pytest.mark.nvidia, pytest.mark.usefixtures("cuda")]
 
@@ -294,28 +294,31 @@ class Step(flow.nn.Graph):
         return loss
 
 
-def test_a_graph_fuses_batch_norm_with_its_sum_and_relu(monkeypatch):
+def test_a_graph_fuses_batch_norm_with_its_sum_and_relu():
     fused = set()
 
-    def watched(fusion):
-        def build(stages):
-            def run(*shards):
-                results = kernel(*shards)
-                fused.update([fusion.names] if results else [])
-                return results
+    def watched(build, *arguments):
+        def run(*shards):
+            results = kernel(*shards)
+            fused.update([" ".join(stage.op.name for stage in arguments[0])] if results else [])
+            return results
 
-            return (kernel := fusion.build(stages)) and run
-
-        return fusion._replace(build=build)
+        kernel, is_a_fusion = build(*arguments), len(arguments) == 1
+        return run if kernel and is_a_fusion else kernel
 
     def train(x):
         step = Step(model := Block().to("cuda"))
         return [*(step(x) for _ in range(3)), *model.parameters(), model.norms[2].running_var]
 
-    monkeypatch.setattr(batch_norm, "FUSIONS", [*map(watched, batch_norm.FUSIONS)])
-    with switched_off("pointwise", "reductions", "multi_tensor", "random"):
+    others = "pointwise", "reductions", "multi_tensor", "random"
+    with switched_off(*others), intercepting("batch_norm", watched):
         compare("batch_norm", train, *normal((2, 4, 3, 3)), rtol=1e-4, atol=1e-4)
-    assert fused == {fusion.names for fusion in batch_norm.FUSIONS}
+    assert fused == {
+        "batch_norm relu",
+        "batch_norm add relu",
+        "relu_backward batch_norm_backward",
+        "add relu_backward batch_norm_backward",
+    }
 
 
 def everywhere(array, sbp):

@@ -7,7 +7,7 @@ import distrt as flow
 from distrt._backends.cuda import compiling
 from scripts.bench.speed.decoders import Sizes, llama
 from tests.cuda.nvrtc import problem
-from tests.cuda.tuned import switched_off
+from tests.cuda.tuned import declining, switched_off
 from tests.graph.graphs import fused, graph_of
 from tests.graph.programs import CASTS, EXACT_STEPS, ROUNDED_STEPS, random_inputs, random_program
 from tests.layouts import B, S, everywhere, make
@@ -26,9 +26,8 @@ def check(function, make_inputs, tolerance):
     with switched_off("pointwise", "reductions"):
         wanted = function(*make_inputs(1))
     graph = graph_of(function)
-    with pytest.MonkeyPatch.context() as patch:
+    with declining("pointwise"):
         # Recording runs each op alone. The formulas do that without compiling a kernel for each.
-        patch.setattr("distrt._backends.cuda.tuned.pointwise.FACTORIES", {})
         graph(*make_inputs(0))
         # The later calls are captured, and then replayed.
         for _ in range(3):

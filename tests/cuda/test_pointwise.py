@@ -7,7 +7,7 @@ import pytest
 import distrt as flow
 import distrt.nn.functional as F
 from distrt._backends.cuda import arrays, copies, elementwise
-from tests.cuda.tuned import compare, switched_off
+from tests.cuda.tuned import compare, declining, switched_off
 from tests.graph.graphs import fused, graph_of
 
 pytestmark = [pytest.mark.nvidia, pytest.mark.usefixtures("cuda")]
@@ -89,9 +89,8 @@ def test_expressions_treat_special_values_as_the_formulas_do(group):
     graph = graph_of(group)
     with switched_off("pointwise"):
         wanted = group(a, b)
-    with switched_off("graphs"), pytest.MonkeyPatch.context() as patch:
+    with switched_off("graphs"), declining("pointwise"):
         # Recording runs each op alone. The formulas do that without compiling a kernel for each.
-        patch.setattr("distrt._backends.cuda.tuned.pointwise.FACTORIES", {})
         graph(a, b)
         got = graph(a, b)
     assert len(fused(graph)) == 1
@@ -174,8 +173,8 @@ def test_casts_are_exact(cuda, source, target):
 @pytest.mark.parametrize("shape", [(2, 40, 5, 7), (1, 16, 1, 33), (3, 3, 6, 6), (2, 0, 3, 3)])
 def test_memory_orders_are_converted(cuda, shape):
     x = values(*shape, dtype=BF16)
-    moved = arrays.channels_last(cuda.asarray(x))
-    back, wide = arrays.dense(moved), copies.contiguous(moved, np.float32)
+    moved = copies.channels_last(cuda.asarray(x))
+    back, wide = copies.dense(moved), copies.contiguous(moved, np.float32)
     assert arrays.is_channels_last(moved) and back.flags.c_contiguous and wide.flags.c_contiguous
     for each in (moved, back, wide):
         np.testing.assert_array_equal(each.get().astype("f4"), x.astype("f4"))

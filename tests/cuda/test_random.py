@@ -77,7 +77,7 @@ def test_any_box_gets_its_part_of_the_stream(cuda, shape, box, key_is_on_device)
     output = types.SimpleNamespace(shape=shape, dtype=flow.bool)
     ctx = types.SimpleNamespace(xp=cuda, outputs=[output], box=box, shape=tuple(map(len, box)))
     key = [cuda.asarray(np.array(n, np.uint64)) if key_is_on_device else n for n in (seed, draw)]
-    got = family.FACTORIES["attention_dropout_mask"](None, ctx)(*key, p).get()
+    got = family.attention_mask(None, ctx)(*key, p).get()
 
     def is_kept(index):
         block, word = divmod(int(np.ravel_multi_index(index, shape)) if shape else 0, 4)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import distrt as flow
-from distrt._backends.cuda.arrays import channels_last
+from distrt._backends.cuda.copies import channels_last
 from distrt._backends.cuda.tuned import reductions
 from tests.cuda.tuned import compare
 

@@ -1,7 +1,7 @@
 """Comparing a family of tuned kernels with the plain formulas, on the same device."""
 
 import contextlib
-import importlib
+import functools
 import os
 from unittest import mock
 
@@ -9,6 +9,7 @@ import numpy as np
 
 import distrt as flow
 from distrt._backends.plans import forget_plans
+from distrt._backends.registry import Factory
 
 #: By the result's dtype: a few roundings, or for half precision the last place or two.
 TOLERANCES = {flow.float64: 1e-10, flow.float32: 2e-5, flow.float16: 2e-3, flow.bfloat16: 1.6e-2}
@@ -30,25 +31,39 @@ def switched_off(*paths):
     return _replanned(mock.patch.dict(os.environ, DISTRT_CUDA_OFF=names))
 
 
+def intercepting(family, replacement):
+    """A context in which `replacement(build, *arguments)` stands for a family's factories."""
+    call = Factory.__call__
+
+    def intercepted(factory, *arguments):
+        if (factory.device_type, factory.family) != ("cuda", family):
+            return call(factory, *arguments)
+        return replacement(functools.partial(call, factory), *arguments)
+
+    return mock.patch.object(Factory, "__call__", intercepted)
+
+
+def declining(family):
+    """A context in which a family builds no kernel, although its switch is on."""
+    return intercepting(family, lambda *_: None)
+
+
 @contextlib.contextmanager
 def watching(family):
     """A context that gives a list, to which each call of a tuned kernel adds its op's name."""
-    factories = importlib.import_module(f"distrt._backends.cuda.tuned.{family}").FACTORIES
     calls = []
 
-    def watched(factory):
-        def build(op, ctx):
-            kernel = factory(op, ctx)
+    def watched(build, *arguments):
+        kernel = build(*arguments)
 
-            def run(*shards):
-                calls.append(op.name)
-                return kernel(*shards)
+        def run(*shards):
+            calls.append(arguments[0].name)
+            return kernel(*shards)
 
-            return kernel and run
+        is_for_one_op = len(arguments) == 2
+        return run if kernel and is_for_one_op else kernel
 
-        return build
-
-    with _replanned(mock.patch.dict(factories, {n: watched(f) for n, f in factories.items()})):
+    with _replanned(intercepting(family, watched)):
         yield calls
 
 

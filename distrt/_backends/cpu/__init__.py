@@ -50,7 +50,7 @@ class CpuBackend(Backend):
         return tuned.kernel_for(op, ctx) or generated.kernel_for(op, ctx)
 
     def fusions(self) -> Sequence[Fusion]:
-        return [*tuned.FUSIONS, *tuned.PRODUCT_FUSIONS]
+        return tuned.fusions()
 
     def can_fuse(self, primitive: Primitive, elements: int) -> bool:
         return generated.can_fuse(primitive, elements)

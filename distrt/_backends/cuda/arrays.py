@@ -34,44 +34,20 @@ WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u64"}
 PACK_BYTES = 16
 
 
-def _contiguous(array: Array) -> Array:
-    # That module needs this one's names.
-    from distrt._backends.cuda.copies import contiguous
-
-    return contiguous(array)
-
-
-def dense(array: Array) -> Array:
-    """`array` in C order, copied only if it is not. It may still have any alignment."""
-    return array if array.flags.c_contiguous else _contiguous(array)
-
-
-def packed(array: Array | None) -> Array:
-    """`array` in C order and aligned for packs, copied only if it is not. None stays None."""
-    if array is None or (array.flags.c_contiguous and not array.data.ptr % PACK_BYTES):
-        return array
-    return _contiguous(array)
-
-
 def is_channels_last(array: Array) -> bool:
     """Whether an (N, C, ...) array is dense with its channels innermost."""
     return array.transpose(0, *range(2, array.ndim), 1).flags.c_contiguous
-
-
-def channels_last(array: Array) -> Array:
-    """An (N, C, ...) array with its channels innermost in memory, copied only if they are not."""
-    moved = array.transpose(0, *range(2, array.ndim), 1)
-    return array if moved.flags.c_contiguous else _channels_second(_contiguous(moved))
 
 
 def empty_channels_last(shape: tuple[int, ...], dtype: Any) -> Array:
     """A new array of shape (N, C, ...) on the current device, with its channels innermost."""
     import cupy
 
-    return _channels_second(cupy.empty((shape[0], *shape[2:], shape[1]), dtype))
+    return channels_second(cupy.empty((shape[0], *shape[2:], shape[1]), dtype))
 
 
-def _channels_second(array: Array) -> Array:
+def channels_second(array: Array) -> Array:
+    """An (N, ..., C) array, viewed as (N, C, ...)."""
     last = array.ndim - 1
     return array.transpose(0, last, *range(1, last))
 

@@ -120,10 +120,10 @@ class CudaBackend(Backend):
     def tuned_kernel(self, op: Any, ctx: KernelContext) -> Kernel | None:
         return tuned.kernel_for(op, ctx)
 
-    def batched_kernel(
+    def foreach_kernel(
         self, op: Any, contexts: Sequence[KernelContext], columns: int
     ) -> Kernel | None:
-        return tuned.batched_kernel_for(op, contexts, columns)
+        return tuned.foreach_kernel_for(op, contexts, columns)
 
     def batched_product(self, op: Any, ctx: KernelContext, dtype: DType) -> Kernel | None:
         return tuned.batched_product(op, ctx, dtype)

@@ -14,7 +14,7 @@ import numpy as np
 
 from distrt._backends.base import Array
 from distrt._backends.cuda import elementwise
-from distrt._backends.cuda.arrays import C_TYPES, struct
+from distrt._backends.cuda.arrays import C_TYPES, PACK_BYTES, channels_second, struct
 from distrt._backends.cuda.compiling import Extent, Launcher, divided_up, kernel
 from distrt._backends.cuda.elementwise import THREADS, Formula, Placing, placing
 from distrt._backends.cuda.switches import is_tuned
@@ -69,6 +69,24 @@ def contiguous(array: Array, dtype: Any = None) -> Array:
     target = cupy.empty(array.shape, array.dtype if dtype is None else dtype)
     _copy(target, array)
     return target
+
+
+def dense(array: Array) -> Array:
+    """`array` in C order, copied only if it is not. It may still have any alignment."""
+    return array if array.flags.c_contiguous else contiguous(array)
+
+
+def packed(array: Array | None) -> Array:
+    """`array` in C order and aligned for packs, copied only if it is not. None stays None."""
+    if array is None or (array.flags.c_contiguous and not array.data.ptr % PACK_BYTES):
+        return array
+    return contiguous(array)
+
+
+def channels_last(array: Array) -> Array:
+    """An (N, C, ...) array with its channels innermost in memory, copied only if they are not."""
+    moved = array.transpose(0, *range(2, array.ndim), 1)
+    return array if moved.flags.c_contiguous else channels_second(contiguous(moved))
 
 
 def assign(xp: Any, target: Array, source: Array) -> None:

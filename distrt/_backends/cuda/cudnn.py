@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from distrt._backends.base import Array, Backend
-from distrt._backends.cuda.arrays import channels_last, empty_channels_last
+from distrt._backends.cuda.arrays import empty_channels_last
+from distrt._backends.cuda.copies import channels_last
 from distrt._backends.cuda.switches import report_missing, settings
 from distrt._backends.plans import plan_cache
 

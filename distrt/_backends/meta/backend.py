@@ -67,8 +67,6 @@ class MetaBackend(Backend):
         self.device, self.device_type = device, device.type
         self.on_host = device.type == "cpu"
         self.xp = Library(self)
-        build = functools.partial(kernels.fused, self)
-        self._fusions = [Fusion(fusion.names, build) for fusion in tuned.FUSIONS]
 
     def stand_in(
         self, op: Any, ctx: KernelContext, build: Callable[[KernelContext], Kernel]
@@ -79,7 +77,8 @@ class MetaBackend(Backend):
 
     def fusions(self) -> Sequence[Fusion]:
         """The runs that both the host and the GPUs fuse."""
-        return self._fusions
+        build = functools.partial(kernels.fused, self)
+        return [fusion._replace(build=build) for fusion in tuned.fusions("batch_norm")]
 
     def _without_data(self, fusion: Fusion) -> Fusion:
         """It takes the runs that a real back end's `fusion` takes."""
@@ -158,7 +157,7 @@ class MetaHost(MetaBackend):
         return array
 
     def fusions(self) -> Sequence[Fusion]:
-        return [*super().fusions(), *map(self._without_data, tuned.PRODUCT_FUSIONS)]
+        return [*super().fusions(), *map(self._without_data, tuned.fusions("matmul"))]
 
     can_fuse, is_worth_fusing = CpuBackend.can_fuse, CpuBackend.is_worth_fusing
 

@@ -13,8 +13,6 @@ from distrt._backends.context import KernelContext
 from distrt._backends.cuda import tuned
 from distrt._backends.cuda.backend import CudaBackend
 from distrt._backends.cuda.memory import Usage
-from distrt._backends.cuda.switches import is_on, is_tuned
-from distrt._backends.cuda.tuned import epilogues
 from distrt._backends.meta.arrays import MetaArray
 from distrt._backends.meta.backend import MetaBackend, meta_host
 from distrt._backends.meta.kernels import batched_product
@@ -100,8 +98,7 @@ class MetaGpu(MetaBackend):
         return meta_host.copied_here(array, array.dtype)
 
     def fusions(self) -> Sequence[Fusion]:
-        offered = epilogues.FUSIONS if is_on("fusion") and is_tuned("epilogues") else ()
-        return [*super().fusions(), *map(self._without_data, offered)]
+        return [*super().fusions(), *map(self._without_data, tuned.fusions("epilogues"))]
 
     def batched_product(self, op: Any, ctx: KernelContext, dtype: DType) -> Kernel | None:
         is_offered = tuned.batched_product(op, ctx, dtype) is not None

@@ -10,6 +10,7 @@ from distrt._backends.context import KernelContext
 from distrt._backends.cpu import generated, tuned
 from distrt._backends.cpu.threads import get_num_threads
 from distrt._backends.cuda.tuned.attention import suits_flash
+from distrt._backends.registry import registry
 from distrt._layout import dtypes
 from distrt._layout.spec import Spec
 
@@ -19,13 +20,14 @@ _CPU_BLOCK_VALUES = 128
 
 
 def temporary_bytes(op: Any, ctx: KernelContext) -> int:
-    if op.name in ("scaled_dot_product_attention", "attention_backward"):
-        return _attention_bytes(op, ctx)
+    factory = registry.kernel("cpu", op)
+    if factory is not None and factory.family == "attention":
+        return _attention_bytes(op, ctx, is_backward=factory.path == "attention.backward")
     if hasattr(op, "scratch_bytes"):
         return int(op.scratch_bytes(ctx))
-    is_plain = ctx.backend.on_host and not (
-        tuned.is_offered(op, ctx) or generated.primitive_for(op, ctx)
-    )
+    # A product widens its operands with or without its tuned kernel.
+    is_tuned = factory is not None and factory.family != "matmul" and tuned.factory_for(op, ctx)
+    is_plain = ctx.backend.on_host and not (is_tuned or generated.primitive_for(op, ctx))
     return _widened(ctx) if is_plain and op.computes else 0
 
 
@@ -39,9 +41,8 @@ def _widened(ctx: KernelContext) -> int:
     return sum(math.prod(spec.local_shape or ()) for spec in specs) * _FLOAT32_BYTES
 
 
-def _attention_bytes(op: Any, ctx: KernelContext) -> int:
-    is_backward = op.name == "attention_backward"
-    if ctx.backend.on_host and tuned.is_offered(op, ctx) and suits_cpu_loops(ctx):
+def _attention_bytes(op: Any, ctx: KernelContext, is_backward: bool) -> int:
+    if ctx.backend.on_host and tuned.factory_for(op, ctx) and suits_cpu_loops(ctx):
         return _cpu_attention_bytes(ctx, is_backward)
     if not ctx.backend.on_host and suits_flash(op, ctx):
         return _flash_attention_bytes(ctx, is_backward)

@@ -181,7 +181,7 @@ def _is_in_place(plan: Plan) -> bool:
 def _joined(tasks: Sequence[Task], layout: Layout, columns: int, written: int) -> Task:
     backend, count = backend_for(layout.device), len(tasks)
     sources = [task.source for task in tasks if task.source]
-    tuned = backend.batched_kernel(sources[0][0], [ctx for _, ctx, _ in sources], columns)
+    tuned = backend.foreach_kernel(sources[0][0], [ctx for _, ctx, _ in sources], columns)
     kernels = [task.run for task in tasks]
     end = columns * count
 

@@ -13,6 +13,7 @@ from typing import Any
 from distrt._backends import Array, Kernel, backend_for
 from distrt._backends.base import Fusion, Stage
 from distrt._backends.context import KernelContext
+from distrt._backends.registry import CAST
 from distrt._core.tasks import Task
 from distrt._graph.passes.liveness import private_values
 from distrt._graph.program import Instruction, Program, Value
@@ -66,31 +67,31 @@ class _Fuser:
         return None if kernel is None else _fused(run, stages, kernel)
 
     def _runs_with_siblings(self, fusion: Fusion, first: Instruction) -> Iterator[Run]:
-        for run in self._runs(fusion.names, first):
+        for run in self._runs(fusion.ops, first):
             readers = self._readers.get(first.arguments[0], ()) if fusion.siblings else ()
             choices = [
                 [
                     each
                     for reader in readers
                     if reader not in run
-                    for (each,) in self._runs([name], reader)
+                    for (each,) in self._runs([op_class], reader)
                 ]
-                for name in fusion.siblings
+                for op_class in fusion.siblings
             ]
             yield from ([*run, *siblings] for siblings in itertools.product(*choices))
 
-    def _runs(self, names: Sequence[str], first: Instruction) -> Iterator[Run]:
-        if _name(first.task) != names[0] or first.writes:
+    def _runs(self, ops: Sequence[type], first: Instruction) -> Iterator[Run]:
+        if _op_class(first.task) is not ops[0] or first.writes:
             return
         if self._places[self._place[first]] is not first:
             return
-        if len(names) == 1:
+        if len(ops) == 1:
             yield [first]
             return
         link = first.results[0]
         for reader in self._readers.get(link, ()):
             if reader.reads.count(link) == 1:
-                yield from ([first, *rest] for rest in self._runs(names[1:], reader))
+                yield from ([first, *rest] for rest in self._runs(ops[1:], reader))
 
     def _can_move_together(self, run: Run, place: int) -> bool:
         links = [a for a, b in itertools.pairwise(run) if a.results[0] in b.reads]
@@ -132,11 +133,11 @@ class _Fuser:
         return stages
 
 
-def _name(task: Task) -> str | None:
-    """What a `Fusion` calls the task, if it is an op's kernel or a cast."""
+def _op_class(task: Task) -> type | None:
+    """The task's entry in `Fusion.ops`, if it is an op's kernel or a cast."""
     if task.source is not None:
-        return task.source[0].name
-    return None if task.cast is None else "cast"
+        return type(task.source[0])
+    return None if task.cast is None else CAST
 
 
 def _source(task: Task) -> tuple[Any, KernelContext]:

@@ -64,7 +64,7 @@ def _apply(start: int, stop: int, out: Array, x: Array, keep: Array, scale: floa
         store(out, i, stop - i, load(keep, i, stop - i) * scale * load(x, i, stop - i))
 
 
-def kept_weights(op: Any, ctx: KernelContext) -> Callable[[int, int, float], Array] | None:
+def attention_mask(op: Any, ctx: KernelContext) -> Callable[[int, int, float], Array] | None:
     shape, box = ctx.outputs[0].shape, ctx.box
     outer = max((dim for dim, held in enumerate(box) if len(held) < shape[dim]), default=0)
     if math.prod(ctx.shape[outer:]) < LANES:
@@ -84,7 +84,7 @@ def kept_weights(op: Any, ctx: KernelContext) -> Callable[[int, int, float], Arr
 
 
 def dropout(op: Any, ctx: KernelContext) -> Kernel | None:
-    choose = kept_weights(op, ctx)
+    choose = attention_mask(op, ctx)
     if choose is None:
         return None
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from distrt._backends.base import Array, Kernel
+from distrt._backends.base import Array, Kernel, Stage
 from distrt._backends.context import KernelContext
 from distrt._backends.cpu import tuned
 from distrt._layout import dtypes
@@ -100,5 +101,29 @@ def product(op: Any, ctx: KernelContext) -> Kernel | None:
         if bias is not None:
             out += _wide(bias)
         return out
+
+    return kernel
+
+
+def weight_gradient(stages: Sequence[Stage]) -> Kernel | None:
+    """A weight's half-precision gradient and its cast to float32, as under autocast.
+
+    The float32 product is rounded to half precision in place, which saves two copies. Building
+    this kernel does not import Numba, so the planner can ask for it too.
+    """
+    gradient, widening = stages
+    op, ctx, half = gradient.op, gradient.ctx, gradient.ctx.outputs[0].dtype
+    if not (half._is_half and widening.ctx.outputs[0].dtype is dtypes.float32):
+        return None
+    if gradient.is_kept or not op.sums_over_rows(ctx):
+        return None
+
+    def kernel(operands: Sequence[Array], _: object) -> list[Array]:
+        from distrt._backends.cpu.tuned.casts import round_in_place
+
+        compute = tuned.kernel_for(op, ctx) or functools.partial(op.kernel, ctx)
+        out = compute(*(tuned.cast(each, dtypes.float32) for each in operands[:2]), None)
+        round_in_place(out, half)
+        return [None, out]
 
     return kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -226,18 +227,22 @@ def _labels(labels: Array) -> Array:
     return flat(labels.astype(np.int64, copy=False))
 
 
-def softmax(op: Any, ctx: KernelContext) -> Kernel | None:
-    along, takes_log = _Rows(ctx, 0, op.dim), op.name == "log_softmax"
+def softmax(op: Any, ctx: KernelContext, takes_log: bool = False) -> Kernel | None:
+    along = _Rows(ctx, 0, op.dim)
     return (lambda x: along.mapped(_softmax, [x], takes_log)) if along.are_suitable else None
 
 
-def softmax_backward(op: Any, ctx: KernelContext) -> Kernel | None:
-    along, took_log = _Rows(ctx, 1, op.dim), op.name == "log_softmax_backward"
+def softmax_backward(op: Any, ctx: KernelContext, took_log: bool = False) -> Kernel | None:
+    along = _Rows(ctx, 1, op.dim)
 
     def kernel(grad: Array, y: Array) -> Array:
         return along.mapped(_softmax_backward, [grad, y], took_log)
 
     return kernel if along.are_suitable else None
+
+
+log_softmax = functools.partial(softmax, takes_log=True)
+log_softmax_backward = functools.partial(softmax_backward, took_log=True)
 
 
 def _targets(op: Any, ctx: KernelContext, operand: int) -> Callable[[Array | None], _Target] | None:

@@ -6,6 +6,7 @@ dropout is never used, since its random numbers depend on the layout: it is hand
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,8 +22,9 @@ from distrt._backends.attention import (
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cuda import compiling
-from distrt._backends.cuda.arrays import C_TYPES, dense, packed
+from distrt._backends.cuda.arrays import C_TYPES
 from distrt._backends.cuda.compiling import Launcher
+from distrt._backends.cuda.copies import dense, packed
 from distrt._backends.cuda.cudnn import ALIGNMENT, FLOAT32, Operand, Problem, Routine
 from distrt._backends.cuda.switches import settings
 from distrt._layout import dtypes
@@ -304,11 +306,10 @@ class _Flash:
         return grads if self._run("sdpa_backward", inputs, grads, bias, keep) else None
 
 
-def _attend(op: Any, ctx: KernelContext) -> Kernel | None:
+def _attend(method: str, op: Any, ctx: KernelContext) -> Kernel | None:
     sizes = [math.prod(local_shape(spec)) for spec in ctx.operands[:3]]
     if ctx.outputs[0].dtype is dtypes.float64 or not all(sizes):
         return None
-    method = "backward" if op.name == "attention_backward" else "forward"
     products: Kernel = getattr(_Products(op, ctx), method)
     if not suits_flash(op, ctx):
         return products
@@ -316,9 +317,10 @@ def _attend(op: Any, ctx: KernelContext) -> Kernel | None:
     return lambda *shards: (settings.cudnn_enabled and flash(*shards)) or products(*shards)
 
 
+forward = functools.partial(_attend, "forward")
+backward = functools.partial(_attend, "backward")
+
+
 def examples() -> Iterable[Launcher]:
     biases = [f"attention_bias<{types}>" for types in ("bf16, bool", "f16, f16", "float, float")]
     return map(_launcher, ("attention_weights", "attention_gradients", "widen_mask<bf16>", *biases))
-
-
-FACTORIES = {"scaled_dot_product_attention": _attend, "attention_backward": _attend}

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from distrt._backends.base import Array, Fusion, Kernel, Stage
+from distrt._backends.base import Array, Kernel, Stage
 from distrt._backends.context import KernelContext
 from distrt._backends.cuda import compiling
-from distrt._backends.cuda.arrays import C_TYPES, dense, is_channels_last, scalar
+from distrt._backends.cuda.arrays import C_TYPES, is_channels_last, scalar
 from distrt._backends.cuda.compiling import Launcher
+from distrt._backends.cuda.copies import dense
 from distrt._backends.cuda.cudnn import ALIGNMENT, FLOAT32, Problem, Routine, nhwc, packed
 from distrt._layout import dtypes
 
@@ -176,9 +177,7 @@ def _cudnn_routine(
     return Routine(ctx, Problem(node, inputs, (image, vector, vector), options))
 
 
-def _forward(op: Any, ctx: KernelContext) -> Kernel | None:
-    if not _is_norm(op):
-        return _running_statistics(ctx)
+def forward(op: Any, ctx: KernelContext) -> Kernel | None:
     if not _qualifies(ctx):
         return None
     passes = _Passes(op, ctx)
@@ -200,12 +199,7 @@ def _forward(op: Any, ctx: KernelContext) -> Kernel | None:
     return kernel
 
 
-def _is_norm(op: Any) -> bool:
-    """The update of the running statistics has the same name."""
-    return hasattr(op, "eps")
-
-
-def _backward(op: Any, ctx: KernelContext) -> Kernel | None:
+def backward(op: Any, ctx: KernelContext) -> Kernel | None:
     if not _qualifies(ctx):
         return None
     passes = _Passes(op, ctx)
@@ -233,7 +227,7 @@ def _backward(op: Any, ctx: KernelContext) -> Kernel | None:
     return kernel
 
 
-def _block_moments(op: Any, ctx: KernelContext) -> Kernel | None:
+def stats(op: Any, ctx: KernelContext) -> Kernel | None:
     holds_one_block = math.prod(ctx.shape) == 3 * ctx.shape[1]
     if not (holds_one_block and _qualifies(ctx)):
         return None
@@ -247,7 +241,7 @@ def _block_moments(op: Any, ctx: KernelContext) -> Kernel | None:
     return kernel
 
 
-def _merge_moments(op: Any, ctx: KernelContext) -> Kernel | None:
+def gather_stats(op: Any, ctx: KernelContext) -> Kernel | None:
     spec = ctx.operands[0]
     assert spec is not None and spec.local_shape is not None
     count, channels, *plane, _ = spec.local_shape
@@ -263,7 +257,7 @@ def _merge_moments(op: Any, ctx: KernelContext) -> Kernel | None:
     return kernel
 
 
-def _running_statistics(ctx: KernelContext) -> Kernel | None:
+def running_statistics(op: Any, ctx: KernelContext) -> Kernel | None:
     if any(spec is None or spec.dtype is not dtypes.float32 for spec in ctx.operands[:4]):
         return None
     empty, (channels,) = ctx.xp.empty, ctx.shape
@@ -278,7 +272,7 @@ def _running_statistics(ctx: KernelContext) -> Kernel | None:
     return kernel
 
 
-def _gradient_sums(op: Any, ctx: KernelContext) -> Kernel | None:
+def backward_reduce(op: Any, ctx: KernelContext) -> Kernel | None:
     if not _qualifies(ctx):
         return None
     passes = _Passes(op, ctx)
@@ -290,7 +284,7 @@ def _gradient_sums(op: Any, ctx: KernelContext) -> Kernel | None:
     return kernel
 
 
-def _normalize_backward(op: Any, ctx: KernelContext) -> Kernel | None:
+def backward_elemt(op: Any, ctx: KernelContext) -> Kernel | None:
     if not _qualifies(ctx):
         return None
     passes = _Passes(op, ctx)
@@ -307,8 +301,7 @@ def _can_fuse(norm: Stage, others: Sequence[Stage]) -> bool:
     dtype = norm.ctx.outputs[0].dtype
     specs = [spec for stage in others for spec in (*stage.ctx.operands, *stage.ctx.outputs)]
     return (
-        _is_norm(norm.op)
-        and _qualifies(norm.ctx)
+        _qualifies(norm.ctx)
         and all(spec and spec.dtype is dtype for spec in specs)
         and all(spec and spec.local_shape == norm.ctx.shape for spec in specs)
     )
@@ -319,7 +312,7 @@ def _are_packed(shards: Sequence[_Shards]) -> bool:
     return all(is_channels_last(each) and each.data.ptr % ALIGNMENT == 0 for each in images)
 
 
-def _fused_forward(stages: Sequence[Stage]) -> Kernel | None:
+def fused_forward(stages: Sequence[Stage]) -> Kernel | None:
     """Batch norm, perhaps a sum, and a ReLU."""
     norm, *others = stages
     if not _can_fuse(norm, others) or any(stage.is_kept for stage in stages[:-1]):
@@ -337,7 +330,7 @@ def _fused_forward(stages: Sequence[Stage]) -> Kernel | None:
     return kernel
 
 
-def _fused_backward(stages: Sequence[Stage]) -> Kernel | None:
+def fused_backward(stages: Sequence[Stage]) -> Kernel | None:
     """Perhaps a sum, the gradient of a ReLU, and that of batch norm."""
     *others, relu, norm = stages
     adds = bool(others)
@@ -369,19 +362,3 @@ def examples() -> Iterable[Launcher]:
         *map(_launcher, ("merge_moments", "running_statistics")),
         *map(_launcher, ("to_inverse_deviation", "to_variance")),
     ]
-
-
-FACTORIES = {
-    "batch_norm": _forward,
-    "batch_norm_backward": _backward,
-    "batch_norm_stats": _block_moments,
-    "batch_norm_gather_stats": _merge_moments,
-    "batch_norm_backward_reduce": _gradient_sums,
-    "batch_norm_backward_elemt": _normalize_backward,
-}
-FUSIONS = [
-    Fusion(("add", "relu_backward", "batch_norm_backward"), _fused_backward),
-    Fusion(("batch_norm", "add", "relu"), _fused_forward),
-    Fusion(("batch_norm", "relu"), _fused_forward),
-    Fusion(("relu_backward", "batch_norm_backward"), _fused_backward),
-]

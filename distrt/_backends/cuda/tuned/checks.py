@@ -10,14 +10,15 @@ import numpy as np
 
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
-from distrt._backends.cuda.arrays import C_TYPES, dense, struct
+from distrt._backends.cuda.arrays import C_TYPES, struct
 from distrt._backends.cuda.compiling import Launcher, divided_up, kernel
+from distrt._backends.cuda.copies import dense
 
 #: Beyond this, the plain formula's many launches beat one block.
 _MOST_VALUES = 1 << 18
 
 
-def _screen(op: Any, ctx: KernelContext) -> Kernel | None:
+def check_bounds(op: Any, ctx: KernelContext) -> Kernel | None:
     count, dtype = math.prod(ctx.shape), ctx.outputs[0].dtype
     if count > _MOST_VALUES:
         return None
@@ -39,6 +40,3 @@ def _screen(op: Any, ctx: KernelContext) -> Kernel | None:
 
 def examples() -> Iterator[Launcher]:
     return (kernel("checks.cu", f"screen<{name}>") for name in ("i64", "int", "bool"))
-
-
-FACTORIES = {"screen": _screen}

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
-from distrt._backends.cuda.arrays import dense
+from distrt._backends.cuda.copies import dense
 from distrt._backends.cuda.cudnn import Problem, Routine, nhwc, packed
 from distrt._layout import dtypes
 
 #: cuDNN's node for each op, and its names for the op's first two operands.
-_NODES = {
-    "convolution": ("conv_fprop", "image", "weight"),
-    "transposed_convolution": ("conv_dgrad", "loss", "filter"),
-    "convolution_backward_weight": ("conv_wgrad", "image", "loss"),
-}
+_FORWARD = "conv_fprop", "image", "weight"
+_TRANSPOSED = "conv_dgrad", "loss", "filter"
+_WEIGHT = "conv_wgrad", "image", "loss"
 
 
-def _routine(op: Any, ctx: KernelContext) -> Routine | None:
+def _routine(names: tuple[str, ...], op: Any, ctx: KernelContext) -> Routine | None:
     dtype = ctx.outputs[0].dtype
     shapes = [spec.local_shape or () for spec in ctx.operands[:2] if spec is not None]
     if not dtype.is_floating_point or not all(map(math.prod, shapes)):
         return None
     if any(window.after < 0 for window in op.windows):
         return None
-    node, *keywords = _NODES[op.name]
+    node, *keywords = names
     # cuDNN finds the number of groups from the channels of the image and of the weight.
     operands = [nhwc(shape, dtype._numpy) for shape in shapes]
     options = (
@@ -47,9 +46,9 @@ def _plain(op: Any, ctx: KernelContext, *shards: Array | None) -> Array:
     return op.kernel(ctx, *shards)
 
 
-def _images(op: Any, ctx: KernelContext) -> Kernel | None:
+def _images(names: tuple[str, ...], op: Any, ctx: KernelContext) -> Kernel | None:
     """The feature map of a convolution, or the image of a transposed one."""
-    routine = _routine(op, ctx)
+    routine = _routine(names, op, ctx)
     if routine is None:
         return None
     empty, dtype = ctx.xp.empty, ctx.outputs[0].dtype._numpy
@@ -66,8 +65,12 @@ def _images(op: Any, ctx: KernelContext) -> Kernel | None:
     return kernel
 
 
-def _weight(op: Any, ctx: KernelContext) -> Kernel | None:
-    routine = _routine(op, ctx)
+forward = functools.partial(_images, _FORWARD)
+transposed = functools.partial(_images, _TRANSPOSED)
+
+
+def weight(op: Any, ctx: KernelContext) -> Kernel | None:
+    routine = _routine(_WEIGHT, op, ctx)
     if routine is None:
         return None
     empty, dtype = ctx.xp.empty, ctx.outputs[0].dtype._numpy
@@ -83,10 +86,3 @@ def _weight(op: Any, ctx: KernelContext) -> Kernel | None:
         return out if orders_agree else dense(out.transpose(0, 3, 1, 2))
 
     return kernel
-
-
-FACTORIES = {
-    "convolution": _images,
-    "transposed_convolution": _images,
-    "convolution_backward_weight": _weight,
-}

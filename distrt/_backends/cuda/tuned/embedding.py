@@ -10,8 +10,9 @@ import numpy as np
 
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
-from distrt._backends.cuda.arrays import C_TYPES, WORDS, dense, is_aligned
+from distrt._backends.cuda.arrays import C_TYPES, WORDS, is_aligned
 from distrt._backends.cuda.compiling import Launcher, divided_up, kernel, power_of_two
+from distrt._backends.cuda.copies import dense
 
 _THREADS, _SORTING_THREADS = 256, 1024
 #: As in embedding.cu.
@@ -22,7 +23,7 @@ def _kernel(name: str) -> Launcher:
     return kernel("embedding.cu", name)
 
 
-def _look_up(op: Any, ctx: KernelContext) -> Kernel | None:
+def forward(op: Any, ctx: KernelContext) -> Kernel | None:
     xp, dtype, held = ctx.xp, ctx.outputs[0].dtype._numpy, ctx.held(0, 0)
     tokens, width, size = math.prod(ctx.shape[:-1]), ctx.shape[-1], dtype.itemsize
     if tokens >= 2**31:
@@ -65,7 +66,7 @@ def _sorted_keys(xp: Any, ids: Array, held: range, padding: int) -> Array:
     return keys
 
 
-def _backward(op: Any, ctx: KernelContext) -> Kernel | None:
+def backward(op: Any, ctx: KernelContext) -> Kernel | None:
     grad_spec, ids_spec = ctx.operands
     assert grad_spec and ids_spec and ids_spec.local_shape is not None
     tokens, (rows, width) = math.prod(ids_spec.local_shape), ctx.shape
@@ -99,6 +100,3 @@ def examples() -> Iterable[Launcher]:
         "add_carries<float>",
     )
     return map(_kernel, names)
-
-
-FACTORIES = {"embedding": _look_up, "embedding_backward": _backward}

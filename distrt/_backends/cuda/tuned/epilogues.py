@@ -6,12 +6,13 @@ rounding. If the library has no algorithm for a combination, its ops run one by 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from distrt._backends.base import Array, Fusion, Kernel, Stage
+from distrt._backends.base import Array, Kernel, Stage
 from distrt._backends.cuda import cublaslt
-from distrt._backends.cuda.arrays import packed
+from distrt._backends.cuda.copies import packed
 from distrt._backends.cuda.switches import is_tuned
 from distrt._backends.cuda.tuned import matmul
 from distrt._layout import dtypes
@@ -30,8 +31,7 @@ class _Epilogue(NamedTuple):
 
 
 def _add(product: Stage, add: Stage) -> _Epilogue | None:
-    # With a third operand, `alpha`, it is no plain sum.
-    other = add.ctx.operands[1 - add.link] if len(add.ctx.operands) == 2 else None
+    other = add.ctx.operands[1 - add.link]
     if other is None or other.is_number or not other.is_contiguous:
         return None
     return _Epilogue(addend=1 - add.link) if _is_uniform(add) and not product.is_kept else None
@@ -132,30 +132,17 @@ def _kernel(stages: Sequence[Stage], epilogue: _Epilogue) -> Kernel:
     return kernel
 
 
-def _fusion(
-    names: tuple[str, ...], choose: Callable[..., _Epilogue | None], siblings: tuple[str, ...] = ()
-) -> Fusion:
-    def build(stages: Sequence[Stage]) -> Kernel | None:
-        op, ctx = stages[0].op, stages[0].ctx
-        # Replicas must round alike, and their programs may differ in what can be fused.
-        if ctx.has_replicas or not (is_tuned("matmul") and matmul.is_one_matrix(op, ctx)):
-            return None
-        epilogue = choose(*stages)
-        return None if epilogue is None else _kernel(stages, epilogue)
-
-    # Putting a product off would keep its operands, which may be the logits' gradient, in memory.
-    return Fusion(names, build, siblings, may_delay=False)
+def _build(choose: Callable[..., _Epilogue | None], stages: Sequence[Stage]) -> Kernel | None:
+    op, ctx = stages[0].op, stages[0].ctx
+    # Replicas must round alike, and their programs may differ in what can be fused.
+    if ctx.has_replicas or not (is_tuned("matmul") and matmul.is_one_matrix(op, ctx)):
+        return None
+    epilogue = choose(*stages)
+    return None if epilogue is None else _kernel(stages, epilogue)
 
 
-FACTORIES: dict[str, Any] = {}
-FUSIONS = [
-    _fusion(("einsum", "cast"), _weight_gradient, siblings=("sum",)),
-    _fusion(("einsum", "cast"), _weight_gradient),
-    _fusion(("einsum",), _weight_gradient, siblings=("sum",)),
-    _fusion(("einsum", "gelu_backward"), _gelu_backward),
-    *(
-        _fusion((product, name), choose)
-        for product in ("addmm", "einsum", "linear", "matmul", "mm")
-        for name, choose in (("add", _add), ("gelu", _gelu), ("relu", _relu))
-    ),
-]
+add = functools.partial(_build, _add)
+gelu = functools.partial(_build, _gelu)
+gelu_backward = functools.partial(_build, _gelu_backward)
+relu = functools.partial(_build, _relu)
+weight_gradient = functools.partial(_build, _weight_gradient)

@@ -13,7 +13,7 @@ import numpy as np
 
 from distrt._backends.base import Array, Backend, Kernel
 from distrt._backends.cuda import copies, cublaslt
-from distrt._backends.cuda.arrays import packed
+from distrt._backends.cuda.copies import packed
 from distrt._backends.cuda.cublaslt import ALIGNMENT, Operand, Plan, Problem
 from distrt._backends.cuda.switches import settings
 
@@ -173,7 +173,7 @@ def matmul(backend: Backend, a: Array, b: Array, out: Array | None) -> Array:
     return out
 
 
-def _product(op: Any, ctx: KernelContext) -> Kernel | None:
+def product(op: Any, ctx: KernelContext) -> Kernel | None:
     backend, xp, dtype = ctx.backend, ctx.xp, ctx.outputs[0].dtype._numpy
     if dtype.name not in cublaslt.DATA_TYPES:
         return None
@@ -281,8 +281,3 @@ def _step(arrays: Sequence[Array]) -> int | None:
         for n, each in enumerate(arrays)
     )
     return first.size if is_stack else None
-
-
-FACTORIES = dict.fromkeys(
-    ("linear", "matmul", "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "einsum"), _product
-)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
-from distrt._backends.cuda.arrays import C_TYPES, dense, packed
+from distrt._backends.cuda.arrays import C_TYPES
 from distrt._backends.cuda.compiling import Launcher, boolean, divided_up, kernel
+from distrt._backends.cuda.copies import dense, packed
 from distrt._backends.cuda.tuned.rows import DTYPES, WARP, Sharing, row_count, sharing
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
@@ -45,12 +47,11 @@ def _parameter_dtype(x: Spec, parameters: Sequence[Spec | None]) -> DType | None
     return found.pop() if len(found) == 1 and found <= set(DTYPES) else None
 
 
-def _forward(op: Any, ctx: KernelContext) -> Kernel | None:
+def _forward(op: Any, ctx: KernelContext, centers: bool) -> Kernel | None:
     spec, width = ctx.outputs[0], math.prod(op.features)
     rows, parameters = row_count(spec, width), _parameter_dtype(spec, ctx.operands[1:])
     if not rows or parameters is None:
         return None
-    centers = op.name == "layer_norm"
     launch, shared = _forward_launcher(width, spec.dtype, parameters)
     grid, block = shared.grid(rows), shared.block
     eps = np.float32(op.eps if centers else op.eps_for(ctx.dtype))
@@ -67,7 +68,11 @@ def _forward(op: Any, ctx: KernelContext) -> Kernel | None:
     return run
 
 
-def _backward(op: Any, ctx: KernelContext) -> Kernel | None:
+layer_norm = functools.partial(_forward, centers=True)
+rms_norm = functools.partial(_forward, centers=False)
+
+
+def backward(op: Any, ctx: KernelContext) -> Kernel | None:
     spec, width, incoming = ctx.outputs[0], math.prod(op.features), ctx.operands[0]
     rows, parameters = row_count(spec, width), _parameter_dtype(spec, ctx.operands[2:3])
     assert incoming is not None
@@ -104,6 +109,3 @@ def examples() -> Iterator[Launcher]:
         yield _forward_launcher(width, dtype, dtypes.float32)[0]
         yield _backward_launcher(width, dtype, dtypes.float32, affine=True)[0]
     yield kernel("norms.cu", "add_norm_shares")
-
-
-FACTORIES = {"layer_norm": _forward, "rms_norm": _forward, "norm_backward": _backward}

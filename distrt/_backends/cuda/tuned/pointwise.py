@@ -16,14 +16,13 @@ from distrt._backends.cuda import copies, elementwise, expressions
 from distrt._backends.cuda.arrays import empty_channels_last, is_channels_last
 from distrt._backends.cuda.compiling import Launcher
 from distrt._backends.cuda.elementwise import Formula, evaluate
-from distrt._backends.cuda.tuned import ELEMENTWISE
 from distrt._backends.fusion.formulas import DTYPES
 
 #: The average size from which the parts of a `cat` are worth a launch each.
 _LARGE_PART = 4096
 
 
-def _elementwise(
+def from_formula(
     op: Any, ctx: KernelContext, fixed: Mapping[int, Any] | None = None
 ) -> Kernel | None:
     """The numbers that are not `fixed` are arguments, so that a new value compiles nothing."""
@@ -58,24 +57,24 @@ def _elementwise(
     return kernel
 
 
-def _power(op: Any, ctx: KernelContext) -> Kernel | None:
+def power(op: Any, ctx: KernelContext) -> Kernel | None:
     """Each exponent for which the formula has a short cut gets a kernel of its own."""
-    general, spec = _elementwise(op, ctx), ctx.operands[1]
+    general, spec = from_formula(op, ctx), ctx.operands[1]
     if general is None or spec is None or not spec.is_number:
         return general
 
     @functools.cache
     def special(exponent: Any) -> Kernel:
-        return _elementwise(op, ctx, {1: exponent}) or general
+        return from_formula(op, ctx, {1: exponent}) or general
 
     return lambda base, n: (special(n) if n in op.SHORT_CUTS else general)(base, n)
 
 
-def _contiguous(op: Any, ctx: KernelContext) -> Kernel:
+def contiguous(op: Any, ctx: KernelContext) -> Kernel:
     return copies.contiguous
 
 
-def _reshape(op: Any, ctx: KernelContext) -> Kernel | None:
+def reshape(op: Any, ctx: KernelContext) -> Kernel | None:
     """The case that copies."""
     spec, shape = ctx.operands[0], ctx.shape
     assert spec is not None
@@ -84,7 +83,7 @@ def _reshape(op: Any, ctx: KernelContext) -> Kernel | None:
     return lambda x: copies.contiguous(x).reshape(shape)
 
 
-def _cat(op: Any, ctx: KernelContext) -> Kernel | None:
+def cat(op: Any, ctx: KernelContext) -> Kernel | None:
     """Images stay channels-last if one of them is."""
     xp, shape, dtype = ctx.xp, ctx.shape, ctx.outputs[0].dtype._numpy
     if math.prod(shape) < _LARGE_PART * len(ctx.operands):
@@ -103,15 +102,6 @@ def _cat(op: Any, ctx: KernelContext) -> Kernel | None:
         return out
 
     return run
-
-
-FACTORIES = {
-    ELEMENTWISE: _elementwise,
-    "pow": _power,
-    "cat": _cat,
-    "contiguous": _contiguous,
-    "reshape": _reshape,
-}
 
 
 def examples() -> Iterable[Launcher]:

@@ -14,13 +14,12 @@ from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import (
     C_TYPES,
     by_value,
-    channels_last,
-    dense,
     empty_channels_last,
     is_aligned,
     is_channels_last,
 )
 from distrt._backends.cuda.compiling import Launcher, divided_up, kernel
+from distrt._backends.cuda.copies import channels_last, dense
 from distrt._backends.plans import plan_cache
 
 _THREADS = 256
@@ -99,7 +98,7 @@ def _suits(ctx: KernelContext, dims: int) -> bool:
     return is_float and dims <= 2 and min(sizes) > 0 and max(sizes) < 2**31
 
 
-def _max_pool(op: Any, ctx: KernelContext) -> Kernel | None:
+def max_pool(op: Any, ctx: KernelContext) -> Kernel | None:
     if not _suits(ctx, len(op.windows)):
         return None
     sizes = _input_shape(ctx)[-len(op.windows) :]
@@ -110,7 +109,7 @@ def _max_pool(op: Any, ctx: KernelContext) -> Kernel | None:
     return _Pool("max_pool", ctx, terms)
 
 
-def _max_pool_backward(op: Any, ctx: KernelContext) -> Kernel | None:
+def max_pool_backward(op: Any, ctx: KernelContext) -> Kernel | None:
     if op.windows is None or not _suits(ctx, len(op.sizes)):
         return None
     terms: list[list[list[tuple[int, float]]]] = [[[] for _ in range(size)] for size in op.sizes]
@@ -121,7 +120,7 @@ def _max_pool_backward(op: Any, ctx: KernelContext) -> Kernel | None:
     return _Pool("max_pool_backward", ctx, terms)
 
 
-def _average_pool(op: Any, ctx: KernelContext) -> Kernel | None:
+def average_pool(op: Any, ctx: KernelContext) -> Kernel | None:
     if not _suits(ctx, len(op.filters)):
         return None
     terms = op.terms()
@@ -132,10 +131,3 @@ def _average_pool(op: Any, ctx: KernelContext) -> Kernel | None:
 def examples() -> Iterable[Launcher]:
     names = "max_pool<bf16, 8>", "max_pool_backward<float, 4>", "weighted_sum<double, 1>"
     return [kernel("pools.cu", name) for name in names]
-
-
-FACTORIES = {
-    "average_pool": _average_pool,
-    "max_pool": _max_pool,
-    "max_pool_backward": _max_pool_backward,
-}

@@ -10,9 +10,9 @@ import numpy as np
 
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
-from distrt._backends.cuda.arrays import C_TYPES, dense, scalar, struct
+from distrt._backends.cuda.arrays import C_TYPES, scalar, struct
 from distrt._backends.cuda.compiling import Launcher, divided_up, kernel
-from distrt._backends.cuda.copies import FLOATS
+from distrt._backends.cuda.copies import FLOATS, dense
 
 _THREADS = 256
 #: As in kernels/random.cu.
@@ -61,7 +61,7 @@ def _words_below(p: float) -> np.uint64:
     return np.uint64(math.ceil(p * _WORDS))
 
 
-def _dropout(op: Any, ctx: KernelContext) -> Kernel | None:
+def dropout(op: Any, ctx: KernelContext) -> Kernel | None:
     if (draw_shard := _drawer("dropout", ctx)) is None:
         return None
 
@@ -72,25 +72,25 @@ def _dropout(op: Any, ctx: KernelContext) -> Kernel | None:
     return run
 
 
-def _kept_weights(op: Any, ctx: KernelContext) -> Kernel | None:
+def attention_mask(op: Any, ctx: KernelContext) -> Kernel | None:
     if (draw_shard := _drawer("within", ctx)) is None:
         return None
     return lambda seed, draw, p: draw_shard(seed, draw, _words_below(p), np.uint64(_WORDS))
 
 
-def _coin(op: Any, ctx: KernelContext) -> Kernel | None:
+def bernoulli_scalar(op: Any, ctx: KernelContext) -> Kernel | None:
     if (draw_shard := _drawer("within", ctx)) is None:
         return None
     return lambda seed, draw, p: draw_shard(seed, draw, np.uint64(0), _words_below(p))
 
 
-def _bernoulli(op: Any, ctx: KernelContext) -> Kernel | None:
+def bernoulli(op: Any, ctx: KernelContext) -> Kernel | None:
     if (draw_shard := _drawer("bernoulli", ctx)) is None:
         return None
     return lambda p, invalid, seed, draw: draw_shard(seed, draw, dense(p))
 
 
-def _uniform(op: Any, ctx: KernelContext) -> Kernel | None:
+def uniform(op: Any, ctx: KernelContext) -> Kernel | None:
     if (draw_shard := _drawer("uniform", ctx)) is None:
         return None
     rounded = ctx.outputs[0].dtype._numpy.type
@@ -103,21 +103,10 @@ def _uniform(op: Any, ctx: KernelContext) -> Kernel | None:
     return run
 
 
-def _normal(op: Any, ctx: KernelContext) -> Kernel | None:
-    # The op that scales noise by a tensor of deviations has the same name.
-    if not hasattr(op, "sample") or (draw_shard := _drawer("normal", ctx)) is None:
+def normal(op: Any, ctx: KernelContext) -> Kernel | None:
+    if (draw_shard := _drawer("normal", ctx)) is None:
         return None
     return lambda seed, draw, mean, std: draw_shard(seed, draw, np.float64(mean), np.float64(std))
-
-
-FACTORIES = {
-    "dropout": _dropout,
-    "attention_dropout_mask": _kept_weights,
-    "bernoulli_scalar": _coin,
-    "bernoulli": _bernoulli,
-    "uniform": _uniform,
-    "normal": _normal,
-}
 
 
 def examples() -> Iterable[Launcher]:

@@ -12,8 +12,9 @@ import numpy as np
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cuda import copies, elementwise
-from distrt._backends.cuda.arrays import C_TYPES, PACK_BYTES, packed, struct
+from distrt._backends.cuda.arrays import C_TYPES, PACK_BYTES, struct
 from distrt._backends.cuda.compiling import Launcher, boolean, divided_up, kernel, power_of_two
+from distrt._backends.cuda.copies import packed
 from distrt._backends.cuda.elementwise import Formula, Shape
 from distrt._backends.orders import Allocation, memory_order
 from distrt._layout.spec import Spec
@@ -101,7 +102,7 @@ def _summing_order(spec: Spec, shape: Shape, dims: Shape) -> Shape:
     return memory_order(shape, [tuple(spec.strides)])
 
 
-def _sum(op: Any, ctx: KernelContext) -> Kernel | None:
+def sum_over_dims(op: Any, ctx: KernelContext) -> Kernel | None:
     spec = ctx.operands[0]
     assert spec is not None and spec.local_shape is not None
     dtype, shape, dims = spec.dtype._numpy, spec.local_shape, tuple(sorted(op.dims))
@@ -127,7 +128,7 @@ def _sum(op: Any, ctx: KernelContext) -> Kernel | None:
     return run
 
 
-def _spread(op: Any, ctx: KernelContext) -> Kernel | None:
+def sum_backward(op: Any, ctx: KernelContext) -> Kernel | None:
     """The gradient of a sum or a mean."""
     dtype = ctx.outputs[0].dtype._numpy
     if dtype not in copies.FLOATS:
@@ -141,9 +142,6 @@ def _spread(op: Any, ctx: KernelContext) -> Kernel | None:
         return elementwise.evaluate(xp, formula, shape, x, count)
 
     return run
-
-
-FACTORIES = {"sum": _sum, "sum_backward": _spread}
 
 
 def examples() -> Iterable[Launcher]:

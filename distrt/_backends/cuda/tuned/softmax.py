@@ -6,6 +6,7 @@ weights or label smoothing, and leave the two together to the plain formula.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,21 +14,22 @@ import numpy as np
 
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
-from distrt._backends.cuda.arrays import C_TYPES, dense, packed
+from distrt._backends.cuda.arrays import C_TYPES
 from distrt._backends.cuda.compiling import Launcher, boolean, kernel
+from distrt._backends.cuda.copies import dense, packed
 from distrt._backends.cuda.tuned.rows import Sharing, row_count, sharing
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
 
 def _launcher(
-    op_name: str, width: int, dtype: DType, with_gradient: bool = False
+    variant: str, width: int, dtype: DType, with_gradient: bool = False
 ) -> tuple[Launcher, Sharing]:
-    name = op_name.removeprefix("log_")
+    name = variant.removeprefix("log_")
     shared = sharing(width, dtype, 16 if name == "softmax_backward" else 32, ragged=True)
     parameters = [C_TYPES[dtype._numpy], shared.row]
     if name.startswith("softmax"):
-        parameters.append(boolean(name != op_name))
+        parameters.append(boolean(name != variant))
     elif name == "cross_entropy":
         parameters.append(boolean(with_gradient))
     return kernel("softmax.cu", f"{name}<{', '.join(parameters)}>"), shared
@@ -36,7 +38,7 @@ def _launcher(
 class _Along:
     """An op's kernel, which sees shards like those of one operand with the op's dimension last."""
 
-    def __init__(self, op: Any, ctx: KernelContext, operand: int) -> None:
+    def __init__(self, variant: str, op: Any, ctx: KernelContext, operand: int) -> None:
         spec = ctx.operands[operand]
         assert spec is not None and spec.local_shape is not None
         width, last = spec.local_shape[op.dim], spec.ndim - 1
@@ -45,7 +47,7 @@ class _Along:
         if not self.is_possible:
             return
         with_gradient = getattr(op, "with_gradient", False)
-        self._launch, shared = _launcher(op.name, width, spec.dtype, with_gradient)
+        self._launch, shared = _launcher(variant, width, spec.dtype, with_gradient)
         self._grid, self._block = shared.grid(rows), shared.block
         self._sizes = np.int64(rows), np.int32(width)
         self._moves = op.dim != last
@@ -74,8 +76,8 @@ class _Along:
 class _Loss(_Along):
     """A kernel of cross-entropy. `operand` is the logits, which the labels and weights follow."""
 
-    def __init__(self, op: Any, ctx: KernelContext, operand: int) -> None:
-        super().__init__(op, ctx, operand)
+    def __init__(self, variant: str, op: Any, ctx: KernelContext, operand: int) -> None:
+        super().__init__(variant, op, ctx, operand)
         self.is_possible &= ctx.operands[operand + 2] is None or not op.smoothing
         held, count = op.classes(ctx, operand)
         ignored = op.ignore_index if 0 <= op.ignore_index < count else -1
@@ -90,16 +92,22 @@ def _dtypes(ctx: KernelContext) -> list[DType]:
     return [spec.dtype for spec in ctx.operands if spec is not None]
 
 
-def _softmax(op: Any, ctx: KernelContext) -> Kernel | None:
+def _softmax(variant: str, op: Any, ctx: KernelContext) -> Kernel | None:
     """Forward from the input, or backward from the gradient and the result."""
-    along = _Along(op, ctx, 0)
+    along = _Along(variant, op, ctx, 0)
     if not along.is_possible or len(set(_dtypes(ctx))) > 1:
         return None
     return lambda *arrays: along.mapped(*map(along.rows, arrays))
 
 
-def _cross_entropy(op: Any, ctx: KernelContext) -> Kernel | None:
-    loss = _Loss(op, ctx, 0)
+softmax = functools.partial(_softmax, "softmax")
+log_softmax = functools.partial(_softmax, "log_softmax")
+softmax_backward = functools.partial(_softmax, "softmax_backward")
+log_softmax_backward = functools.partial(_softmax, "log_softmax_backward")
+
+
+def cross_entropy(op: Any, ctx: KernelContext) -> Kernel | None:
+    loss = _Loss("cross_entropy", op, ctx, 0)
 
     def run(x: Array, labels: Array, weight: Array | None) -> list[Array]:
         outputs, rows = [ctx.xp.empty(ctx.shape, np.float32) for _ in range(3)], loss.rows(x)
@@ -109,8 +117,8 @@ def _cross_entropy(op: Any, ctx: KernelContext) -> Kernel | None:
     return run if loss.is_possible else None
 
 
-def _cross_entropy_blocks(op: Any, ctx: KernelContext) -> Kernel | None:
-    loss = _Loss(op, ctx, 0)
+def cross_entropy_blocks(op: Any, ctx: KernelContext) -> Kernel | None:
+    loss = _Loss("cross_entropy_blocks", op, ctx, 0)
 
     def run(x: Array, labels: Array, weight: Array | None) -> list[Array]:
         outputs = [ctx.xp.empty(ctx.shape, np.float32) for _ in range(4)]
@@ -120,8 +128,8 @@ def _cross_entropy_blocks(op: Any, ctx: KernelContext) -> Kernel | None:
     return run if loss.is_possible and ctx.shape[op.dim] == 1 else None
 
 
-def _cross_entropy_backward(op: Any, ctx: KernelContext) -> Kernel | None:
-    loss = _Loss(op, ctx, 1)
+def cross_entropy_backward(op: Any, ctx: KernelContext) -> Kernel | None:
+    loss = _Loss("cross_entropy_backward", op, ctx, 1)
 
     def run(
         grad: Array, x: Array, labels: Array, weight: Array | None, peak: Array, total: Array
@@ -134,18 +142,8 @@ def _cross_entropy_backward(op: Any, ctx: KernelContext) -> Kernel | None:
     return run if loss.is_possible and _dtypes(ctx)[0] is dtypes.float32 else None
 
 
-FACTORIES = {
-    "softmax": _softmax,
-    "log_softmax": _softmax,
-    "softmax_backward": _softmax,
-    "log_softmax_backward": _softmax,
-    "cross_entropy": _cross_entropy,
-    "cross_entropy_blocks": _cross_entropy_blocks,
-    "cross_entropy_backward": _cross_entropy_backward,
-}
-
-
 def examples() -> Iterator[Launcher]:
-    for name in FACTORIES:
+    losses = "cross_entropy", "cross_entropy_blocks", "cross_entropy_backward"
+    for name in ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward", *losses):
         yield _launcher(name, 50257, dtypes.float32 if "log" in name else dtypes.bfloat16)[0]
     yield _launcher("cross_entropy", 50257, dtypes.bfloat16, with_gradient=True)[0]

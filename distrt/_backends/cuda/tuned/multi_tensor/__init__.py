@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -24,13 +25,6 @@ from distrt._layout import dtypes
 
 _SETTING = np.dtype([("pointer", np.uint64), ("itemsize", np.int64), ("value", np.float64)])
 _SETTING_COUNT = 5
-#: Each step's formula in the kernel's source, and the attribute that chooses its variant.
-_FORMULAS = {
-    "sgd_step": ("Sgd", "nesterov"),
-    "adam_step": ("Adam", "shrinks"),
-    "rmsprop_step": ("Rmsprop", "centered"),
-    "adagrad_step": ("Adagrad", ""),
-}
 _MAP, _COPY, _NORM = Form(1, 1, 1), Form(2, 1, 2), Form(1, 0, 1, is_ordered=True)
 _NARROW = Form(2, 1, 2, read_itemsize=4)
 _HALVES = dtypes.float16._numpy, dtypes.bfloat16._numpy
@@ -65,7 +59,10 @@ def _settings(values: Sequence[Any], count: int) -> np.ndarray[Any, Any]:
     return by_value(np.array(fields + [(0, 0, 0)] * (count - len(fields)), _SETTING))
 
 
-def _step(op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | None:
+def _step(
+    formula: str, variant: str, op: Any, contexts: Sequence[KernelContext], columns: int
+) -> Kernel | None:
+    """`formula` is a struct in the kernel's source, and `variant` a flag of the op, or empty."""
     written = len(contexts[0].outputs)
     form = Form(written + 1, written, written + 2)
     # The gradient, the count and the flag lie between the targets and the settings.
@@ -78,7 +75,6 @@ def _step(op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | 
 
     kinds = tuple([_kind(ctx, form.arrays) if has_plain_count(ctx) else None for ctx in contexts])
     left = _left_out(kinds)
-    formula, variant = _FORMULAS[op.name]
     flags = np.int32(op.maximize | op.penalizes << 1 | getattr(op, variant, False) << 2)
     # Without a column of counts, a None stands before the flag.
     flag_at = form.pointers - columns
@@ -97,7 +93,13 @@ def _step(op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | 
     return run
 
 
-def _count_steps(op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | None:
+adagrad = functools.partial(_step, "Adagrad", "")
+adam = functools.partial(_step, "Adam", "shrinks")
+rmsprop = functools.partial(_step, "Rmsprop", "centered")
+sgd = functools.partial(_step, "Sgd", "nesterov")
+
+
+def count_steps(op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | None:
     if any(ctx.shape or ctx.outputs[0].dtype is not dtypes.float32 for ctx in contexts):
         return None
     count, launch = len(contexts), _kernel("count_steps<float>")
@@ -115,8 +117,8 @@ def _count_steps(op: Any, contexts: Sequence[KernelContext], columns: int) -> Ke
     return run
 
 
-def _map(op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | None:
-    """For an op on one array and one setting, whose kernel has the op's name."""
+def _map(name: str, op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | None:
+    """For an op on one array and one setting, which runs the kernel called `name`."""
     if not _takes(contexts[0], 1):
         return None
     kinds = tuple([_kind(ctx, 1) for ctx in contexts])
@@ -128,14 +130,18 @@ def _map(op: Any, contexts: Sequence[KernelContext], columns: int) -> Kernel | N
             return range(len(kinds))
         setting = _settings([value], 1)
         for (dtype, blocks, rows), table in tables.launches:
-            _kernel(f"{op.name}<{C_TYPES[dtype]}>")(blocks, THREADS, table, rows, setting)
+            _kernel(f"{name}<{C_TYPES[dtype]}>")(blocks, THREADS, table, rows, setting)
         tables.finish()
         return left
 
     return run
 
 
-def _norm_share(op: Any, ctx: KernelContext) -> Kernel | None:
+clip_grad_value = functools.partial(_map, "clip_grad_value")
+scale_grad = functools.partial(_map, "scale_grad")
+
+
+def partial_norm(op: Any, ctx: KernelContext) -> Kernel | None:
     specs = [spec for spec in ctx.operands if spec and spec.dtype.is_floating_point]
     if len(specs) < len(ctx.operands):
         return None
@@ -198,12 +204,3 @@ def examples() -> Iterable[Launcher]:
         "join_shares<true>",
     )
     return map(_kernel, names)
-
-
-FACTORIES = {"partial_norm": _norm_share}
-BATCH_FACTORIES = {
-    "clip_grad_value": _map,
-    "count_steps": _count_steps,
-    "scale_grad": _map,
-    **dict.fromkeys(_FORMULAS, _step),
-}

@@ -119,7 +119,6 @@ def forward(op: Any, ctx: KernelContext) -> Kernel | None:
         statistics = _forward(op, out, shards)
         return (out, *statistics) if statistics else out
 
-    # The update of the running statistics has this op's name too, and only vectors.
     return kernel if _has_channels(ctx.operands[0]) else None
 
 
@@ -131,7 +130,7 @@ def backward(op: Any, ctx: KernelContext) -> Kernel | None:
     return kernel if _has_channels(ctx.operands[0]) else None
 
 
-def block_moments(op: Any, ctx: KernelContext) -> Kernel | None:
+def stats(op: Any, ctx: KernelContext) -> Kernel | None:
     def kernel(images: Array) -> Array:
         x = pixels(images)
         return np.stack([np.full(x.shape[1], len(x)), *_moments(x)], axis=1).reshape(ctx.shape)
@@ -140,14 +139,14 @@ def block_moments(op: Any, ctx: KernelContext) -> Kernel | None:
     return kernel if holds_one_block and _has_channels(ctx.operands[0]) else None
 
 
-def gradient_sums(op: Any, ctx: KernelContext) -> Kernel | None:
+def backward_reduce(op: Any, ctx: KernelContext) -> Kernel | None:
     def kernel(grad: Array, x: Array, mean: Array, variance: Array) -> Array:
         return _gradient_sums(op, pixels(grad), pixels(x), mean, variance)
 
     return kernel if _has_channels(ctx.operands[0]) else None
 
 
-def normalize_backward(op: Any, ctx: KernelContext) -> Kernel | None:
+def backward_elemt(op: Any, ctx: KernelContext) -> Kernel | None:
     def kernel(grad: Array, x: Array, *others: Array) -> Array:
         out = _result(ctx)
         _input_gradient(op, ctx, out, pixels(grad), pixels(x), others[:-1], others[-1])

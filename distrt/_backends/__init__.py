@@ -2,25 +2,18 @@
 
 import numpy as np
 
+from distrt._backends import platform
 from distrt._backends.base import Array, Backend, Kernel
 from distrt._backends.cpu import cpu_backend
 from distrt._layout.device import Device
 
 __all__ = ["Array", "Backend", "Kernel", "backend_for", "backend_of", "cpu_backend", "named_device"]
 
-_host: Backend = cpu_backend
-
-
-def replace_host(backend: Backend) -> None:
-    """Make "cpu" mean `backend`, for the plans that are made from now on."""
-    global _host
-    _host = backend
-
 
 def backend_for(device: Device) -> Backend:
     """The back end of `device`. "cuda" without an index is this rank's GPU."""
     if device.type == "cpu":
-        return _host
+        return platform.current.host
     from distrt._backends.cuda import cuda_backend
 
     return cuda_backend(device.index)
@@ -29,10 +22,8 @@ def backend_for(device: Device) -> Backend:
 def backend_of(array: Array) -> Backend:
     """The back end of the device that holds `array`."""
     if isinstance(array, np.ndarray | np.generic):
-        return _host
-    if not _host.holds_data:
-        return array.backend
-    return backend_for(Device("cuda", array.device.id))
+        return platform.current.host
+    return backend_for(platform.current.device_of(array))
 
 
 def named_device(device: Device) -> Device:

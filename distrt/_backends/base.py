@@ -62,8 +62,6 @@ class Backend(abc.ABC):
     device: Device
     #: Whether arrays are in host memory.
     on_host: bool
-    #: False on a fake rank, most of whose arrays have only a shape and a dtype.
-    holds_data = True
     #: Set by the transport while the device's work may depend on other ranks. It is called before
     #: the host waits for the device, and waits for that work in a way that cannot hang.
     before_host_read: Callable[[], None] | None = None
@@ -138,23 +136,34 @@ class Backend(abc.ABC):
         """`kernel`, made to run and allocate on this device whichever one is current."""
         return kernel
 
+    # The meta back end, whose arrays have no data, overrides the next five methods.
+
     def has_values(self, array: Array) -> bool:
-        """Whether there is anything in `array` to check."""
+        """Whether `array` holds real values, which can be checked or stored."""
         return True
 
     def readable(self, op: str, array: Array) -> np.ndarray[Any, Any]:
         """What the program gets when `op` reads `array`, which has been brought to the host."""
         return array
 
+    def from_bytes(self, data: bytes | None, shape: tuple[int, ...], dtype: DType) -> Array:
+        """A new array from pickled bytes. They are None if the pickled array had no values."""
+        if data is None:
+            raise TypeError("pickle: this tensor was pickled in a plan, and has no values.")
+        return self.from_host(np.frombuffer(data, dtype._numpy).reshape(shape).copy())
+
     def repeatable(self, transfer: Kernel) -> Kernel:
-        """`transfer(shards, lineage)`, for which a back end without data may have a short cut."""
+        """`transfer(shards, lineage)`, or a wrapper that replays its allocations in its place."""
         return transfer
 
-    def stand_in(
+    def kernel_override(
         self, op: Any, ctx: KernelContext, build: Callable[[KernelContext], Kernel]
-    ) -> Kernel:
-        """The kernel of a back end that holds no data. `build` makes another back end's."""
-        raise NotImplementedError
+    ) -> Kernel | None:
+        """A replacement for the whole kernel of `op`, casts included, or None to build it as usual.
+
+        `build` makes the usual kernel for another context.
+        """
+        return None
 
     def tuned_kernel(self, op: Any, ctx: KernelContext) -> Kernel | None:
         """A faster replacement for the plain formula of `op` at `ctx`, if there is one.

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
-from distrt import _backends as backends
 from distrt import _transport as transport
+from distrt._backends import platform
 from distrt._backends.cuda import gpus
-from distrt._backends.meta.backend import meta_host
-from distrt._backends.meta.gpu import Gpu, MetaGpu
+from distrt._backends.meta.gpu import Gpu
 from distrt._backends.meta.listening import Allocation, Listener, listeners
+from distrt._backends.meta.platform import MetaPlatform
 from distrt._backends.meta.values import block_of
-from distrt._backends.plans import forget_plans
 from distrt._core.tensor import Tensor
 from distrt._layout.world import world
 
@@ -46,10 +44,8 @@ def begin(
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(world.local_rank), WORLD_SIZE=str(world_size))
 
     transport.use_fake()
-    backends.replace_host(meta_host)
-    devices: list[Any] = [] if gpu is None else [MetaGpu(gpu, i) for i in range(gpus_per_node)]
-    gpus.replace_gpus(devices)
-    forget_plans()
+    gpus.forget_gpus()
+    platform.use(MetaPlatform(gpu, gpus_per_node))
     listeners.append(listener)
 
 

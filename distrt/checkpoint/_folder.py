@@ -9,8 +9,6 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from distrt._layout.world import world
-from distrt.checkpoint import _fake as fake
 from distrt.checkpoint._documents import (
     FormatError,
     NewerVersionError,
@@ -28,6 +26,7 @@ from distrt.checkpoint._files import (
     sync_folder,
 )
 from distrt.checkpoint._index import FORMAT, INDEX_NAME, ShardFile, read_index
+from distrt.checkpoint._storage import current_storage
 
 #: The only files that a save ever removes.
 _OURS = re.compile(r"distrt-[0-9a-f]{16}(-[0-9]{5,}\.shard|\.claim|\.draft)")
@@ -67,7 +66,7 @@ def exists(path: PathLike) -> bool:
     op = "checkpoint.exists"
     folder = path_argument(op, path)
     with file_errors(op, folder):
-        return fake.folder_exists(folder) if world.is_fake else _has_index(folder)
+        return current_storage().has_checkpoint(folder, _has_index)
 
 
 class Replacement(contextlib.AbstractContextManager["Replacement"]):

@@ -15,11 +15,11 @@ from distrt._core.tensor.mutation import overwrite
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.sbp import P
 from distrt._layout.world import world
-from distrt.checkpoint import _fake as fake
 from distrt.checkpoint._collective import collective_step
 from distrt.checkpoint._files import PathLike, path_argument
 from distrt.checkpoint._load_plan import OP, LoadPlan, ObjectLoad, ReadItem
 from distrt.checkpoint._reader import Reader
+from distrt.checkpoint._storage import current_storage
 
 State = TypeVar("State", bound=MutableMapping[Any, Any])
 
@@ -48,9 +48,9 @@ def load(path: PathLike, state: State) -> State:
                     f'{OP}: the state must be a dict, such as {{"model": model}}, not '
                     f"{type(state).__name__}."
                 )
-            if world.is_fake and fake.load_folder(folder, state):
+            if current_storage().load_from_memory(folder, state):
                 return state
-            reader = stack.enter_context(Reader(OP, folder))
+            reader = stack.enter_context(current_storage().open_folder(OP, folder))
             reader.check_files(range(world.rank, len(reader.index.files), world.size))
             step.report = (reader.index.checksum, str(folder))
         _require_one_checkpoint(step.reports)

@@ -10,10 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from distrt._backends import Array, Backend
-from distrt._backends.meta.values import forget
 from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import Box, box_shape, overlap
-from distrt._layout.world import world
 from distrt.checkpoint._documents import checksum, file_errors, require
 from distrt.checkpoint._files import InputFile, bytes_of
 from distrt.checkpoint._grid import BLOCK_BYTES, part_of
@@ -52,8 +50,6 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
 
     def verify(self, stored: StoredTensor, box: Box) -> None:
         """Raise unless `fill` will find what it needs intact."""
-        if world.is_fake:
-            return
         for number, block in stored.grid.blocks(box):
             if (stored.name, number) not in self._verified:
                 self._read(stored, number, self._spare(stored, block))
@@ -62,9 +58,6 @@ class Reader(contextlib.AbstractContextManager["Reader"]):
     @np.errstate(all="ignore")
     def fill(self, stored: StoredTensor, box: Box, backend: Backend, shard: Array) -> None:
         """Read `box` of the tensor into `shard`, which may have any dtype and memory order."""
-        if not backend.holds_data:
-            forget(shard)
-            return
         is_alike = backend.on_host and shard.dtype == stored.dtype._numpy
         assign = backend.bind(type(shard).__setitem__)
         for number, block in stored.grid.blocks(box):

@@ -20,7 +20,6 @@ from distrt._layout.boxes import Box
 from distrt._layout.sbp import P
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
-from distrt.checkpoint import _fake as fake
 from distrt.checkpoint._collective import (
     collective_step,
     consume_all,
@@ -33,6 +32,7 @@ from distrt.checkpoint._folder import Replacement, claim_name, shard_name
 from distrt.checkpoint._grid import Grid, make_grid, packed, part_of
 from distrt.checkpoint._index import INDEX_NAME, Block, ShardFile, StoredTensor, index_text
 from distrt.checkpoint._random_state import RandomState
+from distrt.checkpoint._storage import current_storage
 from distrt.checkpoint._values import Encoder
 
 _OP = "checkpoint.save"
@@ -72,8 +72,7 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
         encoder = Encoder(_OP, takes_objects=True)
         tree = encoder.encode(dict(state))
         step.report = default_generator._state
-    if world.is_fake:
-        fake.save_folder(folder, state)
+    if current_storage().save_in_memory(folder, state):
         return
     random = RandomState.of(step.reports)
     require_same_tensors(_OP, encoder.tensors)

@@ -23,7 +23,6 @@ from distrt._layout.sbp import B
 from distrt._layout.spec import make_spec
 from distrt._layout.world import world
 from distrt._ops.arguments import checked_rank
-from distrt.checkpoint import _fake as fake
 from distrt.checkpoint import _safetensors as safetensors
 from distrt.checkpoint._collective import (
     Step,
@@ -32,10 +31,10 @@ from distrt.checkpoint._collective import (
     find_ties,
     require_same_tensors,
 )
-from distrt.checkpoint._documents import file_errors, require
-from distrt.checkpoint._files import InputFile, PathLike, path_argument
+from distrt.checkpoint._files import PathLike, path_argument
 from distrt.checkpoint._grid import make_grid, packed, part_of
 from distrt.checkpoint._safetensors import Entry, Header
+from distrt.checkpoint._storage import current_storage
 from distrt.checkpoint._values import Encoder, Reference, leaves, mapped
 
 
@@ -69,7 +68,8 @@ def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
         encoder = Encoder(op)
         tree = encoder.encode(obj)
         if world.rank == writer:
-            destination = path_argument(op, path)
+            # A bad path raises on all ranks before any tensor is gathered.
+            path_argument(op, path)
     tensors = encoder.tensors
     global_tensors = {name: tensor for name, tensor in tensors.items() if tensor.is_global}
     ties = find_ties(None, {name: t for name, t in tensors.items() if t.is_local})
@@ -81,12 +81,9 @@ def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
     )
 
     def write(wholes: Iterator[Tensor]) -> None:
-        if world.is_fake:
-            if path is not None:
-                fake.save_file(path_argument(op, path), tree, entries, ties)
-        elif world.rank == writer:
-            with file_errors(op, destination):
-                safetensors.write(destination, tree, entries, ties, lambda _: _parts(next(wholes)))
+        storage = current_storage()
+        if storage.acts_for(writer):
+            storage.write_file(op, path, tree, entries, ties, lambda _: _parts(next(wholes)))
 
     with _step(op, "writing the file", is_collective), override(grad_enabled=False):
         consume_all((_whole_on(writer, tensors[entry.name]) for entry in entries), write)
@@ -135,15 +132,9 @@ def load(
 
     with contextlib.ExitStack() as stack:
         with _step(op, f"reading the header, source rank {source}", is_collective) as step:
-            if source in (None, world.rank) or world.is_fake:
-                origin = path_argument(op, path)
-                if (saved := fake.saved_header(origin)) is not None:
-                    header = saved
-                else:
-                    with file_errors(op, origin):
-                        require(not origin.is_dir(), "it is a folder. Use flow.checkpoint.load")
-                        file = stack.enter_context(InputFile(origin))
-                        header = safetensors.read_header(file, origin)
+            storage = current_storage()
+            if source is None or storage.acts_for(source):
+                header, read = storage.open_file(op, path_argument(op, path), stack)
                 if is_collective:
                     step.report = digest(ascii(header.entries)) if source is None else header
         if source is not None:
@@ -159,12 +150,8 @@ def load(
             for name, reference in _references(header).items():
                 entry, layout = header.entries[name], _first_layout(reference, source, location)
                 shard = None
-                if layout.includes_this_rank and world.is_fake:
-                    shard = backend_for(layout.device).empty(entry.shape, entry.dtype)
-                elif layout.includes_this_rank:
-                    with file_errors(op, origin):
-                        array = safetensors.read_tensor(file, entry)
-                    shard = backend_for(layout.device).from_host(array)
+                if layout.includes_this_rank:
+                    shard = read(entry, backend_for(layout.device))
                 tensors[name] = wrap(shard, make_spec(entry.shape, entry.dtype, layout))
 
     for name, reference in _references(header).items():

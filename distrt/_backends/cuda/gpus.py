@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import threading
-from typing import Any
+from typing import cast
 
+from distrt._backends import platform
 from distrt._backends.cuda.backend import CudaBackend
+from distrt._backends.cuda.discovery import discover
 from distrt._backends.plans import forget_plans
 from distrt._layout.worker_guard import NO_GPU, worker_state
 from distrt._layout.world import world
-
-_NO_CUPY = (
-    "CuPy cannot be imported ({}).\nInstall distrt's `cuda12` or `cuda13` extra (cupy-cuda12x or "
-    "cupy-cuda13x), whichever matches the CUDA version that nvidia-smi shows."
-)
-_NO_GPU = (
-    "CuPy finds no GPU ({}).\nInstall an NVIDIA driver that suits CuPy's CUDA version, and check "
-    "CUDA_VISIBLE_DEVICES."
-)
 
 
 class _Selection(threading.local):
@@ -29,28 +21,11 @@ class _Selection(threading.local):
 selection = _Selection()
 #: The back ends in use, by index. This rank's own is also under None.
 in_use: dict[int | None, CudaBackend] = {}
-#: How many GPUs a fake rank has. CuPy is then not asked.
-_pretended_count: int | None = None
-
-
-@functools.cache
-def _discover() -> tuple[Any, int, str]:
-    """CuPy, the number of GPUs, and what to say if there are none."""
-    if _pretended_count is not None:
-        return None, _pretended_count, "the job is planned for CPUs. Plan it for a GPU instead."
-    try:
-        import cupy
-    except ImportError as error:
-        return None, 0, _NO_CUPY.format(error)
-    try:
-        return cupy, cupy.cuda.runtime.getDeviceCount(), _NO_GPU.format("none is visible")
-    except RuntimeError as error:
-        return cupy, 0, _NO_GPU.format(error)
 
 
 def gpu_count() -> int:
     """The number of GPUs that this process can use, which is 0 without CuPy."""
-    return 0 if worker_state.is_worker else _discover()[1]
+    return 0 if worker_state.is_worker else platform.current.find_gpus()[0]
 
 
 def cuda_backend(index: int | None) -> CudaBackend:
@@ -59,14 +34,15 @@ def cuda_backend(index: int | None) -> CudaBackend:
         raise RuntimeError(f'"cuda" is not available: {NO_GPU}')
     if index in in_use:
         return in_use[index]
-    cupy, count, reason = _discover()
+    count, reason = platform.current.find_gpus()
     if count == 0:
         raise RuntimeError(f'"cuda" is not available: {reason}')
     if index is None:
         return make_own(cuda_backend(world.local_rank % count))
     if index >= count:
         raise RuntimeError(f"there is no cuda:{index}. The last GPU is cuda:{count - 1}.")
-    return in_use.setdefault(index, CudaBackend(cupy, index))
+    # A meta GPU has the attributes of a CudaBackend without being one.
+    return in_use.setdefault(index, cast(CudaBackend, platform.current.open_gpu(index)))
 
 
 def make_own(backend: CudaBackend) -> CudaBackend:
@@ -78,15 +54,7 @@ def make_own(backend: CudaBackend) -> CudaBackend:
     return backend
 
 
-def replace_gpus(backends: list[CudaBackend]) -> None:
-    """Take `backends` for all the GPUs that there are."""
-    global _pretended_count
-    forget_gpus()
-    _pretended_count = len(backends)
-    in_use.update(enumerate(backends))
-
-
 def forget_gpus() -> None:
     """Look for CuPy and the GPUs anew."""
-    _discover.cache_clear()
+    discover.cache_clear()
     in_use.clear()

@@ -61,14 +61,12 @@ class Library:
 
 
 class MetaBackend(Backend):
-    holds_data = False
-
     def __init__(self, device: Device) -> None:
         self.device, self.device_type = device, device.type
         self.on_host = device.type == "cpu"
         self.xp = Library(self)
 
-    def stand_in(
+    def kernel_override(
         self, op: Any, ctx: KernelContext, build: Callable[[KernelContext], Kernel]
     ) -> Kernel:
         return kernels.stand_in(
@@ -101,6 +99,9 @@ class MetaBackend(Backend):
         if is_known(array):
             return array
         return placeholder(op, array.shape, array.dtype, truth_of(array))
+
+    def from_bytes(self, data: bytes | None, shape: tuple[int, ...], dtype: DType) -> Array:
+        return self.empty(shape, dtype) if data is None else super().from_bytes(data, shape, dtype)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         return MetaArray(self, shape, dtype._numpy)

@@ -24,8 +24,9 @@ def build_kernel(op: Op, ctx: KernelContext, number_dtypes: Sequence[DType | Non
     `number_dtypes` has the dtype that the op casts each operand to, if it does.
     """
     backend = ctx.backend
-    if not backend.holds_data:
-        return backend.stand_in(op, ctx, lambda real: build_kernel(op, real, number_dtypes))
+    override = backend.kernel_override(op, ctx, lambda real: build_kernel(op, real, number_dtypes))
+    if override is not None:
+        return override
     tuned = backend.tuned_kernel(op, ctx)
     formula = tuned or functools.partial(op.kernel, ctx)
 

@@ -97,11 +97,8 @@ def rebuild(tensor_type: type[Tensor], record: dict[str, Any]) -> Tensor:
     dtype = dtypes.from_name(record["dtype"])
     spec = make_spec(record["shape"], dtype, layout, record.get("strides"))
     shard = None
-    if spec.local_shape is not None and record["bytes"] is None and not backend.holds_data:
-        shard = backend.empty(spec.local_shape, dtype)
-    elif spec.local_shape is not None:
-        values = np.frombuffer(record["bytes"], dtype._numpy).reshape(spec.local_shape)
-        shard = backend.from_host(values.copy())
+    if spec.local_shape is not None:
+        shard = backend.from_bytes(record["bytes"], spec.local_shape, dtype)
     result = become(object.__new__(tensor_type), wrap(shard, spec, record.get("lineage", 0)))
     zero.restore_pickled(result, record)
     result.requires_grad = record["requires_grad"]

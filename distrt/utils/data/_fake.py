@@ -1,4 +1,4 @@
-"""Global batches on a fake rank, which has no other rank's samples to ask about."""
+"""Data loading on a fake rank, which has no workers and no other ranks."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from distrt._layout.layout import Layout
 from distrt._layout.spec import make_spec
 from distrt.utils.data._fetcher import own_rows
 from distrt.utils.data._global_batch import BatchAssembler, BatchMetadata, layout_for
+from distrt.utils.data._iterator import LoaderIterator
 from distrt.utils.data._pytree_spec import Path, TensorField
 
 
@@ -36,3 +37,22 @@ class FakeBatchAssembler(BatchAssembler):
             return wrap(None, spec, lineage)
         shard = backend_for(spec.layout.device).empty(spec.local_shape, spec.dtype)
         return wrap(shard, spec, lineage)
+
+
+class FakeLoaderIterator(LoaderIterator):
+    """Loads in this process, into memory that is not pinned."""
+
+    _assembler_class = FakeBatchAssembler
+
+    def _start(self) -> None:
+        if self._loader.num_workers and self._loader.worker_init_fn is not None:
+            # The dataset may rely on its worker_init_fn.
+            self._fetcher().start_worker(0, 1)
+        super()._start()
+
+    def _worker_count(self) -> int:
+        return 0
+
+    @property
+    def _pins(self) -> bool:
+        return False

@@ -13,11 +13,9 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.pytree import map_tensors
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.layout import global_layout
-from distrt._layout.world import world
 from distrt._ops.pinned_memory import pin_memory
 from distrt.checkpoint._collective import collective_step
 from distrt.utils.data._collate import default_collate
-from distrt.utils.data._fake import FakeBatchAssembler
 from distrt.utils.data._fetcher import Fetcher, LocalBatch
 from distrt.utils.data._global_batch import BatchAssembler
 from distrt.utils.data._index_jobs import index_jobs, replicas_of
@@ -48,6 +46,8 @@ class Workers:
 class LoaderIterator:
     """Advances `progress` as it hands out batches."""
 
+    _assembler_class = BatchAssembler
+
     def __init__(self, loader: DataLoader[Any], seed: int, progress: Progress) -> None:
         self._loader = loader
         self._seed = seed
@@ -57,8 +57,9 @@ class LoaderIterator:
         self._assembler: BatchAssembler | None = None
         if loader.placement is not None and loader.sbp is not None:
             layout = global_layout(loader.placement, loader.sbp)
-            kind = FakeBatchAssembler if world.is_fake else BatchAssembler
-            self._assembler = kind(layout, loader._is_batched, loader.collate_fn is default_collate)
+            self._assembler = self._assembler_class(
+                layout, loader._is_batched, loader.collate_fn is default_collate
+            )
         self._replicas = replicas_of(loader)
         self._coords = () if self._assembler is None else self._assembler.coords
         self._is_over = False
@@ -75,10 +76,7 @@ class LoaderIterator:
 
     def _start(self) -> None:
         loader, start = self._loader, dataclasses.replace(self._progress)
-        workers = 0 if self._coords is None or world.is_fake else loader.num_workers
-        if world.is_fake and loader.num_workers and loader.worker_init_fn is not None:
-            # The dataset may rely on it.
-            self._fetcher().start_worker(0, 1)
+        workers = self._worker_count()
         depth = workers * (loader.prefetch_factor or 0)
         pool = self._worker_pool() if workers else InProcessPool(self._fetcher(), self._allocator())
         if not loader._is_stream:
@@ -87,6 +85,13 @@ class LoaderIterator:
         elif self._coords is not None:
             seed = derive(self._seed, start.epoch, "samples")
             self._prefetcher = StreamPrefetcher(pool, seed, max(workers, 1), depth, start.batches)
+
+    def _worker_count(self) -> int:
+        return 0 if self._coords is None else self._loader.num_workers
+
+    @property
+    def _pins(self) -> bool:
+        return self._loader._pins
 
     def _fetcher(self) -> Fetcher:
         loader = self._loader
@@ -103,7 +108,7 @@ class LoaderIterator:
         )
 
     def _allocator(self) -> Allocate:
-        if self._loader._pins and self._coords is not None:
+        if self._pins and self._coords is not None:
             return cuda_backend(None).pinned_empty
         return np.empty
 
@@ -123,7 +128,7 @@ class LoaderIterator:
                 loader.num_workers,
                 prefetch_factor=loader.prefetch_factor or 2,
                 timeout=loader.timeout,
-                pin_memory=loader._pins,
+                pin_memory=self._pins,
                 context=loader.multiprocessing_context,
             )
             workers = Workers(pool)
@@ -168,7 +173,7 @@ class LoaderIterator:
         loaded = self._load()
         if loaded is None:
             return 0, None
-        if self._loader._pins and self._workers is None:
+        if self._pins and self._workers is None:
             return loaded.count, map_tensors(loaded.batch, _pinned)
         return loaded.count, loaded.batch
 

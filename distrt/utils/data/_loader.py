@@ -17,6 +17,7 @@ from distrt._layout.world import world
 from distrt.utils.data._collate import default_collate, default_convert
 from distrt.utils.data._datasets import IterableDataset, TensorDataset, nested_datasets
 from distrt.utils.data._epoch_checks import agreed_seed, warn_if_repeating
+from distrt.utils.data._fake import FakeLoaderIterator
 from distrt.utils.data._index_jobs import sampler_of, seed_sources
 from distrt.utils.data._iterator import LoaderIterator, Workers, refuse_in_graph
 from distrt.utils.data._progress import Conditions, Progress, from_state_dict, to_state_dict
@@ -204,7 +205,7 @@ class DataLoader(Generic[T_co]):
     @property
     def _pins(self) -> bool:
         is_for_gpu = self.placement is not None and self.placement.type == "cuda"
-        return (self.pin_memory or is_for_gpu) and gpu_count() > 0 and not world.is_fake
+        return (self.pin_memory or is_for_gpu) and gpu_count() > 0
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch."""
@@ -218,7 +219,7 @@ class DataLoader(Generic[T_co]):
         seed = self._own_seed() if self.placement is None else agreed_seed(self, progress)
         if self._seed is None:
             warn_if_repeating(self, seed, progress.epoch)
-        iteration = LoaderIterator(self, seed, progress)
+        iteration = (FakeLoaderIterator if world.is_fake else LoaderIterator)(self, seed, progress)
         self._seed, self._progress, self._has_begun = seed, progress, True
         return iteration
 

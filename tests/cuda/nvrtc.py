@@ -3,7 +3,7 @@
 import io
 import re
 
-from distrt._backends.cuda import compiling
+from distrt._backends.cuda.compiler import OPTIONS
 
 
 def problem(launcher, architecture):
@@ -13,7 +13,7 @@ def problem(launcher, architecture):
 
     # CuPy's public way to these options needs a driver.
     options = (
-        *assemble_cupy_compiler_options(compiling.OPTIONS),
+        *assemble_cupy_compiler_options(OPTIONS),
         *("-ftz=true", f"-arch={architecture}", "--device-as-default-execution-space"),
         "--ptxas-options=-v",
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import distrt as flow
-from distrt._backends.cuda.compiling import Launcher
+from distrt._backends.cuda.compiler import Launcher
 from distrt._backends.cuda.cudnn import Choice, Routine
 from distrt._backends.cuda.tuned import FAMILIES
 from distrt.models._gpt import Attention

@@ -5,7 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from distrt._backends.cuda.arrays import scalar
-from distrt._backends.cuda.compiling import generated
+from distrt._backends.cuda.compiler import generated
 from tests.cuda.modes import HAS_GPU
 
 pytestmark = pytest.mark.nvidia

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import distrt as flow
-from distrt._backends.cuda import compiling
+from distrt._backends.cuda import compiler
 from scripts.bench.speed.decoders import Sizes, llama
 from tests.cuda.nvrtc import problem
 from tests.cuda.tuned import declining, switched_off
@@ -101,10 +101,10 @@ def launched_by_a_llama(layers, monkeypatch):
     graph, tokens, launched = graph_of(build, model), flow.randint(16, (1, 64), device="cuda"), []
     graph(tokens)
     model.zero_grad()
-    launch = compiling.Launcher.__call__
+    launch = compiler.Launcher.__call__
     with monkeypatch.context() as patch:
         patch.setattr(
-            compiling.Launcher, "__call__", lambda k, *a: (launched.append(k), launch(k, *a))
+            compiler.Launcher, "__call__", lambda k, *a: (launched.append(k), launch(k, *a))
         )
         graph(tokens)
     return [each for each in launched if each.switch != "attention"]

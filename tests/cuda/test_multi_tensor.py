@@ -8,7 +8,7 @@ import pytest
 
 import distrt as flow
 from distrt._backends import backend_for
-from distrt._backends.cuda.compiling import Launcher
+from distrt._backends.cuda.compiler import Launcher
 from distrt._core.distributed.flat_buffers import FlatBufferLayout
 from distrt._layout.device import Device
 from tests.cuda.tuned import compare

@@ -7,7 +7,7 @@ import re
 import pytest
 
 from distrt._backends import cuda
-from distrt._backends.cuda import compiling
+from distrt._backends.cuda import compiler
 from tests.cuda.nvrtc import problem
 
 pytestmark = pytest.mark.nvidia
@@ -24,7 +24,7 @@ def _examples():
 
 def test_every_kernel_has_an_example():
     examples = _examples()
-    for file in compiling.SOURCES.glob("*.cu*"):
+    for file in compiler.SOURCES.glob("*.cu*"):
         text = file.read_text()
         names = _KERNEL.findall(text)
         assert len(names) == text.count("__global__"), file.name
@@ -43,10 +43,10 @@ def test_kernels_compile_without_spills(switch, architecture):
 
 
 def test_errors_and_spills_are_noticed():
-    assert "oops" in problem(compiling.generated("__global__ void f() { oops; }", "f"), "sm_90")
+    assert "oops" in problem(compiler.generated("__global__ void f() { oops; }", "f"), "sm_90")
     crowded = """__global__ void __launch_bounds__(1024, 2) f(volatile float* x) {
         float held[64];
         for (int i = 0; i < 64; ++i) held[i] = x[i];
         for (int i = 0; i < 64; ++i) x[i] = held[63 - i];
     }"""
-    assert "spills" in problem(compiling.generated(crowded, "f"), "sm_90")
+    assert "spills" in problem(compiler.generated(crowded, "f"), "sm_90")

@@ -14,7 +14,7 @@ import pytest
 
 import distrt as flow
 from distrt._backends.cpu import tuned as cpu_kernels
-from distrt._backends.cuda import capture, compiling, cublaslt, cudnn, switches
+from distrt._backends.cuda import capture, compiler, cublaslt, cudnn, switches
 from distrt._backends.plans import forget_plans
 from distrt._graph.replay import numbers
 from distrt._selfcheck import __main__ as program
@@ -54,7 +54,7 @@ def launches_of(comparison):
 
     with pytest.MonkeyPatch.context() as patches:
         for owner, name in [
-            (compiling.Launcher, "__call__"),
+            (compiler.Launcher, "__call__"),
             (cublaslt.Plan, "launch"),
             (cudnn._Plan, "_execute"),
             (capture._Graph, "launch"),
@@ -98,15 +98,15 @@ def named(name):
     ids=["function", "ragged", "row sum", "column sum", "row max", "long row", "slice", "cat"],
 )
 def test_a_fault_in_a_generated_kernel_is_found(only_on, monkeypatch, name, right, wrong):
-    generated = compiling.generated
+    generated = compiler.generated
 
     def with_the_fault(*arguments):
         kernel = generated(*arguments)
         source = kernel.source.replace(right, wrong) if kernel.name == "fused" else kernel.source
-        return compiling.Launcher(source, kernel.name, kernel.switch)
+        return compiler.Launcher(source, kernel.name, kernel.switch)
 
     only_on("fusion", *NEEDS["fusion"])
-    monkeypatch.setattr(compiling, "generated", with_the_fault)
+    monkeypatch.setattr(compiler, "generated", with_the_fault)
     with pytest.raises(MismatchError):
         named(name).check(named(name).dtypes[-1])
 
@@ -309,10 +309,10 @@ def test_a_misspelt_switch_is_a_problem(doctor):
 @pytest.mark.nvidia
 def test_a_fault_in_a_kernels_source(doctor):
     setup = """
-        from distrt._backends.cuda import compiling
+        from distrt._backends.cuda import compiler
 
-        read = compiling._read
-        compiling._read = lambda file: read(file).replace("1 / sqrtf(", "1.01f / sqrtf(")
+        read = compiler._read
+        compiler._read = lambda file: read(file).replace("1 / sqrtf(", "1.01f / sqrtf(")
     """
     output = doctor(["norms"], setup)
     assert "PROBLEM norms layer_norm in float32: result 0 is wrong" in output

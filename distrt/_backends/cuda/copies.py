@@ -15,7 +15,7 @@ import numpy as np
 from distrt._backends.base import Array
 from distrt._backends.cuda import elementwise
 from distrt._backends.cuda.arrays import C_TYPES, PACK_BYTES, channels_second, struct
-from distrt._backends.cuda.compiling import Extent, Launcher, divided_up, kernel
+from distrt._backends.cuda.compiler import Extent, Launcher, divided_up, kernel
 from distrt._backends.cuda.elementwise import THREADS, Formula, Placing, placing
 from distrt._backends.cuda.switches import is_tuned
 from distrt._backends.orders import memory_order

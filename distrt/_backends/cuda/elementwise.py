@@ -16,7 +16,7 @@ import numpy as np
 
 from distrt._backends.base import Array
 from distrt._backends.cuda.arrays import C_TYPES, PACK_BYTES, struct
-from distrt._backends.cuda.compiling import Launcher, divided_up, generated
+from distrt._backends.cuda.compiler import Launcher, divided_up, generated
 from distrt._backends.orders import Allocation, element_strides, memory_order
 from distrt._layout.strides import dense
 

@@ -10,9 +10,9 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from distrt._backends.base import Array
-from distrt._backends.cuda import compiling
+from distrt._backends.cuda import compiler
 from distrt._backends.cuda.arrays import C_TYPES, PACK_BYTES, by_value
-from distrt._backends.cuda.compiling import boolean, divided_up, power_of_two
+from distrt._backends.cuda.compiler import boolean, divided_up, power_of_two
 from distrt._backends.cuda.expressions import NAMES, definition
 from distrt._backends.fusion.formulas import PREDICATES, Node
 from distrt._backends.fusion.groups import Group
@@ -114,7 +114,7 @@ def _block(nest: Nest, sharing: _Sharing) -> tuple[int, int]:
     return sharing.threads, 1 if is_alone else max(_BLOCK // sharing.threads, 1)
 
 
-def _kernel(launch: Launch, sharing: _Sharing, addresses: Sequence[int]) -> compiling.Launcher:
+def _kernel(launch: Launch, sharing: _Sharing, addresses: Sequence[int]) -> compiler.Launcher:
     """`addresses` are those of the inputs. The outputs are new, and so aligned."""
     nest, writer = launch.nest, _Writer(launch, sharing.pack, addresses)
     parameters = [
@@ -140,7 +140,7 @@ def _kernel(launch: Launch, sharing: _Sharing, addresses: Sequence[int]) -> comp
         row=_lines(writer.row(), 2),
         finish=_lines(writer.finish(), 1),
     )
-    return compiling.generated(source, "fused", "fusion")
+    return compiler.generated(source, "fused", "fusion")
 
 
 def _lines(statements: Iterable[str], depth: int) -> str:
@@ -213,7 +213,7 @@ class _Writer:
         return boolean(step is Step.ADJACENT and is_aligned and len(columns) % self._pack == 0)
 
 
-def examples() -> Iterable[compiling.Launcher]:
+def examples() -> Iterable[compiler.Launcher]:
     """A row reduction with a column sum, and every function, on packed and strided operands."""
     nodes = [Node("load", (), 0), Node("load", (), 1), Node("less", (0, 1))]
     nodes += [Node("row_sum", (0,)), Node("where", (2, 1, 3)), Node("round", (4,), dtypes.bfloat16)]

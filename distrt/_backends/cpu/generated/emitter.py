@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from llvmlite import ir
 
 from distrt._backends.cpu.generated import functions
-from distrt._backends.cpu.tuned import lanes
-from distrt._backends.cpu.tuned.lanes import FLOAT, INT16, INT32, INT64, LANES, Lanes, vector_of
-from distrt._backends.cpu.tuned.vectors import fold, masked_load, masked_store
+from distrt._backends.cpu.tuned import simd
+from distrt._backends.cpu.tuned.intrinsics import fold, masked_load, masked_store
+from distrt._backends.cpu.tuned.simd import FLOAT, INT16, INT32, INT64, LANES, Vector, vector_of
 from distrt._backends.fusion.formulas import COMPARISONS
 from distrt._backends.fusion.loops import Loop, Nest, Step
 from distrt._backends.fusion.primitives import LONGEST_ROW
@@ -46,35 +46,35 @@ _INTRINSICS = {name: name for name in ("sqrt", "copysign", "floor", "ceil", "tru
 _INTRINSICS["abs"] = "fabs"
 
 
-def _maximum(a: Lanes, b: Lanes) -> Lanes:
-    return lanes.where((a > b) | a.isnan(), a, b)
+def _maximum(a: Vector, b: Vector) -> Vector:
+    return simd.where((a > b) | a.isnan(), a, b)
 
 
-def _minimum(a: Lanes, b: Lanes) -> Lanes:
-    return lanes.where((a < b) | a.isnan(), a, b)
+def _minimum(a: Vector, b: Vector) -> Vector:
+    return simd.where((a < b) | a.isnan(), a, b)
 
 
 #: For each reduction: how it combines values, and the value that changes no other.
-_REDUCTIONS: dict[str, tuple[Callable[[Lanes, Lanes], Lanes], float]] = {
+_REDUCTIONS: dict[str, tuple[Callable[[Vector, Vector], Vector], float]] = {
     "row_sum": (lambda a, b: a.new(a.builder.fadd(a.value, b.value)), 0.0),
     "row_max": (_maximum, -math.inf),
     "row_min": (_minimum, math.inf),
 }
 
 
-def _decoded(stored: Lanes, dtype: DType) -> Lanes:
+def _decoded(stored: Vector, dtype: DType) -> Vector:
     if dtype.itemsize == 1:
         return stored.new(stored.builder.uitofp(stored.value, vector_of(FLOAT)))
     if dtype._is_half:
-        return (lanes.from_bfloat16 if dtype is dtypes.bfloat16 else lanes.from_float16)(stored)
+        return (simd.from_bfloat16 if dtype is dtypes.bfloat16 else simd.from_float16)(stored)
     return stored
 
 
-def _encoded(x: Lanes, dtype: DType) -> Lanes:
+def _encoded(x: Vector, dtype: DType) -> Vector:
     if dtype is dtypes.bool_:
         return (x > 0.0).resized(_BYTE)
     if dtype._is_half:
-        return (lanes.to_bfloat16 if dtype is dtypes.bfloat16 else lanes.to_float16)(x)
+        return (simd.to_bfloat16 if dtype is dtypes.bfloat16 else simd.to_float16)(x)
     return x
 
 
@@ -96,7 +96,7 @@ class _Emitter:
         self._nest, self._builder = nest, builder
         self._dtypes = [nest.dtypes[pointer.array] for pointer in nest.pointers]
         self._summed = {pointer for loop in nest.loops for pointer, _ in loop.sums}
-        self._values: dict[int, Lanes] = {}
+        self._values: dict[int, Vector] = {}
         #: For each pointer, in bytes: its address in this row's column 0, and its step per column.
         self._addresses: list[ir.Value] = []
         self._column_steps: list[ir.Value] = []
@@ -158,8 +158,8 @@ class _Emitter:
 
     @contextlib.contextmanager
     def _range(
-        self, start: ir.Value, stop: ir.Value, step: int = 1, carried: list[Lanes] | None = None
-    ) -> Iterator[tuple[ir.Value, list[Lanes]]]:
+        self, start: ir.Value, stop: ir.Value, step: int = 1, carried: list[Vector] | None = None
+    ) -> Iterator[tuple[ir.Value, list[Vector]]]:
         """A loop. Its body replaces the items of `carried`, which then has their final values."""
         builder, carried = self._builder, carried or []
         entry = builder.block
@@ -170,7 +170,7 @@ class _Emitter:
         counter, *others = variables = [builder.phi(value.type) for value in initial]
         builder.cbranch(builder.icmp_signed("<", counter, stop), body, end)
         builder.position_at_end(body)
-        carried[:] = [Lanes(builder, each) for each in others]
+        carried[:] = [Vector(builder, each) for each in others]
         yield counter, carried
         following = [builder.add(counter, INT64(step)), *(each.value for each in carried)]
         for variable, first, later in zip(variables, initial, following, strict=True):
@@ -178,7 +178,7 @@ class _Emitter:
             variable.add_incoming(later, builder.block)
         builder.branch(test)
         builder.position_at_end(end)
-        carried[:] = [Lanes(builder, each) for each in others]
+        carried[:] = [Vector(builder, each) for each in others]
 
     def _loop(self, loop: Loop, start: ir.Value, stop: ir.Value) -> None:
         builder, nodes = self._builder, self._nest.nodes
@@ -186,7 +186,7 @@ class _Emitter:
             self._values[node] = self._node(node, start, None)
         # Sums are kept in float64, so that their error does not grow with the row's length.
         totals = [
-            Lanes(builder, kind([_REDUCTIONS[name][1]] * LANES))
+            Vector(builder, kind([_REDUCTIONS[name][1]] * LANES))
             for name in (nodes[node].name for node in loop.reductions)
             for kind in [_DOUBLES if name == "row_sum" else vector_of(FLOAT)]
         ]
@@ -204,7 +204,7 @@ class _Emitter:
                 total.new(builder.fptrunc(total.value, vector_of(FLOAT))) if is_wide else total
             )
 
-    def _body(self, loop: Loop, column: ir.Value, count: ir.Value, totals: list[Lanes]) -> None:
+    def _body(self, loop: Loop, column: ir.Value, count: ir.Value, totals: list[Vector]) -> None:
         """One vector of columns. Unless `count` is None, only that many of them exist."""
         builder, values = self._builder, self._values
         for node in loop.body:
@@ -213,8 +213,8 @@ class _Emitter:
             name, (operand,), _ = self._nest.nodes[node]
             (combine, neutral), x = _REDUCTIONS[name], values[operand]
             if count is not None:
-                counts = Lanes.repeating(builder, builder.trunc(count, INT32))
-                x = lanes.where(counts.positions() < counts, x, neutral)
+                counts = Vector.repeating(builder, builder.trunc(count, INT32))
+                x = simd.where(counts.positions() < counts, x, neutral)
             if name == "row_sum":
                 x = x.new(builder.fpext(x.value, _DOUBLES))
             totals[number] = combine(totals[number], x)
@@ -228,12 +228,12 @@ class _Emitter:
 
     # Values
 
-    def _node(self, node: int, column: ir.Value, count: ir.Value) -> Lanes:
+    def _node(self, node: int, column: ir.Value, count: ir.Value) -> Vector:
         builder, (name, operands, attribute) = self._builder, self._nest.nodes[node]
         if name == "load":
             return self._load(attribute, column, count)
         if name == "constant":
-            return Lanes(builder, vector_of(INT32)([attribute] * LANES)).from_bits()
+            return Vector(builder, vector_of(INT32)([attribute] * LANES)).from_bits()
         x, *rest = (self._values[each] for each in operands)
         values = [each.value for each in (x, *rest)]
         if name in _INSTRUCTIONS:
@@ -249,15 +249,15 @@ class _Emitter:
             return x.new(builder.uitofp(x.value, vector_of(FLOAT)))
         if name in ("maximum", "minimum"):
             return (_maximum if name == "maximum" else _minimum)(x, *rest)
-        # `Lanes` merges a sum with a product that it can see, and this operand may be one.
+        # `Vector` merges a sum with a product that it can see, and this operand may be one.
         x = x.bits().from_bits()
         if name == "round":
             return _decoded(_encoded(x, attribute), attribute)
-        result: Lanes = getattr(functions, name)(x)
+        result: Vector = getattr(functions, name)(x)
         return result
 
     def _places(self, pointer: int, column: ir.Value, count: ir.Value) -> list[ir.Value]:
-        """Where each lane's element is. Lanes beyond `count` repeat the last one's place."""
+        """Where each lane's element is. Vector beyond `count` repeat the last one's place."""
         builder, element = self._builder, _ELEMENTS[self._dtypes[pointer].itemsize]
         places = []
         for lane in map(INT64, range(LANES)):
@@ -272,12 +272,12 @@ class _Emitter:
         address = self._builder.add(self._addresses[pointer], offset)
         return self._pointer(address, vector_of(_ELEMENTS[itemsize]))
 
-    def _load(self, pointer: int, column: ir.Value, count: ir.Value) -> Lanes:
+    def _load(self, pointer: int, column: ir.Value, count: ir.Value) -> Vector:
         builder, dtype = self._builder, self._dtypes[pointer]
         step, element = self._nest.pointers[pointer].step, _ELEMENTS[dtype.itemsize]
         if step is Step.REPEATED:
             scalar = builder.load(self._pointer(self._addresses[pointer], element), align=1)
-            stored = Lanes.repeating(builder, scalar).value
+            stored = Vector.repeating(builder, scalar).value
         elif step is Step.STRIDED:
             stored = vector_of(element)(ir.Undefined)
             for lane, place in enumerate(self._places(pointer, column, count)):
@@ -286,9 +286,9 @@ class _Emitter:
             stored = builder.load(self._vector(pointer, column), align=1)
         else:
             stored = masked_load(builder, vector_of(element), self._vector(pointer, column), count)
-        return _decoded(Lanes(builder, stored), dtype)
+        return _decoded(Vector(builder, stored), dtype)
 
-    def _store(self, pointer: int, column: ir.Value, count: ir.Value, x: Lanes) -> None:
+    def _store(self, pointer: int, column: ir.Value, count: ir.Value, x: Vector) -> None:
         builder = self._builder
         stored = _encoded(x.bits().from_bits(), self._dtypes[pointer]).value
         if self._nest.pointers[pointer].step is Step.STRIDED:

@@ -16,15 +16,15 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from distrt._backends.cpu.tuned.lanes import FLOAT, INT32, LANES, Lanes, vector_of, where
-from distrt._backends.cpu.tuned.vectors import exponential, polynomial
+from distrt._backends.cpu.tuned.intrinsics import exponential, polynomial
+from distrt._backends.cpu.tuned.simd import FLOAT, INT32, LANES, Vector, vector_of, where
 
 
-def _with_sign(size: Lanes, model: Lanes) -> Lanes:
+def _with_sign(size: Vector, model: Vector) -> Vector:
     return size.intrinsic("copysign", size.value, model.value)
 
 
-def _at_most(x: Lanes, limit: float) -> Lanes:
+def _at_most(x: Vector, limit: float) -> Vector:
     return where(x > limit, limit, x)
 
 
@@ -35,7 +35,7 @@ def _fit(function: Callable[[float], float], degree: int, low: float, high: floa
     return list(fit.convert(kind=np.polynomial.Polynomial).coef)
 
 
-def exp(x: Lanes) -> Lanes:
+def exp(x: Vector) -> Vector:
     # Near the ends of float32's range, a part of the exponent is applied separately.
     is_large, is_small = x > 80.0, x < -80.0
     shift = where(is_large, 32.0, where(is_small, -32.0, x.like(0.0)))
@@ -43,23 +43,23 @@ def exp(x: Lanes) -> Lanes:
     return exponential(_at_most(x, 100.0) - shift) * factor
 
 
-def _expm1(x: Lanes, power: Lanes) -> Lanes:
+def _expm1(x: Vector, power: Vector) -> Vector:
     """`power` is e to the x, which loses digits when 1 is taken from it near 0."""
     series = x * polynomial(x, [1 / math.factorial(order) for order in range(1, 9)])
     return where(abs(x) < 0.5, series, power - 1.0)
 
 
-def expm1(x: Lanes) -> Lanes:
+def expm1(x: Vector) -> Vector:
     return _expm1(x, exp(x))
 
 
-def tanh(x: Lanes) -> Lanes:
+def tanh(x: Vector) -> Vector:
     size = _at_most(abs(x), 10.0)
     grown = _expm1(size + size, exponential(size + size))
     return _with_sign(grown / (grown + 2.0), x)
 
 
-def log(x: Lanes) -> Lanes:
+def log(x: Vector) -> Vector:
     is_tiny = x < 2.0**-100
     bits = where(is_tiny, x * 2.0**32, x).bits()
     # x is a power of two times a number m between the square roots of a half and of two.
@@ -75,7 +75,7 @@ def log(x: Lanes) -> Lanes:
     return where((x > 0.0) & (x < math.inf), found, irregular)
 
 
-def log1p(x: Lanes) -> Lanes:
+def log1p(x: Vector) -> Vector:
     # The ratio makes up for the rounding of the sum.
     total = x + 1.0
     rounded = total - 1.0
@@ -90,7 +90,7 @@ def _scaled_tail(inverse: float) -> float:
     return math.erfc(1 / inverse) * math.exp(inverse**-2)
 
 
-def erf(x: Lanes) -> Lanes:
+def erf(x: Vector) -> Vector:
     size = _at_most(abs(x), 4.0)
     square = size * size
     near = size * polynomial(square, _fit(_erf_over_x, 6, 0, 1))
@@ -107,7 +107,7 @@ def _normal_tail_factor(t: float) -> float:
     return math.erfc(x / math.sqrt(2)) / 2 * math.exp(x * x / 2) / t
 
 
-def ndtr(x: Lanes) -> Lanes:
+def ndtr(x: Vector) -> Vector:
     # The tail beyond x is exp(-x * x / 2) times a smooth function of t. From 14 on it is zero.
     t = 1 / (abs(x) * _FALL + 1)
     factor = polynomial(t, _fit(_normal_tail_factor, 9, 1 / (1 + _FALL * 14), 1))
@@ -115,7 +115,7 @@ def ndtr(x: Lanes) -> Lanes:
     return where(x < 0.0, tail, 1.0 - tail)
 
 
-def _sine(x: Lanes, quarter_turns: int, library_name: str) -> Lanes:
+def _sine(x: Vector, quarter_turns: int, library_name: str) -> Vector:
     """The sine of x plus some quarter turns."""
     builder, doubles, largest = x.builder, vector_of(ir.DoubleType()), 2.0**20
     is_huge = abs(x) > largest
@@ -151,9 +151,9 @@ def _sine(x: Lanes, quarter_turns: int, library_name: str) -> Lanes:
     return x.new(result)
 
 
-def sin(x: Lanes) -> Lanes:
+def sin(x: Vector) -> Vector:
     return _sine(x, 0, "sinf")
 
 
-def cos(x: Lanes) -> Lanes:
+def cos(x: Vector) -> Vector:
     return _sine(x, 1, "cosf")

@@ -21,7 +21,7 @@ from numba.core import config
 from numba.core.codegen import get_host_cpu_features
 
 from distrt._backends.cpu.generated import emitter
-from distrt._backends.cpu.tuned.compiling import EDITION
+from distrt._backends.cpu.tuned.compiler import SOURCE_HASH
 from distrt._backends.fusion.loops import Nest
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -48,7 +48,7 @@ def _processor() -> tuple[str, str]:
 def _toolchain() -> bytes:
     """All that a kernel's machine code depends on, besides its loops."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return b"".join([*sources, repr((EDITION, llvmlite.__version__, _processor())).encode()])
+    return b"".join([*sources, repr((SOURCE_HASH, llvmlite.__version__, _processor())).encode()])
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from distrt._backends.cpu.tuned import parallel
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
-#: The integers that `vectors.load` and `vectors.store` take for each half precision.
+#: The integers that `intrinsics.load` and `intrinsics.store` take for each half precision.
 _STAND_INS = {dtypes.bfloat16._numpy: np.uint16, dtypes.float16._numpy: np.int16}
 
 #: Each lane adds up its share of a row one by one, which would lose digits in a longer row.

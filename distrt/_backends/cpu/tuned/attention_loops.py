@@ -24,20 +24,20 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from distrt._backends.base import Array
-from distrt._backends.cpu.tuned.compiling import loop, subroutine
-from distrt._backends.cpu.tuned.lanes import FLOAT, INT64, LANES, Lanes, vector_of, where
-from distrt._backends.cpu.tuned.vectors import (
+from distrt._backends.cpu.tuned.compiler import loop, subroutine
+from distrt._backends.cpu.tuned.intrinsics import (
     element,
     exp,
     first,
     greatest,
     load,
-    on_lanes,
     repeated,
     store,
     total,
     transpose_square,
+    vectorized,
 )
+from distrt._backends.cpu.tuned.simd import FLOAT, INT64, LANES, Vector, vector_of, where
 
 #: The queries in a block, which is also the width of a tile of a product.
 BLOCK = 2 * LANES
@@ -51,12 +51,12 @@ _NEGLIGIBLE = -5e8
 _ZERO = np.int64(0)
 
 #: It need not keep a NaN, since a NaN score spoils its query's sum anyway.
-_larger = on_lanes(lambda a, b: where(a > b, a, b))
-_zero_if_hidden = on_lanes(lambda peak: where(peak > -np.inf, peak, 0.0))
-_one_if_zero = on_lanes(lambda sums: where(sums.isnan() | (sums > 0.0), sums, 1.0))
-_hidden_if_false = on_lanes(lambda flags: where(flags > 0.0, flags.like(0.0), -np.inf))
+_larger = vectorized(lambda a, b: where(a > b, a, b))
+_zero_if_hidden = vectorized(lambda peak: where(peak > -np.inf, peak, 0.0))
+_one_if_zero = vectorized(lambda sums: where(sums.isnan() | (sums > 0.0), sums, 1.0))
+_hidden_if_false = vectorized(lambda flags: where(flags > 0.0, flags.like(0.0), -np.inf))
 #: One in the lanes whose mask is not negligible beside `peak`, and zero in the others.
-_matters = on_lanes(lambda mask, peak: where(mask - peak < _NEGLIGIBLE, mask.like(0.0), 1.0))
+_matters = vectorized(lambda mask, peak: where(mask - peak < _NEGLIGIBLE, mask.like(0.0), 1.0))
 
 
 def scratch_shapes(
@@ -103,8 +103,8 @@ def _tile_product(transposes: bool) -> Any:
         def vector_at(matrix: Any, row: Any, column: Any) -> Any:
             return builder.bitcast(address(matrix, row, column), vector_of(FLOAT).as_pointer())
 
-        def read(place: Any) -> Lanes:
-            return Lanes(builder, builder.load(place, align=4))
+        def read(place: Any) -> Vector:
+            return Vector(builder, builder.load(place, align=4))
 
         zero = vector_of(FLOAT)(None)
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
@@ -113,7 +113,7 @@ def _tile_product(transposes: bool) -> Any:
             for row, row_sums in zip(rows, sums, strict=True):
                 # Only scores are transposed, and a constant width saves address arithmetic.
                 at = address(a, term, row, INT64(BLOCK)) if transposes else address(a, row, term)
-                factor = Lanes.repeating(builder, builder.load(at))
+                factor = Vector.repeating(builder, builder.load(at))
                 for vector, place in zip(line, row_sums, strict=True):
                     builder.store((factor * vector + read(place)).value, place)
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from distrt._backends.base import Array
-from distrt._backends.cpu.tuned import lanes, parallel
+from distrt._backends.cpu.tuned import parallel, simd
 from distrt._backends.cpu.tuned.arrays import flat, map_elements
-from distrt._backends.cpu.tuned.compiling import loop
-from distrt._backends.cpu.tuned.vectors import LANES, load, on_lanes, store
+from distrt._backends.cpu.tuned.compiler import loop
+from distrt._backends.cpu.tuned.intrinsics import LANES, load, store, vectorized
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
@@ -17,8 +17,8 @@ def _copy(start: int, stop: int, out: Array, x: Array) -> None:
         store(out, i, stop - i, load(x, i, stop - i))
 
 
-_like_bfloat16 = on_lanes(lambda x: lanes.from_bfloat16(lanes.to_bfloat16(x)))
-_like_float16 = on_lanes(lambda x: lanes.from_float16(lanes.to_float16(x)))
+_like_bfloat16 = vectorized(lambda x: simd.from_bfloat16(simd.to_bfloat16(x)))
+_like_float16 = vectorized(lambda x: simd.from_float16(simd.to_float16(x)))
 
 
 @loop

@@ -14,12 +14,12 @@ from __future__ import annotations
 import numpy as np
 
 from distrt._backends.base import Array
-from distrt._backends.cpu.tuned.compiling import loop
-from distrt._backends.cpu.tuned.lanes import where
-from distrt._backends.cpu.tuned.vectors import LANES, load, on_lanes, repeated, store
+from distrt._backends.cpu.tuned.compiler import loop
+from distrt._backends.cpu.tuned.intrinsics import LANES, load, repeated, store, vectorized
+from distrt._backends.cpu.tuned.simd import where
 
-_relu = on_lanes(lambda x: where(x < 0.0, 0.0, x))
-_where_active = on_lanes(lambda y, grad: where(y.like(0.0) >= y, 0.0, grad))
+_relu = vectorized(lambda x: where(x < 0.0, 0.0, x))
+_where_active = vectorized(lambda y, grad: where(y.like(0.0) >= y, 0.0, grad))
 
 
 @loop

@@ -9,7 +9,7 @@ import numpy as np
 
 from distrt._backends.base import Array
 from distrt._backends.cpu.tuned.arrays import raw
-from distrt._backends.cpu.tuned.convolution.memory import empty, swapped
+from distrt._backends.cpu.tuned.gemm.memory import empty, swapped
 from distrt._layout.dtypes import DType
 
 #: With fewer channels, most of a vector would be idle.

@@ -13,17 +13,17 @@ from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.arrays import flat
-from distrt._backends.cpu.tuned.compiling import loop
-from distrt._backends.cpu.tuned.lanes import INT32, LANES, Lanes
-from distrt._backends.cpu.tuned.vectors import load, on_lanes, store
+from distrt._backends.cpu.tuned.compiler import loop
+from distrt._backends.cpu.tuned.intrinsics import load, store, vectorized
+from distrt._backends.cpu.tuned.simd import INT32, LANES, Vector
 
 _LOW = 0xFFFFFFFF
 #: The elements whose choices are drawn at a time.
 _CHUNK = 2048
 
 
-@on_lanes
-def _choices(first_block: Lanes, seed: Lanes, draw: Lanes, least_kept: Lanes) -> Lanes:
+@vectorized
+def _choices(first_block: Vector, seed: Vector, draw: Vector, least_kept: Vector) -> Vector:
     """A vector whose bytes are the bools of the four elements of each of `LANES` blocks."""
     block = first_block + first_block.positions()
     c0, c1, c2, c3 = block, block >> 32, draw, draw >> 32

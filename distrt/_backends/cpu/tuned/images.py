@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from distrt._backends.base import Array
-from distrt._backends.cpu.tuned.compiling import loop, subroutine
+from distrt._backends.cpu.tuned.compiler import loop, subroutine
 
 #: The bits after the point in a weight.
 PRECISION = 22

@@ -19,7 +19,7 @@ from distrt._backends.cpu import tuned
 from distrt._layout import dtypes
 
 if TYPE_CHECKING:
-    from distrt._backends.cpu.tuned.convolution.products import Product
+    from distrt._backends.cpu.tuned.gemm.products import Product
 
 #: The fewest multiplications, and the shortest side, with which the tiles keep up with BLAS.
 _LEAST_WORK, _LEAST_SIDE = 1 << 23, 64
@@ -31,7 +31,7 @@ def _suits(rows: int, inner: int, columns: int) -> bool:
     if rows * inner * columns < _LEAST_WORK or min(rows, inner, columns) < _LEAST_SIDE:
         return False
     # These imports load Numba, which a program with only small products does not need.
-    from distrt._backends.cpu.tuned.lanes import LANES
+    from distrt._backends.cpu.tuned.simd import LANES
 
     return LANES >= _LEAST_LANES
 
@@ -40,8 +40,8 @@ def _suits(rows: int, inner: int, columns: int) -> bool:
 def _product(
     sizes: tuple[int, ...], a_strides: tuple[int, int], b_strides: tuple[int, int]
 ) -> Product:
-    from distrt._backends.cpu.tuned.convolution.memory import offsets
-    from distrt._backends.cpu.tuned.convolution.products import Left, Out, Product, Right
+    from distrt._backends.cpu.tuned.gemm.memory import offsets
+    from distrt._backends.cpu.tuned.gemm.products import Left, Out, Product, Right
 
     rows, inner, columns = sizes
     a = Left(offsets((rows, a_strides[0])), offsets((inner, a_strides[1])), 0)
@@ -70,7 +70,7 @@ def _in_memory(matrix: Array) -> tuple[Array, tuple[int, int]]:
 
 def multiply(a: Array, b: Array, bias: Array | None) -> Array:
     """`a @ b + bias` for float32 matrices that are not empty. `bias` is a contiguous row."""
-    from distrt._backends.cpu.tuned.convolution.memory import empty
+    from distrt._backends.cpu.tuned.gemm.memory import empty
 
     sizes, out = (*a.shape, b.shape[1]), empty(len(a), b.shape[1])
     (a, a_strides), (b, b_strides) = _in_memory(a), _in_memory(b)

@@ -11,8 +11,8 @@ from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.arrays import LONGEST_ROW, flat, rows
-from distrt._backends.cpu.tuned.compiling import loop
-from distrt._backends.cpu.tuned.vectors import LANES, first, load, repeated, store, total
+from distrt._backends.cpu.tuned.compiler import loop
+from distrt._backends.cpu.tuned.intrinsics import LANES, first, load, repeated, store, total
 
 #: The rows whose shares of the parameters' gradients one thread adds up.
 _GROUP = 64

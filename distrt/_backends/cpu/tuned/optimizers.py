@@ -12,8 +12,8 @@ from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.arrays import flat, outermost_first
-from distrt._backends.cpu.tuned.compiling import loop
-from distrt._backends.cpu.tuned.vectors import LANES, load, sqrt, store
+from distrt._backends.cpu.tuned.compiler import loop
+from distrt._backends.cpu.tuned.intrinsics import LANES, load, sqrt, store
 
 
 @loop

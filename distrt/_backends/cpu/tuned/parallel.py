@@ -23,7 +23,7 @@ from numba import types
 
 from distrt._backends.base import Array
 from distrt._backends.cpu.threads import get_num_threads
-from distrt._backends.cpu.tuned import compiling
+from distrt._backends.cpu.tuned import compiler
 
 #: The least work that pays for handing it to a thread, in elements of a loop that only copies.
 GRAIN = 1 << 18
@@ -35,7 +35,7 @@ _HEAD_START = 30
 _give_way = types.ExternalFunction("sched_yield", types.intc())
 
 
-@compiling.loop
+@compiler.loop
 def _report_and_watch(own: Array, value: int, watched: Array, wanted: int, linger: int) -> None:
     own[0] = value
     for _ in range(_LOOKS):

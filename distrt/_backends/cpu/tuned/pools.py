@@ -11,15 +11,17 @@ from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.channels import FEWEST_CHANNELS, empty_channels_last, pixels
-from distrt._backends.cpu.tuned.compiling import loop
-from distrt._backends.cpu.tuned.lanes import where
-from distrt._backends.cpu.tuned.vectors import LANES, element, load, on_lanes, repeated, store
+from distrt._backends.cpu.tuned.compiler import loop
+from distrt._backends.cpu.tuned.intrinsics import LANES, element, load, repeated, store, vectorized
+from distrt._backends.cpu.tuned.simd import where
 from distrt._layout import dtypes
 
 #: Positions in a plane are kept in float32 lanes, which count no further.
 _LARGEST_PLANE = 1 << 24
 
-_by_winner = on_lanes(lambda rival, best, new, old: where((rival > best) | rival.isnan(), new, old))
+_by_winner = vectorized(
+    lambda rival, best, new, old: where((rival > best) | rival.isnan(), new, old)
+)
 
 
 @loop

@@ -12,8 +12,8 @@ from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.arrays import LONGEST_ROW, empty_in_order, flat, rows
-from distrt._backends.cpu.tuned.compiling import loop, subroutine
-from distrt._backends.cpu.tuned.vectors import (
+from distrt._backends.cpu.tuned.compiler import loop, subroutine
+from distrt._backends.cpu.tuned.intrinsics import (
     LANES,
     element,
     exp,

@@ -21,9 +21,9 @@ from distrt._backends.attention import (
 )
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
-from distrt._backends.cuda import compiling
+from distrt._backends.cuda import compiler
 from distrt._backends.cuda.arrays import C_TYPES
-from distrt._backends.cuda.compiling import Launcher
+from distrt._backends.cuda.compiler import Launcher
 from distrt._backends.cuda.copies import dense, packed
 from distrt._backends.cuda.cudnn import ALIGNMENT, FLOAT32, Operand, Problem, Routine
 from distrt._backends.cuda.switches import settings
@@ -39,7 +39,7 @@ _THREADS = 256
 
 
 def _launcher(name: str) -> Launcher:
-    return compiling.kernel("attention.cu", name)
+    return compiler.kernel("attention.cu", name)
 
 
 def _warp_per_row(rows: int) -> tuple[int, int]:

@@ -15,9 +15,9 @@ import numpy as np
 
 from distrt._backends.base import Array, Kernel, Stage
 from distrt._backends.context import KernelContext
-from distrt._backends.cuda import compiling
+from distrt._backends.cuda import compiler
 from distrt._backends.cuda.arrays import C_TYPES, is_channels_last, scalar
-from distrt._backends.cuda.compiling import Launcher
+from distrt._backends.cuda.compiler import Launcher
 from distrt._backends.cuda.copies import dense
 from distrt._backends.cuda.cudnn import ALIGNMENT, FLOAT32, Problem, Routine, nhwc, packed
 from distrt._layout import dtypes
@@ -37,7 +37,7 @@ _Shards = Sequence[Array]
 
 def _launcher(name: str, *parameters: object) -> Launcher:
     listed = ", ".join(str(each).lower() for each in parameters)
-    return compiling.kernel("batch_norm.cu", f"{name}<{listed}>" if listed else name)
+    return compiler.kernel("batch_norm.cu", f"{name}<{listed}>" if listed else name)
 
 
 def _per_channel(name: str, channels: int) -> Kernel:

@@ -11,7 +11,7 @@ import numpy as np
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import C_TYPES, WORDS, is_aligned
-from distrt._backends.cuda.compiling import Launcher, divided_up, kernel, power_of_two
+from distrt._backends.cuda.compiler import Launcher, divided_up, kernel, power_of_two
 from distrt._backends.cuda.copies import dense
 
 _THREADS, _SORTING_THREADS = 256, 1024

@@ -14,7 +14,7 @@ from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cuda import copies, elementwise, expressions
 from distrt._backends.cuda.arrays import empty_channels_last, is_channels_last
-from distrt._backends.cuda.compiling import Launcher
+from distrt._backends.cuda.compiler import Launcher
 from distrt._backends.cuda.elementwise import Formula, evaluate
 from distrt._backends.fusion.formulas import DTYPES
 

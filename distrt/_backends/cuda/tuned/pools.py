@@ -18,7 +18,7 @@ from distrt._backends.cuda.arrays import (
     is_aligned,
     is_channels_last,
 )
-from distrt._backends.cuda.compiling import Launcher, divided_up, kernel
+from distrt._backends.cuda.compiler import Launcher, divided_up, kernel
 from distrt._backends.cuda.copies import channels_last, dense
 from distrt._backends.plans import plan_cache
 

@@ -13,7 +13,7 @@ from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cuda import copies, elementwise
 from distrt._backends.cuda.arrays import C_TYPES, PACK_BYTES, struct
-from distrt._backends.cuda.compiling import Launcher, boolean, divided_up, kernel, power_of_two
+from distrt._backends.cuda.compiler import Launcher, boolean, divided_up, kernel, power_of_two
 from distrt._backends.cuda.copies import packed
 from distrt._backends.cuda.elementwise import Formula, Shape
 from distrt._backends.orders import Allocation, memory_order

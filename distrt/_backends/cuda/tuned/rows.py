@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from distrt._backends.cuda.arrays import PACK_BYTES
-from distrt._backends.cuda.compiling import boolean, divided_up, power_of_two
+from distrt._backends.cuda.compiler import boolean, divided_up, power_of_two
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec

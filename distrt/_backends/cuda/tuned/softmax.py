@@ -15,7 +15,7 @@ import numpy as np
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import C_TYPES
-from distrt._backends.cuda.compiling import Launcher, boolean, kernel
+from distrt._backends.cuda.compiler import Launcher, boolean, kernel
 from distrt._backends.cuda.copies import dense, packed
 from distrt._backends.cuda.tuned.rows import Sharing, row_count, sharing
 from distrt._layout import dtypes

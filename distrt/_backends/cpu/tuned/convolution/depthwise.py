@@ -6,10 +6,11 @@ import numpy as np
 
 from distrt._backends.base import Array, Kernel
 from distrt._backends.cpu.tuned import parallel
-from distrt._backends.cpu.tuned.compiling import loop
+from distrt._backends.cpu.tuned.compiler import loop
 from distrt._backends.cpu.tuned.convolution.geometry import Geometry, patches, phases, prepared
-from distrt._backends.cpu.tuned.convolution.memory import empty, offsets, padded, swapped
-from distrt._backends.cpu.tuned.vectors import LANES, load, store
+from distrt._backends.cpu.tuned.convolution.layouts import padded
+from distrt._backends.cpu.tuned.gemm.memory import empty, offsets, swapped
+from distrt._backends.cpu.tuned.intrinsics import LANES, load, store
 
 #: The sums that advance together, because each has to wait for its last addition.
 _ABREAST = 4

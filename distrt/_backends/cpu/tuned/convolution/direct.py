@@ -6,8 +6,9 @@ import numpy as np
 
 from distrt._backends.base import Array, Kernel
 from distrt._backends.cpu.tuned.convolution.geometry import Geometry, patches, phases, prepared
-from distrt._backends.cpu.tuned.convolution.memory import empty, offsets, padded, swapped
-from distrt._backends.cpu.tuned.convolution.products import Left, Out, Product, Right
+from distrt._backends.cpu.tuned.convolution.layouts import padded
+from distrt._backends.cpu.tuned.gemm.memory import empty, offsets, swapped
+from distrt._backends.cpu.tuned.gemm.products import Left, Out, Product, Right
 
 
 def _runs(starts: Array, length: int, stride: int = 1) -> Array:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distrt._backends.base import Array
-from distrt._backends.cpu.tuned.convolution.memory import Margins, offsets
+from distrt._backends.cpu.tuned.convolution.layouts import Margins
+from distrt._backends.cpu.tuned.gemm.memory import offsets
 
 #: Keeps a pass that has been prepared for a geometry. Its tables grow with the batch, so the plans
 #: of a program whose images vary in size must not each hold on to one.

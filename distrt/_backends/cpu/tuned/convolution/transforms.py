@@ -13,22 +13,22 @@ from typing import Any
 
 from llvmlite import ir
 
-from distrt._backends.cpu.tuned.convolution.pointers import (
+from distrt._backends.cpu.tuned.gemm.pointers import (
     Pointer,
     cases,
     counting,
     emitted,
     transposed,
 )
-from distrt._backends.cpu.tuned.convolution.tiles import PANEL
-from distrt._backends.cpu.tuned.lanes import INT64, LANES, Lanes
+from distrt._backends.cpu.tuned.gemm.tiles import PANEL
+from distrt._backends.cpu.tuned.simd import INT64, LANES, Vector
 
 KERNEL, TILE, PATCH = 3, 4, 6
 TAPS, POINTS = KERNEL * KERNEL, PATCH * PATCH
 #: These lose a few times less to rounding than the usual 1 and 2.
 _NEAR, _FAR = 0.625, 1.5
 
-Line = Sequence[Lanes]
+Line = Sequence[Vector]
 
 
 def _evaluated(coefficients: Line) -> Line:
@@ -73,8 +73,8 @@ def _collected(count: int, values: Line) -> Line:
 
 
 def _both_ways(
-    transform: Callable[[Line], Line], size: int, read: Callable[[int], Lanes]
-) -> Iterator[Lanes]:
+    transform: Callable[[Line], Line], size: int, read: Callable[[int], Vector]
+) -> Iterator[Vector]:
     """Transform the columns and then the rows of a square, whose elements count row by row.
 
     Elements are read and given as late and as early as possible, as the registers cannot hold all.
@@ -84,7 +84,7 @@ def _both_ways(
         yield from transform(row)
 
 
-def _store_planes(out: Pointer, plane: ir.Value, values: Iterable[Lanes]) -> None:
+def _store_planes(out: Pointer, plane: ir.Value, values: Iterable[Vector]) -> None:
     for value in values:
         out.store(value)
         out += plane
@@ -92,7 +92,7 @@ def _store_planes(out: Pointer, plane: ir.Value, values: Iterable[Lanes]) -> Non
 
 def _collect_planes(
     source: Pointer, plane: ir.Value, count: int, check: Pointer
-) -> Iterator[Lanes]:
+) -> Iterator[Vector]:
     """Leaves a NaN in `check` unless all results are finite."""
     points = source.every(plane, POINTS)
     total = check.load()
@@ -180,7 +180,7 @@ def from_filters(
     plane: ir.Value,
 ) -> None:
     """Transform `LANES` filters that are `stride` apart."""
-    taps: list[Lanes] = []
+    taps: list[Vector] = []
     for start in range(0, TAPS, LANES):
         rows = [row.load(TAPS - start) for row in (filters + start).every(stride, LANES)]
         taps += transposed(rows)[: TAPS - start]
@@ -206,7 +206,7 @@ def to_filters(
         target.store(_picked(taps, places) + zeros.unless(accumulates, target).load())
 
 
-def _picked(vectors: Line, places: list[tuple[int, int]]) -> Lanes:
+def _picked(vectors: Line, places: list[tuple[int, int]]) -> Vector:
     """A vector of the elements at each (lane, vector) in `places`."""
     result = vectors[0].shuffled([lane for lane, _ in places])
     for index, vector in enumerate(vectors[1:], 1):

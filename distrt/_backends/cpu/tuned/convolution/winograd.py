@@ -17,20 +17,20 @@ import numpy as np
 
 from distrt._backends.base import Array, Kernel
 from distrt._backends.cpu.tuned import parallel
-from distrt._backends.cpu.tuned.compiling import subroutine
+from distrt._backends.cpu.tuned.compiler import subroutine
 from distrt._backends.cpu.tuned.convolution import direct, transforms
 from distrt._backends.cpu.tuned.convolution.geometry import Geometry, prepared
-from distrt._backends.cpu.tuned.convolution.memory import LINE, empty, offsets, scratch
-from distrt._backends.cpu.tuned.convolution.pointers import at, loop
-from distrt._backends.cpu.tuned.convolution.products import (
+from distrt._backends.cpu.tuned.convolution.transforms import KERNEL, POINTS, TAPS, TILE
+from distrt._backends.cpu.tuned.gemm.memory import LINE, empty, offsets, scratch
+from distrt._backends.cpu.tuned.gemm.pointers import at, loop
+from distrt._backends.cpu.tuned.gemm.products import (
     MULTIPLICATIONS_PER_COPY,
     partition,
     shares,
     thread_count,
 )
-from distrt._backends.cpu.tuned.convolution.tiles import HEIGHT, PANEL, multiply, tile_height
-from distrt._backends.cpu.tuned.convolution.transforms import KERNEL, POINTS, TAPS, TILE
-from distrt._backends.cpu.tuned.lanes import LANES
+from distrt._backends.cpu.tuned.gemm.tiles import HEIGHT, PANEL, multiply, tile_height
+from distrt._backends.cpu.tuned.simd import LANES
 
 #: With fewer pixels than this in the batch, transforming the filters costs more than it saves.
 _FEWEST_PIXELS = 40

@@ -12,7 +12,7 @@ import numpy as np
 from distrt._backends.base import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import C_TYPES, WORDS, by_value
-from distrt._backends.cuda.compiling import Launcher, boolean, divided_up, kernel
+from distrt._backends.cuda.compiler import Launcher, boolean, divided_up, kernel
 from distrt._backends.cuda.tuned.multi_tensor.tables import (
     CELLS,
     TABLE,

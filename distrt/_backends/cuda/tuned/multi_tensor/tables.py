@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrt._backends.base import Array
-from distrt._backends.cuda.compiling import divided_up
+from distrt._backends.cuda.compiler import divided_up
 
 CELLS, HEADER, THREADS, CHUNK = 480, 3, 256, 8192
 TABLE = np.dtype((np.void, 8 * CELLS))

@@ -14,10 +14,10 @@ import numpy as np
 
 from distrt._backends.base import Array
 from distrt._backends.cpu.tuned import parallel
-from distrt._backends.cpu.tuned.compiling import subroutine
-from distrt._backends.cpu.tuned.convolution.memory import LINE, offsets, scratch
-from distrt._backends.cpu.tuned.convolution.pointers import at, loop
-from distrt._backends.cpu.tuned.convolution.tiles import (
+from distrt._backends.cpu.tuned.compiler import subroutine
+from distrt._backends.cpu.tuned.gemm.memory import LINE, offsets, scratch
+from distrt._backends.cpu.tuned.gemm.pointers import at, loop
+from distrt._backends.cpu.tuned.gemm.tiles import (
     HEIGHT,
     PANEL,
     copy,
@@ -25,7 +25,7 @@ from distrt._backends.cpu.tuned.convolution.tiles import (
     tile_height,
     transpose,
 )
-from distrt._backends.cpu.tuned.lanes import LANES
+from distrt._backends.cpu.tuned.simd import LANES
 
 #: The most terms that are summed in registers, and the most elements of packed panels, which
 #: must stay in the second-level cache.

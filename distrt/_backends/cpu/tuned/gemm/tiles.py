@@ -8,8 +8,8 @@ from __future__ import annotations
 from llvmlite import ir
 from numba.core import cgutils
 
-from distrt._backends.cpu.tuned.compiling import subroutine
-from distrt._backends.cpu.tuned.convolution.pointers import (
+from distrt._backends.cpu.tuned.compiler import subroutine
+from distrt._backends.cpu.tuned.gemm.pointers import (
     ZEROS,
     Pointer,
     cases,
@@ -17,7 +17,7 @@ from distrt._backends.cpu.tuned.convolution.pointers import (
     emitted,
     transposed,
 )
-from distrt._backends.cpu.tuned.lanes import INT64, LANES, Lanes
+from distrt._backends.cpu.tuned.simd import INT64, LANES, Vector
 
 #: A tile's rows and vectors. It fills three quarters of the registers of AVX-512, AVX2 and Neon.
 HEIGHT = 6
@@ -73,14 +73,14 @@ def multiply(
                 panel_row = panel + builder.mul(k, INT64(PANEL))
                 factors = [part.load() for part in panel_row.every(LANES, vectors)]
                 for source, row_sums in zip(sources, sums, strict=True):
-                    value = Lanes.repeating(builder, (source + step).element())
+                    value = Vector.repeating(builder, (source + step).element())
                     for factor, total in zip(factors, row_sums, strict=True):
-                        more = value * factor + Lanes(builder, builder.load(total))
+                        more = value * factor + Vector(builder, builder.load(total))
                         builder.store(more.value, total)
             for result, row_sums in zip(results, sums, strict=True):
                 addend = bias.unless(accumulates, result)
                 for index, (total, count) in enumerate(zip(row_sums, counts, strict=True)):
-                    value = Lanes(builder, builder.load(total))
+                    value = Vector(builder, builder.load(total))
                     value += (addend + index * LANES).load(count)
                     (result + index * LANES).store(value, count)
 

@@ -10,6 +10,7 @@ its array alive, so it may only point into an array that the loop was given as a
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -21,10 +22,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from distrt._backends.cpu.tuned import compiling
-from distrt._backends.cpu.tuned.lanes import FLOAT, INT32, INT64, LANES, Lanes, vector_of
+from distrt._backends.cpu.tuned import compiler
+from distrt._backends.cpu.tuned.simd import FLOAT, INT32, INT64, LANES, Vector, vector_of
 
-_EDITION = zlib.crc32(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
 _VECTOR = vector_of(FLOAT)
 ZEROS = _VECTOR([0.0] * LANES)
 
@@ -48,7 +48,7 @@ class Pointer:
         memory = cgutils.alloca_once(builder, _VECTOR, count // LANES)
         pointer = cls(builder, builder.bitcast(memory, FLOAT.as_pointer()))
         for part in pointer.every(LANES, count // LANES):
-            part.store(Lanes(builder, ZEROS))
+            part.store(Vector(builder, ZEROS))
         return pointer
 
     def __add__(self, count: Count) -> Pointer:
@@ -67,16 +67,16 @@ class Pointer:
     def element(self) -> ir.Value:
         return self.builder.load(self.value)
 
-    def load(self, count: Count = LANES) -> Lanes:
+    def load(self, count: Count = LANES) -> Vector:
         """The lanes after the first `count` are zero."""
         address = self.builder.bitcast(self.value, _VECTOR.as_pointer())
         if isinstance(count, int) and count >= LANES:
-            return Lanes(self.builder, self.builder.load(address, align=4))
+            return Vector(self.builder, self.builder.load(address, align=4))
         name = f"llvm.masked.load.v{LANES}f32.p0"
         loaded = self._call(name, _VECTOR, address, INT32(4), self._mask(count), ZEROS)
-        return Lanes(self.builder, loaded)
+        return Vector(self.builder, loaded)
 
-    def store(self, x: Lanes, count: Count = LANES) -> None:
+    def store(self, x: Vector, count: Count = LANES) -> None:
         address = self.builder.bitcast(self.value, _VECTOR.as_pointer())
         if isinstance(count, int) and count >= LANES:
             self.builder.store(x.value, address, align=4)
@@ -95,7 +95,7 @@ class Pointer:
         self._call("llvm.prefetch.p0", ir.VoidType(), self.value, INT32(0), INT32(2), INT32(1))
 
     def _mask(self, count: Count) -> ir.Value:
-        counts = Lanes.repeating(self.builder, self.builder.trunc(_integer(count), INT32))
+        counts = Vector.repeating(self.builder, self.builder.trunc(_integer(count), INT32))
         return (counts.positions() < counts).value
 
     def _call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -151,9 +151,19 @@ def emitted(function: Callable[..., None]) -> Any:
 
 
 def loop(function: Callable[..., Any]) -> Any:
-    """`compiling.loop`, for one that is compiled anew when any file of this package changes."""
-    function.__qualname__ += f"_{_EDITION:08x}"
-    return compiling.loop(function)
+    """Like `compiler.loop`, for a function that uses code from other files.
+
+    It is compiled again when any file changes in this package, or in the function's own.
+    """
+    folders = Path(__file__).parent, Path(inspect.getfile(function)).parent
+    function.__qualname__ += f"_{_source_hash(*folders):08x}"
+    return compiler.loop(function)
+
+
+@functools.cache
+def _source_hash(*folders: Path) -> int:
+    files = [file for folder in folders for file in sorted(folder.glob("*.py"))]
+    return zlib.crc32(b"".join(map(Path.read_bytes, files)))
 
 
 def cases(builder: ir.IRBuilder, value: ir.Value, choices: Sequence[int]) -> Iterator[int]:
@@ -176,7 +186,7 @@ def counting(builder: ir.IRBuilder, stop: ir.Value, step: int = 1) -> Iterator[i
         yield index
 
 
-def transposed(rows: list[Lanes]) -> list[Lanes]:
+def transposed(rows: list[Vector]) -> list[Vector]:
     """The columns of a square. LLVM drops the work on those that are not used."""
     half, builder = LANES // 2, rows[0].builder
     zips = [

@@ -39,7 +39,7 @@ def _is_product(value: ir.Value) -> bool:
     return getattr(value, "opname", None) == "fmul"
 
 
-def _fused(model: Lanes, left: ir.Value, right: ir.Value, subtracts: bool) -> Lanes:
+def _fused(model: Vector, left: ir.Value, right: ir.Value, subtracts: bool) -> Vector:
     """A sum or difference with a product, as one multiply-add.
 
     Left to itself, LLVM fuses differently in the copies that it makes of a loop's body. An
@@ -51,8 +51,8 @@ def _fused(model: Lanes, left: ir.Value, right: ir.Value, subtracts: bool) -> La
     return model.intrinsic("fmuladd", *left.operands, signed(right))
 
 
-def _arithmetic(on_floats: str, on_integers: str) -> Callable[[Lanes, Any], Lanes]:
-    def method(self: Lanes, other: Any) -> Lanes:
+def _arithmetic(on_floats: str, on_integers: str) -> Callable[[Vector, Any], Vector]:
+    def method(self: Vector, other: Any) -> Vector:
         operands = self.value, self.like(other).value
         if not self.is_float:
             return self.new(getattr(self.builder, on_integers)(*operands))
@@ -63,15 +63,15 @@ def _arithmetic(on_floats: str, on_integers: str) -> Callable[[Lanes, Any], Lane
     return method
 
 
-def _comparison(symbol: str) -> Callable[[Lanes, Any], Lanes]:
-    def method(self: Lanes, other: Any) -> Lanes:
+def _comparison(symbol: str) -> Callable[[Vector, Any], Vector]:
+    def method(self: Vector, other: Any) -> Vector:
         compare = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
         return self.new(compare(symbol, self.value, self.like(other).value))
 
     return method
 
 
-class Lanes:
+class Vector:
     """`LANES` values of one type. A Python number takes the type of the lanes that it meets."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
@@ -79,46 +79,46 @@ class Lanes:
         self.is_float = value.type.element == FLOAT
 
     @classmethod
-    def repeating(cls, builder: ir.IRBuilder, scalar: ir.Value) -> Lanes:
+    def repeating(cls, builder: ir.IRBuilder, scalar: ir.Value) -> Vector:
         blank = vector_of(scalar.type)(ir.Undefined)
         return cls(builder, builder.insert_element(blank, scalar, INT32(0))).shuffled([0] * LANES)
 
-    def new(self, value: ir.Value) -> Lanes:
-        return Lanes(self.builder, value)
+    def new(self, value: ir.Value) -> Vector:
+        return Vector(self.builder, value)
 
-    def like(self, other: Any) -> Lanes:
-        if isinstance(other, Lanes):
+    def like(self, other: Any) -> Vector:
+        if isinstance(other, Vector):
             return other
         return self.new(self.value.type([float(other) if self.is_float else other] * LANES))
 
-    def positions(self) -> Lanes:
+    def positions(self) -> Vector:
         """0, 1, 2 and so on, in the type of these integers."""
         return self.new(self.value.type(list(range(LANES))))
 
-    def shuffled(self, order: Sequence[int]) -> Lanes:
+    def shuffled(self, order: Sequence[int]) -> Vector:
         indices = vector_of(INT32)(list(order))
         return self.new(self.builder.shuffle_vector(self.value, self.value, indices))
 
-    def bits(self) -> Lanes:
+    def bits(self) -> Vector:
         return self.new(self.builder.bitcast(self.value, vector_of(INT32)))
 
-    def from_bits(self) -> Lanes:
+    def from_bits(self) -> Vector:
         return self.new(self.builder.bitcast(self.value, vector_of(FLOAT)))
 
-    def resized(self, element: ir.IntType) -> Lanes:
+    def resized(self, element: ir.IntType) -> Vector:
         """Unsigned integers or truth values, as integers of another width."""
         grows = element.width > self.value.type.element.width
         resize = self.builder.zext if grows else self.builder.trunc
         return self.new(resize(self.value, vector_of(element)))
 
-    def intrinsic(self, name: str, *operands: ir.Value) -> Lanes:
+    def intrinsic(self, name: str, *operands: ir.Value) -> Vector:
         """One of LLVM's functions of float32 vectors."""
         signature = ir.FunctionType(vector_of(FLOAT), [operand.type for operand in operands])
         name = f"llvm.{name}.v{LANES}f32"
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.new(self.builder.call(function, operands))
 
-    def sqrt(self) -> Lanes:
+    def sqrt(self) -> Vector:
         return self.intrinsic("sqrt", self.value)
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
@@ -129,32 +129,32 @@ class Lanes:
     __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "lshr")
     __lt__, __gt__, __ge__ = _comparison("<"), _comparison(">"), _comparison(">=")
 
-    def __rsub__(self, other: float) -> Lanes:
+    def __rsub__(self, other: float) -> Vector:
         return self.like(other) - self
 
-    def __rtruediv__(self, other: float) -> Lanes:
+    def __rtruediv__(self, other: float) -> Vector:
         return self.like(other) / self
 
-    def __abs__(self) -> Lanes:
+    def __abs__(self) -> Vector:
         return (self.bits() & 0x7FFFFFFF).from_bits()
 
-    def isnan(self) -> Lanes:
+    def isnan(self) -> Vector:
         return self.new(self.builder.fcmp_unordered("uno", self.value, self.value))
 
 
-def where(condition: Lanes, chosen: Lanes | float, otherwise: Lanes | float) -> Lanes:
+def where(condition: Vector, chosen: Vector | float, otherwise: Vector | float) -> Vector:
     """One of the choices must be lanes."""
-    model = chosen if isinstance(chosen, Lanes) else otherwise
-    assert isinstance(model, Lanes)
+    model = chosen if isinstance(chosen, Vector) else otherwise
+    assert isinstance(model, Vector)
     choices = model.like(chosen).value, model.like(otherwise).value
     return model.new(model.builder.select(condition.value, *choices))
 
 
-def from_bfloat16(stored: Lanes) -> Lanes:
+def from_bfloat16(stored: Vector) -> Vector:
     return (stored.resized(INT32) << 16).from_bits()
 
 
-def to_bfloat16(x: Lanes) -> Lanes:
+def to_bfloat16(x: Vector) -> Vector:
     bits = x.bits()
     nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
     return (where(x.isnan(), bits | 0x400000, nearest_even) >> 16).resized(INT16)
@@ -167,7 +167,7 @@ _EXTRA_BIAS = (127 - 15) << 23
 _HALF_BITS = 126 << 23
 
 
-def from_float16(stored: Lanes) -> Lanes:
+def from_float16(stored: Vector) -> Vector:
     bits = stored.resized(INT32)
     size = bits & 0x7FFF
     subnormal = ((size | _HALF_BITS).from_bits() - 0.5).bits()
@@ -176,7 +176,7 @@ def from_float16(stored: Lanes) -> Lanes:
     return (wide | ((bits ^ size) << 16)).from_bits()
 
 
-def to_float16(x: Lanes) -> Lanes:
+def to_float16(x: Vector) -> Vector:
     size = abs(x)
     bits = size.bits()
     subnormal = (size + 0.5).bits() - _HALF_BITS

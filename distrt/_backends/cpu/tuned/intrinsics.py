@@ -1,7 +1,7 @@
 """Vectors of `LANES` float32 values, for Numba code.
 
 They come from `load` and `repeated`, and go to `store`. They have +, -, * and /, among themselves
-and with numbers, which are rounded to float32. Other functions are written with `on_lanes`.
+and with numbers, which are rounded to float32. Other functions are written with `vectorized`.
 Nothing here checks an index, and the elements that a vector covers must be adjacent in memory.
 """
 
@@ -23,8 +23,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from distrt._backends.cpu.tuned import lanes
-from distrt._backends.cpu.tuned.lanes import FLOAT, INT32, LANES, Lanes, vector_of, where
+from distrt._backends.cpu.tuned import simd
+from distrt._backends.cpu.tuned.simd import FLOAT, INT32, LANES, Vector, vector_of, where
 
 
 class _VectorType(types.Type):
@@ -38,16 +38,16 @@ register_model(_VectorType)(
 
 _BITS_OF_ONE = 127 << 23
 #: Numba has no half precision, so `arrays.raw` shows it these dtypes as integers.
-_READERS: dict[Any, Callable[[Lanes], Lanes]] = {
+_READERS: dict[Any, Callable[[Vector], Vector]] = {
     types.float32: lambda stored: stored,
-    types.uint16: lanes.from_bfloat16,
-    types.int16: lanes.from_float16,
+    types.uint16: simd.from_bfloat16,
+    types.int16: simd.from_float16,
     types.boolean: lambda stored: (stored.resized(INT32) * _BITS_OF_ONE).from_bits(),
 }
-_WRITERS: dict[Any, Callable[[Lanes], Lanes]] = {
+_WRITERS: dict[Any, Callable[[Vector], Vector]] = {
     types.float32: lambda x: x,
-    types.uint16: lanes.to_bfloat16,
-    types.int16: lanes.to_float16,
+    types.uint16: simd.to_bfloat16,
+    types.int16: simd.to_float16,
 }
 
 
@@ -56,19 +56,19 @@ def _operation(define: Callable[..., Any]) -> Any:
     return intrinsic(define)
 
 
-def _as_lanes(context: Any, builder: Any, kind: Any, value: Any) -> Lanes:
+def _as_vector(context: Any, builder: Any, kind: Any, value: Any) -> Vector:
     if kind == _VECTOR:
-        return Lanes(builder, value)
+        return Vector(builder, value)
     if isinstance(kind, types.Float):
         value = context.cast(builder, value, kind, types.float32)
     elif isinstance(kind, types.Integer):
         value = context.cast(builder, value, kind, types.int64)
-    return Lanes.repeating(builder, value)
+    return Vector.repeating(builder, value)
 
 
-def _for_numba(function: Callable[..., Lanes], result: Any) -> Any:
+def _for_numba(function: Callable[..., Vector], result: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        arguments = map(functools.partial(_as_lanes, context, builder), signature.args, values)
+        arguments = map(functools.partial(_as_vector, context, builder), signature.args, values)
         value = function(*arguments).value
         return value if result == _VECTOR else builder.extract_element(value, INT32(0))
 
@@ -81,21 +81,21 @@ def _for_numba(function: Callable[..., Lanes], result: Any) -> Any:
     return _operation(define)
 
 
-def on_lanes(function: Callable[..., Lanes]) -> Any:
-    """Makes a function of `Lanes` one of vectors, which Numba code can call.
+def vectorized(function: Callable[..., Vector]) -> Any:
+    """Makes a function of `Vector` one of vectors, which Numba code can call.
 
     A float argument reaches it as float32 lanes, an integer as int64 lanes, a bool as truth values.
     """
     return _for_numba(function, _VECTOR)
 
 
-def _define_operator(spelled: Any, compute: Callable[[Lanes, Lanes], Lanes]) -> None:
+def _define_operator(spelled: Any, compute: Callable[[Vector, Vector], Vector]) -> None:
     def result_type(a: Any, b: Any) -> Any:
         fits = all(isinstance(kind, _VectorType | types.Float) for kind in (a, b))
         return _VECTOR if fits and _VECTOR in (a, b) else None
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        operands = map(functools.partial(_as_lanes, context, builder), signature.args, values)
+        operands = map(functools.partial(_as_vector, context, builder), signature.args, values)
         return compute(*operands).value
 
     type_callable(spelled)(lambda _: result_type)
@@ -134,7 +134,7 @@ def _mask(builder: Any, count: Any) -> Any:
     # turns a store of half precision into one of four bytes.
     identity = ir.FunctionType(INT32, [INT32])
     hidden = builder.asm(identity, "", "=r,0", [builder.trunc(count, INT32)], side_effect=False)
-    counts = Lanes.repeating(builder, hidden)
+    counts = Vector.repeating(builder, hidden)
     return (counts.positions() < counts).value
 
 
@@ -169,7 +169,7 @@ def load(_: Any, array: Any, index: Any, count: Any) -> Any:
                 builder.store(builder.load(address, align=1), result)
             with part:
                 builder.store(masked_load(builder, stored, address, count), result)
-        return _READERS[array.dtype](Lanes(builder, builder.load(result))).value
+        return _READERS[array.dtype](Vector(builder, builder.load(result))).value
 
     return _VECTOR(array, index, count), generate
 
@@ -180,7 +180,7 @@ def store(_: Any, array: Any, index: Any, count: Any, vector: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         _, address, count, is_whole = _access(context, builder, signature, values)
-        value = _WRITERS[array.dtype](Lanes(builder, values[3])).value
+        value = _WRITERS[array.dtype](Vector(builder, values[3])).value
         with builder.if_else(is_whole, likely=True) as (whole, part):
             with whole:
                 builder.store(value, address, align=1)
@@ -228,28 +228,28 @@ def element(_: Any, array: Any, index: Any) -> Any:
         stored = builder.load(_address(context, builder, signature, values), align=1)
         if array.dtype == types.float32:
             return stored
-        wide = _READERS[array.dtype](Lanes.repeating(builder, stored))
+        wide = _READERS[array.dtype](Vector.repeating(builder, stored))
         return builder.extract_element(wide.value, INT32(0))
 
     return types.float32(array, index), generate
 
 
-def fold(x: Lanes, combine: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+def fold(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
     distance = LANES
     while distance := distance // 2:
         x = combine(x, x.shuffled([lane ^ distance for lane in range(LANES)]))
     return x
 
 
-def _maximum(a: Lanes, b: Lanes) -> Lanes:
+def _maximum(a: Vector, b: Vector) -> Vector:
     return where(a.isnan(), a, where(a > b, a, b))
 
 
-def _first(count: Lanes, x: Lanes, fill: Lanes) -> Lanes:
+def _first(count: Vector, x: Vector, fill: Vector) -> Vector:
     return where(count.positions() < count, x, fill)
 
 
-def polynomial(x: Lanes, coefficients: list[float]) -> Lanes:
+def polynomial(x: Vector, coefficients: list[float]) -> Vector:
     """The coefficients begin with the constant one."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -257,7 +257,7 @@ def polynomial(x: Lanes, coefficients: list[float]) -> Lanes:
     return result
 
 
-def exponential(x: Lanes) -> Lanes:
+def exponential(x: Vector) -> Vector:
     """Within two units in the last place, for x up to 88. It is zero below -87."""
     vanishes = x < -87.0
     x = where(vanishes, 0.0, x)
@@ -273,13 +273,13 @@ def exponential(x: Lanes) -> Lanes:
 
 
 #: A vector with a float in every lane.
-repeated = on_lanes(lambda x: x)
+repeated = vectorized(lambda x: x)
 #: `first(count, x, fill)` has the first `count` lanes of `x`, and `fill` in the others.
-first = on_lanes(_first)
+first = vectorized(_first)
 #: A NaN wins, here and in `greatest`.
-maximum = on_lanes(_maximum)
-exp = on_lanes(exponential)
-sqrt = on_lanes(lambda x: x.sqrt())
+maximum = vectorized(_maximum)
+exp = vectorized(exponential)
+sqrt = vectorized(lambda x: x.sqrt())
 #: The sum and the maximum of a vector's lanes.
 total = _for_numba(lambda x: fold(x, operator.add), types.float32)
 greatest = _for_numba(lambda x: fold(x, _maximum), types.float32)

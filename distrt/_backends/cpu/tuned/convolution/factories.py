@@ -18,7 +18,7 @@ from distrt._backends.context import KernelContext
 from distrt._backends.cpu import tuned
 from distrt._backends.cpu.tuned.convolution import depthwise, direct, winograd
 from distrt._backends.cpu.tuned.convolution.geometry import Axis, Geometry
-from distrt._backends.cpu.tuned.convolution.memory import channels_last
+from distrt._backends.cpu.tuned.convolution.layouts import channels_last
 from distrt._layout import dtypes
 
 

@@ -13,15 +13,15 @@ from typing import Any
 
 import numba
 
-from distrt._backends.cpu.tuned.lanes import LANES
+from distrt._backends.cpu.tuned.simd import LANES
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 #: The files whose code is compiled into the loops of other files.
-_SHARED_SOURCES = ("compiling.py", "lanes.py", "vectors.py")
+_SHARED_SOURCES = ("compiler.py", "intrinsics.py", "simd.py")
 #: A process that holds the cache for longer than this may have been stopped.
 _PATIENCE_SECONDS = 60
 
-EDITION = zlib.crc32(
+SOURCE_HASH = zlib.crc32(
     b"".join(Path(__file__).with_name(name).read_bytes() for name in _SHARED_SOURCES), LANES
 )
 
@@ -35,7 +35,7 @@ def subroutine(function: Callable[..., Any]) -> Any:
 def loop(function: Callable[..., Any]) -> Any:
     """A function for Python to call, compiled for each combination of dtypes on first use."""
     # Numba names the cache file after the function, and watches only that function's own source.
-    function.__qualname__ += f"_{EDITION:08x}"
+    function.__qualname__ += f"_{SOURCE_HASH:08x}"
     try:
         compiled: Any = numba.njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written

@@ -1,4 +1,8 @@
-"""A recorded computation: a flat list of tasks on this rank's shards."""
+"""The intermediate representation: a flat list of tasks on this rank's shards.
+
+Each `Value` is produced at most once, as in SSA form. In-place writes and views are described
+separately, by `Instruction.writes` and `Value.root`.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from distrt._backends.orders import memory_order
 from distrt._core.tasks import Effect, Task
 from distrt._layout import dtypes
 
-#: Where a run can stop, to let other micro-batches go on.
+#: A point at which a run is suspended, so that a pipeline can run other micro-batches.
 YIELD = Task("yield", lambda: None, Effect.ALWAYS)
 
 
@@ -33,29 +37,29 @@ class Value:
         self.dtype = dtypes.from_numpy(example.dtype) if is_shard else dtypes.float64
         self._strides: tuple[int, ...] | None = getattr(example, "strides", None)
         self.is_row_major: bool = is_array and example.flags.c_contiguous
-        #: Where a shard lies. None for a number.
+        #: The back end that holds the shard. None for a number.
         self.backend = backend_of(example) if is_array else None
-        #: What a number becomes in a device's memory.
+        #: The dtype of a number when it is stored on a device.
         self.number_dtype = "float64" if isinstance(example, float) else "uint64"
-        #: The value that owns its memory, if that is another one.
+        #: The value that owns the memory, if this one is a view or an alias.
         self.root: Value | None = None
-        #: Whether the memory outlasts a run, as a parameter's does.
+        #: Whether the memory exists outside a run, as a parameter's does.
         self.is_external = is_external
         #: The array itself, if it is the same one in every run.
         self.constant: Array = None
-        #: If it is one of some arrays that lie one after another: their stack, and its index.
+        #: (stack, index), if the array is one of several that are adjacent in memory.
         self.stack: tuple[object, int] | None = None
 
     @staticmethod
     def holding(shard: Array) -> Value:
-        """The value that is `shard` in every run."""
+        """Return an external value that refers to `shard` in every run."""
         value = Value(shard, is_external=True)
         value.constant = shard
         return value
 
     @property
     def order(self) -> tuple[int, ...] | None:
-        """The order in memory that its dimensions had in the recording, if it had memory."""
+        """The order of the dimensions in memory during the recording, if there was memory."""
         return None if self._strides is None else memory_order(self.shape, [self._strides])
 
     @property
@@ -69,6 +73,8 @@ class Value:
 
 @dataclass(eq=False)
 class Instruction:
+    """One call of a task, with its arguments and results."""
+
     task: Task
     #: Values, and numbers and Nones that were fixed by the recording.
     arguments: Sequence[Any]
@@ -77,7 +83,8 @@ class Instruction:
     returns_many: bool = False
     #: The owners of the memory that it overwrites.
     writes: Sequence[Value] = ()
-    #: Whether it has no results, and yet keeps no reference to an operand in a captured run.
+    #: Whether a captured run may reuse the operands' memory at once. Otherwise a task without
+    #: results is assumed to keep its operands.
     releases_operands: bool = False
     #: The instructions that it replaces, if a pattern has fused them.
     parts: Sequence[Instruction] = ()
@@ -91,20 +98,21 @@ class Instruction:
 
     @property
     def backends(self) -> set[Backend]:
-        """Where its operands and results lie."""
+        """The back ends that hold its operands and results."""
         return {v.backend for v in (*self.reads, *self.results) if v.backend is not None}
 
 
 @dataclass(eq=False)
 class Program:
-    #: What the caller supplies. The other values that no instruction makes are constants.
+    #: The values that the caller supplies. Any other value without a producer is a constant.
     inputs: Sequence[Value]
     instructions: list[Instruction]
     outputs: Sequence[Value]
-    #: Inputs whose memory the caller looks at afterwards.
+    #: The inputs whose memory the caller reads afterwards, so that writes to them are not dead.
     kept: Sequence[Value] = field(default=())
 
     def readers(self) -> dict[Value, list[Instruction]]:
+        """Return the instructions that read each value, in program order."""
         found: dict[Value, list[Instruction]] = {}
         for instruction in self.instructions:
             for value in dict.fromkeys(instruction.reads):
@@ -113,7 +121,7 @@ class Program:
 
 
 def listing(programs: Iterable[Program]) -> Iterator[str]:
-    """One line per instruction. Values are %0, %1, ..., and parameters and constants $0, $1, ..."""
+    """Yield the lines of `print(graph)`. Values are %0, %1, ..., and constants $0, $1, ..."""
     names: dict[Value, str] = {}
     counters = {"%": itertools.count(), "$": itertools.count()}
 

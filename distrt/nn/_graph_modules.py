@@ -1,4 +1,4 @@
-"""Which modules a graph holds, and the settings that each has in it."""
+"""`GraphModule`, which holds a module's settings in one graph, and the lookup of that graph."""
 
 from __future__ import annotations
 
@@ -14,24 +14,32 @@ from distrt.nn._module import Module
 
 
 class GraphModule:
-    """A module's settings in one graph, from `module.to(GraphModule)`. Eager use ignores them.
+    """A module's pipeline stage and recomputation setting in one graph.
 
-    The graph is the one whose method makes that call, or else the only one that holds the module.
+    Get one with `module.to(GraphModule)`. It belongs to the graph whose method makes that call,
+    or else to the only graph that holds the module. Eager use of the module ignores the settings.
 
-    >>> class Step(flow.nn.Graph):
-    ...     def __init__(self):
-    ...         super().__init__()
-    ...         self.layer = flow.nn.Linear(2, 2)
-    ...         handle = self.layer.to(flow.nn.graph.GraphModule)
-    ...         handle.set_stage(0, flow.placement("cpu", [0]))
-    ...         handle.activation_checkpointing = True
-    >>> step = Step()
-    >>> step.layer.to(flow.nn.graph.GraphModule).stage_id
-    0
+    Raises:
+        TypeError: If the class is called directly.
+        RuntimeError: From `module.to(GraphModule)`, if it is called inside `build`, or outside a
+            graph's methods when not exactly one graph holds the module.
+
+    Example:
+        >>> class Step(flow.nn.Graph):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = flow.nn.Linear(2, 2)
+        ...         handle = self.layer.to(flow.nn.graph.GraphModule)
+        ...         handle.set_stage(0, flow.placement("cpu", [0]))
+        ...         handle.activation_checkpointing = True
+        >>> step = Step()
+        >>> step.layer.to(flow.nn.graph.GraphModule).stage_id
+        0
     """
 
     __slots__ = ("_module", "_role")
     _module: Module
+    #: Stored pickles use this name.
     _role: ModuleSettings
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -44,10 +52,23 @@ class GraphModule:
         return handle
 
     def set_stage(self, stage_id: int, placement: Placement | None = None) -> None:
-        """Make the module part of a pipeline's stage. Stages run in the order of their ids.
+        """Assign the module to a pipeline stage.
 
-        Its global inputs are moved to `placement`, which by default is that of its parameters.
         With gradient accumulation, the stages work on different micro-batches at once.
+
+        Args:
+            stage_id: The stage's number, from 0. Stages run in the order of their numbers.
+            placement: Where the module's global inputs are moved. The default is the placement
+                of its parameters.
+
+        Raises:
+            ValueError: If `stage_id` is not a non-negative integer.
+            TypeError: If `placement` is not a `flow.placement`.
+
+        Example:
+            >>> graph = flow.nn.Graph()
+            >>> graph.layer = flow.nn.Linear(2, 2)
+            >>> graph.layer.to(flow.nn.graph.GraphModule).set_stage(1, flow.placement("cpu", [0]))
         """
         if not isinstance(stage_id, int) or isinstance(stage_id, bool) or stage_id < 0:
             raise ValueError(f"set_stage: stage_id must be an integer from 0 on, not {stage_id!r}.")
@@ -57,6 +78,7 @@ class GraphModule:
 
     @property
     def stage_id(self) -> int | None:
+        """The module's pipeline stage, or None. Assigning to it keeps the placement."""
         return self._role.stage_id
 
     @stage_id.setter
@@ -76,17 +98,17 @@ class GraphModule:
 
 
 class ModuleHolder:
-    """The base of `Graph`."""
+    """The base class of `Graph`, which finds the modules among a graph's attributes."""
 
     _graph_modules: list[GraphModule]
 
     def _start_holding(self) -> None:
-        """Lets `handle_of` find this graph. A copy keeps the settings that it came with."""
+        """Register this graph for `handle_of`. A copy keeps the settings of its original."""
         vars(self).setdefault("_graph_modules", [])
         _graphs[id(self)] = self
 
     def _named_modules(self) -> dict[str, Module]:
-        """Those that are attributes, or are in an attribute's list, tuple or dict."""
+        """Return the modules that are attributes, or are in an attribute's list, tuple or dict."""
         found: dict[str, Module] = {}
         for name, value in vars(self).items():
             if isinstance(value, list | tuple | dict):
@@ -97,7 +119,7 @@ class ModuleHolder:
         return found
 
     def _modules(self) -> list[Module]:
-        """At every depth. This is `Module.modules` without the cost of their paths."""
+        """Return the modules at every depth, like `Module.modules` but without building paths."""
         # A data-parallel wrapper shares its module's attributes, and counts as that module.
         found = list({id(vars(root)): root for root in self._named_modules().values()}.values())
         seen = {id(vars(root)) for root in found}
@@ -114,6 +136,7 @@ _graphs: weakref.WeakValueDictionary[int, ModuleHolder] = weakref.WeakValueDicti
 
 
 def handle_of(module: Module) -> GraphModule:
+    """Implement `module.to(GraphModule)`."""
     graph = _calling_graph() or _only_graph_with(module)
     if state.executor.is_dry_run:
         raise RuntimeError("to(GraphModule): build cannot change settings. Do it in __init__.")
@@ -127,7 +150,10 @@ def handle_of(module: Module) -> GraphModule:
 
 
 def _calling_graph() -> ModuleHolder | None:
-    """A graph's modules are the user's own objects, and other graphs may hold them too."""
+    """Return the innermost graph on the stack that is running one of its methods.
+
+    The module alone does not identify the graph, since several graphs may hold it.
+    """
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         code = frame.f_code

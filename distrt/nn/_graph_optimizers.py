@@ -1,7 +1,7 @@
-"""What a graph does with its optimizers, schedules and scaler in each call.
+"""Steps a graph's optimizers, schedulers and gradient scaler in each call.
 
-On a GPU, the built-in ones are recorded and captured too. Any other steps as it does in eager mode.
-Each rank chooses between the two for itself, since both make the same transfers.
+On a GPU the built-in ones are recorded and captured too. Any other steps as it does in eager mode.
+Each rank chooses between the two alone, since both make the same transfers.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from distrt._layout.world import world
 from distrt._ops.layout_copies import Copies
 from distrt.amp._grad_scaler import GradScaler, StaticGradScaler, _Verdict
 
-#: Each set of parameters that get a gradient has routines of its own, up to this many.
+#: Each set of parameters with gradients gets its own recorded step, up to this many.
 _MOST_RECORDED_STEPS = 16
 
 
@@ -34,14 +34,14 @@ class _RecordedStep(NamedTuple):
 
 
 class Stepper:
-    """Lasts from call to call. `begin` starts each, and `unscale` and `step` follow."""
+    """Steps one graph's optimizers. Each call runs `begin`, `unscale` and `step`, in order."""
 
     def __init__(self, pools: CapturePools) -> None:
         self._capture_pools = pools
-        #: The memory that the routines write, and the objects that keep its identities unique.
+        #: The guards of the recorded steps, and the objects whose ids they contain, kept alive.
         self._guards: object = None
         self._guarded_objects: list[Any] = []
-        #: The parameters and the optimizers' state, as `_look` has last found them.
+        #: The parameters and the optimizers' state, as `_current_guards` last found them.
         self._persistent: list[Tensor] = []
         self._recorded: dict[Hashable, _RecordedStep] = {}
         self._chosen: _RecordedStep | None = None
@@ -64,19 +64,20 @@ class Stepper:
         return {parameter._leaf for parameter in self._parameters}
 
     def transient_leaves(self) -> set[Leaf | None]:
-        """The leaves whose gradients nobody can keep beyond the call."""
+        """Return the leaves whose gradients no user code can keep beyond the call."""
         return self.leaves() if self._is_built_in else set()
 
     def collecting_gradients(self) -> AbstractContextManager[None]:
-        """A context for forward and backward, which leaves the gradients where they were before.
+        """Return a context for forward and backward that keeps the gradients' addresses fixed.
 
-        A captured step needs that, and those that were summed are not in the graph's own memory.
+        A captured step needs fixed addresses, and accumulated gradients lie outside the CUDA
+        graphs' pools.
         """
         pool = self._pool() if self._is_built_in else None
         return nullcontext() if pool is None else pool.fixing_addresses(self._gradient_shards)
 
     def _pool(self) -> GraphPool | None:
-        """None if the step cannot be captured on the parameters' devices."""
+        """Return the step's pool, or None if the parameters' devices cannot capture it."""
         devices = {parameter._spec.layout.device for parameter in self._parameters}
         if any(device.type == "cpu" for device in devices):
             return None
@@ -89,7 +90,7 @@ class Stepper:
         return [grad._data for grad in grads if grad._data is not None]
 
     def unscale(self) -> None:
-        """To be called once the gradients are complete."""
+        """Unscale the gradients, which must be complete."""
         scaler = self._scaler
         if scaler is None or not scaler.is_enabled():
             return
@@ -125,7 +126,7 @@ class Stepper:
         self._clear()
 
     def _clear(self) -> None:
-        """Forget all gradients, and what was found out about them."""
+        """Clear all gradients, and the choices and overflow flags that were derived from them."""
         self._grads: list[Tensor] = []
         self._chosen_for: list[Tensor | None] | None = None
         self._key: Hashable = None
@@ -152,7 +153,7 @@ class Stepper:
         return []
 
     def _choose(self) -> _RecordedStep | None:
-        """The routines for the gradients as they are now. There are none before an eager step."""
+        """Return the recorded step for the current gradients. The first step is always eager."""
         if not self._is_built_in:
             return None
         grads = [None if p._leaf is None else p._leaf.grad for p in self._parameters]
@@ -165,7 +166,7 @@ class Stepper:
         return self._chosen
 
     def _key_for(self, grads: Sequence[Tensor | None]) -> Hashable:
-        """None if the step has to be an eager one."""
+        """Return the key of the recorded step for `grads`, or None if the step must be eager."""
         self._grads = [grad for grad in grads if grad is not None]
         groups = [(each, group) for each in self._optimizers for group in each.param_groups]
         rules = [optimizer._update_rule(group) for optimizer, group in groups]
@@ -181,10 +182,10 @@ class Stepper:
         )
 
     def _prepare(self) -> None:
-        """After an eager step, which has made any state that these gradients need."""
+        """Arrange to record the next step, now that an eager one has created the state."""
         if self._key is None or self._pool() is None:
             return
-        # Recording takes such a view afresh, which may be a transfer that no other rank expects.
+        # Recording takes a view again, which may be a transfer that no other rank expects.
         bases = [view.parent for each in self._parameters for _, view in ancestry(each)]
         if world.size > 1 and any(base.is_global for base in bases):
             return
@@ -203,7 +204,7 @@ class Stepper:
             )
 
     def _current_guards(self) -> tuple[object, list[Any]]:
-        """What is equal as long as the routines stay right, and the objects whose ids are in it."""
+        """Return the guards of the recorded steps, and the objects whose ids they contain."""
         states = [optimizer.state for optimizer in self._optimizers]
         values = [value for each in states for state in each.values() for value in state.values()]
         self._persistent = [

@@ -1,4 +1,4 @@
-"""What a graph's settings for single modules do while its `build` runs."""
+"""Applies a graph's per-module settings, pipeline stages and recomputation, while `build` runs."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ Forward = Callable[..., Any]
 
 
 class ModuleSettings(NamedTuple):
+    """What the user has set through a `GraphModule`."""
+
     stage_id: int | None = None
     placement: Placement | None = None
     is_recomputed: bool = False
@@ -35,7 +37,7 @@ Role = ModuleSettings
 
 
 class GraphStages:
-    """The roles of a graph's modules, as they are at the start of one call."""
+    """The stages and settings of a graph's modules, as they are at the start of one call."""
 
     def __init__(self, module_settings: Sequence[tuple[Module, ModuleSettings]]) -> None:
         self._module_settings = [
@@ -63,14 +65,14 @@ class GraphStages:
             inner = [each for each in stage.module.modules() if id(each) in later]
             theirs = {id(owner) for each in inner for owner in each.modules()}
             stage.shared = [slot for slot in stage.shared if id(slot.owner) not in theirs]
-        #: Equal for equal settings.
+        #: The part of a recording's cache key that comes from these settings.
         self.key = (
             *[(id(m), settings) for m, settings in self._module_settings],
             *[s.home for s in self.stages],
         )
 
     def pipeline(self) -> tuple[Ranks, ...]:
-        """The ranks that can work on different micro-batches at once, if there are several sets.
+        """Return the ranks of each stage, or () if there is nothing to overlap.
 
         Neighbouring stages on the same ranks count as one.
         """
@@ -80,7 +82,7 @@ class GraphStages:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Wraps the modules' `forward`, for the length of one run of `build`."""
+        """Wrap the modules' `forward` methods for one run of `build`."""
         with ExitStack() as stack:
             for module, stage in self._users_of_remote_tensors():
                 stack.enter_context(_wrapped(module, functools.partial(_with_stand_ins, stage)))
@@ -96,7 +98,10 @@ class GraphStages:
             check_stand_ins_unwritten("nn.Graph", self.stages)
 
     def _users_of_remote_tensors(self) -> Iterator[tuple[Module, Stage]]:
-        """The modules around a tensor that lives on another stage, since any may be recomputed."""
+        """Yield the modules that contain a tensor of another stage.
+
+        All enclosing modules are included, since any of them may be recomputed.
+        """
         users = Counter(id(module) for stage in self.stages for module in stage.module.modules())
         for stage in self.stages:
             if absent := stage.absent():
@@ -108,7 +113,7 @@ class GraphStages:
 
 
 def _callables(module: Module) -> list[Module]:
-    """A container that has no `forward` stands for its members."""
+    """Return `module`, or its members if it is a container without a `forward`."""
     if getattr(module.forward, "__func__", None) is not Module._forward:
         return [module]
     return [each for child in module.children() for each in _callables(child)]

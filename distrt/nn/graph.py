@@ -1,4 +1,4 @@
-"""Recording a model's step once, and replaying it."""
+"""`nn.Graph`, which records a model's step once and replays it. The machinery is in `_graph`."""
 
 from __future__ import annotations
 
@@ -41,9 +41,15 @@ _REPLAYING: dict[str, Any] = {"grad_enabled": False, "autocast": (), "default_la
 
 
 class GraphConfig:
-    """A graph's `config`. A change applies from the next call on."""
+    """The options of a graph, available as `graph.config`. A change applies from the next call.
 
-    #: The stage and the mesh axis.
+    Example:
+        >>> graph = flow.nn.Graph()
+        >>> graph.config.enable_amp(dtype=flow.bfloat16)
+        >>> graph.config.set_gradient_accumulation_steps(4)
+    """
+
+    #: The ZeRO stage and the mesh axis, if ZeRO is enabled.
     _zero: tuple[int, int] | None = None
 
     def __init__(self) -> None:
@@ -51,19 +57,46 @@ class GraphConfig:
         self._accumulation_steps = 1
 
     def enable_amp(self, mode: bool = True, *, dtype: DType = dtypes.float16) -> None:
-        """Run `build` under autocast to `dtype`, on every device type."""
+        """Run `build` under autocast, on every device type.
+
+        Args:
+            mode: Whether to enable it. If it is off, the caller's autocast scope applies.
+            dtype: `flow.float16` or `flow.bfloat16`.
+
+        Raises:
+            ValueError: If `dtype` is another dtype.
+
+        Example:
+            >>> graph = flow.nn.Graph()
+            >>> graph.build = lambda x: x @ x
+            >>> graph.config.enable_amp(dtype=flow.bfloat16)
+            >>> graph(flow.ones(2, 2)).dtype
+            distrt.bfloat16
+        """
         if not dtypes.checked("enable_amp", dtype)._is_half:
             raise ValueError(f"enable_amp: dtype must be float16 or bfloat16, not {dtype}.")
         self._low_precision = dtype if mode else None
 
     def set_gradient_accumulation_steps(self, value: int) -> None:
-        """Have `build` see each call's batch in `value` pieces, and step once for all of them.
+        """Split each call's batch into micro-batches, and step once for all of them.
 
-        The gradients are averaged, weighted by rows, and the outputs are joined: a scalar loss
-        returns with the shape `(value,)`.
+        The inputs are split along dimension 0. The gradients are averaged, weighted by rows, and
+        the outputs are joined, so a scalar loss returns with the shape `(value,)`. A graph
+        without an optimizer ignores this option.
+
+        Args:
+            value: The number of micro-batches.
+
+        Raises:
+            ValueError: If `value` is not a positive integer.
+
+        Example:
+            >>> flow.nn.Graph().config.set_gradient_accumulation_steps(4)
         """
         if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-            raise ValueError(f"set_gradient_accumulation_steps: {value!r} is no positive integer.")
+            raise ValueError(
+                f"set_gradient_accumulation_steps: value must be a positive integer, not {value!r}."
+            )
         self._accumulation_steps = value
 
     def enable_zero(
@@ -75,11 +108,26 @@ class GraphConfig:
         shard_min_size: int = 1024,
         shard_restore_level: int = 1,
     ) -> None:
-        """Have the next call apply `nn.parallel.enable_zero` to the modules and the optimizers.
+        """Apply `nn.parallel.enable_zero` to the modules and optimizers in the next call.
 
-        They then stay sharded, in eager use too. No shard is too small, since small ones share
-        their transfers, so `shard_min_size` is taken up to its default. Ops see whole parameters,
-        which is `shard_restore_level` 1 or 2.
+        They then stay sharded, in eager use too.
+
+        Args:
+            mode: Whether to enable it. It cannot be disabled once a call has sharded the state.
+            stage: 1 shards the optimizer's state, 2 also the gradients, and 3 also the
+                parameters.
+            mesh_axis: The data-parallel axis of the placement's mesh.
+            shard_min_size: At most 1024, and otherwise without effect. Small tensors are sharded
+                too, and share their transfers.
+            shard_restore_level: 1 or 2, which mean the same: ops see whole parameters.
+
+        Raises:
+            TypeError: If `mode` is not a bool, or `mesh_axis` is not an integer.
+            ValueError: If `stage` is not 1, 2 or 3.
+            NotImplementedError: If `shard_min_size` or `shard_restore_level` has another value.
+
+        Example:
+            >>> flow.nn.Graph().config.enable_zero(stage=3)
         """
         if not isinstance(mode, bool):
             raise TypeError(f"enable_zero: mode must be True or False, not {mode!r}. Use stage=.")
@@ -100,28 +148,32 @@ class GraphConfig:
 class Graph(ModuleHolder):
     """A computation that is recorded once per signature of its inputs, and then replayed.
 
-    A subclass assigns its modules and defines `build`. For training, `build` calls `backward()`,
-    and each call of the graph steps the optimizers once. Python's own work in `build` happens only
-    when it is recorded.
+    A subclass calls `super().__init__()`, assigns its modules and defines `build`. For training,
+    `build` calls `backward()`, and each call of the graph steps the optimizers once. The Python
+    code in `build` runs only while it is recorded. `print(graph)` lists the instructions.
 
-    >>> class Train(flow.nn.Graph):
-    ...     def __init__(self, model):
-    ...         super().__init__()
-    ...         self.model = model
-    ...         self.add_optimizer(flow.optim.SGD(model.parameters(), lr=0.1))
-    ...
-    ...     def build(self, x):
-    ...         loss = self.model(x).square().mean()
-    ...         loss.backward()
-    ...         return loss
-    >>> step, x = Train(flow.nn.Linear(3, 1)), flow.ones(4, 3)
-    >>> step(x).item() > step(x).item()
-    True
+    Attributes:
+        config: The graph's `GraphConfig`: autocast, gradient accumulation and ZeRO.
+
+    Example:
+        >>> class Train(flow.nn.Graph):
+        ...     def __init__(self, model):
+        ...         super().__init__()
+        ...         self.model = model
+        ...         self.add_optimizer(flow.optim.SGD(model.parameters(), lr=0.1))
+        ...
+        ...     def build(self, x):
+        ...         loss = self.model(x).square().mean()
+        ...         loss.backward()
+        ...         return loss
+        >>> step, x = Train(flow.nn.Linear(3, 1)), flow.ones(4, 3)
+        >>> step(x).item() > step(x).item()
+        True
     """
 
     _recordings: RecordingCache
     _stepper: Stepper
-    #: What ZeRO was last applied with, and to.
+    #: The settings, modules and optimizers with which ZeRO was last applied.
     _zero_applied: object
 
     def __init__(self) -> None:
@@ -143,7 +195,23 @@ class Graph(ModuleHolder):
     build: Callable[..., Any] = _build
 
     def add_optimizer(self, optim: OptimizerBase, lr_sch: Scheduler | None = None) -> None:
-        """Step `optim`, and then its schedule, at the end of each call."""
+        """Step an optimizer, and then its scheduler, at the end of each call.
+
+        The graph also clears the optimizer's gradients, so `build` only calls `backward()`.
+
+        Args:
+            optim: The optimizer. A graph may have several.
+            lr_sch: A learning-rate scheduler for `optim`.
+
+        Raises:
+            TypeError: If `optim` is not an optimizer.
+            ValueError: If `optim` was added before, or `lr_sch` belongs to another optimizer.
+
+        Example:
+            >>> optimizer = flow.optim.SGD(flow.nn.Linear(2, 2).parameters(), lr=0.1)
+            >>> scheduler = flow.optim.lr_scheduler.StepLR(optimizer, step_size=10)
+            >>> flow.nn.Graph().add_optimizer(optimizer, scheduler)
+        """
         if not hasattr(optim, "param_groups"):
             raise TypeError(f"add_optimizer: expected an optimizer, not {type(optim).__name__}.")
         if lr_sch is not None and lr_sch.optimizer is not optim:
@@ -153,12 +221,42 @@ class Graph(ModuleHolder):
         self._optimizers[optim] = lr_sch
 
     def set_grad_scaler(self, grad_scaler: GradScaler) -> None:
-        """Scale the loss and unscale the gradients, and skip the steps that overflow."""
+        """Scale the loss, unscale the gradients, and skip the steps that overflow.
+
+        `build` does not call the scaler, and sees unscaled gradients after `backward()`.
+
+        Args:
+            grad_scaler: A `flow.amp.GradScaler` or `flow.amp.StaticGradScaler`.
+
+        Raises:
+            TypeError: If `grad_scaler` is not a gradient scaler.
+
+        Example:
+            >>> flow.nn.Graph().set_grad_scaler(flow.amp.GradScaler())
+        """
         if not hasattr(grad_scaler, "unscale_"):
-            raise TypeError(f"set_grad_scaler: {type(grad_scaler).__name__} is no GradScaler.")
+            raise TypeError(
+                f"set_grad_scaler: expected a GradScaler, not {type(grad_scaler).__name__}."
+            )
         self._scaler = grad_scaler
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Replay `build`, recording it first if necessary, and then step the optimizers.
+
+        Args:
+            *args: The arguments of `build`: tensors and plain values, also inside lists, tuples,
+                dicts and dataclasses. A new shape, dtype, layout or plain value is recorded anew.
+            **kwargs: Keyword arguments of the same kinds.
+
+        Returns:
+            What `build` returns, with tensors that own their memory and do not require grad.
+            With gradient accumulation, the micro-batches' tensors are joined along dimension 0.
+
+        Raises:
+            TypeError: If `build` takes or returns any other kind of object.
+            RuntimeError: If `build` does what a replay cannot repeat, such as reading a tensor's
+                values, or if the graph has an optimizer and `build` does not call `backward()`.
+        """
         if "_recordings" not in vars(self):
             raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__().")
         if state.executor.is_dry_run:
@@ -222,7 +320,7 @@ class Graph(ModuleHolder):
     def _replay(
         self, runs: list[_Run], shares: list[float], options: RecordingOptions
     ) -> list[Any]:
-        """All that comes before the step. Returns the micro-batches' results and assignments."""
+        """Run everything before the step. Returns the micro-batches' results and assignments."""
         slots = len(options.stages) or 1
         if slots > 1 and not all(recording.may_overlap for recording, _ in runs):
             slots = 1
@@ -251,7 +349,7 @@ class Graph(ModuleHolder):
         return list(zip(*(end() for end in endings), strict=True))
 
     def _unscaler(self, scaler: GradScaler) -> Callable[[Leaf, Tensor], Tensor]:
-        """Unscales the gradients that no optimizer will, since the user never sees the scale."""
+        """Return a function that unscales the gradients of leaves which no optimizer steps."""
         stepped = self._stepper.leaves()
 
         def unscale(leaf: Leaf, grad: Tensor) -> Tensor:
@@ -292,7 +390,7 @@ class Graph(ModuleHolder):
         return returned
 
     def _parts(self) -> dict[str, Any]:
-        """What has state, by its name in the state dict."""
+        """Return the objects that have state, by their names in the state dict."""
         parts: dict[str, Any] = self._named_modules()
         for number, (optimizer, schedule) in enumerate(self._optimizers.items()):
             parts |= {f"optimizer.{number}": optimizer, f"schedule.{number}": schedule}
@@ -300,17 +398,37 @@ class Graph(ModuleHolder):
         return {name: part for name, part in parts.items() if part is not None}
 
     def _parts_to_load(self) -> dict[str, Any]:
-        """ZeRO does not wait for the next call here, so that the state is never whole."""
+        """Apply ZeRO before loading, so that no rank ever holds the whole state."""
         parameters = ModuleList(self._named_modules().values()).parameters()
         if self.config._zero is not None and all(each.is_global for each in parameters):
             self._apply_zero()
         return self._parts()
 
     def state_dict(self) -> dict[str, Any]:
-        """The state dicts of its modules by attribute, and of its optimizers, schedules, scaler."""
+        """Return the state of the modules, optimizers, schedulers and scaler.
+
+        Returns:
+            A dict of state dicts. A module's key is its attribute name, and the other keys are
+            `"optimizer.N"`, `"schedule.N"` and `"scaler.0"`.
+
+        Example:
+            >>> graph = flow.nn.Graph()
+            >>> graph.model = flow.nn.Linear(2, 2)
+            >>> graph.add_optimizer(flow.optim.SGD(graph.model.parameters(), lr=0.1))
+            >>> list(graph.state_dict())
+            ['model', 'optimizer.0']
+        """
         return {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the state of the modules, optimizers, schedulers and scaler.
+
+        Args:
+            state_dict: What `state_dict()` returned for a graph with the same parts.
+
+        Raises:
+            RuntimeError: If the keys differ from those of this graph's `state_dict()`.
+        """
         parts = self._parts_to_load()
         if parts.keys() != state_dict.keys():
             raise RuntimeError(
@@ -329,7 +447,7 @@ class Graph(ModuleHolder):
         self._reset_recordings()
 
     def __repr__(self) -> str:
-        """The instructions that this rank ran in the latest call, one per line."""
+        """List the instructions that this rank ran in the latest call, one per line."""
         recording = self._recordings.latest() if "_recordings" in vars(self) else None
         if recording is None:
             return f"{type(self).__name__}(not recorded yet)"

@@ -1,4 +1,9 @@
-"""The passes, each of which improves a program in place, and the order in which they run."""
+"""The optimisation passes, and the order in which they run.
+
+To add a pass, write a function that changes a `Program` in place and list it in `PASSES`. It must
+not drop or reorder instructions with `Effect.ALWAYS`, because other ranks may optimise differently.
+`weights.py` and `pipelining.py` run earlier, on the whole recording.
+"""
 
 from distrt._graph.passes.batched_products import batch_products
 from distrt._graph.passes.casts import merge_repeated_casts

@@ -1,8 +1,8 @@
 """The pass that runs products which share an input, and their gradients, as one batched product.
 
-A batch reads each operand from one array, or from a stack of arrays that lie one after another.
-Nothing is copied to make a stack: `weights` lays out its copies that way, and a generated kernel
-can write its result into one. The pass runs last, when it is known which kernels those are.
+A batch reads each operand from one array, or from a stack: arrays that are adjacent in memory.
+Nothing is copied to make a stack. `weights.py` lays out its copies that way, and a generated kernel
+can write its result into one. The pass runs last, when those kernels are known.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from distrt._graph.passes.fusable import elements, moves_no_data
 from distrt._graph.program import Instruction, Program, Value
 from distrt._ops.products.contraction import Product
 
-#: Kernels want each array to start at a multiple of this many bytes.
+#: Kernels need each array to start at a multiple of this many bytes.
 _ALIGNMENT = 16
 #: Products with at most this many others between them are close enough to be batched.
 _NEAR = 8
-#: A stack is freed as a whole, so its arrays should be needed at about the same times. Up to this
-#: many elements that is waived, since a product of that size cannot fill a large GPU alone.
+#: A stack is freed as a whole, so its arrays should have similar lifetimes. Arrays of up to this
+#: many elements are exempt, since one product of that size cannot fill a large GPU.
 _SMALL = 1 << 21
 
 Batch = Sequence[Instruction]
@@ -61,7 +61,7 @@ def _product_in(instruction: Instruction) -> Instruction:
 
 
 def _kind(instruction: Instruction) -> Hashable:
-    """Equal for products, with or without a fused cast, that differ only in their arrays."""
+    """Return a key that is equal for products that differ only in their arrays, or else None."""
     product, rest = _product_in(instruction), instruction.parts[1:]
     if not is_product(product) or len(instruction.results) != 1:
         return None
@@ -77,7 +77,7 @@ def _kind(instruction: Instruction) -> Hashable:
 
 
 def _whole(value: Value) -> Value:
-    """The value of which this one is only a reshape, or else itself."""
+    """Return the value that `value` is a reshape of, or else `value`."""
     owner = value.owner
     is_reshape = (elements(value), value.dtype) == (elements(owner), owner.dtype)
     return owner if is_reshape and can_stack(value) and can_stack(owner) else value
@@ -106,7 +106,7 @@ class _Batcher:
     def can_batch(self, batch: Batch) -> bool:
         columns = self._varying_operands(batch)
         missing = [column for column in columns if not self._are_in_one_stack(column)]
-        # Products are related by an operand that they share, or by a stack that exists already.
+        # Only products that share an operand, or read an existing stack, are batched.
         if not columns or len(missing) > 1:
             return False
         return (
@@ -116,7 +116,7 @@ class _Batcher:
         )
 
     def replace(self, batch: Batch) -> bool:
-        """Returns whether the back end has a kernel for the batch."""
+        """Replace the products by one instruction. Returns False if the back end has no kernel."""
         source, place = _product_in(batch[0]).task.source, self._common_position(batch)
         assert source is not None and place is not None
         op, ctx, _ = source
@@ -179,7 +179,7 @@ class _Batcher:
         return elements(values[0]) <= _SMALL or all(max(t) - min(t) <= _NEAR for t in times)
 
     def _common_position(self, batch: Batch) -> int | None:
-        """The place of the first product or that of the last, if all of them can run there."""
+        """Return the position of the first or the last product, if all of them can run there."""
         first, *_, last = sorted(map(self._place.__getitem__, batch))
         between = [each for each in self._places[first:last] if each and each not in batch]
         if any(each.writes or each.task.effect is Effect.ALWAYS for each in between):

@@ -12,8 +12,8 @@ from distrt._graph.passes.batched_products import is_product
 from distrt._graph.program import YIELD, Program, Value
 from distrt._layout.spec import Spec
 
-#: With more products than this between two casts, the first result is not kept for the second.
-#: Recomputation repeats a cast for the very purpose of not keeping it.
+#: A cast is not reused if more products than this have run in between. Recomputation repeats a cast
+#: on purpose, to avoid storing its result.
 _NEAR = 2
 
 

@@ -1,4 +1,4 @@
-"""The pass that drops work whose results nothing uses."""
+"""Dead-code elimination: the pass that drops instructions whose results and writes are unused."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from distrt._graph.program import Program, Value
 
 
 def eliminate_dead_code(program: Program) -> None:
-    """Transfers stay even if unused: only all of their ranks together could know that."""
+    """Transfers always stay, since one rank cannot know whether the others use the result."""
     needed: set[Value] = set(program.outputs)
     observed = {value.owner for value in (*program.outputs, *program.kept)}
     alive = []

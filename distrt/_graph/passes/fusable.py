@@ -1,4 +1,4 @@
-"""Which instructions a generated kernel can do, and what they read when views are seen through."""
+"""The analysis that finds the instructions which a generated kernel can compute."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from distrt._layout import dtypes
 
 
 class Fusable:
+    """Describes each fusable instruction as a primitive, with views folded into its indices."""
+
     def __init__(self, program: Program) -> None:
         #: The instructions that compute or copy. Their reads are of values that are not views.
         self.members: dict[Instruction, Member] = {}
@@ -29,7 +31,7 @@ class Fusable:
             self._add(instruction)
 
     def base(self, value: Value) -> Value:
-        """The value that `value` is a view of, or else itself."""
+        """Return the value that `value` is a view of, or else `value`."""
         return self._bases[value][0] if value in self._bases else value
 
     def is_view(self, instruction: Instruction) -> bool:
@@ -74,7 +76,7 @@ def size(instruction: Instruction) -> int:
 
 
 def moves_no_data(instruction: Instruction) -> bool:
-    """Whether it only makes views, or hands its operands on."""
+    """Whether the instruction only returns views of its operands, or the operands themselves."""
     return not instruction.writes and all(value.root for value in instruction.results)
 
 

@@ -1,8 +1,8 @@
 """The pass that groups instructions into generated kernels, on every device.
 
-It goes from the last instruction to the first. Each joins the groups that read its result, and
-those that read the same large operand, if the whole can still be one kernel. A group runs at one
-place in the program, and no instruction outside the groups ever moves.
+It walks from the last instruction to the first. An instruction joins the groups that read its
+result, and those that read the same large operand, if the union can still be one kernel. A group
+runs at one position in the program, and instructions outside the groups never move.
 """
 
 from __future__ import annotations
@@ -18,10 +18,10 @@ from distrt._graph.passes.fusable import Fusable, elements, moves_no_data, size
 from distrt._graph.passes.liveness import private_values
 from distrt._graph.program import YIELD, Instruction, Program, Value
 
-#: A group that reached across more other kernels would keep its operands alive for long.
+#: A group may span at most this many other kernels, since it keeps its operands alive meanwhile.
 _MOST_KERNELS_CROSSED = 8
 _MOST_MEMBERS = 64
-#: A group that has to run before some instruction gets that one's place, less this.
+#: A group that must precede an instruction gets that instruction's position minus this.
 _GAP = 2.0**-10
 #: Stands for the memory of all external values, since any two may be views of one array.
 _EXTERNAL = "external"
@@ -33,7 +33,7 @@ class _Cluster:
 
     #: In their recorded order.
     members: list[Instruction]
-    #: Where they run, counted in recorded instructions.
+    #: The position at which they run, counted in recorded instructions.
     place: float
 
 
@@ -77,7 +77,7 @@ def _is_worth_fusing(fusable: Fusable, cluster: Sequence[Instruction]) -> bool:
 def _with_views(
     instructions: Sequence[Instruction], outputs: Sequence[Value], views: dict[Value, Instruction]
 ) -> Iterator[Instruction]:
-    """Puts each view before its first reader. One that only groups have read is gone."""
+    """Insert each view before its first reader. A view that only groups read is dropped."""
     pending = dict(views)
 
     def make(values: Sequence[Value]) -> Iterator[Instruction]:
@@ -93,7 +93,7 @@ def _with_views(
 
 
 def _build_kernels(program: Program, groups: dict[Instruction, Group]) -> None:
-    """A result is written over an operand that nothing needs afterwards, where there is one."""
+    """Generate the groups' kernels. A result reuses the buffer of a dead operand if it can."""
     private, readers = private_values(program), program.readers()
     for instruction, group in groups.items():
         reused: dict[int, int] = {}
@@ -139,7 +139,10 @@ class _Clustering:
     def _nearest_writes(
         self, instructions: Sequence[Instruction], edge: int
     ) -> dict[Instruction, int]:
-        """For each member, the position of the closest one before it that it must not pass."""
+        """For each member, find the nearest earlier write or yield that it must not move past.
+
+        Given the instructions in reverse order, this finds the nearest later one.
+        """
         is_forward, found = edge < 0, {}
         closest = max if is_forward else min
         writes: dict[Hashable, int] = {}
@@ -152,8 +155,8 @@ class _Clustering:
                 edge = position
             writes.update(dict.fromkeys(map(_memory, each.writes), position))
             if each.task.effect is Effect.ALWAYS and not is_forward:
-                # A transfer or a gradient's receiver may take its operands over. A receiver also
-                # runs hooks, which may change a parameter.
+                # A transfer or a gradient-ready hook may take ownership of its operands. The hook
+                # also runs the user's hooks, which may change a parameter.
                 writes.update(dict.fromkeys(map(_memory, each.reads), position))
                 if not each.results:
                     writes[_EXTERNAL] = position
@@ -199,7 +202,7 @@ class _Clustering:
             self._clusters.update(dict.fromkeys(members, _Cluster(members, place)))
 
     def _window(self, members: Sequence[Instruction]) -> tuple[float, float]:
-        """The places between which all of `members` can run."""
+        """Return the positions between which all of `members` can run."""
         inside, low, high = set(members), -math.inf, math.inf
         for each in members:
             producers = (self._producers.get(value) for value in self._operands[each])

@@ -1,4 +1,4 @@
-"""The passes that take host work out of the middle of a device's work."""
+"""The passes that hoist host work out of a device's work, so that CUDA graphs are not split."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ KEY, SEED = "random key", "seed"
 
 
 def draw_keys_first(program: Program) -> None:
-    """The first global draw communicates, so this happens on every rank and for every device."""
+    """Move all draws of random keys to the start.
+
+    The first global draw communicates, so every rank does this, whatever its device.
+    """
     program.instructions = sorted(program.instructions, key=lambda each: not is_draw(each))
 
 
@@ -24,7 +27,7 @@ def is_draw(instruction: Instruction) -> bool:
 
 
 def upload_constants_once(program: Program) -> None:
-    """What the host would make alike in every run, and then upload, is kept on the device."""
+    """Fold constants that the host would compute and upload in every run into device arrays."""
     written = {owner for each in program.instructions for owner in each.writes}
     producers: dict[Value, Instruction] = {}
 
@@ -50,7 +53,7 @@ def upload_constants_once(program: Program) -> None:
 
 
 def _copy_of(shard: Array, upload: Instruction) -> Instruction:
-    """A copy, since later instructions and the caller may write to the result."""
+    """Replace an upload by a copy of `shard`, since the result may later be written to."""
     kept = Value.holding(shard)
     assert kept.backend is not None
     task = Task("constant", kept.backend.bind(lambda array: array.copy()))

@@ -1,7 +1,7 @@
-"""The pass that gives runs of ops, such as norm + add + activation, to a back end's fused kernels.
+"""The pass that matches chains of ops, such as norm + add + activation, to library kernels.
 
-The ops of a run need not be neighbours. They are brought together at the place of one of them, if
-no instruction that they have to pass would notice.
+The ops of a chain need not be adjacent. They are moved to the position of one of them, if no
+instruction in between depends on them or writes to their operands.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from distrt._core.tasks import Task
 from distrt._graph.passes.liveness import private_values
 from distrt._graph.program import Instruction, Program, Value
 
-#: Instructions of which each reads the first result of the one before, and then any siblings.
+#: A chain in which each instruction reads the previous one's first result, and then any siblings.
 Run = Sequence[Instruction]
 
 
@@ -55,7 +55,7 @@ class _Fuser:
             return
 
     def finish(self) -> list[Instruction]:
-        # Which operands are spent is certain only now that no reader will move again.
+        # Build the kernels again: which operands are dead is certain only once no reader moves.
         for fusion, run, place in self._fused:
             self._places[place] = self._fuse(fusion, run, place)
             assert self._places[place] is not None

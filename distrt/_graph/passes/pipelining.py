@@ -1,11 +1,13 @@
-"""Cutting a micro-batch's instructions into the pieces that a pipeline's schedule interleaves.
+"""Splits the forward-backward program into the sections that a pipeline's schedule interleaves.
 
-The cuts lie just before and after the moves between neighbouring stages. Every rank records every
-move, so a transfer falls into the same piece on all its ranks. Any cuts would be correct, since a
-micro-batch's pieces keep their order and all ranks follow one schedule.
+A move is a transfer between layouts. `YIELD` instructions go just before and after the moves
+between neighbouring stages. Every rank records every move, so a transfer is in the same section on
+all of its ranks. Any other split would be correct too, since a micro-batch's sections keep their
+order and all ranks follow one schedule.
 
-A transfer with ranks of other stages would make those wait, and so undo the overlap. Where the
-ranks together find that the data allows it, it goes before the schedule or after it.
+A move that involves ranks of other stages would make those wait, which defeats the overlap. The
+ranks therefore compare their data dependencies, and run such a move before or after the schedule
+where that is possible.
 """
 
 from __future__ import annotations
@@ -29,28 +31,33 @@ from distrt._layout.layout import Layout
 Ranks = frozenset[int]
 
 _COMPARE = transport.CollectiveDescriptor("nn.Graph: comparing the ranks' recordings of a pipeline")
-# What a value comes from is a set of bits: these, and then one for each move.
+# A value's dependencies are a bit set: these three flags, and then one bit for each move.
 _BATCH, _PERSISTENT, _IMMOVABLE, _FIRST_MOVE = 1, 2, 4, 8
 
 
 class Phases(NamedTuple):
+    """The forward-backward program, divided by when each instruction runs."""
+
     #: Once for all micro-batches, before the schedule: the moves of shared parameters.
     shared: list[Instruction]
     #: For each micro-batch, before the schedule: the moves of inputs.
     early: list[Instruction]
-    #: The rest, with a pause between each two pieces.
+    #: The rest, with a `YIELD` between each two sections.
     scheduled: list[Instruction]
     #: For each micro-batch, after the schedule: the moves that only results need.
     late: list[Instruction]
-    #: Whether interleaved micro-batches give what they give one after another.
+    #: Whether interleaving the micro-batches gives the same results as running them in turn.
     may_overlap: bool
 
 
 class _Report(NamedTuple):
+    """One rank's data dependencies between moves, which all ranks exchange."""
+
     fingerprint: int
-    #: By move: what its operand comes from on this rank.
+    #: For each move, the dependencies of its operand on this rank.
     needs: list[int]
-    #: The moves that must come before something that cannot wait.
+    #: The moves that cannot run late, because an instruction that depends on them has a side effect
+    #: or reads memory that changes later.
     required_early: int
 
 
@@ -59,7 +66,7 @@ def ranks_of(layout: Layout) -> Ranks:
 
 
 def ends_of(instruction: Instruction) -> tuple[Ranks, Ranks] | None:
-    """The ranks that a move takes a tensor from, and to. None for any other instruction."""
+    """Return a move's source and target ranks, or None for any other instruction."""
     move = instruction.task.move
     return None if move is None else (ranks_of(move[0]), ranks_of(move[1]))
 
@@ -71,7 +78,10 @@ def split_into_phases(
     backward_start: int,
     stages: Sequence[Ranks],
 ) -> Phases:
-    """All ranks call it. `head` ends with backward, which begins at `head[backward_start]`."""
+    """Divide the forward-backward program into phases. All ranks must call this together.
+
+    Backward begins at `forward_backward[backward_start]`.
+    """
     moves = [each for each in forward_backward if each.task.move is not None]
     aliases = aliases_of_written([*forward_backward, *epilogue])
     own = _report(forward_backward, epilogue, inputs, aliases)
@@ -84,7 +94,8 @@ def split_into_phases(
         )
     shared_moves, early_moves, late_moves = _unscheduled_moves(moves, reports, stages)
     shared = _leading_to(shared_moves, forward_backward)
-    # Each phase takes its own views of lasting memory, since what it is handed may be a copy.
+    # Each phase takes its own views of external memory, since values passed between phases may be
+    # copied.
     views = {
         e for e in forward_backward if e.results and all(v.owner.is_external for v in e.results)
     }
@@ -106,12 +117,12 @@ def split_into_phases(
     )
 
 
-# What can leave the schedule
+# Moves that can run outside the schedule
 
 
 def aliases_of_written(instructions: Sequence[Instruction]) -> dict[Value, set[Value]]:
-    """For the lasting memory that is written, all of the external values that may lie in it."""
-    # A check's record keeps whichever error comes first, so the order of those writes is free.
+    """Map each external value that is written to all external values that may overlap it."""
+    # A deferred check keeps whichever error comes first, so its writes may run in any order.
     writers = [each for each in instructions if not each.task.name.startswith("check for ")]
     written = {owner for each in writers for owner in each.writes if owner.is_external}
     external = {v.owner for each in instructions for v in each.reads if v.owner.is_external}
@@ -163,8 +174,8 @@ def _union(sets: Iterable[int]) -> int:
 def _unscheduled_moves(
     moves: Sequence[Instruction], reports: Sequence[_Report], stages: Collection[Ranks]
 ) -> tuple[list[Instruction], list[Instruction], list[Instruction]]:
-    """The shared, the early and the late moves, which are the same on all ranks."""
-    #: By move: itself, and all that it comes from through any ranks.
+    """Return the shared, the early and the late moves. All ranks get the same answer."""
+    #: For each move, its own bit and its transitive dependencies on all ranks.
     ancestry: list[int] = []
     for number, needs in enumerate(map(_union, zip(*(r.needs for r in reports), strict=True))):
         inherited = _union(ancestry[earlier] for earlier in _moves_in(needs))
@@ -179,7 +190,7 @@ def _unscheduled_moves(
         assert ends is not None
         if ends[0] == ends[1] and ends[0] in stages:
             continue
-        # What comes from both the batch and the parameters is an activation.
+        # A value that depends on both the batch and the parameters is an activation.
         if origin & _IMMOVABLE or (origin & _BATCH and origin & _PERSISTENT):
             deferrable |= _FIRST_MOVE << number & ~required_early
         elif origin & _BATCH:
@@ -220,13 +231,13 @@ def _following_from(
     return found
 
 
-# The pieces
+# The sections
 
 
 def _with_yields(
     instructions: Sequence[Instruction], backward: Collection[Instruction], stages: Sequence[Ranks]
 ) -> list[Instruction]:
-    """Each link between stages, forward and then back, has a pause on either side of its moves."""
+    """Insert a `YIELD` before and after the moves between each two stages, in each direction."""
     links = [*itertools.pairwise(stages), *itertools.pairwise(reversed(stages))]
     turn = len(stages) - 1
     firsts: dict[int, Instruction] = {}
@@ -242,7 +253,7 @@ def _with_yields(
     due_before = {move: 2 * link + 1 for link, move in firsts.items()}
     due_after = {move: 2 * link + 2 for link, move in lasts.items()}
 
-    # As a write to lasting memory, a pause keeps the passes from taking reads of that past it.
+    # A yield counts as a write to external memory, so no pass moves a read of that past it.
     barrier = Value.holding(np.empty(0))
     result: list[Instruction] = []
     yields = 0
@@ -262,7 +273,7 @@ def _with_yields(
 
 
 def _sections_conflict(scheduled: Sequence[Instruction], aliases: dict[Value, set[Value]]) -> bool:
-    """Whether one piece writes lasting memory that another uses. Overlap would reorder those."""
+    """Whether one section writes external memory that another uses, which forbids overlap."""
     sections: dict[Value, set[int]] = {}
     number = 0
     for each in scheduled:

@@ -1,8 +1,8 @@
-"""The pass that computes cheap values again where they are needed, instead of storing them.
+"""The pass that recomputes cheap values where they are needed, instead of storing them.
 
-Backward reads many elementwise results of forward, such as a normalised input or an activation.
-If it keeps what such a value is made from anyway, the value is made again inside the kernel that
-reads it. Fusion runs next, and merges the copies with their readers.
+Backward reads many elementwise results of forward, such as a normalised input or an activation. If
+such a value's inputs are stored anyway, its instructions are repeated just before the reader.
+Fusion runs next, and merges the repeated instructions into that reader's kernel.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ def recompute_cheap_values(program: Program) -> None:
     copies: dict[tuple[Value, int], Value] = {}
 
     def again(value: object, repeated: set[Value], time: int) -> object:
-        """What takes the place of an argument, for a reader at `time`."""
+        """Return the argument that a reader at `time` gets instead of `value`."""
         if not isinstance(value, Value) or fusable.base(value) not in repeated:
             return value
         if (value, time) not in copies:
@@ -59,6 +59,8 @@ def _nbytes(value: Value) -> int:
 
 
 class _Planner:
+    """Chooses the values to recompute. Time is counted in kernels that cannot be fused."""
+
     def __init__(self, program: Program, fusable: Fusable) -> None:
         self._fusable = fusable
         instructions = [each for each in program.instructions if not fusable.is_view(each)]
@@ -96,7 +98,7 @@ class _Planner:
             self.chains[value] = found[1]
 
     def _chain(self, value: Value, time: int, steps: int) -> tuple[int, set[Value]] | None:
-        """The bytes that must be stored longer to make `value` at `time`, and what is made."""
+        """Return the extra bytes that recomputing `value` at `time` keeps, and its chain."""
         producer = self.producers.get(value)
         member = self._fusable.members.get(producer) if producer else None
         if not steps or member is None or not isinstance(member.primitive, Map):

@@ -1,11 +1,11 @@
 """The pass that casts each weight, and lays it out for convolution, once per call of a graph.
 
 A recording casts a weight wherever it is used, and cuDNN's kernels reorder a filter in forward and
-again in backward. Here all those uses read one copy instead. The copies lie at fixed addresses, so
-that captured work can read them, and each call begins by writing them afresh. A weight that the
-program itself writes gets no copy, so no copy is ever stale.
+again in backward. After this pass all those uses read one copy. The copies have fixed addresses, so
+that CUDA graphs can read them, and each call begins by rewriting them. A weight that the program
+itself writes gets no copy, so no copy is ever stale.
 
-The copies of weights that multiply the same input lie one after another, for `batching`.
+The copies of weights that multiply the same input are adjacent, for `batched_products.py`.
 """
 
 from __future__ import annotations
@@ -43,9 +43,10 @@ def prepare_weights_once(
     has_backward: bool,
     repeats: bool,
 ) -> tuple[list[Instruction], list[Instruction]]:
-    """Returns the instructions that write the copies, and what is left of `head`.
+    """Return the instructions that write the copies, and what is left of `forward_backward`.
 
-    `head` may run several times in a call if it `repeats`. `tail` runs after the last of those.
+    `repeats` says that `forward_backward` may run several times in a call. `epilogue` runs after
+    the last of those.
     """
     readers: dict[Value, list[Instruction]] = {}
     for each in (*forward_backward, *epilogue):
@@ -95,13 +96,13 @@ def _cast_by(instruction: Instruction, readers: dict[Value, list[Instruction]]) 
         return None
     (weight,), (result,) = instruction.arguments, instruction.results
     dtype, users = result.dtype, readers.get(result, ())
-    # An instruction without results may hand its operand out, as a gradient is.
+    # A task without results may keep its operand, as the gradient-ready hook does.
     is_only_read = all(each.results and result not in each.writes for each in users)
     if weight.constant is None or not (dtype._is_half and users and is_only_read):
         return None
     if all(_filter_of(each) is result for each in users) and _is_reordered(weight):
         return _Copy(weight, dtype, True)
-    # A cast keeps the memory order, on which it depends whether a reshape is a view.
+    # A cast keeps the memory order, and that order decides whether a later reshape is a view.
     return _Copy(weight, dtype, False) if weight.is_row_major else None
 
 
@@ -126,7 +127,7 @@ def _is_reordered(weight: Value) -> bool:
 def _stack_key(
     cast: Instruction, readers: dict[Value, list[Instruction]], sources: dict[Value, Value]
 ) -> Hashable:
-    """Equal for the casts of weights, or of biases, of like products of one input. Else None."""
+    """Return a key that is equal for the weights, or biases, of like products of one input."""
     if cast.task.cast is None:
         return None
     (result,) = cast.results
@@ -140,7 +141,7 @@ def _stack_key(
 
 
 def _targets(stack: Sequence[_Copy]) -> list[Value]:
-    """The memory of some copies of one shape, which lie one after another."""
+    """Return adjacent arrays for some copies of one shape."""
     weight, dtype, is_channels_last = stack[0]
     backend, shape = (
         weight.backend,

@@ -1,7 +1,8 @@
-"""The tensors that a graph and its modules hold as attributes.
+"""Tracks the tensors that a graph and its modules hold as attributes.
 
-A recording is tied to the ones that it found there. The exception is an attribute that `build`
-assigns, such as a running mean or a cache: that is one more input and one more output.
+A recording refers directly to the tensors that it found there, so guards check that they have not
+been replaced. An attribute that `build` itself assigns, such as a running mean or a cache, is
+treated differently: it becomes one more input and one more output of the recording.
 """
 
 from __future__ import annotations
@@ -20,20 +21,25 @@ class _Mark(enum.Enum):
 
 
 def tensor_guards(tensors: Iterable[Tensor]) -> list[tuple[object, ...]]:
-    """What must stay the same about each tensor for a recording to go on using its shard."""
+    """Return what must stay the same about each tensor for a recording to keep using its shard."""
     return [(t._spec, t._storage or storage_of(t), t._node is None) for t in tensors]
 
 
 class Attributes:
+    """Guards, reads and writes the attributes of the holders: a graph and its modules."""
+
     def __init__(self) -> None:
-        #: (holder, name), for those that `build` has been seen to assign.
+        #: (holder, name) for each attribute that `build` has been seen to assign.
         self.assigned: list[tuple[Any, str]] = []
         #: The types of all attributes at the last call, and which of them are tensors.
         self._types: list[type] = []
         self._is_tensor: list[bool] = []
 
     def guards(self, holders: Sequence[object]) -> list[object]:
-        """Equal at two times if the other attributes have not been replaced in between."""
+        """Return a list that changes if a tensor, a hook or a holder is replaced.
+
+        The attributes that `build` assigns are left out.
+        """
         spaces = list(map(vars, holders))
         hooks = [found.all() for space in spaces if (found := space.get("_module_hooks"))]
         if skipped := {(id(holder), name) for holder, name in self.assigned}:
@@ -41,7 +47,7 @@ class Attributes:
                 {name: value for name, value in space.items() if (id(holder), name) not in skipped}
                 for holder, space in zip(holders, spaces, strict=True)
             ]
-        # Every call waits for this, and a large model has thousands of attributes.
+        # This runs in every call, and a large model has thousands of attributes.
         values = list(itertools.chain.from_iterable(map(dict.values, spaces)))
         if (types := list(map(type, values))) != self._types:
             self._types, self._is_tensor = types, [issubclass(each, Tensor) for each in types]
@@ -61,14 +67,16 @@ class Attributes:
     def dry_run(
         self, holders: Sequence[object], values: Sequence[Any], build: Callable[[], Any]
     ) -> tuple[Any, list[Any]]:
-        """What `build` returns and assigns, given `values`. The attributes are then put back.
+        """Run `build` with the assigned attributes set to `values`, and then restore them.
 
-        Those that it assigns for the first time join `assigned`, and it has to be recorded again.
+        Returns what `build` returned and what it assigned. An attribute that it assigns for the
+        first time is added to `assigned`, and the caller must then record again.
         """
         original = self.read()
         self.write(values)
         before = [dict(vars(holder)) for holder in holders]
-        # A recording must not depend on when it was made, which may differ between ranks.
+        # Lineages are cleared because ranks may record in different calls, and their recordings
+        # must still agree.
         tensors = [
             value for found in before for value in found.values() if isinstance(value, Tensor)
         ]

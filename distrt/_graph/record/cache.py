@@ -1,4 +1,4 @@
-"""Finding the recording that serves a call, or making it."""
+"""The cache of a graph's recordings, keyed by the signature of a call."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from distrt._layout.dtypes import DType
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import Sbp
 
-#: The recording that has gone unused for longest makes way beyond this many.
+#: The least recently used recording is evicted beyond this many.
 _MOST_RECORDINGS = 64
 _COMPARE = transport.CollectiveDescriptor("nn.Graph: comparing the ranks' local inputs")
 _PLAIN = (
@@ -43,7 +43,7 @@ _PLAIN = (
 
 
 class RecordingOptions(NamedTuple):
-    """All that a recording depends on besides the arguments."""
+    """Everything that a recording depends on besides the call's arguments."""
 
     #: The graph and its modules.
     holders: Sequence[Any]
@@ -57,6 +57,8 @@ class RecordingOptions(NamedTuple):
 
 
 class RecordingCache:
+    """Holds one graph's recordings, and records again when a guard fails."""
+
     def __init__(self) -> None:
         self.attributes = Attributes()
         self.pools = CapturePools()
@@ -70,9 +72,10 @@ class RecordingCache:
     def find(
         self, build: Callable[..., Any], arguments: Any, options: RecordingOptions
     ) -> tuple[Recording, list[Tensor]]:
-        """The recording for `(args, kwargs)`, and its inputs.
+        """Return the recording for `(args, kwargs)`, made now if necessary, and its inputs.
 
-        It returns a pair: what `build` returns, and the values for `attributes.write`.
+        A replay of the recording gives a pair: what `build` returns, and the values for
+        `attributes.write`.
         """
         while True:
             assigned = self.attributes.read()
@@ -124,7 +127,7 @@ class RecordingCache:
 
 
 def _check_plain(value: object) -> None:
-    """Any other object could change, or hold tensors, without the graph seeing it."""
+    """Reject objects that could change, or hold tensors, without the graph noticing."""
     if not isinstance(value, _PLAIN):
         raise TypeError(
             f"nn.Graph: build cannot take or return a {type(value).__name__}. Use tensors and "

@@ -1,4 +1,4 @@
-"""Where in a program the gradients are handed to their leaves."""
+"""Decides where in a program the gradient-ready hooks run."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ def leaf_is_on_device(leaf: Leaf) -> bool:
 
 
 class GradientHookQueue:
-    """A handover is a host task, and cuts a device's captured work. So they are made in groups.
+    """Delays the hooks of gradients on a device, so that they run in groups.
 
-    A group ends with the backward pass, or when it fills a bucket whose transfer can then start.
-    That depends on global metadata alone, so transfers keep one order on all ranks.
+    A hook is a host task, so each one would end a CUDA graph. A group is emitted when backward
+    ends, or when its gradients fill a bucket whose transfer can then start. That depends on global
+    metadata alone, so transfers keep one order on all ranks.
     """
 
     def __init__(self) -> None:
@@ -24,11 +25,12 @@ class GradientHookQueue:
         self._is_full = False
 
     def add(self, leaf: Leaf, hook: Instruction, is_communicated: bool) -> list[Instruction]:
-        """Returns the handovers that are due now."""
+        """Queue `hook`, and return the hooks that must be emitted now."""
         if not leaf_is_on_device(leaf):
             return [hook]
         self._waiting.append(hook)
-        # One gradient late, since a bucket may list a layer's bias before its weight.
+        # A full group waits for one more gradient, since a bucket may list a layer's bias before
+        # its weight.
         is_due, self._is_full = self._is_full, False
         if is_communicated:
             self._nbytes += leaf.specs[0].nbytes

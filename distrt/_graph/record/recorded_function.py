@@ -1,4 +1,4 @@
-"""Fixed work of distrt's own, such as an optimizer's step, that is replayed like a recording."""
+"""Record and replay for distrt's own fixed work, such as an optimizer's step."""
 
 from __future__ import annotations
 
@@ -15,21 +15,22 @@ from distrt._graph.record.recorder import Recorder, mark_written
 from distrt._graph.replay.capture import CapturePools, Runner
 from distrt._layout.world import world
 
-#: Takes the numbers, which it may only pass on to ops, and returns local tensors.
+#: The function to record. It takes numbers, which it may only pass on to ops, and returns local
+#: tensors.
 Work = Callable[[Sequence[float]], Sequence[Tensor]]
 
 
 class RecordedFunction:
-    """Watches one real run of some work, and repeats its tasks on other inputs and numbers.
+    """Records one real run of a function, and replays its tasks on other inputs and numbers.
 
-    A replay makes the same transfers as the work itself and leaves the same lineages, so the ranks
-    need not agree on when to replay. Its results last until the next routine of its role runs.
+    A replay makes the same transfers as the function and leaves the same lineages, so the ranks
+    need not agree on when to replay. Its results are valid until the next run in the same pool.
     """
 
     def __init__(self, pools: CapturePools, pool_name: str) -> None:
         self._capture_pools, self._pool_name = pools, pool_name
         self._is_recorded = False
-        #: Stays None if a replay could not follow the lineages. The work itself then runs.
+        #: Stays None if a replay could not reproduce the lineages. The function itself then runs.
         self._runner: Runner | None = None
 
     def __call__(
@@ -39,9 +40,9 @@ class RecordedFunction:
         numbers: Sequence[float] = (),
         persistent: Sequence[Tensor] = (),
     ) -> Sequence[Tensor]:
-        """`lasting` has the other global tensors that `work` uses.
+        """Run or replay `work`. `persistent` lists the other global tensors that it uses.
 
-        Only the inputs may have other memory from call to call.
+        Only `inputs` may have different memory from call to call.
         """
         # A single rank has nobody to compare lineages with.
         traced = [*inputs, *persistent] if world.size > 1 else []
@@ -87,14 +88,14 @@ class RecordedFunction:
         )
         self._specs = [tensor._spec for tensor in results]
         self._written = list(dict.fromkeys(recorder.written))
-        #: Whether the work itself raises the error of a check that has failed on the device.
+        #: Whether `work` reads from the device, and so would raise a deferred check's error.
         self._reads_on_host = any(map(_is_download, recorder.instructions))
         self._runner = Runner(optimised(program), self._capture_pools, self._pool_name)
         return results
 
 
 class _Lineages:
-    """Works out, for each replay, the lineages of a routine's transfers and of what it writes."""
+    """Computes, for each replay, the lineages of the transfers and of the written tensors."""
 
     def __init__(self, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
         """Starts the recording, by giving the tensors lineages that the trace recognises."""

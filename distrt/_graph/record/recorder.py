@@ -1,4 +1,8 @@
-"""Watching one eager run, which is then undone: every result comes from a replay."""
+"""The recorder, which turns one eager run into a list of instructions.
+
+The run of `build` is a dry run: its writes, gradients and random draws are undone afterwards, and
+every result that the user sees comes from a replay.
+"""
 
 from __future__ import annotations
 
@@ -41,13 +45,13 @@ from distrt._transport.watchdog.status import user_line
 
 
 class _KeyHalf(int):
-    """Half of a random key, which knows the value that replaces it in a replay."""
+    """Half of a random key, tagged with the value that replaces it in a replay."""
 
     value: Value
 
 
 class InputNumber(float):
-    """A number that knows the input which replaces it in a replay."""
+    """A number, such as a learning rate, tagged with the input that replaces it in a replay."""
 
     value: Value
 
@@ -75,9 +79,9 @@ class Recorder(Executor):
         #: How many instructions there were when the last backward pass ended.
         self.backward_end: int | None = None
         self.ready_gradients: list[ReadyGradient] = []
-        #: The factor of each backward pass's first gradient.
+        #: For each backward pass, the input that multiplies its first gradient.
         self.seed_scales: list[tuple[Spec, Value | None]] = []
-        #: What stands in for each leaf's `.grad` after backward.
+        #: The placeholder for each leaf's `.grad` after backward, and its value.
         self.gradients: dict[Leaf, tuple[Tensor, Value | None]] = {}
         self.written: list[Storage] = []
         self.depends_on_peer_shapes = False
@@ -117,7 +121,7 @@ class Recorder(Executor):
         return None if tensor._data is None else self._name(tensor._data, Value(tensor._data))
 
     def declare_number(self, number: float) -> InputNumber:
-        """Make a number an input, wherever the result is passed to an op."""
+        """Make a number an input of the program. Ops must be given the returned object."""
         marked = InputNumber(number)
         marked.value = Value(marked)
         return marked
@@ -135,7 +139,7 @@ class Recorder(Executor):
         return value
 
     def tensors_read(self) -> list[Tensor]:
-        """Those of them that are still alive, which includes all that existed before."""
+        """Return the tensors that were read and are still alive, including all older ones."""
         return [tensor for ref in self._read.values() if (tensor := ref()) is not None]
 
     # Tasks
@@ -154,11 +158,12 @@ class Recorder(Executor):
         if task.effect is Effect.WRITE:
             instruction.writes = [recorded[0].owner]
         else:
-            # A kernel under `update` may write its operands, and shows that by returning them.
+            # A kernel under `mutation.update` may write to its operands, and then returns them.
             owners = (value.owner for value in instruction.results)
             instruction.writes = [owner for owner in owners if owner in self._being_written]
         if self._is_pipelined and (ends := ends_of(instruction)) and ends[0] != ends[1]:
-            # A stage's gradients must not stay with their micro-batch through the earlier stages.
+            # Run a stage's hooks before backward leaves it, so that its gradients are not kept
+            # while the micro-batch passes through the earlier stages.
             self.instructions += self._hook_queue.take()
         self.instructions.append(instruction)
         return result
@@ -170,7 +175,8 @@ class Recorder(Executor):
 
     def _result(self, shard: Array, sources: Sequence[tuple[Array, Value]]) -> Value:
         value = Value(shard)
-        # A task on many tensors returns them, and comparing all pairs' memory would be slow.
+        # Try identity first: a foreach task returns its operands, and comparing the memory of all
+        # pairs would be slow.
         origin = next((origin for source, origin in sources if shard is source), None)
         if origin is None:
             origin = next((origin for source, origin in sources if _overlap(shard, source)), None)
@@ -185,7 +191,8 @@ class Recorder(Executor):
             self._read[id(operand)] = weakref.ref(operand)
             chain = [view for _, view in ancestry(operand)]
             if chain and not chain[0].aliases_base and chain[0].executor is not self:
-                # This older view's shard is a copy, so each replay has to take it afresh.
+                # The view predates the recording and its shard is a copy, so every replay must take
+                # it again.
                 for view in chain:
                     if view.executor is not self:
                         view.seen, view.executor = -1, self
@@ -246,6 +253,7 @@ class Recorder(Executor):
     # Backward
 
     def is_temporary(self, leaf: Leaf) -> bool:
+        """Whether `build` created the leaf, so that each replay has a different one."""
         return leaf.order > self._began
 
     def will_set_grad(self, leaf: Leaf, grad: Tensor | None) -> None:
@@ -270,6 +278,7 @@ class Recorder(Executor):
 
     @explicit_transfers(SUMMED, "backward")
     def add(self, leaf: Leaf, grad: Tensor) -> None:
+        """Record the gradient-ready hook for `leaf`. This implements `GradientSink`."""
         assert self._hook_task is not None
         self.will_read([grad])
         lineage, spec = refresh(grad)._lineage, leaf.specs[0]
@@ -282,11 +291,12 @@ class Recorder(Executor):
             and not is_communicated
             and not (fits and self._is_unclaimed(grad))
         ):
-            # The copy that `.grad` needs is then captured, and is made before any later write.
+            # Make the copy for `.grad` here, so that it is captured and precedes any later write.
             grad = convert("backward", grad, layout=spec.layout, copy=True)
             grad._spec = spec.dense()
         number = len(self.ready_gradients)
-        # A pool would keep room for all whole gradients: in each lane, and in spite of ZeRO.
+        # Otherwise a CUDA graph's pool would reserve every whole gradient, once per micro-batch
+        # slot and even under ZeRO.
         releases_operands = self._is_pipelined or zero.shards_gradient(leaf)
         ready = ReadyGradient(
             leaf, grad._spec, lineage, self._is_unclaimed(grad), releases_operands, leaf.use
@@ -301,6 +311,7 @@ class Recorder(Executor):
         return grad._storage is None and not (value and value.owner.is_external)
 
     def finish(self) -> None:
+        """End a backward pass, and give each leaf a placeholder `.grad` for the epilogue."""
         self.instructions += self._hook_queue.take()
         self.backward_end = len(self.instructions)
         for ready in self.ready_gradients:
@@ -312,7 +323,7 @@ class Recorder(Executor):
                     self.gradients[leaf] = (stand_in, self.declare(stand_in))
 
     def _store_replaced_gradients(self) -> None:
-        """`p.grad = f(p.grad)` is recorded as a write."""
+        """Record `p.grad = f(p.grad)` as an in-place write to the gradient."""
         for leaf, (stand_in, _) in self.gradients.items():
             if leaf.grad is not None and leaf.grad is not stand_in:
                 stand_in.copy_(convert("grad", leaf.grad.detach(), copy=True))

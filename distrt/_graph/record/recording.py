@@ -1,7 +1,9 @@
-"""What `build` does for one signature of inputs.
+"""A recording: the programs that replay `build` for one signature of its inputs.
 
-It is cut where backward ends. The first part runs for each micro-batch. The second, which may read
-and write `.grad`, runs once the gradients have been accumulated, reduced and unscaled.
+The instructions are split where the last backward pass ends. The forward-backward program runs
+first, for each micro-batch. The epilogue, which may read and write `.grad`, runs after the
+gradients have been accumulated, reduced and unscaled. The values that pass from the first to the
+second are called live-out.
 """
 
 from __future__ import annotations
@@ -43,18 +45,18 @@ class _Output(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
-    """A micro-batch's place in a call."""
+    """What a replay needs to know about its micro-batch and the call that it belongs to."""
 
     is_last: bool
-    #: Differs between the micro-batches that are under way together.
+    #: Micro-batches that are in flight together have different slots, and so separate buffers.
     slot: int
     gradients: GradientAccumulator
-    #: What the call's micro-batches compute only once.
+    #: A cache for the values that all micro-batches of the call share.
     shared: dict[ForwardBackward, list[Array]]
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
-    """Row-major whatever the tensor is, so that every replay aliases as the recording did."""
+    """Return a row-major copy, so that the same ops are views in every replay."""
     shard = refresh(tensor)._data
     if shard is not None:
         shard = backend_for(tensor._spec.layout.device).bind(shard.copy)(order="C")
@@ -62,18 +64,20 @@ def _own_copy(tensor: Tensor) -> Tensor:
 
 
 def _copied_out_of_pool(value: Value, shard: Array) -> Array:
-    """`shard`, where the next micro-batch will not overwrite it."""
+    """Return `shard` in memory that the next micro-batch will not overwrite."""
     if value.owner.is_external or not value.is_on_device:
         return shard
     return backend_of(shard).bind(shard.copy)(order="K")
 
 
 def _present(values: Sequence[Any]) -> list[Any]:
-    """A rank has no shard, and so no value, for a tensor on other ranks."""
+    """Drop the Nones, which stand for tensors of which this rank has no shard."""
     return [value for value in values if value is not None]
 
 
 class Recording:
+    """Records `build` on example inputs, compiles the result, and replays it."""
+
     def __init__(
         self,
         build: Callable[[list[Tensor]], Any],
@@ -82,7 +86,7 @@ class Recording:
         stages: Sequence[Ranks],
         pools: CapturePools,
     ) -> None:
-        """`stages` are those of a pipeline: none, or at least two."""
+        """`stages` has the ranks of each pipeline stage. It is empty or has at least two."""
         self._stages, self._capture_pools = stages, pools
         self._hook = GradientHook()
         hook_task = Task("gradient", self._hook.on_ready, Effect.ALWAYS)
@@ -109,8 +113,9 @@ class Recording:
         self._grads = {leaf: value for leaf, (_, value) in recorder.gradients.items()}
         temporary = dict.fromkeys(filter(recorder.is_temporary, self._grads))
         self._hook.expect(recorder.ready_gradients, temporary)
-        #: The lasting leaves that get a gradient, and whether `build` then writes to any of those.
+        #: The leaves from outside `build` that get a gradient.
         self.leaves = frozenset(self._grads.keys() - temporary.keys())
+        #: Whether `build` writes to any of those gradients after backward.
         self.writes_gradients = any(version_of(recorder.gradients[x][0]) for x in self.leaves)
         recorder.gradients.clear()
         read = recorder.tensors_read()
@@ -165,7 +170,8 @@ class Recording:
         )
         self._live_out = live_out
         owners = [value.owner for value in live_out if not value.owner.is_external]
-        #: Whether copies of the carried values can stand in for them. Written aliases cannot.
+        #: Whether the live-out values may be copied. They may not if the epilogue writes to memory
+        #: that two of them share.
         self._can_copy_live_out = all(owners.count(v) < 2 for each in epilogue for v in each.writes)
         self._last_epilogue = after_backward(epilogue, [*grads, *kept])
         self._earlier_epilogue = after_backward(
@@ -188,12 +194,13 @@ class Recording:
     def begin(
         self, inputs: Sequence[Tensor], seed_scales: Sequence[Tensor], micro_batch: MicroBatch
     ) -> Resumable[Callable[[], Any]]:
-        """Runs up to the end of backward. Returns the function that runs the rest."""
+        """Run the forward-backward program, and return a function that runs the epilogue."""
         if self._implicit_transfer_error is not None and state.forbids_implicit:
             raise ImplicitTransferError(self._implicit_transfer_error)
         shards = _present([refresh(tensor)._data for tensor in (*inputs, *seed_scales)])
         self._check_aliases(inputs)
-        # Ranks may have recorded on different calls, so the inputs' histories count only here.
+        # Ranks may have recorded in different calls, so the inputs' lineages are mixed in here and
+        # not during recording.
         lineage = hash(tuple([tensor._lineage for tensor in inputs]))
         arguments = self._forward_backward.inputs_for(shards, micro_batch.shared)
         yield
@@ -260,7 +267,7 @@ class Recording:
         for spec, lineage, value in self._outputs:
             shard = None if value is None else next(shards)
             result = wrap(shard, spec, lineage and hash((lineage, history)))
-            # A result has memory of its own, which no later call and no other result touches.
+            # Each result must own its memory, so that no later call or other result changes it.
             is_shared = value is not None and (
                 value.owner.is_external or value.owner in self._persistent or value.owner in owners
             )

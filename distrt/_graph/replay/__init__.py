@@ -1,1 +1,1 @@
-"""Running programs: task by task, as CUDA graphs, and for several micro-batches."""
+"""Runs programs: task by task or as CUDA graphs, for one or many micro-batches."""

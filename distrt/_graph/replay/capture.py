@@ -1,6 +1,7 @@
-"""Deciding, run by run, whether a program goes task by task or as captured segments.
+"""Decides, for each run of a program, whether to interpret it or to launch CUDA graphs.
 
-This is each rank's own affair: either way the host's tasks, and so the transfers, keep their order.
+Each rank decides alone. That is safe because host tasks, which include all transfers, run in the
+same order either way.
 """
 
 from __future__ import annotations
@@ -31,10 +32,11 @@ _MOST_CAPTURES = 16
 
 
 class CapturePools:
-    """The pools of one graph.
+    """The memory pools of one `nn.Graph`'s CUDA graphs, by back end and name.
 
-    Nothing in them outlasts a call. So programs share a pool if the results of one are used up
-    before the next runs, as with the recordings for different inputs. Those have the same role.
+    No data in a pool is needed after a call ends. Programs can therefore share a pool, by using one
+    name, if the results of one are consumed before the next runs. The recordings for different
+    input signatures do that.
     """
 
     def __init__(self) -> None:
@@ -49,17 +51,20 @@ class CapturePools:
         return pool
 
     def release(self) -> None:
-        """Give up all captures, so that a run that is not captured can have their memory."""
+        """Drop all captures, so that an interpreted run can use their memory."""
         for runner in self.runners:
             runner.captures.clear()
         self._pools.clear()
 
 
 class Runner:
-    """Runs a program, one run at a time. `copied` is given for a head.
+    """Runs a program: first interpreted, as a warm-up, and then captured if the device allows.
 
-    A head works on row-major copies of that many inputs, and never writes to those after them. Any
-    other program reads its inputs in place, and is captured once they come twice at one address.
+    Only one run may be in progress at a time.
+
+    For a forward-backward program, `copied` is the number of leading inputs that are copied to
+    row-major memory before each run. The program never writes to its other inputs. Any other
+    program reads its inputs in place, and is captured when it sees the same addresses twice.
     """
 
     def __init__(
@@ -90,7 +95,7 @@ class Runner:
 
     @property
     def may_use_pool(self) -> bool:
-        """Whether the next run's arrays may be a pool's, which later runs overwrite."""
+        """Whether the next run's results may lie in a pool, where later runs overwrite them."""
         return self._backend is not None and self._prepared is not None
 
     def __call__(self, inputs: Sequence[Array], *, captures: bool = True) -> list[Array]:
@@ -134,7 +139,7 @@ class Runner:
     def _warm_up(
         self, backend: Backend, conditions: Hashable, inputs: Sequence[Array]
     ) -> Resumable[list[Array]]:
-        """A run in which kernels compile and plan, and which finds out what can be captured."""
+        """Interpret the program, so that its kernels compile, and find what can be captured."""
         self._prepared = None
         self.captures.clear()
         if self._is_forward_backward:
@@ -163,7 +168,10 @@ class Runner:
         return [registers[register] for register in interpreter.outputs]
 
     def _can_capture(self, backend: Backend, task: Task, operands: Sequence[Array]) -> bool:
-        """A trial runs nothing, but takes memory for the results, so the certain cases get none."""
+        """Whether `task` can be captured.
+
+        A trial capture runs no kernel but allocates the results, so it is made only when in doubt.
+        """
         if task.source is None:
             # Casts, copies and fused kernels. A change of layout may involve the transport.
             is_capturable = None if task.name.startswith("take") else True
@@ -181,7 +189,11 @@ class Runner:
         return True
 
     def _fall_back(self, failure: str) -> None:
-        """First look for the task that is to blame, so that the segments are cut there."""
+        """Handle a failed capture.
+
+        After the first failure every task gets a trial capture, so that the segments are cut around
+        the faulty one. After the second, the program is interpreted for good.
+        """
         self._prepared = None
         self._capture_pools.release()
         if not self._tries_every_task:

@@ -1,4 +1,4 @@
-"""What `build` does after backward, when a call has several micro-batches."""
+"""Adapts the epilogue, which is what `build` does after backward, to gradient accumulation."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from distrt._graph.program import Instruction, Value
 def for_earlier_batches(
     epilogue: Sequence[Instruction], of_batch: Sequence[Value], grads: Sequence[Value]
 ) -> list[Instruction]:
-    """`tail`, for the micro-batches before the last.
+    """Return the epilogue for every micro-batch but the last.
 
-    A write to a parameter or a buffer counts once per call, unless it comes from the micro-batch
-    and not from `.grad`.
+    A write to a parameter or a buffer must happen once per call, so it is disabled here. The
+    exception is a write that depends on the micro-batch and not on `.grad`, which is repeated.
     """
     from_batch, from_grads = {value.owner for value in of_batch}, set(grads)
     repeated = []
@@ -33,7 +33,7 @@ def for_earlier_batches(
 
 
 def _without_effect(write: Instruction) -> Instruction:
-    """The instruction on copies of what it writes. Unless it has results, it is then dead work."""
+    """Return an instruction that writes to copies instead. Without results, it is dead code."""
     positions = [
         index
         for index, argument in enumerate(write.arguments)

@@ -1,4 +1,4 @@
-"""Running the part of a recording that ends with backward, for each micro-batch of a call."""
+"""The forward-backward program, and the schedule that runs it for a call's micro-batches."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ Result = TypeVar("Result")
 
 
 class ForwardBackward:
-    """Micro-batches that are under way together go in different lanes, which share no memory."""
+    """Runs forward and backward for each micro-batch.
+
+    Micro-batches that are in flight together use different slots, which share no memory.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,10 @@ class ForwardBackward:
     def inputs_for(
         self, shards: Sequence[Array], cache: dict[ForwardBackward, list[Array]]
     ) -> Sequence[Array]:
-        """Runs what comes before the schedule. One `cache` serves all micro-batches of a call."""
+        """Run the phases before the schedule, and return the scheduled program's inputs.
+
+        All micro-batches of a call pass the same `cache`.
+        """
         if self not in cache:
             if self._preparing is not None:
                 self._preparing([])
@@ -81,9 +87,10 @@ def _made_for(readers: Collection[Value], instructions: Sequence[Instruction]) -
 
 
 def run_micro_batches(runs: Sequence[Resumable[Result]], stages: int) -> list[Result]:
-    """Each run pauses before its first piece, and between its pieces.
+    """Run the micro-batches in one-forward-one-backward order, and return their results.
 
-    The schedule ends a micro-batch before it starts the one that is `stages` further on.
+    Each run yields once before its first section, and between sections. Micro-batch `n` ends before
+    `n + stages` starts, so `stages` slots are enough.
     """
     if stages == 1:
         return list(map(run_to_completion, runs))
@@ -92,7 +99,7 @@ def run_micro_batches(runs: Sequence[Resumable[Result]], stages: int) -> list[Re
         for run in runs:
             next(stack.enter_context(closing(run)))
         for work, stage, number in one_forward_one_backward(stages, len(runs)):
-            # The last stage's backward pass comes straight after its forward pass, in one piece.
+            # The last stage's forward and backward passes are a single section.
             if work is Work.BACKWARD and stage == 0:
                 results.append(run_to_completion(runs[number]))
             elif work is not Work.BACKWARD or stage < stages - 1:

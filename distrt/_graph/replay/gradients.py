@@ -1,4 +1,4 @@
-"""Collecting the gradients that the replays of one call produce."""
+"""The gradient-ready hook of a replay, and the accumulation of gradients over micro-batches."""
 
 from __future__ import annotations
 
@@ -25,24 +25,24 @@ _explicit = explicit_transfers("a parameter's gradients are added up", "backward
 
 
 class GradientAccumulator:
-    """Sums each leaf's gradients where they are, and reduces the sum once, as backward would."""
+    """Sums each leaf's gradients locally, and reduces the sum once, as eager backward would."""
 
     def __init__(
         self,
         adjust: Callable[[Leaf, Tensor], Tensor] | None,
         transient_leaves: Collection[Leaf | None] = (),
     ) -> None:
-        """The `borrowers` are the leaves whose `.grad` is gone when the call ends."""
+        """`transient_leaves` are those whose `.grad` is cleared before the call returns."""
         self.adjust = adjust
         self._transient_leaves = transient_leaves
-        #: A parameter that stages share has a sum on the placement of each.
+        #: A parameter that several stages share has one sum on each stage's placement.
         self._sums: dict[Leaf, dict[Placement | None, Tensor]] = {}
         self._sink = leaf_gradients()
 
     def can_stay_in_pool(self, leaf: Leaf, spec: Spec, may_keep: bool) -> bool:
-        """Whether the leaf's next gradient may lie in memory that the replay uses again.
+        """Whether the leaf's next gradient may stay in memory that the replay will reuse.
 
-        With `may_keep`, that does not happen before the call ends.
+        `may_keep` says that the memory is not reused before the call ends.
         """
         if spec.layout.placement in self._sums.get(leaf, ()):
             return True
@@ -50,7 +50,7 @@ class GradientAccumulator:
 
     @_explicit
     def add(self, leaf: Leaf, grad: Tensor, *, is_last: bool) -> None:
-        """With `is_last`, the leaf's transfer may start while the replay goes on."""
+        """Add one gradient. With `is_last`, its reduction may start while the replay goes on."""
         if self.adjust is not None:
             grad = self.adjust(leaf, grad)
         if zero.shards_gradient(leaf) and not _has_hooks(leaf) and not leaf.is_away_from(grad):
@@ -83,42 +83,42 @@ def _has_hooks(leaf: Leaf) -> bool:
 
 @dataclass(frozen=True)
 class ReadyGradient:
-    """A leaf's gradient, as one backward pass finishes it."""
+    """What the recorder knew about a leaf's gradient when backward finished it."""
 
     leaf: Leaf
     spec: Spec
     lineage: int
     #: Whether nothing else refers to its memory, so that it can become the leaf's `.grad`.
     is_unclaimed: bool
-    #: Whether a captured replay uses its memory again as soon as it has been delivered.
+    #: Whether a captured replay reuses its memory as soon as the hook has run.
     is_released_early: bool
     use: Use | None
 
 
 class HookContext(NamedTuple):
-    """Takes the gradients of one micro-batch."""
+    """The micro-batch for which the hook is running, and where its gradients go."""
 
     gradients: GradientAccumulator
     is_last_batch: bool
     lineage: int
-    #: Whether the shards may be a pool's, which later work overwrites.
+    #: Whether the shards may lie in a CUDA graph's pool, where later work overwrites them.
     is_pooled: bool
 
 
 class GradientHook:
-    """The other end of a recording's "gradient" instructions."""
+    """Implements a recording's "gradient" instructions, which pass gradients to the leaves."""
 
     def expect(self, ready_gradients: Sequence[ReadyGradient], temporary: Collection[Leaf]) -> None:
-        """The `temporary` leaves, such as inputs, are other tensors in each replay."""
+        """Store the recorded gradients. `temporary` leaves, such as inputs, differ per replay."""
         self._ready_gradients, self._temporary = ready_gradients, temporary
         self._final = {ready.leaf: number for number, ready in enumerate(ready_gradients)}
-        #: Those of the replay that is running: its receiver, and the sums for temporary leaves.
+        #: The running replay's context, and its accumulator for the temporary leaves.
         self._current: tuple[HookContext, GradientAccumulator] | None = None
 
     def running(
         self, run: Resumable[list[Array]], context: HookContext
     ) -> Resumable[tuple[list[Array], dict[Leaf, Tensor | None]]]:
-        """Follows one replay. Returns its results, and its gradients of the temporary leaves."""
+        """Drive one replay. Returns its results, and the gradients of the temporary leaves."""
         own = GradientAccumulator(context.gradients.adjust)
         while True:
             self._current = context, own
@@ -152,5 +152,6 @@ class GradientHook:
             shard = backend_of(shard).bind(shard.copy)(order="K")
         grad = wrap(shard, spec, ready.lineage and hash((ready.lineage, history)))
         is_last = is_last_batch and self._final[leaf] == number
-        # Not every rank has copied it, and a copy for `.grad` on only some would part the lineages.
+        # Only some ranks may have copied the shard above. The recorded flag decides whether `.grad`
+        # gets a copy, since otherwise the ranks' lineages would differ.
         gradients.add(leaf, grad if ready.is_unclaimed else claimed(grad), is_last=is_last)

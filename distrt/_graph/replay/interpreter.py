@@ -1,4 +1,4 @@
-"""Running a program, with no dispatch and no tape."""
+"""The interpreter, which runs a program's tasks in order, with no dispatch and no tape."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from distrt._core.launch import launch
 from distrt._graph.program import YIELD, Program, Value
 
 Result = TypeVar("Result")
-#: A run that yields at each of its program's pauses.
+#: A run that is suspended at each of its program's `YIELD` instructions.
 Resumable = Generator[None, None, Result]
 
 
@@ -25,23 +25,23 @@ def run_to_completion(run: Resumable[Result]) -> Result:
 
 
 class Step(NamedTuple):
-    """An instruction whose values are positions in a list of slots."""
+    """An instruction whose values have been replaced by indices into a list of registers."""
 
     run: Kernel
     arguments: list[int]
     results: list[int]
     returns_many: bool
-    #: What nothing needs afterwards.
+    #: The registers that are dead after this step.
     freed: list[int]
 
 
 class Interpreter:
-    """Runs one task after another. A value is let go after its last use, for its memory's sake."""
+    """Runs one task after another, and frees each value after its last use."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
         self._registers: dict[Value, int] = {}
-        #: The slots before a run: constants, and None for the rest.
+        #: The registers before a run: constants, and None for the rest.
         self.initial: list[Any] = []
         self.inputs = [self._register(value) for value in program.inputs]
         self.outputs = [self._register(value) for value in program.outputs]
@@ -60,7 +60,7 @@ class Interpreter:
             steps.append((each.task.run, arguments, results, each.returns_many, freed))
         self.steps = list(map(Step._make, reversed(steps)))
         ends = [n for n, each in enumerate(program.instructions, 1) if each.task is YIELD]
-        #: The stretches of steps between the pauses.
+        #: The sections: the runs of steps between `YIELD` instructions.
         self.sections = [slice(*bounds) for bounds in itertools.pairwise([0, *ends, len(steps)])]
         # A plain tuple is unpacked faster.
         self._tuples = [steps[::-1][section] for section in self.sections]

@@ -1,4 +1,4 @@
-"""Cutting a call's inputs for gradient accumulation, and joining what the pieces return."""
+"""Splits a call's inputs into micro-batches, and joins their outputs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _explicit = explicit_transfers("a batch is cut into micro-batches, or joined", "
 
 @_explicit
 def split_batch(arguments: Any, count: int) -> list[tuple[Any, float]]:
-    """Each micro-batch's arguments, in the whole ones' layouts, and its share of the rows."""
+    """Return each micro-batch's arguments, in the original layouts, and its fraction of rows."""
     if count == 1:
         return [(arguments, 1.0)]
     inputs, _ = pytree.flatten(arguments)
@@ -29,20 +29,20 @@ def split_batch(arguments: Any, count: int) -> list[tuple[Any, float]]:
         )
     (length,) = lengths
 
-    def piece(rows: range, tensor: Tensor) -> Tensor:
+    def micro_batch(rows: range, tensor: Tensor) -> Tensor:
         if not tensor.ndim:
             return tensor
         return convert("nn.Graph", tensor[rows.start : rows.stop], layout=tensor._spec.layout)
 
     return [
-        (pytree.map_tensors(arguments, functools.partial(piece, rows)), len(rows) / length)
+        (pytree.map_tensors(arguments, functools.partial(micro_batch, rows)), len(rows) / length)
         for rows in nested_pieces(length, [count])
     ]
 
 
 @_explicit
 def join_outputs(returned: Sequence[Any]) -> Any:
-    """Tensors are joined along their first dimension, and 0-d ones along a new one."""
+    """Concatenate the micro-batches' tensors along dimension 0, and stack the 0-d ones."""
     if len(returned) == 1:
         return returned[0]
     tensors, skeletons = zip(*map(pytree.flatten, returned), strict=True)

@@ -1,4 +1,7 @@
-"""Numbers that change from run to run, for kernels whose arguments a capture has frozen."""
+"""Moves numbers that change between runs, such as a learning rate, into device memory.
+
+A CUDA graph freezes its kernels' arguments, so it can see a new value only through an array.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,10 @@ from distrt._graph.program import Instruction, Value
 
 
 def with_device_numbers(instructions: Sequence[Instruction], backend: Backend) -> list[Instruction]:
-    """The device's instructions read 0-d arrays instead, which one upload per run fills in.
+    """Make the device's instructions read numbers from 0-d arrays, filled by one upload per run.
 
-    Numbers are inputs or random keys, so all of them are known once the keys have been drawn.
-    A transfer is never captured, and keeps its lineage on the host.
+    The numbers are inputs or random keys, so all are known once the keys have been drawn. A
+    transfer is never captured, so its lineage argument stays on the host.
     """
     readers = {
         each

@@ -1,7 +1,8 @@
-"""A program as segments, each captured as one launch, and the host's tasks between them.
+"""Captures a program as segments, each one CUDA graph, with host tasks between them.
 
-A capture freezes addresses. So every array that a segment reads lies at a fixed one: it is a
-constant, an earlier segment's result, or a copy in the pool of an input or of a host task's result.
+A capture freezes addresses, so every array that a segment reads must have a fixed one. Such an
+array is a constant, an earlier segment's result, or a copy in the pool of an input or of a host
+task's result.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ Action = Callable[[list[Any]], object]
 def in_few_segments(
     instructions: Sequence[Instruction], backend: Backend, capturable: Collection[Instruction]
 ) -> list[Instruction]:
-    """Work that has nothing to do with the device goes ahead of the segment that it would cut."""
+    """Move host work that does not touch the device ahead of the segment that it would split."""
     ordered: list[Instruction] = []
     segment: list[Instruction] = []
     for each in instructions:
@@ -39,10 +40,12 @@ def in_few_segments(
 
 
 class Captured(NamedTuple):
+    """A captured program: a list of actions that launch CUDA graphs or run host tasks."""
+
     interpreter: Interpreter
-    #: The slots before a run, with the places where the segments will leave their results.
+    #: The registers before a run, including the arrays that the segments write their results to.
     initial: list[Any]
-    #: What there is to do between the program's pauses.
+    #: The actions of each section between the program's `YIELD` instructions.
     sections: Sequence[Sequence[Action]]
 
     def running(self, inputs: Sequence[Array]) -> Resumable[list[Array]]:
@@ -62,7 +65,7 @@ def _run_actions(actions: Sequence[Action], registers: list[Any]) -> None:
 class CapturingRun:
     """One real run, in which each segment is captured and then launched.
 
-    If a capture fails, the run goes on without, so its transfers and results are still the same.
+    If a capture fails, the rest is interpreted, so the transfers and the results stay the same.
     """
 
     def __init__(
@@ -75,14 +78,14 @@ class CapturingRun:
         self._interpreter, self._capturable = interpreter, capturable
         self._backend, self._pool = backend, pool
         self._initial = interpreter.initial.copy()
-        #: Those of the piece that is running, which is the last of `_pieces`.
+        #: The actions of the running section, which is the last of `_sections`.
         self._actions: list[Action] = []
         self._sections = [self._actions]
-        #: The slots as a replay has them. Their arrays are borrowed from the pool.
+        #: The registers as a replay sees them. Their arrays are borrowed from the pool.
         self._registers: list[Any] = []
-        #: The slots as the segments have them. Dropping an array here lets the pool reuse it.
+        #: The registers that own pool memory. Clearing one lets the pool reuse that memory.
         self._owners: list[Any] = []
-        #: What a host task may still refer to.
+        #: Arrays that a host task may still refer to, and that the pool must not reuse.
         self._held: list[Array] = []
         self.failure: str | None = None
 
@@ -148,7 +151,7 @@ class CapturingRun:
                 together = []
 
     def _run_task(self, instruction: Instruction, step: Step) -> bool:
-        """Returns whether it has added stages that copy the results."""
+        """Run a host task. Returns whether it added actions that copy the task's results."""
         registers, owners, actions = self._registers, self._owners, len(self._actions)
         own = [
             register
@@ -157,7 +160,7 @@ class CapturingRun:
         ]
         operands = [registers[register] for register in own]
         run_steps([step], registers)
-        # A task without results may hand its operand on, as a gradient is.
+        # A task without results may keep its operand, as the gradient-ready hook does.
         holds_operands = not (step.results or instruction.releases_operands)
         for value, register in zip(instruction.results, step.results, strict=True):
             shard = owners[register] = registers[register]
@@ -174,7 +177,7 @@ class CapturingRun:
         return len(self._actions) > actions
 
     def _pin_address(self, register: int, order: str) -> None:
-        """Have every run copy what is in `slot` to one address."""
+        """Make every run copy the array in `register` to one fixed address."""
         self._owners[register] = self._pool.empty_like(self._registers[register], order)
         place = self._pool.borrowed(self._owners[register])
         self._add(self._backend.bind(functools.partial(_copy, place, register)))

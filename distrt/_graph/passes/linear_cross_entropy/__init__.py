@@ -1,7 +1,7 @@
 """The pass that runs a linear layer and the cross-entropy of its logits a chunk at a time.
 
-It applies when nothing else reads the logits or their gradient. Like every pass it is a decision of
-one rank, so it takes no transfer out of the program and puts none in.
+The full logits are then never stored. The pass applies when nothing else reads the logits or their
+gradient. Each rank decides alone, so the pass neither removes nor adds a transfer.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Finding the linear layer behind a cross-entropy, and the gradients that backward takes of it."""
+"""Finds the linear layer behind a cross-entropy, and the instructions for its gradients."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Layer:
     input: Operand
     weight: Operand
     bias: Operand | None
-    #: How many of them this rank holds.
+    #: The numbers of classes and features that this rank holds.
     classes: int
     features: int
 
@@ -80,7 +80,7 @@ class Match:
 
 
 def find_match(program: Program, loss: Instruction, min_logits: int) -> Match | None:
-    """None unless `loss` alone uses a layer's logits, of which it has at least `min_logits`."""
+    """Return the match if only `loss` uses a layer's logits and there are `min_logits` or more."""
     if math.prod(shard_shape(ctx_of(loss).operands[0])) < max(min_logits, 1):
         return None
     return _Matcher(program).match(loss)
@@ -155,7 +155,7 @@ class _Matcher:
         return self._match_readers(match, backward.results[0], rows) and bool(match.gradients)
 
     def _match_readers(self, match: Match, gradient: Value, rows: Rows) -> bool:
-        """Whether all that comes of the logits' `gradient` is gradients of the layer."""
+        """Whether the logits' `gradient` is used only to compute the layer's gradients."""
         for reader in self._readers.get(gradient, ()):
             if reader.writes or reader.arguments[0] is not gradient:
                 return False
@@ -251,7 +251,7 @@ def _operands(instruction: Instruction) -> Sequence[Any]:
 
 
 def _logits_operand(instruction: Instruction) -> int | None:
-    """The operand to look behind for the layer, if `instruction` may lie on the way from it."""
+    """Return which operand has the logits, if `instruction` may lie between layer and loss."""
     op = op_of(instruction)
     if isinstance(op, Add) and all(operands := _operands(instruction)):
         return int(operands[0].spec.ndim < operands[1].spec.ndim)

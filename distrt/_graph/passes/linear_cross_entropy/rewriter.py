@@ -1,4 +1,4 @@
-"""Replacing a matched linear layer, its loss and their gradients by the chunked primitives."""
+"""Replaces a matched linear layer, its loss and their gradients by the chunked primitives."""
 
 from __future__ import annotations
 
@@ -205,7 +205,7 @@ class _Rewriter:
         self._written.append(Instruction(task, arguments, values, len(values) > 1))
 
     def _rename(self, new: Operand, recorded: Value) -> None:
-        """Give a result that nothing reads yet the name by which the rest of the program does."""
+        """Make the new instructions produce `recorded`, which the rest of the program reads."""
         for each in self._written:
             each.results = [recorded if value is new.value else value for value in each.results]
 

@@ -1,4 +1,4 @@
-"""Following the rows of the logits through the views, copies and casts that rearrange them."""
+"""Tracks the rows of the logits through the views, copies and casts that rearrange them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ ZEROS = -1
 
 
 class Rows(NamedTuple):
-    """Where a shard holds which row of the logits, or of their gradient."""
+    """Says which row of the logits, or of their gradient, is at each position of a shard."""
 
     #: The rows' numbers, in the shard's shape but with a size of 1 for the classes.
     numbers: NDArray[np.int64]

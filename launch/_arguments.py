@@ -1,4 +1,4 @@
-"""What the command lines of `distrt run` and `distrt plan` share."""
+"""Argument parsing that `distrt run` and `distrt plan` share."""
 
 import argparse
 import math
@@ -29,7 +29,7 @@ def add_program(parser: argparse.ArgumentParser) -> None:
 def program_of(
     parser: argparse.ArgumentParser, options: argparse.Namespace, arguments: list[str]
 ) -> list[str]:
-    """The words that would follow `python`."""
+    """Return the script or module and its arguments, as they would follow `python`."""
     # Cut from the original words, because argparse may drop a "--" that belongs to the script.
     program = arguments[len(arguments) - len(options.program) :]
     if program[:1] == ["--"]:

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from types import ModuleType
 
-from ._alone import outside_any_job, print_result
 from ._errors import LaunchError
+from ._single_process import outside_any_job, print_result
 
 
 def _parser() -> argparse.ArgumentParser:

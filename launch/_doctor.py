@@ -35,7 +35,7 @@ _INSTALL_CUPY = (
     "Install distrt's `cuda12` or `cuda13` extra, whichever matches the CUDA version that "
     "nvidia-smi shows, and keep only one CuPy package."
 )
-#: What to install, and what runs until then.
+#: For each library, how to install it and what happens without it.
 _LIBRARIES = {
     "CuPy": _INSTALL_CUPY,
     "cuBLASLt": (

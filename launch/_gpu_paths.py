@@ -1,7 +1,7 @@
-"""Finding out which tuned CUDA paths work on this GPU.
+"""Finds out which tuned CUDA paths work on this GPU, for `distrt doctor`.
 
 Each path is compared with its formula in a process of its own, in which the other paths are off. So
-a crash or a hang stops no other check, and a faulty path gets no other one blamed.
+a crash or a hang stops no other check, and one path's fault is not blamed on another.
 """
 
 import contextlib
@@ -20,10 +20,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import _mpi, _processes
-from ._alone import outside_any_job
 from ._errors import LaunchError
+from ._single_process import outside_any_job
 
-#: What Python is given to run the comparisons.
+#: The arguments to Python that run the comparisons.
 PROGRAM = ("-m", "distrt._selfcheck")
 #: A process that has started no new comparison for this long is taken to hang.
 _PATIENCE_SECONDS = 90.0
@@ -54,7 +54,7 @@ class Finding(NamedTuple):
     path: str
     verdict: Verdict
     text: str
-    #: For a failure, the name in DISTRT_CUDA_OFF that cures it, if one does.
+    #: For a failure, the name in DISTRT_CUDA_OFF that avoids it, if one does.
     switch: str | None = None
 
 
@@ -75,7 +75,7 @@ class _Outcome:
     unused: str | None = None
     failure: str | None = None
     #: Whether other processes may have caused the failure, by taking the GPU or its memory.
-    may_be_crowding: bool = False
+    may_be_contention: bool = False
 
 
 class _Process:
@@ -120,14 +120,14 @@ class _Process:
         if "mismatch" in events:
             outcome.failure = events["mismatch"][0]
         elif "error" in events:
-            outcome.failure, outcome.may_be_crowding = events["error"][0], True
+            outcome.failure, outcome.may_be_contention = events["error"][0], True
         elif status is None:
             outcome.failure = f"the process hung, and was ended after {_PATIENCE_SECONDS:.0f} s"
         elif status or "passed" not in events:
             cause = signal.strsignal(-status) if status < 0 else f"status {status}"
             last_lines = self._log.read_text(errors="replace").strip().splitlines()[-3:]
             outcome.failure = "\n".join([f"the process crashed ({cause})", *last_lines])
-            outcome.may_be_crowding = True
+            outcome.may_be_contention = True
         return outcome
 
     def end(self) -> None:
@@ -177,7 +177,7 @@ class Checker:
         # Those with the most needs compile the most, and so start first.
         trials = [_Trial(p) for p in sorted(chosen, key=lambda p: -len(p.needs)) if p.is_on]
         failures = []
-        for (path, _, _), outcome in self._side_by_side(trials):
+        for (path, _, _), outcome in self._in_parallel(trials):
             if outcome.failure is None:
                 yield _success(path, outcome)
             else:
@@ -187,29 +187,29 @@ class Checker:
 
     def _explained(self, path: TunedPath, outcome: _Outcome) -> Finding:
         first_failure, faulty_needs = _failure(outcome), self._faulty.intersection(path.needs)
-        if outcome.may_be_crowding or faulty_needs:
+        if outcome.may_be_contention or faulty_needs:
             outcome = self._alone(_Trial(path))
         if outcome.failure is None and faulty_needs:
             return _success(path, outcome, off=sorted(faulty_needs))
         if outcome.failure is None:
             text = f"passed when it had the GPU to itself, but at the first try {first_failure}"
             return Finding(path.name, Verdict.DOUBTFUL, text)
-        switch = self._cure(path, outcome.started[-1] if outcome.started else None)
+        switch = self._find_switch(path, outcome.started[-1] if outcome.started else None)
         if switch is not None:
             self._faulty.add(switch)
         return Finding(path.name, Verdict.FAILED, _failure(outcome), switch)
 
-    def _cure(self, path: TunedPath, comparison: str | None) -> str | None:
-        """A switch without which the comparison passes, and which turns little else off."""
+    def _find_switch(self, path: TunedPath, comparison: str | None) -> str | None:
+        """Find the narrowest path that makes the comparison pass when it is turned off."""
         is_cured = self._alone(_Trial(path, comparison, path.name)).failure is None
         if path.name == "all":
-            return (self._cure_among_needs(path, comparison) or "all") if is_cured else None
-        return path.name if is_cured else self._cure_among_needs(path, comparison)
+            return (self._find_switch_among_needs(path, comparison) or "all") if is_cured else None
+        return path.name if is_cured else self._find_switch_among_needs(path, comparison)
 
-    def _cure_among_needs(self, path: TunedPath, comparison: str | None) -> str | None:
+    def _find_switch_among_needs(self, path: TunedPath, comparison: str | None) -> str | None:
         suspects = set(path.needs) - self._turned_off - self._faulty
         trials = [_Trial(path, comparison, name) for name in self._order if name in suspects]
-        cures = [t.without for t, outcome in self._side_by_side(trials) if outcome.failure is None]
+        cures = [t.without for t, outcome in self._in_parallel(trials) if outcome.failure is None]
         # Turning a path off also turns off much of those that need it, so those are preferred.
         return next((name for name in reversed(self._order) if name in cures), None)
 
@@ -221,10 +221,10 @@ class Checker:
         return _Process(command, path.ranks, off)
 
     def _alone(self, trial: _Trial) -> _Outcome:
-        ((_, outcome),) = self._side_by_side([trial])
+        ((_, outcome),) = self._in_parallel([trial])
         return outcome
 
-    def _side_by_side(self, trials: Sequence[_Trial]) -> Iterator[tuple[_Trial, _Outcome]]:
+    def _in_parallel(self, trials: Sequence[_Trial]) -> Iterator[tuple[_Trial, _Outcome]]:
         room = min(_MOST_PROCESSES, _mpi.usable_cores())
         waiting = list(trials)
         running: dict[_Process, _Trial] = {}

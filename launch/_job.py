@@ -24,11 +24,11 @@ _START_SECONDS = 120.0
 # Ranks often fail together. This lets the slower ones print their messages.
 _SETTLE_SECONDS = 0.5
 _KILL_SECONDS = 5.0
-# How long the ranks' traces may stop arriving.
+# Longest wait for more trace data before the launcher gives up on it.
 _TRACE_SECONDS = 10.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RELAYED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-# What a process inherits from being a rank, or from importing distrt, and a new job must not.
+# Variables that a rank or `import distrt` sets. A job started from there must not inherit them.
 _RANK_VARIABLE = re.compile(
     r"PMI_.*|PMIX_(RANK|NAMESPACE|SERVER_.*)|OMPI_COMM_WORLD_.*|MPI_LOCAL(RANKID|NRANKS)"
     r"|DISTRT_(OWNER|REPORT_DIR|TRACE_SPANS)|RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE"
@@ -94,7 +94,7 @@ def _write_trace(trace: Trace, output: Output) -> None:
 
 
 def _reserve_descriptors(ranks: int) -> None:
-    # A closed standard stream's number would go to a socket, which ranks would then be lent.
+    # Fill any closed standard stream, or a socket would take its number and be passed to ranks.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= _wire.STDERR:
         os.set_inheritable(spare, True)
     os.close(spare)
@@ -155,7 +155,7 @@ class _Attempt:
         self._lost_at: float | None = None
         self._stopped_at: float | None = None
         self._stop_signal: int | None = None
-        self._cut_off: list[int] = []
+        self._killed: list[int] = []
 
     def on_signal(self, number: int, frame: object) -> None:
         self._events.put((None, {"kind": "signalled", "number": number}))
@@ -166,11 +166,11 @@ class _Attempt:
         listener = _wire.Listener(self._remote_hosts, self._serve)
         with tempfile.TemporaryFile() as transcript:
             try:
-                self._start_mpiexec(listener.invitation, transcript.fileno())
+                self._start_mpiexec(listener.connection_info, transcript.fileno())
                 listener.start()
-                self._wait(lambda: self._all_here() or self._must_stop(), _START_SECONDS)
+                self._wait(lambda: self._all_connected() or self._must_stop(), _START_SECONDS)
                 listener.close()
-                if self._all_here() and not self._must_stop():
+                if self._all_connected() and not self._must_stop():
                     self._start_ranks()
                     self._wait(lambda: self._all_ended() or self._must_stop())
                     self._stop_ranks()
@@ -178,7 +178,7 @@ class _Attempt:
                         self._fetch_trace(self._job.trace)
                 for channel in self._channels.values():
                     channel.send("release")
-                self._wait(lambda: self._mpiexec_code is not None, self._patience_with_mpiexec())
+                self._wait(lambda: self._mpiexec_code is not None, self._mpiexec_exit_timeout())
             finally:
                 listener.close()
                 for channel in self._channels.values():
@@ -187,12 +187,12 @@ class _Attempt:
             transcript.seek(0)
             return self._report(transcript.read().decode(errors="replace").strip())
 
-    def _patience_with_mpiexec(self) -> float:
+    def _mpiexec_exit_timeout(self) -> float:
         return _KILL_SECONDS if self.started or not self._signals else 0.0
 
-    def _start_mpiexec(self, invitation: str, transcript: int) -> None:
+    def _start_mpiexec(self, connection_info: str, transcript: int) -> None:
         environment = {k: v for k, v in os.environ.items() if not _RANK_VARIABLE.fullmatch(k)}
-        environment[_wire.VARIABLE] = invitation
+        environment[_wire.VARIABLE] = connection_info
         command = self._job.mpiexec.command(self._job.hosts, not self._remote_hosts, environment)
         # In a session of its own, so that Ctrl-C reaches the ranks only through the launcher.
         mpiexec = subprocess.Popen(
@@ -203,7 +203,7 @@ class _Attempt:
             env=environment,
             start_new_session=True,
         )
-        # Not at once: mpiexec would kill the supervisors before they have ended their ranks.
+        # Without the delay, mpiexec would kill the supervisors before they have ended their ranks.
         self._guard = _processes.terminate_after_this_process(mpiexec.pid, seconds=2)
         threading.Thread(
             target=lambda: self._events.put((None, {"kind": "mpiexec", "code": mpiexec.wait()})),
@@ -242,7 +242,7 @@ class _Attempt:
         self._wait(
             lambda: self._all_ended() or self._signals.count(signal.SIGINT) > 1, self._job.grace
         )
-        self._cut_off = [rank for rank in sorted(self._channels) if rank not in self._ended]
+        self._killed = [rank for rank in sorted(self._channels) if rank not in self._ended]
         self._signal_ranks(signal.SIGKILL, but=set())
         self._wait(self._all_ended, _KILL_SECONDS)
 
@@ -291,7 +291,7 @@ class _Attempt:
             self._events.put((rank, {"kind": "gone"}))
         channel.close()
 
-    def _all_here(self) -> bool:
+    def _all_connected(self) -> bool:
         return len(self._channels) == self._job.size
 
     def _all_ended(self) -> bool:
@@ -313,7 +313,7 @@ class _Attempt:
                 self._on_own_event(message)
             else:
                 self._on_message(rank, message)
-                self._check_for_deserters()
+                self._check_for_early_exits()
 
     def _on_own_event(self, message: _wire.Message) -> None:
         if message["kind"] == "mpiexec":
@@ -357,7 +357,7 @@ class _Attempt:
                 elif signal.SIGPIPE not in self._signals:
                     self._signals.append(signal.SIGPIPE)
 
-    def _check_for_deserters(self) -> None:
+    def _check_for_early_exits(self) -> None:
         """A rank that ends with status 0 outside MPI's start or end leaves the others waiting."""
         if self._failures or all(rank in self._ended for rank in self._loaded_mpi):
             return
@@ -414,9 +414,9 @@ class _Attempt:
         if self._stop_signal == signal.SIGPIPE:  # as in `distrt run ... | head`
             return cause.status
         lines = []
-        if self._cut_off:
+        if self._killed:
             lines.append(
-                f"distrt: killed {_rank_list(self._cut_off)}, still running when the grace period "
+                f"distrt: killed {_rank_list(self._killed)}, still running when the grace period "
                 f"(--grace {self._job.grace:g}) ended."
             )
         if not cause.text:

@@ -43,7 +43,7 @@ class Mpiexec:
     def command(
         self, hosts: Mapping[str, int], one_host: bool, environment: Mapping[str, str]
     ) -> list[str]:
-        """The words that start the ranks on `hosts`, up to the program's name."""
+        """The command line that starts the ranks on `hosts`, up to the program's name."""
         ranks = sum(hosts.values())
         placed = {"localhost": ranks} if one_host else hosts
         listed = ",".join(f"{host}:{count}" for host, count in placed.items())
@@ -87,7 +87,7 @@ def find_library() -> Library:
 
 
 def find_mpiexec(library: Library) -> Mpiexec:
-    """The launcher of the library's own family: any other would start separate worlds of one."""
+    """Find the mpiexec that matches `library`. Any other would start separate one-rank jobs."""
     chosen = os.environ.get("DISTRT_MPIEXEC")
     if chosen:
         path = shutil.which(chosen)

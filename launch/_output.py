@@ -64,7 +64,7 @@ class Output:
             self.say(f"distrt: the log of rank {rank} ends here: {error.strerror}.")
 
     def say(self, text: str) -> None:
-        """Print the launcher's own words, starting on a new line."""
+        """Print a message from the launcher itself, starting on a new line."""
         self.show(f"{text}\n".encode(errors="backslashreplace"), STDERR)
 
     def show(self, lines: bytes, stream: int = STDOUT) -> None:

@@ -1,4 +1,4 @@
-"""`distrt plan`: its command line."""
+"""The command line of `distrt plan`. The planner itself is in `distrt._planning`."""
 
 import argparse
 import functools
@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from . import _runner
-from ._alone import outside_any_job, print_result
 from ._arguments import add_program, number, program_of
 from ._errors import LaunchError
+from ._single_process import outside_any_job, print_result
 
 _MOST_RANKS = 2**20
 

@@ -1,4 +1,4 @@
-"""Questions that load MPI or CUDA, and so are answered by a process of their own."""
+"""Queries about the MPI and CUDA installation. Each loads a library, so it runs in a subprocess."""
 
 import ctypes
 import importlib.util
@@ -88,7 +88,7 @@ def _cupy() -> str | None:
 
 
 def _version(number: int) -> str:
-    """As cuBLAS, cuDNN 9 and NCCL number theirs."""
+    """Format a version number of cuBLAS, cuDNN 9 or NCCL, such as 91900, as "9.19.0"."""
     return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
 
 

@@ -1,4 +1,4 @@
-"""Keeps hold of a process's descendants, so that none is left behind."""
+"""Tracks and ends a process's descendants, so that none is left behind."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""`distrt run`: its command line."""
+"""The command line of `distrt run`. `_job` runs the job."""
 
 import argparse
 from pathlib import Path

@@ -76,7 +76,7 @@ class _Reporter:
 def _execute(words: list[str]) -> None:
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__dict__.update(__builtins__=builtins, __annotations__={})
-    # What `python -m` itself calls. The public run_module takes `__main__` away again on return,
+    # This is what `python -m` calls. The public run_module removes `__main__` again on return,
     # which breaks pickling in exit handlers and in threads that are still running.
     run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
     path = os.path.abspath(words[0])

@@ -55,14 +55,14 @@ class _Supervisor:
         self._waiting = ""
         self._trace: IO[bytes] | None = None
 
-    def run(self, order: _wire.Message) -> None:
-        child = self._start(order)
+    def run(self, start: _wire.Message) -> None:
+        child = self._start(start)
         pipes = {_wire.STDOUT: child.stdout, _wire.STDERR: child.stderr}
-        patience = (
-            _POLL_SECONDS if order["environment"]["WORLD_SIZE"] == "1" else _OPEN_LINE_SECONDS
+        flush_after = (
+            _POLL_SECONDS if start["environment"]["WORLD_SIZE"] == "1" else _OPEN_LINE_SECONDS
         )
-        relays = [_spawn(self._relay, *item, patience) for item in pipes.items() if item[1]]
-        listener = _spawn(self._obey, child.pid)
+        relays = [_spawn(self._relay, *item, flush_after) for item in pipes.items() if item[1]]
+        listener = _spawn(self._handle_messages, child.pid)
         watcher = _spawn(self._watch_reports)
 
         while (reaped := os.wait())[0] != child.pid:  # adopted orphans are reaped here too
@@ -75,7 +75,7 @@ class _Supervisor:
         for thread in (watcher, *relays):
             thread.join()
         self._send_reports()
-        with contextlib.suppress(OSError):  # open, it outlasts its folder
+        with contextlib.suppress(OSError):  # an open file survives the rmtree below
             self._trace = self._file(_runner.TRACE).open("rb")
         self._channel.send(
             "ended",
@@ -87,17 +87,17 @@ class _Supervisor:
         shutil.rmtree(self._reports, ignore_errors=True)
         listener.join()
 
-    def _start(self, order: _wire.Message) -> subprocess.Popen[bytes]:
+    def _start(self, start: _wire.Message) -> subprocess.Popen[bytes]:
         streams: dict[int, int | None] = {
             0: None if self._rank == 0 else subprocess.DEVNULL,
             _wire.STDOUT: subprocess.PIPE,
             _wire.STDERR: subprocess.PIPE,
         }
-        lent = self._channel.receive_descriptors(len(order["lent"])) if order["lent"] else []
-        streams.update(zip(order["lent"], lent, strict=True))
+        lent = self._channel.receive_descriptors(len(start["lent"])) if start["lent"] else []
+        streams.update(zip(start["lent"], lent, strict=True))
         environment = {
             **os.environ,
-            **order["environment"],
+            **start["environment"],
             "RANK": str(self._rank),
             "LOCAL_RANK": _from_mpiexec(_LOCAL_RANK),
             "LOCAL_WORLD_SIZE": _from_mpiexec(_LOCAL_SIZE),
@@ -105,11 +105,11 @@ class _Supervisor:
         }
         _processes.adopt_orphans()
         child = subprocess.Popen(
-            [sys.executable, _runner.__file__, *order["program"]],
+            [sys.executable, _runner.__file__, *start["program"]],
             stdin=streams[0],
             stdout=streams[_wire.STDOUT],
             stderr=streams[_wire.STDERR],
-            cwd=order["folder"],
+            cwd=start["folder"],
             env=environment,
             close_fds=False,  # MPICH reaches its process manager through an inherited descriptor
             preexec_fn=_processes.ends_with_parent(signal.SIGKILL),
@@ -118,7 +118,8 @@ class _Supervisor:
             os.close(descriptor)
         return child
 
-    def _obey(self, pid: int) -> None:
+    def _handle_messages(self, pid: int) -> None:
+        """Act on the launcher's messages until it releases this rank or dies."""
         while (message := self._channel.receive()) is not None:
             match message["kind"]:
                 case "release":
@@ -147,7 +148,7 @@ class _Supervisor:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def _relay(self, stream: int, pipe: IO[bytes], patience: float) -> None:
+    def _relay(self, stream: int, pipe: IO[bytes], flush_after: float) -> None:
         """Pass output on in whole lines. A line that stays open, like a prompt, goes as it is."""
         pending, due = b"", 0.0
         while True:
@@ -159,7 +160,7 @@ class _Supervisor:
                 data, finished = b"", last_look
             cut = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             if cut or not pending:
-                due = time.monotonic() + patience
+                due = time.monotonic() + flush_after
             if cut:
                 cut += len(pending)
             pending += data
@@ -218,10 +219,10 @@ def _main() -> None:
         signal.signal(number, lambda number, frame: None)
 
     channel.send("hello", rank=rank, host=socket.gethostname())
-    order = channel.receive()
-    if order is not None and order["kind"] == "start":
+    start = channel.receive()
+    if start is not None and start["kind"] == "start":
         with tempfile.TemporaryDirectory(prefix="distrt-", ignore_cleanup_errors=True) as reports:
-            _Supervisor(channel, rank, Path(reports)).run(order)
+            _Supervisor(channel, rank, Path(reports)).run(start)
 
 
 if __name__ == "__main__":

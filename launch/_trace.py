@@ -1,7 +1,7 @@
-"""`distrt run --trace`: fetches each rank's record, and has them merged into one timeline.
+"""`distrt run --trace`: fetches each rank's trace, and has them merged into one timeline.
 
-A rank writes its record to a file on its own host as it runs, so the record outlasts the rank.
-Its supervisor sends it when the job is over. Only distrt reads it, in a process of its own.
+A rank writes its trace to a file on its own host as it runs, so the trace survives a crash. Its
+supervisor sends the file when the job is over. A subprocess that imports distrt does the merging.
 """
 
 import contextlib
@@ -17,18 +17,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import _wire
-from ._alone import outside_any_job
 from ._errors import LaunchError
 from ._output import Output
+from ._single_process import outside_any_job
 
 _LIMIT_VARIABLE = "DISTRT_TRACE_LIMIT"
-#: Spans in the whole timeline.
+#: The default limit on the number of spans in the whole timeline.
 _DEFAULT_LIMIT = 500_000
 _ROUND_TRIPS = 8
 
 
 class _Reading(NamedTuple):
-    """Of a host's clock. The first field is twice the most that `offset` can be wrong by."""
+    """One reading of a host's clock. `offset` is wrong by at most half of `round_trip`."""
 
     round_trip: float
     theirs: float
@@ -62,7 +62,7 @@ class Trace:
         self.bytes_fetched = 0
 
     def environment(self) -> dict[str, str]:
-        """Tells a rank to keep a record, and of how many spans."""
+        """The variable that turns tracing on in a rank, and limits its number of spans."""
         return {"DISTRT_TRACE_SPANS": str(max(self._limit // self._ranks, 1))}
 
     def begin(self, rank: int, host: str, channel: _wire.Channel) -> None:
@@ -70,7 +70,7 @@ class Trace:
         _ask_time(channel, _ROUND_TRIPS, is_over=False)
 
     def fetch(self, rank: int, ending: str, channel: _wire.Channel) -> None:
-        """Ask for the record of a rank that has ended. Clocks drift, so first for the time."""
+        """Request the trace of a rank that has ended. Clocks drift, so read its clock first."""
         try:
             self._spool = self._spool or tempfile.TemporaryDirectory(
                 prefix="distrt-trace-", ignore_cleanup_errors=True
@@ -99,7 +99,7 @@ class Trace:
             self._error = error
 
     def give_up(self) -> None:
-        """For a signal handler."""
+        """Abandon the merge. It is safe to call from a signal handler."""
         self._given_up = True
         if self._merger is not None:
             self._merger.kill()
@@ -171,7 +171,7 @@ def _draft_of(path: Path) -> Path:
 
 
 def _checked(name: Path) -> Path:
-    """Where `name` leads, if a timeline may be written there."""
+    """Resolve `name`, and raise unless a timeline can be written there."""
     if name.suffix == ".py":
         raise LaunchError(
             f"--trace takes the file to write, such as trace.json, and {name} looks like a script."

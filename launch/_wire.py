@@ -1,7 +1,7 @@
 """The connection between the launcher and a supervisor.
 
-Both ends prove that they know the job's secret before anything else is said. After that a frame
-is a JSON message, or bytes that a rank wrote to one of its output streams or to its trace.
+Both ends first prove that they know the job's secret. After that a frame is a JSON message, or
+bytes that a rank wrote to one of its output streams or to its trace.
 """
 
 import contextlib
@@ -124,8 +124,8 @@ class Listener:
             self._socket = socket.socket(socket.AF_UNIX)
             self._socket.bind(addresses[0])
             self._socket.listen(socket.SOMAXCONN)
-        # It travels in the environment, which unlike a command line other users cannot read.
-        self.invitation = json.dumps({"addresses": addresses, "secret": self._secret})
+        # This is passed in the environment, because other users can read a command line.
+        self.connection_info = json.dumps({"addresses": addresses, "secret": self._secret})
 
     def start(self) -> None:
         threading.Thread(target=self._accept, daemon=True).start()
@@ -134,9 +134,9 @@ class Listener:
         with contextlib.suppress(OSError):
             while True:
                 channel = Channel(self._socket.accept()[0])
-                threading.Thread(target=self._greet, args=[channel], daemon=True).start()
+                threading.Thread(target=self._handshake, args=[channel], daemon=True).start()
 
-    def _greet(self, channel: Channel) -> None:
+    def _handshake(self, channel: Channel) -> None:
         if channel.authenticate(self._secret, first=True):
             self._serve(channel)
 
@@ -165,9 +165,9 @@ def _own_addresses(hosts: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def connect(invitation: str) -> Channel:
-    """Reach the launcher that wrote `invitation`."""
-    details = json.loads(invitation)
+def connect(connection_info: str) -> Channel:
+    """Reach the launcher that wrote `connection_info`."""
+    details = json.loads(connection_info)
     for address in details["addresses"]:
         try:
             if isinstance(address, str):

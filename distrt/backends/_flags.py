@@ -1,4 +1,4 @@
-"""Attributes that stand for the CUDA back end's settings."""
+"""Descriptors that expose the CUDA back end's settings as attributes of `flow.backends` modules."""
 
 from __future__ import annotations
 

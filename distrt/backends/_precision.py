@@ -1,4 +1,4 @@
-"""The other spelling of `backends.cuda.matmul.allow_tf32`."""
+"""The float32 matmul precision, which is another interface to `backends.cuda.matmul.allow_tf32`."""
 
 from distrt._backends.cuda.switches import settings
 

@@ -1,4 +1,4 @@
-"""How the objects in a state take their saved values."""
+"""Adapters that say how each kind of object (module, optimizer, any other) loads its state dict."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from distrt.optim._optimizer import Optimizer
 
 
 class StateAdapter:
-    """Any object with `state_dict` and `load_state_dict`.
+    """The default adapter, for any object with `state_dict` and `load_state_dict`.
 
-    The tensors in its state dict are filled where they are, and then handed back to it, so no
-    second copy is needed. The keys that the methods take start at the object's state dict.
+    The tensors in the object's state dict are filled in place and then passed back to it, so no
+    second copy is needed. In the methods, `keys` is a path from the root of that state dict.
     """
 
     #: Whether a saved key that the object lacks is an error.
@@ -31,11 +31,14 @@ class StateAdapter:
         self.target = target
 
     def required_keys(self, current: dict[Any, Any]) -> list[Any]:
-        """An object with tensors would miss a key too late, when they have been filled."""
+        """The keys that the checkpoint must have.
+
+        An object with tensors would itself notice a missing key only after they were overwritten.
+        """
         return [key for key in current if isinstance(key, str)] if _has_tensors(current) else []
 
     def needs(self, keys: Keys, current: object) -> bool:
-        """Whether a checkpoint must have tensors for this entry. Numbered entries come and go."""
+        """Whether the checkpoint must have this entry. Entries with integer keys are optional."""
         return (not keys or isinstance(keys[-1], str)) and _has_tensors(current)
 
     def fills_in_place(self, keys: Keys, current: Tensor) -> bool:
@@ -70,7 +73,7 @@ class _ModuleAdapter(StateAdapter):
 
 
 class _OptimizerAdapter(StateAdapter):
-    """`load_state_dict` copies what it is given, so state of a parameter's size goes around it."""
+    """Installs parameter-sized state directly, because `load_state_dict` would copy it."""
 
     def __init__(self, target: Optimizer) -> None:
         super().__init__(target)

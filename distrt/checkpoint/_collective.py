@@ -1,4 +1,7 @@
-"""Steps that may fail on some ranks only, after which all ranks go on or all raise."""
+"""Collective steps: code that may fail on some ranks, after which all continue or all raise.
+
+Checkpoints and the data loader use them for I/O, so that one rank's error never hangs the others.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +51,7 @@ def gather(op: str, step: str, value: T) -> list[T]:
 
 
 class Step:
-    """What this rank tells the others at the end of a step, and afterwards what all have told."""
+    """The block sets `report`. After the block, `reports` has every rank's, in rank order."""
 
     report: Any = None
     reports: list[Any]
@@ -56,7 +59,7 @@ class Step:
 
 @contextlib.contextmanager
 def collective_step(op: str, name: str) -> Iterator[Step]:
-    """A block that raises on every rank if it raises on any."""
+    """Run a block, then all-gather its outcome. If it raised on any rank, raise on every rank."""
     step, error = Step(), None
     try:
         yield step
@@ -82,7 +85,10 @@ def collective_step(op: str, name: str) -> Iterator[Step]:
 
 
 def consume_all(items: Iterator[T], consume: Callable[[Iterator[T]], None]) -> None:
-    """Run `consume`, and then `items` to its end even if that fails: making them communicates."""
+    """Call `consume(items)`, then exhaust `items` even if that raised.
+
+    Producing an item may communicate, so every rank must produce all of them.
+    """
     try:
         consume(items)
     except Exception:
@@ -114,9 +120,10 @@ def require_same_tensors(op: str, tensors: Mapping[str, Tensor]) -> None:
 
 
 def find_ties(op: str | None, tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """For each tensor that is the same as an earlier one, that one's name.
+    """Map the name of each tensor that aliases an earlier one to that one's name.
 
-    Unless `op` is None the ranks compare, since one that holds no shard cannot tell.
+    The ranks compare their findings, since a rank that holds no shard cannot tell. Pass None as
+    `op` to skip that, for local tensors.
     """
     names = sorted(tensors)
     shards: list[Array] = [refresh(tensors[name])._data for name in names]

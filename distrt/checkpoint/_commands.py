@@ -1,4 +1,4 @@
-"""The work of `distrt checkpoint`, in one process."""
+"""The `distrt checkpoint show` and `merge` commands. They run in one process."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Versioned, checksummed JSON, and the checks on what is read from it."""
+"""Versioned, checksummed JSON documents, and validators for the values read from them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class NewerVersionError(FormatError):
 
 @contextlib.contextmanager
 def file_errors(op: str, path: object) -> Iterator[None]:
-    """Makes the block's file errors say which call and which file they are about."""
+    """Add the call's name and the path to any FormatError or OSError that the block raises."""
     try:
         yield
     except FormatError as error:

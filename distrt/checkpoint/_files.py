@@ -1,4 +1,4 @@
-"""Reading files that cannot be trusted, and writing files that must survive a crash."""
+"""File I/O: reads that do not trust the file, and writes that survive a crash."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def path_argument(op: str, path: object) -> Path:
 
 
 def new_token() -> str:
-    """Makes a file's name unique, whatever the program has seeded."""
+    """A random string for unique file names. It does not depend on any seed."""
     return os.urandom(8).hex()
 
 
@@ -103,7 +103,7 @@ def _start_flushing(descriptor: int) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Put the folder's list of names on the disk, where that can be asked for."""
+    """Flush the folder's entries to disk, if the permissions and the file system allow it."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:
@@ -118,14 +118,14 @@ def sync_folder(folder: Path) -> None:
 
 
 def remove(path: Path) -> None:
-    """For a file that nothing refers to, so that it does no harm if it stays."""
+    """Delete a file that nothing refers to. Errors are ignored, since it does no harm to stay."""
     with contextlib.suppress(OSError):
         path.unlink()
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[OutputFile]:
-    """A file that takes the place of `path`, and its permissions, when it is complete."""
+    """Yield a temporary file that atomically replaces `path`, and keeps its permissions."""
     path = Path(os.path.realpath(path))
     if path.is_dir():
         raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))

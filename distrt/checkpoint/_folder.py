@@ -1,4 +1,4 @@
-"""A checkpoint's folder: which files are distrt's, and replacing them in one step."""
+"""A checkpoint's folder: which files in it are distrt's, and how a save atomically swaps them."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from distrt.checkpoint._storage import current_storage
 
 #: The only files that a save ever removes.
 _OURS = re.compile(r"distrt-[0-9a-f]{16}(-[0-9]{5,}\.shard|\.claim|\.draft)")
-#: What a system may put into a folder that its owner thinks empty.
+#: Entries that the operating system may create. A folder with only these counts as empty.
 _IGNORED_NAMES = {"lost+found", ".DS_Store"}
 
 
@@ -56,12 +56,21 @@ def _has_index(folder: Path) -> bool:
 
 
 def exists(path: PathLike) -> bool:
-    """Whether a save into the folder `path` has ever finished. Never communicates.
+    """Return whether a save into a folder has ever finished. This never communicates.
 
-    A damaged checkpoint exists, so that a program does not start afresh and overwrite it.
+    Args:
+        path: The checkpoint's folder.
 
-    >>> flow.checkpoint.exists("no such folder")
-    False
+    Returns:
+        True if the folder holds a checkpoint. A damaged one counts, so that a program does not
+        start afresh and overwrite it.
+
+    Raises:
+        OSError: If the folder's index cannot be read.
+
+    Example:
+        >>> flow.checkpoint.exists("no such folder")
+        False
     """
     op = "checkpoint.exists"
     folder = path_argument(op, path)

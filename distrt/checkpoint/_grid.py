@@ -1,4 +1,4 @@
-"""Cutting a tensor into blocks."""
+"""Divides a tensor into blocks, which are the unit of writing, reading and checksumming."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Grid(NamedTuple):
 def make_grid(
     shape: Sequence[int], itemsize: int, layout: Layout = HOST, most_bytes: int = BLOCK_BYTES
 ) -> Grid:
-    """Each block lies in one shard of `layout`, and is one stretch of that shard's elements."""
+    """Make a grid in which each block is a contiguous part of one shard of `layout`."""
     if 0 in shape:
         return Grid(tuple((0, size) if size else (0,) for size in shape))
     cuts = []

@@ -1,4 +1,4 @@
-"""A checkpoint's index. docs/checkpoints.md specifies it."""
+"""Writes and validates index.json, the table of contents that docs/checkpoints.md specifies."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class ShardFile(NamedTuple):
 class Index:
     version: int
     checksum: str
-    #: With a `Reference` in the place of each tensor.
+    #: The saved state, with a `Reference` in the place of each tensor.
     state: dict[Any, Any]
     #: Tied names have the same entry.
     tensors: dict[str, StoredTensor]
@@ -80,7 +80,7 @@ def index_text(
     files: list[ShardFile],
     random: RandomState,
 ) -> bytes:
-    """`state` is encoded already."""
+    """Return the contents of index.json. `state` is the result of `Encoder.encode`."""
     entries = {
         name: {"dtype": dtype._name, "shape": grid.shape, "cuts": grid.cuts, "blocks": blocks}
         for name, dtype, grid, blocks in tensors
@@ -138,7 +138,7 @@ def _file(entry: object) -> ShardFile:
 
 
 def _tensor(name: str, entry: object, ends: list[int]) -> StoredTensor:
-    """`ends` has how far each file is taken up by the blocks so far."""
+    """Parse one tensor's entry, and advance `ends`, the end of the last block in each file."""
     fields = expect(entry, dict, f"the tensor {name!r}")
     dtype_name = expect(fields.get("dtype"), str, f"the dtype of {name!r}")
     require(dtype_name in _DTYPES, f"{name!r} has the unknown dtype {reprlib.repr(dtype_name)}")

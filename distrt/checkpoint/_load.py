@@ -1,4 +1,4 @@
-"""Filling a program's objects from a checkpoint."""
+"""`checkpoint.load`: plan the load, verify the blocks, and only then change the program's state."""
 
 from __future__ import annotations
 
@@ -26,18 +26,32 @@ State = TypeVar("State", bound=MutableMapping[Any, Any])
 
 @explicit_transfers("saving or loading brings the values to where they are needed")
 def load(path: PathLike, state: State) -> State:
-    """Fill `state` and the random state from the folder `path`. All ranks call it.
+    """Load a checkpoint into `state`, and restore the random state. All ranks call it.
 
-    Objects and tensors are filled in place, in the layouts that they have now. `state` gets the
-    saved plain values, and is returned. A checkpoint that is damaged or does not fit raises on
-    every rank before anything has changed.
+    The layouts and the number of ranks may differ from those that saved it. A checkpoint that is
+    damaged or does not fit raises on every rank before anything has changed.
 
-    >>> import tempfile
-    >>> w = flow.zeros(2)
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     flow.checkpoint.save(folder, {"w": flow.ones(2), "step": 7})
-    ...     flow.checkpoint.load(folder, {"w": w, "step": 0})["step"], w.tolist()
-    (7, [1.0, 1.0])
+    Args:
+        path: The checkpoint's folder, on a file system that all ranks share.
+        state: A dict like the one that was saved. Its objects and tensors are filled in place, in
+            the layouts that they have now. Saved entries that it lacks are added if they are plain
+            values, and skipped if they hold tensors.
+
+    Returns:
+        `state`, updated with the saved plain values.
+
+    Raises:
+        FileNotFoundError: If there is no checkpoint at `path`.
+        RuntimeError: If the checkpoint is damaged, or its keys, shapes or dtypes do not fit.
+        TypeError: If `state` is not a dict.
+
+    Example:
+        >>> import tempfile
+        >>> w = flow.zeros(2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     flow.checkpoint.save(folder, {"w": flow.ones(2), "step": 7})
+        ...     flow.checkpoint.load(folder, {"w": w, "step": 0})["step"], w.tolist()
+        (7, [1.0, 1.0])
     """
     refuse_while_recording(OP)
     with contextlib.ExitStack() as stack:
@@ -97,7 +111,10 @@ def _read(reader: Reader, item: ReadItem, shard: Array) -> None:
 
 
 def _fill_in_place(reader: Reader, items: Sequence[ReadItem]) -> None:
-    """Writing to a view may communicate, so a rank whose read has failed goes through them all."""
+    """Overwrite the program's tensors.
+
+    Writing to a view may communicate, so a rank whose read fails still visits every item.
+    """
     errors: list[Exception] = []
     sources: dict[int, str] = {}
 
@@ -135,7 +152,7 @@ def _naming_object(name: str) -> Iterator[None]:
 
 
 def _load_objects_or_roll_back(items: Sequence[ObjectLoad]) -> None:
-    """Only an object knows whether it accepts a state dict, so its refusal undoes the others."""
+    """Load each object. If one rejects its state dict, restore it and those before it."""
     for position, item in enumerate(items):
         try:
             _load_object(item)

@@ -1,4 +1,4 @@
-"""Pairing a checkpoint's values with a program's. Nothing is read or changed here."""
+"""Plans a load by matching a checkpoint's values to the program's. No data is read or changed."""
 
 from __future__ import annotations
 
@@ -31,23 +31,29 @@ OP = "checkpoint.load"
 
 
 class ReadItem(NamedTuple):
+    """A stored tensor, and the tensor to read it into."""
+
     stored: StoredTensor
     target: Tensor
 
 
 class ObjectLoad(NamedTuple):
+    """A pending call of an object's `load_state_dict`."""
+
     name: str
     adapter: StateAdapter
     values: Any
-    #: The object's state dict as it was, with which the handover can be undone.
+    #: The object's state dict before the load, for rolling back.
     before: Any
     #: Whether `values` has tensors that must have been filled in place first.
     needs_filled_tensors: bool
 
 
 class _Location(NamedTuple):
+    """A position in the nested state."""
+
     keys: Keys
-    #: The innermost object that this is in the state dict of, and the keys from there on.
+    #: The adapter of the innermost enclosing object, and the keys within that one's state dict.
     adapter: StateAdapter | None = None
     inner: Keys = ()
 
@@ -59,6 +65,8 @@ class _Location(NamedTuple):
 
 
 class LoadPlan:
+    """What to read and which objects to load. The constructor raises if the state does not fit."""
+
     def __init__(self, folder: Path, index: Index, state: Mapping[Any, Any]) -> None:
         self._folder = folder
         self._index = index

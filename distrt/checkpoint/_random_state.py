@@ -38,7 +38,11 @@ class RandomState(NamedTuple):
         )
 
     def for_rank(self, rank: int) -> GeneratorState:
-        """A rank that the saving job lacked is seeded as the others were: alike, or apart."""
+        """The generator state for `rank`.
+
+        A rank that the saving job did not have gets rank 0's seed if all ranks had that seed, and
+        otherwise a distinct one.
+        """
         if rank < len(self.ranks):
             seed, draws = self.ranks[rank]
         else:

@@ -1,4 +1,4 @@
-"""Reading any part of any tensor out of a checkpoint's blocks."""
+"""Reads any part of a stored tensor from a checkpoint's blocks."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""Safetensors files, with the structure around the tensors in their metadata.
+"""Reads and writes safetensors files, with the nesting and plain values in their metadata.
 
-The safetensors library writes a file only from tensors that are all in memory at once.
+The safetensors library is not used, because it needs all tensors in memory at once to write a file.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
 
 
 class Header(NamedTuple):
-    #: With a `Reference` in the place of each tensor.
+    #: The saved object, with a `Reference` in the place of each tensor.
     value: Any
     #: Tied names have the same entry.
     entries: dict[str, Entry]

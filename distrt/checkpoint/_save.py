@@ -1,4 +1,4 @@
-"""Writing a checkpoint."""
+"""`checkpoint.save`: each rank writes its blocks, and then rank 0 commits the index."""
 
 from __future__ import annotations
 
@@ -48,17 +48,29 @@ class _WriteItem(NamedTuple):
 
 @explicit_transfers("saving or loading brings the values to where they are needed")
 def save(path: PathLike, state: Mapping[Any, Any]) -> None:
-    """Write `state` and the random state to the folder `path`. All ranks call it.
+    """Save `state` and the random state as a checkpoint. All ranks call it.
 
-    `state` holds objects with a `state_dict()`, tensors and plain values. Each rank writes its own
-    shards of global tensors; local tensors and plain values are rank 0's. A checkpoint that is in
-    the folder stays whole until the new one is.
+    Each rank writes its own shards of global tensors. Local tensors and plain values are taken
+    from rank 0. A checkpoint that is already in the folder stays loadable until the new one is
+    complete.
 
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     flow.checkpoint.save(folder, {"model": flow.nn.Linear(2, 3), "step": 7})
-    ...     flow.checkpoint.exists(folder)
-    True
+    Args:
+        path: A folder on a file system that all ranks share. It is created if it is missing.
+        state: A dict of tensors, plain values and objects that have a `state_dict()`, such as
+            modules, optimizers and loaders. They may be nested in dicts, lists and tuples.
+
+    Raises:
+        TypeError: If `state` is not a dict, or holds a value that cannot be stored.
+        RuntimeError: If the ranks pass different tensors or see different folders, if the folder
+            holds other files and no checkpoint, or if another job is saving into it.
+        OSError: If writing fails on any rank. Like the others, it is raised on every rank.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     flow.checkpoint.save(folder, {"model": flow.nn.Linear(2, 3), "step": 7})
+        ...     flow.checkpoint.exists(folder)
+        True
     """
     refuse_while_recording(_OP)
     deferred_errors.raise_pending()
@@ -102,7 +114,7 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
 
 
 def _begin(replacement: Replacement, folder: Path) -> str:
-    """The token in the names of this save's files."""
+    """Prepare the folder, check that all ranks see it, and return the token for file names."""
     with collective_step(_OP, "preparing the folder") as step:
         if world.rank == 0:
             replacement.begin()
@@ -145,7 +157,7 @@ def _holders(spec: Spec) -> dict[Box, list[int]]:
 
 
 def _write_shards(path: Path, work: Sequence[_WriteItem], sizes: Sequence[int]) -> list[list[str]]:
-    """The checksums of the blocks in each rank's file."""
+    """Write this rank's file, and return the checksums of the blocks in every rank's file."""
     checksums = []
 
     def write(blocks: Iterator[HostArray]) -> None:

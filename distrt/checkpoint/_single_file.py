@@ -1,4 +1,4 @@
-"""`flow.save` and `flow.load`."""
+"""`flow.save` and `flow.load`, which keep whole tensors in a single safetensors file."""
 
 from __future__ import annotations
 
@@ -44,16 +44,29 @@ def _step(op: str, name: str, is_collective: bool) -> contextlib.AbstractContext
 
 @explicit_transfers("saving or loading brings the values to where they are needed")
 def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
-    """Write nested dicts, lists and tuples of tensors and plain values as one safetensors file.
+    """Save tensors and plain values as one safetensors file.
 
-    With global tensors or a `global_dst_rank` all ranks call it, and that rank (by default 0)
-    writes the whole values. A file at `path` is replaced only once the new one is complete.
+    If `obj` has global tensors or `global_dst_rank` is given, all ranks call it, and one rank
+    writes the whole values. For large distributed models, use `flow.checkpoint.save`.
 
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     flow.save({"w": flow.ones(2), "step": 7}, f"{folder}/state.safetensors")
-    ...     flow.load(f"{folder}/state.safetensors")["step"]
-    7
+    Args:
+        obj: A tensor or a plain value, or nested dicts, lists and tuples of them.
+        path: The file to write. An existing file is replaced only once the new one is complete.
+        global_dst_rank: The rank that writes. The default is rank 0 if `obj` has global tensors,
+            and otherwise the calling rank.
+
+    Raises:
+        TypeError: If `obj` holds a value that cannot be stored, such as a module. Save its
+            `state_dict()` instead.
+        RuntimeError: If the ranks pass different global tensors.
+        OSError: If the file cannot be written.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     flow.save({"w": flow.ones(2), "step": 7}, f"{folder}/state.safetensors")
+        ...     flow.load(f"{folder}/state.safetensors")["step"]
+        7
     """
     op = "save"
     refuse_while_recording(op)
@@ -108,17 +121,31 @@ def load(
     global_src_rank: int | None = None,
     map_location: str | Device | Placement | None = None,
 ) -> Any:
-    """What `flow.save` wrote, or the tensors of any other safetensors file as a flat dict.
+    """Load a file that `flow.save` wrote, or any other safetensors file.
 
-    Tensors are local, on their saved device type or on the device `map_location`. They are
-    broadcast on `map_location` if that is a placement, or else on `global_src_rank`, which alone
-    reads the file. With either of these, all ranks call it.
+    By default the tensors are local, on the type of device that they were saved from. With
+    `global_src_rank`, or a placement as `map_location`, they are global and all ranks call it.
 
-    >>> import tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     flow.save(flow.ones(2), f"{folder}/w.safetensors")
-    ...     flow.load(f"{folder}/w.safetensors", map_location=flow.placement.all("cpu")).sbp
-    (distrt.sbp.broadcast,)
+    Args:
+        path: The file to read.
+        global_src_rank: If given, only this rank reads the file. The tensors are broadcast on a
+            placement of this rank alone, unless `map_location` is another placement.
+        map_location: The device for the tensors, or a placement on which they are broadcast.
+
+    Returns:
+        The saved object. A safetensors file from another program gives a flat dict of tensors.
+
+    Raises:
+        RuntimeError: If the file is damaged or is a pickle, if the ranks find different files, or
+            if a tensor was saved on a GPU and there is neither a GPU nor a `map_location`.
+        OSError: If the file cannot be read.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     flow.save(flow.ones(2), f"{folder}/w.safetensors")
+        ...     flow.load(f"{folder}/w.safetensors", map_location=flow.placement.all("cpu")).sbp
+        (distrt.sbp.broadcast,)
     """
     op = "load"
     refuse_while_recording(op)
@@ -165,7 +192,7 @@ def load(
 
 
 def _references(header: Header) -> dict[str, Reference]:
-    """One for each tensor to read. Among tied ones, a parameter's or a trained tensor's wins."""
+    """One reference per stored tensor. Among tied ones, parameters and `requires_grad` win."""
     found = [leaf for leaf in leaves(header.value) if isinstance(leaf, Reference)]
     found.sort(key=lambda reference: (reference.is_parameter, reference.requires_grad))
     return {header.entries[reference.name].name: reference for reference in found}

@@ -1,4 +1,4 @@
-"""Nested plain values as JSON, with a name in the place of each tensor."""
+"""Encodes nested values as JSON and decodes them, with a name in the place of each tensor."""
 
 from __future__ import annotations
 

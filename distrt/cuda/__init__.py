@@ -1,4 +1,4 @@
-"""The GPUs of this rank."""
+"""GPU selection, memory statistics and events, under the names of `torch.cuda`."""
 
 from distrt._backends.cuda.memory import OutOfMemoryError
 from distrt.cuda import amp

@@ -15,7 +15,7 @@ GpuLike: TypeAlias = Device | str | int | None
 
 
 def backend_named(op: str, device: GpuLike) -> CudaBackend:
-    """None and "cuda" name the current GPU."""
+    """Return the back end of the GPU `device`. None and "cuda" mean the current GPU."""
     if not isinstance(device, Device | str | None):
         device = operator.index(device)
     target = Device("cuda" if device is None else device)
@@ -52,7 +52,7 @@ def current_device() -> int:
 
 
 def _is_negative(device: GpuLike) -> bool:
-    """PyTorch's way to choose no GPU."""
+    """In PyTorch, a negative index means that no GPU is chosen."""
     return isinstance(device, int) and device < 0
 
 
@@ -67,9 +67,9 @@ def set_device(device: GpuLike) -> None:
     if _is_negative(device):
         return
     new, old = backend_named("set_device", device), gpus.in_use.get(None)
-    if old is not None and old is not new and (tie := _tie_to(old)):
+    if old is not None and old is not new and (reason := _reason_to_keep(old)):
         raise RuntimeError(
-            f"set_device: this rank cannot leave {old.device} for {new.device}, because {tie}.\n"
+            f"set_device: this rank cannot leave {old.device} for {new.device}, because {reason}.\n"
             "Call set_device at the start of the program. For local tensors, use "
             f'`with flow.cuda.device({new.index})` or device="{new.device}".'
         )
@@ -77,7 +77,7 @@ def set_device(device: GpuLike) -> None:
     gpus.selection.index = None
 
 
-def _tie_to(backend: CudaBackend) -> str | None:
+def _reason_to_keep(backend: CudaBackend) -> str | None:
     """Why this rank must keep its GPU, if it must."""
     if backend.before_host_read is not None:
         return "NCCL has connected that GPU to the others"
@@ -106,7 +106,7 @@ class device:
 
     def __enter__(self) -> None:
         if self._backend is not None:
-            # The rank's own GPU becomes CuPy's current one on first use, which must not be inside.
+            # First use makes the rank's own GPU CuPy's current one, so do that before switching.
             runtime = cuda_backend(None).xp.cuda.runtime
             self._outer.append((gpus.selection.index, runtime.getDevice()))
             runtime.setDevice(self._backend.index)

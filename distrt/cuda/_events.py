@@ -1,4 +1,4 @@
-"""Points in a GPU's queue of work, for waiting and for timing."""
+"""CUDA events, which mark a point in a GPU's queue of work for waiting and for timing."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Event:
         self._event: Any = None
 
     def record(self, stream: None = None) -> None:
-        """Move it to the end of the work that has been queued so far."""
+        """Record the event after the work that has been queued so far."""
         _check_stream("record", stream)
         refuse_while_recording("Event.record", "marks a time", "Do this around the graph's call.")
         backend = backend_named("Event.record", None)
@@ -49,12 +49,12 @@ class Event:
         backend.bind(self._event.record)()
 
     def query(self) -> bool:
-        """Whether the GPU has got there. One that was never recorded counts as reached."""
+        """Whether the GPU has reached the event. One that was never recorded counts as reached."""
         backend = self._backend
         return backend is None or backend.bind(has_happened)(backend.xp.cuda, self._event)
 
     def synchronize(self) -> None:
-        """Wait until the GPU has got there."""
+        """Wait until the GPU has reached the event."""
         if self._backend is None or self.query():
             return
         if self._backend.before_host_read is not None:
@@ -62,7 +62,7 @@ class Event:
         self._backend.bind(self._event.synchronize)()
 
     def wait(self, stream: None = None) -> None:
-        """Make the current GPU's later work wait for it. The host does not wait."""
+        """Make the current GPU's later work wait for the event. The host does not wait."""
         _check_stream("wait", stream)
         if self._backend is not None:
             backend = backend_named("Event.wait", None)

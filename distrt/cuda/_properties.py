@@ -1,4 +1,4 @@
-"""What kind of GPU each one is."""
+"""The name, compute capability and other properties of a GPU."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ _SPLIT_DIMS = {
 
 
 def _linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    """A layer without values, since drawing the default ones would only waste seconds."""
+    """An uninitialised layer. Drawing the default values would waste seconds in a large model."""
     layer = nn.Linear(0, 0, bias)
     layer.in_features, layer.out_features = inputs, outputs
     layer.weight = nn.Parameter(empty(outputs, inputs))
@@ -95,14 +95,27 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """A language model with GPT-2's architecture, and by default the sizes of its smallest.
+    """A language model with GPT-2's architecture. The defaults are those of the smallest GPT-2.
 
-    Calling it on token ids of shape (..., length) gives logits of shape (..., length, vocab_size).
-    `context_length` is the greatest length. `mlp_width` defaults to four times `width`.
+    It maps token ids of shape (..., length) to logits of shape (..., length, vocab_size).
 
-    >>> model = flow.models.GPT(vocab_size=11, context_length=8, width=6, layers=1, heads=2)
-    >>> model(flow.tensor([[3, 1, 4]])).shape
-    distrt.Size([1, 3, 11])
+    Args:
+        vocab_size: The number of distinct tokens.
+        context_length: The greatest length of an input.
+        width: The size of each token's embedding.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads.
+        mlp_width: The size of each MLP's hidden layer. The default is `4 * width`.
+        dropout: The dropout rate of the embeddings, the attention weights and the residuals.
+        eps: The epsilon of the layer norms.
+
+    Raises:
+        ValueError: If a size is not positive, or `width` is not a multiple of `heads`.
+
+    Example:
+        >>> model = flow.models.GPT(vocab_size=11, context_length=8, width=6, layers=1, heads=2)
+        >>> model(flow.tensor([[3, 1, 4]])).shape
+        distrt.Size([1, 3, 11])
     """
 
     def __init__(
@@ -142,12 +155,25 @@ class GPT(nn.Module):
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike[str], *, dropout: float | None = None) -> Self:
-        """A GPT-2 model that `transformers` saved, as local float32 tensors and in eval mode.
+        """Load a GPT-2 model that `transformers` saved.
 
-        `name` is a folder with config.json and safetensors weights, or a model on the Hugging Face
-        hub such as "distilbert/distilgpt2", which needs the extra `hub`. `dropout` replaces the
-        model's own rate. Inside `global_mode` the parameters are global, and a rank reads only its
-        shards of them.
+        Args:
+            name: A folder with config.json and safetensors weights, or a model on the Hugging Face
+                hub such as "distilbert/distilgpt2", which needs the extra `hub`.
+            dropout: A dropout rate to use instead of the saved one.
+
+        Returns:
+            The model in eval mode, with local float32 parameters. Inside `global_mode` they are
+            global, and each rank reads only its shards.
+
+        Raises:
+            FileNotFoundError: If the model or one of its files is missing.
+            ValueError: If the files are damaged, or are not those of a plain GPT-2.
+            ImportError: If `name` must be downloaded and the extra `hub` is not installed.
+            ConnectionError: If the hub cannot be reached and the model is not in its cache.
+
+        Example:
+            >>> model = flow.models.GPT.from_pretrained("distilbert/distilgpt2")  # doctest: +SKIP
         """
         saved = _gpt2_files.SavedModel(name)
         model = cls(**saved.arguments(dropout), _initialize=False)
@@ -169,16 +195,27 @@ class GPT(nn.Module):
 
     @staticmethod
     def tensor_parallel_sbp(mesh_ndim: int = 1, mesh_axis: int = -1) -> dict[str, tuple[Sbp, ...]]:
-        """Patterns for `flow.distribute` that split the heads, the MLPs and the vocabulary.
+        """Return the sbp patterns that split the heads, the MLPs and the vocabulary.
 
-        They are split over the axis `mesh_axis` of a placement with `mesh_ndim` axes, and broadcast
-        over the others. If that axis's size divides `heads`, a block makes two all-reduces forward
-        and two backward. Other sizes give the same values, and move more.
+        If the size of the mesh axis divides `heads`, a block makes two all-reduces in forward and
+        two in backward. Other sizes give the same values, but move more data.
 
-        >>> model = flow.models.GPT(vocab_size=11, context_length=8, width=6, layers=1, heads=2)
-        >>> model = flow.distribute(model, flow.placement.all("cpu"), model.tensor_parallel_sbp())
-        >>> model.blocks[0].mlp.output.weight.sbp
-        (distrt.sbp.split(dim=1),)
+        Args:
+            mesh_ndim: The number of axes of the placement.
+            mesh_axis: The axis to split over. The parameters are broadcast over the others.
+
+        Returns:
+            A dict from patterns of parameter names to sbps, for `flow.distribute`.
+
+        Raises:
+            IndexError: If `mesh_axis` is out of range.
+
+        Example:
+            >>> model = flow.models.GPT(vocab_size=11, context_length=8, width=6, layers=1, heads=2)
+            >>> patterns = model.tensor_parallel_sbp()
+            >>> model = flow.distribute(model, flow.placement.all("cpu"), patterns)
+            >>> model.blocks[0].mlp.output.weight.sbp
+            (distrt.sbp.split(dim=1),)
         """
         axes = range(checked_count("tensor_parallel_sbp", "mesh_ndim", mesh_ndim))
         if not -mesh_ndim <= mesh_axis < mesh_ndim:
@@ -193,17 +230,29 @@ class GPT(nn.Module):
     def pipeline_stages(
         self, placements: Sequence[Placement], sbp: SbpLike | Patterns = B
     ) -> list[nn.Module]:
-        """Spread the model over `placements`, and return one stage for each. All ranks call it.
+        """Divide the model into pipeline stages, and move each to a placement. All ranks call it.
 
-        The blocks are shared out evenly. The first stage also embeds, and the last also gives the
-        logits. `sbp` is as in `flow.distribute`. The stages hold the model's own layers, so the
-        model still serves for the optimizer and for checkpoints. To call it, or `generate`, bring
-        it back to one placement with `flow.distribute`.
+        The stages hold the model's own layers, so the model still serves for the optimizer and for
+        checkpoints. To call it, or `generate`, first move it back to one placement with
+        `flow.distribute`.
 
-        >>> model = flow.models.GPT(vocab_size=11, context_length=8, width=6, layers=3, heads=2)
-        >>> stages = model.pipeline_stages([flow.placement("cpu", [0])] * 2)
-        >>> [len(stage.blocks) for stage in stages]
-        [2, 1]
+        Args:
+            placements: One placement for each stage.
+            sbp: The sbp of the parameters, as in `flow.distribute`.
+
+        Returns:
+            One module for each placement. The blocks are divided evenly. The first stage also has
+            the embeddings, and the last one computes the logits.
+
+        Raises:
+            TypeError: If `placements` is not a sequence of placements.
+            ValueError: If it is empty.
+
+        Example:
+            >>> model = flow.models.GPT(vocab_size=11, context_length=8, width=6, layers=3, heads=2)
+            >>> stages = model.pipeline_stages([flow.placement("cpu", [0])] * 2)
+            >>> [len(stage.blocks) for stage in stages]
+            [2, 1]
         """
         return _gpt_stages.cut_into_stages(self, placements, sbp)
 
@@ -234,14 +283,25 @@ class GPT(nn.Module):
         top_k: int | None = None,
         generator: Generator | None = None,
     ) -> Tensor:
-        """`tokens` with `max_new_tokens` more in each row. Dropout is off meanwhile.
+        """Continue each row of `tokens`, without dropout or gradients.
 
-        At temperature 0 each new token is the likeliest. Above that it is drawn, from the `top_k`
-        likeliest if that is given. The model sees the last `context_length` tokens.
+        Args:
+            tokens: Token ids of shape (..., length). The model sees the last `context_length`.
+            max_new_tokens: The number of tokens to add to each row.
+            temperature: At 0 the likeliest token is taken. Above 0 tokens are sampled.
+            top_k: If given, sample only from this many of the likeliest tokens.
+            generator: The generator to sample with, instead of the default one.
 
-        >>> model = flow.models.GPT(vocab_size=11, context_length=8, width=6, layers=1, heads=2)
-        >>> model.generate(flow.tensor([[3, 1, 4]]), 7, temperature=0.8).shape
-        distrt.Size([1, 10])
+        Returns:
+            The ids with the new ones appended, of shape (..., length + max_new_tokens).
+
+        Raises:
+            ValueError: If the rows are empty, or `temperature` is negative or not finite.
+
+        Example:
+            >>> model = flow.models.GPT(vocab_size=11, context_length=8, width=6, layers=1, heads=2)
+            >>> model.generate(flow.tensor([[3, 1, 4]]), 7, temperature=0.8).shape
+            distrt.Size([1, 10])
         """
         _length("generate", tokens)
         checked_count("generate", "max_new_tokens", max_new_tokens, least=0)

@@ -1,4 +1,4 @@
-"""Reading a GPT-2 model in the files that `transformers` saves."""
+"""Reads a GPT-2 model from the files that `transformers` saves."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ _FIXED: dict[str, tuple[object, ...]] = {
 _DROPOUT_KEYS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
 
 _LAYERS = {"wte": ["token_embedding"], "wpe": ["position_embedding"], "ln_f": ["norm"]}
-#: A saved layer that stands for several has their outputs side by side.
+#: Where one saved layer maps to several of ours, it holds their outputs concatenated.
 _BLOCK_LAYERS = {
     "ln_1": ["attention_norm"],
     "attn.c_attn": ["attention.query", "attention.key", "attention.value"],
@@ -53,7 +53,7 @@ _BLOCK_LAYERS = {
 
 
 class SavedModel:
-    """A folder, or a repository on the Hugging Face hub."""
+    """A saved GPT-2, in a folder or in a repository on the Hugging Face hub."""
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self._name = os.fspath(name)
@@ -72,7 +72,7 @@ class SavedModel:
                 raise self._unlike(f"its {key} is {self._config[key]!r}, not {allowed[0]!r}")
 
     def arguments(self, dropout: float | None) -> dict[str, Any]:
-        """Those of the GPT that the weights fit."""
+        """The constructor arguments of the GPT that these weights fit."""
         if dropout is None:
             rates = {key: self._config.get(key, 0.1) for key in _DROPOUT_KEYS}
             dropout, *others = set(rates.values())
@@ -85,13 +85,13 @@ class SavedModel:
         return sizes | {"dropout": dropout}
 
     def fill(self, model: Module) -> None:
-        """Write the weights into a GPT, of whose parameters a rank reads only its shards."""
+        """Read the weights into a GPT. Each rank reads only its own shards."""
         if world.is_fake:
             return
         unfilled = dict(model.named_parameters())
         for key, saved in self._tensors():
             layer, _, kind = key.removeprefix("transformer.").rpartition(".")
-            # Causal masks, and a second copy of the token embedding.
+            # Skip the causal masks, and a second copy of the token embedding.
             if layer.endswith(".attn") or layer == "lm_head":
                 continue
             names = [f"{own}.{kind}" for own in _own_layers(layer)]

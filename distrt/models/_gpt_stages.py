@@ -1,4 +1,4 @@
-"""A GPT as the stages of a pipeline."""
+"""Divides a GPT into the stages of a pipeline."""
 
 from __future__ import annotations
 

@@ -77,15 +77,25 @@ class ResNet(nn.Module):
 
 
 def resnet50(num_classes: int = 1000, *, weights: str | os.PathLike[str] | None = None) -> ResNet:
-    """A ResNet-50, which maps (batch, 3, height, width) to (batch, num_classes).
+    """Make a ResNet-50, with the parameter names of torchvision and timm.
 
-    It is untrained unless `weights` names a safetensors file with torchvision's or timm's keys, a
-    folder with such a model.safetensors, or a model on the Hugging Face hub such as
-    "timm/resnet50.a1_in1k", which needs the extra `hub`. If the weights are for another number of
-    classes, the last layer stays untrained.
+    Args:
+        num_classes: The number of outputs. If the weights are for another number, the last layer
+            stays untrained.
+        weights: A safetensors file, a folder with a model.safetensors, or a model on the Hugging
+            Face hub such as "timm/resnet50.a1_in1k", which needs the extra `hub`. By default the
+            model is untrained.
 
-    >>> flow.models.resnet50(num_classes=10)(flow.ones(2, 3, 32, 32)).shape
-    distrt.Size([2, 10])
+    Returns:
+        A module that maps (batch, 3, height, width) to (batch, num_classes).
+
+    Raises:
+        FileNotFoundError: If `weights` cannot be found.
+        ValueError: If its keys are not those of a ResNet-50.
+
+    Example:
+        >>> flow.models.resnet50(num_classes=10)(flow.ones(2, 3, 32, 32)).shape
+        distrt.Size([2, 10])
     """
     path = None if weights is None or world.is_fake else _weight_file(weights)
     model = ResNet((3, 4, 6, 3), num_classes)

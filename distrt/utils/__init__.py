@@ -1,4 +1,4 @@
-"""Utilities."""
+"""Data loading, activation checkpointing, and helpers for using global tensors in local code."""
 
 import importlib
 from types import ModuleType
@@ -13,7 +13,7 @@ __all__ = ["checkpoint", "data", "global_view"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    # It would add a tenth to the time that importing distrt takes.
+    # `data` is imported on first use, because it would make `import distrt` a tenth slower.
     if name == "data":
         return importlib.import_module(f"{__name__}.data")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

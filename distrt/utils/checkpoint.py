@@ -1,4 +1,4 @@
-"""Trading time for memory: activations are computed again in backward."""
+"""Activation checkpointing, which saves memory by computing activations again in backward."""
 
 from __future__ import annotations
 
@@ -19,15 +19,30 @@ def checkpoint(
     preserve_rng_state: bool = True,
     **kwargs: Any,
 ) -> _Result:
-    """`function(*args, **kwargs)`, keeping only its arguments until backward calls it again.
+    """Call `function` without keeping its activations, and call it again in backward.
 
-    The second call has the same random numbers and autocast scope, and does not move running
-    statistics. Gradients are those of a plain call, whatever `use_reentrant` is.
+    The second call runs in the same autocast scope, and does not update running statistics. The
+    gradients are those of a plain call.
 
-    >>> x = flow.zeros(2, requires_grad=True)
-    >>> flow.utils.checkpoint.checkpoint(lambda t: t.exp().square(), x).sum().backward()
-    >>> x.grad.tolist()
-    [2.0, 2.0]
+    Args:
+        function: A function or a module.
+        *args: Its positional arguments, which are kept until backward.
+        use_reentrant: Accepted for compatibility with PyTorch. It has no effect.
+        preserve_rng_state: Whether the second call draws the same random numbers as the first.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        `function(*args, **kwargs)`.
+
+    Raises:
+        TypeError: If `function` is not callable.
+        NotImplementedError: For PyTorch's `context_fn`, `determinism_check` and `early_stop`.
+
+    Example:
+        >>> x = flow.zeros(2, requires_grad=True)
+        >>> flow.utils.checkpoint.checkpoint(lambda t: t.exp().square(), x).sum().backward()
+        >>> x.grad.tolist()
+        [2.0, 2.0]
     """
     if not callable(function):
         raise TypeError(f"checkpoint: expected a function or a module, not {function!r}.")
@@ -44,11 +59,25 @@ def checkpoint_sequential(
     *,
     preserve_rng_state: bool = True,
 ) -> Any:
-    """Call `functions` in turn, cut into `segments` runs of which all but the last are recomputed.
+    """Call `functions` in order, in `segments` groups, and checkpoint every group but the last.
 
-    >>> layers = flow.nn.Sequential(*[flow.nn.Linear(2, 2) for _ in range(4)])
-    >>> flow.utils.checkpoint.checkpoint_sequential(layers, 2, flow.ones(2)).requires_grad
-    True
+    Args:
+        functions: An `nn.Sequential`, or any iterable of functions of one argument.
+        segments: The number of groups.
+        input: The argument of the first function.
+        use_reentrant: Accepted for compatibility with PyTorch. It has no effect.
+        preserve_rng_state: As in `checkpoint`.
+
+    Returns:
+        The result of the last function.
+
+    Raises:
+        ValueError: If `segments` is not from 1 to the number of functions.
+
+    Example:
+        >>> layers = flow.nn.Sequential(*[flow.nn.Linear(2, 2) for _ in range(4)])
+        >>> flow.utils.checkpoint.checkpoint_sequential(layers, 2, flow.ones(2)).requires_grad
+        True
     """
     steps = list(functions)
     if not 1 <= segments <= len(steps):

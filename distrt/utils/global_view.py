@@ -1,4 +1,4 @@
-"""Global tensors for code that was written for local ones."""
+"""Helpers that let code written for local tensors run on global ones."""
 
 from __future__ import annotations
 
@@ -22,14 +22,21 @@ def to_global(
     placement: Placement | None = None,
     sbp: SbpLike | Callable[[Any, Tensor], SbpLike] | None = None,
 ) -> Any:
-    """`Tensor.to_global` for each tensor in nested dicts, lists and tuples. The rest is kept.
+    """Apply `Tensor.to_global` to every tensor in a nested structure.
 
-    All ranks pass the same structure. `sbp` may be a function of `input` and one of its tensors.
+    Args:
+        input: A tensor, or nested dicts, lists and tuples. All ranks pass the same structure.
+        placement: As in `Tensor.to_global`.
+        sbp: As in `Tensor.to_global`, or a function `sbp(input, tensor)` that chooses each one.
 
-    >>> batch = {"x": flow.ones(4), "name": "first"}
-    >>> everywhere = flow.placement.all("cpu")
-    >>> flow.utils.global_view.to_global(batch, everywhere, flow.sbp.split(0))["x"].sbp
-    (distrt.sbp.split(dim=0),)
+    Returns:
+        The same structure with global tensors. Values that are not tensors are kept.
+
+    Example:
+        >>> batch = {"x": flow.ones(4), "name": "first"}
+        >>> everywhere = flow.placement.all("cpu")
+        >>> flow.utils.global_view.to_global(batch, everywhere, flow.sbp.split(0))["x"].sbp
+        (distrt.sbp.split(dim=0),)
     """
 
     def convert(tensor: Tensor) -> Tensor:
@@ -40,11 +47,19 @@ def to_global(
 
 
 def to_local(input: Any, *, copy: bool = False) -> Any:
-    """`Tensor.to_local` for each tensor in nested dicts, lists and tuples. The rest is kept.
+    """Apply `Tensor.to_local` to every tensor in a nested structure.
 
-    >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
-    >>> flow.utils.global_view.to_local([x])[0].is_local
-    True
+    Args:
+        input: A tensor, or nested dicts, lists and tuples.
+        copy: Whether to copy each shard, instead of sharing its memory.
+
+    Returns:
+        The same structure with this rank's shards. Values that are not tensors are kept.
+
+    Example:
+        >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+        >>> flow.utils.global_view.to_local([x])[0].is_local
+        True
     """
     return map_tensors(input, lambda tensor: tensor.to_local(copy=copy))
 
@@ -52,11 +67,20 @@ def to_local(input: Any, *, copy: bool = False) -> Any:
 class global_mode(Mode):
     """Make creation ops and `flow.tensor` give global tensors, even when they are given `device=`.
 
-    The sbp defaults to broadcast. This is a context manager and a decorator, for one thread.
+    This is a context manager and a decorator. It affects only the current thread.
 
-    >>> with flow.utils.global_view.global_mode(True, flow.placement.all("cpu")):
-    ...     flow.arange(3, device="cpu").sbp
-    (distrt.sbp.broadcast,)
+    Args:
+        enabled: Whether the mode is on. False turns off an enclosing `global_mode`.
+        placement: The placement of new tensors. It is required if `enabled` is true.
+        sbp: Their sbp. The default is broadcast.
+
+    Raises:
+        TypeError: If `enabled` is not a bool.
+
+    Example:
+        >>> with flow.utils.global_view.global_mode(True, flow.placement.all("cpu")):
+        ...     flow.arange(3, device="cpu").sbp
+        (distrt.sbp.broadcast,)
     """
 
     def __init__(
@@ -79,10 +103,14 @@ class _GlobalMode(NamedTuple):
 
 
 def current_global_mode() -> _GlobalMode:
-    """This thread's `global_mode`, as `is_enabled`, `placement` and `sbp`.
+    """Return the `global_mode` that is in force on this thread.
 
-    >>> flow.utils.global_view.current_global_mode().is_enabled
-    False
+    Returns:
+        A named tuple `(is_enabled, placement, sbp)`, which is `(False, None, ())` outside the mode.
+
+    Example:
+        >>> flow.utils.global_view.current_global_mode().is_enabled
+        False
     """
     layout = state.default_layout
     if layout is None:

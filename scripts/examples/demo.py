@@ -35,7 +35,7 @@ class Corpus:
         self.alphabet, self.tokens = np.unique(points, return_inverse=True)
 
     def windows(self, step: int, count: int, length: int) -> np.ndarray:
-        """Stretches of the text. They depend on the step alone, so a run can resume anywhere."""
+        """Windows of the text. They depend on the step alone, so a run can resume anywhere."""
         starts = np.random.default_rng(step).integers(len(self.tokens) - length + 1, size=count)
         return self.tokens[starts[:, None] + np.arange(length)]
 
@@ -69,7 +69,7 @@ class State:
 
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
-    """A checkpoint's error is raised on every rank, so one of them can speak for all."""
+    """A checkpoint's error is raised on every rank, so only rank 0 prints it."""
     try:
         yield
     except (OSError, RuntimeError) as error:
@@ -106,7 +106,7 @@ class Step(flow.nn.Graph):
 
 
 class PipelineStep(Step):
-    """The same in stages, where `build` sees one micro-batch at a time."""
+    """`Step` for a pipeline, where `build` sees one micro-batch at a time."""
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer.state, trainer.loss)
@@ -171,7 +171,7 @@ class Trainer:
             self.graph = PipelineStep(self)
 
     def batch(self, step: int) -> tuple[flow.Tensor, flow.Tensor]:
-        """Some stretches of the text, and the character that follows each of theirs."""
+        """The inputs, which are windows of the text, and each position's next character."""
         rows = self.corpus.windows(step, self.options.batch_size, self.options.context_length + 1)
         tokens = self._tensor(rows, self.batch_sbp)
         inputs, targets = tokens[:, :-1], tokens[:, 1:]

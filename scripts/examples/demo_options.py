@@ -25,12 +25,12 @@ class Options:
     checkpoint: Path | None = None
 
     batch_size: int = 16
-    #: Of a pipeline.
+    #: Used only with --parallel pipeline.
     micro_batches: int = 4
     context_length: int = 64
     width: int = 192
     layers: int = 3
-    #: Whole heads for each of 1, 2, 3, 4, 6 or 12 ranks.
+    #: Twelve heads divide evenly among 1, 2, 3, 4, 6 or 12 ranks.
     heads: int = 12
 
     def mesh_shape(self) -> tuple[int, ...]:
@@ -56,7 +56,7 @@ class Options:
             from pydoc_data.topics import topics
 
             manual = "\n".join(topics[name] for name in sorted(topics))
-            # A small model that has begun a table's padding or a rule would never leave it.
+            # Shorten long runs of padding and rules, which a small model would repeat for ever.
             return re.sub(r"([-=*~ ])\1{3,}", r"\1\1\1", manual)
         text = _decoded(self.text)
         if not text:

@@ -1,4 +1,4 @@
-"""Trains a GPT of 7 billion parameters on random tokens. It is here to be planned.
+"""Trains a GPT of 7 billion parameters on random tokens. It is an example for `distrt plan`.
 
 distrt plan -n 512 scripts/examples/large_gpt.py --parallel zero+tensor
 """

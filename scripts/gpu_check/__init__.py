@@ -1,1 +1,1 @@
-"""The parts of gpu-check.sh. Those that start the stages need only the standard library."""
+"""The code of gpu-check.sh. The modules that start the stages need only the standard library."""

@@ -42,8 +42,8 @@ def parse() -> argparse.Namespace:
     add("--wheels", type=Path, default=wheels, metavar="DIR", help="default: build/wheels")
     add("--download", action="store_true", help="only download the wheels, with pip")
     add("--for-python", default="3.12", metavar="X.Y", help="the wheels' Python (default: 3.12)")
-    add("--for-machine", default="x86_64", metavar="CPU", help="theirs too (default: x86_64)")
-    add("--stand-ins", action="store_true", help="rehearse without a GPU, on the tests' stand-ins")
+    add("--for-machine", default="x86_64", metavar="CPU", help="the wheels' CPU (default: x86_64)")
+    add("--stand-ins", action="store_true", help="run without a GPU, on the tests' stand-ins")
     options = parser.parse_args()
     if not (options.download or options.wheels == wheels or options.wheels.is_dir()):
         parser.error(f"--wheels: there is no folder {options.wheels}")
@@ -100,7 +100,7 @@ def check(options: argparse.Namespace, scratch: Path) -> bool:
     red = [stage.name for stage in report.stages if stage.counts and stage.verdict != PASSED]
     report.title = f"RED, {len(red)} of {len(chosen)} stages did not pass" if red else "green"
     if options.stand_ins:
-        report.title = f"a rehearsal on stand-ins, {len(red)} of {len(chosen)} stages did not pass"
+        report.title = f"a dry run on stand-ins, {len(red)} of {len(chosen)} stages did not pass"
     report.title += " (chosen stages only)" * (len(chosen) < len(every))
     report.notes.append(f"It took {time.monotonic() - start:.0f} s.")
     report.write()

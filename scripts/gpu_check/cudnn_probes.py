@@ -20,7 +20,7 @@ def _frontend() -> Any:
 
 
 def cudnn_device() -> None:
-    """Prints what planning without a GPU has to be told."""
+    """Print the device properties that cuDNN needs in order to plan without a GPU."""
     device.cupy()
     described = _frontend().create_device_properties(0).serialize()
     print(described if isinstance(described, str) else bytes(described).decode(errors="replace"))

@@ -1,4 +1,4 @@
-"""What a stage computes on: a GPU, or in a rehearsal the tests' stand-ins."""
+"""Chooses what a stage computes on: a GPU, or with --stand-ins the tests' stand-ins for one."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Making a checkout that is not installed, and wheels that are not either, usable by the stages."""
+"""Builds the environment in which the stages run from a checkout, without installing anything."""
 
 from __future__ import annotations
 

@@ -136,7 +136,7 @@ def cublaslt_epilogues() -> None:
         print(f"{dtype}: the bias is right")
     if device.USES_STAND_INS:
         return
-    # distrt does not use CUBLASLT_EPILOGUE_GELU_BIAS, so this only tells.
+    # distrt does not use CUBLASLT_EPILOGUE_GELU_BIAS, so the result is only informative.
     plan.operation.set(binding.CUBLASLT_MATMUL_DESC_EPILOGUE, ctypes.c_uint32(36))
     if plan.choose(binding.library(0)._handle):
         inner = np.sqrt(2 / np.pi) * (expected + 0.044715 * expected**3)

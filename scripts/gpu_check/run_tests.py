@@ -24,7 +24,7 @@ class Share:
         items[:] = list(filter(has_enough_ranks, items))[self.part :: self.parts]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Says it at once: the stage may be out of time, or crash, before pytest's summary."""
+        """Print a failure at once: the stage may time out, or crash, before pytest's summary."""
         if report.failed:
             print(f"\nFAILED {report.nodeid}\n{report.longreprtext[-2500:]}", flush=True)
             print(report.caplog[-1500:], flush=True)

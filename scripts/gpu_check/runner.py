@@ -1,4 +1,4 @@
-"""Running stages, each in its own processes and with its own time limit, and reporting on them."""
+"""Runs stages, each in its own processes and with its own time limit, and writes the report."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Stage:
 
 
 class Report:
-    """One Markdown file, written again whenever something is learnt, so it is always whole."""
+    """A Markdown file that is rewritten as results arrive, so an interrupted run leaves one."""
 
     def __init__(self, path: Path, stages: list[Stage]) -> None:
         self.path, self.stages = path, stages

@@ -1,4 +1,4 @@
-"""What is checked, the most basic first."""
+"""The list of stages that gpu-check.sh runs, the most basic first."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PROBES = (
     "cudnn_convolution",
     "cudnn_in_capture",
 )
-#: Tests of the tools that take a GPU's place, or with them.
+#: Test files that test or need the stand-ins for a GPU, and so say nothing about a real one.
 _NOT_ABOUT_THE_GPU = ("emulator", "standin", "nvrtc", "cudnn_graphs", "selfcheck")
 #: Files whose many tests each wait for CuPy to compile kernels are shared among processes.
 _PARTS = {"table_on_cuda": 4}
@@ -29,7 +29,7 @@ _BETWEEN_RANKS = ("nccl", "cuda_aware_mpi", "pinned")
 
 
 def switches() -> tuple[str, ...]:
-    """Read from the source, since distrt may not be importable, which is for a stage to find."""
+    """The names for DISTRT_CUDA_OFF. They are parsed from source, in case distrt cannot import."""
     for node in ast.parse((_CUDA / "switches.py").read_text()).body:
         if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "PATHS":
             return ast.literal_eval(node.value)
@@ -100,6 +100,6 @@ def with_each_switch_off(stage: Stage, already_off: str) -> dict[str, Stage]:
 
 
 def speed_table() -> Stage:
-    """It has whatever time is left."""
+    """The benchmark stage. It has no limit of its own, and gets whatever time is left."""
     script = str(ROOT / "scripts" / "bench" / "speed_stats.py")
     return Stage("speed table", [sys.executable, script, "--device", "cuda", "--quick"], math.inf)

@@ -64,8 +64,8 @@ def test_only_a_holder_of_the_secret_reaches_the_launcher():
     listener.start()
     try:
         with pytest.raises(LaunchError, match="cannot reach the launcher"):
-            _wire.connect(json.dumps({**json.loads(listener.invitation), "secret": "wrong"}))
-        invited = _wire.connect(listener.invitation)
+            _wire.connect(json.dumps({**json.loads(listener.connection_info), "secret": "wrong"}))
+        invited = _wire.connect(listener.connection_info)
         invited.send("hello")
         accepted = served.get(timeout=30)
         assert accepted.receive() == {"kind": "hello"}

@@ -1,4 +1,14 @@
-"""Datasets, samplers and the data loader."""
+"""Datasets, samplers and the data loader, with PyTorch's interface.
+
+A batch passes through these modules, in this order:
+
+    _loader        the arguments, the epoch count and the saved state
+    _iterator      one epoch
+    _index_jobs    the sampler's indices, as one job per batch
+    _prefetcher    submits jobs ahead of time, to `_workers` or to this process
+    _fetcher       reads and collates this rank's samples
+    _global_batch  with a placement, turns the ranks' local batches into global tensors
+"""
 
 from distrt.utils.data import dataloader, dataset, distributed, sampler, transforms
 from distrt.utils.data._collate import default_collate, default_convert

@@ -1,4 +1,4 @@
-"""Turning samples into a batch."""
+"""The default collate functions, which turn a list of samples into a batch."""
 
 from __future__ import annotations
 
@@ -24,13 +24,14 @@ from distrt.utils.data._protocol import Allocate
 
 _OP = "default_collate"
 
-#: Where batches are stacked. It reaches `default_collate` inside a user's collate function too.
+#: Allocates the arrays that batches are stacked into: shared memory in a worker. It is a context
+#: variable so that it also reaches a `default_collate` that a user's collate function calls.
 allocator: contextvars.ContextVar[Allocate] = contextvars.ContextVar("allocator", default=np.empty)
 
 
 @functools.lru_cache(maxsize=32)
 def _host_spec(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Spec:
-    """Cached to keep it interned: a sample or batch is often dropped before the next is made."""
+    """The cache keeps the spec interned, since a batch is often freed before the next is made."""
     return make_spec(shape, dtypes.from_numpy(dtype), HOST)
 
 
@@ -40,7 +41,7 @@ def host_tensor(array: HostArray) -> Tensor:
 
 
 def like_mapping(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    """`items`, which has the keys of `model`, in its type if that can be made."""
+    """Return `items` in a mapping of the same type as `model` if possible, or else as a dict."""
     if type(model) is dict:
         return items
     try:
@@ -59,7 +60,7 @@ def like_mapping(model: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
 
 
 def _like_sequence(model: Sequence[Any], items: list[Any]) -> Any:
-    """A plain tuple becomes a list, as in PyTorch."""
+    """Return `items` in the type of `model`. A plain tuple becomes a list, as in PyTorch."""
     if isinstance(model, tuple):
         return type(model)(*items) if hasattr(model, "_fields") else items
     try:
@@ -157,7 +158,7 @@ def _unequal(path: str, what: str, first: object, other: object) -> RuntimeError
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether a copy of its array says all there is to say about `tensor`."""
+    """Whether `tensor` is a local CPU tensor that needs no gradient, so its array can be copied."""
     is_array = isinstance(tensor._data, np.ndarray)
     return is_array and tensor._spec.layout is HOST and not tensor.requires_grad
 

@@ -1,7 +1,8 @@
-"""Whether a user's `collate_fn` makes pieces that can be joined along dimension 0.
+"""Checks that the batches from a user's `collate_fn` can be concatenated along dimension 0.
 
-Each rank collates only its own samples. Joining gives what one rank would have got only if every
-row belongs to one sample, whichever others are in the batch.
+With `split(0)` each rank collates only its own samples. The concatenation equals the batch of a
+single process only if each row belongs to one sample and does not depend on the other samples. A
+time-first batch, or one with offsets into itself, would otherwise be silently wrong.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ _PER_SAMPLE = "a tensor of a single sample"
 
 
 class CollateValidator:
-    """Calls `collate` only if a shape leaves doubt, and then for just one batch."""
+    """Validates each batch by its shapes, and probes `collate` once if the shapes are ambiguous."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self._collate = collate
@@ -41,14 +42,17 @@ class CollateValidator:
             self._has_probed = True
 
     def _probe(self, samples: list[Any], fields: _Fields, ambiguous: list[Path]) -> None:
-        """The samples twice over must give each row twice, as far as `collate` repeats itself."""
+        """Collate the samples twice over, and raise unless each row then appears twice.
+
+        Values are compared only if `collate` is deterministic.
+        """
         rngs = ForkedRngs()
         try:
             with rngs:
                 again, twice = self._fields_of(samples), self._fields_of(samples * 2)
                 is_random = rngs.have_advanced()
         except Exception:
-            # It may insist on a batch size, or have used up the samples. Neither is a fault.
+            # `collate` may require one batch size, or have consumed the samples. Both are allowed.
             return
         if again.keys() == fields.keys() < twice.keys():
             raise _error(ambiguous[0], f"is {_PER_SAMPLE}")
@@ -71,7 +75,7 @@ class CollateValidator:
 
 
 def _ambiguous_fields(fields: _Fields, rows: int) -> list[Path]:
-    """The fields in which something else than dimension 0 may count the samples."""
+    """The fields whose shapes do not show that dimension 0 is the batch dimension."""
     shapes = {path: tensor._spec.shape for path, tensor in fields.items()}
     alike = collections.Counter((path[:-1], shape) for path, shape in shapes.items())
     return [
@@ -89,7 +93,7 @@ def _are_equal(first: Tensor, second: Tensor) -> bool:
 
 
 def _has_each_row_twice(doubled: Tensor, once: Tensor) -> bool:
-    """By sums, since sorting a batch does no harm, and rounding may depend on its size."""
+    """Compare sums with a tolerance: `collate` may sort the rows, or round differently by size."""
     rows, more = (refresh(tensor)._data.astype(np.complex128) for tensor in (once, doubled))
     if more.shape != (2 * len(rows), *rows.shape[1:]):
         return False

@@ -222,7 +222,7 @@ def only_looks_up(dataset: Any) -> bool:
 
 
 def nested_datasets(dataset: Any) -> Iterator[Any]:
-    """`dataset`, and all that it is made of by the classes here."""
+    """Yield `dataset` and every dataset inside its Subsets, ConcatDatasets and StackDatasets."""
     yield dataset
     parts: Iterable[Any] = ()
     if isinstance(dataset, Subset):

@@ -1,4 +1,4 @@
-"""What is checked when an epoch begins."""
+"""The checks at the start of an epoch: the ranks' loaders agree, and the shuffle is a new one."""
 
 from __future__ import annotations
 
@@ -20,13 +20,27 @@ if TYPE_CHECKING:
 _OP = "DataLoader"
 _SUBSETS = "subsets"
 
-#: For each generator, how often it had been seeded, and the orders that loaders began with since.
-_first_orders: weakref.WeakKeyDictionary[Generator, tuple[int, set[object]]]
-_first_orders = weakref.WeakKeyDictionary()
+
+class _ShuffleHistory:
+    """The first order of every loader that a generator has served since it was last seeded."""
+
+    def __init__(self) -> None:
+        self._orders: weakref.WeakKeyDictionary[Generator, tuple[int, set[object]]]
+        self._orders = weakref.WeakKeyDictionary()
+
+    def of(self, generator: Generator) -> set[object]:
+        restarts, orders = self._orders.get(generator, (None, set()))
+        if restarts != generator._restarts:
+            orders = set()
+            self._orders[generator] = generator._restarts, orders
+        return orders
+
+
+_history = _ShuffleHistory()
 
 
 def agreed_seed(loader: DataLoader[Any], progress: Progress) -> int:
-    """Rank 0's seed. Raises on every rank unless all are about to load the same batches."""
+    """Return rank 0's seed. Raise on every rank unless all are about to load the same batches."""
     with collective_step(_OP, "beginning an epoch") as step:
         subsets = [part for part in nested_datasets(loader.dataset) if isinstance(part, Subset)]
         conditions = loader._conditions()
@@ -60,15 +74,11 @@ def _difference(name: str, first: object, other: object, rank: int) -> str:
 
 
 def warn_if_repeating(loader: DataLoader[Any], seed: int, epoch: int) -> None:
-    """A new loader that shuffles as an earlier one did, where PyTorch's would draw anew."""
+    """Warn if a new loader shuffles exactly as an earlier one did. PyTorch's would reshuffle."""
     sampler = sampler_of(loader)
     if type(sampler) not in (RandomSampler, SubsetRandomSampler, WeightedRandomSampler):
         return
-    source = seed_sources(loader)[0]
-    restarts, orders = _first_orders.get(source, (None, set()))
-    if restarts != source._restarts:
-        orders = set()
-        _first_orders[source] = source._restarts, orders
+    orders = _history.of(seed_sources(loader)[0])
     order = (type(sampler), len(sampler), seed, epoch)
     if order in orders:
         warnings.warn(

@@ -1,4 +1,4 @@
-"""Loading one batch, in a worker or in the rank's own process."""
+"""Reads and collates this rank's samples of one batch, in a worker or in the rank's process."""
 
 from __future__ import annotations
 
@@ -34,11 +34,12 @@ from distrt.utils.data._rng import (
 )
 from distrt.utils.data._samplers import grouped
 
-#: For each mesh axis that divides the samples, its size and this rank's place on it.
+#: Which samples a rank loads: the size of each mesh axis that splits them, and its index there.
 ShardCoords = tuple[tuple[int, int], ...]
 
 
 def own_rows(count: int, coords: ShardCoords) -> slice:
+    """The part of a batch of `count` samples that the rank at `coords` loads."""
     rows = range(count)
     for parts, index in coords:
         rows = cut(rows, parts, index)
@@ -46,31 +47,36 @@ def own_rows(count: int, coords: ShardCoords) -> slice:
 
 
 class IndexJob(NamedTuple):
-    #: The seed of the epoch's samples.
+    """A request for one batch of a map-style dataset."""
+
+    #: Together with a sample's key, this seeds the random numbers that the dataset draws for it.
     seed: int
-    #: This rank's samples, and for each the key of its random numbers.
+    #: The indices of this rank's samples, and their keys.
     indices: list[Any]
     keys: list[int]
-    #: As in `LocalBatch`.
+    #: These two are copied into the `LocalBatch`.
     count: int  # type: ignore[assignment]
     source: int
-    #: As in `Progress`, once this batch has been handed out.
+    #: The value of `Progress.checksum` once this batch has been returned.
     checksum: int
 
 
 class StreamJob(NamedTuple):
+    """A request for the next batch of an iterable dataset."""
+
     seed: int
-    #: Whether to begin the dataset anew.
+    #: Whether to start a new pass over the dataset first.
     restarts: bool
 
 
 class LocalBatch(NamedTuple):
-    #: This rank's samples, collated.
+    """This rank's samples of one batch, collated."""
+
     batch: Any
     #: The number of samples in `batch`, and in the batch of all ranks together.
     rows: int
     count: int  # type: ignore[assignment]
-    #: Equal on ranks that take their samples from the same batch.
+    #: A fingerprint of the whole batch, by which ranks check that they are loading the same one.
     source: int
 
 
@@ -79,7 +85,7 @@ class WorkerInfo:
     id: int
     num_workers: int
     seed: int
-    #: This worker's copy.
+    #: This worker's copy of the dataset.
     dataset: Any
 
 
@@ -96,7 +102,7 @@ def get_worker_info() -> WorkerInfo | None:
 
 
 def plain_modes() -> override:
-    """Data is local and keeps its dtype, whatever scopes the training loop has open."""
+    """Turn off the training loop's `global_mode` and autocast while data is loaded."""
     return override(default_layout=None, autocast=(), cast_cache=None)
 
 
@@ -107,12 +113,12 @@ class Fetcher:
     dataset: Any
     collate: Callable[[Any], Any]
     worker_init: Callable[[int], None] | None
-    #: What the workers' own seeds count from.
+    #: The base seed. Worker i is seeded with `seed + i`.
     seed: int
     is_batched: bool
     #: Whether the batch is going to be joined with those of other ranks.
     is_global: bool
-    #: How a stream's samples are grouped and shared out.
+    #: How an iterable dataset's samples are batched and divided among the ranks.
     batch_size: int
     drop_last: bool
     coords: ShardCoords
@@ -131,7 +137,7 @@ class Fetcher:
         _worker_info = WorkerInfo(worker, num_workers, self.seed + worker, self.dataset)
         seed_rngs(_worker_info.seed)
         if torch := sys.modules.get("torch"):
-            # Or torchvision's transforms would draw alike in every forked worker and epoch.
+            # Otherwise torchvision's transforms would draw alike in every forked worker and epoch.
             torch.default_generator.manual_seed(_worker_info.seed % 2**64)
         if self.worker_init is not None:
             with plain_modes():
@@ -147,7 +153,7 @@ class Fetcher:
                 batch = self._by_index(job, allocate) if job.indices else None
                 return LocalBatch(batch, len(job.indices), job.count, job.source)
         except StopIteration as error:
-            # It would pass for the end of the epoch.
+            # The caller would mistake StopIteration for the end of the epoch.
             raise RuntimeError("DataLoader: loading a batch raised StopIteration.") from error
 
     def _by_index(self, job: IndexJob, allocate: Allocate) -> Any:
@@ -157,7 +163,7 @@ class Fetcher:
                 dataset, indices = dataset.dataset, [dataset.indices[i] for i in indices]
         is_default = self.collate is (default_collate if self.is_batched else default_convert)
         if is_default and not self._draws:
-            # Seeding would be most of the cost.
+            # No user code runs, so skip the seeding, which would be most of the cost.
             is_table = self.is_batched and type(dataset) is TensorDataset
             rows = _take(dataset, indices, allocate) if is_table else []
             return rows or self._collated([dataset[index] for index in indices], allocate)
@@ -199,7 +205,7 @@ class Fetcher:
             own = group[rows]
             rngs: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
             if self.is_global and self.collate is not default_collate:
-                # Ranks collate different samples, and the dataset's streams must stay in step.
+                # Ranks collate different samples, but the dataset's RNGs must stay in step.
                 rngs = PrivateRngs(derive(random.getrandbits(64), rows.start))
             with rngs:
                 batch = self._collated(own, allocate) if own else None
@@ -219,7 +225,7 @@ class Fetcher:
 
 
 def _take(dataset: TensorDataset, indices: Sequence[Any], allocate: Allocate) -> list[Tensor]:
-    """What collating the samples would give, in one pass per tensor. Empty if that cannot be."""
+    """Collate a TensorDataset with one `take` per tensor. Return [] if this fast path is unfit."""
     if not set(map(type, indices)) <= {int, np.int32, np.int64} or not all(
         map(is_plain, dataset.tensors)
     ):
@@ -231,7 +237,7 @@ def _take(dataset: TensorDataset, indices: Sequence[Any], allocate: Allocate) ->
         array = refresh(tensor)._data
         out = allocate((len(rows), *array.shape[1:]), array.dtype)
         if array.flags.c_contiguous:
-            # The mode that raises goes through a buffer.
+            # The indices were checked above, and mode="raise" would copy through a buffer.
             array.take(rows, axis=0, out=out, mode="clip")
         else:
             # `take` would first copy the whole dataset.

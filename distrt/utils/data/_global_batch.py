@@ -1,4 +1,8 @@
-"""Making one batch of global tensors from what each rank has loaded."""
+"""Assembles the ranks' local batches into one batch of global tensors.
+
+The ranks all-gather only metadata. Each then wraps its own arrays as shards, so data moves only if
+a `collate_fn` made unbalanced pieces, or if replicas differ.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,7 @@ from distrt.utils.data._rng import fingerprint
 class BatchMetadata(NamedTuple):
     """What a rank of the placement tells all others about a batch."""
 
-    #: As in `LocalBatch`. The count is 0 at the end of the epoch.
+    #: These two come from the `LocalBatch`. The count is 0 at the end of the epoch.
     count: int  # type: ignore[assignment]
     source: int
     #: None on a rank without samples.
@@ -43,13 +47,15 @@ class BatchMetadata(NamedTuple):
 
 
 class BatchAssembler:
+    """For each batch, call `report`, all-gather the results, then `agreed_count` and `join`."""
+
     def __init__(self, layout: Layout, is_batched: bool, is_default: bool) -> None:
         """`is_default` tells whether `default_collate` makes the batches."""
         assert layout.placement is not None
         self.layout = layout
         self._placement = layout.placement
         self._is_default = is_default
-        #: How the loaded tensors lie. Only samples can be loaded apart, so the rest is replicated.
+        #: The layout of the data as loaded. Ranks can divide only dimension 0, the samples.
         self._loaded = layout.with_sbp(
             [entry if entry._dim == 0 and is_batched else B for entry in layout.sbp]
         )
@@ -69,7 +75,7 @@ class BatchAssembler:
         return tuple((parts, index) for entry, parts, index in axes if entry is not B)
 
     def report(self, loaded: LocalBatch | None) -> tuple[BatchMetadata, dict[Path, Any]]:
-        """Also returns the batch's fields, for `join`."""
+        """Return the metadata to all-gather, and the batch's fields for `join`."""
         if loaded is None:
             return BatchMetadata(0, 0, None), {}
         if not loaded.rows:
@@ -103,7 +109,7 @@ class BatchAssembler:
         return count
 
     def join(self, reports: list[BatchMetadata], values: dict[Path, Any], lineage: int) -> Any:
-        """The global batch. Whatever this raises, it raises on every rank."""
+        """Return the global batch. Any error is raised on every rank."""
         trees = {
             rank: tree
             for rank in self._placement._ranks
@@ -174,7 +180,7 @@ class BatchAssembler:
             held = self._loaded.box(spec.shape, world.rank) or whole_box(spec.shape)
             array = array[within(spec.box, held)]
         if backend.on_host:
-            # Any other function may return memory that the dataset, or another field, also has.
+            # Copy after a user's `collate_fn`, whose result may alias the dataset or another field.
             return np.array(array, order="C", copy=None if self._is_default else True)
         with upload_mode(non_blocking=self._is_default):
             return backend.from_host(array)

@@ -15,7 +15,7 @@ _JPEG = (".jpg", ".jpeg", ".jpe", ".jfif")
 _EXTENSIONS = (*_JPEG, ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif")
 #: Photographs that Pillow reads only with a plug-in.
 _UNREAD_EXTENSIONS = (".heic", ".heif", ".jxl")
-#: What systems and archivers leave behind under names that do not start with a dot.
+#: Files that operating systems and archivers leave under names that do not start with a dot.
 _IGNORED_NAMES = {
     "$recycle.bin",
     "@eadir",
@@ -112,7 +112,7 @@ class ImageFolder(Dataset[tuple[Any, Any]]):
 
 
 def _normalized(name: str) -> str:
-    """One form of a name, whatever the locale and however a file system stores accents."""
+    """A name in one form, whatever the locale and however the file system stores accents."""
     if name.isascii():
         return name
     return unicodedata.normalize("NFC", os.fsencode(name).decode("utf-8", "surrogateescape"))
@@ -124,7 +124,7 @@ def _entries(folder: str | os.PathLike[str]) -> list[os.DirEntry[str]]:
             e for e in found if not e.name.startswith(".") and e.name.lower() not in _IGNORED_NAMES
         ]
     for entry in entries:
-        # It may stand for a class, and without it the other classes would get other numbers.
+        # A broken link may be a class, and without it the other classes would get other numbers.
         if entry.is_symlink() and "." not in entry.name and not os.path.exists(entry):
             raise FileNotFoundError(f"ImageFolder: the link {entry.path} leads nowhere.")
     return entries

@@ -1,4 +1,4 @@
-"""The jobs of an epoch, from a loader's sampler."""
+"""Turns a loader's sampler into the jobs of one epoch. Every rank runs the whole sampler."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from distrt.utils.data._samplers import (
 if TYPE_CHECKING:
     from distrt.utils.data._loader import DataLoader
 
-#: These have made all their draws from shared streams when `__iter__` returns.
+#: Samplers that make no draws from the global RNGs after `__iter__` has returned.
 _SELF_CONTAINED = (
     DistributedSampler,
     RandomSampler,
@@ -40,7 +40,7 @@ _SELF_CONTAINED = (
 
 
 def sampler_of(loader: DataLoader[Any]) -> Any:
-    """The source of single indices, as far as it can be known."""
+    """The sampler of single indices, or the batch sampler itself if it does not expose one."""
     batches = loader.batch_sampler
     return loader.sampler if batches is None else getattr(batches, "sampler", batches)
 
@@ -58,13 +58,13 @@ def seed_sources(loader: DataLoader[Any]) -> list[Generator]:
 
 
 def replicas_of(loader: DataLoader[Any]) -> int:
-    """How many samples of an epoch are used up by each one that `loader` hands out."""
+    """The number of ranks among which a DistributedSampler divides the epoch, or else 1."""
     sampler = sampler_of(loader)
     return sampler.num_replicas if type(sampler) is DistributedSampler else 1
 
 
 class _Keys:
-    """Names each sample's random numbers: by its index, and by how often that has come before."""
+    """Gives each sample an RNG key, from its index and how often that index has occurred before."""
 
     def __init__(self, sampler: Any) -> None:
         kind = type(sampler)
@@ -74,7 +74,7 @@ class _Keys:
             and len(sampler) <= len(sampler.data_source)
         )
         self._seen: collections.Counter[int] = collections.Counter()
-        #: Of all keys so far, however they were ordered and grouped.
+        #: A checksum of all keys so far. It does not depend on their order or batching.
         self.checksum = 0
 
     def of(self, indices: Sequence[Any]) -> list[int]:

@@ -1,4 +1,4 @@
-"""One pass over a loader."""
+"""The iterator over one epoch of a DataLoader."""
 
 from __future__ import annotations
 
@@ -36,15 +36,17 @@ def refuse_in_graph() -> None:
 
 @dataclasses.dataclass
 class Workers:
+    """A worker pool, which with `persistent_workers` outlives its iterator."""
+
     pool: Pool
-    #: Stands for the iteration that the pool works for.
+    #: A token that identifies the iterator that is using the pool.
     user: object = None
     #: After an error a worker may be dead, or have failed to start.
     has_failed: bool = False
 
 
 class LoaderIterator:
-    """Advances `progress` as it hands out batches."""
+    """Yields the batches of one epoch, and advances `progress` as it does."""
 
     _assembler_class = BatchAssembler
 
@@ -52,7 +54,7 @@ class LoaderIterator:
         self._loader = loader
         self._seed = seed
         self._progress = progress
-        #: The same, but with the batches that have failed since the last one was handed out.
+        #: Like `_progress`, but it also counts the batches that failed since the last good one.
         self._reached = dataclasses.replace(progress)
         self._assembler: BatchAssembler | None = None
         if loader.placement is not None and loader.sbp is not None:
@@ -65,7 +67,7 @@ class LoaderIterator:
         self._is_over = False
         self._workers: Workers | None = None
         self._prefetcher: IndexPrefetcher | StreamPrefetcher | None = None
-        #: With a placement, a failure to start is raised when the ranks next meet.
+        #: With a placement, a failure to start is raised on all ranks by the first `next`.
         self._failure: Exception | None = None
         try:
             self._start()

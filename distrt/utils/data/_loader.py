@@ -34,7 +34,7 @@ from distrt.utils.data._samplers import (
 T_co = TypeVar("T_co", covariant=True)
 
 _OP = "DataLoader"
-#: Others are worked out from these.
+#: Attributes that cannot be changed after construction, because others are derived from them.
 _FIXED = frozenset(
     {"dataset", "batch_size", "sampler", "batch_sampler", "drop_last", "persistent_workers"}
     | {"placement", "sbp"}
@@ -47,18 +47,33 @@ def _require(condition: object, problem: str) -> None:
 
 
 class DataLoader(Generic[T_co]):
-    """Batches of a dataset's samples. The arguments are PyTorch's, and `placement` and `sbp`.
+    """Iterate over a dataset in batches, of local tensors or of global ones.
 
-    With a placement, `batch_size` is global, batches are made of global tensors, and each rank
-    loads only its own samples. All ranks iterate together. `sbp` defaults to `split(0)` on the
-    first mesh axis and `broadcast` on the others.
+    The order, and the random numbers that the dataset draws, depend only on the epoch and on the
+    seed that `generator`, or else `flow.manual_seed`, was given before the first iteration. Use
+    `state_dict` and `load_state_dict` to resume in the middle of an epoch.
 
-    The order, and the random numbers that the dataset draws, depend on the epoch and on the seed
-    that `generator`, or else `flow.manual_seed`, was given before the first iteration.
+    The arguments that are not listed here are PyTorch's.
 
-    >>> loader = flow.utils.data.DataLoader(range(5), 2, placement=flow.placement.all("cpu"))
-    >>> [batch.tolist() for batch in loader]
-    [[0, 1], [2, 3], [4]]
+    Args:
+        batch_size: The number of samples in a batch. With a placement, it counts all ranks.
+        placement: If given, batches are made of global tensors on it, and each rank loads only
+            the samples that it holds. All ranks must then make the same loader, over the whole
+            dataset, and iterate over it together.
+        sbp: How each tensor of a batch is laid out on `placement`. The default is `split(0)` on
+            the first mesh axis and `broadcast` on the others. A tensor that lacks the split
+            dimension is broadcast.
+
+    Raises:
+        ValueError: If arguments conflict, `sbp` has `partial_sum`, or a placement is combined with
+            a `DistributedSampler` or a dataset of global tensors.
+        RuntimeError: During iteration with a placement, on every rank, if the ranks disagree about
+            the samples or if their batches cannot be concatenated along dimension 0.
+
+    Example:
+        >>> loader = flow.utils.data.DataLoader(range(5), 2, placement=flow.placement.all("cpu"))
+        >>> [batch.tolist() for batch in loader]
+        [[0, 1], [2, 3], [4]]
     """
 
     def __init__(
@@ -241,33 +256,63 @@ class DataLoader(Generic[T_co]):
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next iteration the epoch with this number. Otherwise they count up from 0.
+        """Choose the epoch of the next iteration. Without this call, epochs count up from 0.
 
-        A state that was just loaded from the middle of that epoch still goes on where it was.
+        If a state from the middle of that epoch has just been loaded, it still resumes there.
 
-        >>> loader = flow.utils.data.DataLoader(range(9), batch_size=9, shuffle=True)
-        >>> first = next(iter(loader)).tolist()
-        >>> loader.set_epoch(0)
-        >>> next(iter(loader)).tolist() == first
-        True
+        Args:
+            epoch: The epoch's number, which together with the seed decides the order.
+
+        Raises:
+            ValueError: If `epoch` is not an integer of at least 0.
+
+        Example:
+            >>> loader = flow.utils.data.DataLoader(range(9), batch_size=9, shuffle=True)
+            >>> first = next(iter(loader)).tolist()
+            >>> loader.set_epoch(0)
+            >>> next(iter(loader)).tolist() == first
+            True
         """
         epoch = count_argument(f"{_OP}.set_epoch", "epoch", epoch, least=0)
         if self._has_begun or epoch != self._progress.epoch:
             self._progress, self._has_begun = Progress(epoch), False
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out, as plain values. Never communicates.
+        """Return the loader's position, just after the last batch that it yielded.
 
-        >>> loader = flow.utils.data.DataLoader(range(5), batch_size=2)
-        >>> _ = next(iter(loader))
-        >>> loader.load_state_dict(loader.state_dict())
-        >>> [batch.tolist() for batch in loader]
-        [[2, 3], [4]]
+        Prefetched batches do not count. This never communicates.
+
+        Returns:
+            A dict of plain values, which `load_state_dict` accepts.
+
+        Example:
+            >>> loader = flow.utils.data.DataLoader(range(5), batch_size=2)
+            >>> _ = next(iter(loader))
+            >>> loader.state_dict()["samples"]
+            2
         """
         is_shared = self.placement is not None or world.size == 1
         return to_state_dict(self._own_seed(), is_shared, self._progress, self._conditions())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from `state_dict`, on any number of ranks."""
+        """Make the next iteration resume from a saved position, on any number of ranks.
+
+        Args:
+            state_dict: The result of `state_dict()`.
+
+        Raises:
+            TypeError: If `state_dict` is not a mapping.
+            ValueError: If it is malformed or of another version. Also if it is from the middle of
+                an epoch, and the dataset's length has changed since or, for an iterable dataset,
+                the batch size or the number of workers.
+
+        Example:
+            >>> loader = flow.utils.data.DataLoader(range(5), batch_size=2)
+            >>> _ = next(iter(loader))
+            >>> resumed = flow.utils.data.DataLoader(range(5), batch_size=2)
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> [batch.tolist() for batch in resumed]
+            [[2, 3], [4]]
+        """
         self._seed, self._progress = from_state_dict(state_dict, self._conditions())
         self._has_begun = False

@@ -1,4 +1,4 @@
-"""Pillow, which is optional and so imported on first need."""
+"""Imports Pillow, an optional dependency, on first use, and reads image files with it."""
 
 from __future__ import annotations
 
@@ -57,6 +57,6 @@ def _as_rgb(image: Image) -> Image:
                 f"its {values.dtype} pixels have no fixed range. Pass a loader= that scales them"
             )
         image = pillow("ImageFolder").fromarray((values >> 8).astype(np.uint8))
-    # It is dropped in any case, and Pillow warns if it has to do that for a palette.
+    # RGB has no transparency, and Pillow warns if it has to drop that from a palette image itself.
     image.info.pop("transparency", None)
     return image.convert("RGB")

@@ -1,4 +1,4 @@
-"""This rank's batches of one epoch, in order. Nothing here communicates with other ranks."""
+"""Submits jobs ahead of time and returns this rank's batches in order. It never communicates."""
 
 from __future__ import annotations
 
@@ -32,18 +32,18 @@ class InProcessPool:
 
 
 class IndexPrefetcher:
-    """Keeps `depth` jobs under way, besides the one whose batch is awaited."""
+    """Prefetches a map-style dataset: `depth` jobs are in flight, besides the one awaited."""
 
     def __init__(self, pool: Pool, jobs: Iterator[IndexJob], workers: int, depth: int) -> None:
         self._pool = pool
         self._jobs = jobs
         self._workers = itertools.cycle(range(workers))
         self._depth = depth
-        #: An error of the sampler's waits for its turn, after the batches that came before it.
+        #: An error from the sampler is queued too, so it is raised after the batches before it.
         self._pending: collections.deque[IndexJob | Exception] = collections.deque()
         #: The number of samples in the batch that was last asked for, even if it failed.
         self.count = 0
-        #: As in `Progress`, up to and including that batch.
+        #: The value of `Progress.checksum` after that batch.
         self.checksum: int | None = None
         self._fill(depth)
 
@@ -72,7 +72,7 @@ class IndexPrefetcher:
 
 
 class StreamPrefetcher:
-    """Takes a batch from each worker in turn, until all their streams have ended."""
+    """Prefetches an iterable dataset: one batch from each worker in turn, until all have ended."""
 
     def __init__(self, pool: Pool, seed: int, workers: int, depth: int, skip: int) -> None:
         self._pool = pool

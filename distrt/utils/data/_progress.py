@@ -1,4 +1,4 @@
-"""How far a loader has come, and the stored form of that."""
+"""A loader's position in its epoch, and the conversion of that to and from a state dict."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ _OP = "DataLoader.load_state_dict"
 @dataclasses.dataclass
 class Progress:
     epoch: int = 0
-    #: What has been handed out in this epoch. The samples are those of all ranks.
+    #: The counts of what has been yielded in this epoch. The samples are those of all ranks.
     batches: int = 0
     samples: int = 0
-    #: Of those samples' indices, which a resume must find again. None if it cannot be compared.
+    #: A checksum of those samples' indices, which a resume verifies. None if it cannot be compared.
     checksum: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Conditions:
-    """What a place in an epoch is relative to. None for what does not matter, or is unknown."""
+    """What must be unchanged to resume within an epoch. None means irrelevant or unknown."""
 
     dataset_length: int | None
     #: An iterable dataset's batches depend on these two.
@@ -53,7 +53,7 @@ def to_state_dict(
 
 
 def from_state_dict(state: object, conditions: Conditions) -> tuple[int | None, Progress]:
-    """The seed, unless it is that of another rank's local loader, and the progress."""
+    """Return the seed and the progress. The seed is None if it is another rank's local one."""
     if not isinstance(state, Mapping):
         raise TypeError(f"{_OP}: expected a loader's state dict, not {type(state).__name__}.")
 

@@ -1,4 +1,4 @@
-"""What a loader and its pool of worker processes expect of each other."""
+"""The interfaces between a loader and its pool of worker processes."""
 
 from __future__ import annotations
 

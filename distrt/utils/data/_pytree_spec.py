@@ -1,4 +1,9 @@
-"""A batch's structure as plain data, by which ranks compare batches and rebuild them."""
+"""The pytree spec of a batch: its nesting, shapes and dtypes, without its data.
+
+A spec can be pickled, unlike the skeleton of `_core/tensor/pytree.py`, which holds the user's own
+objects. Ranks exchange specs to compare their batches, and a rank that has no samples rebuilds the
+batch from another rank's spec.
+"""
 
 from __future__ import annotations
 
@@ -29,14 +34,14 @@ class Container(NamedTuple):
 class TensorField(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
-    #: Whether it is on the host, and has no history.
+    #: Whether it is a local CPU tensor that needs no gradient.
     is_plain: bool
-    #: Of its values, if other ranks should have the same.
+    #: A checksum of its values if other ranks hold replicas of it, and otherwise 0.
     checksum: int
 
 
 class LocalField(NamedTuple):
-    """Anything with no tensor inside."""
+    """A value with no tensor inside, such as a list of strings. It stays local to its rank."""
 
     #: What a rank without samples has in its place.
     empty: Any
@@ -45,6 +50,7 @@ class LocalField(NamedTuple):
 Node = Container | TensorField | LocalField
 TreeSpec = dict[Path, Node]
 
+#: The container classes seen so far, including local ones that cannot be imported by name.
 _classes: dict[tuple[str, str], type] = {}
 
 
@@ -71,7 +77,7 @@ def tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
 def flatten_batch(
     batch: Any, describe: Callable[[Tensor], TensorField], is_default: bool
 ) -> tuple[TreeSpec, dict[Path, Any]]:
-    """The outline, and the value at each path. `is_default` is for `default_collate`'s batches."""
+    """Return the spec and the value at each path. `is_default`: `default_collate` made `batch`."""
     tree: TreeSpec = {}
     values: dict[Path, Any] = {}
 
@@ -95,7 +101,7 @@ def flatten_batch(
 
 
 def _emptied(value: Any, is_default: bool) -> Any:
-    """`value` for no samples: sequences of fields keep their length, and those of samples not."""
+    """`value` in a batch of no samples: sequences of fields stay, and those of samples empty."""
     if isinstance(value, Mapping):
         return {key: _emptied(item, is_default) for key, item in value.items()}
     if not isinstance(value, list | tuple):
@@ -151,7 +157,7 @@ def name_of(path: Path) -> str:
 
 
 def summary(node: Node | None) -> str:
-    """Equal for nodes of the same kind and with the same fields."""
+    """Describe a node. The text is equal for nodes of the same kind with the same fields."""
     if isinstance(node, Container):
         if node.kind in ("list", "tuple"):
             return f"a {node.kind} of {len(node.keys)}"

@@ -1,4 +1,4 @@
-"""The random numbers of samplers and datasets.
+"""Seeds, saves and restores the random number generators (RNGs) that samplers and datasets use.
 
 A saved loader holds only a seed and an epoch, so what is derived from them here must never change.
 """
@@ -25,17 +25,17 @@ _States = tuple[Any, Any, list[GeneratorState]]
 
 
 def derive(*parts: int | str) -> int:
-    """A seed that is unrelated to the one for any other parts."""
+    """Hash `parts` into a seed."""
     return digest(" ".join(map(str, parts)))
 
 
 def stable_rng(seed: int) -> np.random.RandomState:
-    """NumPy promises that this class, unlike its newer one, keeps its values in every version."""
+    """NumPy keeps RandomState's values the same in every version, unlike those of its Generator."""
     return np.random.RandomState([seed % 2**32, seed >> 32])
 
 
 def shuffle_rng(op: str, generator: Generator | None) -> np.random.RandomState:
-    """A stream that costs `generator` one local draw."""
+    """Return an RNG that is seeded by one local draw of `generator`."""
     check_generator(op, generator)
     return stable_rng(derive(*(generator or default_generator)._next_key(HOST)))
 
@@ -55,7 +55,7 @@ def seed_rngs(base: int, key: int = 0) -> None:
 
 
 class ForkedRngs:
-    """Puts the global random streams, and `generators`, back as they were after a `with` block."""
+    """Restores the global RNGs, and `generators`, after a `with` block, like torch's `fork_rng`."""
 
     def __init__(self, generators: Sequence[Generator] = ()) -> None:
         self._generators = [default_generator, *generators]
@@ -85,7 +85,7 @@ class ForkedRngs:
 
 
 class PrivateRngs(ForkedRngs):
-    """The streams start from `seed` in the first `with` block, and go on in each later one."""
+    """Swaps in private RNG states, which start from `seed` and carry over between `with` blocks."""
 
     def __init__(self, seed: int, generators: Sequence[Generator] = ()) -> None:
         super().__init__(generators)
@@ -107,9 +107,9 @@ class PrivateRngs(ForkedRngs):
 
 
 def fingerprint(value: object) -> int:
-    """A number that is the same for equal data in every process. An integer is its own.
+    """A hash of `value` that is the same in every process.
 
-    Objects of other kinds than those below count for nothing.
+    An integer hashes to itself, and an object of a type that is not handled here hashes to 0.
     """
     if isinstance(value, int | np.integer):
         return int(value)

@@ -32,7 +32,7 @@ def _flag(op: str, name: str, value: object, error: type[Exception] = ValueError
 
 
 def _numbers(array: np.ndarray[Any, Any]) -> Iterator[int]:
-    """Python's integers take several times the memory, so few exist at once."""
+    """Yield Python integers in chunks, since they take several times the array's memory."""
     for start in range(0, len(array), 4096):
         yield from array[start : start + 4096].tolist()
 
@@ -166,7 +166,7 @@ class WeightedRandomSampler(Sampler[int]):
         if self.replacement:
             shares = weights / weights.max()
             return _numbers(rng.choice(len(shares), self.num_samples, p=shares / shares.sum()))
-        # The first to arrive, when each waits for a time that is exponential in its weight.
+        # Draw an exponential time for each index, with its weight as the rate. The earliest win.
         with np.errstate(divide="ignore"):
             times = np.log(rng.standard_exponential(len(weights))) - np.log(weights)
         return _numbers(np.argsort(times, kind="stable")[: self.num_samples])

@@ -29,16 +29,20 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
-_mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
-_forks = 0
+
+class _ProcessState:
+    """What this process tracks across the blocks of all its loaders."""
+
+    def __init__(self) -> None:
+        self.mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
+        self.forks = 0
+
+    def count_fork(self) -> None:
+        self.forks += 1
 
 
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-os.register_at_fork(before=_count_fork)
+_process = _ProcessState()
+os.register_at_fork(before=_process.count_fork)
 
 
 class Mapping:
@@ -53,11 +57,11 @@ class Mapping:
         self.size = size
         # Exit handlers may still read batches.
         weakref.finalize(self, _libc.munmap, self.address, size).atexit = False
-        _mappings.add(self)
+        _process.mappings.add(self)
 
 
 class BlockRef:
-    """The base of every array in a block, and so alive for as long as anything can see it."""
+    """The `base` of every array in a block, so the block is in use exactly while this is alive."""
 
     def __init__(self, mapping: Mapping, size: int) -> None:
         self._mapping = mapping
@@ -76,7 +80,7 @@ class Block:
         if not hasattr(os, "memfd_create"):
             raise OSError("this system has no anonymous files")
         self.number = number
-        #: Until it has been sent to the main process.
+        #: The file descriptor, which is closed once it has been sent to the main process.
         self.descriptor: int | None = os.memfd_create("distrt-batch")
         try:
             # With the pages reserved, a shortage is an error here and not a SIGBUS later.
@@ -161,7 +165,7 @@ class BlockAllocator:
 
 
 def _with_headroom(size: int) -> int:
-    """Up to an eighth more, so that batches of nearly the same size fit each other's blocks."""
+    """Round up by at most an eighth, so that batches of similar sizes fit each other's blocks."""
     step = max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0))
     return -(-size // step) * step
 
@@ -183,9 +187,9 @@ class MappedBlocks:
     def borrow(self, number: int, size: int) -> HostArray:
         """A block's first bytes. The worker leaves them alone until no array refers to them."""
         ref = BlockRef(self._mappings[number], size)
-        weakref.finalize(ref, _release, self._finished, number, _forks).atexit = False
+        weakref.finalize(ref, _release, self._finished, number, _process.forks).atexit = False
         array = np.asarray(ref)
-        return array.copy() if len(_mappings) > _MOST_MAPPINGS else array
+        return array.copy() if len(_process.mappings) > _MOST_MAPPINGS else array
 
     def take_finished(self) -> list[int]:
         return [self._finished.popleft() for _ in range(len(self._finished))]
@@ -199,6 +203,6 @@ class MappedBlocks:
 
 
 def _release(finished: deque[int], number: int, forks_before: int) -> None:
-    # A process that was forked meanwhile has the batch too, and nobody can tell for how long.
-    if _forks == forks_before:
+    # A process that was forked meanwhile may still read the batch, so the block is never reused.
+    if _process.forks == forks_before:
         finished.append(number)

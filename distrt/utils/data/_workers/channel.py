@@ -1,4 +1,4 @@
-"""The socket between the main process and a worker, and what they say on it."""
+"""The socket between the main process and a worker, and the messages that they exchange."""
 
 from __future__ import annotations
 
@@ -25,16 +25,18 @@ _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 class Job(NamedTuple):
     job_id: int
-    #: Pickled apart, so that the thread that listens runs none of the program's code.
+    #: The job is pickled separately, so that the listening thread runs none of the user's code.
     pickled: bytes
 
 
 class Returned(NamedTuple):
+    """Tells a worker that the main process has finished with these blocks."""
+
     blocks: list[int]
 
 
 class Skip(NamedTuple):
-    """Nobody waits for the jobs so far. With `then_exit`, none will follow."""
+    """Tells a worker to drop its queued jobs and, with `then_exit`, to exit."""
 
     then_exit: bool
 
@@ -48,12 +50,12 @@ class Reply(NamedTuple):
 
 
 class Channel:
-    """Whole messages. The main process's end never blocks, so the two cannot wait on each other."""
+    """Sends and receives messages. The main process's end never blocks, which prevents deadlock."""
 
     def __init__(self, connection: socket.socket, *, blocks: bool) -> None:
         connection.setblocking(blocks)
         self.socket = connection
-        #: Each arrives no later than the message that it was sent with.
+        #: Received file descriptors. Each arrives no later than the message that it was sent with.
         self.descriptors: deque[int] = deque()
         self._incoming = bytearray()
         self._outgoing = bytearray()
@@ -67,7 +69,7 @@ class Channel:
         self._outgoing += _framed(message)
 
     def flush(self) -> None:
-        """Send what the socket takes now. That the peer has gone is for `receive` to find."""
+        """Send as much as the socket takes now. A closed peer is reported by `receive`."""
         try:
             while self._outgoing:
                 del self._outgoing[: self.socket.send(self._outgoing, _NO_SIGPIPE)]

@@ -1,4 +1,4 @@
-"""Raising a worker's exception in the main process."""
+"""Carries a worker's exception, or the news of its death, to the main process."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ class Failure(NamedTuple):
         return cls(text, _pickled(error), _pickled(type(error)))
 
     def exception(self) -> Exception:
-        """One of the original's class if possible, so that the same `except` catches it."""
+        """Rebuild the exception in its own class if possible, so the same `except` catches it."""
         original, kind = _unpickled(self.error), _unpickled(self.kind)
-        # StopIteration would pass for the end of the epoch.
+        # The caller would mistake StopIteration for the end of the epoch.
         if not isinstance(kind, type) or not issubclass(kind, Exception) or kind is StopIteration:
             return RuntimeError(self.text)
         with contextlib.suppress(Exception):

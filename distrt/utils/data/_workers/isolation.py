@@ -1,4 +1,4 @@
-"""Making a new process a worker: one thread, no MPI, no GPU, and no life beyond its rank's."""
+"""Isolates a new worker process: it has one thread, no MPI and no GPU, and dies with its rank."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ class Parent(NamedTuple):
     """The process that owns the loader."""
 
     pid: int
-    #: Those of JOB_SIGNALS that did not end it when the worker was started.
+    #: The JOB_SIGNALS that it handled or ignored when the worker was started.
     survives: frozenset[int]
     #: The kernel ties a child to the thread that started it, and other threads may end early.
     is_main_thread: bool
 
 
 def isolate(parent: Parent) -> None:
-    """MPI needs nothing here: the transport disowns every descendant of a rank."""
+    """Set up this process as a worker. The transport itself disables MPI in a rank's children."""
     # Collecting the parent's garbage would copy its pages, and could free its GPU memory.
     gc.freeze()
     if sys.platform == "linux" and parent.is_main_thread and os.getppid() == parent.pid:
@@ -76,7 +76,7 @@ def _follow_parent_on_signals(parent: Parent) -> None:
 
 
 def _survives(parent: Parent, number: int) -> bool:
-    """The parent may have installed its handler after it started the workers."""
+    """Whether the parent survives the signal. /proc shows handlers installed since the fork."""
     try:
         lines = Path(f"/proc/{parent.pid}/status").read_bytes().splitlines()
     except OSError:

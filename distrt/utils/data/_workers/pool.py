@@ -1,4 +1,4 @@
-"""Handing jobs to the workers, and their batches back in order."""
+"""The worker pool, which sends jobs to the workers and returns their batches in order."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class WorkerPool:
         self._pins = pin_memory
         self._pid = os.getpid()
         self._next_job_id = 0
-        #: The ticket and the worker of each job that has not been collected, oldest first.
+        #: The id and the worker of each job that has not been collected, oldest first.
         self._awaited: deque[tuple[int, int]] = deque()
         self._arrived: dict[int, ReceivedBatch | Failure] = {}
         self._workers: list[Worker] = []

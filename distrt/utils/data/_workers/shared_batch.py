@@ -1,4 +1,7 @@
-"""A batch on its way from a worker: a pickle whose large arrays lie in shared blocks."""
+"""A shared-memory batch: a pickle whose large arrays are in blocks that both processes map.
+
+A worker makes one with `pack`, and the main process unpacks it with `ReceivedBatch`.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +54,10 @@ def allocate(allocator: BlockAllocator, shape: tuple[int, ...], dtype: np.dtype[
 def pack(
     make_batch: Callable[[], object], allocator: BlockAllocator
 ) -> tuple[SharedBatch, list[Block]]:
-    """The parcel and its blocks. The batch is made here, so that the caller does not hold it."""
+    """Make a batch, and return it packed along with the blocks that it uses.
+
+    The batch is made here so that the caller holds no reference, which would force a copy.
+    """
     arrays = _pickled(make_batch())
     found = [_find(array, allocator) for array in arrays]
     loose = {index: array for index, array in enumerate(arrays) if found[index] is None}
@@ -165,7 +171,7 @@ class _PinningUnpickler(pickle.Unpickler):
 
 
 class ReceivedBatch:
-    """A parcel that has arrived. Its blocks go back when it and the batch have been dropped."""
+    """A batch in the main process. Its blocks are returned once it and its arrays are freed."""
 
     def __init__(self, batch: SharedBatch, mapped: MappedBlocks) -> None:
         blocks = {number: mapped.borrow(number, size) for number, size in batch.sizes.items()}

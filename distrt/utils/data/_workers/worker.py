@@ -77,7 +77,7 @@ def _nothing() -> None:
 
 @contextlib.contextmanager
 def _forking() -> Iterator[None]:
-    """Until it has its own handlers, the child must not run this process's."""
+    """Block signals during a fork, so that the child never runs this process's handlers."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     try:
         with warnings.catch_warnings():
@@ -122,7 +122,7 @@ class Worker:
         self.channel.flush()
 
     def receive(self) -> dict[int, ReceivedBatch | Failure]:
-        """What one read brings, by ticket. Raises if the worker has died."""
+        """Return the results in one read, by job id. Raises if the worker has died."""
         try:
             return {reply.job_id: self._accept(reply) for reply in self.channel.receive()}
         except EOFError:
@@ -138,7 +138,7 @@ class Worker:
         return ReceivedBatch(reply.outcome, self._mapped)
 
     def check_alive(self) -> None:
-        """A process that the worker has forked keeps its socket open."""
+        """Raise if the worker has died. Its socket stays open if it has forked a child."""
         if self._process.exitcode is not None:
             raise self._death()
 
@@ -155,7 +155,7 @@ class Worker:
             self.channel.socket.shutdown(socket.SHUT_RD)
 
     def wait(self, deadline: float) -> None:
-        # One that has not read all of its messages has not read the request either.
+        # A worker with unsent messages has not received the request to stop, so do not wait.
         if self._process is not None and not self.channel.has_unsent:
             self._process.join(max(0.0, deadline - time.monotonic()))
 
@@ -173,7 +173,7 @@ class Worker:
 
 
 def stop(workers: Sequence[Worker], grace_seconds: float) -> None:
-    """End the workers. Each gets `grace_seconds` seconds to finish the batch that it is making."""
+    """End the workers. Each gets `grace_seconds` to finish the batch that it is making."""
     deadline = time.monotonic() + grace_seconds
     try:
         for worker in workers:

@@ -1,4 +1,4 @@
-"""What a worker process runs."""
+"""The main loop of a worker process."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from distrt.utils.data._workers.channel import Channel, Job, Reply, Returned, Sk
 from distrt.utils.data._workers.errors import Failure
 from distrt.utils.data._workers.isolation import Parent, isolate
 
-#: For how many of a worker's jobs the program may hold a batch whose memory is then still reused.
+#: A batch's memory is reused if the program frees it within this many of the worker's jobs.
 _HOLDING_JOBS = 8
 
 
@@ -80,7 +80,7 @@ def _listen(
     jobs: SimpleQueue[Job | None],
     allocator: BlockAllocator,
 ) -> NoReturn:
-    """Also ends the process when the loader's has gone, whatever the dataset is doing."""
+    """Receive messages. Exit when the main process has gone, even if the dataset is stuck."""
     try:
         while True:
             for message in channel.receive():

@@ -1,4 +1,4 @@
-"""Chains of transforms."""
+"""`Compose`, which chains transforms and fuses neighbouring ones, and `Lambda`."""
 
 from __future__ import annotations
 

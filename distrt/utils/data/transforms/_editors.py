@@ -1,4 +1,7 @@
-"""What the geometric transforms work on: a Pillow image, or a tensor."""
+"""One interface to crop, flip, resize and pad, for Pillow images and for tensors.
+
+A geometric transform is written once against an `Editor`.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ PaddingMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 
 class PillowEditor:
-    """A Pillow image, with a crop, a resize, and more crops and flips that are still to be done."""
+    """Edits a Pillow image lazily: it notes a resize, crops and flips, which `result` applies."""
 
     layout = HOST
 
@@ -45,7 +48,7 @@ class PillowEditor:
     def _restart(self, image: Image) -> None:
         self._image = image
         self._resize: tuple[tuple[int, int], InterpolationMode] | None = None
-        #: Those of the resized image that are kept. They count down after a flip.
+        #: The rows and columns of the resized image that are kept. A flip reverses the range.
         self._rows, self._columns = range(image.height), range(image.width)
 
     @property
@@ -102,7 +105,7 @@ class PillowEditor:
 
 
 class TensorEditor:
-    """A tensor whose last two dimensions are the height and the width, on any layout."""
+    """Edits a tensor whose last two dimensions are the height and the width, on any layout."""
 
     def __init__(self, op: str, tensor: Tensor) -> None:
         if tensor.ndim < 2:

@@ -51,7 +51,7 @@ def _interval(op: str, name: str, value: Any) -> tuple[float, float]:
 
 
 class Geometric(Module):
-    """A transform that `Compose` can run on the same canvas as its neighbours."""
+    """A transform that works on an `Editor`, which `Compose` shares between neighbouring steps."""
 
     def forward(self, img: Any) -> Any:
         editor = editor_for(type(self).__name__, img)
@@ -62,7 +62,7 @@ class Geometric(Module):
         raise NotImplementedError
 
     def _rng(self, editor: Editor) -> random.Random:
-        """Takes one draw of the default generator, so all ranks treat a global tensor alike."""
+        """Seed an RNG by one draw of the default generator, so ranks agree on a global tensor."""
         op = type(self).__name__
         refuse_while_recording(op)
         with Draw(op, None, editor.layout) as draw:

@@ -1,4 +1,4 @@
-"""Making tensors of images, and normalising them."""
+"""The transforms that convert images to tensors and normalise their values."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class ToTensor:
         return host_tensor(_scaled(planes, None) if planes.dtype == np.uint8 else planes)
 
     def _finish(self, editor: PillowEditor, normalize: Normalize | None) -> Tensor:
-        """The canvas's image as a tensor, which `normalize` has been applied to."""
+        """Convert the editor's image to a tensor, and apply `normalize` in the same pass."""
         if (pixels := editor.fused_pixels()) is not None:
             moments = None if normalize is None else normalize._moments(3)
             return host_tensor(_fused.look_up(pixels, _tables(moments)))

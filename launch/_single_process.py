@@ -1,4 +1,4 @@
-"""For the commands that use distrt themselves, and start no ranks."""
+"""Helpers for the commands that import distrt in one process, instead of starting ranks."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ _JOB_VARIABLES = ("PMI_", "PMIX_", "OMPI_COMM_", "SLURM_STEP_", "DISTRT_OWNER", 
 
 @contextmanager
 def outside_any_job() -> Iterator[None]:
-    """Imported in this block, distrt is a world of one and does not load MPI, even inside a job."""
+    """Hide the job's variables, so that distrt imported here has one rank and loads no MPI."""
     hidden = {
         name: os.environ.pop(name) for name in list(os.environ) if name.startswith(_JOB_VARIABLES)
     }
@@ -22,7 +22,7 @@ def outside_any_job() -> Iterator[None]:
 
 
 def print_result(text: str) -> None:
-    """In any encoding, and to a reader that may have left."""
+    """Print `text`, whatever stdout's encoding is, and ignore a closed pipe."""
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -1,4 +1,4 @@
-"""Running array code without NumPy's floating point warnings."""
+"""Calls kernels with NumPy's floating point warnings turned off."""
 
 import contextvars
 from typing import Any

@@ -1,44 +1,36 @@
-"""The base of the context managers that are also decorators."""
+"""The base class of modes such as `no_grad`, which are context managers and decorators."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Generator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
-from distrt._core.state import override
+from distrt._core.state import override, state
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-class _Entered(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[override] = []
-
-
-_entered = _Entered()
 
 
 class Mode:
     """Sets fields of the thread's state. One instance may be entered again, from any thread."""
 
     def _changes(self) -> dict[str, Any]:
+        """The fields of `state` to set, with their values."""
         raise NotImplementedError
 
     def _scope(self) -> AbstractContextManager[None]:
-        """What a decorated function runs in."""
+        """The context manager that a decorated function runs in."""
         return override(**self._changes())
 
     def __enter__(self) -> None:
         change = override(**self._changes())
         change.__enter__()
-        _entered.stack.append(change)
+        state.entered_modes.append(change)
 
     def __exit__(self, *exception: object) -> None:
-        _entered.stack.pop().__exit__()
+        state.entered_modes.pop().__exit__()
 
     def __call__(self, function: Function) -> Function:
         @functools.wraps(function)

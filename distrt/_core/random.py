@@ -1,4 +1,8 @@
-"""The state of the random number generator: a seed and a count of draws."""
+"""Random number generators, whose state is a seed and a count of draws.
+
+The bits come from Philox, keyed by the seed, the number of the draw and each element's global
+index. So a rank computes only its own shard, and the values do not depend on the layout.
+"""
 
 from __future__ import annotations
 
@@ -55,7 +59,7 @@ class Generator:
     True
     """
 
-    #: How often it has been seeded or given a state.
+    #: How many times the generator has been seeded or given a state.
     _restarts = 0
 
     def __init__(self, device: object = "cpu") -> None:
@@ -100,16 +104,18 @@ class Generator:
         return self._restart(GeneratorState(seed, local_draws, global_seed, global_draws))
 
     def _next_key(self, layout: Layout) -> Key:
-        """Count one draw. Local and global draws count apart: a rank may draw alone."""
+        """Count one draw, and return its key.
+
+        Local and global draws are counted separately, since one rank may make local draws alone.
+        """
         current = self._state
         if layout.placement is None:
             self._state = current._replace(local_draws=current.local_draws + 1)
             return Key(current.seed, current.local_draws)
         seed = current.global_seed
         if seed is None:
-            seed = transport.current.gather_objects(transport.world_group(), _ADOPT, current.seed)[
-                0
-            ]
+            group = transport.world_group()
+            seed = transport.current.gather_objects(group, _ADOPT, current.seed)[0]
         self._state = current._replace(global_seed=seed, global_draws=current.global_draws + 1)
         return Key(seed, current.global_draws)
 
@@ -124,7 +130,7 @@ def key_source() -> Callable[[Generator, Layout], Key]:
 
 
 class Draw:
-    """Takes a key for the length of a `with` block, and gives it back if the block raises."""
+    """One random draw, as a `with` block. The generator is rolled back if the block raises."""
 
     __slots__ = ("_before", "_generator", "_layout", "key")
 
@@ -144,7 +150,7 @@ class Draw:
             self._generator._state = self._before
 
     def mark(self, result: Tensor) -> Tensor:
-        """Make ranks that drew `result` with different keys get an error when it moves."""
+        """Add the key to `result`'s lineage, so that ranks which drew differently get an error."""
         if self._layout.placement is not None:
             result._lineage = hash((result._lineage, *self.key))
         return result

@@ -1,4 +1,7 @@
-"""The modes that a thread's ops run under."""
+"""The per-thread state that ops run under: grad mode, autocast, the executor and so on.
+
+Code reads the fields of `state` directly, and changes them for a block with `override`.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,13 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from distrt._core.executor import EAGER, Executor
+from distrt._core.executor import EAGER, Executor, GradientSink
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import Layout
 
 if TYPE_CHECKING:
     from distrt._core.dispatch.autocast import CachedCast
+    from distrt._core.distributed.ddp_reducer import Averaging, Reducer
     from distrt._core.distributed.lineages import LineageTrace
     from distrt._core.random import Generator, Key
     from distrt._core.trace.origins import Origin
@@ -28,9 +32,10 @@ class _State(threading.local):
         self.cast_cache: dict[tuple[int, DType], CachedCast] | None = None
         #: Where creation ops put their results inside `global_mode`.
         self.default_layout: Layout | None = None
-        #: Whether index and label checks only note what they find, for the ranks to share later.
+        #: Whether bounds checks only record their errors, which the ranks share and raise later.
         self.defers_checks = False
-        #: Gives random draws their keys in place of the generators, to note or repeat them.
+        #: Supplies the keys of random draws in place of the generators, so that recomputation can
+        #: record and repeat them.
         self.key_source: Callable[[Generator, Layout], Key] | None = None
         #: Whether backward is running a forward pass again, which must not count as a new batch.
         self.is_recomputing = False
@@ -40,6 +45,12 @@ class _State(threading.local):
         self.in_backward = False
         #: The origin that `origins.with_origin` passes down to the transfers inside.
         self.origin: Origin | None = None
+        #: Takes leaves' gradients in place of `.grad`, inside `engine.gradients_to`.
+        self.gradient_sink: GradientSink | None = None
+        #: The DDP reductions of the outermost backward pass that fills in `.grad`.
+        self.ddp_averagings: dict[Reducer, Averaging] | None = None
+        #: The open `with` blocks of `modes.Mode` objects, the innermost last.
+        self.entered_modes: list[override] = []
         #: Runs the tasks. A graph replaces it with a recorder while `build` runs.
         self.executor: Executor = EAGER
         #: Set while a graph on several ranks records its optimizers' step.

@@ -1,4 +1,4 @@
-"""Turning the recording of gradients on and off."""
+"""The grad modes, such as `no_grad`, which turn the recording of the tape on and off."""
 
 from __future__ import annotations
 

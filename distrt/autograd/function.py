@@ -1,4 +1,4 @@
-"""Ops whose forward and backward a user writes."""
+"""`Function`, with which a user writes the forward and the backward of an op."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ __all__ = ["Function", "FunctionCtx", "once_differentiable"]
 
 
 class FunctionCtx:
-    """What `forward` leaves for `backward`. Any other attribute may be set on it too."""
+    """Carries values from `forward` to `backward`. Any other attribute may be set on it too."""
 
     #: Whether each argument of `forward` needs a gradient.
     needs_input_grad: tuple[bool, ...]
@@ -128,6 +128,8 @@ def _among(value: object, tensors: Sequence[object]) -> bool:
 
 
 class _FunctionNode(Node):
+    """The tape's node for one call to `Function.apply`."""
+
     __slots__ = ("_ctx", "_function", "_operand_specs", "_saved")
 
     def __init__(
@@ -146,7 +148,7 @@ class _FunctionNode(Node):
         self._saved: list[tuple[Tensor, int, int | None] | None] | None = None
 
     def attach(self, args: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-        """The outputs with this node as their history."""
+        """Return the outputs with this node as their history, and save the tensors for backward."""
         ctx = self._ctx
         outputs = list(values)
         numbers = {}
@@ -157,7 +159,8 @@ class _FunctionNode(Node):
             outputs[number] = output = alias(refresh(value))
             is_dirty = _among(value, ctx._dirty)
             if not is_dirty and any(memory is storage_of(output).memory for memory in inputs):
-                # A write to it would change an input behind the back of that input's history.
+                # The output aliases an input. A write to it would change that input unknown to the
+                # input's history.
                 outputs[number] = output = convert(self.name(), output, copy=True)
             if value.dtype.is_floating_point and not _among(value, ctx._constant):
                 output._node, output._output = self, number

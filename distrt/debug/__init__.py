@@ -1,4 +1,9 @@
-"""Seeing where tensors lie, and what moves between ranks."""
+"""Tools that show which rank holds what, and what moves between ranks.
+
+`show` draws the layout of a tensor or a module. `trace` lists the transfers of a block of code,
+each with its line and reason. `no_implicit_transfers` turns those that the program did not ask for
+into errors.
+"""
 
 from distrt._core.trace.events import Transfer
 from distrt._core.trace.reasons import ImplicitTransferError

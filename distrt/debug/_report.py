@@ -42,7 +42,7 @@ class Key(NamedTuple):
 class Totals(NamedTuple):
     count: int = 0  # type: ignore[assignment]
     nbytes: int = 0
-    #: For how long the program stood still, and the part of it spent waiting for other ranks.
+    #: How long the program was blocked, and how much of that it waited for other ranks.
     seconds: float = 0.0
     waited: float = 0.0
 
@@ -91,7 +91,7 @@ def report(events: Iterable[Transfer], title: str = "") -> str:
 
 
 def render(rows: Rows, title: str = "") -> str:
-    """Lines that move more bytes come first, and of equal ones the slower."""
+    """Format the table. Lines that move more bytes come first, and then the slower ones."""
     counted = {key: totals for key, totals in rows.items() if not key.in_recording}
     by_line: dict[tuple[str, int], dict[Key, Totals]] = {}
     for key, totals in _with_modules_merged(counted).items():
@@ -100,7 +100,7 @@ def render(rows: Rows, title: str = "") -> str:
     text = textwrap.wrap(f"{title}{': ' if title else ''}{_summary(counted)}", _WIDTH)
     if by_line:
         text += ["", f"{_HEADING}line, and what it moves"]
-    for line in sorted(by_line, key=lambda line: _rank(_sum(by_line[line].values()))):
+    for line in sorted(by_line, key=lambda line: _largest_first(_sum(by_line[line].values()))):
         text += _paragraph(*line, by_line[line])
     if recorded := sum(totals.count for key, totals in rows.items() if key.in_recording):
         text += ["", f"Not counted: {_transfers(recorded)} of the run that a Graph recorded."]
@@ -128,7 +128,7 @@ def _paragraph(filename: str, lineno: int, rows: Rows) -> Iterator[str]:
     yield (_figures(_sum(rows.values())) + parts[0]).rstrip()
     for part in parts[1:]:
         yield " " * len(_HEADING) + (part if len(part) <= _ROOM else part[: _ROOM - 3] + "...")
-    for key in sorted(rows, key=lambda key: _rank(rows[key])):
+    for key in sorted(rows, key=lambda key: _largest_first(rows[key])):
         left = _figures(rows[key]) if len(rows) > 1 else ""
         for part in _description(key):
             yield left.ljust(len(_HEADING)) + part
@@ -152,9 +152,9 @@ def _description(key: Key) -> Iterator[str]:
 
 
 def _with_modules_merged(rows: Rows) -> Rows:
-    """Rows that differ only in their modules become one, which names the heaviest of them."""
+    """Merge rows that differ only in their module. The modules that move most are named."""
     alike: dict[Key, list[Key]] = {}
-    for key in sorted(rows, key=lambda key: _rank(rows[key])):
+    for key in sorted(rows, key=lambda key: _largest_first(rows[key])):
         alike.setdefault(key._replace(module=""), []).append(key)
     merged = {}
     for common, keys in alike.items():
@@ -194,7 +194,7 @@ def _sum(totals: Iterable[Totals]) -> Totals:
     return Totals._make(map(sum, zip(Totals(), *totals, strict=True)))
 
 
-def _rank(totals: Totals) -> tuple[int, float]:
+def _largest_first(totals: Totals) -> tuple[int, float]:
     return -totals.nbytes, -totals.seconds
 
 

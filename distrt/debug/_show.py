@@ -1,4 +1,4 @@
-"""Drawing which rank holds what, in the way that suits a script, a prompt or a notebook."""
+"""`show`, which draws a layout as text or SVG to suit a script, a prompt or a notebook."""
 
 from __future__ import annotations
 
@@ -34,18 +34,27 @@ class Picture:
 def show(x: Tensor | Module, *, draw: bool = True) -> Picture:
     """Draw which rank holds which part of a tensor, or of each parameter of a module.
 
-    It reads no values and never communicates, so one rank may call it alone. The picture is printed
-    as text, or displayed as SVG in a notebook. With `draw=False` it is only returned: `str` gives
-    its text.
+    It reads no values and never communicates, so one rank may call it alone.
 
-    >>> x = flow.zeros(4, 6, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
-    >>> flow.debug.show(x)
-    float32 (4, 6), S0 on cpu [0]
-    dim 0 \\ 1    0:6
-              ┌────────┐
-          0:4 │ rank 0 │
-              └────────┘
-    Shape (4, 6), 96 B, on rank 0.
+    Args:
+        x: A local or global tensor, or a module.
+        draw: Whether to print the picture, or in a notebook to display it as SVG.
+
+    Returns:
+        The picture. `str` gives its text.
+
+    Raises:
+        TypeError: `x` is neither a tensor nor a module.
+
+    Example:
+        >>> x = flow.zeros(4, 6, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+        >>> flow.debug.show(x)
+        float32 (4, 6), S0 on cpu [0]
+        dim 0 \\ 1    0:6
+                  ┌────────┐
+              0:4 │ rank 0 │
+                  └────────┘
+        Shape (4, 6), 96 B, on rank 0.
     """
     if isinstance(x, Tensor):
         picture = Picture(tensor_figure(x._spec))
@@ -60,7 +69,6 @@ def show(x: Tensor | Module, *, draw: bool = True) -> Picture:
 
 def _will_be_echoed(caller: FrameType | None) -> bool:
     """Whether the call is a statement at a prompt, or a cell's last, which shows its result."""
-
     if caller is None:
         return False
     for instruction in dis.get_instructions(caller.f_code):

@@ -1,4 +1,4 @@
-"""Drawing a figure, which is lines of text and grids of boxes, as text or as SVG."""
+"""Renders a figure, which consists of lines of text and grids of boxes, as text or as SVG."""
 
 from __future__ import annotations
 
@@ -18,23 +18,24 @@ _PALETTE = (
     (175, 255, 255),
     (215, 215, 175),
 )
-#: By the lines that meet: 1 from above, 2 from below, 4 from the left and 8 from the right.
+#: Box-drawing characters, indexed by a bit mask of the lines that meet: 1 from above, 2 from below,
+#: 4 from the left and 8 from the right.
 _JOINTS = " ╵╷│╴┘┐┤╶└┌├─┴┬┼"
 _ASCII = str.maketrans(dict.fromkeys("┘┐┤└┌├┴┬┼", "+") | {"│": "|", "─": "-"})
-#: In pixels.
+#: The width of a character, the height of a line and the margin, in pixels.
 _CHARACTER, _LINE, _MARGIN = 8, 20, 12
 
 
 class Cell(NamedTuple):
     text: str
-    #: In characters, with the border on its left.
+    #: The width in characters, including the left border.
     width: int
     #: Cells with equal numbers get one colour. None leaves it blank.
     colour: int | None = None
 
 
 class Row(NamedTuple):
-    #: Stands to the left of the cells. A grid's labels are equally long.
+    #: The text to the left of the cells. All labels of a grid are equally long.
     label: str
     cells: Sequence[Cell]
 
@@ -44,11 +45,11 @@ class Row(NamedTuple):
 
 
 class Grid(NamedTuple):
-    #: Stands above the others, without borders.
+    #: A row above the others, drawn without borders.
     heading: Row | None
-    #: All have the same width.
+    #: All rows have the same width.
     rows: Sequence[Row]
-    #: Whether rows that are cut alike need no line between them.
+    #: Whether to leave out the line between rows whose cells line up.
     is_list: bool = False
 
 
@@ -56,7 +57,7 @@ Figure = Sequence[str | Grid]
 
 
 def width_for(texts: Sequence[str]) -> int:
-    """That of a cell which has room for any of `texts`."""
+    """The width of a cell that has room for any of `texts`."""
     return max(map(len, texts)) + 3
 
 

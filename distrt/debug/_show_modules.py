@@ -1,4 +1,4 @@
-"""The figure of a module: a bar for each parameter, and a grid of those for each placement."""
+"""Builds `show`'s figure of a module: a grid for each placement, with a bar for each parameter."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ from distrt.nn import Module
 #: A module with no more parameters than this has a row for each.
 _MOST_UNFOLDED = 24
 _MOST_ROWS = 80
-#: In characters, however long the names are.
+#: The least width of a bar in characters, however long the names are.
 _LEAST_BAR = 40
 
 
 class _Entry(NamedTuple):
-    #: The dotted name. A tuple stands for the numbers of alike blocks.
+    #: The parts of the dotted name. A tuple has the numbers of repeated blocks that share a row.
     path: tuple[str | tuple[int, ...], ...]
     spec: Spec
     #: The ZeRO stage, or 0.
@@ -107,7 +107,7 @@ def _notes(entries: Sequence[_Entry]) -> list[str]:
 
 
 def _section(entries: list[_Entry], *, folds: bool) -> Figure:
-    """For the parameters on one placement, or on one of this rank's devices."""
+    """The title and grid of the parameters on one placement, or on one of this rank's devices."""
     layout = entries[0].spec.layout
     place = name_placement(layout.placement) if layout.placement else f"{layout.device}, local"
     size = _bytes_per_rank(entry.spec for entry in entries if not entry.tied_to)
@@ -143,7 +143,7 @@ def _bytes_per_rank(specs: Iterable[Spec]) -> str:
 
 
 def _folded(entries: list[_Entry]) -> list[_Entry]:
-    """Entries that differ in one number of their names become one, the innermost numbers first."""
+    """Merge entries whose names differ in one number, starting with the innermost numbers."""
     for depth in reversed(range(max(len(entry.path) for entry in entries))):
         alike: dict[_Entry, list[int]] = {}
         for entry in entries:
@@ -166,7 +166,7 @@ def _with_part(entry: _Entry, depth: int, part: str | tuple[int, ...]) -> _Entry
 
 
 def _labels(entries: Sequence[_Entry | None]) -> tuple[list[str], list[str]]:
-    """What all entries have in common, and in columns the heading and a line for each."""
+    """Return what all entries have in common, and a label for the heading and for each entry."""
     common: list[str] = []
     columns = []
     for heading, describe in _COLUMNS.items():
@@ -211,7 +211,7 @@ def _bar(spec: Spec, room: int) -> list[Cell]:
 
 
 def _stretched(cells: Sequence[Cell], width: int) -> list[Cell]:
-    """With `width` shared out equally among the cells that are not a gap."""
+    """Resize the cells that are not gaps equally, so that the row is `width` wide."""
     wide = [index for index, cell in enumerate(cells) if cell.text != GAP]
     spare = width - sum(cell.width for cell in cells if cell.text == GAP)
     edges = [spare * place // len(wide) for place in range(len(wide) + 1)]

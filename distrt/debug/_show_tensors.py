@@ -1,4 +1,4 @@
-"""The figure of one tensor, and who holds each of its pieces."""
+"""Builds `show`'s figure of one tensor: a grid of its pieces, with the ranks that hold each."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from distrt.debug._show_drawing import Cell, Figure, Grid, Row, width_for
 
 Integers = np.ndarray[Any, np.dtype[np.int64]]
 
-#: In characters.
+#: The greatest width of a figure, in characters.
 PAGE_WIDTH = 100
-#: Rows or columns of pieces.
+#: The most rows or columns of pieces that a figure shows.
 MOST_SHOWN = 8
 _MOST_SHAPES = 4
 _LONGEST_SUM = 32
@@ -45,7 +45,7 @@ def name_layout(layout: Layout) -> str:
 
 
 def some_of(count: int, room: int) -> list[int | None]:
-    """The positions to show of `count`, in at most `room` places. None stands for the others."""
+    """Choose at most `room` of `count` positions to show. None marks the gap for the others."""
     if count <= room:
         return list(range(count))
     return [*range(room - 2), None, count - 1]
@@ -62,7 +62,7 @@ class Pieces:
         self.count = math.prod(map(len, self.cuts))
         kinds = [*map(sbps.split, dims), P, B]
         axes = sorted(range(len(layout.sbp)), key=lambda axis: kinds.index(layout.sbp[axis]))
-        #: By piece, addend and copy.
+        #: The ranks, indexed by piece, by addend of a partial sum, and by replica.
         self.ranks = mesh_of(spec).transpose(axes).reshape(self.count, _addends(spec), -1)
 
     def ranges(self, piece: int) -> list[range]:
@@ -70,7 +70,7 @@ class Pieces:
         return [cuts[index] for cuts, index in zip(self.cuts, position, strict=True)]
 
     def holders(self, piece: int) -> str:
-        """Commas separate copies, and plus signs addends."""
+        """Name the ranks that hold a piece. Commas separate replicas, and plus signs addends."""
         addends = self.ranks[piece].tolist()
         if len(addends) == 1:
             return sum_up_ranks(addends[0])
@@ -83,7 +83,7 @@ class Pieces:
         return f"ranks {text}"
 
     def colour(self, piece: int) -> int | None:
-        """That of its first rank, or None if it is empty."""
+        """The colour of the piece's lowest rank, or None if the piece is empty."""
         if self._is_empty or not all(self.ranges(piece)):
             return None
         # The sum of its digits in base 8, so that ranks 8 or 64 apart differ too.
@@ -142,7 +142,7 @@ def tensor_figure(spec: Spec) -> Figure:
 
 
 def _grid(spec: Spec) -> Grid:
-    """The last dimension that is drawn runs across, and the others down."""
+    """The grid of pieces. The last dimension that is drawn runs across, and the others down."""
     dims = split_dims(spec)
     whole = [dim for dim in range(spec.ndim) if dim not in dims]
     dims = sorted(dims + whole[: max(2 - len(dims), 0)])

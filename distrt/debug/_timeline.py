@@ -78,7 +78,8 @@ class _Merger:
         self._zero = min(
             (rank.aligned(line[1]) for rank, line in firsts.items() if line is not None), default=0
         )
-        #: All ranks of a party see the same transfers, so this has the most that any of them saw.
+        #: The totals by row and group of ranks. All ranks of a group see the same transfers, so
+        #: this keeps the largest totals that any of them recorded.
         self._rows: dict[tuple[Key, int], Totals] = {}
         # Perfetto wants a thread's number to differ from all other threads' and processes'.
         self._track_numbers = itertools.count(len(ranks) + 1)
@@ -102,8 +103,8 @@ class _Merger:
                     tracks[track].append(_Span(start, end, label))
                 case ["label", number, name, category, details]:
                     labels[number] = {"name": name, "cat": category, "args": details}
-                case ["row", key, party, list(totals)]:
-                    row = Key(*key), party
+                case ["row", key, group_key, list(totals)]:
+                    row = Key(*key), group_key
                     self._rows[row] = Totals._make(map(max, self._rows.get(row, totals), totals))
                 case ["full"]:
                     self._is_full = True
@@ -115,12 +116,14 @@ class _Merger:
         yield _metadata("process_name", name=f"rank {rank.number} on {rank.host}")
         yield _metadata("process_sort_index", sort_index=rank.number)
         for name in sorted(tracks, key=lambda name: name == BACKGROUND):
-            for count, lane in enumerate(_lanes(tracks[name], may_nest=name != BACKGROUND), 1):
+            for count, members in enumerate(
+                _into_tracks(tracks[name], may_nest=name != BACKGROUND), 1
+            ):
                 tid = next(self._track_numbers)
                 title = "compute and transfers" if name == _MAIN_THREAD else name
                 title += f" {count}" * (count > 1)
                 yield {**_metadata("thread_name", name=title), "tid": tid}
-                for start, end, label in lane:
+                for start, end, label in members:
                     times = {"ts": start / _TICKS, "dur": (end - start) / _TICKS}
                     yield {"ph": "X", "tid": tid, **times, **labels[label]}
         if not marks and rank.ending:
@@ -130,7 +133,7 @@ class _Merger:
             yield {"ph": "i", "s": "p", "tid": 0, "ts": time / _TICKS, "name": name}
 
     def rows(self) -> Rows:
-        """Complete once all events have been taken."""
+        """The rows of the job's report. They are complete once `events` is exhausted."""
         summed: dict[Key, Totals] = {}
         for (key, _), totals in self._rows.items():
             summed[key] = summed.get(key, Totals()).plus(totals)
@@ -153,27 +156,27 @@ def _metadata(kind: str, **details: object) -> Event:
     return {"ph": "M", "tid": 0, "name": kind, "args": details}
 
 
-def _lanes(spans: list[_Span], *, may_nest: bool) -> list[list[_Span]]:
-    """Sorts spans into lanes, in which any two are apart or, if allowed, one inside the other."""
-    lanes: list[list[_Span]] = []
-    #: By lane, the ends of the spans that are still open, the innermost last.
+def _into_tracks(spans: list[_Span], *, may_nest: bool) -> list[list[_Span]]:
+    """Spread spans over tracks, so that those of one track do not overlap or, if allowed, nest."""
+    tracks: list[list[_Span]] = []
+    #: By track, the ends of the spans that are still open, the innermost last.
     open_ends: list[list[int]] = []
     for span in sorted(spans, key=lambda span: (span.start, -span.end)):
-        for lane, ends in zip(lanes, open_ends, strict=True):
+        for members, ends in zip(tracks, open_ends, strict=True):
             while ends and ends[-1] <= span.start:
                 ends.pop()
             if not ends or (may_nest and span.end <= ends[-1]):
-                lane.append(span)
+                members.append(span)
                 ends.append(span.end)
                 break
         else:
-            lanes.append([span])
+            tracks.append([span])
             open_ends.append([span.end])
-    return lanes
+    return tracks
 
 
 def merge(folder: Path, target: Path) -> None:
-    """Prints the report, and to the standard error what the trace lacks."""
+    """Write the timeline to `target`, print the report, and warn of what the trace lacks."""
     described = json.loads((folder / "ranks.json").read_text())
     merger = _Merger([_Rank(number, folder, **each) for number, each in enumerate(described)])
     with target.open("w") as file:

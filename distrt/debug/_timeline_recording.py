@@ -1,4 +1,4 @@
-"""A rank's record for `distrt run --trace`.
+"""Writes one rank's record for `distrt run --trace`, which `_timeline` merges with the others'.
 
 Each line goes to the file at once, so nothing is left to do however the rank ends. A line is a JSON
 list, and times are nanoseconds by `time.perf_counter`:
@@ -7,7 +7,7 @@ list, and times are nanoseconds by `time.perf_counter`:
     ["label", number, name, category, details]
     ["span", label, track, start, end]
     ["cut", time]                  no more spans follow
-    ["row", key, party, totals]    of the report, rewritten in place as its totals grow
+    ["row", key, group, totals]    a row of the report, rewritten in place as its totals grow
     ["full"]                       no more rows follow
 """
 
@@ -35,7 +35,7 @@ from distrt.debug._show_tensors import name_layout
 
 #: The track of transfers that run while the rank computes. The others are named after threads.
 BACKGROUND = "background transfers"
-#: Each new shape may add a row.
+#: The limit on the report's rows, since each new shape may add one.
 _MOST_ROWS = 20_000
 _TOTALS_WIDTH = 160
 
@@ -52,10 +52,10 @@ class _Record:
     def __init__(self, path: Path, spans: int) -> None:
         self._file: int | None = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         self._size = 0
-        #: Negative once no more are wanted.
+        #: How many more spans to write. It is negative once the timeline has been cut.
         self._spans_left = spans
         self._labels: dict[object, int] = {}
-        #: With where in the file they stand.
+        #: Each row's totals, and their offset in the file.
         self._rows: dict[tuple[Key, int], tuple[Totals, int]] = {}
         self._is_full = False
         # A signal handler may compute while its thread holds the lock.
@@ -83,7 +83,7 @@ class _Record:
     def _add_call(self, name: str, category: str, start: int, end: int) -> None:
         origin = current_origin()
         with self._lock:
-            label = self._label(name, category, _whence(origin))
+            label = self._label(name, category, _origin_details(origin))
             self._span(label, threading.current_thread().name, start, end)
 
     def add_transfer(self, event: Transfer) -> None:
@@ -101,11 +101,11 @@ class _Record:
             track, wait = thread, (start, min(start + int(event.waited * 1e9), end))
         self._span(self._label(event.kind, "transfer", _details(event)), track, start, end)
         if wait[0] < wait[1]:
-            label = self._label("waiting", "waiting", {"for": event.kind, **_whence(event)})
+            label = self._label("waiting", "waiting", {"for": event.kind, **_origin_details(event)})
             self._span(label, thread, *wait)
 
     def _count(self, event: Transfer) -> None:
-        row = key_of(event), _party(event)
+        row = key_of(event), _group_key(event)
         if row not in self._rows:
             if len(self._rows) == _MOST_ROWS:
                 if not self._is_full:
@@ -149,14 +149,14 @@ class _Record:
         say(f"distrt: the trace of rank {world.rank} ends here: its temporary file takes no more.")
 
 
-def _party(event: Transfer) -> int:
-    """Equal on all ranks for one transfer, and different for two pipeline stages' alike ones."""
+def _group_key(event: Transfer) -> int:
+    """Identifies a transfer's group: equal on its ranks, and different for two pipeline stages."""
     if event.source is None and event.target is None:
         return digest(str(sorted(event.ranks)))
     return digest(f"{event.source} {event.target}")
 
 
-def _whence(origin: Origin | Transfer) -> dict[str, object]:
+def _origin_details(origin: Origin | Transfer) -> dict[str, object]:
     found = {
         "source": origin.filename and f"{origin.filename}:{origin.lineno}",
         "op": origin.op,
@@ -169,7 +169,7 @@ def _whence(origin: Origin | Transfer) -> dict[str, object]:
 def _details(event: Transfer) -> dict[str, object]:
     layouts = {"from": event.source, "to": event.target}
     return {
-        **_whence(event),
+        **_origin_details(event),
         "bytes": event.nbytes,
         **{name: name_layout(layout) for name, layout in layouts.items() if layout is not None},
         "ranks": rank_list(event.ranks),

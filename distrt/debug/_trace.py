@@ -1,4 +1,4 @@
-"""Listing the transfers of a block, and forbidding those that were not asked for."""
+"""`trace`, which lists transfers, and `no_implicit_transfers`, which forbids implicit ones."""
 
 from __future__ import annotations
 
@@ -15,57 +15,78 @@ from distrt.debug._report import report
 
 
 class trace:
-    """Notes each transfer of tensor data that this rank takes part in during a `with` block.
+    """Collect this rank's transfers of tensor data during a `with` block.
 
-    It communicates nothing and changes no result, so one rank alone may trace. Traces may nest,
-    and one that is entered again goes on collecting. On a GPU it waits for the device before and
-    after each transfer, so that the times are the transfers' own.
+    Tracing does not communicate and changes no result, so one rank alone may trace. Traces may
+    nest, and a trace that is entered again goes on collecting. On a GPU it waits for the device
+    before and after each transfer, so that the times exclude other work.
 
-    >>> x = flow.ones(4, 4, placement=flow.placement("cpu", [0]), sbp=flow.sbp.split(0))
-    >>> with flow.debug.trace() as t:
-    ...     y = x.softmax(0)
-    >>> t.events  # On one rank nothing moves.
-    []
+    Attributes:
+        events: A list of `Transfer`, in the order in which they began. It leaves out the run of
+            `build` that a Graph records and undoes.
+
+    Example:
+        >>> x = flow.ones(4, 4, placement=flow.placement("cpu", [0]), sbp=flow.sbp.split(0))
+        >>> with flow.debug.trace() as t:
+        ...     y = x.softmax(0)
+        >>> t.events  # On one rank nothing moves.
+        []
     """
 
     def __init__(self) -> None:
-        #: In the order in which they began. The run that a Graph records and undoes is left out.
         self.events: list[Transfer] = []
-        self._undone: list[Transfer] = []
+        self._recorded: list[Transfer] = []
         self._depth = 0
 
     def __enter__(self) -> Self:
         if not self._depth:
-            events.listen(self._note)
+            events.listen(self._add)
         self._depth += 1
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._depth -= 1
         if not self._depth:
-            events.stop_listening(self._note)
+            events.stop_listening(self._add)
 
-    def _note(self, event: Transfer) -> None:
-        events = self._undone if event.in_recording else self.events
+    def _add(self, event: Transfer) -> None:
+        events = self._recorded if event.in_recording else self.events
         bisect.insort(events, event, key=attrgetter("start"))
 
     def report(self) -> str:
-        """A table of this rank's transfers by source line, with the most bytes first."""
-        return report([*self.events, *self._undone], f"Rank {world.rank} of {world.size}")
+        """Sum up the transfers by source line.
+
+        Returns:
+            A table as text. The lines that move the most bytes come first, and "!" marks the
+            transfers that the program did not ask for.
+
+        Example:
+            >>> with flow.debug.trace() as t:
+            ...     y = flow.ones(2) * 2
+            >>> print(t.report())
+            Rank 0 of 1: no transfers
+        """
+        return report([*self.events, *self._recorded], f"Rank {world.rank} of {world.size}")
 
 
 class no_implicit_transfers(Mode):
-    """Makes a transfer that was not asked for an `ImplicitTransferError`. All ranks enter it.
+    """Turn each transfer that the program did not ask for into an error.
 
-    It is a context manager and a decorator. The verdict depends on layouts alone, so it is the same
-    on every rank, and on one rank as on many. Asked for are `to_global`, `distribute`, reading a
-    value, `flow.comm`, ZeRO, DDP, pipelines, clipping, checkpoints, the loader, the sums of a loss
-    function and of parameters' gradients, and the backward of all these.
+    Use it as a context manager or a decorator, on all ranks. Whether a transfer is allowed depends
+    on layouts alone, so the answer is the same on every rank, and on one rank as on many.
 
-    >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.partial_sum)
-    >>> with flow.debug.no_implicit_transfers():
-    ...     x.to_global(sbp=flow.sbp.broadcast).relu().shape
-    distrt.Size([4])
+    These are allowed, and so is their backward: `to_global`, `distribute`, reading a value,
+    `flow.comm`, ZeRO, DDP, pipelines, gradient clipping, checkpoints, the loader, and the sums of a
+    loss function, of batch norm's statistics and of parameters' gradients.
+
+    Raises:
+        ImplicitTransferError: An op in the block needs any other transfer.
+
+    Example:
+        >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.partial_sum)
+        >>> with flow.debug.no_implicit_transfers():
+        ...     x.to_global(sbp=flow.sbp.broadcast).relu().shape
+        distrt.Size([4])
     """
 
     def _changes(self) -> dict[str, Any]:

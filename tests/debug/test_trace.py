@@ -89,7 +89,7 @@ def test_events_name_the_line_the_op_and_the_reason():
 
 @pytest.mark.mpi
 @only_on(2, 4)
-def test_backward_is_charged_to_the_forward_line():
+def test_backward_is_attributed_to_the_forward_line():
     bias, weight = make(VALUES[0], B, requires_grad=True), make(VALUES.T, B, requires_grad=True)
     model, x = model_on(everywhere()), make(VALUES, S(0))
     with flow.debug.trace() as t:

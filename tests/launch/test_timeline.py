@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from distrt.debug._timeline import _lanes, _Span
+from distrt.debug._timeline import _into_tracks, _Span
 
 # Rank 1 and its supervisor seem to be on a host whose clock is far ahead, and runs fast.
 ANOTHER_HOST = """\
@@ -145,9 +145,9 @@ def test_the_file_is_checked_before_the_job_starts(launcher, file, complaint):
     assert [path.name for path in launcher.folder.iterdir()] == ["job.py"]
 
 
-def test_spans_that_cross_go_to_different_lanes():
+def test_spans_that_cross_go_to_different_tracks():
     given = [_Span(0, 9, 0), _Span(0, 4, 1), _Span(3, 6, 2), _Span(9, 12, 3)]
     for order in itertools.permutations(given):
         for may_nest, expected in (True, [[0, 1, 3], [2]]), (False, [[0, 3], [1], [2]]):
-            lanes = _lanes(list(order), may_nest=may_nest)
-            assert [[span.label for span in lane] for lane in lanes] == expected
+            tracks = _into_tracks(list(order), may_nest=may_nest)
+            assert [[span.label for span in track] for track in tracks] == expected

@@ -1,4 +1,8 @@
-"""Recording an op on the tape, with only the tensors that its gradient methods name."""
+"""The tape's node for an op, and the cached plan that says what that node saves.
+
+An op's gradient methods name the values that they need as parameters (see `Op`). A `BackwardPlan`
+reads those signatures once, so that each call saves only the tensors that backward will use.
+"""
 
 from __future__ import annotations
 
@@ -52,11 +56,12 @@ def differentiable_operands(op_type: type[Op], count: int) -> list[bool]:
 
 
 class BackwardPlan:
-    """How to differentiate one plan, when the operands marked in `needs` require it."""
+    """What to save and call in order to differentiate one `Plan` for the operands in `needs`."""
 
     def __init__(self, op: Op, specs: Sequence[Spec | None], needs: tuple[bool, ...]) -> None:
         self.name = op.name
         self.signature = (type(op), vars(op), list(specs), needs)
+        #: Whether one method, `grads`, returns the gradients of all operands.
         self.is_joint = hasattr(op, "grads")
         if self.is_joint:
             methods: list[str | None] = ["grads"]
@@ -67,6 +72,7 @@ class BackwardPlan:
             None if method is None else (getattr(op, method), _argument_positions(type(op), method))
             for method in methods
         ]
+        #: The list that `Position` indexes, before a node has saved any tensors in it.
         self.blank: list[Any] = [*[None] * len(specs), None, None, specs, needs]
         used = [False] * len(self.blank)
         for call in filter(None, self.calls):
@@ -80,6 +86,8 @@ class BackwardPlan:
 
 
 class OpNode(Node):
+    """The node of one call to an op."""
+
     __slots__ = ("_plan", "_saved", "_versions")
 
     def __init__(
@@ -134,6 +142,7 @@ class OpNode(Node):
         return results[0] if plan.is_joint else results
 
     def _with_history(self, out: Any) -> Any:
+        """Attach the saved output to this node again, so that a second derivative passes here."""
         if isinstance(out, tuple):
             return (self._with_history(out[0]), *out[1:])
         out = alias(out)

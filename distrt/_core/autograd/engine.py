@@ -1,10 +1,13 @@
-"""The backward pass."""
+"""The backward pass: runs the tape's nodes, and hands each leaf's gradient to a sink.
+
+Nodes run from the newest to the oldest. That order is the same on all ranks, so their transfers
+match. The default sink reduces gradients across ranks in buckets and adds them to `.grad`. Graphs
+and pipelines supply their own.
+"""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 
 from distrt._core.autograd.grad_layout import conform_grad
@@ -31,37 +34,29 @@ def run_backward(
 
     With `capture`, run only what leads to those edges, and return their gradients instead.
     """
-    with override(grad_enabled=create_graph, autocast=(), default_layout=None, in_backward=True):
-        outer = _running.averagings
-        try:
-            return (_WatchedPass if tracking.count else _Pass)(seeds, capture).run(retain_graph)
-        finally:
-            _running.averagings = outer
+    with override(
+        grad_enabled=create_graph,
+        autocast=(),
+        default_layout=None,
+        in_backward=True,
+        # The pass may set this, and the end of the block restores it.
+        ddp_averagings=state.ddp_averagings,
+    ):
+        return (_TrackedPass if tracking.count else _Pass)(seeds, capture).run(retain_graph)
 
 
-class _Running(threading.local):
-    #: Those of the outermost backward pass that fills in `.grad`.
-    averagings: dict[Reducer, Averaging] | None = None
-    sink: GradientSink | None = None
-
-
-_running = _Running()
-
-
-@contextmanager
-def gradients_to(sink: GradientSink) -> Iterator[None]:
-    """Backward passes in the block, nested ones too, give `sink` what they would add to `.grad`."""
-    outer, _running.sink = _running.sink, sink
-    try:
-        yield
-    finally:
-        _running.sink = outer
+def gradients_to(sink: GradientSink) -> override:
+    """A block in which backward passes, nested ones too, send leaves' gradients to `sink`."""
+    return override(gradient_sink=sink)
 
 
 class _Pass:
+    """One backward pass. A leaf is finished as soon as the last node that uses it has run."""
+
     def __init__(self, seeds: Sequence[tuple[Edge, Tensor]], capture: Collection[Edge] | None):
         self._capture = capture
         self._captured: dict[Edge, Tensor] = {}
+        #: The gradients that have reached each node so far, one for each of its outputs.
         self._pending: dict[Node, list[Tensor | None]] = {}
         self._sink_moves = False
         if capture is not None:
@@ -69,11 +64,11 @@ class _Pass:
         elif (given := state.executor.gradient_sink()) is not None:
             self._leaves, self._sink_moves = given, state.executor.moves_gradients
             seeds = [(edge, state.executor.scale_seed(grad)) for edge, grad in seeds]
-        elif _running.sink is not None:
-            self._leaves = _running.sink
+        elif state.gradient_sink is not None:
+            self._leaves = state.gradient_sink
         else:
-            self._leaves = sink = _LeafGradients(_running.averagings)
-            _running.averagings = sink.averagings
+            self._leaves = sink = _LeafGradients(state.ddp_averagings)
+            state.ddp_averagings = sink.averagings
         self._nodes, self._uses = _reachable([edge[0] for edge, _ in seeds])
         self._wanted = None if capture is None else _leading_to(capture, self._nodes)
         for edge, grad in seeds:
@@ -115,6 +110,7 @@ class _Pass:
                 self._send(edge, grad)
 
     def _send(self, edge: Edge, grad: Tensor) -> None:
+        """Add `grad` to the pending gradient at the end of `edge`."""
         node, output = edge
         if self._wanted is not None and node not in self._wanted:
             return
@@ -141,44 +137,44 @@ class _Pass:
             self._leaves.add(leaf, grads[0])
 
 
-class _WatchedPass(_Pass):
-    """Charges what each node moves to the line that made it."""
+class _TrackedPass(_Pass):
+    """A pass that attributes each node's transfers to the forward line that made the node."""
 
     def __init__(self, seeds: Sequence[tuple[Edge, Tensor]], capture: Collection[Edge] | None):
         self._call = current_origin()
-        #: The nodes whose gradient has yet to make the way back of an explicit move.
-        self._owed: set[Node] = set()
+        #: The nodes whose gradient still has to move, to reverse an explicit move in forward.
+        self._moving_back: set[Node] = set()
         super().__init__(seeds, capture)
 
     def _run_node(self, node: Node, retain_graph: bool) -> None:
-        origin = reasons.of_node(node, self._call, node in self._owed)
-        self._owed.discard(node)
+        origin = reasons.of_node(node, self._call, node in self._moving_back)
+        self._moving_back.discard(node)
         edges = [edge for edge in node.edges if edge is not None]
         for source, _ in edges:
-            if isinstance(source, Leaf) and source not in self._owed:
+            if isinstance(source, Leaf) and source not in self._moving_back:
                 source.use = Use(origin, self._call)
         with_origin(origin, super()._run_node, node, retain_graph)
         for source, output in edges if origin.explicit else ():
             grad = self._pending[source][output] if source in self._pending else None
             if grad is not None and grad._spec.layout is not source.specs[output].layout.reduced():
-                self._owed.add(source)
+                self._moving_back.add(source)
 
     def _send(self, edge: Edge, grad: Tensor) -> None:
         if isinstance(edge[0], Leaf) and edge[0] in self._pending:
-            # To add a partial sum to a whole gradient, the sum is added up now rather than later.
+            # Adding a partial sum to a broadcast gradient reduces it here, and not in a bucket.
             with_origin(reasons.of_leaf(edge[0]), super()._send, edge, grad)
         else:
             super()._send(edge, grad)
 
 
 def leaf_gradients() -> GradientSink:
-    """Reduces the gradients of one backward pass, and adds them to their leaves' `.grad`."""
+    """A sink that reduces the gradients of one backward pass, and adds them to `.grad`."""
     return _LeafGradients(None)
 
 
 def deposit_gradients(gradients: Iterable[tuple[Leaf, Tensor]]) -> None:
-    """Add gradients that a pass has captured, and so has shown to their hooks, to `.grad`."""
-    sink = _LeafGradients(_running.averagings, runs_hooks=False)
+    """Add captured gradients to `.grad`. The pass that captured them has run their hooks."""
+    sink = _LeafGradients(state.ddp_averagings, runs_hooks=False)
     with override(in_backward=True):
         for leaf, grad in gradients:
             sink.add(leaf, grad)
@@ -186,7 +182,10 @@ def deposit_gradients(gradients: Iterable[tuple[Leaf, Tensor]]) -> None:
 
 
 class _LeafGradients:
-    """A pass inside another, as recomputation makes, leaves the averaging to the `outer` one."""
+    """The default sink. It gives DDP's gradients to their reducer, and the others to buckets.
+
+    A nested backward pass shares the `outer` one's DDP averagings, and leaves it to finish them.
+    """
 
     def __init__(self, outer: dict[Reducer, Averaging] | None, runs_hooks: bool = True) -> None:
         self.averagings = {} if outer is None else outer

@@ -1,4 +1,4 @@
-"""Bringing a gradient to the shape, dtype and layout that its tensor calls for."""
+"""Checks gradients, and brings them to the shape, dtype and layout of their tensors."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ def check_gradient(op: str, grad: object, spec: Spec, *, may_be_broadcast: bool 
 
 
 def conform_grad(grad: Tensor, spec: Spec) -> Tensor:
-    """`grad` with the shape, dtype and place of `spec`, and split wherever `spec` is.
+    """Return `grad` with the shape, dtype and placement of `spec`, and split wherever `spec` is.
 
-    Following the forward splits keeps a broadcast gradient from making every rank do all the work.
-    A partial gradient of a broadcast tensor stays partial until something needs its value.
+    If a broadcast gradient of a split tensor stayed broadcast, every rank would do all of the work
+    that follows. A partial gradient of a broadcast tensor stays partial until its value is needed.
     """
     while grad._spec is not spec and (step := _conforming_step(grad._spec, spec)) is not None:
         grad = step(grad)
@@ -41,6 +41,7 @@ def conform_grad(grad: Tensor, spec: Spec) -> Tensor:
 
 @plan_cache(8192)
 def _conforming_step(given: Spec, wanted: Spec) -> Callable[[Tensor], Tensor] | None:
+    """The next change that a gradient of `given` needs, or None if it needs no more."""
     if given.shape != wanted.shape:
         return lambda grad: grad._sum_to_shape(wanted.shape)
     have, want = given.layout, wanted.computed.layout

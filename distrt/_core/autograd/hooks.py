@@ -1,4 +1,4 @@
-"""Functions that see a tensor's gradient."""
+"""Tensor hooks, `retain_grad`, and the accumulation of gradients into `.grad`."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def retain_grad(tensor: Tensor) -> None:
 
 
 def follow_retained_grad(tensor: Tensor, previous: Edge | None) -> None:
-    """A retained gradient is that of the tensor's latest values, so it moves with a write."""
+    """After an in-place write, move the `retain_grad` hook to the tensor's new node."""
     if previous and previous[0].hooks and previous[0].hooks_of(previous[1]).pop(RETAIN, None):
         retain_grad(tensor)
 
@@ -122,13 +122,13 @@ def accumulate(leaf: Leaf, grad: Tensor) -> None:
     """Add `grad` to `leaf.grad`, which has the leaf's layout and memory of its own."""
     spec = leaf.specs[0]
     if leaf.grad is None:
-        # A tensor without a storage has no aliases, and giving it one claims it.
+        # A gradient without a storage has no aliases, so it can become `.grad` without a copy.
         is_unclaimed = grad._storage is None and grad._spec.strides == spec.strides
         # Backward may still need it for other tensors, and a hook could write to it before then.
         is_unclaimed = is_unclaimed and not leaf.after_accumulation
         if not is_unclaimed or grad._spec.layout is not spec.layout:
             grad = convert("backward", grad, layout=spec.layout, copy=True)
-            # Strides are only a matter of record, and a gradient has its leaf's.
+            # A spec's strides need not match the shard's memory, and `.grad` reports its leaf's.
             grad._spec = spec.dense()
         leaf.grad = claimed(grad)
     elif grad.requires_grad or leaf.grad.requires_grad:
@@ -138,6 +138,6 @@ def accumulate(leaf: Leaf, grad: Tensor) -> None:
 
 
 def claimed(grad: Tensor) -> Tensor:
-    """Mark a gradient that someone else may hold, so that no leaf takes it without a copy."""
+    """Mark a gradient that other code may hold, so that no leaf takes it without a copy."""
     storage_of(grad)
     return grad

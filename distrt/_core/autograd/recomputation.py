@@ -1,6 +1,7 @@
-"""Dropping what a stretch of the tape has saved, and running it again when backward needs that.
+"""Activation checkpointing: drops a function's saved tensors, and recomputes them in backward.
 
-The tape itself stays, so hooks, buckets and the order of backward are as without recomputation.
+The nodes stay on the tape, so hooks, buckets and the order of backward are the same as without
+recomputation. The second run makes a twin of each node, which hands over its saved tensors.
 """
 
 from __future__ import annotations
@@ -24,14 +25,17 @@ _MODES = ("autocast", "default_layout", "defers_checks")
 
 
 def run_recomputed(function: Callable[..., Any], arguments: Any, same_draws: bool) -> Any:
-    """Call `function` with `arguments`, which are (args, kwargs)."""
+    """Call `function` with `arguments`, which are (args, kwargs), and drop what it saves.
+
+    With `same_draws`, the second run gets the same random numbers as the first.
+    """
     if not state.grad_enabled:
         return function(*arguments[0], **arguments[1])
-    return _Stretch(function, arguments, same_draws).run_first(arguments)
+    return _Segment(function, arguments, same_draws).run_first(arguments)
 
 
 def _run(function: Callable[..., Any], arguments: Any) -> tuple[Any, list[Node]]:
-    """The result, and the call's nodes behind it, oldest first."""
+    """Return the function's result, and the new nodes that it depends on, oldest first."""
     began = Node((), ()).order
     result = function(*arguments[0], **arguments[1])
     roots = [refresh(tensor)._node for tensor in pytree.flatten(result)[0]]
@@ -46,18 +50,25 @@ def _run(function: Callable[..., Any], arguments: Any) -> tuple[Any, list[Node]]
 
 
 def _saving(nodes: list[Node]) -> list[Node]:
+    """The nodes that have saved tensors, or had them before they were dropped."""
     return [node for node in nodes if node.restore or node.saved_tensors()]
 
 
 def _parameters_before(last: Node, nodes: list[Node]) -> list[Tensor]:
-    """Those that can affect what `last` saves. A hook may step later ones before it is restored."""
+    """The parameters that can affect what the node `last` saves.
+
+    Later ones are left out, since a hook may step them before the recomputation runs.
+    """
     sources = [edge[0] for node in nodes if node.order <= last.order for edge in node.edges if edge]
     found = [leaf.tensor() for leaf in sources if isinstance(leaf, Leaf) and leaf.tensor]
     return [tensor for tensor in found if tensor is not None]
 
 
-class _Stretch:
-    """The nodes refer to this until they are restored, so it refers to them weakly."""
+class _Segment:
+    """The part of the tape that one call to the function has recorded.
+
+    Its nodes refer to it until they are restored, so it refers to them weakly.
+    """
 
     def __init__(self, function: Callable[..., Any], arguments: Any, same_draws: bool) -> None:
         self._function = function
@@ -67,7 +78,7 @@ class _Stretch:
         self._versions = [(weakref.ref(refresh(x)), version_of(x)) for x in self._inputs]
 
     def run_first(self, arguments: Any) -> Any:
-        with override(key_source=functools.partial(self._note_key, key_source())):
+        with override(key_source=functools.partial(self._record_key, key_source())):
             result, all_nodes = _run(self._function, arguments)
         nodes = _saving(all_nodes)
         # An op may save only a cast or a view of a parameter, or nothing.
@@ -76,13 +87,14 @@ class _Stretch:
         self._nodes = list(map(weakref.ref, nodes))
         self._signatures = [node.signature() for node in nodes]
         for node in nodes:
-            # Those that outlive this call, such as buffers, must be the same in the second.
+            # Saved tensors that outlive this call, such as buffers, must not change before the
+            # second run.
             self._versions += [(weakref.ref(x), version) for x, version in node.saved_tensors()]
             node.release()
             node.restore = self._run_again
         return result
 
-    def _note_key(self, take: Callable[..., Key], generator: Generator, layout: Layout) -> Key:
+    def _record_key(self, take: Callable[..., Key], generator: Generator, layout: Layout) -> Key:
         key = take(generator, layout)
         if self._keys is not None:
             self._keys.append(key)
@@ -115,7 +127,7 @@ class _Stretch:
         self._compare(twins)
         for reference, twin in zip(self._nodes, twins, strict=True):
             if (node := reference()) is not None:
-                # A stretch inside this one has dropped its tensors again.
+                # A nested segment has dropped its tensors again.
                 node.restore = twin.restore and functools.partial(_restore_from, twin, reference)
                 _hand_over(twin, node)
 
@@ -129,7 +141,7 @@ class _Stretch:
 
 @contextmanager
 def _no_new_hooks(inputs: Sequence[Tensor]) -> Iterator[None]:
-    """The arguments still have the hooks that the first call gave them."""
+    """Discard the hooks that the second run adds to `inputs`: the first run's are still there."""
     nodes = {x._node: x._node.hooks for x in inputs if x._node is not None}
     for node, hooks in nodes.items():
         node.hooks = hooks and {output: dict(each) for output, each in hooks.items()}

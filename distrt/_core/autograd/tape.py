@@ -1,4 +1,4 @@
-"""The graph that autograd records."""
+"""The tape: the graph of nodes that the forward pass records and the backward pass runs."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ Gradients = Sequence["Tensor | None"]
 #: A node and the number of one of its outputs.
 Edge = tuple["Node", int]
 
-_clock = itertools.count()
+_sequence_numbers = itertools.count()
 
 
 class Node:
     """One step of a computation. It turns its outputs' gradients into its operands'.
 
-    A gradient may be returned in any layout and dtype, and still broadcast: the engine fits it to
-    the spec at the other end of its edge.
+    A gradient may be returned in any layout and dtype, and still broadcast: the engine conforms it
+    to the spec at the other end of its edge (`grad_layout.conform_grad`).
     """
 
     __slots__ = ("__weakref__", "edges", "hooks", "order", "origin", "restore", "specs")
@@ -34,15 +34,15 @@ class Node:
     def __init__(self, edges: Sequence[Edge | None], specs: Sequence[Spec]) -> None:
         #: One per operand; None where no gradient is needed.
         self.edges = edges
-        #: Of the outputs.
+        #: The specs of the outputs.
         self.specs = specs
         #: Backward runs nodes from the newest to the oldest, which is the same order on all ranks.
-        self.order = next(_clock)
+        self.order = next(_sequence_numbers)
         #: By output number and then by handle: functions that see, and may replace, a gradient.
         self.hooks: dict[int, dict[Any, Callable[[Tensor], Tensor | None]]] | None = None
-        #: Set while its saved tensors are dropped, to be computed again. Calling it does that.
+        #: Set while recomputation has dropped the saved tensors. Calling it recomputes them.
         self.restore: Callable[[], None] | None = None
-        #: The line that made it, if anything was watching.
+        #: The user's line that made the node, if origins were being tracked.
         self.origin = current_origin() if tracking.count else None
 
     def name(self) -> str:
@@ -59,15 +59,15 @@ class Node:
         """Drop the tensors that were saved for `backward`."""
 
     def signature(self) -> object:
-        """Equal for nodes that could use each other's saved tensors."""
+        """A value that is equal for nodes that could use each other's saved tensors."""
         return self.name(), list(self.specs)
 
     def saved_tensors(self) -> Sequence[tuple[Tensor, int]]:
-        """Those tensors, each with the version that it had."""
+        """The tensors that were saved for `backward`, each with its version at that time."""
         return ()
 
     def take_saved(self, twin: Self) -> None:
-        """Use the saved tensors of the node that a second run of the same code has made."""
+        """Take the saved tensors of `twin`, this node's counterpart in a recomputation."""
 
     def hooks_of(self, output: int) -> dict[Any, Callable[[Tensor], Tensor | None]]:
         if self.hooks is None:
@@ -92,18 +92,18 @@ class Leaf(Node):
         self.reducer: Reducer | None = None
         #: Set under ZeRO's stages 1 and 2. Read it through `distributed.zero`.
         self.partition: Partition | None = None
-        #: Set by a backward pass that is watched.
+        #: Set by a backward pass that tracks origins.
         self.use: Use | None = None
 
     def name(self) -> str:
         return "leaf"
 
     def is_away_from(self, grad: Tensor) -> bool:
-        """Whether a gradient has yet to come back from a placement that the tensor was moved to."""
+        """Whether `grad` is still on another placement, which the tensor was moved to."""
         return grad._spec.layout.placement != self.specs[0].layout.placement
 
     def reduced_with(self) -> Sequence[Leaf]:
-        """The leaves that may get a gradient, from other ranks, whenever this one gets one."""
+        """The leaves whose gradients DDP averages together with this one's, itself included."""
         group = () if self.reducer is None else self.reducer.leaves()
         return group if self in group else (self,)
 
@@ -143,6 +143,7 @@ def edge_to(tensor: Tensor) -> Edge | None:
 
 
 def version_of(tensor: Tensor) -> int:
+    """The tensor's version, which every in-place write that autograd sees increases."""
     return tensor._replacements + (0 if tensor._storage is None else tensor._storage.version)
 
 

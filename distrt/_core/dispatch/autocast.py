@@ -1,4 +1,4 @@
-"""Which casts an autocast scope makes, and its cache of cast weights."""
+"""Chooses the dtypes of an op's operands under autocast, and caches the casts of weights."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from distrt._layout.spec import Spec
 def autocast_specs(
     policy: Autocast | None, scope: Scope, specs: Sequence[Spec | None]
 ) -> list[Spec | None]:
-    """`specs`, with the dtypes that an op of class `policy` gets inside `scope`."""
+    """Return `specs` with the dtypes that an op with the given `policy` gets inside `scope`."""
     low = dict(scope)
     eligible = {
         index: spec
@@ -84,7 +84,7 @@ def is_device_filter(backend: Backend, shape: tuple[int, ...]) -> bool:
 def empty_weight(
     backend: Backend, shape: tuple[int, ...], dtype: DType, is_channels_last: bool
 ) -> Array:
-    """Memory for the copy of a weight that kernels read."""
+    """Allocate the cast copy of a weight, in channels-last order if asked."""
     if not is_channels_last:
         return backend.empty(shape, dtype)
     features, channels, height, width = shape

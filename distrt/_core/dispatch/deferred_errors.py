@@ -1,4 +1,8 @@
-"""Bad values that a check has noted on a device, to be raised when a value is next read."""
+"""Errors of bounds checks that are recorded on the device, and raised when a value is next read.
+
+Reading the result of a check at once would make the host wait for the GPU, or one pipeline stage
+for the others. Optimizers skip their step while an error is pending (`skip_flag`).
+"""
 
 from __future__ import annotations
 
@@ -19,22 +23,34 @@ from distrt._layout.world import world
 #: Makes a check's error from the least and the greatest value that it refused.
 Explanation = Callable[[int, int], Exception]
 
-_explanations: dict[int, Explanation] = {}
 _SHARE = transport.CollectiveDescriptor("sharing the verdicts of index and label checks")
 _LATE = "This check ran earlier, without waiting for its verdict. No optimizer has stepped since."
 
 
+class _Registry:
+    """The checks and the error buffers of this process."""
+
+    def __init__(self) -> None:
+        #: By the code that `register` gave the check.
+        self.explanations: dict[int, Explanation] = {}
+        self.buffers: dict[Device, ErrorBuffer] = {}
+
+
+_registry = _Registry()
+
+
 def register(description: str, explanation: Explanation) -> int:
-    """A check's code: never zero, and the same on all ranks."""
+    """Register a check, and return its code, which is never zero and is the same on all ranks."""
     code = digest(description) | 1
-    _explanations[code] = explanation
+    _registry.explanations[code] = explanation
     return code
 
 
 class ErrorBuffer:
-    """One device's rows of (code, least, greatest), each from the first check that failed there.
+    """The failed checks of one device, as rows of (code, least bad value, greatest bad value).
 
-    There is a row for each rank, which `share` hands round, and a last one that stays private.
+    Each rank has a row, which `share` gathers on all ranks. A last row is for checks of values that
+    need no sharing. A row keeps only its first failure.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -48,12 +64,13 @@ class ErrorBuffer:
         self._any = Task("any check failed", backend.bind(lambda rows: rows.any()))
 
     def share(self, lineage: int = 0) -> None:
-        """Every rank of the world calls this. It does not wait for the device."""
+        """All-gather the ranks' rows. Every rank calls this. It does not wait for the device."""
         if world.size > 1:
             perform(self._share, self._rows, lineage)
 
     def _gather(self, rows: Array, lineage: int) -> None:
-        # A rank that alone has caught an error goes on to step, so it must not pass unnoticed.
+        # A rank that has raised an error alone has cleared it, and would not skip its step as the
+        # others do. Counting the errors into the lineage reports that as a divergence.
         lineage = hash((lineage, self._raised))
         group, counts = transport.world_group(), [3] * world.size
         own = self.shared_row.copy()
@@ -76,33 +93,32 @@ class ErrorBuffer:
         self._clear()
         self._raised += any(row[0] for row in rows[:-1])
         alike = [row for row in failed if row[0] == failed[0][0]]
-        error = _explanations[alike[0][0]](min(r[1] for r in alike), max(r[2] for r in alike))
+        error = _registry.explanations[alike[0][0]](
+            min(r[1] for r in alike), max(r[2] for r in alike)
+        )
         error.add_note(_LATE)
         raise error
 
 
-_on_device: dict[Device, ErrorBuffer] = {}
-
-
 def error_buffer(backend: Backend) -> ErrorBuffer:
-    if backend.device not in _on_device:
-        _on_device[backend.device] = ErrorBuffer(backend)
-    return _on_device[backend.device]
+    if backend.device not in _registry.buffers:
+        _registry.buffers[backend.device] = ErrorBuffer(backend)
+    return _registry.buffers[backend.device]
 
 
 def raise_pending() -> None:
-    """Raise what has been noted on this rank's GPUs. It waits for them, and never communicates."""
+    """Raise any error recorded on this rank's GPUs. It waits for them, and never communicates."""
     if state.defers_checks:
-        # The other ranks have yet to hear of it.
+        # The rows have not been shared yet, so this rank would raise alone.
         return
-    for device, buffer in _on_device.items():
+    for device, buffer in _registry.buffers.items():
         if device.type != "cpu":
             buffer.raise_pending()
 
 
 def skip_flag(device: Device) -> Tensor | None:
-    """A local 0-d bool on `device`: whether a check has failed and is yet to be raised.
+    """Return a local 0-d bool on `device` that says whether an error is pending there.
 
-    It is None for the host, which values from a GPU reach only through a read.
+    Returns None for the CPU: values from a GPU reach it only through a read, which raises.
     """
     return None if device.type == "cpu" else error_buffer(backend_for(device)).flag()

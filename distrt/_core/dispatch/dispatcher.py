@@ -1,4 +1,8 @@
-"""The path of one op: look up its plan, run it, record it."""
+"""Runs one op: looks up its cached plan, prepares the operands, calls the kernel and records it.
+
+Every op comes through here, so all that depends only on specs is left to `plan.Plan`. The package's
+docstring follows `x @ w` from start to end.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,7 @@ _ABSENT: Any = NoneType
 def _plan(
     op_type: type[Op], scope: Scope, attributes: tuple[tuple[str, Any], ...], *operands: Spec | type
 ) -> Plan:
+    """The cached plan of a call. An operand that is not a tensor is represented by its type."""
     op = op_type(**dict(attributes))
     plan = Plan(op, scope, operands)
     if plan.is_view:
@@ -38,7 +43,16 @@ def _plan(
 
 
 def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
-    """Run an op. Returns its output, or a tuple if it infers a sequence of them."""
+    """Run an op on local or global tensors. For global ones, all ranks call this.
+
+    Args:
+        op_type: The op's class.
+        *operands: Tensors, numbers or None, in the order that the op's `kernel` takes them.
+        **attributes: Values for the op's fields. They are part of the plan's cache key.
+
+    Returns:
+        The output, or a tuple of outputs if the op's `infer` returns a sequence.
+    """
     executor = state.executor
     if executor is not EAGER:
         executor.will_read(operands)
@@ -72,7 +86,7 @@ def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
     else:
         data = executor.perform(plan.task, shards)
     for index in plan.shared_numbers:
-        # NaN's hash is its address.
+        # NaN hashes by its address, which differs between ranks.
         number = operands[index]
         lineages.append(number if number == number else 0)
     lineage = plan.stamp and hash((plan.stamp, *lineages))
@@ -92,10 +106,11 @@ def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
 def binary_fast_path(
     op_type: type[Op], general: Callable[[Tensor, Other], Tensor], *, with_none: bool = False
 ) -> Callable[[Tensor, Other], Tensor]:
-    """A faster `general`, which for two tensors must be `apply(op_type, a, b)`.
+    """Return a faster form of `general`, which for two tensors must be `apply(op_type, a, b)`.
 
-    Operators are what programs call most, and this is `apply` without its loops, for a plain plan.
-    `with_none` is for an op that has a third operand, None.
+    Programs call operators such as `+` and `@` most of all. The returned function is `apply`
+    without its loops, for a plan that is only a kernel call. It falls back on `general` for
+    anything else, such as an operand that has to move. `with_none` passes None as a third operand.
     """
 
     def run(input: Tensor, other: Other) -> Tensor:
@@ -124,7 +139,7 @@ def binary_fast_path(
 
 
 def _prepare(plan: Plan, operands: Sequence[Any], shards: list[Any]) -> list[Any]:
-    """The operands after their checks, casts and moves. Their shards replace those in `shards`."""
+    """Check, cast and redistribute the operands. Returns them, and updates `shards` to match."""
     prepared = list(operands)
     for index, step in plan.preparations:
         prepared[index] = step(prepared[index])
@@ -133,7 +148,11 @@ def _prepare(plan: Plan, operands: Sequence[Any], shards: list[Any]) -> list[Any
 
 
 def _gather(plan: Plan, operands: Sequence[Any], shards: list[Any], records: bool) -> list[Any]:
-    """`_prepare`, for operands that are stored split. Only `shards` has their gathered copies."""
+    """`_prepare` for a call with a ZeRO-3 parameter, which is stored split and gathered for use.
+
+    The gathered copies go into `shards` for the kernel. The returned operands, which the tape
+    saves, are still split, so that backward gathers them again.
+    """
     stored = list(operands)
     for index, step in plan.shard_casts:
         stored[index] = step(stored[index])
@@ -155,6 +174,7 @@ def _wrap_all(plan: Plan, data: Any, lineage: int) -> Any:
 
 
 def _record(plan: Plan, operands: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    """Put the call on the tape, if a differentiable operand requires grad."""
     edges: list[Edge | None] = [None] * len(operands)
     needs = 0
     for index in plan.differentiable:

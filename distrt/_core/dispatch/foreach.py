@@ -1,4 +1,8 @@
-"""One in-place op on many tensors, as one task for each device or placement."""
+"""Foreach ops: one in-place op on many tensors, run as one task for each device or placement.
+
+Optimizers and gradient clipping use them. The operands form a table, in which a row has the
+operands of one call to the op, such as a parameter with its state and its gradient.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from distrt._layout import strides
 from distrt._layout.layout import Layout
 from distrt._layout.spec import Spec
 
-#: One operand of the op, for each row.
+#: A column of that table: the same operand of every row.
 Column = Sequence[Tensor]
 
 
@@ -42,9 +46,15 @@ def foreach_update(
     shared: Callable[[Layout], Sequence[Any]],
     **attributes: Any,
 ) -> None:
-    """`update(op_type, targets[:][row], *operands[:][row], *shared(place))` for every row.
+    """Run `mutation.update` on every row, in as few tasks as possible.
 
-    A row's place is the layout of its first target, replicated.
+    Args:
+        op_type: The op's class.
+        targets: The columns that the op writes.
+        operands: The columns that it only reads.
+        shared: Returns the further operands that all rows of one device or placement share. It
+            takes the layout of a row's first target, replicated.
+        **attributes: Values for the op's fields.
     """
     columns = [*targets, *operands]
     places = _places(tuple([tensor._spec for tensor in columns[0]]))
@@ -75,7 +85,7 @@ def _update_place(
     count = len(columns[0])
     tensors = list(itertools.chain.from_iterable(columns))
     targets = tensors[: written * count]
-    batch = _batch(
+    plan = _foreach_plan(
         op_type,
         tuple(attributes.items()),
         count,
@@ -83,20 +93,21 @@ def _update_place(
         tuple([tensor._spec for tensor in tensors]),
         tuple([each._spec if isinstance(each, Tensor) else type(each) for each in shared]),
     )
-    apart = batch.apart
+    alone = plan.alone
     if [tensor for tensor in tensors if tensor._view is not None]:
         # A write to a view may have to be carried to its base before the next one is made.
-        apart = apart | {index % count for index, each in enumerate(targets) if each._view}
+        alone = alone | {index % count for index, each in enumerate(targets) if each._view}
         for tensor in tensors[len(targets) :]:
             refresh(tensor)
-    if apart:
-        for row in sorted(apart):
+    if alone:
+        for row in sorted(alone):
             own = tensors[row::count]
-            # `update` arrives at equal lineages, but a recorded step could not repeat how.
-            lineages = _new_lineages([batch.stamps[row]], own, written, shared)
+            # `update` computes the same lineages, but not through `derive`, so a recorded step
+            # could not repeat them.
+            lineages = _new_lineages([plan.stamps[row]], own, written, shared)
             update(op_type, own[:written], *own[written:], *shared, **attributes)
             _set_lineages(own, lineages)
-        if rest := [row for row in range(count) if row not in apart]:
+        if rest := [row for row in range(count) if row not in alone]:
             _update_place(op_type, _chosen(columns, rest), written, shared, attributes)
         return
 
@@ -105,9 +116,9 @@ def _update_place(
     executor.will_read(tensors)
     executor.will_read(shared)
     values = [refresh(each)._data if isinstance(each, Tensor) else each for each in shared]
-    if batch.task is not None:
-        perform(batch.task, *[tensor._data for tensor in tensors], *values)
-    _set_lineages(targets, _new_lineages(batch.stamps, tensors, written, shared))
+    if plan.task is not None:
+        perform(plan.task, *[tensor._data for tensor in tensors], *values)
+    _set_lineages(targets, _new_lineages(plan.stamps, tensors, written, shared))
     for target in targets:
         storage = target._storage or storage_of(target)
         storage.version += 1
@@ -128,10 +139,10 @@ def _new_lineages(
 
 
 def _hash_rows(stamps: Sequence[int], end: int, written: int, operands: Sequence[Any]) -> list[int]:
-    """The same lineages as `apply` gives, since a row may be apart on some ranks only."""
+    """The same lineages as `apply` gives, since a row may run alone on some ranks only."""
     count = len(stamps)
     own = [operands[start : start + count] for start in range(0, end, count)]
-    # NaN's hash is its address.
+    # NaN hashes by its address, which differs between ranks.
     common = [itertools.repeat(each if each == each else 0) for each in operands[end:]]
     rows = list(map(hash, zip(stamps, *own, *common, strict=False)))
     return [lineage ^ index for index in range(written) for lineage in rows]
@@ -142,7 +153,7 @@ def _set_lineages(tensors: Column, lineages: Sequence[int]) -> None:
         tensor._lineage = lineage
 
 
-class _Batch:
+class _ForeachPlan:
     """The plans of all rows. `specs` has those of the columns, one column after another."""
 
     def __init__(
@@ -158,15 +169,16 @@ class _Batch:
             _plan(op_type, (), attributes, *specs[row::count], *shared) for row in range(count)
         ]
         self.stamps = [plan.stamp for plan in plans]
-        #: The rows for which something moves, such as a whole parameter with split state.
-        self.apart = {row for row, plan in enumerate(plans) if not _is_in_place(plan)}
+        #: The rows that must run one at a time because something moves, such as a broadcast
+        #: parameter whose state is split.
+        self.alone = {row for row, plan in enumerate(plans) if not _is_in_place(plan)}
         #: None on a rank outside the placement.
         self.task: Task | None = None
-        if not self.apart and (tasks := [plan.task for plan in plans if plan.task]):
-            self.task = _joined(tasks, specs[0].layout, len(specs) // count, written)
+        if not self.alone and (tasks := [plan.task for plan in plans if plan.task]):
+            self.task = _foreach_task(tasks, specs[0].layout, len(specs) // count, written)
 
 
-_batch = plan_cache(256)(_Batch)
+_foreach_plan = plan_cache(256)(_ForeachPlan)
 
 
 def _is_in_place(plan: Plan) -> bool:
@@ -178,7 +190,7 @@ def _is_in_place(plan: Plan) -> bool:
     )
 
 
-def _joined(tasks: Sequence[Task], layout: Layout, columns: int, written: int) -> Task:
+def _foreach_task(tasks: Sequence[Task], layout: Layout, columns: int, written: int) -> Task:
     backend, count = backend_for(layout.device), len(tasks)
     sources = [task.source for task in tasks if task.source]
     tuned = backend.foreach_kernel(sources[0][0], [ctx for _, ctx, _ in sources], columns)

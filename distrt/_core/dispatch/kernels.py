@@ -1,4 +1,4 @@
-"""Turning an op's formula into the function that a plan calls."""
+"""Builds the function that a plan calls on this rank's shards: a tuned kernel or the formula."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ def build_kernel(op: Op, ctx: KernelContext, number_dtypes: Sequence[DType | Non
 
 
 def zero_addend(ctx: KernelContext) -> Kernel:
-    """A new partial sum's value is with the first rank. This is the kernel of the others."""
+    """The kernel for all but the first rank of a new partial sum, whose addends are zero."""
     return ctx.backend.bind(lambda *_: ctx.xp.zeros(ctx.shape, ctx.outputs[0].dtype._numpy))
 
 
@@ -76,7 +76,7 @@ def number_converter(op: Op, dtype: DType) -> Converter:
 
 
 def _finisher(op: Op, backend: Backend, spec: Spec) -> Converter:
-    """Rounds a kernel's result to the inferred dtype, and holds it to the inferred shape."""
+    """Return a function that checks the shape of a result, and casts it to the inferred dtype."""
     wanted, shape, is_scalar = spec.dtype._numpy, spec.local_shape, spec.ndim == 0
 
     def finish(result: Array) -> Array:

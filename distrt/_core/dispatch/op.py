@@ -1,4 +1,8 @@
-"""How an op is declared. docs/architecture.md walks through an example."""
+"""The base classes with which an op is declared. docs/architecture.md walks through an example.
+
+An op states its output's shape, how it may be sharded, its formula on one shard and its gradient.
+It never communicates: `plan.Plan` derives the transfers from the sharding rule.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +51,7 @@ class Bounds(NamedTuple):
     #: The error, with a {} for the value.
     message: str
     ignored: int | None = None
-    #: A value inside `allowed` that is refused all the same.
+    #: A value in `allowed` that is refused anyway.
     forbidden: int | None = None
     error: type[Exception] = IndexError
 
@@ -69,13 +73,13 @@ class Op:
     that its operand was broadcast to.
     """
 
-    #: For errors; the class name in snake case unless the class sets it.
+    #: The name in errors and reports. By default it is the class's name in snake case.
     name: ClassVar[str]
     autocast: ClassVar[Autocast | None] = None
     #: Whether the kernel does arithmetic, and so gets half-precision operands as float32.
     computes: ClassVar[bool] = True
-    #: Whether the output only shows elements of the first operand. If that has a `gather_axis`, the
-    #: op takes it as it is stored, and the output is gathered for each use in turn.
+    #: Whether the output only selects elements of the first operand, as a view does. Such an op
+    #: takes a ZeRO-3 parameter as it is stored, and its output is gathered on use instead.
     selects: ClassVar[bool] = False
     #: Whether each element of the output comes from one element of each operand.
     is_elementwise: ClassVar[bool] = False
@@ -107,7 +111,7 @@ class Op:
         raise NotImplementedError
 
     def rule(self, *operands: Any, **_: Any) -> Rule:
-        """How the op may be sharded, from the same specs."""
+        """How the op may be sharded, such as `mk,kn->mn`. It takes the same specs as `infer`."""
         raise NotImplementedError
 
     def bounds(self, *operands: Any, **_: Any) -> Sequence[Bounds]:
@@ -123,17 +127,18 @@ class Op:
         raise NotImplementedError
 
     def shortcut(self, ctx: KernelContext) -> Kernel | None:
-        """A function of the array library that is all that `kernel` does at `ctx`, if one is.
+        """Return a NumPy or CuPy function that is equal to `kernel` for `ctx`, if there is one.
 
-        It is used where nothing needs converting, and saves a small op the calls around it.
+        The plan calls it directly if no conversions are needed, which saves a small op some
+        overhead.
         """
         return None
 
     def primitive(self, ctx: KernelContext, numbers: Mapping[int, Any]) -> Primitive | None:
-        """What `kernel` does at `ctx`, in the terms of the kernel generator, if it has any.
+        """Describe `kernel` for the fusion code generator, or return None if it cannot be fused.
 
-        `numbers` has the operands that are fixed numbers, by position and as `kernel` gets them.
-        The other operands that are not None are the primitive's.
+        `numbers` has the operands that are constant numbers, by position and as `kernel` gets them.
+        The primitive's own operands are the remaining ones that are not None.
         """
         return None
 
@@ -157,5 +162,5 @@ class ViewOp(Op):
     selects = True
 
     def put_back(self, parent: Tensor, view: Tensor) -> Tensor:
-        """The values of `parent`, with those of `view` where this op takes them from."""
+        """Return `parent` with `view`'s values in the elements that this op selects."""
         raise NotImplementedError

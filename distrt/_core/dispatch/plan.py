@@ -1,4 +1,8 @@
-"""Deciding, from specs alone, everything about a call to an op."""
+"""The plan of an op: all that can be decided about a call from its operands' specs alone.
+
+The dispatcher builds a plan once for each combination of op, attributes, autocast scope and specs,
+and then only runs it.
+"""
 
 from __future__ import annotations
 
@@ -33,20 +37,31 @@ from distrt._layout.world import world
 
 
 class Plan:
-    """The casts, redistributions, checks and kernel of one op on operands of given specs."""
+    """The casts, redistributions, value checks and kernel of one op on operands of given specs.
+
+    It is built in this order:
+
+    1. Autocast and `Op.cast` choose the operands' dtypes, and `Op.infer` gives the outputs' shapes.
+    2. For global tensors, `_solve` gives `Op.rule` to the solver, which chooses the sbp of each
+       operand and output.
+    3. Each operand whose dtype or layout has to change gets a `Preparation`, in `preparations`.
+    4. `build_kernel` makes the function that runs on this rank's shards, in `task`.
+
+    Building a plan does not communicate, and its errors are the same on every rank.
+    """
 
     def __init__(self, op: Op, scope: Scope, operands: Sequence[Spec | type]) -> None:
         self.op = op
         stored = [_spec_of(op, operand) for operand in operands]
         self.specs = [spec and spec.computed for spec in stored]
         tensors = {i: spec for i, spec in enumerate(stored) if spec and not spec.is_number}
-        home = (
+        common = (
             op.spec.layout
             if isinstance(op, Source)
             else common_layout(op.name, [*tensors.values()])
         )
-        check_reachable(op.name, home)
-        backend = backend_for(home.device)
+        check_reachable(op.name, common)
+        backend = backend_for(common.device)
 
         seen = [spec and spec.stored for spec in stored] if op.selects else self.specs
         cast, targets = _apply_casts(op, autocast_specs(op.autocast, scope, seen))
@@ -55,18 +70,18 @@ class Plan:
         results = [inferred] if isinstance(inferred, Result) else inferred
 
         rule = None
-        if home.placement is None or isinstance(op, Source):
-            operand_layouts, output_layouts = [home] * len(cast), [home] * len(results)
+        if common.placement is None or isinstance(op, Source):
+            operand_layouts, output_layouts = [common] * len(cast), [common] * len(results)
         else:
-            rule, solution = self._solve(home, cast, results)
-            operand_layouts = [home.with_sbp(sbp) for sbp in solution.operands]
-            output_layouts = [home.with_sbp(sbp) for sbp in solution.outputs]
+            rule, solution = self._solve(common, cast, results)
+            operand_layouts = [common.with_sbp(sbp) for sbp in solution.operands]
+            output_layouts = [common.with_sbp(sbp) for sbp in solution.outputs]
 
-        #: By operand, in order: checks, casts and moves.
+        #: The checks, casts and redistributions to run in order, each with its operand's index.
         self.preparations: list[tuple[int, Callable[[Tensor], Tensor]]] = []
-        #: The operands that the tape keeps as shards, for backward to gather again.
+        #: ZeRO-3 operands, which the tape saves as shards for backward to gather again.
         self.kept_split: list[tuple[int, Step | None]] = []
-        #: The casts of those shards, which come before all other preparations.
+        #: The casts of those operands' shards. They run before all other preparations.
         self.shard_casts: list[tuple[int, Step]] = []
         prepared = list(cast)
         for index, given in tensors.items():
@@ -89,20 +104,22 @@ class Plan:
         if op.selects:
             self.outputs[0] = zero.inherit(self.outputs[0], tensors[0])
         self.is_view = results[0].is_view
-        #: Set by the dispatcher, which alone can repeat a call.
+        #: How to take the output again, if it is a view. The dispatcher sets it.
         self.view_step: ViewStep | None = None
-        #: Zero for a local op, whose results have no lineage.
-        self.stamp = 0 if home.placement is None else digest(f"{op} {prepared}") | 1
-        #: The positions of the numbers, which the ranks of a global op must pass alike.
+        #: A hash of the op and its specs, which goes into the outputs' lineage. Zero for a local
+        #: op, whose outputs have no lineage.
+        self.stamp = 0 if common.placement is None else digest(f"{op} {prepared}") | 1
+        #: The positions of the number operands. They go into the lineage too, since all ranks must
+        #: pass the same ones.
         self.shared_numbers = [
             index for index, spec in enumerate(self.specs) if self.stamp and spec and spec.is_number
         ]
 
-        #: None on a rank outside the placement.
+        #: The kernel call. None on a rank outside the placement, which has no shards.
         self.task: Task | None = None
-        if home.includes_this_rank:
+        if common.includes_this_rank:
             ctx = KernelContext(backend, prepared, self.outputs)
-            if isinstance(op, Source) and not home.is_first(P, world.rank):
+            if isinstance(op, Source) and not common.is_first(P, world.rank):
                 self.task = Task("zeros", zero_addend(ctx))
             else:
                 self.task = Task(op.name, build_kernel(op, ctx, targets), source=(op, ctx, targets))
@@ -110,18 +127,18 @@ class Plan:
         is_plain = self.has_one_output and not (
             self.preparations or self.kept_split or self.is_view
         )
-        #: Set if a call is this kernel and nothing else.
+        #: The kernel, if a call needs nothing else. `binary_fast_path` then calls it directly.
         self.plain_kernel = self.task.run if self.task and is_plain else None
 
         has_gradient = differentiable_operands(type(op), len(cast))
         is_float = self.outputs[0].dtype.is_floating_point
         #: The positions of the tensors that a gradient can reach.
         self.differentiable = [index for index in tensors if is_float and has_gradient[index]]
-        #: By the operands that need a gradient, one bit each.
+        #: Backward plans, by a bit mask of the operands that need a gradient.
         self.backward_plans: dict[int, BackwardPlan] = {}
 
     def _plan_shard(self, index: int, given: Spec, wanted: Spec) -> Spec:
-        """For an operand with a `gather_axis`. Returns the spec that is then left to prepare."""
+        """Plan the cast and the saving of a ZeRO-3 operand. Returns the spec still to prepare."""
         if wanted.dtype is not given.dtype and not given.layout.is_partial:
             self.shard_casts.append((index, caster(self.op.name, given, wanted)))
             given = zero.inherit(given.with_dtype(wanted.dtype), given)
@@ -130,13 +147,14 @@ class Plan:
         return given.stored
 
     def _solve(
-        self, home: Layout, cast: Sequence[Spec | None], results: Sequence[Result]
+        self, common: Layout, cast: Sequence[Spec | None], results: Sequence[Result]
     ) -> tuple[BoundRule, Solution]:
+        """Bind the op's sharding rule to these shapes, and choose the cheapest sbps it allows."""
         operands = []
         shapes: list[tuple[int, ...] | None] = []
         for given, spec in zip(self.specs, cast, strict=True):
             if given is None or spec is None or spec.is_number:
-                operands.append(Operand((B,) * len(home.sbp), 0))
+                operands.append(Operand((B,) * len(common.sbp), 0))
                 shapes.append(None)
             else:
                 keeps_sums = dtypes.keeps_sums(given.dtype, spec.dtype)
@@ -144,7 +162,7 @@ class Plan:
                 shapes.append(spec.shape)
         outputs = [make_spec(result.shape, result.dtype, HOST) for result in results]
         rule = BoundRule(self.op.rule(*cast), shapes, [spec.shape for spec in outputs])
-        return rule, solve(rule, operands, [spec.nbytes for spec in outputs], home.mesh_shape)
+        return rule, solve(rule, operands, [spec.nbytes for spec in outputs], common.mesh_shape)
 
     def add_backward_plan(self, needs: int) -> BackwardPlan:
         flags = tuple(bool(needs >> index & 1) for index in range(len(self.specs)))
@@ -154,7 +172,7 @@ class Plan:
 def _operand_move(
     rule: BoundRule | None, index: int, count: int, given: Spec, wanted: Spec
 ) -> OperandMove | None:
-    """What explains the move of one of `count` tensors."""
+    """The facts with which a trace explains why operand `index` of `count` tensors moves."""
     if rule is None or given.layout is wanted.layout:
         return None
     if count == 1:
@@ -189,29 +207,29 @@ def _apply_casts(op: Op, specs: Sequence[Spec | None]) -> tuple[list[Spec | None
 
 
 def common_layout(op: str, specs: Sequence[Spec]) -> Layout:
-    """The layout of one of `specs`, if they are all on one device or on one placement."""
+    """Return the layout of one of `specs`. Raises unless all share a device or a placement."""
     if not specs:
         raise TypeError(f"{op}: at least one argument must be a tensor.")
     if all(spec.layout.placement is None for spec in specs):
         # A 0-d tensor on the host goes with tensors on any device, as a number does.
         specs = [spec for spec in specs if spec.ndim or spec.layout is not HOST] or specs
-    home = specs[0].layout
+    common = specs[0].layout
     for spec in specs[1:]:
         other = spec.layout
-        if (home.placement is None) != (other.placement is None):
+        if (common.placement is None) != (other.placement is None):
             raise RuntimeError(
                 f"{op}: local and global tensors cannot be mixed: {specs[0]} and {spec}.\n"
                 "Convert the local one with .to_global(placement=..., sbp=...), or the global one "
                 "with .to_local()."
             )
-        if home.placement and other.placement and home.placement != other.placement:
+        if common.placement and other.placement and common.placement != other.placement:
             raise RuntimeError(
-                f"{op}: the inputs are on different placements: {home.placement._describe()} and "
+                f"{op}: the inputs are on different placements: {common.placement._describe()} and "
                 f"{other.placement._describe()}.\nMove one of them with .to_global(placement=...)."
             )
-        if home.device != other.device:
+        if common.device != other.device:
             raise RuntimeError(
-                f"{op}: the inputs are on different devices: {home.device} and {other.device}.\n"
+                f"{op}: the inputs are on different devices: {common.device} and {other.device}.\n"
                 "Move one of them with .to(device)."
             )
-    return home
+    return common

@@ -1,4 +1,9 @@
-"""Bringing a tensor to another dtype and layout, with the cast and the move in the right order."""
+"""Brings a tensor to another dtype and layout, with the cast and the move in the right order.
+
+An op's plan uses a `Preparation` for each operand that it cannot take as it is, and explicit
+conversions such as `to_global` use one through `tensor.conversion.convert`. The move itself is done
+by `distributed.redistribute.mover`.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +31,9 @@ from distrt._layout.worker_guard import check_reachable
 class Preparation:
     """A cast and a redistribution, either of which may be absent.
 
-    A cast that shrinks the data comes before a transfer. One that does not commute with addition
-    comes after partial sums have been added up: 70000 + -69999 must not overflow in float16.
+    A cast that shrinks the data runs before the transfer, so that fewer bytes move. A cast that
+    does not commute with addition runs after partial sums have been added up: 70000 + -69999 must
+    not overflow in float16. So there are up to three tasks: a move, the cast and another move.
     """
 
     def __init__(
@@ -60,11 +66,14 @@ class Preparation:
         self._after = _optional_mover(op, make_spec(source.shape, dtype, cast_at), layout)
 
     def shard(self, tensor: Tensor, *, copy: bool = False) -> Array:
-        """The new shard. With `copy`, it shares no memory with `tensor` or the weight cache."""
+        """Run the tasks on `tensor`'s shard, and return the new one, or None if this rank has none.
+
+        With `copy`, the result shares no memory with `tensor` or with autocast's cache.
+        """
         if state.executor is not EAGER:
             state.executor.will_read([tensor])
         data = tensor._data
-        move = self._watched_perform() if tracking.count else perform
+        move = self._tracked_perform() if tracking.count else perform
         if self._before is not None:
             data = move(self._before, data, tensor._lineage)
         if data is not None and (self._casts or (copy and self.may_alias)):
@@ -76,17 +85,18 @@ class Preparation:
             data = move(self._after, data, tensor._lineage)
         return data
 
-    def _watched_perform(self) -> Callable[..., Array]:
+    def _tracked_perform(self) -> Callable[..., Array]:
+        """`perform`, with the move's origin attached. Raises if the move is forbidden."""
         origin = check_move(*self._move)
         return perform if origin is None else functools.partial(with_origin, origin, perform)
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        """A stand-in for `tensor`, only to be read, whose gradient goes where `tensor`'s does."""
+        """The prepared tensor, which is only to be read. Its gradient goes straight to `tensor`."""
         result = wrap(self.shard(tensor), self.spec, tensor._lineage)
         result._node = tensor._node
         result._output = tensor._output
         if not self._casts:
-            # Overwriting a saved tensor is then an error on every layout, not only on some.
+            # Sharing the version counter makes a write to a saved tensor an error on every layout.
             result._storage = storage_of(tensor)
         return result
 
@@ -95,6 +105,7 @@ preparation = plan_cache(4096)(Preparation)
 
 
 def _optional_mover(op: str, source: Spec, target: Layout) -> Task | None:
+    """The task that redistributes shards of `source` to `target`, or None if they are there."""
     if source.layout is target:
         return None
     is_local = target.placement is None or only_slices(source, target)

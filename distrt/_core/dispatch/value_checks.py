@@ -1,4 +1,4 @@
-"""Checking an operand's values so that all ranks get the same verdict."""
+"""Bounds checks on indices and labels, which fail on every rank if they fail on one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _INT64 = np.iinfo(np.int64)
 
 
 class Screen(Op):
-    """Notes refused values in a row of `faults`, and returns a shard with harmless ones instead."""
+    """Records bad values in a row of an `ErrorBuffer`, and replaces them with a harmless one."""
 
     code: int
     first: int
@@ -49,7 +49,11 @@ class Screen(Op):
 
 
 class BoundsCheck:
-    """Raises at once on the host. A GPU or a pipeline would stall, so there the error is noted."""
+    """Checks one operand against its op's `Bounds`.
+
+    On the CPU it raises at once. Waiting for the result would stall a GPU or a pipeline, so there
+    the error is recorded and raised later: see `deferred_errors`.
+    """
 
     def __init__(self, op: str, bounds: Bounds, spec: Spec) -> None:
         self.operand = bounds.operand
@@ -75,16 +79,16 @@ class BoundsCheck:
         self._screenings: dict[Spec, Task] = {}
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        """The tensor to go on with, all of whose values are allowed."""
+        """Check `tensor`, and return the tensor to use, whose values are all allowed."""
         if (self._backend.on_host and not state.defers_checks) or not self._bounds.allowed:
             perform(self._task, tensor._data, tensor._lineage)
             return tensor
-        noted, shard = deferred_errors.error_buffer(self._backend), tensor._data
+        errors, shard = deferred_errors.error_buffer(self._backend), tensor._data
         if shard is not None:
-            row = noted.private_row if self._descriptor is None else noted.shared_row
+            row = errors.private_row if self._descriptor is None else errors.shared_row
             shard = perform(self._screening(tensor._spec), row, shard)
         if self._descriptor is not None and not state.defers_checks:
-            noted.share(hash((self._descriptor.digest, tensor._lineage)))
+            errors.share(hash((self._descriptor.digest, tensor._lineage)))
         return wrap(shard, tensor._spec, tensor._lineage)
 
     def _screening(self, spec: Spec) -> Task:

@@ -57,7 +57,7 @@ def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
 
 
 def reduce(tensor: Tensor, protocol: object) -> tuple[Any, ...]:
-    """Plain data only, so that pickles do not depend on the classes behind a tensor."""
+    """`Tensor.__reduce_ex__`. It stores plain data, so pickles do not depend on private classes."""
     spec = _readable("pickle", tensor)._spec
     layout = spec.layout
     record: dict[str, Any] = {

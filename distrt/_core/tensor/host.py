@@ -1,4 +1,4 @@
-"""Getting values into tensors from host arrays, and out again."""
+"""Makes tensors from NumPy arrays, and reads their values back: `numpy`, `tolist`, `item`."""
 
 from __future__ import annotations
 
@@ -80,7 +80,10 @@ def whole_value(op: str, tensor: Tensor) -> HostArray:
 
 @functools.lru_cache(maxsize=256)
 def _on_every_host(layout: Layout) -> Layout:
-    """A mesh that already covers the world is kept, so that data moves only along its axes."""
+    """The layout in which every rank has the whole tensor on the CPU.
+
+    A mesh that already covers the world is kept, so that data moves only along its axes.
+    """
     if layout.placement is not None and layout.placement._covers_world():
         return global_layout(layout.placement._with_type("cpu"), layout.replicated().sbp)
     return global_layout(Placement.all("cpu"), (B,))

@@ -1,4 +1,8 @@
-"""Writing into tensors. Every in-place op ends here."""
+"""In-place writes. Every in-place op ends here.
+
+A write stores values in the target's shard, updates its autograd history, carries the values back
+to the base if the target is a view, and counts the write so that other aliases see it.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,7 @@ from distrt._core.tensor.views import ancestry, refresh
 from distrt._layout import strides
 
 Arguments = ParamSpec("Arguments")
+#: A view and each view above it, with their links to their parents. See `views.ancestry`.
 Chain = Sequence[tuple[Tensor, View]]
 
 
@@ -51,7 +56,7 @@ def write(op: str, target: Tensor, value: Tensor, *, replaces: bool = True) -> T
     _store(op, target, value)
     if tracked:
         _rewrite_history(op, target, value, history, replaces)
-        _part_histories(op, chain[len(history) :])
+        _separate_histories(op, chain[len(history) :])
     _publish(op, target, chain, value._lineage)
     return target
 
@@ -108,12 +113,12 @@ def inplace(
 
     @functools.wraps(function)
     def run(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-        old, is_alone = target, False
+        old, is_exclusive = target, False
         if state.grad_enabled and any(map(_requires_grad, (target, *args, *kwargs.values()))):
             _shared_history(name, target, ancestry(refresh(target)))
-            is_alone = _is_alone(target)
+            is_exclusive = _is_exclusive(target)
             # Backward may need the values that are about to be overwritten.
-            source = target if is_alone else convert(name, target, copy=True)
+            source = target if is_exclusive else convert(name, target, copy=True)
             old = wrap(source._data, source._spec, target._lineage)
             old._node, old._output = target._node, target._output
             args = tuple(old if arg is target else arg for arg in args)
@@ -127,7 +132,7 @@ def inplace(
                 f"{name}: the result is {result.dtype}, which can't be cast to the target's "
                 f"{target.dtype}. Use {function.__name__} instead."
             )
-        if is_alone:
+        if is_exclusive:
             return _replace(name, target, result, [old, *args, *kwargs.values()])
         return write(name, target, result, replaces=False)
 
@@ -137,7 +142,7 @@ def inplace(
 
 
 def as_stored(tensor: Tensor) -> Tensor:
-    """`tensor`, for an unrecorded op whose result is written back, and so need not gather it."""
+    """An alias that ops take without ZeRO-3's gather, for an unrecorded op that writes back."""
     if tensor._spec.gather_axis is None:
         return tensor
     state.executor.will_read([tensor])
@@ -150,11 +155,11 @@ def _requires_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
 
 
-def _is_alone(tensor: Tensor) -> bool:
-    """Whether nothing but the tape can see the memory of this result of a recorded op.
+def _is_exclusive(tensor: Tensor) -> bool:
+    """Whether `tensor` was made by a recorded op, and only the tape can see its memory.
 
-    An in-place op then gives it the memory of the new values, which saves copying both them and
-    the old ones. The rest is the same either way, since ranks may differ in this.
+    An in-place op can then give it the memory of the new values, which saves copying both the new
+    and the old ones. Ranks may differ in this, so nothing else may depend on it.
     """
     storage = tensor._storage
     is_seen = storage is not None and (storage.memory.is_shared or storage.memory.is_foreign)
@@ -162,9 +167,10 @@ def _is_alone(tensor: Tensor) -> bool:
 
 
 def _replace(op: str, target: Tensor, value: Tensor, operands: Sequence[object]) -> Tensor:
+    """Give the exclusive `target` the memory of `value` if that is safe, or else write a copy."""
     spec, given = target._spec, value._spec
     fits = (given.shape, given.dtype, given.layout) == (spec.shape, spec.dtype, spec.layout)
-    if not (fits and _is_alone(value)) or any(value is operand for operand in operands):
+    if not (fits and _is_exclusive(value)) or any(value is operand for operand in operands):
         # The old values may have been saved, so the new ones go into other memory.
         target._data = convert(op, target, copy=True)._data
         return write(op, target, value, replaces=False)
@@ -176,7 +182,7 @@ def _replace(op: str, target: Tensor, value: Tensor, operands: Sequence[object])
 
 
 def _writable(op: str, target: Tensor) -> Chain:
-    """The links above `target`, which is brought up to date. Raises if it cannot be written."""
+    """Refresh `target`, and return its links to its base. Raises if it cannot be written."""
     state.executor.will_write((target,))
     chain = () if target._view is None else ancestry(refresh(target))
     if chain and state.forbids_implicit:
@@ -192,7 +198,10 @@ def _writable(op: str, target: Tensor) -> Chain:
 
 
 def _refuse_moving_views(chain: Chain) -> None:
-    """A write goes back the way that the view came, which must raise before anything is written."""
+    """Raise, before anything is written, if a write through `chain` needs a forbidden transfer.
+
+    A view that needed a transfer needs one for its write-back too, so taking it again is the test.
+    """
     for _, view in chain:
         if view.step.moves and view.parent._spec.gather_axis is None:
             with override(grad_enabled=False, autocast=()):
@@ -246,7 +255,7 @@ def _publish(op: str, target: Tensor, chain: Chain, lineage: int) -> None:
                 _store(op, parent, put_back(as_stored(parent), as_stored(tensor)))
         elif not view.aliases_parent:
             _copy_shard(parent, tensor._data)
-        # A write through a local tensor may be one rank's alone, so it leaves no mark.
+        # One rank alone may write through a local tensor, so that must not change a lineage.
         if put_back is None:
             lineage = 0
         if lineage and parent.is_global:
@@ -264,15 +273,18 @@ def _rewrite_history(op: str, target: Tensor, value: Tensor, chain: Chain, repla
     keeps_old = base._node is not None and bool(steps or replaces or value._node is None)
     edges = (edge_to(value), edge_to(base) if keeps_old else None)
     previous = edge_to(base)
-    base._node = LambdaNode(op, edges, base._spec, functools.partial(_split, steps, keeps_old))
+    base._node = LambdaNode(
+        op, edges, base._spec, functools.partial(_write_backward, steps, keeps_old)
+    )
     base._output = 0
     follow_retained_grad(base, previous)
 
 
-def _part_histories(op: str, chain: Chain) -> None:
-    """A local and a global tensor may share memory, but a write to one is not the other's history.
+def _separate_histories(op: str, chain: Chain) -> None:
+    """Handle a write to a local tensor that shares memory with a global one, or the reverse.
 
-    The other keeps the uses that it had. A later one, which would get a wrong gradient, raises.
+    The write does not enter the other tensor's history. Earlier uses of that tensor keep their
+    gradients. A later use would get a wrong one, so its backward raises.
     """
     if not chain or not chain[0][1].is_differentiable:
         return
@@ -291,7 +303,8 @@ def _part_histories(op: str, chain: Chain) -> None:
         base._node, base._output = LambdaNode(op, (edge_to(base),), base._spec, refuse), 0
 
 
-def _split(steps: Sequence[ViewStep], keeps_old: bool, grad: Tensor) -> Gradients:
+def _write_backward(steps: Sequence[ViewStep], keeps_old: bool, grad: Tensor) -> Gradients:
+    """Split a base's gradient into that of the written values and that of its old ones."""
     stages = [grad]
     for step in steps:
         stages.append(step.take(stages[-1]))

@@ -1,4 +1,7 @@
-"""Tensors inside nested lists, tuples, dicts and dataclasses."""
+"""Finds and replaces the tensors inside nested lists, tuples, dicts and dataclasses.
+
+A skeleton is such a nested value with a `Hole` in place of each tensor, like a pytree's spec.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from distrt._core.tensor import Tensor
 
 
 def map_tensors(value: Any, convert: Callable[[Tensor], Any]) -> Any:
-    """Containers keep their types, and a tensor that appears twice is converted once."""
+    """Apply `convert` to each distinct tensor in `value`, once. Containers keep their types."""
     return _map(value, Tensor, convert, {})
 
 
@@ -60,7 +63,7 @@ def unflatten(skeleton: Any, tensors: list[Tensor]) -> Any:
 
 
 def frozen(skeleton: Any, check: Callable[[Any], None]) -> Hashable:
-    """A key that is equal for equal skeletons. `check` sees each value that is no container."""
+    """A hashable key that is equal for equal skeletons. `check` is called on each leaf value."""
     if isinstance(skeleton, Mapping):
         return type(skeleton), tuple((key, frozen(item, check)) for key, item in skeleton.items())
     if isinstance(skeleton, list | tuple):

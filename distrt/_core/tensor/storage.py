@@ -1,4 +1,4 @@
-"""What tensors that share memory know about each other."""
+"""The records that aliases share: write counts, autograd versions and links to parents."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True, eq=False)
 class Memory:
-    """Shared by all the aliases of some values."""
+    """Counts the writes to one buffer. All of its aliases share it."""
 
     writes: int = 0
     #: Whether an array of another library shares it, so that writes can go uncounted.
@@ -24,7 +24,7 @@ class Memory:
 
 @dataclass(slots=True, eq=False)
 class Storage:
-    """Shared by the aliases whose writes autograd sees: all but those made by `.data`."""
+    """Autograd's version counter. All aliases share it, except those made by `.data`."""
 
     memory: Memory
     version: int = 0
@@ -65,10 +65,12 @@ class View:
 
     @property
     def is_stale(self) -> bool:
+        """Whether the memory has been written since the view was last brought up to date."""
         return self.seen != self.memory.writes
 
     @property
     def is_void(self) -> bool:
+        """Whether the parent has been given other memory or another spec, which cuts the link."""
         parent = self.parent
         # `x.t_()` and its like make `x` a view of its former self, which is then the parent.
         while parent._spec is not self.parent_spec and parent._storage is self.parent_storage:

@@ -1,4 +1,9 @@
-"""The tensor: one class for local and global tensors."""
+"""The `Tensor` class, which serves for both local and global tensors.
+
+A tensor is this rank's shard (`_data`) and a spec (`_spec`), which has the global shape, dtype and
+layout. Its operators and methods are defined in `_ops`, and run through `_core.dispatch`, whose
+docstring follows `x @ w` step by step.
+"""
 
 from __future__ import annotations
 
@@ -52,16 +57,20 @@ class Tensor(TensorMethods):
 
     #: This rank's shard; None outside the placement.
     _data: Array
+    #: The global shape, dtype, strides and layout. Specs are interned, so compare them with `is`.
     _spec: Spec
-    #: A hash of the plans that made a global tensor. Ranks compare it before data moves.
+    #: A hash of the ops and numbers that made a global tensor. Ranks compare it before data moves,
+    #: which catches ranks that have computed different things.
     _lineage: int
     #: None until the tensor is aliased or written.
     _storage: Storage | None
-    #: What in-place ops that gave it new memory, rather than write, have added to its version.
+    #: The version that the tensor had when an in-place op last gave it a new storage.
     _replacements: int
+    #: The link to its parent, if it is a view.
     _view: View | None
     #: Where its gradient goes; None if it does not require one.
     _node: Node | None
+    #: Which of that node's outputs it is.
     _output: int
     #: The holder of `.grad`, which outlasts changes of `requires_grad`.
     _leaf: Leaf | None
@@ -212,7 +221,7 @@ def _sbp(tensor: Tensor) -> tuple[Sbp, ...]:
 
 
 def _is_same_view(first: Tensor, second: Tensor) -> bool:
-    """As after `p.data -= x`. The answer must not differ on a rank that holds no shard."""
+    """Whether both are the same shard, as after `p.data -= x`. All ranks get the same answer."""
     is_alike = first._spec is second._spec and first._data is second._data
     return is_alike and storage_of(first).memory is storage_of(second).memory
 
@@ -229,7 +238,7 @@ def wrap(data: Array, spec: Spec, lineage: int = 0) -> Tensor:
 
 
 def become(tensor: T, other: Tensor) -> T:
-    """Make `tensor`, which may be uninitialised, all that `other` is. `other` is used up."""
+    """Give `tensor`, which may be uninitialised, all fields of `other`, which is used up."""
     for field in Tensor.__slots__:
         if not field.startswith("__"):
             setattr(tensor, field, getattr(other, field))
@@ -257,7 +266,7 @@ def alias(tensor: Tensor) -> Tensor:
 
 
 def bare_alias(tensor: Tensor) -> Tensor:
-    """An alias that nothing writes to, such as the tape keeps of an op's output."""
+    """A cheaper `alias` that must only be read, such as the tape saves of an op's output."""
     result = wrap(tensor._data, tensor._spec, tensor._lineage)
     result._storage = storage_of(tensor)
     return result

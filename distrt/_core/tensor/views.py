@@ -59,6 +59,7 @@ def refresh(tensor: Tensor) -> Tensor:
 
 
 def _retake(tensor: Tensor, view: View) -> None:
+    """Take a stale view from its parent again, if its shard is a copy or its history is old."""
     parent, node = view.parent, tensor._node
     recorded = None if node is None or not view.is_differentiable else node.edges[0]
     rebase = view.is_differentiable and recorded != edge_to(parent)

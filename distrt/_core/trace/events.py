@@ -1,4 +1,8 @@
-"""Telling listeners of each transfer of tensor data that this rank takes part in."""
+"""The stream of `Transfer` events, one for each transfer that this rank takes part in.
+
+Code that calls the transport runs the call inside a `Timing` block if anyone listens
+(`tracking.listeners`), and inside `UNTIMED` otherwise.
+"""
 
 from __future__ import annotations
 
@@ -23,49 +27,59 @@ from distrt._transport.connection import link
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Transfer:
-    """One transfer of tensor data, as this rank saw it.
+    """One transfer of tensor data, as this rank saw it. All times are in seconds.
 
-    >>> with flow.debug.trace() as t:
-    ...     flow.comm.all_reduce(flow.ones(2))
-    >>> all(event.nbytes == 8 for event in t.events)
-    True
+    Attributes:
+        kind: "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "broadcast", "scatter",
+            "gather", "reduce", "send", "recv", or "exchange" for any other pattern.
+        nbytes: The size of the global tensor, or of the bucket of tensors.
+        local_nbytes: The size of this rank's shard before or after, whichever is larger.
+        op: The function that caused the transfer.
+        filename: The file of the user's line. In backward that is the line of the forward op, and
+            in a Graph the line in `build`.
+        lineno: The number of that line.
+        module: The path of the module that was running, such as "GPT.blocks.0.attention", or "".
+        explicit: Whether the user asked for the transfer, for instance with `to_global`.
+        reason: Why the data had to move, in words.
+        in_backward: Whether it belongs to a backward pass.
+        in_recording: Whether it belongs to the run of `build` that a Graph records and then undoes.
+        source: The layout before, which has a `placement` and an `sbp`. None for a local tensor.
+        target: The layout after. None for a local tensor.
+        device: "cpu" or "cuda".
+        ranks: The ranks that take part, this one included.
+        start: When it began, by `time.perf_counter`.
+        duration: How long it took.
+        waited: The part of `duration` that was spent waiting for other ranks to arrive.
+        blocked: The part of `duration` for which the program was blocked. That is all of it,
+            unless `in_background` is true.
+        in_background: Whether this rank went on computing meanwhile.
+
+    Example:
+        >>> with flow.debug.trace() as t:
+        ...     flow.comm.all_reduce(flow.ones(2))
+        >>> all(event.nbytes == 8 for event in t.events)
+        True
     """
 
-    #: "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "broadcast", "scatter",
-    #: "gather", "reduce", "send", "recv", or "exchange" for any other pattern.
     kind: str
-    #: Of the global tensor or the bucket.
     nbytes: int
-    #: Of the larger of this rank's shards before and after.
     local_nbytes: int
     op: str
-    #: The user's line. In backward it is the forward one, and in a Graph the one in `build`.
     filename: str
     lineno: int
-    #: The path of the module that was running, such as "GPT.blocks.0.attention", or "".
     module: str
-    #: Whether the user asked for it, with `to_global` for instance.
     explicit: bool
-    #: Why the data had to move, in words.
     reason: str
     in_backward: bool
-    #: Whether it belongs to the run of `build` that a Graph records and then undoes.
     in_recording: bool
-    #: Each has a `placement` and an `sbp`. None for local tensors.
     source: Layout | None
     target: Layout | None
-    #: "cpu" or "cuda".
     device: str
-    #: Those that take part together with this one, itself included.
     ranks: tuple[int, ...]
-    #: By `time.perf_counter`. All times are in seconds.
     start: float
     duration: float
-    #: The part of `duration` that was spent waiting for other ranks to arrive.
     waited: float
-    #: The part of `duration` for which the program stood still: all of it, unless `in_background`.
     blocked: float
-    #: Whether this rank went on computing meanwhile.
     in_background: bool
 
 
@@ -73,6 +87,7 @@ Listener = Callable[[Transfer], object]
 
 
 def listen(listener: Listener) -> None:
+    """Call `listener` with each transfer that ends from now on."""
     tracking.listeners.append(listener)
     tracking.count += 1
 
@@ -96,7 +111,7 @@ class Payload(NamedTuple):
 def payload_of(
     kind: str, specs: Iterable[Spec], source: Layout, target: Layout, ranks: tuple[int, ...]
 ) -> Payload:
-    """For tensors with the shapes and dtypes of `specs`, which all go from `source` to `target`."""
+    """The payload of tensors of `specs`, which all move from `source` to `target`."""
     nbytes = local_nbytes = 0
     for spec in specs:
         boxes = [layout.box(spec.shape, world.rank) for layout in (source, target)]
@@ -107,7 +122,7 @@ def payload_of(
 
 
 def local_payload(kind: str, nbytes: int, ranks: tuple[int, ...] | None = None) -> Payload:
-    """For local tensors, by default among all ranks."""
+    """The payload of a transfer of local tensors, by default among all ranks."""
     return Payload(kind, nbytes, nbytes, None, None, ranks or transport.world_group().ranks)
 
 
@@ -154,7 +169,7 @@ class Timing:
             listener(event)
 
     def in_background(self, reduction: transport.Reduction) -> Background:
-        """For a reduction that has just been started. The block is then the wait for its end."""
+        """Report a reduction that has just started. Only the wait for its end counts as blocked."""
         self._began = time.perf_counter()
         return Background(reduction, self)
 
@@ -174,18 +189,19 @@ class Background:
             self._reduction.finish()
 
 
-#: In place of a `Timing`, while nobody listens.
+#: The block to use in place of a `Timing` while nobody listens.
 UNTIMED: AbstractContextManager[Any] = nullcontext()
 
 
 def explicit_origin(op: str, reason: str) -> Origin:
+    """The origin for code that calls the transport itself, at the user's request."""
     return current_origin()._replace(op=op, reason=reason, explicit=True)
 
 
 def reported(
     run: Kernel, backend: Backend, describe: Callable[[], Payload], origin: Origin | None = None
 ) -> Kernel:
-    """`run(shard, lineage)`, which is one transfer, telling any listeners of it."""
+    """Wrap `run(shard, lineage)`, which is one transfer, so that listeners hear of each call."""
     payload = functools.cache(describe)
 
     def run_reported(shard: Any, lineage: int) -> Any:
@@ -198,7 +214,7 @@ def reported(
 
 
 def replayed(run: Kernel, origin: Origin) -> Kernel:
-    """A recorded task, whose transfers go back to its line in `build`."""
+    """Wrap a recorded task, so that a replay attributes its transfers to the line in `build`."""
     return lambda *arguments: (
         with_origin(origin, run, *arguments) if tracking.listeners else run(*arguments)
     )

@@ -1,4 +1,4 @@
-"""Saying why a tensor has to move, and refusing a move that the user did not ask for."""
+"""Explains why a tensor has to move, and enforces `no_implicit_transfers`."""
 
 from __future__ import annotations
 
@@ -22,38 +22,52 @@ _EXPLICIT_OPS = frozenset({"to_global", "to_local", "distribute", "Pipeline", "s
 
 
 class ImplicitTransferError(RuntimeError):
-    """An op inside `no_implicit_transfers()` would have moved data. All ranks raise this.
+    """An op inside `no_implicit_transfers()` would have moved data between ranks.
 
-    >>> issubclass(flow.debug.ImplicitTransferError, RuntimeError)
-    True
+    All ranks raise it, before that data moves. The message gives the user's line, the reason, and
+    the `to_global` call that would ask for the move.
+
+    Example:
+        >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.partial_sum)
+        >>> try:
+        ...     with flow.debug.no_implicit_transfers():
+        ...         x.relu()
+        ... except flow.debug.ImplicitTransferError as error:
+        ...     "a partial sum must be added up before relu" in str(error)
+        True
     """
 
 
 class OperandMove(NamedTuple):
     """What an op's plan knows about the move of an operand."""
 
-    #: Its position, if the op has several tensors.
+    #: The operand's position, if the op has several tensors.
     position: int | None
-    #: Whether the op could take it as it is, if the other operands lay differently.
+    #: Whether the op could take the operand as it is, if the others had other layouts.
     clashes: bool
+    #: The mesh axis along which ZeRO-3 gathers the operand, if it does.
     gather_axis: int | None
 
 
-def axes_in_motion(source: Layout, target: Layout) -> tuple[int, ...]:
-    """An axis of one rank counts too, so that a program is judged alike on any number of ranks."""
+def _moving_axes(source: Layout, target: Layout) -> tuple[int, ...]:
+    """The mesh axes along which data moves.
+
+    An axis of one rank counts too, so that a program is judged alike on any number of ranks.
+    """
     return moving_axes(source.sbp, target.sbp, [2] * len(source.sbp))
 
 
 def check_move(op: str, spec: Spec, target: Layout, operand: OperandMove | None) -> Origin | None:
-    """The origin of a move, with its reason. None if nothing would move on any number of ranks.
+    """Return a move's origin, with its reason, or None if no number of ranks would move data.
 
-    Raises for an implicit move where those are forbidden. Only global metadata decides.
+    Raises `ImplicitTransferError` for an implicit move where those are forbidden. Only global
+    metadata decides, so all ranks raise together.
     """
     source = spec.layout
     if source.placement is None or target.placement is None:
         return None
     stays = source.placement._same_mesh(target.placement)
-    if stays and not axes_in_motion(source, target):
+    if stays and not _moving_axes(source, target):
         return None
     origin = current_origin()
     origin = origin._replace(op=origin.op or op)
@@ -63,7 +77,7 @@ def check_move(op: str, spec: Spec, target: Layout, operand: OperandMove | None)
     gather_axis = spec.gather_axis if operand is None else operand.gather_axis
     if gather_axis is not None:
         source = source.whole_along(gather_axis)
-    axes = axes_in_motion(source, target)
+    axes = _moving_axes(source, target)
     changes = list(dict.fromkeys((source.sbp[axis], target.sbp[axis]) for axis in axes))
     if origin.is_for_leaf and changes == [(P, B)]:
         return origin._replace(reason=SUMMED, explicit=True)
@@ -74,21 +88,22 @@ def check_move(op: str, spec: Spec, target: Layout, operand: OperandMove | None)
         return origin
 
     if origin.op != op:
-        # What moves is a step on the way, and not an operand of the function that the user called.
+        # The tensor is an intermediate result, not an operand of the function that the user called.
         operand = None
     clauses = [_clause(origin, operand, old, new) for old, new in changes]
     if op == "slice" and operand is None and changes == [(P, B)]:
         clauses = ["a slice of a split dimension takes elements that other ranks hold"]
     origin = origin._replace(reason="; ".join(clauses))
     if state.forbids_implicit:
-        raise ImplicitTransferError(_refusal(origin, spec, target, operand))
-    state.executor.will_transfer_implicitly(lambda: _refusal(origin, spec, target, operand))
+        raise ImplicitTransferError(_error_message(origin, spec, target, operand))
+    state.executor.will_transfer_implicitly(lambda: _error_message(origin, spec, target, operand))
     return origin
 
 
 def _clause(origin: Origin, operand: OperandMove | None, old: Sbp, new: Sbp) -> str:
+    """Say in words why one mesh axis has to go from `old` to `new`."""
     if origin.is_for_leaf:
-        return f"a gradient takes its tensor's layout, but it is {_state(old)}"
+        return f"a gradient takes its tensor's layout, but it is {_in_words(old)}"
     op = f"the backward of {origin.op}" if origin.in_backward else origin.op
     if old is P:
         return f"a partial sum must be added up {'in' if operand is None else 'before'} {op}"
@@ -100,20 +115,20 @@ def _clause(origin: Origin, operand: OperandMove | None, old: Sbp, new: Sbp) -> 
     if operand is not None and operand.clashes:
         return (
             f"the layouts of {op}'s operands do not fit together, so operand "
-            f"{(operand.position or 0) + 1}, which is {_state(old)}, must be {_state(new)}"
+            f"{(operand.position or 0) + 1}, which is {_in_words(old)}, must be {_in_words(new)}"
         )
     if new is B or operand is not None:
         return f"{op} needs dimension {old._dim}{which} whole, but it is split"
-    return f"{op} needs a tensor {_state(new)}, but it is {_state(old)}"
+    return f"{op} needs a tensor {_in_words(new)}, but it is {_in_words(old)}"
 
 
-def _state(entry: Sbp) -> str:
+def _in_words(entry: Sbp) -> str:
     if entry._dim is None:
         return "whole" if entry is B else "a partial sum"
     return f"split along dimension {entry._dim}"
 
 
-def _refusal(origin: Origin, spec: Spec, target: Layout, operand: OperandMove | None) -> str:
+def _error_message(origin: Origin, spec: Spec, target: Layout, operand: OperandMove | None) -> str:
     sbp = _as_code(target.sbp)
     if origin.in_backward:
         remedy = (
@@ -125,7 +140,7 @@ def _refusal(origin: Origin, spec: Spec, target: Layout, operand: OperandMove | 
         if operand is not None and operand.position is not None:
             which = f"operand {operand.position + 1}"
         remedy = f"To ask for it, call .to_global(sbp={sbp}) on {which} first."
-    # The shape of anything but an operand may be one that the user has never seen.
+    # An intermediate result's shape would mean nothing to the user, so only its layout is given.
     moved = f"data from {spec.layout}" if operand is None else spec
     code = linecache.getline(origin.filename, origin.lineno).strip()
     place = f"{origin.filename}:{origin.lineno}" + (f" ({origin.module})" if origin.module else "")
@@ -142,9 +157,9 @@ def _as_code(sbp: Sequence[Sbp]) -> str:
 
 
 def of_node(node: Node, backward: Origin, inherits_move: bool) -> Origin:
-    """The origin of what a node's backward moves. `backward` is that of the call to `backward`.
+    """The origin of the transfers in `node`'s backward, given that of the call to `backward`.
 
-    With `inherits_move`, its gradient has yet to make the way back of an explicit move.
+    `inherits_move` says that the node's gradient still has to reverse an explicit forward move.
     """
     made = node.origin or Origin(backward.filename, backward.lineno)
     explicit = made.explicit or inherits_move or node.name() in _EXPLICIT_OPS
@@ -162,7 +177,7 @@ def of_leaf(leaf: Leaf) -> Origin:
 
 
 def of_bucket(leaves: Sequence[Leaf], *, splits: bool = False, averages: bool = False) -> Origin:
-    """The line that used the leaves, or that of `backward` if there are several."""
+    """The origin of a bucket: the line that used its leaves, or `backward`'s if several did."""
     uses = [leaf.use for leaf in leaves if leaf.use is not None]
     if not uses:
         line = current_origin()

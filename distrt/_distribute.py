@@ -1,4 +1,4 @@
-"""Sharding a whole tensor or module."""
+"""`flow.distribute`, which shards a whole tensor or module."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from distrt._layout.layout import Layout, parse_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
 from distrt._ops.layout_copies import placed
+from distrt.nn._conversion import Conversion, check_ranks_alike, convert_module
 from distrt.nn._module import Module
-from distrt.nn._placings import note_placement
-from distrt.nn._relayout import Conversion, check_ranks_alike, convert_module
+from distrt.nn._placements import module_placements
 
 __all__ = ["distribute"]
 
@@ -34,21 +34,35 @@ def distribute(x: Module, placement: Placement, sbp: SbpLike | Patterns = B) -> 
 def distribute(
     x: Tensor | Module, placement: Placement, sbp: SbpLike | Patterns = B
 ) -> Tensor | Module:
-    """Shard a whole tensor or module over `placement`. Shapes stay. All ranks call it.
+    """Shard a whole tensor or module over `placement`, keeping its shapes. All ranks call it.
 
-    The values are those of the placement's first rank, which sends each rank only its shard. What
-    is already global is moved. A module is converted in place and returned: its parameters keep
-    their identity, and their gradients and optimizer state follow them.
+    The values are those of the placement's first rank, which sends each rank only its shard. A
+    tensor that is already global is moved to the new layout.
 
-    For a module, `sbp` is that of all parameters, or a dict from glob patterns over their names.
-    Where several patterns match a name, the one with the most literal characters wins, and of
-    equal ones the first. A pattern that matches no parameter applies to the buffers that it
-    matches, and is an error if there are none. Everything else is broadcast.
+    Args:
+        x: A tensor or a module.
+        placement: The ranks that will hold it.
+        sbp: The sbp of the tensor, or of all the module's parameters. For a module it may also be
+            a dict from glob patterns over parameter names to sbps. If several patterns match a
+            name, the one with the most literal characters wins, and among equals the first. A
+            pattern that matches no parameter applies to the buffers that it matches. All other
+            parameters and buffers are broadcast.
 
-    >>> model = flow.nn.Sequential(flow.nn.Linear(2, 4))
-    >>> model = flow.distribute(model, flow.placement.all("cpu"), {"*.weight": flow.sbp.split(0)})
-    >>> model[0].weight.sbp, model[0].bias.sbp
-    ((distrt.sbp.split(dim=0),), (distrt.sbp.broadcast,))
+    Returns:
+        A global tensor, or the module itself, converted in place. Its parameters keep their
+        identity, and their gradients and optimizer state are converted with them.
+
+    Raises:
+        TypeError: `x` is neither a tensor nor a module, or a pattern is not a string.
+        ValueError: A pattern matches nothing, or tied parameters get different sbps.
+        RuntimeError: The ranks pass tensors with different names or shapes.
+
+    Example:
+        >>> model = flow.nn.Sequential(flow.nn.Linear(2, 4))
+        >>> sbps = {"*.weight": flow.sbp.split(0)}
+        >>> model = flow.distribute(model, flow.placement.all("cpu"), sbps)
+        >>> model[0].weight.sbp, model[0].bias.sbp
+        ((distrt.sbp.split(dim=0),), (distrt.sbp.broadcast,))
     """
     if isinstance(x, Tensor):
         if x.is_local:
@@ -62,8 +76,8 @@ def distribute(
     def choose(name: str, tensor: Tensor) -> Conversion:
         return functools.partial(_to, layouts.get(tensor, default))
 
-    convert_module("distribute", x, choose, joins=True, are_whole=True)
-    note_placement(x, placement)
+    convert_module("distribute", x, choose, makes_global=True, are_whole=True)
+    module_placements.record(x, placement)
     return x
 
 

@@ -18,16 +18,27 @@ def _check_device_type(op: str, device_type: str) -> None:
 
 
 class autocast(Mode):
-    """Cast each op's operands on `device_type`, local or global, to the precision that suits it.
+    """Run each op in the precision that suits it. A context manager and a decorator.
 
-    Products and convolutions run in `dtype`, which defaults to that of an enclosing scope, and
-    otherwise to float16 on "cuda" and bfloat16 on "cpu". Sums, norms and losses run in float32.
-    This is a context manager and a decorator, for the current thread. It does not communicate, but
-    all ranks must run an op on global tensors under the same scope.
+    Matrix products and convolutions run in `dtype`. Sums, norms and losses run in float32. The
+    scope covers local and global tensors, in the current thread. Entering it does not communicate,
+    but all ranks must run an op on global tensors under the same scope.
 
-    >>> with flow.autocast("cpu"):
-    ...     flow.matmul(flow.ones(2, 3), flow.ones(3, 4)).dtype
-    distrt.bfloat16
+    Args:
+        device_type: "cpu" or "cuda". Ops on the other type of device are not affected.
+        dtype: `flow.float16` or `flow.bfloat16`. It defaults to that of an enclosing scope, and
+            otherwise to float16 on "cuda" and bfloat16 on "cpu".
+        enabled: False turns autocast off for `device_type` inside the scope.
+        cache_enabled: Whether the casts of weights are kept until the outermost scope ends. It
+            defaults to the setting of an enclosing scope, and otherwise to True.
+
+    Raises:
+        ValueError: `device_type` or `dtype` is none of the above.
+
+    Example:
+        >>> with flow.autocast("cpu"):
+        ...     flow.matmul(flow.ones(2, 3), flow.ones(3, 4)).dtype
+        distrt.bfloat16
     """
 
     def __init__(

@@ -27,7 +27,7 @@ from distrt._ops.total_norm import rescale_gradients, total_norm
 
 @dataclass
 class _Verdict:
-    """What has become of one optimizer's gradients since the last `update`."""
+    """One optimizer's overflow check since the last `update`, and whether it has stepped."""
 
     #: A local 0-d bool that is the same on every rank.
     overflowed: Tensor
@@ -35,22 +35,34 @@ class _Verdict:
 
 
 class GradScaler:
-    """Scales the loss up, and the gradients down again, and skips the steps that overflow.
+    """Scales the loss up and the gradients down again, and skips the steps that overflow.
 
-    The scale is multiplied by `backoff_factor` after an overflow, and by `growth_factor` after
-    `growth_interval` steps without one. All ranks call `unscale_` and `step`, for local parameters
-    too: if a gradient overflows anywhere, every rank skips. One scaler serves every device, so
-    `device` changes nothing.
+    All ranks call `unscale_` and `step`, even for local parameters. If a gradient overflows on any
+    rank, every rank skips the step, so all ranks keep the same scale.
 
-    >>> w = flow.ones(1, requires_grad=True)
-    >>> optimizer, scaler = flow.optim.SGD([w], lr=0.25), flow.amp.GradScaler(init_scale=1024)
-    >>> for slope in (float("inf"), 1.0):
-    ...     optimizer.zero_grad()
-    ...     scaler.scale((w * slope).sum()).backward()
-    ...     scaler.step(optimizer)
-    ...     scaler.update()
-    >>> w.item(), scaler.get_scale()
-    (0.75, 512.0)
+    Args:
+        device: Has no effect, since one scaler serves every device.
+        init_scale: The first scale.
+        growth_factor: Multiplies the scale after `growth_interval` steps without an overflow.
+        backoff_factor: Multiplies the scale after an overflow.
+        growth_interval: See `growth_factor`.
+        enabled: With False, nothing is scaled and `step` just calls the optimizer's.
+
+    Raises:
+        TypeError: The first argument is not a device.
+        ValueError: `init_scale` is not positive and finite, `growth_factor` is not above 1,
+            `backoff_factor` is not between 0 and 1, or `growth_interval` is less than 1.
+
+    Example:
+        >>> w = flow.ones(1, requires_grad=True)
+        >>> optimizer, scaler = flow.optim.SGD([w], lr=0.25), flow.amp.GradScaler(init_scale=1024)
+        >>> for slope in (float("inf"), 1.0):
+        ...     optimizer.zero_grad()
+        ...     scaler.scale((w * slope).sum()).backward()
+        ...     scaler.step(optimizer)
+        ...     scaler.update()
+        >>> w.item(), scaler.get_scale()
+        (0.75, 512.0)
     """
 
     def __init__(
@@ -69,7 +81,7 @@ class GradScaler:
         Device(device)
         self._enabled = enabled
         self._verdicts: dict[OptimizerBase, _Verdict] = {}
-        # Both are local, and the same on every rank.
+        # The scale and the count of steps without overflow are local, and the same on every rank.
         self._scale = filled(make_spec((), dtypes.float32, HOST), _checked_scale(init_scale))
         self._streak = filled(make_spec((), dtypes.int32, HOST), 0)
         self._configure(growth_factor, backoff_factor, growth_interval)
@@ -89,7 +101,7 @@ class GradScaler:
         if isinstance(outputs, Tensor):
             layout = outputs._spec.layout
             if outputs.is_cuda and not self._scale.is_cuda and layout.includes_this_rank:
-                # There a step need not wait for the device.
+                # With both on the GPU, a step need not wait for the device.
                 gpu = local_layout(backend_for(layout.device).device)
                 self._scale = convert("scale", self._scale, layout=gpu)
                 self._streak = convert("scale", self._streak, layout=gpu)
@@ -138,7 +150,7 @@ class GradScaler:
         if is_plain_call and isinstance(optimizer, BuiltInOptimizerBase):
             optimizer._step_unless(Copies("step", verdict.overflowed))
             return None
-        # Someone else's `step` knows nothing of the flag, so it has to be read here.
+        # A custom `step` cannot skip itself, so the flag is read here, which waits for the device.
         return None if verdict.overflowed.item() else optimizer.step(*args, **kwargs)
 
     def update(self, new_scale: float | Tensor | None = None) -> None:
@@ -207,10 +219,17 @@ class GradScaler:
 
 
 class StaticGradScaler(GradScaler):
-    """A scale that never changes. A step that overflows is still skipped.
+    """A `GradScaler` whose scale never changes by itself. A step that overflows is still skipped.
 
-    >>> flow.amp.StaticGradScaler(128).get_scale()
-    128.0
+    Args:
+        scale_factor: The scale.
+
+    Raises:
+        ValueError: `scale_factor` is not positive and finite.
+
+    Example:
+        >>> flow.amp.StaticGradScaler(128).get_scale()
+        128.0
     """
 
     def __init__(self, scale_factor: float) -> None:

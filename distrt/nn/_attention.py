@@ -126,8 +126,8 @@ class MultiheadAttention(Module):
         is_batched = query.ndim == 3
         query, key, value = self._project(query, key, value)
         mask, padding = self._masks(query, key, attn_mask, key_padding_mask)
-        # A diagonal in place of the causal mask saves building a mask for each sample. PyTorch
-        # reads the mask when there is padding, which differs for added keys or unequal lengths.
+        # Passing `is_causal` on, in place of the mask, saves building a mask for each sample. With
+        # padding PyTorch uses the mask, and the two differ for added keys or unequal lengths.
         has_added_keys = self.bias_k is not None or self.add_zero_attn
         is_square = query.shape[-2] == key.shape[-2] and not has_added_keys
         uses_diagonal = is_causal and not need_weights and (padding is None or is_square)

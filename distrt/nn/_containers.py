@@ -15,7 +15,7 @@ __all__ = ["ModuleDict", "ModuleList", "ParameterDict", "ParameterList", "Sequen
 
 
 class _Container(Module):
-    """Its items are its children, unless it is also a `_HoldsParameters`."""
+    """A container of child modules, or of parameters if it is also a `_HoldsParameters`."""
 
     def _items(self) -> Members:
         return self._modules

@@ -19,7 +19,7 @@ from distrt._layout.sbp import B
 from distrt.nn._containers import ModuleList
 from distrt.nn._module import Module
 from distrt.nn.parallel._ddp import DistributedDataParallel
-from distrt.nn.parallel._stages import Stage, check_stand_ins_unwritten, survey
+from distrt.nn.parallel._stages import Stage, check_copies_unwritten, locate_stages
 
 Forward = Callable[..., Any]
 
@@ -55,7 +55,7 @@ class GraphStages:
                     f"{placement._describe()}. Give each placement a stage_id of its own."
                 )
         numbers = sorted(members)
-        self.stages = survey([ModuleList(members[n]) for n in numbers]) if numbers else []
+        self.stages = locate_stages([ModuleList(members[n]) for n in numbers]) if numbers else []
         self._by_id = dict(zip(numbers, self.stages, strict=True))
         for number, placement in placements.items():
             self._by_id[number].home = global_layout(placement, (B,) * len(placement._shape))
@@ -85,7 +85,7 @@ class GraphStages:
         """Wrap the modules' `forward` methods for one run of `build`."""
         with ExitStack() as stack:
             for module, stage in self._users_of_remote_tensors():
-                stack.enter_context(_wrapped(module, functools.partial(_with_stand_ins, stage)))
+                stack.enter_context(_wrapped(module, functools.partial(_with_copies, stage)))
             for module, settings in self._module_settings:
                 if settings.is_recomputed:
                     stack.enter_context(_wrapped(module, _recomputed))
@@ -93,9 +93,9 @@ class GraphStages:
                     stage = self._by_id[settings.stage_id]
                     stack.enter_context(_wrapped(module, functools.partial(_on_stage, stage)))
             for stage in self.stages:
-                stack.callback(stage.stand_ins.clear)
+                stack.callback(stage.copies.clear)
             yield
-            check_stand_ins_unwritten("nn.Graph", self.stages)
+            check_copies_unwritten("nn.Graph", self.stages)
 
     def _users_of_remote_tensors(self) -> Iterator[tuple[Module, Stage]]:
         """Yield the modules that contain a tensor of another stage.
@@ -104,7 +104,7 @@ class GraphStages:
         """
         users = Counter(id(module) for stage in self.stages for module in stage.module.modules())
         for stage in self.stages:
-            if absent := stage.absent():
+            if absent := stage.remote_tensors():
                 staged = {id(module) for module in stage.module.children()}
                 for module in stage.module.modules():
                     holds = any(t in absent for t in (*module.parameters(), *module.buffers()))
@@ -151,9 +151,9 @@ def _on_stage(stage: Stage, forward: Forward, args: Any, kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-def _with_stand_ins(stage: Stage, forward: Forward, args: Any, kwargs: Any) -> Any:
-    if not stage.stand_ins:
+def _with_copies(stage: Stage, forward: Forward, args: Any, kwargs: Any) -> Any:
+    if not stage.copies:
         with override(grad_enabled=True):
-            stage.make_stand_ins(functools.partial(convert, "set_stage"))
-    with stage.using_stand_ins():
+            stage.make_copies(functools.partial(convert, "set_stage"))
+    with stage.using_copies():
         return forward(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Calling a module that has hooks."""
+"""A module's hooks, and the call of a module that has some."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Hooks:
         return [hook for table in self._tables.values() for hook in table.values()]
 
     def of(self, event: str) -> list[Hook]:
-        """A copy, since a hook may remove itself."""
+        """The hooks for `event`, in a new list, since a hook may remove itself while it runs."""
         return list(self._tables.get(event, {}).values())
 
 
@@ -65,10 +65,10 @@ def call_with_hooks(module: Module, hooks: Hooks, args: Any, kwargs: dict[str, A
     try:
         for hook in hooks.of("forward_pre"):
             args, kwargs = _new_arguments(hook, module, args, kwargs)
-        watch = None
+        backward_hooks = None
         if state.grad_enabled and (hooks.of("backward") or hooks.of("backward_pre")):
-            watch = _BackwardWatch(module, hooks)
-            args = watch.inputs(args)
+            backward_hooks = _BackwardHooks(module, hooks)
+            args = backward_hooks.inputs(args)
         output = module.forward(*args, **kwargs)
         while waiting:
             if (replacement := call_next()) is not None:
@@ -78,7 +78,7 @@ def call_with_hooks(module: Module, hooks: Hooks, args: Any, kwargs: dict[str, A
         while waiting:
             call_next()
         raise
-    return output if watch is None else watch.outputs(output)
+    return output if backward_hooks is None else backward_hooks.outputs(output)
 
 
 def _new_arguments(
@@ -97,8 +97,8 @@ def _new_arguments(
     return result
 
 
-class _Junction(Node):
-    """Collects the gradients of several values, and hands them to `observe` together."""
+class _GradientObserver(Node):
+    """An autograd node that passes several values' gradients through `observe` together."""
 
     __slots__ = ("_count", "_observe", "_positions")
 
@@ -114,7 +114,7 @@ class _Junction(Node):
         super().__init__([edge_to(t) for t in tensors], [t._spec for t in tensors])
 
     def route(self, values: Sequence[Any]) -> list[Any]:
-        """`values`, with aliases that lead here in place of the tensors that require grad."""
+        """`values`, with each tensor that requires grad replaced by an output of this node."""
         routed = list(values)
         for output, position in enumerate(self._positions):
             tensor = routed[position] = alias(values[position])
@@ -137,7 +137,7 @@ class _Junction(Node):
         return results
 
 
-class _BackwardWatch:
+class _BackwardHooks:
     """Runs the backward hooks for one call of a module."""
 
     def __init__(self, module: Module, hooks: Hooks) -> None:
@@ -148,13 +148,13 @@ class _BackwardWatch:
         self._grad_output: Gradients | None = None
 
     def inputs(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        junction = _Junction(args, self._on_grad_input)
-        self._input_count, self._inputs_need_grad = len(args), bool(junction.edges)
-        return tuple(junction.route(args))
+        observer = _GradientObserver(args, self._on_grad_input)
+        self._input_count, self._inputs_need_grad = len(args), bool(observer.edges)
+        return tuple(observer.route(args))
 
     def outputs(self, output: Any) -> Any:
         values = output if isinstance(output, tuple) else (output,)
-        routed = _Junction(values, self._on_grad_output).route(values)
+        routed = _GradientObserver(values, self._on_grad_output).route(values)
         if not isinstance(output, tuple):
             return routed[0]
         return type(output)(*routed) if hasattr(output, "_fields") else tuple(routed)

@@ -179,7 +179,7 @@ class LinearCrossEntropyLoss(_WeightedLoss):
 
 
 class BCELoss(_WeightedLoss):
-    """The binary cross-entropy of probabilities. A logarithm stops at -100.
+    """The binary cross-entropy of probabilities. Logarithms are clamped at -100.
 
     >>> flow.nn.BCELoss()(flow.tensor([0.0, 1.0]), flow.ones(2)).item()
     50.0
@@ -298,7 +298,7 @@ class KLDivLoss(_Loss):
 
 
 class MarginRankingLoss(_Loss):
-    """By how much `input1` fails to lead by `margin` where `target` is 1, or to trail where -1.
+    """`max(0, margin - target * (input1 - input2))`, where `target` is 1 or -1.
 
     >>> flow.nn.MarginRankingLoss(0.5)(flow.zeros(1), flow.ones(1), flow.ones(1)).item()
     1.5

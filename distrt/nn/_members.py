@@ -1,4 +1,4 @@
-"""Which of a module's attributes are its parameters, its buffers and its children.
+"""Tracks which of a module's attributes are its parameters, its buffers and its children.
 
 The values are ordinary instance attributes, so reading one costs no more than any attribute does.
 """

@@ -19,7 +19,7 @@ from distrt._layout.dtypes import DType
 from distrt._layout.placement import Placement
 from distrt._ops.conversion import parse_to
 from distrt._ops.creation.options import DeviceLike
-from distrt.nn import _relayout, _state_dict
+from distrt.nn import _conversion, _state_dict
 from distrt.nn._hooks import Function, Hook, Hooks, call_with_hooks
 from distrt.nn._members import Members, Names, join
 from distrt.nn._parameter import Buffer, Parameter
@@ -132,7 +132,7 @@ class Module:
         if name not in members:
             if name in vars(self):
                 delattr(self, name)
-            # A default in the class gives way, but a property would hide the member.
+            # A member may shadow a class attribute, but not a property, which would hide it.
             if hasattr(type(self), name) and not isinstance(getattr(type(self), name), property):
                 members[name] = None
         self._register(members, name, value, kind)
@@ -353,10 +353,11 @@ class Module:
     def to(self, *args: Any, **kwargs: Any) -> Self | GraphModule:
         """Move the tensors to a device, or cast the floating point ones, or both.
 
-        `to(nn.graph.GraphModule)` gives its settings in a graph, and `to(nn.Module)` gives itself.
+        `to(nn.graph.GraphModule)` returns the module's settings in a graph, and `to(nn.Module)`
+        returns the module itself.
         """
         if len(args) == 1 and not kwargs and isinstance(args[0], builtins.type):
-            # That is built on this class.
+            # Imported here because it imports this module.
             from distrt.nn import _graph_modules
 
             if args[0] is _graph_modules.GraphModule:
@@ -366,20 +367,48 @@ class Module:
         device, dtype = parse_to("to", *args, **kwargs)
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"to: a module takes only floating point dtypes, not {dtype}.")
-        _relayout.cast(self, device, dtype, everything=False)
+        _conversion.cast(self, device, dtype, everything=False)
         return self
 
     def to_global(self, placement: Placement | None = None, sbp: SbpLike | None = None) -> Self:
-        """Apply `Tensor.to_global` to every parameter and buffer. All ranks call it.
+        """Apply `Tensor.to_global` to every parameter and buffer, in place. All ranks call it.
 
-        Under `split`, local tensors are pieces. To shard a whole module, use `flow.distribute`.
+        Under `split`, each rank's local tensors are pieces, so the shapes grow. To shard a whole
+        module, use `flow.distribute`. Gradients and optimizer state are converted too.
+
+        Args:
+            placement: The ranks that will hold the tensors. A global tensor's own by default.
+            sbp: How they hold them. A global tensor's own by default.
+
+        Returns:
+            The module.
+
+        Raises:
+            RuntimeError: The ranks have different tensors, gradients or optimizer state. After
+                this or an error of `Tensor.to_global`, the module is unchanged.
+
+        Example:
+            >>> layer = flow.nn.Linear(2, 4)
+            >>> layer.to_global(flow.placement.all("cpu"), flow.sbp.broadcast).weight.is_global
+            True
         """
-        _relayout.make_global(self, placement, sbp)
+        _conversion.make_global(self, placement, sbp)
         return self
 
     def to_local(self) -> Self:
-        """Leave every parameter and buffer as this rank's piece or addend."""
-        _relayout.make_local(self)
+        """Replace every global parameter and buffer with this rank's piece or addend, in place.
+
+        Gradients and optimizer state are converted too.
+
+        Returns:
+            The module.
+
+        Example:
+            >>> layer = flow.distribute(flow.nn.Linear(2, 4), flow.placement.all("cpu"))
+            >>> layer.to_local().weight.is_local
+            True
+        """
+        _conversion.make_local(self)
         return self
 
     def cpu(self) -> Self:
@@ -405,7 +434,7 @@ class Module:
 
     def type(self, dst_type: DType) -> Self:
         """Cast every parameter and buffer, floating point or not."""
-        _relayout.cast(self, None, dtypes.checked("type", dst_type), everything=True)
+        _conversion.cast(self, None, dtypes.checked("type", dst_type), everything=True)
         return self
 
     # Printing

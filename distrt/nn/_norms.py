@@ -1,4 +1,4 @@
-"""Softmax, and the norms of single samples, as modules."""
+"""Softmax, LayerNorm and RMSNorm as modules."""
 
 from __future__ import annotations
 

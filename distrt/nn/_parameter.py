@@ -12,7 +12,7 @@ __all__ = ["Buffer", "Parameter"]
 
 
 class _Member(Tensor):
-    """A tensor in the memory of another, without its history."""
+    """A tensor that shares the memory of `data`, but not its autograd history."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         return object.__new__(cls)

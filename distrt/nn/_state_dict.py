@@ -1,4 +1,4 @@
-"""A module's values as one flat dict, and back."""
+"""Implements `Module.state_dict` and `Module.load_state_dict`."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def save(module: Module, into: dict[str, Any], prefix: str, keep_vars: bool) -> 
         hook(module, into, prefix, {})
 
 
-class _Survey:
+class _KeyMatcher:
     """Matches a state dict with a module's tensors, and writes nothing."""
 
     def __init__(self, values: MutableMapping[str, Any], strict: bool) -> None:
@@ -104,17 +104,17 @@ def load(module: Module, values: Mapping[str, Any], strict: bool, assign: bool) 
         raise TypeError(f"load_state_dict: expected a dict, not {type(values).__name__}.")
     # Hooks may edit the dict, and the caller's must stay as it is.
     values = dict(values)
-    survey = _Survey(values, strict)
-    survey.visit(module, "")
-    keys = survey.keys
-    keys.unexpected_keys.extend(key for key in values if key not in survey.expected)
+    matcher = _KeyMatcher(values, strict)
+    matcher.visit(module, "")
+    keys = matcher.keys
+    keys.unexpected_keys.extend(key for key in values if key not in matcher.expected)
     post_hooks = [
-        (owner, hook) for owner in survey.modules for hook in owner._hooks_of("load_post")
+        (owner, hook) for owner in matcher.modules for hook in owner._hooks_of("load_post")
     ]
-    # A post-hook may excuse keys, so with one the keys can be judged only after the values are in.
-    _raise_for(module, survey.errors + (_key_errors(keys) if strict and not post_hooks else []))
+    # A post-hook may remove missing or unexpected keys, so with one they are checked after loading.
+    _raise_for(module, matcher.errors + (_key_errors(keys) if strict and not post_hooks else []))
     with override(grad_enabled=False, autocast=(), default_layout=None):
-        for owner, name, value in survey.matches:
+        for owner, name, value in matcher.matches:
             _fill(owner, name, value, assign)
     for owner, hook in post_hooks:
         hook(owner, keys)

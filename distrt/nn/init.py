@@ -1,7 +1,7 @@
 """Initial values for parameters.
 
-Each function fills a tensor in place, unrecorded, and returns it. A global tensor's fans are those
-of its global shape, and after one seed it gets the same values in every layout.
+Each function fills a tensor in place, outside autograd, and returns it. A global tensor's fan-in
+and fan-out come from its global shape, and the same seed gives it the same values in every layout.
 """
 
 from __future__ import annotations
@@ -66,7 +66,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
 
 
 def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, int]:
-    """Many PyTorch models call this by its name."""
+    """Private in PyTorch too, but many models call it, so the name must stay."""
     if tensor.ndim < 2:
         raise ValueError(
             f"Fan in and fan out need at least 2 dimensions, but the shape is {tensor._spec.shape}."

@@ -63,9 +63,9 @@ class Optimizer(OptimizerBase):
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
         step = inspect.getattr_static(cls, "step")
-        is_foreign = inspect.isfunction(step) and not step.__module__.startswith("distrt.")
-        if is_foreign and not hasattr(step, "_raises_failed_checks"):
-            cls.step = _after_checks(step)  # type: ignore[method-assign]
+        is_custom = inspect.isfunction(step) and not step.__module__.startswith("distrt.")
+        if is_custom and not hasattr(step, "_raises_failed_checks"):
+            cls.step = _wrap_custom_step(step)  # type: ignore[method-assign]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -159,7 +159,9 @@ class Optimizer(OptimizerBase):
 
     def _restored(self, number: int, parameter: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
         """A copy of one parameter's saved state, placed to suit it."""
-        return {key: _fitted(value, parameter, key == "step") for key, value in saved.items()}
+        return {
+            key: _restored_value(value, parameter, key == "step") for key, value in saved.items()
+        }
 
     def __repr__(self) -> str:
         lines = [f"{type(self).__name__} ("]
@@ -169,10 +171,12 @@ class Optimizer(OptimizerBase):
         return "\n".join([*lines, ")"])
 
 
-def _after_checks(step: Callable[..., Any]) -> Callable[..., Any]:
-    """A user's `step` knows no flag to skip by, so a check that failed on a GPU raises first.
+def _wrap_custom_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a `step` that is defined outside distrt.
 
-    Under ZeRO it sees the parameters as their shards.
+    The built-in steps skip themselves after a value check has failed on a GPU. A custom step
+    cannot, so the pending error is raised before it runs. Under ZeRO it sees the parameters as
+    their shards.
     """
 
     @functools.wraps(step)
@@ -197,9 +201,9 @@ def _ordered(name: str, params: Iterable[Any]) -> list[Any]:
     return list(params)
 
 
-def _fitted(value: Any, parameter: Tensor, is_count: bool) -> Any:
+def _restored_value(value: Any, parameter: Tensor, is_count: bool) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(_fitted(item, parameter, is_count) for item in value)
+        return type(value)(_restored_value(item, parameter, is_count) for item in value)
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
     if is_count or value.shape != parameter.shape:

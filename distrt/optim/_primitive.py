@@ -1,4 +1,4 @@
-"""Optimizers whose step is one primitive, run on all of a group's parameters at once."""
+"""The base of the built-in optimizers, whose step is one foreach op over a group's parameters."""
 
 from __future__ import annotations
 
@@ -40,13 +40,15 @@ class UpdateRule(NamedTuple):
     primitive: type[OptimizerStep]
     #: The names of the state tensors, in the primitive's order, with their initial values.
     state: Mapping[str, float]
-    #: The primitive's last operands, from the weight decay on.
+    #: The hyperparameters, which are the primitive's last operands, starting with the weight decay.
     settings: Sequence[float | Tensor]
     attributes: Mapping[str, bool]
     counts_steps: bool = True
 
 
 class PrimitiveOptimizer(BuiltInOptimizerBase, Optimizer):
+    """A subclass defines `_update_rule`, which chooses the op and its operands for a group."""
+
     def _update_rule(self, group: Group) -> UpdateRule:
         raise NotImplementedError
 
@@ -62,7 +64,7 @@ class PrimitiveOptimizer(BuiltInOptimizerBase, Optimizer):
         if rules is None:
             refuse_while_recording("step", "changes the optimizer's state", "Use add_optimizer.")
             rules = [self._update_rule(group) for group in self.param_groups]
-        # A skipped step creates no state, which is the one case where the flag is read here.
+        # A skipped first step must create no state. Only that case reads the flag on the host.
         is_first = not self.state and any(rule.state for rule in rules)
         if is_first and skip is not None and skip[HOST].item():
             return
@@ -86,14 +88,14 @@ class PrimitiveOptimizer(BuiltInOptimizerBase, Optimizer):
             foreach_update(rule.primitive, targets, operands, shared, **rule.attributes)
 
     def _state_columns(self, parameters: Column, rule: UpdateRule) -> list[Column]:
-        """Each kind of state for all the parameters, and then their counts if there are any."""
+        """One list for each kind of state, over all `parameters`. Any step counts come last."""
         names = [*rule.state, *["step"] * rule.counts_steps]
         states = [self.state[parameter] for parameter in parameters] if names else []
         try:
             return [[each[name] for each in states] for name in names]
         except KeyError:
             for parameter, each in zip(parameters, states, strict=True):
-                _complete(each, parameter, rule)
+                _create_missing_state(each, parameter, rule)
             return [[each[name] for each in states] for name in names]
 
     def _restored(self, number: int, parameter: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -119,7 +121,7 @@ def _count_spec(parameter: Tensor) -> Spec:
     return make_spec((), dtypes.float32, parameter._spec.layout.replicated())
 
 
-def _complete(state: dict[str, Any], parameter: Tensor, rule: UpdateRule) -> None:
+def _create_missing_state(state: dict[str, Any], parameter: Tensor, rule: UpdateRule) -> None:
     if rule.counts_steps and "step" not in state:
         # State without a count, such as PyTorch's for SGD, has been through a step.
         state["step"] = filled(_count_spec(parameter), 1.0 if state else 0.0)
@@ -129,7 +131,10 @@ def _complete(state: dict[str, Any], parameter: Tensor, rule: UpdateRule) -> Non
 
 
 class _SkipFlags(dict[Layout, Tensor | None]):
-    """By place: whether the gradients have overflowed, or a check on that device has failed."""
+    """Whether to skip the step, as a 0-d bool for each device or placement.
+
+    It is true if the gradients have overflowed, or a value check has failed on that device.
+    """
 
     def __init__(self, overflowed: Copies | None) -> None:
         self._overflowed = overflowed
@@ -151,7 +156,8 @@ def _shared_operands(rule: UpdateRule, flags: _SkipFlags, place: Layout) -> list
 
 def _operand(setting: float | Tensor, place: Layout) -> float | Tensor:
     if not isinstance(setting, Tensor):
-        # A graph marks the settings with a subclass of float. NumPy's would widen the arithmetic.
+        # A graph marks the settings with a subclass of float, which must stay. NumPy's float64 is a
+        # subclass too, but it would widen the arithmetic.
         is_plain = isinstance(setting, float) and not isinstance(setting, np.generic)
         return setting if is_plain else float(setting)
     scalar = setting.detach().reshape(())

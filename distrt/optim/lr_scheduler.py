@@ -1,6 +1,6 @@
 """Learning rate schedules. Call a scheduler's `step` after the optimizer's.
 
-All but `LambdaLR` change the rate that they find, so several can act on one optimizer.
+All but `LambdaLR` modify the optimizer's current rate, so several can act on one optimizer.
 """
 
 from __future__ import annotations
@@ -236,7 +236,7 @@ class ConstantLR(_ByFactor):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        # No factor leads back from a rate of 0.
+        # Multiplying cannot restore a rate of 0.
         if self.factor == 0 and self.last_epoch == self.total_iters > 0:
             return list(self.base_lrs)
         return super().get_lr()
@@ -307,7 +307,7 @@ class LambdaLR(LRScheduler):
         return [base * function(self.last_epoch) for base, function in pairs]
 
     def state_dict(self) -> dict[str, Any]:
-        """This has the attributes of callable objects, and nothing of plain functions."""
+        """Saves the attributes of lambdas that are objects, and nothing for plain functions."""
         attributes = [
             None if isinstance(f, types.FunctionType | types.MethodType) else dict(vars(f))
             for f in self.lr_lambdas

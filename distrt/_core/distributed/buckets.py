@@ -1,15 +1,20 @@
-"""Reducing the partial gradients of many leaves in few transfers, while backward goes on."""
+"""Gradient buckets: reduces many parameters' gradients in a few transfers, during backward.
+
+A broadcast parameter that meets a split batch gets a partial-sum gradient, which needs an
+all-reduce, or under ZeRO a reduce-scatter. For local parameters under DDP, see `ddp_reducer`.
+"""
 
 from __future__ import annotations
 
-from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from distrt import _transport as transport
 from distrt._backends import Array, backend_for
 from distrt._backends.plans import plan_cache
 from distrt._core.autograd.tape import Leaf
+from distrt._core.distributed.counters import counters
 from distrt._core.distributed.flat_buffers import FlatBufferLayout
 from distrt._core.distributed.zero_collectives import ZeroCollectives
 from distrt._core.launch import launch
@@ -27,15 +32,12 @@ from distrt._layout.world import world
 
 #: A bucket is reduced once its gradients' global sizes add up to this.
 BUCKET_BYTES = 16 << 20
-#: The same for a reduce-scatter. It is small because the whole gradients wait for it, and a
-#: gradient of this size goes on its own, without being copied into a bucket.
+#: The bucket size for reduce-scatters. It is small because unsharded gradients stay in memory until
+#: their bucket is full. A gradient of at least this size is sent alone, without a copy.
 SCATTER_BYTES = 1 << 20
-#: Backward waits for the oldest bucket beyond this many. Gradients that are to be added to an
-#: earlier `.grad` take memory of their own until then.
-MOST_UNDER_WAY = 3
-
-#: How many backward passes have started a bucket, by group.
-_epochs: Counter[transport.Group] = Counter()
+#: With more buckets than this in flight, backward waits for the oldest. That bounds the memory of
+#: the gradients that have yet to be added to an existing `.grad`.
+MAX_IN_FLIGHT = 3
 
 
 class _Bucket:
@@ -47,14 +49,14 @@ class _Bucket:
         self.nbytes = 0
 
     def add(self, leaf: Leaf, grad: Tensor) -> int:
-        """Returns the new size."""
+        """Add a gradient, and return the bucket's new size in bytes."""
         self.leaves.append(leaf)
         self.grads.append(grad if grad._view is None else refresh(grad))
         self.nbytes += grad._spec.nbytes
         return self.nbytes
 
 
-class _Started(NamedTuple):
+class _InFlight(NamedTuple):
     #: None on a rank outside the placement.
     reduction: transport.Reduction | events.Background | None
     leaves: Sequence[Leaf]
@@ -64,14 +66,16 @@ class _Started(NamedTuple):
 class Buckets:
     """Collects gradients during one backward pass, and delivers them in their leaves' layouts.
 
-    Delivery runs hooks, which may communicate, so its moment never depends on timing.
+    `deliver` runs hooks, which may communicate. So a gradient is delivered at a fixed point of the
+    pass, the same on all ranks, and not as soon as its transfer happens to end.
     """
 
     def __init__(self, deliver: Callable[[Leaf, Tensor], object]) -> None:
         self._deliver = deliver
         self._open: dict[object, _Bucket] = {}
         self._to_scatter: dict[tuple[str, int], _Bucket] = {}
-        self._started: deque[_Started] = deque()
+        self._in_flight: deque[_InFlight] = deque()
+        #: The number of this backward pass in each group in which it has started a bucket.
         self._epochs: dict[transport.Group, int] = {}
 
     def add(self, leaf: Leaf, grad: Tensor) -> None:
@@ -90,25 +94,24 @@ class Buckets:
                 self._scatter(kind)
         else:
             self._deliver(leaf, _moved_alone(leaf, grad))
-        if self._started:
+        if self._in_flight:
             transport.current.progress()
 
     def finish(self) -> None:
         for kind in list(self._to_scatter):
             self._scatter(kind)
         for key in list(self._open):
-            if self._started:
+            if self._in_flight:
                 self._start(key)
             else:
                 self._reduce_now(key)
-        while self._started:
+        while self._in_flight:
             self._finish_oldest()
 
     def _scatter(self, kind: tuple[str, int]) -> None:
         bucket = self._to_scatter.pop(kind)
-        targets, collectives = _scatter_plan(
-            tuple([leaf.specs[0] for leaf in bucket.leaves]), kind[1]
-        )
+        specs = tuple([leaf.specs[0] for leaf in bucket.leaves])
+        targets, collectives = _scatter_plan(specs, kind[1])
         lineages = [grad._lineage for grad in bucket.grads]
         shards = [grad._data for grad in bucket.grads]
         if collectives is not None:
@@ -122,19 +125,19 @@ class Buckets:
         for leaf, total in zip(bucket.leaves, map(wrap, shards, targets, lineages), strict=True):
             self._deliver(leaf, total)
 
-    def _close(self, key: object) -> tuple[_Plan, list[Leaf], Array, list[int]]:
-        """The bucket's plan and leaves, its gradients laid end to end, and their lineages."""
+    def _close(self, key: object) -> tuple[_AllReducePlan, list[Leaf], Array, list[int]]:
+        """Remove a bucket. Returns its plan, leaves, flat buffer and gradients' lineages."""
         bucket = self._open.pop(key)
         sources, targets, lineages = [], [], []
         for leaf, grad in zip(bucket.leaves, bucket.grads, strict=True):
             sources.append(grad._spec)
             targets.append(leaf.specs[0])
             lineages.append(grad._lineage)
-        plan = _plan(tuple(sources), tuple(targets))
+        plan = _all_reduce_plan(tuple(sources), tuple(targets))
         return plan, bucket.leaves, plan.pack(bucket.grads), lineages
 
     def _reduce_now(self, key: object) -> None:
-        """With nothing left to overlap, the blocking call is the cheaper one."""
+        """Use a blocking all-reduce, which is cheaper when there is no work left to overlap."""
         plan, leaves, flat, lineages = self._close(key)
         if plan.group is not None:
             lineage = hash(tuple(lineages))
@@ -151,18 +154,18 @@ class Buckets:
         reduction: transport.Reduction | events.Background | None = None
         if group is not None:
             if group not in self._epochs:
-                self._epochs[group] = _epochs[group] = _epochs[group] + 1
+                self._epochs[group] = counters.next_backward_pass(group)
             reduction = transport.current.start_all_reduce(
                 group, plan.descriptor, lineage, plan.backend, flat, "", self._epochs[group]
             )
             if tracking.listeners:
                 reduction = plan.timing(leaves).in_background(reduction)
-        self._started.append(_Started(reduction, leaves, plan.unpack(flat, lineages)))
-        if len(self._started) > MOST_UNDER_WAY:
+        self._in_flight.append(_InFlight(reduction, leaves, plan.unpack(flat, lineages)))
+        if len(self._in_flight) > MAX_IN_FLIGHT:
             self._finish_oldest()
 
     def _finish_oldest(self) -> None:
-        reduction, leaves, totals = self._started.popleft()
+        reduction, leaves, totals = self._in_flight.popleft()
         if reduction is not None:
             reduction.finish()
         for leaf, total in zip(leaves, totals, strict=True):
@@ -178,14 +181,17 @@ def _moved_alone(leaf: Leaf, grad: Tensor) -> Tensor:
 
 @plan_cache(4096)
 def _bucket_key(spec: Spec, layout: Layout) -> str | None:
-    """Gradients can share a bucket if one all-reduce among the same ranks is all that they need."""
+    """The key of the gradient's all-reduce bucket, or None if it needs another kind of transfer.
+
+    Gradients share a bucket if they have one dtype and are reduced among the same ranks.
+    """
     step = _all_reduce_step(spec, layout)
     return None if step is None else f"{layout.placement} {step.axes} {spec.dtype}"
 
 
 @plan_cache(4096)
 def _scatter_key(spec: Spec, layout: Layout) -> tuple[str, int] | None:
-    """The same for one reduce-scatter along one mesh axis. The key ends with that axis."""
+    """Like `_bucket_key`, for a reduce-scatter along one mesh axis. The key ends with that axis."""
     step, *others = plan_steps(spec.shape, spec.layout, layout)
     if others or step.kind is not Kind.REDUCE_SCATTER or len(step.axes or ()) != 1:
         return None
@@ -210,14 +216,32 @@ def _all_reduce_step(spec: Spec, layout: Layout) -> Step | None:
     return steps[0] if len(steps) == 1 and steps[0].kind is Kind.ALL_REDUCE else None
 
 
+def assign(tensors: Iterable[tuple[Hashable, int]], limit: float) -> list[list[int]]:
+    """Divide tensors, given as (key, bytes), into buckets. Returns the positions in each bucket.
+
+    A bucket takes tensors of one key until it holds `limit` bytes. The buckets are in the order of
+    their first tensors.
+    """
+    filling: dict[Hashable, tuple[list[int], int]] = {}
+    assigned = []
+    for position, (key, size) in enumerate(tensors):
+        members, nbytes = filling.pop(key, ([], 0))
+        if not members:
+            assigned.append(members)
+        members.append(position)
+        if nbytes + size < limit:
+            filling[key] = (members, nbytes + size)
+    return assigned
+
+
 def fingerprint(specs: Sequence[Spec]) -> str:
-    """A digest of the specs for a descriptor, whichever of a rank's GPUs they are on."""
+    """A short digest of `specs` for a collective descriptor. It ignores the GPU's index."""
     facts = [(s.shape, s.strides, s.dtype, s.layout.device.type, s.layout.sbp) for s in specs]
     return f"{digest(repr(facts)) % 16**8:08x}"
 
 
-class _Plan:
-    """One bucket's transfer, from gradients of `sources` to leaves of `leaves`."""
+class _AllReducePlan:
+    """One bucket's all-reduce, from gradients with the specs `sources` to the specs `leaves`."""
 
     def __init__(self, sources: Sequence[Spec], leaves: Sequence[Spec]) -> None:
         self._source = sources[0].layout
@@ -237,7 +261,7 @@ class _Plan:
         )
 
     def timing(self, leaves: Sequence[Leaf]) -> events.Timing:
-        """The event's layouts are those of the first gradient."""
+        """The trace event, which shows the layouts of the first gradient."""
         assert self.group is not None
         nbytes = sum(spec.nbytes for spec in self._targets)
         local_nbytes = self._flat_layout.length * self._targets[0].dtype.itemsize
@@ -256,4 +280,4 @@ class _Plan:
         return list(map(wrap, shards, self._targets, lineages))
 
 
-_plan = plan_cache(256)(_Plan)
+_all_reduce_plan = plan_cache(256)(_AllReducePlan)

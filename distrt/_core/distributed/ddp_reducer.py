@@ -1,7 +1,8 @@
-"""Averaging the gradients of local parameters of which every rank has a copy.
+"""The DDP reducer: averages the gradients of local parameters that every rank has a copy of.
 
-Ranks may use different parameters, in different orders. So the buckets are laid out beforehand and
-start in one order, and each ends in one flag per parameter that says whether it was used.
+Ranks may use different parameters, in different orders. So parameters are assigned to buckets
+before backward, and the buckets start in one fixed order. Each bucket's flat buffer ends with one
+flag per parameter, whose sum tells whether any rank used that parameter.
 """
 
 from __future__ import annotations
@@ -34,7 +35,10 @@ _OP = "DistributedDataParallel"
 
 
 class Reducer:
-    """The parameters of one module. Their leaves refer to it, so it refers to them weakly."""
+    """The state that one DistributedDataParallel module keeps from one step to the next.
+
+    The parameters' leaves refer to it, so it refers to the parameters weakly.
+    """
 
     def __init__(self, name: str, bucket_bytes: float | None) -> None:
         #: The same on all ranks, and different for each module.
@@ -45,12 +49,15 @@ class Reducer:
         self.in_no_sync = False
         #: Whether the forward pass that awaits its backward pass ran under `no_sync`.
         self.forward_in_no_sync: bool | None = None
-        #: Whose `.grad` has a part that the other ranks have not seen.
+        #: The leaves whose `.grad` includes gradients that have not been averaged yet.
         self.unsynced: weakref.WeakSet[Leaf] = weakref.WeakSet()
         self._parameters: list[weakref.ref[Tensor]] = []
 
     def adopt(self, parameters: Sequence[Tensor], *, from_others: bool = False) -> None:
-        """Make these the parameters. One that two modules share is averaged by one of them."""
+        """Set the parameters to average.
+
+        A parameter that two wrappers share has one reducer. `from_others` makes it this one.
+        """
         for parameter in parameters:
             require_local(parameter._spec)
         self._parameters = list(map(weakref.ref, parameters))
@@ -60,12 +67,12 @@ class Reducer:
                     leaf.reducer = self
 
     def leaves(self) -> list[Leaf]:
-        """Those that require grad now, roughly in the order in which backward reaches them."""
+        """The leaves that require grad now, roughly in the order in which backward reaches them."""
         nodes = [p._node for ref in reversed(self._parameters) if (p := ref()) is not None]
         return [node for node in nodes if isinstance(node, Leaf) and node.reducer is self]
 
     def owns(self, leaf: Leaf) -> bool:
-        """False once its parameter has been taken out of the module."""
+        """Whether the leaf's parameter is still in the module."""
         return any((p := ref()) is not None and p._leaf is leaf for ref in self._parameters)
 
 
@@ -78,30 +85,23 @@ class _Bucket(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _lay_out(name: str, specs: tuple[Spec, ...], limit: float) -> list[_Bucket]:
-    filling: dict[object, tuple[list[int], int]] = {}
-    filled = []
-    for position, spec in enumerate(specs):
+def _plan_buckets(name: str, specs: tuple[Spec, ...], limit: float) -> list[_Bucket]:
+    for spec in specs:
         require_local(spec)
-        key = (spec.dtype, spec.layout)
-        members, nbytes = filling.pop(key, ([], 0))
-        members.append(position)
-        if nbytes + spec.nbytes >= limit:
-            filled.append(members)
-        else:
-            filling[key] = (members, nbytes + spec.nbytes)
-    filled = sorted([*filled, *(members for members, _ in filling.values())], key=max)
+    sizes = [((spec.dtype, spec.layout), spec.nbytes) for spec in specs]
+    # A bucket is ready once backward has reached its last member.
+    filled = sorted(buckets.assign(sizes, limit), key=max)
 
     dense = [spec.dense() for spec in specs]
     whole = f"{len(specs)} gradients (shapes {buckets.fingerprint(dense)}) of {_OP} {name}"
-    laid_out = []
+    planned = []
     for number, members in enumerate(filled, 1):
         own = [dense[position] for position in members]
         descriptor = transport.CollectiveDescriptor(
             f"backward: averaging {whole}, bucket {number} of {len(filled)}"
         )
-        laid_out.append(_Bucket(members, own, FlatBufferLayout(own), descriptor))
-    return laid_out
+        planned.append(_Bucket(members, own, FlatBufferLayout(own), descriptor))
+    return planned
 
 
 def require_local(spec: Spec, name: str = "a parameter") -> None:
@@ -112,7 +112,7 @@ def require_local(spec: Spec, name: str = "a parameter") -> None:
         )
 
 
-class _Started(NamedTuple):
+class _InFlight(NamedTuple):
     reduction: transport.Reduction | events.Background
     bucket: _Bucket
     flat: Array
@@ -121,9 +121,9 @@ class _Started(NamedTuple):
 
 
 class Averaging:
-    """One backward pass over one module's parameters.
+    """Averages one module's gradients during one backward pass.
 
-    As in PyTorch, what is averaged is the earlier `.grad` together with the new gradient.
+    As in PyTorch, the earlier `.grad` is averaged together with the new gradient.
     """
 
     def __init__(self, reducer: Reducer) -> None:
@@ -134,7 +134,7 @@ class Averaging:
         self._epoch = reducer.epoch
         specs = tuple([leaf.specs[0] for leaf in self._leaves])
         limit = reducer.bucket_bytes or buckets.BUCKET_BYTES
-        self._buckets = _lay_out(reducer.name, specs, limit)
+        self._buckets = _plan_buckets(reducer.name, specs, limit)
         self._bucket_of = {
             self._leaves[position]: number
             for number, bucket in enumerate(self._buckets)
@@ -145,11 +145,11 @@ class Averaging:
     def _reset(self) -> None:
         self._missing = [len(bucket.members) for bucket in self._buckets]
         self._next = 0
-        #: None for a gradient that is in its leaf's `.grad` already.
+        #: Gradients that wait for their bucket. None stands for one that is already in `.grad`.
         self._held: dict[Leaf, Tensor | None] = {}
-        #: From backward passes inside this one, for buckets that have left.
+        #: Gradients from nested backward passes that came after their bucket had started.
         self._late: list[tuple[Leaf, Tensor]] = []
-        self._started: deque[_Started] = deque()
+        self._in_flight: deque[_InFlight] = deque()
         self._averaged: list[Leaf] = []
 
     def add(self, leaf: Leaf, grad: Tensor) -> None:
@@ -180,10 +180,10 @@ class Averaging:
         while not self._is_deferred and self._next < len(self._buckets):
             self._start_next()
             self._store_finished()
-        while self._started:
+        while self._in_flight:
             self._store_oldest()
         averaged, late = self._averaged, self._late
-        # Hooks may communicate, so they wait for the end, which does not depend on timing.
+        # Hooks may communicate, so all ranks must run them at the same point: the end.
         for leaf in averaged:
             for hook in list(leaf.after_accumulation.values()):
                 hook()
@@ -215,14 +215,14 @@ class Averaging:
             origin = reasons.of_bucket(list(itertools.compress(leaves, used)), averages=True)
             payload = events.local_payload("all_reduce", sum(spec.nbytes for spec in bucket.specs))
             reduction = events.Timing(origin, payload, backend).in_background(reduction)
-        self._started.append(_Started(reduction, bucket, flat, used))
+        self._in_flight.append(_InFlight(reduction, bucket, flat, used))
 
     def _store_finished(self) -> None:
-        while self._started and self._started[0].reduction.has_succeeded:
+        while self._in_flight and self._in_flight[0].reduction.has_succeeded:
             self._store_oldest()
 
     def _store_oldest(self) -> None:
-        reduction, bucket, flat, used = self._started.popleft()
+        reduction, bucket, flat, used = self._in_flight.popleft()
         reduction.finish()
         backend = backend_for(bucket.specs[0].layout.device)
         if not all(used) and backend.has_values(flat):
@@ -249,7 +249,10 @@ class Averaging:
 def _pack(
     backend: Backend, bucket: _Bucket, addends: Sequence[Sequence[Array]], used: list[bool]
 ) -> Array:
-    """This rank's share of the means. Dividing first keeps half precision from overflowing."""
+    """A flat buffer of this rank's gradients over the world size, followed by the used flags.
+
+    Dividing before the all-reduce keeps half precision from overflowing.
+    """
     xp, length, dtype = backend.xp, bucket.flat_layout.length, bucket.specs[0].dtype
     flat = backend.empty((length + len(used),), dtype)
     count = dtype._numpy.type(world.size)
@@ -268,8 +271,8 @@ def _pack(
     if not backend.on_host:
         # On a GPU a second pass over the memory costs less than a launch for each gradient.
         backend.copy_each(lone_places, lone_terms)
-        shares = flat[:length]
-        xp.divide(shares, count, out=shares)
+        gradients = flat[:length]
+        xp.divide(gradients, count, out=gradients)
     if all(used):
         flat[length:].fill(1)
     else:

@@ -1,4 +1,4 @@
-"""Laying many shards end to end, so that one transfer carries them all."""
+"""Flat buffers: many shards laid end to end in one array, so that one transfer carries them all."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from distrt._layout.spec import Spec
 
 
 class FlatBufferLayout:
-    """Where the shards of `specs` lie in a flat array.
+    """Where the shards of `specs` lie in a flat buffer.
 
-    Each lies in the order of its spec's strides. Unlike the order of a shard's own memory, that is
-    the same on every rank.
+    Each shard's elements are in the order of its spec's strides. That order is the same on every
+    rank, which the order of the shard's own memory may not be.
     """
 
     def __init__(self, specs: Sequence[Spec]) -> None:

@@ -1,7 +1,8 @@
-"""Computing lineages in a way that the replay of an optimizer's step can repeat.
+"""Computes lineages so that a replayed optimizer step gets the same ones as an eager step.
 
-Each rank decides for itself whether it runs a step eagerly, records it or replays it, and the ranks
-compare lineages in every transfer. So a replay has to arrive at exactly the eager run's lineages.
+A lineage is a hash of the ops that made a global tensor, and ranks compare lineages in every
+transfer. Each rank decides for itself whether it runs a step eagerly, records it or replays it, so
+a replay must reproduce the eager run's lineages exactly.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from typing import Any
 
 from distrt._core.state import state
 
-#: Takes lineages and other numbers, and returns lineages. It depends on nothing that changes.
+#: A pure function from lineages and other numbers to lineages.
 Formula = Callable[[Sequence[Any]], Sequence[int]]
 
 
@@ -31,7 +32,7 @@ def _hash_all(lineages: Sequence[int]) -> list[int]:
 
 
 class _Traced(int):
-    """A lineage that is an object of its own, so that a trace can recognise it."""
+    """A lineage with an identity of its own, by which a trace recognises it."""
 
 
 class LineageTrace:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from distrt import _transport as transport
 from distrt._backends import Kernel, backend_for
 from distrt._core.autograd.tape import Gradients, LambdaNode, edge_to
+from distrt._core.distributed.counters import counters
 from distrt._core.distributed.redistribute import Exchange
 from distrt._core.state import state
 from distrt._core.tasks import Effect, Task, perform
@@ -33,8 +33,6 @@ from distrt._layout.world import world
 
 SbpLike = Sbp | Sequence[Sbp]
 
-# All ranks make every conversion, so its number tells otherwise equal tensors apart.
-_conversions = itertools.count(1)
 _explicit = explicit_transfers("the program changes the layout")
 
 
@@ -47,12 +45,30 @@ def to_global(
     *,
     check_meta: bool = True,
 ) -> Tensor:
-    """`local_to_global` for a local tensor, and `global_to_global` for a global one.
+    """Make a tensor global, or give a global tensor another layout. All ranks call it.
 
-    >>> everywhere = flow.placement.all("cpu")
-    >>> x = flow.ones(4).to_global(placement=everywhere, sbp=flow.sbp.split(0))
-    >>> x.to_global(sbp=flow.sbp.broadcast).sbp
-    (distrt.sbp.broadcast,)
+    This is `local_to_global` for a local tensor and `global_to_global` for a global one. To shard a
+    tensor that each rank holds whole, use `distribute`.
+
+    Args:
+        input: A global tensor, or this rank's piece, addend or copy of one.
+        placement: The ranks that will hold the result. A global tensor's own by default.
+        sbp: How they hold it, with one entry per mesh axis. A global tensor's own by default.
+        grad_sbp: The sbp in which the gradient comes back. Only for a global `input`.
+        copy: Whether the result must have memory of its own.
+        check_meta: See `local_to_global`. It has no effect on a global `input`.
+
+    Returns:
+        A global tensor in the given layout.
+
+    Raises:
+        ValueError: `grad_sbp` is given for a local tensor. The functions named above raise more.
+
+    Example:
+        >>> everywhere = flow.placement.all("cpu")
+        >>> x = flow.ones(4).to_global(placement=everywhere, sbp=flow.sbp.split(0))
+        >>> x.to_global(sbp=flow.sbp.broadcast).sbp
+        (distrt.sbp.broadcast,)
     """
     if input._spec.layout.placement is not None:
         return global_to_global(input, placement, sbp, grad_sbp=grad_sbp, copy=copy)
@@ -71,15 +87,29 @@ def global_to_global(
     *,
     check_meta: bool = True,
 ) -> Tensor:
-    """The same values in another layout, in new memory. All ranks call it.
+    """Give a global tensor another placement or sbp, and keep its values. All ranks call it.
 
-    `placement` and `sbp` default to the tensor's own. The gradient comes back as `grad_sbp`, on the
-    tensor's own placement, if that is given. `check_meta` changes nothing: ranks always compare
-    what they are about to move.
+    Args:
+        input: A global tensor.
+        placement: The ranks that will hold the result. The tensor's own by default.
+        sbp: How they hold it, with one entry per mesh axis. The tensor's own by default.
+        grad_sbp: The sbp in which the gradient comes back, on the tensor's own placement.
+        copy: Whether to copy the tensor even if its layout does not change.
+        check_meta: Has no effect, since ranks always compare what they are about to move.
 
-    >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.broadcast)
-    >>> x.global_to_global(sbp=flow.sbp.partial_sum).tolist()
-    [1.0, 1.0, 1.0, 1.0]
+    Returns:
+        A tensor in new memory, or `input` itself if the layout is unchanged and neither `copy` nor
+        `grad_sbp` is given.
+
+    Raises:
+        RuntimeError: `input` is local.
+        TypeError: `placement` is not a placement, or `sbp` is not made of sbps.
+        ValueError: `sbp` does not suit the placement's mesh or the tensor's dimensions.
+
+    Example:
+        >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.broadcast)
+        >>> x.global_to_global(sbp=flow.sbp.partial_sum).tolist()
+        [1.0, 1.0, 1.0, 1.0]
     """
     spec = input._spec
     source = spec.layout
@@ -103,14 +133,23 @@ def global_to_global(
 
 @_explicit
 def to_local(input: Tensor, copy: bool = False) -> Tensor:
-    """This rank's piece or addend, in the same memory unless `copy` is set.
+    """This rank's shard of a global tensor, as a local tensor.
 
-    Outside the placement every dimension is 0. The gradients of a broadcast tensor's copies are
-    summed over the ranks.
+    The result is differentiable. For a broadcast tensor, the gradients of the ranks' copies are
+    summed.
 
-    >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
-    >>> x.to_local().is_local
-    True
+    Args:
+        input: A global tensor. A local one is returned as it is, or copied.
+        copy: Whether to copy the shard. Otherwise the result shares its memory.
+
+    Returns:
+        This rank's piece under `split`, its addend under `partial_sum`, and the whole tensor under
+        `broadcast`. On a rank outside the placement, an empty tensor whose dimensions are all 0.
+
+    Example:
+        >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+        >>> x.to_local().is_local
+        True
     """
     if input.is_global:
         input = _local_view(input)
@@ -151,23 +190,38 @@ def local_to_global(
     check_meta: bool = True,
     copy: bool = False,
 ) -> Tensor:
-    """Join the ranks' local tensors into a global one. All ranks call it.
+    """Join the ranks' local tensors into one global tensor. All ranks call it.
 
-    Under `split` each is a piece, of any length; under `partial_sum` an addend; under `broadcast`
-    the first rank's wins. Balanced pieces and addends are shared without a copy. With
-    `check_meta=False` the ranks skip comparing shapes where the layout lets each work it out alone.
+    Args:
+        input: This rank's part. Under `split` it is a piece, of any length. Under `partial_sum` it
+            is an addend. Under `broadcast` it is a copy, and the first rank's values are used.
+        placement: The ranks whose tensors are joined, and that will hold the result.
+        sbp: How the parts make up the whole, with one entry per mesh axis.
+        check_meta: Whether the ranks compare shapes and dtypes. With False they skip that if
+            nothing is split and the placement has all ranks.
+        copy: Whether the result must have memory of its own. Otherwise addends, and pieces that
+            already have the lengths of a balanced split, are shared with `input`.
 
-    >>> x = flow.ones(4).local_to_global(flow.placement.all("cpu"), flow.sbp.partial_sum)
-    >>> x.shape
-    distrt.Size([4])
+    Returns:
+        A global tensor. It requires grad if any rank's part does.
+
+    Raises:
+        RuntimeError: `input` is already global, or the ranks' shapes or dtypes do not fit together.
+        TypeError: `placement` is not a placement, or `sbp` is not made of sbps.
+        ValueError: `sbp` does not suit the placement's mesh or the tensor's dimensions.
+
+    Example:
+        >>> x = flow.ones(4).local_to_global(flow.placement.all("cpu"), flow.sbp.partial_sum)
+        >>> x.shape
+        distrt.Size([4])
     """
     if input.is_global:
         raise RuntimeError("local_to_global: the tensor is already global. Use global_to_global.")
     # Whether the dimensions exist is checked once all ranks know the same shapes.
     layout = parse_layout("to_global", placement, sbp, None)
     backend = backend_for(layout.device)
-    pieces, spec, requires_grad = _survey(refresh(input), layout, check_meta)
-    lineage = hash((next(_conversions),))
+    pieces, spec, requires_grad = _gather_metadata(refresh(input), layout, check_meta)
+    lineage = hash((counters.next_conversion(),))
 
     local = input
     if spec.box is not None:
@@ -183,14 +237,16 @@ def local_to_global(
             exchange = _exchange("to_global", spec, pieces, my_route, held, spec.box)
             shard = perform(exchange, local._data, lineage)
         result = wrap(shard, spec, lineage)
-        _record(result, local, pieces)
+        _set_grad_fn(result, local, pieces)
     if requires_grad and result._node is None:
         # Some rank's piece requires grad, so every rank has to take part in backward.
-        _record(result, local, pieces, force=True)
+        _set_grad_fn(result, local, pieces, force=True)
     return result
 
 
-def _survey(tensor: Tensor, layout: Layout, check_meta: bool) -> tuple[LocalShards, Spec, bool]:
+def _gather_metadata(
+    tensor: Tensor, layout: Layout, check_meta: bool
+) -> tuple[LocalShards, Spec, bool]:
     """How the ranks' tensors fit together, the global spec, and whether any requires grad."""
     assert layout.placement is not None
     mine = (tensor._spec.shape, tensor.dtype._name, tensor.requires_grad and state.grad_enabled)
@@ -201,20 +257,20 @@ def _survey(tensor: Tensor, layout: Layout, check_meta: bool) -> tuple[LocalShar
     ):
         state.executor.will_exchange_shapes()
         reports = transport.current.gather_objects(
-            transport.world_group(), _survey_descriptor(layout), mine
+            transport.world_group(), _metadata_descriptor(layout), mine
         )
     else:
         reports = [mine] * world.size
-    return _fit_reports(layout, tuple([reports[rank] for rank in layout.placement._ranks]))
+    return _join_metadata(layout, tuple([reports[rank] for rank in layout.placement._ranks]))
 
 
 @functools.lru_cache(maxsize=256)
-def _survey_descriptor(layout: Layout) -> transport.CollectiveDescriptor:
+def _metadata_descriptor(layout: Layout) -> transport.CollectiveDescriptor:
     return transport.CollectiveDescriptor(f"to_global: joining local tensors as {layout}")
 
 
 @functools.lru_cache(maxsize=256)
-def _fit_reports(
+def _join_metadata(
     layout: Layout, reports: Sequence[tuple[tuple[int, ...], str, bool]]
 ) -> tuple[LocalShards, Spec, bool]:
     assert layout.placement is not None
@@ -236,24 +292,26 @@ def _global_view(spec: Spec, lineage: int, pieces: LocalShards | None, local: Te
     refresh(local)
     result = wrap(None if spec.box is None else local._data, spec, lineage)
     link(result, local, ViewStep(functools.partial(_global_view, spec, lineage, pieces), None))
-    _record(result, local, pieces)
+    _set_grad_fn(result, local, pieces)
     return result
 
 
-def _record(result: Tensor, local: Tensor, pieces: LocalShards | None, force: bool = False) -> None:
-    # Whether an outsider's tensor requires grad counts for nothing, but its history goes on: it may
-    # lead to other global tensors.
-    is_outsider = pieces is not None and result._spec.box is None
-    if force or (local._node is not None and state.grad_enabled and not is_outsider):
+def _set_grad_fn(
+    result: Tensor, local: Tensor, pieces: LocalShards | None, force: bool = False
+) -> None:
+    # On a rank outside the placement, the local tensor does not decide whether the result requires
+    # grad. It still gets an edge with `force`, since its history may lead to other global tensors.
+    is_outside = pieces is not None and result._spec.box is None
+    if force or (local._node is not None and state.grad_enabled and not is_outside):
         gradient = functools.partial(_piece_gradient, result._spec, pieces, local._spec)
         result._node = LambdaNode("to_global", (edge_to(local),), result._spec, gradient)
-    if result._view is not None and (force or is_outsider):
+    if result._view is not None and (force or is_outside):
         result._view.is_differentiable = False
 
 
 @_explicit
 def _piece_gradient(spec: Spec, pieces: LocalShards | None, local: Spec, grad: Tensor) -> Gradients:
-    """This rank's part of a global tensor's gradient. Each addend's is the whole of it."""
+    """This rank's piece of a global tensor's gradient. An addend gets the whole gradient."""
     grad = convert("backward", grad, layout=spec.layout.reduced())
     if spec.box is None:
         return (from_whole(np.zeros(local.shape, spec.dtype._numpy), local.layout),)

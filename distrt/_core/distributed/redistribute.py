@@ -1,4 +1,8 @@
-"""Running a redistribution plan on this rank's shard."""
+"""Redistribution: takes this rank's shard of a tensor from one layout to another.
+
+`_layout.redistribution` plans the steps. This module turns each step into a slice of the shard or
+a call to the transport: an all-reduce, an all-gather, or a general exchange of index boxes.
+"""
 
 from __future__ import annotations
 
@@ -19,15 +23,16 @@ from distrt._layout.sbp import B
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
 
-#: (shard, lineage) -> shard. A shard is None on a rank that has none.
+#: Takes the old shard and the tensor's lineage, and returns the new shard. A shard is None on a
+#: rank outside the placement.
 Mover = Callable[[Array, int], Array]
 
 
 @plan_cache(4096)
 def mover(op: str, spec: Spec, target: Layout) -> Mover:
-    """Takes shards of `spec` to `target`, on behalf of `op`.
+    """The function that takes a shard of `spec` to `target`. `op` names the caller in errors.
 
-    The result is new memory, unless `only_slices` says otherwise.
+    Its result is new memory, unless `only_slices(spec, target)` is true.
     """
     source = spec.layout
     before, after = backend_for(source.device), backend_for(target.device)
@@ -71,6 +76,7 @@ def _change_device(before: Backend, after: Backend) -> Mover:
 
 
 def _reported(run: Mover, spec: Spec, step: Step, backend: Backend) -> Mover:
+    """`run`, with an event for the trace if the step sends data."""
     ranks = step.group(world.rank)
     if len(ranks) < 2 or _holds_it_already(step):
         return run
@@ -81,7 +87,7 @@ def _reported(run: Mover, spec: Spec, step: Step, backend: Backend) -> Mover:
 
 
 def _holds_it_already(step: Step) -> bool:
-    """Whether every rank of the new placement has a whole copy. The ranks then only shake hands."""
+    """Whether every rank of the new placement has a whole copy, so that no data is sent."""
     before, after = step.source.placement, step.target.placement
     assert before is not None and after is not None
     is_whole = all(s is B or n == 1 for s, n in zip(step.source.sbp, before._shape, strict=True))
@@ -143,7 +149,12 @@ class _Slot(NamedTuple):
 
 
 class Exchange:
-    """Follows one rank's route: sends boxes of the old shard, and builds the new one."""
+    """One rank's part of a general redistribution step.
+
+    It sends boxes of the old shard, which covers the box `held`. It builds the new shard, which
+    covers `wanted`, from the boxes that it receives, and adds up those that are addends of a
+    partial sum.
+    """
 
     def __init__(
         self,
@@ -206,7 +217,7 @@ class Exchange:
             sums.append((part, terms))
 
         transport.current.exchange(self._group, self._descriptor, lineage, backend, sends, receives)
-        # The packed pieces go before the rest of the new shard is touched.
+        # Free the send buffers first, which lowers the peak of memory.
         sends = piece = []
         for part, terms in sums:
             self._add_up(terms, part)

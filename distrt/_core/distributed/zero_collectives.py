@@ -1,4 +1,4 @@
-"""Moving the shards of many tensors along one mesh axis, in one transfer."""
+"""ZeRO's bucketed collectives: one reduce-scatter or all-gather for many tensors."""
 
 from __future__ import annotations
 
@@ -16,15 +16,17 @@ from distrt._layout.sbp import P
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
 
-#: Up to this size each member's shards are copied apart, which keeps the copies dense.
+#: In a group of up to this many ranks, each rank's shards are copied separately, which keeps the
+#: copies dense.
 _SMALL_GROUP = 8
 
 
 class ZeroCollectives:
-    """Tensors of one dtype and placement, which `specs` split along `axis`.
+    """Reduce-scatters and all-gathers tensors of one dtype and placement along the mesh `axis`.
 
-    A "whole" is what a rank holds of a tensor that is not split along that axis. In a transfer the
-    first rank's shards of all the tensors lie end to end, then the second rank's, and so on.
+    `specs` are the tensors' specs when they are split along that axis. A "whole" is a rank's array
+    of a tensor that is not split along it. The flat buffer holds the first rank's shards of all the
+    tensors, then the second rank's, and so on.
     """
 
     def __init__(
@@ -40,18 +42,20 @@ class ZeroCollectives:
         self._layout, self._axis = layout, axis
         self._nbytes = sum(spec.nbytes for spec in specs)
         own, size = ranks.index(world.rank), len(ranks)
-        cuts = [_Cut.of(spec, axis, size) for spec in specs]
+        splits = [_Split.of(spec, axis, size) for spec in specs]
         # In a large group, neighbours whose shards have the same shapes are copied together.
-        bounds = {own, own + 1, *(each.shape[each.dim] % size for each in cuts)}
+        bounds = {own, own + 1, *(each.shape[each.dim] % size for each in splits)}
         bounds |= {0, size} if size > _SMALL_GROUP else set(range(size + 1))
-        self._runs = [_Run(cuts, range(*pair)) for pair in itertools.pairwise(sorted(bounds))]
-        self._own = next(run for run in self._runs if own in run.members)
-        self._counts = [run.count for run in self._runs for _ in run.members]
+        self._ranges = [
+            _RankRange(splits, range(*pair)) for pair in itertools.pairwise(sorted(bounds))
+        ]
+        self._own = next(span for span in self._ranges if own in span.members)
+        self._counts = [span.count for span in self._ranges for _ in span.members]
         self.reduce_scatter = self._backend.repeatable(self._reduce_scatter)
         self.all_gather = self._backend.repeatable(self._all_gather)
 
     def timing(self, origin: Origin, kind: str) -> events.Timing:
-        """For the method named `kind`. The event's layouts are those of the first tensor."""
+        """The trace event for the method named `kind`. It shows the first tensor's layouts."""
         split, axis = self._layout, self._axis
         layouts = split, split.whole_along(axis)
         if kind == "reduce_scatter":
@@ -61,29 +65,29 @@ class ZeroCollectives:
         return events.Timing(origin, payload, self._backend)
 
     def _pairs(
-        self, flat: Array, wholes: Sequence[Array], but: _Run | None = None
+        self, flat: Array, wholes: Sequence[Array], but: _RankRange | None = None
     ) -> tuple[list[Array], list[Array]]:
-        """The shards in the transfer, and the same shards in the wholes."""
-        parts = _stretches(flat, [run.count * len(run.members) for run in self._runs])
+        """Views of each shard in the flat buffer and in `wholes`, except for the ranks `but`."""
+        parts = _chunks(flat, [span.count * len(span.members) for span in self._ranges])
         packed, unpacked = [], []
-        for run, part in zip(self._runs, parts, strict=True):
-            if run is not but:
-                packed += run.packed(part)
-                unpacked += run.unpacked(wholes)
+        for span, part in zip(self._ranges, parts, strict=True):
+            if span is not but:
+                packed += span.packed(part)
+                unpacked += span.unpacked(wholes)
         return packed, unpacked
 
     def _reduce_scatter(self, addends: Sequence[Array], lineage: int) -> list[Array]:
         """This rank's shards of the sums of the ranks' wholes."""
         flat = self._backend.empty((sum(self._counts),), self._dtype)
         self._copy_each(*self._pairs(flat, addends))
-        parts = _stretches(flat, self._counts)
+        parts = _chunks(flat, self._counts)
         total = transport.current.reduce_scatter(
             self._group, self._descriptor, lineage, self._backend, parts
         )
         return self._own.packed(total)
 
     def _all_gather(self, wholes: Sequence[Array], lineage: int) -> None:
-        """Fill in the rest of `wholes`, of which each rank has its own shards right."""
+        """Complete `wholes` in place. Beforehand, only this rank's shards are up to date."""
         own = self._backend.empty((self._own.count,), self._dtype)
         self._copy_each(self._own.packed(own), self._own.unpacked(wholes))
         flat = self._backend.empty((sum(self._counts),), self._dtype)
@@ -94,15 +98,15 @@ class ZeroCollectives:
         self._copy_each(places, received)
 
 
-class _Cut(NamedTuple):
-    """How a whole is shared out."""
+class _Split(NamedTuple):
+    """How one whole is split: into `parts` pieces along `dim`."""
 
     shape: tuple[int, ...]
     dim: int
     parts: int
 
     @classmethod
-    def of(cls, spec: Spec, axis: int, parts: int) -> _Cut:
+    def of(cls, spec: Spec, axis: int, parts: int) -> _Split:
         whole = spec.layout.whole_along(axis).box(spec.shape, world.rank)
         dim = spec.layout.sbp[axis]._dim
         assert whole is not None and dim is not None
@@ -112,17 +116,17 @@ class _Cut(NamedTuple):
         return cut(range(self.shape[self.dim]), self.parts, member)
 
 
-class _Run:
-    """Neighbours in the group whose shards have the same shapes.
+class _RankRange:
+    """Consecutive ranks of the group whose shards have the same shapes, and are copied together.
 
-    If there are several, its views have a first dimension that counts them.
+    With several ranks, the views that it returns have an extra first dimension, indexed by rank.
     """
 
-    def __init__(self, cuts: Sequence[_Cut], members: range) -> None:
+    def __init__(self, splits: Sequence[_Split], members: range) -> None:
         self.members = members
-        self._dims = [each.dim for each in cuts]
+        self._dims = [each.dim for each in splits]
         self._shapes, self._indices = [], []
-        for each in cuts:
+        for each in splits:
             first, last = each.piece(members[0]), each.piece(members[-1])
             self._shapes.append((*each.shape[: each.dim], len(first), *each.shape[each.dim + 1 :]))
             self._indices.append((*[slice(None)] * each.dim, slice(first.start, last.stop)))
@@ -132,8 +136,8 @@ class _Run:
 
     def packed(self, part: Array) -> list[Array]:
         lead = () if len(self.members) == 1 else (len(self.members),)
-        stretches = _stretches(part.reshape(*lead, self.count), self._sizes)
-        return [s.reshape(lead + shape) for s, shape in zip(stretches, self._shapes, strict=True)]
+        chunks = _chunks(part.reshape(*lead, self.count), self._sizes)
+        return [s.reshape(lead + shape) for s, shape in zip(chunks, self._shapes, strict=True)]
 
     def unpacked(self, wholes: Sequence[Array]) -> list[Array]:
         views = [whole[index] for whole, index in zip(wholes, self._indices, strict=True)]
@@ -148,8 +152,8 @@ class _Run:
         ]
 
 
-def _stretches(array: Array, counts: Sequence[int]) -> list[Array]:
-    """Along the last dimension."""
+def _chunks(array: Array, counts: Sequence[int]) -> list[Array]:
+    """Consecutive views of `counts` elements each, along the last dimension."""
     bounds = itertools.accumulate(counts, initial=0)
     rows = [slice(None)] * (array.ndim - 1)
     return [array[(*rows, slice(start, stop))] for start, stop in itertools.pairwise(bounds)]

@@ -1,4 +1,8 @@
-"""Operands that are stored split, and gathered for each use: ZeRO's third stage."""
+"""ZeRO stage 3 inside an op: the steps that a plan adds for an operand that is stored split.
+
+The gather itself is an ordinary redistribution. These steps cast the shard before it, and make
+autograd save the shard instead of the gathered tensor.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +19,11 @@ Step = Callable[[Tensor], Tensor]
 
 
 def split_along(spec: Spec, axis: int) -> Layout | None:
-    """The layout in which the ranks along `axis`, which hold `spec` alike, each keep a share.
+    """The layout that splits `spec` along a mesh axis on which it is broadcast, if there is one.
 
-    No data moves to get there. The dimension is the first that gives nearly even shares, since an
-    outer one gives contiguous shards, and otherwise the one that comes closest.
+    Reaching it takes no transfer. It splits the first dimension that gives nearly even shards,
+    since an outer dimension gives contiguous ones. If none does, it splits the one that comes
+    closest.
     """
     layout, count = spec.layout, spec.layout.mesh_shape[axis]
     found: list[tuple[float, int, Layout]] = []
@@ -28,17 +33,17 @@ def split_along(spec: Spec, axis: int) -> Layout | None:
         if size and only_slices(spec, candidate):
             for parts in layout.parts(dim):
                 size = -(-size // parts)
-            largest_share = -(-size // count) / size
-            found.append((max(largest_share, _EVEN_ENOUGH / count), dim, candidate))
+            largest_fraction = -(-size // count) / size
+            found.append((max(largest_fraction, _EVEN_ENOUGH / count), dim, candidate))
     return min(found)[2] if found else None
 
 
-#: The largest shard of a nearly even split, in even shares.
+#: A split is nearly even if its largest shard is at most this many times the mean.
 _EVEN_ENOUGH = 1.05
 
 
 def caster(op: str, given: Spec, cast: Spec) -> Step:
-    """Casts the shard, so that fewer bytes are gathered and autocast's cache holds only shards."""
+    """A step that casts the shard, so fewer bytes are gathered and autocast caches only shards."""
     step = preparation(op, given, cast.dtype, given.layout)
     spec = step.spec.gathered_along(given.gather_axis)
 
@@ -51,9 +56,9 @@ def caster(op: str, given: Spec, cast: Spec) -> Step:
 
 
 def keeper(op: str, spec: Spec) -> Step | None:
-    """Makes what the tape keeps of an operand. None if that is the operand itself.
+    """A step that makes what autograd saves of an operand, or None to save the operand itself.
 
-    A view that had to be gathered to be taken is split again.
+    A view that could only be taken of the gathered tensor is split again before it is saved.
     """
     axis = spec.gather_axis
     assert axis is not None

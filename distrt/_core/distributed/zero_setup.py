@@ -1,4 +1,4 @@
-"""Bringing parameters, with their gradients and optimizer state, to a stage of ZeRO."""
+"""Converts parameters, with their gradients and optimizer state, to a stage of ZeRO."""
 
 from __future__ import annotations
 
@@ -18,11 +18,14 @@ from distrt._layout.spec import Spec
 
 
 class ZeroConfig(NamedTuple):
+    """The arguments of `enable_zero`. Optimizers keep them, and so pickle them."""
+
     stage: int
-    #: May count from the end.
+    #: A negative axis counts from the end.
     mesh_axis: int
 
     def check(self, op: str, name: str, parameter: Tensor) -> None:
+        """Raise if ZeRO cannot shard `parameter`."""
         spec = parameter._spec
         axes = len(spec.layout.sbp)
         if parameter.is_local:
@@ -44,7 +47,7 @@ class ZeroConfig(NamedTuple):
 
     @explicit_transfers("ZeRO gives each rank its shard", "enable_zero")
     def apply(self, op: str, parameters: Sequence[Tensor]) -> None:
-        """For parameters that have passed `check`. Each is freed before the next is converted."""
+        """Convert parameters that have passed `check`, one at a time to keep memory low."""
         optimizers = live_optimizers.with_state_for(parameters)
         with override(grad_enabled=False, autocast=(), default_layout=None):
             for parameter in parameters:
@@ -52,14 +55,13 @@ class ZeroConfig(NamedTuple):
                 if spec is not parameter._spec or partition != zero.partition_of(parameter):
                     _convert(op, parameter, spec, partition)
                 layout = zero.optimizer_spec(parameter).layout
-                for state in filter(
-                    None, [optimizer.state.get(parameter) for optimizer in optimizers]
-                ):
+                for state in filter(None, [each.state.get(parameter) for each in optimizers]):
                     for key, value in state.items():
                         if _belongs_to(value, parameter):
                             state[key] = _moved(op, value, layout)
 
     def _choose(self, spec: Spec) -> tuple[Spec, zero.Partition | None]:
+        """The spec and the partition that a parameter of `spec` gets at this stage."""
         axis = self.mesh_axis % len(spec.layout.sbp)
         if self.stage == 3 and spec.gather_axis == axis and spec.layout.sbp[axis] is not B:
             return spec, None
@@ -81,7 +83,7 @@ Zero = ZeroConfig
 
 
 def _convert(op: str, parameter: Tensor, spec: Spec, partition: zero.Partition | None) -> None:
-    # Binding it anew tells a graph that has recorded the parameter to record again.
+    # Rebinding tells a graph that has recorded the parameter to record again.
     rebind(parameter, convert(op, alias(parameter), layout=spec.layout))
     parameter._spec = parameter._spec.gathered_along(spec.gather_axis)
     zero.set_partition(parameter, partition)

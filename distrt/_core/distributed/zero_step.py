@@ -1,8 +1,9 @@
-"""An optimizer's step under ZeRO, in which the parameters are, for a while, just their shards.
+"""The optimizer's step under ZeRO.
 
-So any optimizer makes its state split and moves nothing. Under stages 1 and 2 each rank steps its
-partition of a whole parameter, and the ranks exchange their partitions afterwards. All of that is
-done by tasks, so that a graph can record it.
+For the length of the step, each parameter and its gradient are replaced in place by their shards.
+So any optimizer creates sharded state and communicates nothing, without knowing about ZeRO. Under
+stages 1 and 2 the ranks then all-gather the partitions that they have updated. All of this runs as
+tasks, so that a graph can record it.
 """
 
 from __future__ import annotations
@@ -29,11 +30,11 @@ from distrt._layout.boxes import within
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
 
-_explicit = explicit_transfers("under ZeRO each rank steps its share, and all get the rest", "step")
+_explicit = explicit_transfers("under ZeRO each rank steps its partition and gets the rest", "step")
 
 
 class _Narrowed:
-    """Makes a tensor its own shard, or `partition` of it, and remembers what it was."""
+    """Narrows a tensor in place to its stored shard, or to its `partition`, until `restore`."""
 
     def __init__(self, tensor: Tensor, partition: zero.Partition | None) -> None:
         state.executor.will_read([tensor])
@@ -42,7 +43,7 @@ class _Narrowed:
         self.storage = storage_of(tensor)
         self.writes = self.storage.memory.writes
         self.narrow, take = _narrowed(self.spec, partition)
-        #: The partition's memory within the whole, and what is stepped: that, or a contiguous copy.
+        #: `place` is the partition within the whole. `shard` is stepped: `place`, or a copy of it.
         self.place = self.shard = self.whole if take is None else perform(take, self.whole)
         tensor._spec, tensor._data, tensor._view = self.narrow, self.shard, None
         self.own_partition = zero.partition_of(tensor)
@@ -50,7 +51,7 @@ class _Narrowed:
             tensor._leaf.partition = None
 
     def restore(self) -> bool:
-        """Returns whether the tensor was written, which all ranks find alike."""
+        """Undo the narrowing. Returns whether the tensor was written, the same on all ranks."""
         tensor = self.tensor
         if tensor._storage is not self.storage:
             # The step has assigned to `.data`.
@@ -89,7 +90,10 @@ class ShardedStep:
         self._narrowed: list[_Narrowed] = []
 
     def adopt(self, states: Mapping[Tensor, Mapping[str, Any]]) -> None:
-        """State that was made like a parameter outside a step need not be gathered as that is."""
+        """Make the optimizer's state tensors ordinary split tensors.
+
+        State from `zeros_like(parameter)` outside a step would otherwise be gathered on every use.
+        """
         for parameter in self._parameters:
             for value in states.get(parameter, {}).values():
                 if isinstance(value, Tensor) and value is not parameter:
@@ -126,7 +130,7 @@ class ShardedStep:
                     write("step", each.tensor, each.tensor)
 
     def outside(self, closure: Any) -> Any:
-        """A closure runs the model, and so needs the parameters as they are outside the block."""
+        """Wrap a closure so that it runs the model with the parameters restored."""
         if not (self._parameters and callable(closure)):
             return closure
 
@@ -142,7 +146,7 @@ class ShardedStep:
 
 
 def _pack(narrowed: Sequence[_Narrowed]) -> None:
-    """Replaces the partitions that are not contiguous with copies that are, in few launches."""
+    """Replace strided partitions with contiguous copies, in few kernel launches."""
     strided = [e for e in narrowed if e.place is not e.whole and not e.place.flags.c_contiguous]
     for backend, members in _by_backend(strided).items():
         dtypes = [each.spec.dtype for each in members]
@@ -153,7 +157,7 @@ def _pack(narrowed: Sequence[_Narrowed]) -> None:
 
 
 def _unpack(written: Sequence[_Narrowed]) -> None:
-    """Stores the copies that `_pack` made. The tensors are whole again."""
+    """Write the copies that `_pack` made back into the tensors, which are whole again."""
     packed = [each for each in written if each.shard is not each.place]
     for backend, members in _by_backend(packed).items():
         tensors = [each.tensor for each in members]
@@ -196,20 +200,11 @@ def _all_gather(collectives: ZeroCollectives, *operands: Any) -> None:
 @plan_cache(64)
 def _gathers(tensors: Sequence[tuple[Spec, zero.Partition]]) -> list[tuple[list[int], Task]]:
     """The transfers that this rank takes part in, each with the positions of its tensors."""
-    filling: dict[object, tuple[list[int], int]] = {}
-    filled = []
-    for position, (spec, partition) in enumerate(tensors):
-        key = (spec.layout.placement, spec.dtype, partition.axis)
-        members, nbytes = filling.pop(key, ([], 0))
-        if not members:
-            filled.append((partition.axis, members))
-        members.append(position)
-        if nbytes + spec.nbytes < buckets.BUCKET_BYTES:
-            filling[key] = (members, nbytes + spec.nbytes)
-
+    sizes = [((s.layout.placement, s.dtype, part.axis), s.nbytes) for s, part in tensors]
     gathers = []
-    for axis, members in filled:
+    for members in buckets.assign(sizes, buckets.BUCKET_BYTES):
         specs = [tensors[position][0] for position in members]
+        axis = tensors[members[0]][1].axis
         if specs[0].box is not None and specs[0].layout.mesh_shape[axis] > 1:
             descriptor = transport.CollectiveDescriptor(
                 f"step: gathering the partitions of {len(specs)} tensors "

@@ -102,7 +102,7 @@ class _ConvLayer(Module):
 
 class _Conv(_ConvLayer):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """PyTorch's name, since subclasses that transform the weight call it."""
+        """Named as in PyTorch, since subclasses that transform the weight call it."""
         padding = self.padding
         if self.padding_mode != "zeros":
             margins = [side for w in reversed(self._windows()) for side in (w.before, w.after)]

@@ -143,7 +143,7 @@ class _BatchNorm(_TrackingNorm):
             mean = variance = batches = None
         momentum: float | Tensor = self.momentum or 0.0
         if self.momentum is None and batches is not None and mean is not None:
-            # A tensor, since reading the count would wait for the device.
+            # The momentum stays a tensor, since reading the count would wait for the device.
             momentum = (batches + 1).to(dtypes.widened(mean.dtype)).reciprocal()
         training = self.training or mean is None
         out = batch_norm(

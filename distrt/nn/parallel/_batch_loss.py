@@ -1,4 +1,4 @@
-"""The loss of a whole batch, put together from those of its micro-batches."""
+"""Combines the losses of a pipeline's micro-batches into the loss of the batch."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ _FORMS = "Pipeline: loss_fn must return a mean, or a pair (sum, count)"
 
 
 class BatchLoss:
-    """The total count is known only at the end, when most backward passes have run.
+    """Adds up the micro-batches' losses, each of which is a mean or a pair (sum, count).
 
-    They divide by an estimate, so that their gradients are of the size that a loss scale was
-    chosen for. `correction` then makes up the difference.
+    With pairs, the total count is known only at the end, when most backward passes have run. So
+    each sum is divided by an estimate of the total, which keeps the gradients near the size that
+    the loss scale was chosen for. `correction` then makes up the difference.
     """
 
     def __init__(self, rows: int) -> None:
@@ -54,11 +55,11 @@ class BatchLoss:
         return loss / self._estimate
 
     def correction(self) -> Tensor | None:
-        """The factor that the gradients of the parts lack."""
+        """The factor to multiply the gradients by at the end, or None if they need none."""
         return None if self._estimate is None else self._estimate / _nonzero(_total(self._counts))
 
     def value(self) -> Tensor:
-        """Broadcast on the whole world, unless it is local."""
+        """The batch's loss. A global one is broadcast on all ranks."""
         loss = _total(self._sums)
         if self._counts:
             loss = loss / _total(self._counts)

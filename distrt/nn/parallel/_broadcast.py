@@ -1,4 +1,4 @@
-"""Giving every rank the values of rank 0's local tensors."""
+"""Broadcasts rank 0's local parameters and buffers, for DistributedDataParallel."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from distrt._layout.device import CPU
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
 
-#: Every dtype's elements may begin at a multiple of this.
+#: Each tensor starts at a multiple of this many bytes, which suits every dtype.
 _ALIGNMENT = 16
 
 
 def broadcast_in_buckets(what: str, tensors: Sequence[Tensor]) -> None:
-    """For more values than there may be room for twice."""
+    """`broadcast` in several transfers, so that the flat buffer does not double the memory."""
     start = nbytes = 0
     for end, tensor in enumerate(tensors, 1):
         nbytes += tensor._spec.nbytes
@@ -34,32 +34,32 @@ def broadcast_in_buckets(what: str, tensors: Sequence[Tensor]) -> None:
 
 
 def broadcast(what: str, tensors: Sequence[Tensor]) -> None:
-    """One transfer, whatever the dtypes and devices.
+    """Overwrite `tensors` with rank 0's values, in one transfer for all dtypes and devices.
 
     Autograd does not see the writes, so a backward pass that is yet to run may use the tensors.
     """
     if world.size == 1 or not tensors:
         return
-    descriptor, places, length = _lay_out(what, tuple([tensor._spec for tensor in tensors]))
+    descriptor, places, length = _plan_buffer(what, tuple([tensor._spec for tensor in tensors]))
     backends = [backend_for(tensor._spec.layout.device) for tensor in tensors]
-    carrier = backends[0] if len(set(backends)) == 1 else backend_for(CPU)
-    flat = carrier.empty((length,), dtypes.uint8)
+    staging = backends[0] if len(set(backends)) == 1 else backend_for(CPU)
+    flat = staging.empty((length,), dtypes.uint8)
     slots = [
         flat[place].view(tensor.dtype._numpy).reshape(tensor._spec.shape)
         for place, tensor in zip(places, tensors, strict=True)
     ]
     if world.rank == 0:
         shards = [refresh(tensor)._data for tensor in tensors]
-        carrier.copy_each(slots, list(map(_carried, backends, [carrier] * len(shards), shards)))
+        staging.copy_each(slots, list(map(_on_backend, backends, [staging] * len(shards), shards)))
     timing = events.UNTIMED
     if tracking.listeners:
         origin = events.explicit_origin(
             "DistributedDataParallel", "the replicas take rank 0's values"
         )
         payload = events.local_payload("broadcast", sum(tensor._spec.nbytes for tensor in tensors))
-        timing = events.Timing(origin, payload, carrier)
+        timing = events.Timing(origin, payload, staging)
     with timing:
-        transport.current.broadcast(transport.world_group(), descriptor, 0, carrier, flat, 0)
+        transport.current.broadcast(transport.world_group(), descriptor, 0, staging, flat, 0)
     for tensor in tensors:
         spec = tensor._spec
         if not spec.is_contiguous and strides.overlaps_itself(spec.shape, spec.strides):
@@ -69,16 +69,16 @@ def broadcast(what: str, tensors: Sequence[Tensor]) -> None:
         return
     for backend in dict.fromkeys(backends):
         rows = [row for row, own in enumerate(backends) if own is backend]
-        arrays = [_carried(carrier, backend, slots[row]) for row in rows]
+        arrays = [_on_backend(staging, backend, slots[row]) for row in rows]
         overwrite_each(what, backend, [tensors[row].data for row in rows], arrays)
 
 
-def _carried(origin: Backend, backend: Backend, array: Array) -> Array:
+def _on_backend(origin: Backend, backend: Backend, array: Array) -> Array:
     return array if origin is backend else backend.from_host(origin.to_host(array))
 
 
 @functools.lru_cache(maxsize=256)
-def _lay_out(
+def _plan_buffer(
     what: str, specs: Sequence[Spec]
 ) -> tuple[transport.CollectiveDescriptor, list[slice], int]:
     places, length = [], 0

@@ -1,49 +1,57 @@
-"""Data parallelism on local tensors."""
+"""DistributedDataParallel: data parallelism on local tensors, as in PyTorch."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, cast
 
-from distrt import _transport as transport
+from distrt._core.distributed.counters import counters
 from distrt._core.distributed.ddp_reducer import Reducer, require_local
 from distrt._core.state import state
 from distrt._core.tasks import Effect, Task, perform, refuse_while_recording
 from distrt._layout.world import world
+from distrt.nn._conversion import check_ranks_alike
 from distrt.nn._module import Module
 from distrt.nn.parallel._broadcast import broadcast, broadcast_in_buckets
 
 _OP = "DistributedDataParallel"
-#: How many modules have been wrapped (under ""), and how many copies each has had.
-_made: Counter[str] = Counter()
-
-
-def _next_name(original: str) -> str:
-    _made[original] += 1
-    return f"{original}.{_made[original]}".lstrip(".")
 
 
 class DistributedDataParallel(Module):
     """Trains one copy of `module` on each rank, and averages their gradients during backward.
 
-    All ranks start from rank 0's parameters, and training forward passes from its buffers. The
-    module's attributes, parameter names and state-dict keys stay as they were. Ranks may use
-    different parameters, but they make the same number of training forward and backward passes
-    outside `no_sync`. `device_ids`, `output_device`, `find_unused_parameters`,
-    `gradient_as_bucket_view` and `static_graph` are hints that distrt does not need.
+    All ranks construct it. The module's attributes, parameter names and state-dict keys stay as
+    they were, with no "module." prefix. Ranks may use different parameters, but they must make the
+    same number of training forward and backward passes outside `no_sync`.
 
-    >>> model = flow.nn.parallel.DistributedDataParallel(flow.nn.Linear(2, 1))
-    >>> model(flow.ones(3, 2)).sum().backward()
-    >>> model.bias.grad.tolist(), list(model.state_dict())
-    ([3.0], ['weight', 'bias'])
+    Args:
+        module: A module with local parameters. A global module needs no wrapper.
+        broadcast_buffers: Whether all ranks take rank 0's buffers, now and before training
+            forward passes.
+        broadcast_parameters: Whether all ranks start from rank 0's parameters.
+        bucket_cap_mb: How many MiB of gradients are averaged in one transfer; 16 by default.
+        device_ids: Has no effect. This and the rest are hints that only PyTorch needs.
+        output_device: Has no effect.
+        find_unused_parameters: Has no effect, since unused parameters are always allowed.
+        gradient_as_bucket_view: Has no effect.
+        static_graph: Has no effect.
+
+    Raises:
+        TypeError: `module` is not a module.
+        ValueError: `bucket_cap_mb` is not positive.
+        RuntimeError: A parameter is global, or the ranks pass different modules or options.
+
+    Example:
+        >>> model = flow.nn.parallel.DistributedDataParallel(flow.nn.Linear(2, 1))
+        >>> model(flow.ones(3, 2)).sum().backward()
+        >>> model.bias.grad.tolist(), list(model.state_dict())
+        ([3.0], ['weight', 'bias'])
     """
 
-    # Only these are the wrapper's own. Its `__dict__`, which holds the members, is the module's.
+    # The wrapper shares the module's `__dict__`, and so its members. Its own attributes are slots.
     __slots__ = ("_buffers_are_due", "_replicas", "broadcast_buffers", "module")
     _buffers_are_due: bool
     _replicas: Reducer
@@ -69,14 +77,14 @@ class DistributedDataParallel(Module):
         if bucket_cap_mb is not None and not bucket_cap_mb > 0:
             raise ValueError(f"{_OP}: bucket_cap_mb must be positive, not {bucket_cap_mb!r}.")
         options = f"{broadcast_buffers=}, {broadcast_parameters=}, {bucket_cap_mb=}"
-        _check_ranks_alike(module, options, broadcast_buffers)
+        _check_same_module(module, options, broadcast_buffers)
 
         if broadcast_parameters:
             broadcast_in_buckets(f"{_OP}'s parameters", list(module.parameters()))
         if broadcast_buffers:
             broadcast(f"{_OP}'s buffers", list(module.buffers()))
         bucket_bytes = None if bucket_cap_mb is None else bucket_cap_mb * 2**20
-        self._wrap(module, broadcast_buffers, Reducer(_next_name(""), bucket_bytes))
+        self._wrap(module, broadcast_buffers, Reducer(counters.next_ddp_name(), bucket_bytes))
 
     def _wrap(self, module: Module, broadcast_buffers: bool, reducer: Reducer) -> None:
         object.__setattr__(self, "__dict__", vars(module))
@@ -85,7 +93,7 @@ class DistributedDataParallel(Module):
         reducer.adopt(list(module.parameters()), from_others=True)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # The hooks are the module's, which runs them, and so is a `forward` in the `__dict__`.
+        # The hooks, and any `forward` in the shared `__dict__`, belong to the module and run there.
         return type(self).forward(self, *args, **kwargs)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +111,7 @@ class DistributedDataParallel(Module):
         reducer.forward_in_no_sync = reducer.in_no_sync
         if not is_training:
             return
-        # Once for each average, however many passes a rank accumulates towards it.
+        # Buffers are broadcast once per synchronised step, however many passes a rank accumulates.
         is_due, self._buffers_are_due = self._buffers_are_due, not reducer.in_no_sync
         if not reducer.in_no_sync:
             reducer.epoch += 1
@@ -127,7 +135,7 @@ class DistributedDataParallel(Module):
         finally:
             self._replicas.in_no_sync = previous
 
-    # What the module's class defines, or may override
+    # Delegation to the module, whose class may define or override these
 
     def __getattr__(self, name: str) -> Any:
         if name in DistributedDataParallel.__slots__ or name.startswith("__"):
@@ -172,7 +180,7 @@ class DistributedDataParallel(Module):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.module!r})"
 
-    # Copies. None communicates.
+    # Copying and pickling, which never communicate
 
     def __copy__(self) -> Self:
         result = object.__new__(type(self))
@@ -184,10 +192,10 @@ class DistributedDataParallel(Module):
 
     def __setstate__(self, saved: tuple[Module, bool, str, float | None]) -> None:
         module, broadcast_buffers, name, bucket_bytes = saved
-        self._wrap(module, broadcast_buffers, Reducer(_next_name(name), bucket_bytes))
+        self._wrap(module, broadcast_buffers, Reducer(counters.next_ddp_name(name), bucket_bytes))
 
 
-def _check_ranks_alike(module: Module, options: str, with_buffers: bool) -> None:
+def _check_same_module(module: Module, options: str, with_buffers: bool) -> None:
     """Raise on every rank unless all have the same local tensors."""
     tensors = [*module.named_parameters(), *(module.named_buffers() if with_buffers else ())]
     descriptions = [
@@ -197,16 +205,7 @@ def _check_ranks_alike(module: Module, options: str, with_buffers: bool) -> None
         + ("" if t._spec.is_contiguous else f" with strides {t._spec.strides}")
         for name, t in tensors
     ]
-    descriptor = transport.CollectiveDescriptor(f"{_OP}: comparing the ranks' modules")
-    reports = transport.current.gather_objects(
-        transport.world_group(), descriptor, [options, *descriptions]
-    )
-    for rank, report in enumerate(reports):
-        for first, other in itertools.zip_longest(reports[0], report, fillvalue="nothing"):
-            if first != other:
-                raise RuntimeError(
-                    f"{_OP}: rank 0 has {first} where rank {rank} has {other}. Every rank must "
-                    "wrap the same module, with the same options."
-                )
+    advice = "wrap the same module, with the same options"
+    check_ranks_alike(_OP, [options, *descriptions], "modules", advice)
     for name, tensor in tensors:
         require_local(tensor._spec, name)

@@ -1,4 +1,9 @@
-"""Pipeline parallelism. All ranks run all stages, in the order of `_layout.schedule`."""
+"""Pipeline parallelism in eager mode.
+
+All ranks walk through the work of all stages, in the order of `_layout.schedule`. A rank outside a
+stage's placement computes nothing for it, and so runs ahead to its own work. The autograd graph is
+cut wherever a tensor moves to another stage, so that each stage's backward pass can run on its own.
+"""
 
 from __future__ import annotations
 
@@ -30,37 +35,48 @@ from distrt.nn.parallel._batch_loss import BatchLoss
 from distrt.nn.parallel._stages import (
     BETWEEN_STAGES,
     Stage,
-    check_stand_ins_unwritten,
+    check_copies_unwritten,
     checks_deferred,
+    locate_stages,
     move_to_first_users,
-    survey,
 )
 
 if TYPE_CHECKING:
     from distrt.amp import GradScaler
 
 LossFunction = Callable[[Any, Any], Any]
-#: Where the history of each moved tensor was cut: the edge before, by the leaf that begins after.
+#: Where the autograd graph was cut: maps the leaf after each cut to the edge before it.
 Cuts = dict[Leaf, Edge]
+#: The gradients from which a backward pass starts.
 Seeds = list[tuple[Edge, Tensor]]
 
 
 class Pipeline(Module):
-    """Trains `stages`, each of which feeds the next, on `micro_batches` pieces of a batch at once.
+    """Trains a chain of modules on different ranks, with several micro-batches in flight.
 
-    The stages are modules that already sit on their placements. They pass on tensors, or tuples,
-    lists and dicts of them. A tuple is spread over the arguments of a `forward` that takes so many.
-    A parameter that stages share is moved to the first of them, so all ranks call this.
+    All ranks construct it, since a parameter that stages share is moved to the first of them. Call
+    `step` to train, and the pipeline itself to run the stages in turn on a whole batch.
 
-    `loss_fn(output, target)` returns a micro-batch's mean loss, which counts by its rows, or a pair
-    (sum, count), which makes the loss the total of the sums over the total of the counts.
+    Args:
+        stages: Modules that are already on their placements, in order. Each passes the next a
+            tensor, or a tuple, list or dict of tensors. A tuple is unpacked if the next `forward`
+            takes that many arguments.
+        loss_fn: `loss_fn(output, target)` returns a micro-batch's mean loss, which is weighted by
+            its number of rows. It may return a pair (sum, count) instead, and the batch's loss is
+            then the total of the sums over the total of the counts.
+        micro_batches: The number of pieces that `step` cuts a batch into.
 
-    >>> here = flow.placement("cpu", [0])
-    >>> stages = [flow.distribute(flow.nn.Linear(2, 2), here) for _ in range(3)]
-    >>> pipeline = flow.nn.parallel.Pipeline(stages, flow.nn.MSELoss(), micro_batches=4)
-    >>> x = flow.ones(6, 2, placement=here, sbp=flow.sbp.broadcast)
-    >>> pipeline.step(x, -x).shape, stages[0].weight.grad.shape
-    (distrt.Size([]), distrt.Size([2, 2]))
+    Raises:
+        TypeError: A stage is not a module, or `loss_fn` is not callable.
+        ValueError: `stages` is empty, or `micro_batches` is less than 1.
+
+    Example:
+        >>> here = flow.placement("cpu", [0])
+        >>> stages = [flow.distribute(flow.nn.Linear(2, 2), here) for _ in range(3)]
+        >>> pipeline = flow.nn.parallel.Pipeline(stages, flow.nn.MSELoss(), micro_batches=4)
+        >>> x = flow.ones(6, 2, placement=here, sbp=flow.sbp.broadcast)
+        >>> pipeline.step(x, -x).shape, stages[0].weight.grad.shape
+        (distrt.Size([]), distrt.Size([2, 2]))
     """
 
     @explicit_transfers(BETWEEN_STAGES, "Pipeline")
@@ -80,26 +96,39 @@ class Pipeline(Module):
 
     @explicit_transfers(BETWEEN_STAGES, "Pipeline")
     def step(self, x: Any, target: Any, *, scaler: GradScaler | None = None) -> Tensor:
-        """Add the gradients of the batch's loss to the parameters' `.grad`, and return that loss.
+        """Run forward and backward on a batch, and add to each `.grad`. All ranks call it.
 
-        All ranks call it. The tensors in `x` and `target` may have any layout, and are cut along
-        their first dimension. With a `scaler`, the gradients are those of `scaler.scale(loss)`.
-        Under `no_grad` it only computes the loss. The loss is broadcast on the whole world.
+        Under `no_grad` it only computes the loss. It does not step an optimizer.
+
+        Args:
+            x: The first stage's input. Its tensors may have any layout, and are cut into
+                micro-batches along their first dimension.
+            target: The second argument of `loss_fn`, which is cut in the same way.
+            scaler: If given, the gradients are those of `scaler.scale(loss)`.
+
+        Returns:
+            The batch's loss, unscaled. A global one is broadcast on all ranks.
+
+        Raises:
+            ValueError: The tensors in `x` and `target` have no rows, or different numbers of rows.
+            TypeError: `loss_fn` returns neither a floating point tensor nor a pair.
+            RuntimeError: The loss does not require grad outside `no_grad`, or a stage writes to a
+                parameter or buffer that it shares with a stage on another placement.
         """
         refuse_while_recording("Pipeline.step", "runs its own schedule", "Use set_stage instead.")
         if scaler is not None and not callable(getattr(scaler, "scale", None)):
             raise TypeError(f"Pipeline.step: scaler must be a GradScaler, not {scaler!r}.")
-        step = _Step(survey(list(self.stages)), self.loss_fn, scaler, _rows(x, target))
+        step = _Step(locate_stages(list(self.stages)), self.loss_fn, scaler, _rows(x, target))
         return step.run(x, target, checked_count("Pipeline", "micro_batches", self.micro_batches))
 
     def forward(self, x: Any) -> Any:
-        """The last stage's result for all of `x`, on its placement. The stages work in turn."""
-        stages = survey(list(self.stages))
+        """Run the stages in turn on all of `x`. The result is on the last stage's placement."""
+        stages = locate_stages(list(self.stages))
         for stage in stages:
-            stage.make_stand_ins(functools.partial(convert, "Pipeline"))
-            with stage.using_stand_ins():
+            stage.make_copies(functools.partial(convert, "Pipeline"))
+            with stage.using_copies():
                 x = _call(stage.module, stage.receive("Pipeline", x))
-        check_stand_ins_unwritten("Pipeline", stages)
+        check_copies_unwritten("Pipeline", stages)
         return x
 
     def extra_repr(self) -> str:
@@ -128,7 +157,7 @@ def _call(module: Module, value: Any) -> Any:
     return module(value)
 
 
-class _Sums:
+class _GradientSums:
     """Adds up each leaf's gradients where they are, so that the total is reduced only once."""
 
     def __init__(self) -> None:
@@ -178,19 +207,19 @@ class _Sums:
 
 
 class _Step:
-    """One batch's way through the stages. Nothing reaches a `.grad` before all of it is through."""
+    """The state of one call of `Pipeline.step`. No `.grad` changes until the very end."""
 
     def __init__(
         self, stages: Sequence[Stage], loss_fn: LossFunction, scaler: GradScaler | None, rows: int
     ) -> None:
         self._stages, self._loss_fn, self._scaler, self._rows = stages, loss_fn, scaler, rows
         self._trains = state.grad_enabled
-        self._loss, self._sums = BatchLoss(rows), _Sums()
-        #: The cuts of what serves all micro-batches: the batch and the shared parameters.
-        self._lasting: Cuts = {}
-        #: The one value that is on its way forward.
-        self._passing: Any = None
-        #: By stage and micro-batch: the cuts after its results, and then their gradients.
+        self._loss, self._sums = BatchLoss(rows), _GradientSums()
+        #: The cuts that all micro-batches share: after the batch and after shared parameters.
+        self._step_cuts: Cuts = {}
+        #: The output of the latest forward pass, until the next stage takes it.
+        self._activation: Any = None
+        #: By stage and micro-batch: the cuts after its outputs, and later those outputs' gradients.
         self._cuts: dict[tuple[int, int], Cuts] = {}
         self._seeds: dict[tuple[int, int], Seeds] = {}
         #: The loss to differentiate, from the last stage's forward pass to its backward pass.
@@ -198,10 +227,10 @@ class _Step:
 
     def run(self, x: Any, target: Any, count: int) -> Tensor:
         for stage in self._stages:
-            stage.make_stand_ins(functools.partial(_moved, cuts=self._lasting))
+            stage.make_copies(functools.partial(_moved, cuts=self._step_cuts))
         pieces = nested_pieces(self._rows, [min(count, self._rows)])
-        inputs = self._cut_up(x, self._stages[0], pieces)
-        targets = self._cut_up(target, self._stages[-1], pieces)
+        inputs = self._micro_batches(x, self._stages[0], pieces)
+        targets = self._micro_batches(target, self._stages[-1], pieces)
         schedule = one_forward_one_backward(len(self._stages), len(pieces))
 
         with checks_deferred(self._stages), gradients_to(self._sums):
@@ -215,18 +244,18 @@ class _Step:
                     self._receive(stage_number, batch)
                 elif self._trains:
                     self._backward(stage_number, batch)
-        check_stand_ins_unwritten("Pipeline", self._stages)
+        check_copies_unwritten("Pipeline", self._stages)
         with override(grad_enabled=False, autocast=(), default_layout=None):
             if self._trains:
                 self._finish_gradients()
             return self._loss.value()
 
-    def _cut_up(self, batch: Any, stage: Stage, pieces: Sequence[range]) -> Iterator[Any]:
+    def _micro_batches(self, batch: Any, stage: Stage, pieces: Sequence[range]) -> Iterator[Any]:
         """Moves the batch to its stage now, so that taking a micro-batch later moves nothing."""
         tensors, skeleton = pytree.flatten(batch)
-        layouts = [stage.arrival(tensor, self._rows) for tensor in tensors]
+        layouts = [stage.input_layout(tensor, self._rows) for tensor in tensors]
         wholes = [
-            _moved(tensor, to.with_sbp([B if s._dim == 0 else s for s in to.sbp]), self._lasting)
+            _moved(tensor, to.with_sbp([B if s._dim == 0 else s for s in to.sbp]), self._step_cuts)
             for tensor, to in zip(tensors, layouts, strict=True)
         ]
 
@@ -244,10 +273,10 @@ class _Step:
         self, number: int, rows: int, inputs: Iterator[Any], targets: Iterator[Any]
     ) -> None:
         stage = self._stages[number]
-        with stage.using_stand_ins():
-            self._passing = _call(stage.module, self._passing if number else next(inputs))
+        with stage.using_copies():
+            self._activation = _call(stage.module, self._activation if number else next(inputs))
             if stage is self._stages[-1]:
-                output, self._passing = self._passing, None
+                output, self._activation = self._activation, None
                 self._objective = self._loss.add(self._loss_fn(output, next(targets)), rows)
 
     def _send(self, number: int, batch: int, rows: int) -> None:
@@ -255,20 +284,20 @@ class _Step:
         cuts = self._cuts[number, batch] = {}
 
         def send(tensor: Tensor) -> Tensor:
-            moved = _moved(tensor, receiver.arrival(tensor, rows), cuts)
+            moved = _moved(tensor, receiver.input_layout(tensor, rows), cuts)
             if moved._node is not None:
                 # It must not be a leaf itself, since the stage may write to it.
                 moved._node = LambdaNode("Pipeline", (edge_to(moved),), moved._spec, lambda g: (g,))
             return moved
 
-        self._passing = pytree.map_tensors(self._passing, send)
+        self._activation = pytree.map_tensors(self._activation, send)
 
     def _receive(self, number: int, batch: int) -> None:
         with override(grad_enabled=False, autocast=(), default_layout=None, in_backward=True):
             self._seeds[number, batch] = self._sums.pass_back(self._cuts.pop((number, batch)))
 
     def _backward(self, number: int, batch: int) -> None:
-        with self._stages[number].using_stand_ins():
+        with self._stages[number].using_copies():
             if number < len(self._stages) - 1:
                 _propagate(self._seeds.pop((number, batch)))
                 return
@@ -287,7 +316,7 @@ class _Step:
             if correction is not None:
                 self._sums.multiply(correction)
             with gradients_to(self._sums):
-                _propagate(self._sums.pass_back(self._lasting))
+                _propagate(self._sums.pass_back(self._step_cuts))
             self._sums.deliver()
 
 
@@ -297,7 +326,7 @@ def _propagate(seeds: Seeds) -> None:
 
 
 def _moved(tensor: Tensor, layout: Layout, cuts: Cuts) -> Tensor:
-    """`tensor` in `layout`. Its history is cut, and the cut is entered in `cuts`."""
+    """Move `tensor` to `layout`, cut the autograd graph there, and add the cut to `cuts`."""
     edge = edge_to(refresh(tensor))
     with override(grad_enabled=False):
         moved = convert("Pipeline", tensor, layout=layout)

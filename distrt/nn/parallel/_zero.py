@@ -1,4 +1,4 @@
-"""ZeRO: data parallelism in which each rank keeps only its share of the training state."""
+"""`enable_zero`: data parallelism in which each rank keeps only a shard of the training state."""
 
 from __future__ import annotations
 
@@ -24,22 +24,33 @@ def enable_zero(
     stage: int = 2,
     mesh_axis: int = 0,
 ) -> None:
-    """Shard the optimizer's state (stage 1), the gradients too (2), and the parameters too (3).
+    """Shard a global module's training state with ZeRO, in place. All ranks call it.
 
-    The module's parameters are global, and `mesh_axis` is the axis of their placements along which
-    the batch is split. The training loop stays as it is. All ranks call this; it works in place,
-    and existing gradients and state follow. A second call changes the stage. `optimizer` may be
-    several, or None for a module that is not trained.
+    The training loop stays as it is. Existing gradients and optimizer state are converted, and a
+    second call changes the stage.
 
-    Under stage 3 a parameter is gathered for each use, forward and backward. One that is already
-    split along `mesh_axis` is taken as it is, so a model that was created split is never whole.
-    Splits along the other axes are tensor parallelism, and stay.
+    Under stage 3 a parameter is gathered for each use, forward and backward. A parameter that is
+    already split along `mesh_axis` keeps its shards, so a model that was created split is never
+    whole. Splits along the other axes are tensor parallelism, and do not change.
 
-    >>> model = flow.distribute(flow.nn.Linear(2, 4), flow.placement.all("cpu"))
-    >>> optimizer = flow.optim.AdamW(model.parameters())
-    >>> flow.nn.parallel.enable_zero(model, optimizer, stage=3)
-    >>> model.weight.sbp
-    (distrt.sbp.split(dim=0),)
+    Args:
+        module: A module with global parameters, such as `flow.distribute` returns.
+        optimizer: Its optimizer, a list of them, or None for a module that is not trained.
+        stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too.
+        mesh_axis: The axis of the parameters' placements along which the batch is split.
+
+    Raises:
+        TypeError: `module`, `optimizer` or `mesh_axis` has the wrong type.
+        ValueError: `stage` is not 1, 2 or 3.
+        IndexError: A parameter's placement has no axis `mesh_axis`.
+        RuntimeError: A parameter is local, or is a partial sum along `mesh_axis`.
+
+    Example:
+        >>> model = flow.distribute(flow.nn.Linear(2, 4), flow.placement.all("cpu"))
+        >>> optimizer = flow.optim.AdamW(model.parameters())
+        >>> flow.nn.parallel.enable_zero(model, optimizer, stage=3)
+        >>> model.weight.sbp
+        (distrt.sbp.split(dim=0),)
     """
     refuse_while_recording(_OP, "changes the parameters' layouts", "Use config.enable_zero.")
     if not isinstance(module, Module):
@@ -88,7 +99,10 @@ def _was_created_split(tensor: Tensor, axis: int) -> bool:
 
 
 def _gather_buffers(module: Module, axis: int) -> None:
-    """Buffers that were created split along with the parameters would drag activations along."""
+    """Gather the buffers that were created split along with the parameters.
+
+    ZeRO does not manage buffers, so ops would split the activations to match them.
+    """
     with override(grad_enabled=False):
         for buffer in module.buffers():
             if _was_created_split(buffer, axis):

@@ -1,4 +1,8 @@
-"""Giving a module's tensors another dtype, device or layout, along with all that follows them."""
+"""Converts a module's tensors to another dtype, device or layout.
+
+This is behind `Module.to`, `Module.to_global` and `distribute`. Parameters keep their identity, and
+their gradients and optimizer state are converted with them.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ from distrt._layout.layout import HOST, parse_layout
 from distrt._layout.placement import Placement
 from distrt._ops.creation import zeros
 from distrt._ops.layout_copies import placed
-from distrt.nn._placings import note_device_type, note_placement
+from distrt.nn._placements import module_placements
 
 if TYPE_CHECKING:
     from distrt.nn._module import Module
@@ -55,12 +59,13 @@ def convert_module(
     module: Module,
     choose: Callable[[str, Tensor], Conversion],
     *,
-    joins: bool = False,
+    makes_global: bool = False,
     are_whole: bool = False,
 ) -> None:
     """Convert each parameter and buffer by `choose(name, tensor)`, or raise and change nothing.
 
-    `joins` says that local tensors become global, and `are_whole` that they are not pieces.
+    With `makes_global`, the ranks first check that they have the same local tensors. With
+    `are_whole` they compare shapes too, since the tensors are whole copies and not pieces.
     """
     parameters = {tensor: name for name, tensor in module.named_parameters()}
     names = {tensor: name for name, tensor in module.named_buffers()} | parameters
@@ -69,7 +74,7 @@ def convert_module(
         _Entry(name, t, choose(name, t), [o.state[t] for o in optimizers if o.state.get(t)])
         for t, name in names.items()
     ]
-    if joins and any(tensor.is_local for tensor in names):
+    if makes_global and any(tensor.is_local for tensor in names):
         check_ranks_alike(op, [entry.describe(are_whole) for entry in entries])
 
     commits: list[Callable[[], None]] = []
@@ -86,7 +91,7 @@ def convert_module(
                 continue
             target = entry.tensor
             if target not in parameters:
-                # A buffer is replaced, since it may be a tensor that its maker still uses.
+                # A buffer is replaced, since the code that registered it may still use it.
                 target = buffers[entry.tensor] = alias(result)
                 target.requires_grad = entry.tensor.requires_grad
             commits += _commits(op, entry, target, result)
@@ -98,16 +103,19 @@ def convert_module(
 
 
 def _commits(op: str, entry: _Entry, target: Tensor, result: Tensor) -> list[Callable[[], None]]:
-    """Converts what follows a tensor. The functions put it all in place, and cannot fail."""
+    """Convert a tensor's gradient and optimizer state, but do not install anything yet.
+
+    Returns the functions that install the results. They cannot fail.
+    """
     old = entry.tensor._spec
 
     def follow(tensor: Tensor) -> Tensor:
         tensor = alias(tensor)
         if result.is_local and tensor.is_global:
-            # Its piece must be the same piece.
+            # Match the parameter's layout first, so that both give the same local piece.
             tensor = convert(op, tensor, layout=old.layout)
         if zero.keeps_partition(entry.tensor, result):
-            # A share stays one, and is not whole on the way.
+            # State that ZeRO has partitioned keeps its sbp, and is never gathered on the way.
             layout = result._spec.layout.with_sbp(tensor.sbp)
             dtype = result.dtype if tensor.dtype.is_floating_point else None
             return alias(convert(op, tensor, dtype, layout))
@@ -121,29 +129,34 @@ def _commits(op: str, entry: _Entry, target: Tensor, result: Tensor) -> list[Cal
     for state, key in entry.state_tensors():
         value = state[key]
         if key == "step":
-            value = _moved_count(op, value, result)
+            value = _moved_step_count(op, value, result)
         elif value._spec.shape == old.shape:
             value = follow(value)
         commits.append(functools.partial(state.__setitem__, key, value))
     return commits
 
 
-def _moved_count(op: str, count: Tensor, parameter: Tensor) -> Tensor:
+def _moved_step_count(op: str, count: Tensor, parameter: Tensor) -> Tensor:
     if count.is_global and parameter.is_local:
         count = zeros((), dtype=count.dtype) if count._data is None else to_local(count)
     return placed(op, count, parameter._spec.layout.replicated())
 
 
-def check_ranks_alike(op: str, descriptions: list[str]) -> None:
-    """Raise on every rank unless all of them are about to convert the same local tensors."""
-    descriptor = transport.CollectiveDescriptor(f"{op}: comparing the ranks' local tensors")
+def check_ranks_alike(
+    op: str,
+    descriptions: list[str],
+    subject: str = "local tensors",
+    advice: str = "pass the same tensors, with the same gradients and optimizer state present",
+) -> None:
+    """Raise on every rank unless all of them pass the same `descriptions` of their `subject`."""
+    descriptor = transport.CollectiveDescriptor(f"{op}: comparing the ranks' {subject}")
     reports = transport.current.gather_objects(transport.world_group(), descriptor, descriptions)
     for rank, report in enumerate(reports):
         for first, other in itertools.zip_longest(reports[0], report, fillvalue="nothing"):
             if first != other:
                 raise RuntimeError(
                     f"{op}: rank 0 has {first} where rank {rank} has {other}. Every rank must "
-                    "pass the same tensors, with the same gradients and optimizer state present."
+                    f"{advice}."
                 )
 
 
@@ -163,7 +176,7 @@ def cast(module: Module, device: Device | None, dtype: DType | None, everything:
 
     convert_module("to", module, choose)
     if device is not None:
-        note_device_type(module, device.type)
+        module_placements.record_device_type(module, device.type)
 
 
 def make_global(module: Module, placement: Placement | None, sbp: SbpLike | None) -> None:
@@ -178,11 +191,11 @@ def make_global(module: Module, placement: Placement | None, sbp: SbpLike | None
         )
         return functools.partial(to_global, placement=layout.placement, sbp=layout.sbp)
 
-    convert_module("to_global", module, choose, joins=True)
+    convert_module("to_global", module, choose, makes_global=True)
     if isinstance(placement, Placement):
-        note_placement(module, placement)
+        module_placements.record(module, placement)
 
 
 def make_local(module: Module) -> None:
     convert_module("to_local", module, lambda name, tensor: to_local)
-    note_placement(module, None)
+    module_placements.record(module, None)

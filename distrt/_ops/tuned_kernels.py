@@ -8,7 +8,7 @@ whose factory returns None, runs its plain formula.
 import functools
 
 from distrt._backends.registry import CAST, registry
-from distrt._core.dispatch.value_checks import Screen
+from distrt._core.dispatch.value_checks import CheckBounds
 from distrt._ops.attention.primitives import Attention, AttentionBackward, AttentionDropoutMask
 from distrt._ops.conversion import Contiguous
 from distrt._ops.creation.distributions import BernoulliScalar, Normal, Uniform
@@ -129,7 +129,7 @@ register(Contiguous, cuda="pointwise.contiguous")
 register(Reshape, cuda="pointwise.reshape")
 register(Sum, cuda="reductions.sum_over_dims")
 register(SumBackward, cuda="reductions.sum_backward")
-register(Screen, cuda="checks.check_bounds")
+register(CheckBounds, cuda="checks.check_bounds")
 
 # Optimizer steps and gradient clipping
 register(AdamStep, cpu="optimizers.adam")

@@ -55,7 +55,7 @@ def test_a_check_is_one_kernel(cuda):
     ids[[7, 2999]] = 11, 12
     with watching("checks") as calls:
         rows = lookup(ids)
-    assert calls == ["screen"]
+    assert calls == ["check_bounds"]
     with pytest.raises(IndexError, match="index 12"):
         rows.numpy()
     np.testing.assert_array_equal(rows.numpy()[:, 0], np.where(ids < 4, 2 * ids, 0))

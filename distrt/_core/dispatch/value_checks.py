@@ -18,7 +18,7 @@ from distrt._layout.spec import Spec
 _INT64 = np.iinfo(np.int64)
 
 
-class Screen(Op):
+class CheckBounds(Op):
     """Records bad values in a row of an `ErrorBuffer`, and replaces them with a harmless one."""
 
     code: int
@@ -69,14 +69,14 @@ class BoundsCheck:
                 f"{op}: checking the values of {spec}"
             )
         self._task = Task(f"check for {op}", self._check, Effect.ALWAYS)
-        self._screen = Screen(
+        self._check_op = CheckBounds(
             deferred_errors.register(f"{op} {bounds[1:]}", self._error),
             bounds.allowed.start,
             bounds.allowed.stop - 1,
             bounds.ignored,
             bounds.forbidden,
         )
-        self._screenings: dict[Spec, Task] = {}
+        self._deferred_tasks: dict[Spec, Task] = {}
 
     def __call__(self, tensor: Tensor) -> Tensor:
         """Check `tensor`, and return the tensor to use, whose values are all allowed."""
@@ -86,17 +86,17 @@ class BoundsCheck:
         errors, shard = deferred_errors.error_buffer(self._backend), tensor._data
         if shard is not None:
             row = errors.private_row if self._descriptor is None else errors.shared_row
-            shard = perform(self._screening(tensor._spec), row, shard)
+            shard = perform(self._deferred_task(tensor._spec), row, shard)
         if self._descriptor is not None and not state.defers_checks:
             errors.share(hash((self._descriptor.digest, tensor._lineage)))
         return wrap(shard, tensor._spec, tensor._lineage)
 
-    def _screening(self, spec: Spec) -> Task:
-        if spec not in self._screenings:
+    def _deferred_task(self, spec: Spec) -> Task:
+        if spec not in self._deferred_tasks:
             ctx = KernelContext(self._backend, [None, spec], [spec])
-            kernel = build_kernel(self._screen, ctx, [None, None])
-            self._screenings[spec] = Task(self._task.name, kernel, Effect.WRITE)
-        return self._screenings[spec]
+            kernel = build_kernel(self._check_op, ctx, [None, None])
+            self._deferred_tasks[spec] = Task(self._task.name, kernel, Effect.WRITE)
+        return self._deferred_tasks[spec]
 
     def _check(self, shard: Array, lineage: int) -> None:
         found = [] if shard is None else self._find(shard)
@@ -113,7 +113,7 @@ class BoundsCheck:
         if not self._backend.has_values(shard):
             return []
         values = shard.astype("int64", copy=False)
-        refused = values[self._screen.refused(values)]
+        refused = values[self._check_op.refused(values)]
         return [int(refused.min()), int(refused.max())] if refused.size else []
 
     def _error(self, least: int, greatest: int) -> Exception:

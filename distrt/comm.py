@@ -115,7 +115,7 @@ def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor) -> None:
         with _checked_together(call):
             _check_shapes(op, f"tensor_list[{world.rank}]", [tensor_list[world.rank]], tensor)
         outputs = dict(enumerate(tensor_list))
-        _swap(op, call, dict.fromkeys(outputs, _read(tensor)), outputs)
+        _exchange(op, call, dict.fromkeys(outputs, _read(tensor)), outputs)
 
 
 def gather(tensor: Tensor, gather_list: Sequence[Tensor] | None = None, dst: int = 0) -> None:
@@ -133,7 +133,7 @@ def gather(tensor: Tensor, gather_list: Sequence[Tensor] | None = None, dst: int
             if world.rank == dst:
                 outputs = dict(enumerate(_check_list(op, "gather_list", gather_list, tensor)))
                 _check_shapes(op, "every entry of gather_list", list(outputs.values()), tensor)
-        _swap(op, call, {dst: _read(tensor)}, outputs)
+        _exchange(op, call, {dst: _read(tensor)}, outputs)
 
 
 def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: int = 0) -> None:
@@ -152,7 +152,7 @@ def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: i
             if world.rank == src:
                 inputs = _check_list(op, "scatter_list", scatter_list, tensor)
                 _check_shapes(op, "every entry of scatter_list", inputs, tensor)
-        _swap(op, call, dict(enumerate(map(_read, inputs))), {src: tensor})
+        _exchange(op, call, dict(enumerate(map(_read, inputs))), {src: tensor})
 
 
 def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
@@ -183,18 +183,18 @@ def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence
     own = [[t._spec.shape for t in ts] for ts in (input_tensor_list, output_tensor_list)]
     with _timing(op, input_tensor_list) as timing:
         shapes = transport.current.gather_objects(group, descriptor, own)
-        for sender, (offered, _) in enumerate(shapes):
+        for sender, (sent, _) in enumerate(shapes):
             for receiver, (_, expected) in enumerate(shapes):
-                if offered[receiver] != expected[sender]:
+                if sent[receiver] != expected[sender]:
                     raise RuntimeError(
-                        f"{op}: rank {sender} sends shape {offered[receiver]} to rank {receiver}, "
+                        f"{op}: rank {sender} sends shape {sent[receiver]} to rank {receiver}, "
                         f"which expects {expected[sender]}."
                     )
         if timing is not None:
-            elements = sum(math.prod(shape) for offered, _ in shapes for shape in offered)
+            elements = sum(math.prod(shape) for sent, _ in shapes for shape in sent)
             timing.payload = timing.payload._replace(nbytes=elements * first.dtype.itemsize)
         arrays = dict(enumerate(map(_read, input_tensor_list)))
-        _swap(
+        _exchange(
             op, (group, descriptor, 0, _backend(first)), arrays, dict(enumerate(output_tensor_list))
         )
 
@@ -359,28 +359,28 @@ def _put(op: str, tensor: Tensor, array: Array) -> None:
 
 def _receive_into(op: str, tensor: Tensor, receive: Callable[[Array], None]) -> None:
     def fill(target: Array) -> None:
-        landing = target if target.flags.c_contiguous else target.copy(order="C")
-        receive(landing)
-        if landing is not target:
-            target[...] = landing
+        buffer = target if target.flags.c_contiguous else target.copy(order="C")
+        receive(buffer)
+        if buffer is not target:
+            target[...] = buffer
 
     overwrite(op, tensor, _backend(tensor).bind(fill))
 
 
-def _swap(op: str, call: _Call, arrays: dict[int, Array], outputs: dict[int, Tensor]) -> None:
+def _exchange(op: str, call: _Call, arrays: dict[int, Array], outputs: dict[int, Tensor]) -> None:
     """Send `arrays` and fill `outputs`, both by rank. Outputs may share memory with inputs."""
     backend = call[-1]
     own = arrays.pop(world.rank, None)
-    landings = {
+    buffers = {
         rank: backend.empty(tensor._spec.shape, tensor.dtype)
         for rank, tensor in outputs.items()
         if rank != world.rank
     }
-    transport.current.exchange(*call, list(arrays.items()), list(landings.items()))
+    transport.current.exchange(*call, list(arrays.items()), list(buffers.items()))
     if own is not None:
         _put(op, outputs[world.rank], own)
-    for rank, landing in landings.items():
-        _put(op, outputs[rank], landing)
+    for rank, buffer in buffers.items():
+        _put(op, outputs[rank], buffer)
 
 
 def _peer(op: str, name: str, rank: int) -> int:

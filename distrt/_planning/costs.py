@@ -111,7 +111,7 @@ def copy_seconds(hardware: Hardware, nbytes: int, changes_device: bool) -> float
     return nbytes / speed / hardware.efficiency + hardware.kernel_latency_us * 1e-6
 
 
-class Load(NamedTuple):
+class LinkLoad(NamedTuple):
     """What a transfer puts on one rank's links, in the busier direction."""
 
     inside_node: int
@@ -119,7 +119,7 @@ class Load(NamedTuple):
     seconds: float
 
 
-def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank: int) -> Load:
+def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank: int) -> LinkLoad:
     """Collectives are taken to work within each node first, and to cross between nodes once.
 
     `rank` is the running one, or another that is in the same placements.
@@ -146,7 +146,7 @@ def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank:
         + math.ceil(math.log2(nodes)) * hardware.between_nodes_latency_us
     )
     seconds = streaming * 1e-9 / hardware.efficiency + latency * 1e-6
-    return Load(round(inside), round(between), seconds)
+    return LinkLoad(round(inside), round(between), seconds)
 
 
 def _partners(event: Transfer, rank: int) -> tuple[int, ...]:

@@ -7,8 +7,8 @@ import os
 from distrt import _transport as transport
 from distrt._backends import platform
 from distrt._backends.cuda import gpus
+from distrt._backends.meta.events import Allocation, Listener, listeners
 from distrt._backends.meta.gpu import Gpu
-from distrt._backends.meta.listening import Allocation, Listener, listeners
 from distrt._backends.meta.platform import MetaPlatform
 from distrt._backends.meta.values import block_of
 from distrt._core.tensor import Tensor

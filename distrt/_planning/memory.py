@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from distrt._backends.meta.listening import Allocation
+from distrt._backends.meta.events import Allocation
 from distrt._layout.spec import Spec
 
 USES = ("parameters", "gradients", "optimizer_state", "activations", "other")
@@ -23,7 +23,7 @@ Size = Callable[[Allocation], int]
 
 
 @dataclass(slots=True, eq=False)
-class Block:
+class Record:
     """An allocation, and what has been found out about it."""
 
     allocation: Allocation
@@ -37,54 +37,56 @@ class Peak(NamedTuple):
     """The fullest moment of a stretch of the run."""
 
     nbytes: int
-    blocks: list[Block]
+    records: list[Record]
     #: Blocks with lower numbers were made before the stretch.
     first_number: int
 
 
-class Ledger:
+class MemoryTracker:
     """The allocations on one type of device."""
 
     def __init__(self) -> None:
-        self.live: dict[Allocation, Block] = {}
+        self.live: dict[Allocation, Record] = {}
         self.is_used = False
         self._numbers = itertools.count()
         self._total = 0
         #: A block stands for its making and then for its release, and None ends a stretch.
-        self._changes: list[Block | None] | None = []
-        self._begin_stretch()
+        self._changes: list[Record | None] | None = []
+        self._begin_interval()
 
-    def _begin_stretch(self) -> None:
+    def _begin_interval(self) -> None:
         self._first_number = self._peak_number = next(self._numbers)
         self._peak = self._total
-        self._released_since_peak: list[Block] = []
+        self._released_since_peak: list[Record] = []
 
     def add(self, allocation: Allocation) -> None:
-        block = Block(allocation, next(self._numbers))
-        self.live[allocation], self.is_used = block, True
+        record = Record(allocation, next(self._numbers))
+        self.live[allocation], self.is_used = record, True
         self._total += allocation.nbytes
-        self._note(block)
+        self._note(record)
         if self._total > self._peak:
-            self._peak, self._peak_number = self._total, block.number
+            self._peak, self._peak_number = self._total, record.number
             self._released_since_peak = []
 
     def remove(self, allocation: Allocation) -> None:
-        block = self.live.pop(allocation)
+        record = self.live.pop(allocation)
         self._total -= allocation.nbytes
-        self._note(block)
-        if block.number <= self._peak_number:
-            self._released_since_peak.append(block)
+        self._note(record)
+        if record.number <= self._peak_number:
+            self._released_since_peak.append(record)
 
-    def end_stretch(self) -> Peak:
+    def end_interval(self) -> Peak:
         # A copy, since the garbage collector may release a block at any moment.
-        kept = [block for block in self.live.copy().values() if block.number <= self._peak_number]
-        blocks = list({*kept, *self._released_since_peak})
-        peak = Peak(self._peak, blocks, self._first_number)
+        kept = [
+            record for record in self.live.copy().values() if record.number <= self._peak_number
+        ]
+        records = list({*kept, *self._released_since_peak})
+        peak = Peak(self._peak, records, self._first_number)
         self._note(None)
-        self._begin_stretch()
+        self._begin_interval()
         return peak
 
-    def _note(self, change: Block | None) -> None:
+    def _note(self, change: Record | None) -> None:
         if self._changes is not None:
             self._changes.append(change)
             if len(self._changes) > _MOST_CHANGES:
@@ -97,20 +99,20 @@ class Ledger:
     def replay(self, size: Size) -> list[Peak]:
         """The peak of each stretch, had the same blocks come and gone with other sizes."""
         assert self._changes is not None
-        other, peaks = Ledger(), []
-        stand_ins: dict[Block, Allocation] = {}
-        originals: dict[Block, Block] = {}
-        for block in self._changes.copy():
-            if block is None:
-                peak = other.end_stretch()
+        other, peaks = MemoryTracker(), []
+        resized: dict[Record, Allocation] = {}
+        originals: dict[Record, Record] = {}
+        for record in self._changes.copy():
+            if record is None:
+                peak = other.end_interval()
                 # Both ledgers have counted the same blocks and stretches, so their numbers agree.
-                peaks.append(peak._replace(blocks=[originals[each] for each in peak.blocks]))
-            elif block in stand_ins:
-                other.remove(stand_ins.pop(block))
+                peaks.append(peak._replace(records=[originals[each] for each in peak.records]))
+            elif record in resized:
+                other.remove(resized.pop(record))
             else:
-                stand_in = Allocation(size(block.allocation), block.allocation.device_type)
-                other.add(stand_in)
-                stand_ins[block], originals[other.live[stand_in]] = stand_in, block
+                allocation = Allocation(size(record.allocation), record.allocation.device_type)
+                other.add(allocation)
+                resized[record], originals[other.live[allocation]] = allocation, record
         return peaks
 
 
@@ -125,13 +127,13 @@ def size_on(rank: int) -> Size:
     return lambda allocation: of_spec(allocation.spec) if allocation.spec else allocation.nbytes
 
 
-def outline(shape: Shape) -> Shape:
+def canonical_shape(shape: Shape) -> Shape:
     """What a shape has in common with its transposes."""
     return tuple(sorted(size for size in shape if size != 1))
 
 
 def by_use(
-    step: list[Peak], gradient_forms: Collection[tuple[Shape, int]], size: Size
+    step: list[Peak], gradient_keys: Collection[tuple[Shape, int]], size: Size
 ) -> dict[str, int]:
     """The bytes at the highest of the peaks of a step, which add up to it.
 
@@ -139,14 +141,14 @@ def by_use(
     replays its work without saying what it is for. So it is known by its outline and its bytes.
     """
     totals = dict.fromkeys(USES, 0)
-    for block in max(step, key=lambda peak: peak.nbytes).blocks:
-        if block.use is not None:
-            use = block.use
-        elif block.number < step[0].first_number:
+    for record in max(step, key=lambda peak: peak.nbytes).records:
+        if record.use is not None:
+            use = record.use
+        elif record.number < step[0].first_number:
             use = "other"
-        elif (outline(block.allocation.shape), block.allocation.nbytes) in gradient_forms:
+        elif (canonical_shape(record.allocation.shape), record.allocation.nbytes) in gradient_keys:
             use = "gradients"
         else:
             use = "activations"
-        totals[use] += size(block.allocation)
+        totals[use] += size(record.allocation)
     return totals

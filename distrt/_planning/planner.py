@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from distrt._layout.formatting import format_bytes, sum_up_ranks
+from distrt._planning.clock import waiting_times
 from distrt._planning.devices import PlanError, find_hardware
-from distrt._planning.groups import MOST_RUNS, Grouping
-from distrt._planning.running import ScriptError, observe
-from distrt._planning.text import render
-from distrt._planning.timing import waiting_times
-from distrt._planning.watching import Line, Observation, Setting
+from distrt._planning.observer import JobConfig, Observation, TransferKey
+from distrt._planning.rank_groups import MOST_RUNS, Grouping
+from distrt._planning.report import render
+from distrt._planning.runner import ScriptError, observe
 
 __all__ = ["PlanError", "ScriptError", "make_plan", "render"]
 
@@ -36,11 +36,11 @@ def make_plan(
 ) -> Json:
     """`script` runs the user's program. This process must not have made a tensor yet."""
     hardware = find_hardware(device, devices)
-    setting = Setting(ranks, gpus_per_node, hardware, find_hardware("cpu", devices))
-    seen = observe(setting, script, timeout)
+    job = JobConfig(ranks, gpus_per_node, hardware, find_hardware("cpu", devices))
+    seen = observe(job, script, timeout)
     first, members = seen[0], seen[0].grouping.groups
 
-    waits = waiting_times([each.meetings for each in seen])
+    waits = waiting_times([each.sync_points for each in seen])
     seconds = max(each.busy + wait for each, wait in zip(seen, waits, strict=True))
     groups = [_group(group, each, seconds) for group, each in zip(members, seen, strict=True)]
     peak = max(group["peak_bytes"] for group in groups)
@@ -61,7 +61,7 @@ def make_plan(
         "placeholders": _placeholders(seen),
     }
     warnings = [
-        *_about_the_run(setting, seen),
+        *_about_the_run(job, seen),
         *_about_memory(plan),
         *_about_groups(first.grouping),
     ]
@@ -69,7 +69,7 @@ def make_plan(
 
 
 def _group(ranks: list[int], seen: Observation, step_seconds: float) -> Json:
-    rows: dict[Line, Json] = {}
+    rows: dict[TransferKey, Json] = {}
     for line, nbytes, load in seen.transfers:
         amounts = {
             "count": 1,
@@ -107,7 +107,7 @@ def _placeholders(seen: Sequence[Observation]) -> list[Json]:
     return rows
 
 
-def _about_the_run(setting: Setting, seen: Sequence[Observation]) -> Iterator[str]:
+def _about_the_run(job: JobConfig, seen: Sequence[Observation]) -> Iterator[str]:
     if seen[0].steps == 0:
         yield "The script ended without an optimizer step, so the figures are for its whole run."
     elif seen[0].steps == 1:
@@ -115,15 +115,15 @@ def _about_the_run(setting: Setting, seen: Sequence[Observation]) -> Iterator[st
             "The script ended after one optimizer step, so the figures include start-up, and later "
             "steps may need more memory. Let it make three steps."
         )
-    if setting.ranks > 1 and seen[0].imports_mpi:
+    if job.ranks > 1 and seen[0].imports_mpi:
         yield (
             "The script imports mpi4py, which has one rank in a plan and whose transfers are not "
             "counted. Take the rank and the number of ranks from flow.env."
         )
-    if setting.hardware.gpu and all(each.device_type == "cpu" for each in seen):
+    if job.hardware.gpu and all(each.device_type == "cpu" for each in seen):
         yield (
             "The script's tensors are on the CPU. They count as if on the "
-            f"{setting.hardware.name}; pass --device cpu to plan for CPUs."
+            f"{job.hardware.name}; pass --device cpu to plan for CPUs."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 # elsewhere in its program, so their messages are counted.
 HANDSHAKE, HEADER, READY, DATA, PAYLOAD = range(5)
 #: Each lane is a counted channel too. MPI promises no tag above 32767.
-LANE_TAGS = range(1024, 32768)
+ASYNC_CHANNEL_TAGS = range(1024, 32768)
 
 # Reasons to refuse a transfer.
 NOT_CONNECTED = "this process is not connected to other ranks."
@@ -38,6 +38,8 @@ class Link:
     received: dict[int, list[int]] = field(default_factory=dict)
     #: Persistent requests, which are freed before MPI is finalised.
     persistent: list[Any] = field(default_factory=list)
+    #: Requests and buffers of interrupted transfers. They are kept, since MPI may still write.
+    abandoned: list[object] = field(default_factory=list)
     #: Whether this rank's MPI accepts pointers to GPU memory.
     reads_gpu: bool = False
     #: How often to poll before offering the core to another process.

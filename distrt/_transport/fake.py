@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import Array, Backend
-from distrt._backends.meta.listening import note_guess
+from distrt._backends.meta.events import note_guess
 from distrt._backends.meta.memory import Block
-from distrt._backends.meta.values import forget, truth_of
+from distrt._backends.meta.values import bool_guess_of, mark_unknown
 from distrt._layout import dtypes
 from distrt._transport.collectives.async_reduce import SLAB_BYTES
 from distrt._transport.collectives.summation import empty_like
@@ -51,9 +51,9 @@ class FakeTransport(Transport):
         sends: PeerArrays,
         receives: PeerArrays,
     ) -> None:
-        truth = bool(sends) and truth_of(sends[0][1])
+        bool_guess = bool(sends) and bool_guess_of(sends[0][1])
         for _, array in receives:
-            forget(array, truth)
+            mark_unknown(array, bool_guess)
 
     def all_reduce(
         self,
@@ -94,7 +94,7 @@ class FakeTransport(Transport):
         out: Array,
         counts: Sequence[int],
     ) -> None:
-        forget(out, truth_of(piece))
+        mark_unknown(out, bool_guess_of(piece))
 
     def broadcast(
         self,
@@ -148,7 +148,7 @@ class FakeTransport(Transport):
         return header
 
     def receive(self, peer: int, backend: Backend, out: Array) -> None:
-        forget(out)
+        mark_unknown(out)
 
     def route_name(self, group: Group, backend: Backend) -> str:
         return "nccl"
@@ -164,7 +164,7 @@ class _FinishedReduction:
 def _sum(backend: Backend, like: Array, addend_bytes: int) -> Array:
     """Allocate a sum without values, and briefly the buffer for the other ranks' addends."""
     total = empty_like(backend, like)
-    forget(total, truth_of(like))
+    mark_unknown(total, bool_guess_of(like))
     if addend_bytes > 0:
         Block(addend_bytes, backend.device.type)
     return total

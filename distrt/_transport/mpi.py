@@ -20,7 +20,7 @@ from distrt._transport.watchdog.handshake import FLAG, shake_hands
 def _begin(group: Group, descriptor: CollectiveDescriptor, lineage: int, backend: Backend) -> Route:
     """Take the connection, do the handshake, and return the route for this back end's arrays."""
     if not backend.on_host:
-        return routing.meet(group, descriptor, lineage, backend)
+        return routing.begin_gpu_transfer(group, descriptor, lineage, backend)
     shake_hands(group, descriptor, lineage)
     return HOST
 
@@ -126,7 +126,7 @@ class MpiTransport(Transport):
             return [value]
         pickled = pickle.dumps(value)
         shake_hands(group, descriptor, 0)
-        return wire.share_objects(group, descriptor, pickled)
+        return wire.all_gather_objects(group, descriptor, pickled)
 
     route_name = staticmethod(routing.route_name)
     start_all_reduce = staticmethod(async_reduce.start_all_reduce)

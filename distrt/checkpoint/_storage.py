@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from distrt._backends import Array, Backend
-from distrt._backends.meta.listening import note_guess
-from distrt._backends.meta.values import forget
+from distrt._backends.meta.events import note_guess
+from distrt._backends.meta.values import mark_unknown
 from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import Box
 from distrt._layout.world import world
@@ -92,7 +92,7 @@ class _FakeReader(Reader):
         pass
 
     def fill(self, stored: StoredTensor, box: Box, backend: Backend, shard: Array) -> None:
-        forget(shard)
+        mark_unknown(shard)
 
 
 class FakeStorage(Storage):

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from distrt._backends.meta.listening import stepping
+from distrt._backends.meta.events import stepping
 from distrt._core.dispatch import deferred_errors
 from distrt._core.distributed import zero
 from distrt._core.distributed.zero_step import ShardedStep

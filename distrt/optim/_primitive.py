@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrt._backends.meta.listening import stepping
+from distrt._backends.meta.events import stepping
 from distrt._core.dispatch import deferred_errors
 from distrt._core.dispatch.foreach import Column, foreach_update, with_gradients
 from distrt._core.distributed.zero_step import ShardedStep

@@ -47,9 +47,9 @@ def count_checks(step: Callable[[], object]) -> Counter[str]:
         return counted
 
     before = sum(link.sent[HANDSHAKE])
-    greeting = counting("bucket handshakes", AsyncAllReduce._shake_hands)
+    handshake = counting("bucket handshakes", AsyncAllReduce._shake_hands)
     with (
-        mock.patch.object(AsyncAllReduce, "_shake_hands", greeting),
+        mock.patch.object(AsyncAllReduce, "_shake_hands", handshake),
         # Other calls of `hash` are counted too, which can only raise the figure.
         mock.patch.object(builtins, "hash", counting("hashes", hash)),
     ):

@@ -21,7 +21,7 @@ def switch(monkeypatch, on):
     """Of the routes' switches, leave only those in `on` on."""
     off = switches.parse(os.environ.get("DISTRT_CUDA_OFF", "")) | set(ROUTES[:-1])
     monkeypatch.setenv("DISTRT_CUDA_OFF", ",".join(off - set(on)))
-    routing.offer.cache_clear()
+    routing.capabilities_of.cache_clear()
 
 
 def equip(monkeypatch, *, gpus=WORLD, reads_gpu=False):
@@ -30,7 +30,7 @@ def equip(monkeypatch, *, gpus=WORLD, reads_gpu=False):
     monkeypatch.setattr(devices, "COUNT", gpus)
     monkeypatch.setattr(arrays.mpi, "reads_device_memory", reads_gpu)
     monkeypatch.setattr(link, "reads_gpu", reads_gpu)
-    routing.offer.cache_clear()
+    routing.capabilities_of.cache_clear()
 
 
 def take(name, monkeypatch):
@@ -53,6 +53,6 @@ def take(name, monkeypatch):
 def route(request, cuda, monkeypatch):
     take(request.param, monkeypatch)
     yield request.param
-    routing.offer.cache_clear()
+    routing.capabilities_of.cache_clear()
     if not HAS_GPU:
         devices.set_device(0)

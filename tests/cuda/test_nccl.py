@@ -126,7 +126,7 @@ def test_a_kernel_that_fails_is_an_error_and_not_an_endless_wait(off):
         from distrt._transport.collectives import routing
 
         os.environ["DISTRT_CUDA_OFF"] += ",{off}"
-        routing.offer.cache_clear()
+        routing.capabilities_of.cache_clear()
         if rank == 0:
             stick()
             sys.modules["cupy"].cuda.runtime.eventQuery = lambda event: 700

@@ -49,8 +49,8 @@ def ranked(size=5):
     return gpu().from_host(np.full(size, RANK + 1, np.float32))
 
 
-def start(array, lane="test", descriptor=DESCRIPTOR):
-    return transport.current.start_all_reduce(EVERYONE, descriptor, 0, gpu(), array, lane)
+def start(array, channel="test", descriptor=DESCRIPTOR):
+    return transport.current.start_all_reduce(EVERYONE, descriptor, 0, gpu(), array, channel)
 
 
 def holds(array, value):
@@ -68,10 +68,10 @@ def small_pieces(monkeypatch):
 @pytest.fixture
 def fresh(cuda, monkeypatch):
     """Nothing has been chosen or warned about yet."""
-    monkeypatch.setattr(routing, "_routes", {})
+    monkeypatch.setattr(routing._table, "routes", {})
     monkeypatch.setattr(switches, "_reported", set())
     yield
-    routing.offer.cache_clear()
+    routing.capabilities_of.cache_clear()
     devices.set_device(0)
 
 
@@ -183,7 +183,7 @@ def test_diverged_ranks_get_an_error_before_anything_is_queued(route):
     assert holds(transport.current.all_reduce(EVERYONE, DESCRIPTOR, 0, gpu(), array), TRIANGLE)
 
 
-def test_lanes_and_blocking_transfers_may_interleave_differently_on_each_rank(route):
+def test_channels_and_blocking_transfers_may_interleave_differently_on_each_rank(route):
     pair = transport.group((0, 1))
     for seed in range(6):
         random = np.random.default_rng([seed, RANK])
@@ -204,8 +204,8 @@ def test_lanes_and_blocking_transfers_may_interleave_differently_on_each_rank(ro
                 time.sleep(0.01)
             else:
                 started[action] = start(arrays[action], str(action))
-        for lane, array in arrays.items():
-            started[lane].finish()
+        for channel, array in arrays.items():
+            started[channel].finish()
             assert holds(array, TRIANGLE)
 
 
@@ -311,7 +311,7 @@ def test_gpus_are_told_apart_by_address_and_one_mpi_that_cannot_read_them_counts
         assert chosen(first, transport.group(tuple(range(1, WORLD)))) == "cuda_aware_mpi"
     # As when each rank has a CUDA_VISIBLE_DEVICES of its own.
     monkeypatch.setattr(devices.Device, "pci_bus_id", f"0000:{RANK + 64:X}:00.0")
-    routing.offer.cache_clear()
+    routing.capabilities_of.cache_clear()
     assert chosen(first) == "nccl"
 
 

@@ -12,9 +12,9 @@ from distrt._layout.layout import global_layout
 from distrt._layout.spec import make_spec
 from distrt._layout.world import world
 from distrt._planning import costs
+from distrt._planning.clock import Clock, SyncPoint, waiting_times
 from distrt._planning.devices import PlanError, find_hardware
-from distrt._planning.groups import MOST_RUNS, group_ranks
-from distrt._planning.timing import Clock, Meeting, waiting_times
+from distrt._planning.rank_groups import MOST_RUNS, group_ranks
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -85,13 +85,13 @@ def test_background_transfers_hide_behind_compute_and_share_the_links():
 
 
 def test_ranks_wait_for_the_last_to_arrive():
-    first = [Meeting("a", 1), Meeting("a", 5)]
-    second = [Meeting("a", 3), Meeting("a", 4), Meeting("own", 9)]
+    first = [SyncPoint("a", 1), SyncPoint("a", 5)]
+    second = [SyncPoint("a", 3), SyncPoint("a", 4), SyncPoint("own", 9)]
     assert waiting_times([first, second]) == [2, 3]
 
 
-def test_meetings_in_opposite_orders_end():
-    first, second = [Meeting("a", 1), Meeting("b", 2)], [Meeting("b", 3), Meeting("a", 4)]
+def test_sync_points_in_opposite_orders_end():
+    first, second = [SyncPoint("a", 1), SyncPoint("b", 2)], [SyncPoint("b", 3), SyncPoint("a", 4)]
     assert waiting_times([first, second]) == [1, 0]
 
 

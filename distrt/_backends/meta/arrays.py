@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from distrt._backends.meta.listening import note_copy
+from distrt._backends.meta.events import note_copy
 from distrt._backends.meta.memory import Block
 from distrt._backends.meta.placeholders import HostArray, placeholder
 
@@ -117,7 +117,7 @@ class MetaArray:
 
     def copy_on(self, backend: MetaBackend, dtype: np.dtype[Any], order: str) -> MetaArray:
         result = MetaArray(backend, self.shape, dtype, self.is_contiguous or order == "C")
-        result.block.truth = self.block.truth
+        result.block.bool_guess = self.block.bool_guess
         note_copy(result.nbytes, self.backend.device_type, backend.device_type)
         return result
 
@@ -125,10 +125,10 @@ class MetaArray:
         return self.copy_on(self.backend, self.dtype, order)
 
     def __setitem__(self, index: Any, values: Any) -> None:
-        self.block.truth = isinstance(values, MetaArray) and values.block.truth
+        self.block.bool_guess = isinstance(values, MetaArray) and values.block.bool_guess
 
     def fill(self, value: object) -> None:
-        self.block.truth = bool(value)
+        self.block.bool_guess = bool(value)
 
     # Reads
 
@@ -136,7 +136,9 @@ class MetaArray:
         return MetaArray(self.backend, (), np.dtype(bool))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
-        return placeholder("numpy", self.shape, np.dtype(dtype or self.dtype), self.block.truth)
+        return placeholder(
+            "numpy", self.shape, np.dtype(dtype or self.dtype), self.block.bool_guess
+        )
 
     def __repr__(self) -> str:
         return f"<{self.dtype}{list(self.shape)} without data on {self.backend.device}>"

@@ -13,12 +13,18 @@ from distrt._backends.context import KernelContext
 from distrt._backends.cpu import CpuBackend, tuned
 from distrt._backends.fusion.groups import Group
 from distrt._backends.meta import kernels
+from distrt._backends.meta.allocation_trace import with_allocation_replay
 from distrt._backends.meta.arrays import MetaArray
-from distrt._backends.meta.listening import note_copy
-from distrt._backends.meta.memory import Block, adopt
+from distrt._backends.meta.events import note_copy
+from distrt._backends.meta.memory import Block, track
 from distrt._backends.meta.placeholders import HostArray, Uniform, placeholder
-from distrt._backends.meta.rehearsal import rehearsed
-from distrt._backends.meta.values import block_of, forget, is_known, is_worth_computing, truth_of
+from distrt._backends.meta.values import (
+    block_of,
+    bool_guess_of,
+    is_known,
+    is_worth_computing,
+    mark_unknown,
+)
 from distrt._layout import dtypes
 from distrt._layout.device import CPU, Device
 from distrt._layout.dtypes import DType
@@ -37,7 +43,7 @@ class _Plain(CpuBackend):
 _PLAIN = _Plain()
 
 
-class Library:
+class MetaNamespace:
     """The part of `xp` that the runtime uses outside the ops' kernels."""
 
     #: What CuPy has beyond NumPy.
@@ -64,12 +70,12 @@ class MetaBackend(Backend):
     def __init__(self, device: Device) -> None:
         self.device, self.device_type = device, device.type
         self.on_host = device.type == "cpu"
-        self.xp = Library(self)
+        self.xp = MetaNamespace(self)
 
     def kernel_override(
         self, op: Any, ctx: KernelContext, build: Callable[[KernelContext], Kernel]
     ) -> Kernel:
-        return kernels.stand_in(
+        return kernels.build_kernel(
             self, op, ctx, lambda: build(KernelContext(_PLAIN, ctx.operands, ctx.outputs))
         )
 
@@ -90,7 +96,7 @@ class MetaBackend(Backend):
         return kernels.generated(self, group, reused if self.on_host else {})
 
     def repeatable(self, transfer: Kernel) -> Kernel:
-        return rehearsed(transfer, self.device_type)
+        return with_allocation_replay(transfer, self.device_type)
 
     def has_values(self, array: Array) -> bool:
         return is_known(array)
@@ -98,7 +104,7 @@ class MetaBackend(Backend):
     def readable(self, op: str, array: Array) -> HostArray:
         if is_known(array):
             return array
-        return placeholder(op, array.shape, array.dtype, truth_of(array))
+        return placeholder(op, array.shape, array.dtype, bool_guess_of(array))
 
     def from_bytes(self, data: bytes | None, shape: tuple[int, ...], dtype: DType) -> Array:
         return self.empty(shape, dtype) if data is None else super().from_bytes(data, shape, dtype)
@@ -111,7 +117,7 @@ class MetaBackend(Backend):
         if isinstance(array, MetaArray):
             return array.copy_on(self, dtype, "K" if array.backend is self else "C")
         result = MetaArray(self, array.shape, dtype)
-        result.block.truth = truth_of(array)
+        result.block.bool_guess = bool_guess_of(array)
         note_copy(result.nbytes, "cpu", self.device_type)
         return result
 
@@ -124,17 +130,17 @@ class MetaBackend(Backend):
         if isinstance(target, np.ndarray) and is_known(source):
             target[...] = source
         else:
-            forget(target, truth_of(source))
+            mark_unknown(target, bool_guess_of(source))
         note_copy(target.nbytes, self.device_type, self.device_type)
 
     def add_up(self, addends: Sequence[Array], out: Array) -> None:
         if len(addends) > 1 and dtypes.from_numpy(out.dtype)._is_half:
             # The total and one addend, in float32.
             Block(4 * out.nbytes, self.device_type)
-        forget(out, truth_of(addends[0]))
+        mark_unknown(out, bool_guess_of(addends[0]))
 
     def add_at(self, target: Array, index: Any, values: Array) -> None:
-        forget(target)
+        mark_unknown(target)
 
     def erf(self, array: Array) -> Array:
         return self.copied_here(array, array.dtype)
@@ -151,7 +157,7 @@ class MetaHost(MetaBackend):
         if isinstance(array, Uniform) and array.is_uniform:
             return MetaArray(self, array.shape, array.dtype)
         if isinstance(array, np.ndarray):
-            adopt(array)
+            track(array)
         return array
 
     def to_host(self, array: Array) -> Array:

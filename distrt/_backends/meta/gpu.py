@@ -15,9 +15,9 @@ from distrt._backends.cuda.backend import CudaBackend
 from distrt._backends.cuda.memory import Usage
 from distrt._backends.meta.arrays import MetaArray
 from distrt._backends.meta.backend import MetaBackend, meta_host
+from distrt._backends.meta.events import note_guess
 from distrt._backends.meta.kernels import batched_product
-from distrt._backends.meta.listening import note_guess
-from distrt._backends.meta.memory import tallies
+from distrt._backends.meta.memory import usage
 from distrt._backends.meta.placeholders import NUMBER, HostArray
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
@@ -38,13 +38,13 @@ def _nothing(*arguments: object) -> None:
 
 class _Accounts:
     def now(self) -> Usage:
-        return Usage(tallies["cuda"].live, tallies["cuda"].live)
+        return Usage(usage["cuda"].live, usage["cuda"].live)
 
     def peaks(self) -> Usage:
-        return Usage(tallies["cuda"].peak, tallies["cuda"].peak)
+        return Usage(usage["cuda"].peak, usage["cuda"].peak)
 
     def reset_peaks(self) -> None:
-        tallies["cuda"].peak = tallies["cuda"].live
+        usage["cuda"].peak = usage["cuda"].live
 
     def empty_cache(self) -> None:
         pass
@@ -71,7 +71,7 @@ def _driver(gpu: Gpu, index: int) -> SimpleNamespace:
         getDevice=lambda: index,
         setDevice=_nothing,
         getDeviceProperties=lambda index: properties,
-        memGetInfo=lambda: (max(gpu.memory - tallies["cuda"].live, 0), gpu.memory),
+        memGetInfo=lambda: (max(gpu.memory - usage["cuda"].live, 0), gpu.memory),
         eventQuery=lambda event: 0,
         memoryTypeHost=1,
         pointerGetAttributes=lambda address: SimpleNamespace(type=0),

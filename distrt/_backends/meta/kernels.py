@@ -15,11 +15,11 @@ from distrt._backends.base import Array, Kernel, Stage
 from distrt._backends.context import KernelContext
 from distrt._backends.fusion.groups import Group
 from distrt._backends.meta.arrays import MetaArray
-from distrt._backends.meta.listening import listeners, note_copy
-from distrt._backends.meta.memory import Block, adopt
+from distrt._backends.meta.events import listeners, note_copy
+from distrt._backends.meta.memory import Block, track
 from distrt._backends.meta.placeholders import NUMBER
 from distrt._backends.meta.temporaries import temporary_bytes
-from distrt._backends.meta.values import forget, is_known, is_worth_computing, truth_of
+from distrt._backends.meta.values import bool_guess_of, is_known, is_worth_computing, mark_unknown
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
@@ -43,23 +43,23 @@ _PREDICATES: dict[str, Callable[..., Any]] = {
 }
 
 
-def stand_in(
+def build_kernel(
     backend: MetaBackend, op: Any, ctx: KernelContext, real: Callable[[], Kernel]
 ) -> Kernel:
     """`real` builds the kernel for real arrays, which few sites ever need."""
     real = functools.cache(real)
     if op.selects and (op.name != "reshape" or op.infer(*ctx.operands).is_view):
         return _viewer(backend, ctx.outputs[0], real)
-    pretend = pretender(backend, op, ctx)
+    fake = fake_kernel(backend, op, ctx)
     if not _may_compute(ctx):
-        return pretend
+        return fake
 
     def run(*shards: Any) -> Any:
         if not all(map(is_known, shards)):
-            return pretend(*shards)
+            return fake(*shards)
         results = real()(*shards)
         for result in results if isinstance(results, list) else [results]:
-            adopt(result)
+            track(result)
         for listener in listeners:
             listener.ran(op, ctx)
         return results
@@ -93,7 +93,7 @@ def _viewer(backend: MetaBackend, spec: Spec, real: Callable[[], Kernel]) -> Ker
     return view
 
 
-def pretender(backend: MetaBackend, op: Any, ctx: KernelContext) -> Kernel:
+def fake_kernel(backend: MetaBackend, op: Any, ctx: KernelContext) -> Kernel:
     outputs = ctx.outputs
     is_in_place = op.name in _IN_PLACE or getattr(op, "in_place", False)
     scratch = 0 if is_in_place else temporary_bytes(op, ctx)
@@ -103,13 +103,13 @@ def pretender(backend: MetaBackend, op: Any, ctx: KernelContext) -> Kernel:
         if is_in_place:
             results = list(shards[: len(outputs)])
             for result in results:
-                forget(result)
+                mark_unknown(result)
         else:
             results = [new_shard(backend, spec) for spec in outputs]
         if scratch:
             Block(scratch, backend.device_type)
         if gives_bools and shards:
-            forget(results[0], _truth(op, shards))
+            mark_unknown(results[0], _guess_bool(op, shards))
         for listener in listeners:
             listener.ran(op, ctx)
         return results[0] if len(results) == 1 else results
@@ -162,7 +162,7 @@ def generated(backend: MetaBackend, group: Group, reused: Mapping[int, int]) -> 
             for number, output in enumerate(group.outputs)
         ]
         for result in results:
-            forget(result)
+            mark_unknown(result)
         # It takes as long as a copy that reads and writes as many bytes.
         moved = sum(array.nbytes for array in (*inputs, *results))
         note_copy(moved // 2, backend.device_type, backend.device_type)
@@ -171,13 +171,13 @@ def generated(backend: MetaBackend, group: Group, reused: Mapping[int, int]) -> 
     return run
 
 
-def _truth(op: Any, shards: Sequence[Any]) -> bool:
+def _guess_bool(op: Any, shards: Sequence[Any]) -> bool:
     if op.name not in _PREDICATES:
-        return truth_of(shards[0])
+        return bool_guess_of(shards[0])
     return bool(_PREDICATES[op.name](*map(_guess, shards)))
 
 
 def _guess(operand: Any) -> Any:
     if is_known(operand) and np.size(operand) == 1:
         return np.asarray(operand).item()
-    return truth_of(operand) if operand.dtype == bool else NUMBER
+    return bool_guess_of(operand) if operand.dtype == bool else NUMBER

@@ -8,40 +8,40 @@ from typing import Any
 
 import numpy as np
 
-from distrt._backends.meta.listening import Allocation, listeners
+from distrt._backends.meta.events import Allocation, listeners
 from distrt._layout.device import DEVICE_TYPES
 
 
 @dataclass(slots=True)
-class Tally:
+class MemoryUsage:
     live: int = 0
     peak: int = 0
 
 
-tallies = {device_type: Tally() for device_type in DEVICE_TYPES}
+usage = {device_type: MemoryUsage() for device_type in DEVICE_TYPES}
 
 
 class Block:
     """Shared by an array and its views. Listeners get its `allocation`, which they may keep."""
 
-    __slots__ = ("allocation", "is_known", "truth")
+    __slots__ = ("allocation", "bool_guess", "is_known")
 
     def __init__(self, nbytes: int, device_type: str, shape: tuple[int, ...] = ()) -> None:
         self.allocation = allocation = Allocation(nbytes, device_type, shape)
         #: Whether it holds the values that a real run would.
         self.is_known = False
         #: What its elements are guessed to be, if they are bools.
-        self.truth = False
-        tally = tallies[device_type]
-        tally.live += nbytes
-        if tally.live > tally.peak:
-            tally.peak = tally.live
+        self.bool_guess = False
+        counter = usage[device_type]
+        counter.live += nbytes
+        if counter.live > counter.peak:
+            counter.peak = counter.live
         for listener in listeners:
             listener.allocated(allocation)
 
     def __del__(self) -> None:
         allocation = self.allocation
-        tallies[allocation.device_type].live -= allocation.nbytes
+        usage[allocation.device_type].live -= allocation.nbytes
         for listener in listeners:
             listener.released(allocation)
 
@@ -60,7 +60,7 @@ def real_block(array: np.ndarray[Any, Any]) -> Block | None:
     return _real.get(id(_owner(array)))
 
 
-def adopt(array: np.ndarray[Any, Any]) -> Block:
+def track(array: np.ndarray[Any, Any]) -> Block:
     """Count a real array from now on. A mapped file takes no memory."""
     owner = _owner(array)
     block = _real.get(id(owner))

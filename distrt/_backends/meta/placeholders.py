@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from distrt._backends.meta.listening import note_guess
+from distrt._backends.meta.events import note_guess
 
 HostArray = np.ndarray[Any, Any]
 
@@ -44,8 +44,10 @@ def uniform(shape: tuple[int, ...], dtype: Any, value: Any) -> HostArray:
     return np.broadcast_to(np.full((), value, dtype), shape).view(Uniform)
 
 
-def placeholder(op: str, shape: tuple[int, ...], dtype: np.dtype[Any], truth: bool) -> HostArray:
-    value: int = truth if dtype.kind == "b" else NUMBER
+def placeholder(
+    op: str, shape: tuple[int, ...], dtype: np.dtype[Any], bool_guess: bool
+) -> HostArray:
+    value: int = bool_guess if dtype.kind == "b" else NUMBER
     note = f"{op} reads a value that a plan does not have, and gets {value}."
     if _guesses:
         value, note = _guesses[-1]

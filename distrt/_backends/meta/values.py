@@ -12,7 +12,7 @@ import numpy as np
 
 from distrt._backends.base import Array
 from distrt._backends.meta.arrays import MetaArray
-from distrt._backends.meta.memory import Block, adopt, real_block
+from distrt._backends.meta.memory import Block, real_block, track
 from distrt._backends.meta.placeholders import SMALL
 
 #: Indices and ids are worth more memory than weights are.
@@ -31,15 +31,15 @@ def is_known(operand: Any) -> bool:
     return block is None or block.is_known
 
 
-def truth_of(array: Array) -> bool:
+def bool_guess_of(array: Array) -> bool:
     block = block_of(array)
-    return block is not None and block.truth
+    return block is not None and block.bool_guess
 
 
-def forget(array: Array, truth: bool = False) -> None:
+def mark_unknown(array: Array, bool_guess: bool = False) -> None:
     """Unknown values have been written into `array`."""
-    block = array.block if isinstance(array, MetaArray) else adopt(array)
-    block.is_known, block.truth = False, truth
+    block = array.block if isinstance(array, MetaArray) else track(array)
+    block.is_known, block.bool_guess = False, bool_guess
 
 
 def is_worth_computing(size: int, dtype: np.dtype[Any], largest_operand: int) -> bool:

@@ -22,7 +22,7 @@ import numpy as np
 
 from distrt import _transport as transport
 from distrt._backends import backend_of
-from distrt._backends.meta.listening import from_other_placements
+from distrt._backends.meta.events import from_other_placements
 from distrt._core.tasks import Effect
 from distrt._graph.program import YIELD, Instruction, Value
 from distrt._layout.digest import digest

@@ -19,7 +19,7 @@ import numpy as np
 
 from distrt._layout.formatting import name_ranks
 from distrt._layout.world import world
-from distrt._transport.collectives import async_reduce, point_to_point, routing, wire
+from distrt._transport.collectives import async_reduce, point_to_point, routing
 from distrt._transport.connection import FINISHED, HEADER, IN_TRANSFER, link
 from distrt._transport.watchdog.control import control, flush_output
 from distrt._transport.watchdog.failure import (
@@ -97,7 +97,7 @@ def _how_it_ended(script: FrameType | None) -> Status:
     return Status("has left through SystemExit or another exception", *user_line(script))
 
 
-def keep_last_words() -> None:
+def preserve_output() -> None:
     """Write whole lines as they are printed, and the stack after a crash.
 
     A rank may be killed at any moment, and its output is merged with that of the others.
@@ -210,7 +210,7 @@ def _leave(status: Status, *, failed: bool = False) -> bool:
     while not request.Test():
         waited = time.monotonic() - start
         if waited > limit:
-            wire.abandoned.append((request, sent, addressed))
+            link.abandoned.append((request, sent, addressed))
             return False
         control.serve()
         pause(waited)
@@ -219,7 +219,7 @@ def _leave(status: Status, *, failed: bool = False) -> bool:
     unread = [
         peer
         for peer in range(world.size)
-        if addressed[peer] > link.received[HEADER][peer] or peer in point_to_point.announced
+        if addressed[peer] > link.received[HEADER][peer] or peer in point_to_point.mailbox.announced
     ]
     if unread and orderly and not failed:
         end_job(

@@ -15,8 +15,8 @@ from typing import Any
 from distrt._layout.world import world
 from distrt._transport.bootstrap.rendezvous import copy_of_world, initialise_watched
 from distrt._transport.bootstrap.shutdown import (
-    keep_last_words,
     leave_at_exit,
+    preserve_output,
     report_uncaught_exceptions,
 )
 from distrt._transport.connection import DESCENDANT, link
@@ -61,7 +61,7 @@ def start() -> None:
         "exported": _export_ranks(ancestor["exported"] if ancestor else {}),
     }
     os.environ[_OWNER] = json.dumps(owner)
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_disconnect_child)
     if link.mpi is not None or link.report_dir is not None:
         report_uncaught_exceptions()
 
@@ -107,7 +107,7 @@ def _connect(launched_size: int | None) -> None:
         os.environ.pop(name, None)
     if mpi.COMM_WORLD.Get_size() > 1:
         _join(mpi)
-        keep_last_words()
+        preserve_output()
         leave_at_exit(finalize=ours)
         return
     if ours:
@@ -208,5 +208,5 @@ def _seconds(name: str, default: float) -> float:
     return seconds
 
 
-def _disown() -> None:
+def _disconnect_child() -> None:
     link.mpi, link.report_dir, link.refusal = None, None, DESCENDANT

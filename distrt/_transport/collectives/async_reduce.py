@@ -28,13 +28,13 @@ from distrt._layout.formatting import name_ranks
 from distrt._layout.world import world
 from distrt._transport.collectives import routing, summation, wire
 from distrt._transport.collectives.rounds import Round, Rounds
-from distrt._transport.collectives.routing import Offer
-from distrt._transport.collectives.streams import Errand
-from distrt._transport.connection import LANE_TAGS, begin_transfer, link
+from distrt._transport.collectives.routing import Capabilities
+from distrt._transport.collectives.streams import SideStreamWork
+from distrt._transport.connection import ASYNC_CHANNEL_TAGS, begin_transfer, link
 from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.interface import PeerArrays
 from distrt._transport.watchdog import handshake
-from distrt._transport.watchdog.control import Need
+from distrt._transport.watchdog.control import AwaitedMessage
 from distrt._transport.watchdog.handshake import DivergenceError
 from distrt._transport.watchdog.waiting import SAME_CALLS
 
@@ -42,14 +42,14 @@ from distrt._transport.watchdog.waiting import SAME_CALLS
 SLAB_BYTES = 32 << 20
 _REPORT_BYTES = 1 << 14
 #: How long a rank stays for a meeting when it could be computing.
-PATIENCE_SECONDS = 0.002
-_GREETING = struct.Struct("<7q")
+RENDEZVOUS_SECONDS = 0.002
+_HANDSHAKE_FORMAT = struct.Struct("<7q")
 _NO_ROUND = Round()
-_NO_OFFER = Offer(0, 0)
+_NO_CAPABILITIES = Capabilities(0, 0)
 _NOTHING = np.empty(0, np.uint8)
 
 
-class _Greeting(NamedTuple):
+class _HandshakeMessage(NamedTuple):
     group: int
     epoch: int
     descriptor: int
@@ -60,10 +60,17 @@ class _Greeting(NamedTuple):
     bits: int
 
 
-#: By tag, the reductions that have not ended. Only the first of each has messages under way.
-_lanes: dict[int, deque["AsyncAllReduce"]] = {}
-#: Host memory for addends, kept because fresh pages cost more than the sum does.
-_spare: list[Array] = []
+class _Channels:
+    """The state of all async channels."""
+
+    def __init__(self) -> None:
+        #: By MPI tag, the unfinished reductions. Only the first of each has messages in flight.
+        self.queues: dict[int, deque[AsyncAllReduce]] = {}
+        #: Host memory for addends. It is kept because fresh pages cost more than the sum does.
+        self.scratch: list[Array] = []
+
+
+_channels = _Channels()
 
 
 class AsyncAllReduce:
@@ -82,7 +89,7 @@ class AsyncAllReduce:
         self._tag, self._epoch, self._array = tag, epoch, array
         self._rounds: Rounds | None = None
         self._round = _NO_ROUND
-        self._errand: Errand | None = None
+        self._side_work: SideStreamWork | None = None
         self._is_awaited = False
         self._failure: str | None = None
 
@@ -90,7 +97,7 @@ class AsyncAllReduce:
     def has_succeeded(self) -> bool:
         """Whether the array holds the sum already. This depends on timing."""
         has_ended = self._rounds is None and self._failure is None
-        return has_ended and (self._errand is None or self._errand.is_done)
+        return has_ended and (self._side_work is None or self._side_work.is_done)
 
     def finish(self) -> None:
         """Wait until the array holds the sum, or on a GPU until it will for the current stream.
@@ -100,15 +107,15 @@ class AsyncAllReduce:
         if self._rounds is not None:
             begin_transfer(self._descriptor.description)
             while self._rounds is not None:
-                first = _lanes[self._tag][0]
+                first = _channels.queues[self._tag][0]
                 first._is_awaited = True
                 first._await_round()
                 first._next_round()
             link.refusal = None
         if self._failure is not None:
             raise DivergenceError(self._failure)
-        if self._errand is not None:
-            self._errand.join()
+        if self._side_work is not None:
+            self._side_work.join()
 
     def _await_round(self) -> None:
         self._round.wait(self._descriptor.description, self._group.ranks)
@@ -120,9 +127,9 @@ class AsyncAllReduce:
             return
         self._rounds = self._array = None
         self._round = _NO_ROUND
-        _lanes[self._tag].popleft()
-        if not _lanes[self._tag]:
-            del _lanes[self._tag]
+        _channels.queues[self._tag].popleft()
+        if not _channels.queues[self._tag]:
+            del _channels.queues[self._tag]
 
     def _post(self, outgoing: Sequence[Any], incoming: Sequence[Any]) -> Round:
         """Swap bytes with the other members. Both sequences are in group order."""
@@ -132,7 +139,7 @@ class AsyncAllReduce:
         for index, peer in self._group.others:
             request = comm.Irecv((incoming[index], byte), peer, tag)
             received[peer] += 1
-            receives.append((Need(peer, tag, received[peer]), request))
+            receives.append((AwaitedMessage(peer, tag, received[peer]), request))
         for index, peer in self._group.others:
             sends.append(comm.Isend((outgoing[index], byte), peer, tag))
             sent[peer] += 1
@@ -147,28 +154,28 @@ class AsyncAllReduce:
         )
         return self._post(outgoing, incoming)
 
-    def _tell_all(self, message: bytes, room: int) -> Generator[Round, None, list[Any]]:
-        heard: list[Any] = [bytearray(room) for _ in self._group.ranks]
-        heard[self._group.index] = message
-        yield self._post([message] * self._group.size, heard)
-        return heard
+    def _all_gather_bytes(self, message: bytes, room: int) -> Generator[Round, None, list[Any]]:
+        gathered: list[Any] = [bytearray(room) for _ in self._group.ranks]
+        gathered[self._group.index] = message
+        yield self._post([message] * self._group.size, gathered)
+        return gathered
 
     def _run(self, backend: Backend) -> Rounds:
-        own = _NO_OFFER if backend.on_host else routing.offer(backend)
-        greetings = yield from self._shake_hands(own)
+        own = _NO_CAPABILITIES if backend.on_host else routing.capabilities_of(backend)
+        messages = yield from self._shake_hands(own)
         if self._failure is not None:
             return
-        if self._errand is None:
+        if self._side_work is None:
             yield from self._sum(backend, self._array)
             return
         group, flat = self._group, self._array
-        offers = tuple([Offer(greeting.gpu, greeting.bits) for greeting in greetings])
-        if routing.suits_nccl(offers):
-            yield from self._meet()
-        route = routing.choose(group, self._descriptor, backend, offers)
-        yield from self._errand.run(route.sum(group, backend, self._post_arrays, flat, flat))
+        capabilities = tuple([Capabilities(each.gpu, each.bits) for each in messages])
+        if routing.suits_nccl(capabilities):
+            yield from self._rendezvous()
+        route = routing.choose(group, self._descriptor, backend, capabilities)
+        yield from self._side_work.run(route.sum(group, backend, self._post_arrays, flat, flat))
 
-    def _meet(self) -> Rounds:
+    def _rendezvous(self) -> Rounds:
         """End on all members at once, without a yield between their meeting and the end.
 
         A member calls the others, stays a short while, and then says whether it has heard them all.
@@ -176,56 +183,67 @@ class AsyncAllReduce:
         """
         size = self._group.size
         while True:
-            calls = self._round = self._post([b""] * size, [bytearray()] * size)
-            has_heard = self._stay()
-            answers = [bytearray([has_heard]) for _ in range(size)]
-            posted = self._post([bytes([has_heard])] * size, answers)
+            arrivals = self._round = self._post([b""] * size, [bytearray()] * size)
+            all_arrived = self._wait_briefly()
+            answers = [bytearray([all_arrived]) for _ in range(size)]
+            posted = self._post([bytes([all_arrived])] * size, answers)
             self._round = Round(
-                [*calls.receives, *posted.receives], [*calls.requests, *posted.requests]
+                [*arrivals.receives, *posted.receives], [*arrivals.requests, *posted.requests]
             )
-            if has_heard:
+            if all_arrived:
                 self._await_round()
                 if all(answer[0] for answer in answers):
                     return
             yield self._round
 
-    def _stay(self) -> bool:
+    def _wait_briefly(self) -> bool:
         if self._is_awaited:
             self._await_round()
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + RENDEZVOUS_SECONDS
         while not self._round.is_over():
             if time.monotonic() > deadline:
                 return False
             os.sched_yield()
         return True
 
-    def _shake_hands(self, offer: Offer) -> Generator[Round, None, list[_Greeting]]:
+    def _shake_hands(
+        self, capabilities: Capabilities
+    ) -> Generator[Round, None, list[_HandshakeMessage]]:
         group, descriptor = self._group, self._descriptor
-        own = _Greeting(
-            group.digest, self._epoch, descriptor.digest, self._lineage, self._array.nbytes, *offer
+        own = _HandshakeMessage(
+            group.digest,
+            self._epoch,
+            descriptor.digest,
+            self._lineage,
+            self._array.nbytes,
+            *capabilities,
         )
         # Members that are at an earlier epoch give up their reductions, until they have caught up.
         while True:
-            heard = yield from self._tell_all(_GREETING.pack(*own), _GREETING.size)
-            greetings = [_Greeting(*_GREETING.unpack(message)) for message in heard]
+            gathered = yield from self._all_gather_bytes(
+                _HANDSHAKE_FORMAT.pack(*own), _HANDSHAKE_FORMAT.size
+            )
+            messages = [
+                _HandshakeMessage(*_HANDSHAKE_FORMAT.unpack(message)) for message in gathered
+            ]
             ahead = []
-            for rank, greeting in zip(group.ranks, greetings, strict=True):
-                if greeting.group != own.group:
+            for rank, each in zip(group.ranks, messages, strict=True):
+                if each.group != own.group:
                     handshake.end_crossed_groups(group, descriptor, rank)
-                if greeting.epoch > own.epoch:
+                if each.epoch > own.epoch:
                     ahead.append(rank)
             if ahead:
                 self._failure = _left_behind(descriptor, ahead)
-                return greetings
-            if all(greeting.epoch == own.epoch for greeting in greetings):
+                return messages
+            if all(each.epoch == own.epoch for each in messages):
                 break
-        if any(greeting[:-2] != own[:-2] for greeting in greetings):
+        if any(each[:-2] != own[:-2] for each in messages):
             status = handshake.own_status(group, descriptor)
             status = status._replace(activity=status.activity[:2000], code=status.code[:500])
             report = pickle.dumps((status, self._lineage))
-            heard = yield from self._tell_all(report, _REPORT_BYTES)
-            self._failure = handshake.explain_mismatch(group, list(map(pickle.loads, heard)))
-        return greetings
+            gathered = yield from self._all_gather_bytes(report, _REPORT_BYTES)
+            self._failure = handshake.explain_mismatch(group, list(map(pickle.loads, gathered)))
+        return messages
 
     def _sum(self, backend: Backend, flat: Array) -> Rounds:
         """Each member sums one part of a slab, and then they share the parts."""
@@ -244,12 +262,12 @@ class AsyncAllReduce:
 @contextlib.contextmanager
 def _scratch(rows: int, like: Array) -> Iterator[list[Array]]:
     nbytes = rows * like.nbytes
-    memory = _spare.pop() if _spare else None
+    memory = _channels.scratch.pop() if _channels.scratch else None
     if memory is None or memory.size < nbytes:
         memory = np.empty(nbytes, np.uint8)
     elements = memory[:nbytes].view(like.dtype)
     yield [elements[row * like.size : (row + 1) * like.size] for row in range(rows)]
-    _spare[:] = [memory]
+    _channels.scratch[:] = [memory]
 
 
 def _left_behind(descriptor: CollectiveDescriptor, ahead: Sequence[int]) -> str:
@@ -274,33 +292,33 @@ def start_all_reduce(
     The array must be left alone until the reduction has finished. `epoch` numbers the step that it
     belongs to, so that ranks which broke off a step at different points find each other again.
     """
-    tag = LANE_TAGS[digest(channel) % len(LANE_TAGS)]
+    tag = ASYNC_CHANNEL_TAGS[digest(channel) % len(ASYNC_CHANNEL_TAGS)]
     reduction = AsyncAllReduce(group, descriptor, lineage, tag, epoch, wire.flat(array))
     if group.size > 1:
         if link.refusal is not None or group.index < 0:
             handshake.refuse(group, descriptor)
         if not backend.on_host:
-            reduction._errand = Errand(backend, array)
+            reduction._side_work = SideStreamWork(backend, array)
         reduction._rounds = reduction._run(backend)
-        _lanes.setdefault(tag, deque()).append(reduction)
+        _channels.queues.setdefault(tag, deque()).append(reduction)
         progress()
     return reduction
 
 
 def progress() -> None:
     """Move every reduction on as far as it can go without waiting."""
-    if not _lanes or link.refusal is not None:
+    if not _channels.queues or link.refusal is not None:
         return
     begin_transfer("")
-    for lane in list(_lanes.values()):
-        while lane and lane[0]._round.is_over():
-            lane[0]._next_round()
+    for queue in list(_channels.queues.values()):
+        while queue and queue[0]._round.is_over():
+            queue[0]._next_round()
     link.refusal = None
 
 
 def close() -> None:
     """Settle the messages of unfinished reductions, as MPI requires. All ranks call this."""
-    tags = [tag for tag in link.sent if tag in LANE_TAGS]
+    tags = [tag for tag in link.sent if tag in ASYNC_CHANNEL_TAGS]
     counts = link.comm.alltoall(
         [{tag: link.sent[tag][peer] for tag in tags} for peer in range(world.size)]
     )
@@ -311,11 +329,11 @@ def close() -> None:
                 status = link.mpi.Status()
                 message = link.comm.Mprobe(peer, tag, status)
                 requests.append(message.Irecv(np.empty(status.Get_count(), np.uint8)))
-    for lane in _lanes.values():
-        for need, request in lane[0]._round.receives:
-            if need.number > counts[need.peer].get(need.channel, 0):
+    for queue in _channels.queues.values():
+        for awaited, request in queue[0]._round.receives:
+            if awaited.number > counts[awaited.peer].get(awaited.channel, 0):
                 request.Cancel()
             requests.append(request)
-        requests += lane[0]._round.requests
+        requests += queue[0]._round.requests
     link.mpi.Request.Waitall(requests)
-    _lanes.clear()
+    _channels.queues.clear()

@@ -60,7 +60,7 @@ class GpuRoute(abc.ABC):
             parts = summation.split(slab, group.size)
             totals = parts if out is flat else summation.split(total, group.size)
             yield from self._collect_and_add(group, backend, post, parts, totals[group.index])
-            yield from self._share(group, backend, post, totals[group.index], totals)
+            yield from self._all_gatherv(group, backend, post, totals[group.index], totals)
 
     def exchange(
         self,
@@ -100,7 +100,7 @@ class GpuRoute(abc.ABC):
     ) -> None:
         places = [whole[start:stop] for start, stop in itertools.pairwise(bounds)]
         backend.bind(places[group.index].__setitem__)(..., wire.flat(piece))
-        _run(group, descriptor, backend, self._share(group, backend, post_now, piece, places))
+        _run(group, descriptor, backend, self._all_gatherv(group, backend, post_now, piece, places))
 
     def broadcast(
         self,
@@ -131,7 +131,7 @@ class GpuRoute(abc.ABC):
         else:
             backend.add_up(addends, out)
 
-    def _share(
+    def _all_gatherv(
         self, group: Group, backend: Backend, post: Post, piece: Array, places: list[Array]
     ) -> Rounds:
         """Send `piece` to the others, and receive that of member i in `places[i]`."""
@@ -234,14 +234,14 @@ class PinnedRoute(GpuRoute):
                 yield Round(event=backlog)
             unfilled = [(peer, array) for peer, array in receives if array.nbytes > offset]
             buffers = [pool.take() for _ in unfilled]
-            landings = [
+            targets = [
                 (peer, buffer[: array.nbytes - offset])
                 for (peer, array), buffer in zip(unfilled, buffers, strict=True)
             ]
-            yield post(outgoing.sends, landings)
+            yield post(outgoing.sends, targets)
             pool.give_back(outgoing.buffers)
-            for (_, array), (_, landing) in zip(unfilled, landings, strict=True):
-                pool.upload(array, offset, landing)
+            for (_, array), (_, target) in zip(unfilled, targets, strict=True):
+                pool.upload(array, offset, target)
             if buffers:
                 pool.give_back(buffers, after=mark(backend))
 
@@ -272,7 +272,7 @@ class PlainRoute(GpuRoute):
         self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays
     ) -> Rounds:
         yield Round(event=mark(backend))
-        landings = [(peer, np.empty(array.shape, array.dtype)) for peer, array in receives]
-        yield post([(peer, backend.to_host(array)) for peer, array in sends], landings)
-        for (_, array), (_, landing) in zip(receives, landings, strict=True):
-            array[...] = backend.from_host(landing)
+        targets = [(peer, np.empty(array.shape, array.dtype)) for peer, array in receives]
+        yield post([(peer, backend.to_host(array)) for peer, array in sends], targets)
+        for (_, array), (_, target) in zip(receives, targets, strict=True):
+            array[...] = backend.from_host(target)

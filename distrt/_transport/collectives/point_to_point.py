@@ -16,11 +16,11 @@ import numpy as np
 from distrt._backends import Array, Backend
 from distrt._layout.world import world
 from distrt._transport.collectives import routing, wire
-from distrt._transport.collectives.routing import Offer
+from distrt._transport.collectives.routing import Capabilities
 from distrt._transport.connection import HEADER, PAYLOAD, READY, begin_transfer, link
 from distrt._transport.groups import CollectiveDescriptor, group
 from distrt._transport.interface import Header, PeerArrays
-from distrt._transport.watchdog.control import Need
+from distrt._transport.watchdog.control import AwaitedMessage
 from distrt._transport.watchdog.waiting import wait
 
 BUFFERED_BYTES = 1 << 16
@@ -28,21 +28,28 @@ _HEADER_BYTES = 1 << 12
 _READY_BYTES = 1 << 8
 
 
-#: Sends that MPI has not finished. A request keeps its buffer alive.
-unfinished: deque[Any] = deque()
-#: By peer, a header whose array has not been taken yet, with its bytes if they came along, or else
-#: the sender's offer if it is on a GPU.
-announced: dict[int, tuple[Header, bytes | Offer | None]] = {}
+class _Mailbox:
+    """Point-to-point messages that are in flight."""
+
+    def __init__(self) -> None:
+        #: Sends that MPI has not finished. A request keeps its buffer alive.
+        self.unfinished: deque[Any] = deque()
+        #: By peer, a received header whose array has not been received yet. With it are the bytes
+        #: of a small array, the sender's capabilities for a large GPU array, or else None.
+        self.announced: dict[int, tuple[Header, bytes | Capabilities | None]] = {}
+
+
+mailbox = _Mailbox()
 
 
 def send(peer: int, backend: Backend, array: Array, header: Header) -> None:
     """Send `array` to the world rank `peer`. It may be overwritten once this returns."""
     description = f"send of {header.dtype} {header.shape} to rank {peer}"
-    content: bytes | Offer | None = None
+    content: bytes | Capabilities | None = None
     if array.nbytes <= BUFFERED_BYTES:
         content = wire.as_bytes(backend.to_host(array)).tobytes()
     elif not backend.on_host:
-        content = routing.offer(backend)
+        content = routing.capabilities_of(backend)
     begin_transfer(description)
     _post(peer, HEADER, pickle.dumps((header, content)))
     if not isinstance(content, bytes):
@@ -54,14 +61,14 @@ def send(peer: int, backend: Backend, array: Array, header: Header) -> None:
 
 def receive_header(peer: int) -> Header:
     """The header of the next array from `peer`, which stays next until `receive` takes it."""
-    if peer not in announced:
+    if peer not in mailbox.announced:
         description = f"recv from rank {peer}"
         begin_transfer(description)
         message = bytearray(BUFFERED_BYTES + _HEADER_BYTES)
         _take(peer, HEADER, message, description)
-        announced[peer] = pickle.loads(message)
+        mailbox.announced[peer] = pickle.loads(message)
         link.refusal = None
-    return announced[peer][0]
+    return mailbox.announced[peer][0]
 
 
 def receive(peer: int, backend: Backend, out: Array) -> None:
@@ -70,19 +77,19 @@ def receive(peer: int, backend: Backend, out: Array) -> None:
     description = f"recv of {header.dtype} {header.shape} from rank {peer}"
     if (out.shape, out.dtype.name) != (header.shape, header.dtype):
         raise ValueError(f"{description}: it does not fit {out.dtype.name} {out.shape}.")
-    content = announced[peer][1]
+    content = mailbox.announced[peer][1]
     if isinstance(content, bytes):
-        landing = out if backend.on_host else np.empty(out.shape, out.dtype)
-        wire.as_bytes(landing)[...] = np.frombuffer(content, np.uint8)
-        if landing is not out:
-            backend.bind(out.__setitem__)(..., backend.from_host(landing))
-        del announced[peer]
+        target = out if backend.on_host else np.empty(out.shape, out.dtype)
+        wire.as_bytes(target)[...] = np.frombuffer(content, np.uint8)
+        if target is not out:
+            backend.bind(out.__setitem__)(..., backend.from_host(target))
+        del mailbox.announced[peer]
         return
     if backend.on_host != (content is None):
         raise ValueError(f"{description}: it is on {header.device_type}, not {backend.device}.")
-    own, flat = None if backend.on_host else routing.offer(backend), wire.flat(out)
+    own, flat = None if backend.on_host else routing.capabilities_of(backend), wire.flat(out)
     begin_transfer(description)
-    del announced[peer]
+    del mailbox.announced[peer]
     _post(peer, READY, pickle.dumps(own))
     _move(peer, description, backend, content, (), [(peer, flat)])
     link.refusal = None
@@ -92,7 +99,7 @@ def _move(
     peer: int,
     description: str,
     backend: Backend,
-    theirs: Offer | None,
+    theirs: Capabilities | None,
     sends: PeerArrays,
     receives: PeerArrays,
 ) -> None:
@@ -101,9 +108,9 @@ def _move(
     if theirs is None:
         wire.move(_pair(peer), descriptor, sends, receives, PAYLOAD)
         return
-    pair, own = group(_pair(peer)), routing.offer(backend)
-    offers = (own, theirs) if world.rank < peer else (theirs, own)
-    routing.choose(pair, descriptor, backend, offers).exchange(
+    pair, own = group(_pair(peer)), routing.capabilities_of(backend)
+    capabilities = (own, theirs) if world.rank < peer else (theirs, own)
+    routing.choose(pair, descriptor, backend, capabilities).exchange(
         pair, descriptor, backend, sends, receives
     )
 
@@ -113,18 +120,18 @@ def _pair(peer: int) -> tuple[int, ...]:
 
 
 def _post(peer: int, channel: int, message: bytes) -> None:
-    unfinished.append(link.comm.Isend(message, peer, channel))
+    mailbox.unfinished.append(link.comm.Isend(message, peer, channel))
     link.sent[channel][peer] += 1
-    while unfinished and unfinished[0].Test():
-        unfinished.popleft()
+    while mailbox.unfinished and mailbox.unfinished[0].Test():
+        mailbox.unfinished.popleft()
 
 
 def _take(peer: int, channel: int, message: bytearray, description: str) -> None:
     request = link.comm.Irecv(message, peer, channel)
     link.received[channel][peer] += 1
-    need = Need(peer, channel, link.received[channel][peer])
+    awaited = AwaitedMessage(peer, channel, link.received[channel][peer])
     try:
-        wait(request.Test, description, _pair(peer), need)
+        wait(request.Test, description, _pair(peer), awaited)
     except BaseException:
-        wire.abandoned.append(request)
+        link.abandoned.append(request)
         raise

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from distrt._transport.collectives import wire
 from distrt._transport.connection import DATA, link
 from distrt._transport.interface import PeerArrays
-from distrt._transport.watchdog.control import Need
+from distrt._transport.watchdog.control import AwaitedMessage
 from distrt._transport.watchdog.waiting import wait
 
 
 class Round(NamedTuple):
     #: Requests for messages whose senders may be anywhere in their programs.
-    receives: Sequence[tuple[Need, Any]] = ()
+    receives: Sequence[tuple[AwaitedMessage, Any]] = ()
     #: Requests that need nothing more from other ranks once those messages have come.
     requests: Sequence[Any] = ()
     nbytes: int = 0
@@ -30,13 +30,13 @@ class Round(NamedTuple):
         return arrived and all(request.Test() for request in self.requests)
 
     def wait(self, description: str, ranks: tuple[int, ...]) -> None:
-        awake = wire.seconds_awake(self.nbytes)
+        spin = wire.spin_seconds(self.nbytes)
         if self.event is not None:
-            wait(self.is_over, description, ranks, None, awake)
-        for need, request in self.receives:
-            wait(request.Test, description, ranks, need, awake)
+            wait(self.is_over, description, ranks, None, spin)
+        for awaited, request in self.receives:
+            wait(request.Test, description, ranks, awaited, spin)
         for request in self.requests:
-            wait(request.Test, description, ranks, None, awake)
+            wait(request.Test, description, ranks, None, spin)
 
 
 Rounds = Iterator[Round]
@@ -59,5 +59,5 @@ def run_now(rounds: Rounds, description: str, ranks: tuple[int, ...]) -> None:
         try:
             step.wait(description, ranks)
         except BaseException:
-            wire.abandoned.append((step, rounds))
+            link.abandoned.append((step, rounds))
             raise

@@ -53,7 +53,7 @@ class Route(Protocol):
 
 class HostRoute:
     all_reduce = staticmethod(summation.sum_over)
-    all_gather = staticmethod(wire.share)
+    all_gather = staticmethod(wire.all_gatherv)
 
     def exchange(
         self,

@@ -20,7 +20,7 @@ from distrt._layout.world import world
 from distrt._transport.collectives import wire
 from distrt._transport.connection import IN_TRANSFER, link
 from distrt._transport.groups import CollectiveDescriptor, Group
-from distrt._transport.watchdog.handshake import NEW_OFFER, shake_hands
+from distrt._transport.watchdog.handshake import NEW_CAPABILITIES, shake_hands
 from distrt._transport.watchdog.waiting import wait
 
 if TYPE_CHECKING:
@@ -29,23 +29,32 @@ if TYPE_CHECKING:
 # The bits of an offer.
 WANTS_NCCL, HAS_NCCL, DIRECT, PINNED = 1, 2, 4, 8
 #: A wait for the GPU is usual, and sleeping through its end would leave the GPU idle.
-_AWAKE_SECONDS = 1.0
+_SPIN_SECONDS = 1.0
 
 
-class Offer(NamedTuple):
+class Capabilities(NamedTuple):
     #: A hash of the host and of the GPU's address.
     gpu: int
     bits: int
 
 
-#: By group, the offers that its members last showed each other in a blocking transfer.
-_shown: dict[Group, tuple[Offer, ...]] = {}
-#: The ranks with which this one shares an NCCL communicator, itself included.
-_nccl_ranks: set[int] = set()
+class _RouteTable:
+    """What this rank has agreed with its peers about routes."""
+
+    def __init__(self) -> None:
+        #: By group, the capabilities that its members last exchanged in a blocking transfer.
+        self.capabilities: dict[Group, tuple[Capabilities, ...]] = {}
+        #: Never emptied: a rank that forgot a route would create its communicator again, alone.
+        self.routes: dict[tuple[Group, tuple[Capabilities, ...]], GpuRoute] = {}
+        #: The ranks with which this one shares an NCCL communicator, itself included.
+        self.nccl_ranks: set[int] = set()
+
+
+_table = _RouteTable()
 
 
 @plan_cache(64)
-def offer(backend: Backend) -> Offer:
+def capabilities_of(backend: Backend) -> Capabilities:
     from distrt._backends.cuda import nccl, switches
 
     bits = PINNED if switches.is_on("pinned") else 0
@@ -54,7 +63,7 @@ def offer(backend: Backend) -> Offer:
     if switches.is_on("nccl"):
         bits |= WANTS_NCCL if _why_no_nccl() else WANTS_NCCL | HAS_NCCL
     assert backend.device.index is not None
-    return Offer(digest(nccl.gpu_name(backend.xp, backend.device.index)), bits)
+    return Capabilities(digest(nccl.gpu_name(backend.xp, backend.device.index)), bits)
 
 
 def _why_no_nccl() -> str | None:
@@ -67,73 +76,82 @@ def _why_no_nccl() -> str | None:
     return None
 
 
-def meet(
+def begin_gpu_transfer(
     group: Group, descriptor: CollectiveDescriptor, lineage: int, backend: Backend
 ) -> GpuRoute:
     """Shake hands, which begins a transfer, and return its route."""
-    own, offers = offer(backend), _shown.get(group)
-    is_new = offers is None or offers[group.index] != own
-    if shake_hands(group, descriptor, lineage, NEW_OFFER if is_new else 0) & NEW_OFFER:
-        offers = _shown[group] = tuple(_share(group, descriptor, own))
-    assert offers is not None
-    return choose(group, descriptor, backend, offers)
+    own, capabilities = capabilities_of(backend), _table.capabilities.get(group)
+    is_new = capabilities is None or capabilities[group.index] != own
+    if (
+        shake_hands(group, descriptor, lineage, NEW_CAPABILITIES if is_new else 0)
+        & NEW_CAPABILITIES
+    ):
+        capabilities = _table.capabilities[group] = tuple(
+            _all_gather_objects(group, descriptor, own)
+        )
+    assert capabilities is not None
+    return choose(group, descriptor, backend, capabilities)
 
 
 def route_name(group: Group, backend: Backend) -> str:
     """The route that arrays on this GPU take. All members call this, and there are several."""
-    route = meet(group, CollectiveDescriptor("a question about the route"), 0, backend)
+    route = begin_gpu_transfer(
+        group, CollectiveDescriptor("a question about the route"), 0, backend
+    )
     link.refusal = None
     return route.name
 
 
-def _share(group: Group, descriptor: CollectiveDescriptor, value: Any) -> list[Any]:
-    values = wire.share_objects(group, descriptor, pickle.dumps(value))
+def _all_gather_objects(group: Group, descriptor: CollectiveDescriptor, value: Any) -> list[Any]:
+    values = wire.all_gather_objects(group, descriptor, pickle.dumps(value))
     link.refusal = IN_TRANSFER
     return values
 
 
-def suits_nccl(offers: Sequence[Offer], needed: int = HAS_NCCL) -> bool:
-    have_own_gpus = len({gpu for gpu, _ in offers}) == len(offers)
-    return have_own_gpus and all(bits & needed for _, bits in offers)
-
-
-#: Never emptied: a rank that forgot a route would make its communicator again, alone.
-_routes: dict[tuple[Group, tuple[Offer, ...]], GpuRoute] = {}
+def suits_nccl(capabilities: Sequence[Capabilities], needed: int = HAS_NCCL) -> bool:
+    have_own_gpus = len({gpu for gpu, _ in capabilities}) == len(capabilities)
+    return have_own_gpus and all(bits & needed for _, bits in capabilities)
 
 
 def choose(
-    group: Group, descriptor: CollectiveDescriptor, backend: Backend, offers: tuple[Offer, ...]
+    group: Group,
+    descriptor: CollectiveDescriptor,
+    backend: Backend,
+    capabilities: tuple[Capabilities, ...],
 ) -> GpuRoute:
     """If the offers suit NCCL, all members must have met for this call."""
-    route = _routes.get((group, offers))
+    route = _table.routes.get((group, capabilities))
     if route is None:
-        route = _nccl_route(group, descriptor, backend, offers) or _mpi_route(offers)
-        _routes[group, offers] = route
+        route = _nccl_route(group, descriptor, backend, capabilities) or _mpi_route(capabilities)
+        _table.routes[group, capabilities] = route
     if route.name == "nccl":
         backend.before_host_read = await_nccl
     return route
 
 
-def _mpi_route(offers: Sequence[Offer]) -> GpuRoute:
+def _mpi_route(capabilities: Sequence[Capabilities]) -> GpuRoute:
     from distrt._transport.collectives import gpu_routes
 
-    if all(bits & DIRECT for _, bits in offers):
+    if all(bits & DIRECT for _, bits in capabilities):
         return gpu_routes.DirectRoute()
-    if all(bits & PINNED for _, bits in offers):
+    if all(bits & PINNED for _, bits in capabilities):
         return gpu_routes.PinnedRoute()
     return gpu_routes.PlainRoute()
 
 
 def _nccl_route(
-    group: Group, descriptor: CollectiveDescriptor, backend: Backend, offers: Sequence[Offer]
+    group: Group,
+    descriptor: CollectiveDescriptor,
+    backend: Backend,
+    capabilities: Sequence[Capabilities],
 ) -> GpuRoute | None:
     from distrt._backends.cuda import nccl, switches
     from distrt._transport.collectives.gpu_routes import NcclRoute
 
     warn = functools.partial(switches.report_missing, "NCCL", instead="GPU arrays go through MPI")
-    if not suits_nccl(offers, WANTS_NCCL):
+    if not suits_nccl(capabilities, WANTS_NCCL):
         return None
-    if lacking := [index for index, (_, bits) in enumerate(offers) if not bits & HAS_NCCL]:
+    if lacking := [index for index, (_, bits) in enumerate(capabilities) if not bits & HAS_NCCL]:
         if group.index == lacking[0]:
             warn(reason=_why_no_nccl())
         return None
@@ -144,7 +162,7 @@ def _nccl_route(
             result, failure = backend.bind(step)(), None
         except RuntimeError as error:
             result, failure = None, f"{error} on rank {world.rank}; NCCL_DEBUG=INFO says more"
-        failures = list(filter(None, _share(group, descriptor, failure)))
+        failures = list(filter(None, _all_gather_objects(group, descriptor, failure)))
         if failures and group.index == 0:
             warn(reason=failures[0])
         return result, not failures
@@ -152,7 +170,7 @@ def _nccl_route(
     unique_id, has_worked = together(nccl.load().get_unique_id if group.index == 0 else bytes)
     if not has_worked:
         return None
-    unique_id = _share(group, descriptor, unique_id)[0]
+    unique_id = _all_gather_objects(group, descriptor, unique_id)[0]
     communicator, has_worked = together(
         functools.partial(nccl.Communicator, backend.xp, group.size, unique_id, group.index)
     )
@@ -161,24 +179,24 @@ def _nccl_route(
     if not together(communicator.connect)[1]:
         communicator.abandon()
         return None
-    _nccl_ranks.update(group.ranks)
+    _table.nccl_ranks.update(group.ranks)
     return NcclRoute(group, communicator)
 
 
 def await_nccl() -> None:
     """Wait for the NCCL calls so far. Unlike a wait inside CUDA, this ends if a peer is lost."""
-    if not _nccl_ranks or link.mpi is None:
+    if not _table.nccl_ranks or link.mpi is None:
         return
     from distrt._backends.cuda.nccl import is_idle
 
     if threading.current_thread() is threading.main_thread() and not is_idle():
-        ranks = tuple(sorted(_nccl_ranks))
-        wait(is_idle, "a transfer on the GPU (NCCL)", ranks, None, _AWAKE_SECONDS)
+        ranks = tuple(sorted(_table.nccl_ranks))
+        wait(is_idle, "a transfer on the GPU (NCCL)", ranks, None, _SPIN_SECONDS)
 
 
 def close() -> None:
-    if _nccl_ranks:
+    if _table.nccl_ranks:
         from distrt._backends.cuda import nccl
 
-        _nccl_ranks.clear()
+        _table.nccl_ranks.clear()
         nccl.close()

@@ -9,7 +9,7 @@ from distrt._transport.collectives.rounds import Round, Rounds
 
 #: Errands that the GPU may not have ended and that nobody has joined. They hold their arrays,
 #: which CuPy's pool would otherwise hand to new work on the stream that made them.
-_loose: dict["Errand", None] = {}
+_unjoined: dict["SideStreamWork", None] = {}
 
 
 def mark(backend: Backend) -> Mark:
@@ -23,7 +23,7 @@ def _side_stream(backend: Backend) -> Any:
     return backend.bind(backend.xp.cuda.Stream)(non_blocking=True, priority=-1)
 
 
-class Errand:
+class SideStreamWork:
     """Work on `array` beside the current stream, which follows only what is on that stream now."""
 
     def __init__(self, backend: Backend, array: Array) -> None:
@@ -31,8 +31,8 @@ class Errand:
         self._side = _side_stream(backend)
         self._start = backend.bind(mark)(backend)
         self._end: Any = None
-        for errand in [errand for errand in _loose if errand.is_done]:
-            del _loose[errand]
+        for work in [work for work in _unjoined if work.is_done]:
+            del _unjoined[work]
 
     @property
     def is_done(self) -> bool:
@@ -45,7 +45,7 @@ class Errand:
             self._side.wait_event(self._start.event)
             yield from rounds
             self._end = mark(self._backend)
-            _loose[self] = None
+            _unjoined[self] = None
 
         def advance() -> Round | None:
             with self._side:
@@ -56,8 +56,8 @@ class Errand:
 
     def join(self) -> None:
         """Make later work on the current stream follow this. The host does not wait."""
-        if self in _loose:
+        if self in _unjoined:
             stream = self._backend.bind(self._backend.xp.cuda.get_current_stream)()
             self._backend.bind(stream.wait_event)(self._end.event)
-            del _loose[self]
+            del _unjoined[self]
         self._array = None

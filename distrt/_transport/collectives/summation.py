@@ -36,7 +36,7 @@ def _sum_whole(
     if group.size > wire.LARGEST_DIRECT_GROUP:
         rows = _scratch(backend, group.size, array)
         bounds = wire.boundaries([array.size] * group.size)
-        wire.share(group, descriptor, backend, rows.reshape(-1), bounds, array)
+        wire.all_gatherv(group, descriptor, backend, rows.reshape(-1), bounds, array)
         backend.add_up(list(rows), out.reshape(-1))
     else:
         collect_and_add(group, descriptor, backend, [array] * group.size, out)
@@ -60,7 +60,7 @@ def _sum_in_parts(
     else:
         parts = [flat[bounds[index] : bounds[index + 1]] for index in range(group.size)]
         collect_and_add(group, descriptor, backend, parts, own)
-    wire.share(group, descriptor, backend, out, bounds)
+    wire.all_gatherv(group, descriptor, backend, out, bounds)
 
 
 def collect_and_add(

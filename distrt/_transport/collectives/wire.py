@@ -61,10 +61,6 @@ def move(
     finish(ranks, descriptor, requests, total)
 
 
-#: Requests and buffers of transfers that were interrupted. MPI may still write to them.
-abandoned: list[object] = []
-
-
 def finish(
     ranks: tuple[int, ...],
     descriptor: CollectiveDescriptor,
@@ -76,13 +72,13 @@ def finish(
     try:
         for request in requests:
             if not (request.Test() or request.Test()):
-                wait(request.Test, descriptor.description, ranks, None, seconds_awake(size))
+                wait(request.Test, descriptor.description, ranks, None, spin_seconds(size))
     except BaseException:
-        abandoned.append((requests, buffers))
+        link.abandoned.append((requests, buffers))
         raise
 
 
-def seconds_awake(nbytes: int) -> float:
+def spin_seconds(nbytes: int) -> float:
     return 0.05 + nbytes / _SLOWEST_LINK
 
 
@@ -97,7 +93,7 @@ def byte_spec(array: Array, bounds: Sequence[int]) -> list[Any]:
     return [as_bytes(array), sizes, starts[:-1], link.mpi.BYTE]
 
 
-def share(
+def all_gatherv(
     group: Group,
     descriptor: CollectiveDescriptor,
     backend: Backend,
@@ -126,13 +122,13 @@ def share(
     move(group.ranks, descriptor, sends, receives)
 
 
-def share_objects(group: Group, descriptor: CollectiveDescriptor, pickled: bytes) -> list[Any]:
+def all_gather_objects(group: Group, descriptor: CollectiveDescriptor, pickled: bytes) -> list[Any]:
     """Every member's unpickled object, in group order. This ends the transfer."""
     sizes = np.empty(group.size, np.int64)
     size = np.array(len(pickled), np.int64)
-    share(group, descriptor, cpu_backend, sizes, range(group.size + 1), size)
+    all_gatherv(group, descriptor, cpu_backend, sizes, range(group.size + 1), size)
     bounds = boundaries(sizes.tolist())
     whole = np.empty(bounds[-1], np.uint8)
-    share(group, descriptor, cpu_backend, whole, bounds, np.frombuffer(pickled, np.uint8))
+    all_gatherv(group, descriptor, cpu_backend, whole, bounds, np.frombuffer(pickled, np.uint8))
     link.refusal = None
     return [pickle.loads(whole[start:stop].data) for start, stop in itertools.pairwise(bounds)]

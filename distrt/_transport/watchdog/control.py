@@ -19,7 +19,7 @@ _WATCHDOG_PERIOD = 0.2
 _SURVEY_SECONDS = 2.0
 
 
-class Need(NamedTuple):
+class AwaitedMessage(NamedTuple):
     """A wait that only `peer` can end, by sending its `number`th message on `channel`."""
 
     peer: int
@@ -33,7 +33,7 @@ class Control:
     def __init__(self) -> None:
         #: What this rank is doing, once it has waited for a while or reached its exit.
         self.status: Status | None = None
-        self.need: Need | None = None
+        self.awaited: AwaitedMessage | None = None
         self.exited = False
         #: Why the current wait can never end, once another rank has shown that.
         self.verdict: str | None = None
@@ -112,9 +112,9 @@ class Control:
         self.claims.add(world.rank)
         self._post_to_all(self._on_claim, world.rank)
 
-    def probe(self, need: Need) -> None:
+    def probe(self, awaited: AwaitedMessage) -> None:
         """Follow the chain of waiting ranks. A dead end comes back as `verdict`."""
-        self._post(need.peer, self._on_probe, [(world.rank, need)])
+        self._post(awaited.peer, self._on_probe, [(world.rank, awaited)])
 
     def check_on(self, peers: tuple[int, ...]) -> None:
         """Ask whether one of `peers` left in the middle of the transfer under way."""
@@ -154,23 +154,23 @@ class Control:
         # This process is about to be killed, and what it has printed would be lost.
         flush_output()
 
-    def _on_probe(self, path: list[tuple[int, Need]]) -> None:
+    def _on_probe(self, path: list[tuple[int, AwaitedMessage]]) -> None:
         # The state is read before the count, which the main thread may be raising: a message
         # that is unsent now was also unsent in that state.
-        own_need, exited = self.need, self.exited
-        waiter, need = path[-1]
-        if link.sent[need.channel][waiter] >= need.number:
+        own_awaited, exited = self.awaited, self.exited
+        waiter, awaited = path[-1]
+        if link.sent[awaited.channel][waiter] >= awaited.number:
             return
         ranks = [rank for rank, _ in path]
         if exited:
             verdict = f"rank {world.rank} has exited, but rank {waiter} is waiting for it"
             self._post(waiter, self._on_verdict, verdict)
-        elif own_need is None:
+        elif own_awaited is None:
             return
-        elif path[0] == (world.rank, own_need):
+        elif path[0] == (world.rank, own_awaited):
             self.verdict = f"{name_ranks(ranks)} are waiting for each other"
         elif world.rank not in ranks:
-            self._post(own_need.peer, self._on_probe, [*path, (world.rank, own_need)])
+            self._post(own_awaited.peer, self._on_probe, [*path, (world.rank, own_awaited)])
 
     def _on_check(self, waiter: int) -> None:
         if self.exited and link.refusal is IN_TRANSFER:

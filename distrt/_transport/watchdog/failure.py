@@ -14,7 +14,7 @@ from distrt._transport.watchdog.status import tabulate
 #: How long claims that were made at the same moment get to cross.
 _ELECTION_SECONDS = 0.15
 #: How long another rank gets to end the job before this one does.
-_DEFERENCE_SECONDS = 10.0
+_REPORTER_SECONDS = 10.0
 #: mpiexec drops the output that it has not forwarded when the job is aborted.
 _FORWARDING_SECONDS = 0.25
 #: The real one. Under a plain mpiexec, `os._exit` is replaced by one that tells the other ranks.
@@ -62,7 +62,7 @@ def say(text: str) -> None:
         stream.write(f"{text.rstrip()}\n".encode(errors="backslashreplace"))
 
 
-def take_the_floor() -> None:
+def elect_reporter() -> None:
     """Return on one of the ranks that fail together. The others are stopped while they wait."""
     if not control.is_open or world.rank in control.claims:
         return
@@ -71,13 +71,13 @@ def take_the_floor() -> None:
         control.claim()
         control.serve_for(_ELECTION_SECONDS)
     if min(control.claims) != world.rank:
-        control.serve_for(_DEFERENCE_SECONDS)
+        control.serve_for(_REPORTER_SECONDS)
         control.claims.add(world.rank)
 
 
 def announce(text: str) -> None:
     """Print the job's last words, unless another rank is doing so."""
-    take_the_floor()
+    elect_reporter()
     say(text)
     time.sleep(_FORWARDING_SECONDS)
 
@@ -96,5 +96,5 @@ def end_job(text: str, status: int = 1) -> NoReturn:
 
 def end_stuck_job(headline: str, remedy: str, *, stacks: bool = False) -> NoReturn:
     """End the job with a report of what every rank is doing."""
-    take_the_floor()
+    elect_reporter()
     end_job(f"distrt: {headline}.\n{tabulate(control.survey(), stacks=stacks)}\n{remedy}\n")

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple, NoReturn
 from distrt._layout.digest import digest
 from distrt._layout.formatting import name_ranks
 from distrt._layout.world import world
-from distrt._transport.collectives.wire import share_objects
+from distrt._transport.collectives.wire import all_gather_objects
 from distrt._transport.connection import HANDSHAKE, IN_TRANSFER, begin_transfer, link
 from distrt._transport.groups import CollectiveDescriptor, Group
-from distrt._transport.watchdog.control import Need, control
+from distrt._transport.watchdog.control import AwaitedMessage, control
 from distrt._transport.watchdog.status import Status, current_scope, tabulate
 from distrt._transport.watchdog.waiting import SAME_CALLS, end_diverged_job, status_here, wait
 
 # Bits that are combined with "or" over the group.
-FLAG, NEW_OFFER, _MISMATCH = 1, 2, 4
+FLAG, NEW_CAPABILITIES, _MISMATCH = 1, 2, 4
 
 #: Group digest, descriptor digest, lineage and bits.
 _MESSAGE = struct.Struct("<4q")
@@ -63,8 +63,8 @@ def shake_hands(group: Group, descriptor: CollectiveDescriptor, lineage: int, bi
         received[source] += 1
         arrived = receiving.Test
         if not (arrived() or arrived() or arrived() or arrived()):
-            need = Need(source, HANDSHAKE, received[source])
-            wait(arrived, descriptor.description, group.ranks, need)
+            awaited = AwaitedMessage(source, HANDSHAKE, received[source])
+            wait(arrived, descriptor.description, group.ranks, awaited)
         if not sending.Test():
             wait(sending.Test, descriptor.description, group.ranks)
         if incoming != outgoing:
@@ -76,7 +76,9 @@ def shake_hands(group: Group, descriptor: CollectiveDescriptor, lineage: int, bi
                 bits |= _MISMATCH
     if bits & _MISMATCH:
         report = pickle.dumps((own_status(group, descriptor), lineage))
-        raise DivergenceError(explain_mismatch(group, share_objects(group, descriptor, report)))
+        raise DivergenceError(
+            explain_mismatch(group, all_gather_objects(group, descriptor, report))
+        )
     return bits
 
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 from distrt._layout.formatting import name_ranks
 from distrt._layout.world import world
 from distrt._transport.connection import link
-from distrt._transport.watchdog.control import Need, control
+from distrt._transport.watchdog.control import AwaitedMessage, control
 from distrt._transport.watchdog.failure import end_stuck_job, remove_report, say, write_report
 from distrt._transport.watchdog.status import (
     Status,
@@ -20,7 +20,7 @@ from distrt._transport.watchdog.status import (
 )
 
 #: How long a wait goes without sleeping, unless data is flowing.
-_AWAKE_SECONDS = 0.005
+_SPIN_SECONDS = 0.005
 #: A sleep is this fraction of the wait so far, which bounds the time lost to oversleeping.
 _SLEEP_FRACTION = 1 / 32
 _LONGEST_SLEEP = 0.01
@@ -38,14 +38,14 @@ def wait(
     done: Callable[[], object],
     description: str,
     ranks: tuple[int, ...],
-    need: Need | None = None,
-    awake: float = _AWAKE_SECONDS,
+    awaited: AwaitedMessage | None = None,
+    spin: float = _SPIN_SECONDS,
 ) -> None:
     """Poll until `done()`, or end the job if it is certain or likely that it never will be.
 
-    `ranks` take part in what `description` names. `need` is the message that is awaited, if its
+    `ranks` take part in what `description` names. `awaited` is the message that is awaited, if its
     sender may be anywhere in its program; without one, all of `ranks` are known to be here.
-    MPI moves data only while it is polled, so there is no sleep for the first `awake` seconds.
+    MPI moves data only while it is polled, so there is no sleep for the first `spin` seconds.
     """
     for _ in range(link.spins):
         if done():
@@ -55,15 +55,15 @@ def wait(
     try:
         while not done():
             waited = time.monotonic() - start
-            if waited < awake:
+            if waited < spin:
                 os.sched_yield()
             else:
-                pause(waited - awake)
+                pause(waited - spin)
             if waited > _LONG_WAIT:
-                long_wait = long_wait or _LongWait(description, ranks, need)
-                long_wait.attend(waited)
+                long_wait = long_wait or _LongWait(description, ranks, awaited)
+                long_wait.poll(waited)
     finally:
-        if need is not None:
+        if awaited is not None:
             link.waited += time.monotonic() - start
         if long_wait is not None:
             long_wait.end()
@@ -87,19 +87,21 @@ def end_diverged_job(verdict: str) -> NoReturn:
 class _LongWait:
     """The duties of a rank that has been waiting for a while."""
 
-    def __init__(self, description: str, ranks: tuple[int, ...], need: Need | None) -> None:
+    def __init__(
+        self, description: str, ranks: tuple[int, ...], awaited: AwaitedMessage | None
+    ) -> None:
         self._ranks = ranks
-        self._need = need
+        self._awaited = awaited
         self._status = status_here(f"waits in {description}", ranks)
         self._next_service = self._next_probe = 0.0
         self._warned = False
-        control.status, control.need = self._status, need
-        peers = [need.peer] if need else [rank for rank in ranks if rank != world.rank]
+        control.status, control.awaited = self._status, awaited
+        peers = [awaited.peer] if awaited else [rank for rank in ranks if rank != world.rank]
         self._report = f"waiting-{world.rank}.txt"
         line = f"waiting for {name_ranks(peers)} in {description} at {self._status.place}\n"
         write_report(self._report, line)
 
-    def attend(self, waited: float) -> None:
+    def poll(self, waited: float) -> None:
         if waited < self._next_service:
             return
         self._next_service = waited + 0.02
@@ -114,16 +116,16 @@ class _LongWait:
             )
         if waited > self._next_probe:
             self._next_probe = waited + max(_PROBE_PERIOD, min(waited / 8, 2.0))
-            if self._need is None:
+            if self._awaited is None:
                 control.check_on(self._ranks)
             else:
-                control.probe(self._need)
+                control.probe(self._awaited)
         if waited > link.warn_after and not self._warned:
             self._warned = True
             self._say_who_is_missing()
 
     def end(self) -> None:
-        control.status = control.need = control.verdict = None
+        control.status = control.awaited = control.verdict = None
         remove_report(self._report)
 
     def _say_who_is_missing(self) -> None:

@@ -17,7 +17,7 @@ from distrt._backends import cpu_backend
 
 rank = flow.env.get_rank()
 
-def meet(*ranks, name="a meeting"):
+def barrier(*ranks, name="a barrier"):
     group = transport.group(ranks) if ranks else transport.world_group()
     transport.current.agree(group, transport.CollectiveDescriptor(name))
 
@@ -25,7 +25,7 @@ def send(peer, size):
     header = transport.Header((size,), "float64", "cpu")
     transport.current.send(peer, cpu_backend, np.zeros(size), header)
 
-meet()
+barrier()
 """
 
 
@@ -47,7 +47,7 @@ def test_an_exception_ends_the_job_with_its_traceback_and_keeps_what_was_printed
         print("printed by", rank)
         if rank == 2:
             raise KeyError("lost")
-        meet()
+        barrier()
     """
     job = run(source, 3)
     assert job.returncode != 0
@@ -58,7 +58,7 @@ def test_an_exception_ends_the_job_with_its_traceback_and_keeps_what_was_printed
 
 
 def test_an_uncaught_divergence_error_is_printed_once():
-    report = report_of('meet(name="one thing" if rank else "another")', 3)
+    report = report_of('barrier(name="one thing" if rank else "another")', 3)
     assert report.count("DivergenceError: ") == 1
     assert "rank 0: another" in report
     assert "ranks 1, 2: one thing" in report
@@ -77,11 +77,11 @@ def test_an_uncaught_divergence_error_is_printed_once():
     ],
 )
 def test_waiting_for_a_rank_that_has_left(leave, words):
-    report = report_of(f"if rank == 1:\n    {leave}\nelse:\n    meet()", 3)
+    report = report_of(f"if rank == 1:\n    {leave}\nelse:\n    barrier()", 3)
     assert "rank 1 has exited" in report
     assert words in report
     assert re.search(
-        r"ranks 0, 2: waits in a meeting\n +at .*job.py:\d+: transport.current.agree", report
+        r"ranks 0, 2: waits in a barrier\n +at .*job.py:\d+: transport.current.agree", report
     )
 
 
@@ -92,7 +92,7 @@ def test_an_exit_status_ends_the_job_while_another_rank_sleeps():
 
 
 def test_os_exit_is_a_failure_unless_all_ranks_are_leaving():
-    report = report_of("os._exit(0) if rank else meet()", 2)
+    report = report_of("os._exit(0) if rank else barrier()", 2)
     assert re.search(r"rank 1: has called os._exit\(0\)\n +at .*job.py:\d+: os._exit", report)
     job = run("print('done', flush=True)\nos._exit(0)", 2)
     assert (job.returncode, job.stdout.count("done"), job.stderr) == (0, 2, "")
@@ -106,19 +106,23 @@ def test_a_rank_that_ends_before_the_import_does_not_leave_the_others_in_it():
 
 
 def test_a_cycle_of_waiting_ranks():
-    report = report_of("meet(*sorted([rank, (rank + 1) % 3])) if rank < 3 else time.sleep(600)", 4)
+    report = report_of(
+        "barrier(*sorted([rank, (rank + 1) % 3])) if rank < 3 else time.sleep(600)", 4
+    )
     assert "ranks 0, 1, 2 are waiting for each other" in report
     assert "rank 3: is busy" in report
 
 
 def test_transfers_among_different_ranks_never_pair_up():
-    report = report_of("meet(0, 1, name='a pair') if rank == 0 else meet()\nprint('passed')", 3)
+    report = report_of(
+        "barrier(0, 1, name='a pair') if rank == 0 else barrier()\nprint('passed')", 3
+    )
     assert "different sets of ranks" in report or "waiting for each other" in report
     assert "rank 0: waits in a pair" in report
 
 
 def test_the_same_ranks_in_another_order_are_another_group():
-    report = report_of("meet(rank, 1 - rank, name=f'order {rank}')", 2)
+    report = report_of("barrier(rank, 1 - rank, name=f'order {rank}')", 2)
     assert "ranks 0, 1 reached transfers among different sets of ranks" in report
     assert "rank 0: waits in order 0" in report
     assert "rank 1: waits in order 1" in report
@@ -129,7 +133,7 @@ def test_the_same_ranks_in_another_order_are_another_group():
     [
         ("send(1 - rank, 100_000)", "ranks 0, 1 are waiting for each other"),
         (
-            "meet() if rank else transport.current.receive_header(1)",
+            "barrier() if rank else transport.current.receive_header(1)",
             "rank 0: waits in recv from rank 1",
         ),
         ("rank or transport.current.receive_header(1)", "rank 1 has exited"),
@@ -145,7 +149,7 @@ def test_a_slow_rank_is_named_and_then_its_stack_is_shown():
         def crunch():
             while True:
                 pass
-        crunch() if rank == 1 else time.sleep(600) if rank == 2 else meet()
+        crunch() if rank == 1 else time.sleep(600) if rank == 2 else barrier()
     """
     job = run(source, 3, env={"DISTRT_WARN_AFTER": "0.5", "DISTRT_TIMEOUT": "2"})
     assert job.returncode != 0
@@ -167,9 +171,9 @@ def test_slow_ranks_and_early_finishers_are_no_error_and_use_little_cpu():
         cpu, clock = time.process_time(), time.monotonic()
         # A chain of waiting ranks that ends at a busy one.
         if rank < 2:
-            meet(0, 1)
+            barrier(0, 1)
         if rank > 0:
-            meet(1, 2)
+            barrier(1, 2)
             assert time.process_time() - cpu < 0.25 * (time.monotonic() - clock)
         if rank == 0:
             time.sleep(4)
@@ -183,7 +187,7 @@ def test_a_signal_handler_runs_during_a_wait_and_may_not_communicate():
     source = """
         def handler(*_):
             try:
-                meet()
+                barrier()
             except RuntimeError as error:
                 print(error, flush=True)
             open(sys.argv[0] + ".flag", "w").close()
@@ -192,7 +196,7 @@ def test_a_signal_handler_runs_during_a_wait_and_may_not_communicate():
             signal.setitimer(signal.ITIMER_REAL, 0.5)
         while rank == 1 and not os.path.exists(sys.argv[0] + ".flag"):
             time.sleep(0.05)
-        meet()
+        barrier()
     """
     job = run(source, 2)
     assert job.returncode == 0, job.output
@@ -223,11 +227,11 @@ def test_reports_go_to_the_launcher_if_there_is_one(tmp_path):
                 time.sleep(0.05)
             print(open(waiting).read())
         else:
-            # On a busy machine the first meeting may have left a report too, which is gone now.
+            # On a busy machine the first barrier may have left a report too, which is gone now.
             open(ready, "w").close()
-        meet()
+        barrier()
         assert rank == 1 or not os.path.exists(waiting)
-        meet()
+        barrier()
         1 / (1 - rank)
         # Stopping the other ranks is the launcher's job, and there is none here.
         while not os.path.exists(waiting.replace("waiting-0.txt", "failure-1.json")):
@@ -235,7 +239,7 @@ def test_reports_go_to_the_launcher_if_there_is_one(tmp_path):
         os._exit(1)
     """
     job = run(source, 2, env={"DISTRT_REPORT_DIR": str(tmp_path)})
-    assert re.search(r"waiting for rank 1 in a meeting at .*job.py:\d+\n", job.stdout)
+    assert re.search(r"waiting for rank 1 in a barrier at .*job.py:\d+\n", job.stdout)
     assert "Traceback" not in job.output
     report = json.loads((tmp_path / "failure-1.json").read_text())
     assert (report["rank"], report["status"]) == (1, 1)

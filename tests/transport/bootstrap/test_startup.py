@@ -36,14 +36,14 @@ def test_descendants_know_the_rank_and_cannot_communicate():
         import distrt as flow
         from distrt import _transport as transport
 
-        def meet():
+        def barrier():
             everyone = transport.world_group()
-            transport.current.agree(everyone, transport.CollectiveDescriptor("a meeting"))
+            transport.current.agree(everyone, transport.CollectiveDescriptor("a barrier"))
 
         def child(rank, fresh):
             assert (flow.env.get_rank(), flow.env.get_world_size()) == (rank, 2)
             assert not (fresh and "mpi4py" in sys.modules)
-            meet()
+            barrier()
 
         if sys.argv[1:]:
             child(int(sys.argv[1]), True)
@@ -56,7 +56,7 @@ def test_descendants_know_the_rank_and_cannot_communicate():
             if os.fork() == 0:
                 child(rank, False)
             assert os.waitstatus_to_exitcode(os.wait()[1]) == 1
-            meet()
+            barrier()
     """
     job = run_job(source, 2)
     assert job.returncode == 0, job.output

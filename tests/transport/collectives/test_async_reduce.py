@@ -15,10 +15,10 @@ from tests.transport.collectives.test_transfers import DESCRIPTOR, cases, same, 
 pytestmark = pytest.mark.mpi
 
 
-def start(array, lane="test", epoch=0, descriptor=DESCRIPTOR, lineage=0):
+def start(array, channel="test", epoch=0, descriptor=DESCRIPTOR, lineage=0):
     group = transport.world_group()
     return transport.current.start_all_reduce(
-        group, descriptor, lineage, cpu_backend, array, lane, epoch
+        group, descriptor, lineage, cpu_backend, array, channel, epoch
     )
 
 
@@ -54,11 +54,14 @@ def test_starting_waits_for_nobody_and_pokes_alone_complete_it():
     assert (array == world.size).all()
 
 
-def test_lanes_may_start_in_any_order():
+def test_channels_may_start_in_any_order():
     arrays = {"a": np.ones(3), "b": np.full(3, 10.0)}
-    started = {lane: start(arrays[lane], lane) for lane in sorted(arrays, reverse=world.rank == 1)}
-    for lane in arrays:
-        started[lane].finish()
+    started = {
+        channel: start(arrays[channel], channel)
+        for channel in sorted(arrays, reverse=world.rank == 1)
+    }
+    for channel in arrays:
+        started[channel].finish()
     assert (arrays["a"][0], arrays["b"][0]) == (world.size, 10 * world.size)
 
 

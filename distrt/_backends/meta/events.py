@@ -45,14 +45,14 @@ class Listener:
     def stepped(self, optimizer: Any) -> None:
         """An optimizer's step has ended."""
 
-    def consult(self, value: Any) -> list[Any]:
+    def exchange(self, value: Any) -> list[Any]:
         """What ranks of other placements have in place of `value`, as far as that is known."""
         return []
 
 
 listeners: list[Listener] = []
 
-_steps_under_way = 0
+_step_depth = 0
 
 
 def note_copy(nbytes: int, source: str, target: str) -> None:
@@ -67,18 +67,18 @@ def note_guess(note: str) -> None:
 
 def from_other_placements(value: Any) -> list[Any]:
     """For what a fake rank cannot tell from its own part. Nothing in a real job."""
-    return [other for listener in listeners for other in listener.consult(value)]
+    return [other for listener in listeners for other in listener.exchange(value)]
 
 
 @contextlib.contextmanager
 def stepping(optimizer: Any) -> Iterator[None]:
     """Around an optimizer's step. One inside another's, as `super().step()` is, does not count."""
-    global _steps_under_way
-    _steps_under_way += 1
+    global _step_depth
+    _step_depth += 1
     try:
         yield
     finally:
-        _steps_under_way -= 1
-    if not _steps_under_way:
+        _step_depth -= 1
+    if not _step_depth:
         for listener in listeners:
             listener.stepped(optimizer)

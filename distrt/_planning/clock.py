@@ -43,7 +43,7 @@ class Clock:
         self._readings.append(now)
 
 
-class Meeting(NamedTuple):
+class SyncPoint(NamedTuple):
     """A blocking transfer, which starts when all who take part have reached it."""
 
     #: The same on each of them.
@@ -52,15 +52,15 @@ class Meeting(NamedTuple):
     arrival: float
 
 
-def waiting_times(ranks: Sequence[Sequence[Meeting]]) -> list[float]:
+def waiting_times(ranks: Sequence[Sequence[SyncPoint]]) -> list[float]:
     """How long each rank waits for the others in all. In a pipeline, that is the bubble."""
-    queues = [_numbered(meetings)[::-1] for meetings in ranks]
-    expected = Counter(meeting.key for queue in queues for meeting in queue)
+    queues = [_numbered(sync_points)[::-1] for sync_points in ranks]
+    expected = Counter(point.key for queue in queues for point in queue)
     waited = [0.0] * len(ranks)
     present: dict[Hashable, dict[int, float]] = {}
     moving = list(range(len(ranks)))
 
-    def hold(key: Hashable) -> None:
+    def release(key: Hashable) -> None:
         arrivals = present.pop(key)
         start = max(arrivals.values())
         for rank, arrival in arrivals.items():
@@ -71,19 +71,19 @@ def waiting_times(ranks: Sequence[Sequence[Meeting]]) -> list[float]:
     while moving or present:
         if not moving:
             # Equal keys of unrelated transfers have made a cycle, which the earliest one leaves.
-            hold(min(present, key=lambda key: max(present[key].values())))
+            release(min(present, key=lambda key: max(present[key].values())))
         elif queues[rank := moving.pop()]:
             key, arrival = queues[rank].pop()
             present.setdefault(key, {})[rank] = arrival + waited[rank]
             if len(present[key]) == expected[key]:
-                hold(key)
+                release(key)
     return waited
 
 
-def _numbered(meetings: Sequence[Meeting]) -> list[Meeting]:
+def _numbered(sync_points: Sequence[SyncPoint]) -> list[SyncPoint]:
     seen: Counter[Hashable] = Counter()
     numbered = []
-    for key, arrival in meetings:
+    for key, arrival in sync_points:
         seen[key] += 1
-        numbered.append(Meeting((key, seen[key]), arrival))
+        numbered.append(SyncPoint((key, seen[key]), arrival))
     return numbered

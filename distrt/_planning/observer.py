@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from distrt._backends.context import KernelContext
-from distrt._backends.meta.listening import Allocation, Listener
+from distrt._backends.meta.events import Allocation, Listener
 from distrt._core.state import state
 from distrt._core.tensor import Tensor, pytree
 from distrt._core.trace.events import Transfer
@@ -19,10 +19,18 @@ from distrt._layout import spec as specs
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
 from distrt._planning import costs, fake_world
+from distrt._planning.clock import Clock, SyncPoint
 from distrt._planning.devices import Hardware
-from distrt._planning.groups import Grouping, group_ranks
-from distrt._planning.memory import Ledger, Peak, Shape, by_use, outline, shard_bytes, size_on
-from distrt._planning.timing import Clock, Meeting
+from distrt._planning.memory import (
+    MemoryTracker,
+    Peak,
+    Shape,
+    by_use,
+    canonical_shape,
+    shard_bytes,
+    size_on,
+)
+from distrt._planning.rank_groups import Grouping, group_ranks
 from distrt._transport.watchdog.status import user_line
 from distrt.nn import Parameter
 from distrt.optim import Optimizer
@@ -35,7 +43,7 @@ MOST_STEPS = 16
 T = TypeVar("T")
 
 
-class Setting(NamedTuple):
+class JobConfig(NamedTuple):
     """The job that is planned."""
 
     ranks: int
@@ -45,7 +53,7 @@ class Setting(NamedTuple):
     host: Hardware
 
 
-class Line(NamedTuple):
+class TransferKey(NamedTuple):
     """What the transfers in one row of the report have in common."""
 
     file: str
@@ -72,10 +80,10 @@ class Observation:
     startup_peak: int
     #: Of the CPU tensors of the whole run, if the step's are on a GPU.
     host_peak: int
-    transfers: list[tuple[Line, int, costs.Load]]
+    transfers: list[tuple[TransferKey, int, costs.LinkLoad]]
     computing: float
     busy: float
-    meetings: list[Meeting]
+    sync_points: list[SyncPoint]
     #: The first note of each of the user's lines.
     notes: dict[str, str]
     grouping: Grouping
@@ -85,13 +93,13 @@ class Observation:
 
 
 @dataclass
-class _Stretch:
+class _Interval:
     """The run from one step of any optimizer to the next."""
 
     start: float
     start_computing: float
     #: With their loads, and the times at which the rank reached them.
-    transfers: list[tuple[Transfer, costs.Load, float]] = field(default_factory=list)
+    transfers: list[tuple[Transfer, costs.LinkLoad, float]] = field(default_factory=list)
     #: How often each kernel ran.
     contexts: Counter[KernelContext] = field(default_factory=Counter)
     peaks: dict[str, Peak] = field(default_factory=dict)
@@ -101,35 +109,35 @@ class _Stretch:
     gradients: dict[int, Spec] = field(default_factory=dict)
 
 
-class Watcher(Listener):
+class Observer(Listener):
     """Calls `stop`, which does not return, once it has seen enough and at all work after that.
 
-    `ask` takes a value and some ranks, and returns what those have in its place.
+    `exchange` takes a value and some ranks, and returns what those have in its place.
     """
 
     def __init__(
         self,
-        setting: Setting,
+        job: JobConfig,
         stop: Callable[[], None],
-        ask: Callable[[Any, list[int]], list[Any]],
+        exchange: Callable[[Any, list[int]], list[Any]],
     ) -> None:
-        self._setting, self._stop, self._ask = setting, stop, ask
-        self._ledgers = {"cpu": Ledger(), "cuda": Ledger()}
+        self._job, self._stop, self._exchange = job, stop, exchange
+        self._trackers = {"cpu": MemoryTracker(), "cuda": MemoryTracker()}
         self._clock = Clock()
-        self._stretches = [_Stretch(0.0, 0.0)]
+        self._intervals = [_Interval(0.0, 0.0)]
         self._steps: Counter[Hashable] = Counter()
         self._kernels = 0
         self._kernel_seconds: dict[tuple[KernelContext, str], float] = {}
         self._parameter_specs: set[Spec] = set()
-        self._forward_outlines: set[Shape] = set()
+        self._forward_shapes: set[Shape] = set()
         self._notes: dict[str, str] = {}
         self._has_enough = False
 
     def allocated(self, allocation: Allocation) -> None:
-        self._ledgers[allocation.device_type].add(allocation)
+        self._trackers[allocation.device_type].add(allocation)
 
     def released(self, allocation: Allocation) -> None:
-        self._ledgers[allocation.device_type].remove(allocation)
+        self._trackers[allocation.device_type].remove(allocation)
 
     def ran(self, op: Any, ctx: KernelContext) -> None:
         if self._has_enough:
@@ -140,9 +148,9 @@ class Watcher(Listener):
             seconds = costs.kernel_seconds(hardware, op, ctx)
             self._kernel_seconds[ctx, hardware.name] = seconds
             if state.grad_enabled and any(each and not each.is_number for each in ctx.operands):
-                self._forward_outlines.add(outline(ctx.shape))
+                self._forward_shapes.add(canonical_shape(ctx.shape))
         self._clock.compute(seconds)
-        self._stretches[-1].contexts[ctx] += 1
+        self._intervals[-1].contexts[ctx] += 1
         self._kernels += 1
         if not self._steps and self._kernels.bit_count() == 1:
             # A script that never steps may have let go of its model by the time that it ends.
@@ -153,28 +161,28 @@ class Watcher(Listener):
         self._clock.compute(costs.copy_seconds(hardware, nbytes, source != target))
 
     def _hardware_for(self, device_type: str) -> Hardware:
-        is_host = device_type == "cpu" and self._ledgers["cuda"].is_used
-        return self._setting.host if is_host else self._setting.hardware
+        is_host = device_type == "cpu" and self._trackers["cuda"].is_used
+        return self._job.host if is_host else self._job.hardware
 
     def transferred(self, event: Transfer) -> None:
         if event.in_recording:
             return
         load = self._load(event, world.rank)
-        self._stretches[-1].transfers.append((event, load, self._clock.now))
+        self._intervals[-1].transfers.append((event, load, self._clock.now))
         self._clock.transfer(load.seconds, event.start if event.in_background else None)
 
-    def _load(self, event: Transfer, rank: int) -> costs.Load:
-        return costs.transfer_load(self._setting.hardware, event, self._setting.gpus_per_node, rank)
+    def _load(self, event: Transfer, rank: int) -> costs.LinkLoad:
+        return costs.transfer_load(self._job.hardware, event, self._job.gpus_per_node, rank)
 
     def guessed(self, note: str) -> None:
         self._notes.setdefault(user_line(sys._getframe())[0], note)
 
-    def consult(self, value: Any) -> list[Any]:
+    def exchange(self, value: Any) -> list[Any]:
         self._find_parameters()
-        return self._ask(value, self._grouping().leaders)
+        return self._exchange(value, self._grouping().leaders)
 
-    def _grouping(self, step: Iterable[_Stretch] = ()) -> Grouping:
-        contexts = {ctx for stretch in step for ctx in stretch.contexts}
+    def _grouping(self, step: Iterable[_Interval] = ()) -> Grouping:
+        contexts = {ctx for interval in step for ctx in interval.contexts}
         used = {spec for ctx in contexts for spec in (*ctx.operands, *ctx.outputs) if spec}
         # Of other placements' work this rank has only the specs, which cached plans keep alive.
         live = specs.live_specs()
@@ -188,7 +196,7 @@ class Watcher(Listener):
         placements = {spec.layout.placement for spec in live} - passed_through
         placements.update(spec.layout.placement for spec in used)
         used.update(s for s in live if s.box is None and s.layout.placement in placements)
-        ranks, gpus_per_node = self._setting.ranks, self._setting.gpus_per_node
+        ranks, gpus_per_node = self._job.ranks, self._job.gpus_per_node
         return group_ranks(filter(None, placements), used, ranks, gpus_per_node)
 
     def stepped(self, optimizer: Any) -> None:
@@ -200,14 +208,14 @@ class Watcher(Listener):
         self._mark_parameters(parameters)
         states = list(getattr(optimizer, "state", {}).values())
         self._mark(pytree.flatten(states)[0], "optimizer_state")
-        self._stretches[-1].gradients = {
+        self._intervals[-1].gradients = {
             id(p): p.grad._spec
             for p in parameters
             if p.grad is not None and p.grad._data is not None
         }
         key = _identity(optimizer)
         self._steps[key] += 1
-        self._end_stretch(key)
+        self._end_interval(key)
         self._has_enough = self._steps[key] >= MOST_STEPS or (
             min(self._steps.values()) >= STEPS
             and all(self._steps[_identity(each)] for each in _optimizers())
@@ -215,11 +223,11 @@ class Watcher(Listener):
         if self._has_enough:
             self._stop()
 
-    def _end_stretch(self, ended_by: Hashable) -> None:
-        stretch = self._stretches[-1]
-        stretch.ended_by = ended_by
-        stretch.peaks = {name: ledger.end_stretch() for name, ledger in self._ledgers.items()}
-        self._stretches.append(_Stretch(self._clock.now, self._clock.computing))
+    def _end_interval(self, ended_by: Hashable) -> None:
+        interval = self._intervals[-1]
+        interval.ended_by = ended_by
+        interval.peaks = {name: tracker.end_interval() for name, tracker in self._trackers.items()}
+        self._intervals.append(_Interval(self._clock.now, self._clock.computing))
 
     def _find_parameters(self) -> None:
         """Those that no optimizer has, too."""
@@ -238,8 +246,8 @@ class Watcher(Listener):
         for tensor in tensors:
             if (allocation := fake_world.allocation_of(tensor)) is None:
                 continue
-            block = self._ledgers[allocation.device_type].live[allocation]
-            block.use = block.use or use
+            record = self._trackers[allocation.device_type].live[allocation]
+            record.use = record.use or use
             if tensor._data.nbytes == allocation.nbytes:
                 allocation.spec = allocation.spec or tensor._spec
 
@@ -247,11 +255,11 @@ class Watcher(Listener):
         """Ends the watch."""
         self._has_enough = True
         self._find_parameters()
-        self._end_stretch(None)
+        self._end_interval(None)
         _, first, end = self._steady_step()
-        grouping = self._grouping(self._stretches[first:end])
+        grouping = self._grouping(self._intervals[first:end])
         own = self._observation_of(world.rank, grouping)
-        if not all(ledger.can_replay for ledger in self._ledgers.values()):
+        if not all(tracker.can_replay for tracker in self._trackers.values()):
             return own
         ranks = [rank for rank, leader in grouping.followers.items() if leader == world.rank]
         return replace(own, followers={r: self._observation_of(r, grouping) for r in ranks})
@@ -259,25 +267,25 @@ class Watcher(Listener):
     def _observation_of(self, rank: int, grouping: Grouping) -> Observation:
         """Another rank does the same work as this one, on its own shards and over its own links."""
         steps, first, end = self._steady_step()
-        step, after = self._stretches[first:end], self._stretches[end]
+        step, after = self._intervals[first:end], self._intervals[end]
         device_type = "cuda" if any(each.peaks["cuda"].nbytes for each in step) else "cpu"
         size = size_on(rank)
         peaks = {
-            name: [each.peaks[name] for each in self._stretches[:end]]
+            name: [each.peaks[name] for each in self._intervals[:end]]
             if rank == world.rank
-            else ledger.replay(size)[:end]
-            for name, ledger in self._ledgers.items()
+            else tracker.replay(size)[:end]
+            for name, tracker in self._trackers.items()
         }
 
-        transfers, meetings = [], []
+        transfers, sync_points = [], []
         # The step begins here by that rank's clock, which slower links set ahead of this one's.
         start = step[0].start
         for event, own_load, arrival in (transfer for each in step for transfer in each.transfers):
             load = self._load(event, rank)
-            transfers.append((_line_of(event), event.nbytes, load))
+            transfers.append((_key_of(event), event.nbytes, load))
             delay = load.seconds - own_load.seconds
             if not event.in_background:
-                meetings.append(Meeting(_meeting_key(event), arrival - start))
+                sync_points.append(SyncPoint(_sync_key(event), arrival - start))
             start -= max(delay, 0) if event.in_background else delay
 
         gradients = ChainMap(*[each.gradients for each in step]).values()
@@ -285,26 +293,26 @@ class Watcher(Listener):
             run_as=world.rank,
             steps=steps,
             device_type=device_type,
-            memory=by_use(peaks[device_type][first:], self._gradient_forms(), size),
+            memory=by_use(peaks[device_type][first:], self._gradient_keys(), size),
             gradients=sum(shard_bytes(spec, rank) for spec in gradients),
             startup_peak=_highest(peaks[device_type][:first]),
             host_peak=_highest(peaks["cpu"]) if device_type == "cuda" else 0,
             transfers=transfers,
             computing=after.start_computing - step[0].start_computing,
             busy=after.start - start,
-            meetings=meetings,
+            sync_points=sync_points,
             notes=self._notes,
             grouping=grouping,
             imports_mpi="mpi4py.MPI" in sys.modules,
         )
 
-    def _gradient_forms(self) -> set[tuple[Shape, int]]:
+    def _gradient_keys(self) -> set[tuple[Shape, int]]:
         """Those of the parameters' shards, unless an activation has the same outline."""
         return {
-            (outline(shape), math.prod(shape) * spec.dtype.itemsize)
+            (canonical_shape(shape), math.prod(shape) * spec.dtype.itemsize)
             for spec in self._parameter_specs
             for shape in (spec.local_shape, spec.computed.local_shape)
-            if shape is not None and outline(shape) not in self._forward_outlines
+            if shape is not None and canonical_shape(shape) not in self._forward_shapes
         }
 
     def _steady_step(self) -> tuple[int, int, int]:
@@ -313,9 +321,9 @@ class Watcher(Listener):
         A step is one round of the optimizer that steps least often, but more than once.
         """
         ends: dict[Hashable, list[int]] = {}
-        for number, stretch in enumerate(self._stretches):
-            if stretch.ended_by is not None:
-                ends.setdefault(stretch.ended_by, []).append(number + 1)
+        for number, interval in enumerate(self._intervals):
+            if interval.ended_by is not None:
+                ends.setdefault(interval.ended_by, []).append(number + 1)
         if repeated := [each for each in ends.values() if len(each) > 1]:
             rounds = min(repeated, key=lambda each: (len(each), -each[-1]))
             if len(rounds) > 2 and self._is_short_batch(*rounds[-3:]):
@@ -323,17 +331,17 @@ class Watcher(Listener):
             return len(rounds), rounds[-2], rounds[-1]
         if ends:
             return 1, 0, max(each[0] for each in ends.values())
-        return 0, 0, len(self._stretches) - 1
+        return 0, 0, len(self._intervals) - 1
 
     def _is_short_batch(self, before: int, first: int, end: int) -> bool:
         """Whether a step repeats the one before it on smaller tensors, as at an epoch's end."""
 
-        def extent(stretches: list[_Stretch]) -> tuple[int, int]:
-            runs = [(ctx.outputs[0], n) for each in stretches for ctx, n in each.contexts.items()]
+        def extent(intervals: list[_Interval]) -> tuple[int, int]:
+            runs = [(ctx.outputs[0], n) for each in intervals for ctx, n in each.contexts.items()]
             return sum(n for _, n in runs), sum(n * spec.numel for spec, n in runs)
 
-        kernels_before, size_before = extent(self._stretches[before:first])
-        kernels, size = extent(self._stretches[first:end])
+        kernels_before, size_before = extent(self._intervals[before:first])
+        kernels, size = extent(self._intervals[first:end])
         return kernels >= kernels_before and size < size_before
 
 
@@ -341,12 +349,12 @@ def _highest(peaks: list[Peak]) -> int:
     return max((peak.nbytes for peak in peaks), default=0)
 
 
-def _line_of(event: Transfer) -> Line:
+def _key_of(event: Transfer) -> TransferKey:
     what = event.op, event.kind, event.explicit, event.in_backward, event.reason
-    return Line(event.filename, event.lineno, *what)
+    return TransferKey(event.filename, event.lineno, *what)
 
 
-def _meeting_key(event: Transfer) -> Hashable:
+def _sync_key(event: Transfer) -> Hashable:
     if event.source is None or event.target is None:
         return hash(event.ranks), event.nbytes
     return hash(event.source.placement), hash(event.target.placement), event.nbytes

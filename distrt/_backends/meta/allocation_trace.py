@@ -9,7 +9,7 @@ from typing import Any
 
 from distrt._backends.base import Array, Kernel
 from distrt._backends.meta.arrays import MetaArray
-from distrt._backends.meta.listening import Allocation, Listener, listeners, note_copy
+from distrt._backends.meta.events import Allocation, Listener, listeners, note_copy
 from distrt._backends.meta.memory import Block
 
 
@@ -17,12 +17,12 @@ def _listed(arrays: Any) -> list[Array]:
     return [] if arrays is None else list(arrays) if isinstance(arrays, list | tuple) else [arrays]
 
 
-class _Rehearsal(Listener):
+class _AllocationTrace(Listener):
     def __init__(self) -> None:
         self._made: set[Allocation] = set()
         self._live = self._peak = self._copied = 0
 
-    def watch(self, run: Kernel, shards: Any, lineage: int) -> Any:
+    def record(self, run: Kernel, shards: Any, lineage: int) -> Any:
         listeners.append(self)
         try:
             result = run(shards, lineage)
@@ -48,11 +48,11 @@ class _Rehearsal(Listener):
     def copied(self, nbytes: int, source: str, target: str) -> None:
         self._copied += nbytes
 
-    def repeat(self, device_type: str, truth: bool) -> Any:
+    def replay(self, device_type: str, bool_guess: bool) -> Any:
         results = []
         if self._kept is not None:
             block = Block(self._kept.nbytes, device_type, self._kept.shape)
-            block.truth = truth
+            block.bool_guess = bool_guess
             results = [MetaArray(*view, block) for view in self._views]
         if self._scratch:
             Block(self._scratch, device_type)
@@ -61,20 +61,20 @@ class _Rehearsal(Listener):
         return results if self._returns_list else results[0] if results else None
 
 
-def rehearsed(run: Kernel, device_type: str) -> Kernel:
+def with_allocation_replay(run: Kernel, device_type: str) -> Kernel:
     """`run` takes a shard or a list of them, and a lineage. Its results share one new array."""
-    rehearsals: dict[tuple[bool, ...], _Rehearsal] = {}
+    traces: dict[tuple[bool, ...], _AllocationTrace] = {}
 
-    def repeat(shards: Any, lineage: int) -> Any:
+    def replay(shards: Any, lineage: int) -> Any:
         arrays = _listed(shards)
         if not all(type(array) is MetaArray for array in arrays):
             return run(shards, lineage)
         key = tuple([array.is_contiguous for array in arrays])
-        if key in rehearsals:
-            return rehearsals[key].repeat(device_type, bool(arrays) and arrays[0].block.truth)
-        rehearsal = _Rehearsal()
-        result = rehearsal.watch(run, shards, lineage)
-        rehearsals[key] = rehearsal
+        if key in traces:
+            return traces[key].replay(device_type, bool(arrays) and arrays[0].block.bool_guess)
+        trace = _AllocationTrace()
+        result = trace.record(run, shards, lineage)
+        traces[key] = trace
         return result
 
-    return repeat
+    return replay

@@ -35,29 +35,31 @@ def group_ranks(
     placements: Iterable[Placement], specs: Iterable[Spec], world_size: int, gpus_per_node: int
 ) -> Grouping:
     """Ranks differ in their placements, in their shards of `specs`, or in the links they use."""
-    cuts: dict[Placement, set[tuple[int, tuple[int, ...]]]] = {each: set() for each in placements}
+    splits: dict[Placement, set[tuple[int, tuple[int, ...]]]] = {each: set() for each in placements}
     for spec in specs:
         if (placement := spec.layout.placement) is not None:
-            cuts[placement].update(_cuts_of(spec))
+            splits[placement].update(_splits_of(spec))
 
     memberships, lengths, links = [np.zeros(world_size, np.int64)], [], []
-    for placement, its_cuts in cuts.items():
+    for placement, its_splits in splits.items():
         ranks = placement.ranks
-        memberships.append(_spread(1, ranks, world_size))
-        lengths += [_spread(_lengths(*cut, ranks.shape), ranks, world_size) for cut in its_cuts]
+        memberships.append(_by_rank(1, ranks, world_size))
+        lengths += [
+            _by_rank(_lengths(*split, ranks.shape), ranks, world_size) for split in its_splits
+        ]
         nodes = ranks // gpus_per_node
         for axis in range(ranks.ndim):
             crosses = np.ptp(nodes, axis, keepdims=True) > 0
-            links.append(_spread(crosses, ranks, world_size))
+            links.append(_by_rank(crosses, ranks, world_size))
 
-    kinds = _alike(memberships)
+    kinds = _equal_ranks(memberships)
     if len(kinds) > MOST_RUNS:
         # The first and the last stage of a pipeline are the ones that stand out.
         left_out = sorted(rank for kind in kinds[MOST_RUNS - 1 : -1] for rank in kind)
         del kinds[MOST_RUNS - 1 : -1]
         return Grouping(kinds, [kind[0] for kind in kinds], {}, left_out, False)
 
-    exact = _alike([*memberships, *lengths, *links])
+    exact = _equal_ranks([*memberships, *lengths, *links])
     leaders = [kind[0] for kind in kinds]
     others = [group for group in exact if group[0] not in leaders]
     # The first ranks hold the largest shards, and so are a safe stand-in for the remaining ones.
@@ -73,7 +75,7 @@ def group_ranks(
     return Grouping(sorted([*rest, *apart]), leaders, followers, [], len(apart) < len(others))
 
 
-def _cuts_of(spec: Spec) -> Iterable[tuple[int, tuple[int, ...]]]:
+def _splits_of(spec: Spec) -> Iterable[tuple[int, tuple[int, ...]]]:
     """The length of each dimension that is split, with the mesh axes that split it."""
     dims = [entry._dim for entry in spec.layout.sbp]
     for dim in set(dims):
@@ -89,14 +91,14 @@ def _lengths(length: int, axes: Sequence[int], mesh_shape: tuple[int, ...]) -> N
     return lengths
 
 
-def _spread(values: Any, ranks: Numbers, world_size: int) -> Numbers:
+def _by_rank(values: Any, ranks: Numbers, world_size: int) -> Numbers:
     """Values at the places of a mesh, by rank."""
     column = np.zeros(world_size, np.int64)
     column[ranks] = values
     return column
 
 
-def _alike(columns: Sequence[Numbers]) -> list[list[int]]:
+def _equal_ranks(columns: Sequence[Numbers]) -> list[list[int]]:
     """The sets of ranks that agree in every column, in the order of their first ranks."""
     groups: dict[bytes, list[int]] = {}
     for rank, row in enumerate(np.stack(columns, axis=1)):

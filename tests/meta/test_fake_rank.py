@@ -17,5 +17,5 @@ def failures():
 
 
 @pytest.mark.parametrize("name", CHECKS)
-def test_on_a_pretended_rank(failures, name):
+def test_on_a_fake_rank(failures, name):
     assert name not in failures, failures[name]

@@ -21,7 +21,7 @@ import psutil
 from distrt._core.trace import events
 from distrt._planning import fake_world
 from distrt._planning.devices import PlanError
-from distrt._planning.watching import Observation, Setting, Watcher
+from distrt._planning.observer import JobConfig, Observation, Observer
 
 #: How long a script that has been stopped gets for its `finally` blocks and exit handlers.
 _GRACE_SECONDS = 5
@@ -37,19 +37,19 @@ class _Stop(BaseException):
     """Passes through a script's `except Exception`."""
 
 
-class _Question(NamedTuple):
+class _ExchangeRequest(NamedTuple):
     """A run has given its own value, and waits for those of `ranks`."""
 
     value: Any
     ranks: list[int]
 
 
-def observe(setting: Setting, script: Callable[[], None], timeout: float) -> list[Observation]:
+def observe(job: JobConfig, script: Callable[[], None], timeout: float) -> list[Observation]:
     """One for each group that rank 0 finds. Only its output shows, all of it on standard error.
 
     The script runs again only for a group that no earlier run can speak for.
     """
-    wanted, running, results = [0], list[_Run](), dict[int, Observation]()
+    wanted, running, results = [0], list[_RankProcess](), dict[int, Observation]()
     #: For the first, the second and each further question of the runs: the values, by rank.
     given: defaultdict[int, dict[int, Any]] = defaultdict(dict)
     try:
@@ -57,26 +57,26 @@ def observe(setting: Setting, script: Callable[[], None], timeout: float) -> lis
             busy = [run for run in running if run.awaited is None]
             unstarted = wanted[len(results) + len(running) :]
             for rank in unstarted[: max(_MOST_AT_ONCE - len(busy), 0)]:
-                busy.append(_Run(setting, script, rank, timeout))
+                busy.append(_RankProcess(job, script, rank, timeout))
                 running.append(busy[-1])
             # A process that the script has forked may keep the pipe open after the script's death.
             wait([run.pipe for run in busy], timeout=0.2)
-            for run in filter(_Run.has_news, busy):
-                news, needed = run.news(), list[int]()
-                if isinstance(news, _Question):
-                    given[run.questions][run.rank], needed = news
+            for run in filter(_RankProcess.has_message, busy):
+                message, needed = run.receive(), list[int]()
+                if isinstance(message, _ExchangeRequest):
+                    given[run.exchanges][run.rank], needed = message
                 else:
-                    results[run.rank] = news
+                    results[run.rank] = message
                     running.remove(run)
                     run.end()
                     if run.rank == 0:
-                        needed = news.grouping.leaders
+                        needed = message.grouping.leaders
                     if len(results) == len({*wanted, *needed}):
                         known = _by_rank(results)
                         needed = [g[0] for g in results[0].grouping.groups if g[0] not in known]
                 wanted += [rank for rank in needed if rank not in wanted]
             for run in running:
-                values = given[run.questions]
+                values = given[run.exchanges]
                 if run.awaited is not None and run.awaited <= {*values, *results}:
                     run.reply(list(values.values()))
     finally:
@@ -90,11 +90,11 @@ def _by_rank(results: dict[int, Observation]) -> dict[int, Observation]:
     return {r: seen for each in results.values() for r, seen in each.followers.items()} | results
 
 
-class _Run:
+class _RankProcess:
     def __init__(
-        self, setting: Setting, script: Callable[[], None], rank: int, timeout: float
+        self, job: JobConfig, script: Callable[[], None], rank: int, timeout: float
     ) -> None:
-        self.rank, self.questions, self._has_answered = rank, 0, False
+        self.rank, self.exchanges, self._has_answered = rank, 0, False
         #: The ranks whose values it is waiting for, if it is.
         self.awaited: set[int] | None = None
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
@@ -104,7 +104,7 @@ class _Run:
         if pid == 0:
             try:
                 self.pipe.close()
-                _Rank(setting, rank, other_end).run(script)
+                _ScriptRunner(job, rank, other_end).run(script)
             except BaseException:
                 traceback.print_exc()
             finally:
@@ -115,10 +115,10 @@ class _Run:
     def _is_readable_or_dead(self) -> bool:
         return self._process.status() == psutil.STATUS_ZOMBIE or self.pipe.poll()
 
-    def has_news(self) -> bool:
+    def has_message(self) -> bool:
         return self._is_readable_or_dead() or time.monotonic() > self._deadline
 
-    def news(self) -> Observation | _Question:
+    def receive(self) -> Observation | _ExchangeRequest:
         who = "the script" if self.rank == 0 else f"as rank {self.rank}, the script"
         if not self._is_readable_or_dead():
             raise ScriptError(
@@ -126,19 +126,19 @@ class _Run:
                 f"{self._timeout:g} s. Step a flow.optim.Optimizer, or raise --timeout."
             )
         try:
-            news = self.pipe.recv() if self.pipe.poll() else None
+            message = self.pipe.recv() if self.pipe.poll() else None
         except (EOFError, OSError):
-            news = None
-        if news is None:
+            message = None
+        if message is None:
             raise ScriptError(f"{who} was killed, or left by os._exit or exec, before its steps.")
-        if isinstance(news, _Question):
-            self.questions += 1
-            self.awaited = set(news.ranks)
-            return news
+        if isinstance(message, _ExchangeRequest):
+            self.exchanges += 1
+            self.awaited = set(message.ranks)
+            return message
         self._has_answered = True
-        if isinstance(news, str):
-            raise ScriptError(f"{who} {news}")
-        return news
+        if isinstance(message, str):
+            raise ScriptError(f"{who} {message}")
+        return message
 
     def reply(self, values: list[Any]) -> None:
         self.awaited, self._deadline = None, time.monotonic() + self._timeout
@@ -158,10 +158,10 @@ class _Run:
         self.pipe.close()
 
 
-class _Rank:
+class _ScriptRunner:
     """The forked side. It answers once, with an observation or with why there is none."""
 
-    def __init__(self, setting: Setting, rank: int, pipe: Connection) -> None:
+    def __init__(self, job: JobConfig, rank: int, pipe: Connection) -> None:
         self._pid, self._pipe, self._has_answered = os.getpid(), pipe, False
         if rank != 0:
             nowhere = os.open(os.devnull, os.O_RDWR)
@@ -174,11 +174,11 @@ class _Rank:
         _end_with(os.getppid())
         # The watcher then searches only the script's own objects.
         gc.freeze()
-        self._watcher = Watcher(setting, self._stop, self._ask)
-        hardware = setting.hardware
+        self._observer = Observer(job, self._stop, self._exchange)
+        hardware = job.hardware
         gpu = fake_world.Gpu(hardware.name, hardware.memory_bytes) if hardware.gpu else None
-        fake_world.begin(setting.ranks, rank, setting.gpus_per_node, self._watcher, gpu=gpu)
-        events.listen(self._watcher.transferred)
+        fake_world.begin(job.ranks, rank, job.gpus_per_node, self._observer, gpu=gpu)
+        events.listen(self._observer.transferred)
 
     def run(self, script: Callable[[], None]) -> NoReturn:
         failure = None
@@ -200,13 +200,13 @@ class _Rank:
 
     def _answer(self, failure: str | None) -> None:
         if not self._has_answered:
-            answer = failure or self._watcher.observation()
+            answer = failure or self._observer.observation()
             self._has_answered = True
             _flush()
             self._pipe.send(answer)
 
-    def _ask(self, value: Any, ranks: list[int]) -> list[Any]:
-        self._pipe.send(_Question(value, ranks))
+    def _exchange(self, value: Any, ranks: list[int]) -> list[Any]:
+        self._pipe.send(_ExchangeRequest(value, ranks))
         return self._pipe.recv()
 
     def _stop(self) -> None:

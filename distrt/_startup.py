@@ -4,7 +4,7 @@ import os
 
 from distrt import _transport as transport
 from distrt._backends.cpu.allocator import keep_freed_memory
-from distrt._backends.cpu.spinning import shorten_blas_spinning
+from distrt._backends.cpu.openblas import shorten_blas_spinning
 from distrt._backends.cpu.threads import share_cores
 from distrt._core.dispatch.autocast import describe_scope
 from distrt._layout.world import world

@@ -32,7 +32,7 @@ class Stage(NamedTuple):
     #: Which operand is the first result of the stage before. It is -1 if none is.
     link: int
     #: The operands that nothing needs afterwards, so that results may be written over them.
-    spent: Sequence[int]
+    donated: Sequence[int]
     #: Whether its first result is needed beyond the next stage.
     is_kept: bool
 
@@ -42,7 +42,7 @@ class Fusion(NamedTuple):
 
     #: The ops' classes, or `registry.CAST`. Each op reads the first result of the one before.
     ops: tuple[type, ...]
-    #: Gives None to decline, whatever is spent. The kernel takes a list of operands per stage, with
+    #: Gives None to decline, whatever is donated. The kernel takes a list of operands per stage, with
     #: None at the link and numbers as they were given. It returns all stages' results in one list,
     #: with the values, dtypes and memory orders that the ops would give, and anything for a result
     #: that is not kept. Or it writes nothing and returns None, and the ops run one by one.

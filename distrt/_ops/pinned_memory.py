@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from distrt._backends.cuda import cuda_backend, gpus, pinned, uploading
+from distrt._backends.cuda import cuda_backend, gpus, pinned, uploads
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
@@ -49,7 +49,7 @@ def is_pinned(input: Tensor) -> bool:
 
 def upload_mode(non_blocking: bool) -> contextlib.AbstractContextManager[None]:
     """The context for a copy. One to the host always waits, so its result can be read at once."""
-    return uploading.sources_stay_unchanged() if non_blocking else _ORDINARY
+    return uploads.sources_stay_unchanged() if non_blocking else _ORDINARY
 
 
 _ORDINARY = contextlib.nullcontext()

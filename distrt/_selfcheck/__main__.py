@@ -22,8 +22,8 @@ from distrt._backends.cpu import tuned as cpu_kernels
 from distrt._backends.cuda import cuda_backend, switches
 from distrt._backends.cuda.tuned import FAMILIES
 from distrt._layout.dtypes import DType
-from distrt._selfcheck.comparing import Comparison, MismatchError
 from distrt._selfcheck.comparisons import COMPARISONS, NEEDS, ROUTES
+from distrt._selfcheck.harness import Comparison, MismatchError
 
 
 class _Events(logging.Handler):

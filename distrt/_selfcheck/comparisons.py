@@ -20,7 +20,7 @@ from distrt._backends.cuda.switches import PATHS
 from distrt._backends.cuda.tuned.batch_norm import CUDNN_MIN_ELEMENTS
 from distrt._core.tensor import Tensor
 from distrt._layout.sbp import Sbp
-from distrt._selfcheck.comparing import Comparison, Function, Input
+from distrt._selfcheck.harness import Comparison, Function, Input
 from distrt._selfcheck.training import Residual, Training
 from distrt.nn import functional as F
 

@@ -73,7 +73,7 @@ def set_device(device: GpuLike) -> None:
             "Call set_device at the start of the program. For local tensors, use "
             f'`with flow.cuda.device({new.index})` or device="{new.device}".'
         )
-    gpus.make_own(new)
+    gpus.set_rank_gpu(new)
     gpus.selection.index = None
 
 

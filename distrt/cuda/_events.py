@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from distrt._backends.cuda import CudaBackend
-from distrt._backends.cuda.events import has_happened
+from distrt._backends.cuda.events import is_complete
 from distrt._core.tasks import refuse_while_recording
 from distrt.cuda._devices import backend_named
 
@@ -51,7 +51,7 @@ class Event:
     def query(self) -> bool:
         """Whether the GPU has reached the event. One that was never recorded counts as reached."""
         backend = self._backend
-        return backend is None or backend.bind(has_happened)(backend.xp.cuda, self._event)
+        return backend is None or backend.bind(is_complete)(backend.xp.cuda, self._event)
 
     def synchronize(self) -> None:
         """Wait until the GPU has reached the event."""

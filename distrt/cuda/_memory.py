@@ -6,7 +6,7 @@ from collections.abc import Callable
 from operator import methodcaller
 
 from distrt._backends.cuda import gpus
-from distrt._backends.cuda.memory import Accounts, Usage
+from distrt._backends.cuda.memory import MemoryTracker, Usage
 from distrt.cuda._devices import GpuLike, backend_named
 
 _NOW, _PEAKS = methodcaller("now"), methodcaller("peaks")
@@ -48,11 +48,11 @@ def max_memory_reserved(device: GpuLike = None) -> int:
     return _usage("max_memory_reserved", device, _PEAKS).reserved
 
 
-def _usage(op: str, device: GpuLike, measure: Callable[[Accounts], Usage]) -> Usage:
+def _usage(op: str, device: GpuLike, measure: Callable[[MemoryTracker], Usage]) -> Usage:
     if device is None and not gpus.gpu_count():
         return Usage()
     backend = backend_named(op, device)
-    return backend.bind(measure)(backend.accounts)
+    return backend.bind(measure)(backend.memory_tracker)
 
 
 def reset_peak_memory_stats(device: GpuLike = None) -> None:
@@ -62,7 +62,7 @@ def reset_peak_memory_stats(device: GpuLike = None) -> None:
     ...     flow.cuda.reset_peak_memory_stats()
     """
     backend = backend_named("reset_peak_memory_stats", device)
-    backend.bind(backend.accounts.reset_peaks)()
+    backend.bind(backend.memory_tracker.reset_peaks)()
 
 
 def mem_get_info(device: GpuLike = None) -> tuple[int, int]:
@@ -82,4 +82,4 @@ def empty_cache() -> None:
     >>> flow.cuda.empty_cache()
     """
     for backend in set(gpus.in_use.values()):
-        backend.bind(backend.accounts.empty_cache)()
+        backend.bind(backend.memory_tracker.empty_cache)()

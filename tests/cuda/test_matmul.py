@@ -199,7 +199,7 @@ def test_a_missing_library_warns_once(cuda, monkeypatch):
 def test_plans_and_routes_are_bounded(launches, monkeypatch):
     monkeypatch.setattr(cublaslt, "_libraries", {})
     monkeypatch.setattr(cublaslt, "_MOST_PLANS", 2)
-    monkeypatch.setattr(family, "_MOST_ROUTES", 2)
+    monkeypatch.setattr(family, "_MOST_LAYOUTS", 2)
     make = maker(flow.float32)
     for width in [*range(4, 9), 4]:
         a = make((4, width))[:, :4]

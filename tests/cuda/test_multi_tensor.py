@@ -129,7 +129,7 @@ def test_clipping(launches, order, dtype):
         return [norm, *(parameter.grad for parameter in parameters)]
 
     compare("multi_tensor", clip)
-    assert launches == {"chunk_shares": 1, "join_shares": 1, "scale_grad": 1}
+    assert launches == {"chunk_norms": 1, "combine_norms": 1, "scale_grad": 1}
 
 
 def test_clipping_values(launches):

@@ -16,27 +16,27 @@ MODULES = [found.name for found in pkgutil.walk_packages(cuda.__path__, f"{cuda.
 _KERNEL = re.compile(r"__global__\s+(?:void\s+|__launch_bounds__\(.*?\)\s+)+(\w+)\s*\(")
 
 
-def _examples():
+def _samples():
     modules = map(importlib.import_module, MODULES)
-    found = [each for module in modules for each in getattr(module, "examples", list)()]
+    found = [each for module in modules for each in getattr(module, "sample_launchers", list)()]
     return list(dict.fromkeys(found))
 
 
-def test_every_kernel_has_an_example():
-    examples = _examples()
+def test_every_kernel_has_a_sample_launcher():
+    samples = _samples()
     for file in compiler.SOURCES.glob("*.cu*"):
         text = file.read_text()
         names = _KERNEL.findall(text)
         assert len(names) == text.count("__global__"), file.name
         for name in names:
-            having = [each for each in examples if each.name.partition("<")[0] == name]
+            having = [each for each in samples if each.name.partition("<")[0] == name]
             assert any(name in _KERNEL.findall(each.source) for each in having), (file.name, name)
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("switch", sorted({each.switch for each in _examples()}))
+@pytest.mark.parametrize("switch", sorted({each.switch for each in _samples()}))
 def test_kernels_compile_without_spills(switch, architecture):
-    launchers = [each for each in _examples() if each.switch == switch]
+    launchers = [each for each in _samples() if each.switch == switch]
     problems = [problem(launcher, architecture) for launcher in launchers]
     report = "\n".join(filter(None, problems))
     assert not report, report

@@ -18,8 +18,8 @@ from distrt._backends.cuda import capture, compiler, cublaslt, cudnn, switches
 from distrt._backends.plans import forget_plans
 from distrt._graph.replay import numbers
 from distrt._selfcheck import __main__ as program
-from distrt._selfcheck.comparing import Comparison, MismatchError
 from distrt._selfcheck.comparisons import COMPARISONS, NEEDS, ROUTES
+from distrt._selfcheck.harness import Comparison, MismatchError
 from distrt_launch import _doctor, _gpu_paths
 from tests.cuda.modes import HAS_GPU
 from tests.jobs import ROOT

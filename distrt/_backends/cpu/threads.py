@@ -22,8 +22,17 @@ _OWN_VARIABLE = {
 _EXPORTED = "DISTRT_EXPORTED_THREADS"
 _RANK_VARIABLES = (b"PMI_RANK=", b"PMIX_RANK=", b"OMPI_COMM_WORLD_RANK=")
 
-_count: int | None = None
-_numba_count = 1
+
+class _Limits:
+    """This process's thread counts."""
+
+    #: None until a limit has been set.
+    count: int | None = None
+    #: Applied when Numba is imported.
+    numba = 1
+
+
+_limits = _Limits()
 
 
 def share_cores(local_size: int) -> None:
@@ -46,7 +55,7 @@ def get_num_threads() -> int:
     >>> flow.get_num_threads() >= 1
     True
     """
-    return _count or len(_affinity(0))
+    return _limits.count or len(_affinity(0))
 
 
 def set_num_threads(count: int, /) -> None:
@@ -69,13 +78,12 @@ def set_num_threads(count: int, /) -> None:
 
 
 def _limit(count: int, exceptions: dict[str, int]) -> None:
-    global _count, _numba_count
     import threadpoolctl
 
     for library in threadpoolctl.ThreadpoolController().lib_controllers:
         library.set_num_threads(exceptions.get(library.internal_api, count))
-    _count = count
-    _numba_count = exceptions.get("numba", count)
+    _limits.count = count
+    _limits.numba = exceptions.get("numba", count)
     if "numba" in sys.modules:
         _limit_numba(sys.modules["numba"])
     elif _NumbaWatcher not in sys.meta_path:
@@ -88,7 +96,7 @@ def _limit_numba(numba: ModuleType) -> None:
     # Starting Numba's threads resets OpenMP's count, which other libraries share.
     openmp = threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers
     counts = [library.num_threads for library in openmp]
-    numba.set_num_threads(min(_numba_count, numba.config.NUMBA_NUM_THREADS))
+    numba.set_num_threads(min(_limits.numba, numba.config.NUMBA_NUM_THREADS))
     for library, count in zip(openmp, counts, strict=True):
         library.set_num_threads(count)
 

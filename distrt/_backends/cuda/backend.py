@@ -9,10 +9,10 @@ import numpy as np
 
 from distrt._backends.base import Array, Backend, Fusion, Kernel
 from distrt._backends.context import KernelContext
-from distrt._backends.cuda import copies, expressions, pinned, tuned, uploading
+from distrt._backends.cuda import copies, expressions, pinned, tuned, uploads
 from distrt._backends.cuda.capture import CudaGraphPool
 from distrt._backends.cuda.fused import CudaKernel
-from distrt._backends.cuda.memory import accounts_of
+from distrt._backends.cuda.memory import tracker_for
 from distrt._backends.cuda.switches import is_on, is_tuned
 from distrt._backends.fusion.groups import Group
 from distrt._backends.fusion.primitives import Map, Primitive, Repack, functions_of
@@ -36,11 +36,11 @@ class CudaBackend(Backend):
         self.xp = cupy
         self.index = index
         self.device = Device("cuda", index)
-        self.accounts = accounts_of(cupy)
+        self.memory_tracker = tracker_for(cupy)
         self._is_only_gpu = cupy.cuda.runtime.getDeviceCount() == 1
         self._may_stage = is_on("pinned")
         self._empty = self.bind(cupy.empty)
-        self._upload = self.bind(uploading.upload)
+        self._upload = self.bind(uploads.upload)
         self._cast = self.bind(copies.cast)
         self._assign = self.bind(copies.assign)
 

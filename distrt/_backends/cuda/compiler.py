@@ -1,6 +1,6 @@
 """CUDA source as functions that launch it. CuPy compiles it, and keeps the result on disk.
 
-Every module that makes launchers has a function `examples()` that gives some of each kernel's
+Every module that makes launchers has a function `sample_launchers()` that gives some of each kernel's
 instantiations, so that they can all be compiled where there is no GPU.
 """
 

@@ -16,7 +16,7 @@ from distrt._backends.base import Array
 from distrt._backends.cuda import elementwise
 from distrt._backends.cuda.arrays import C_TYPES, PACK_BYTES, channels_second, struct
 from distrt._backends.cuda.compiler import Extent, Launcher, divided_up, kernel
-from distrt._backends.cuda.elementwise import THREADS, Formula, Placing, placing
+from distrt._backends.cuda.elementwise import THREADS, ArrayLayout, Formula, layout_of
 from distrt._backends.cuda.switches import is_tuned
 from distrt._backends.orders import memory_order
 from distrt._backends.plans import plan_cache
@@ -98,7 +98,7 @@ def assign(xp: Any, target: Array, source: Array) -> None:
 
 
 def _copy(target: Array, source: Array) -> None:
-    found = _plan(target.dtype, source.dtype, placing(target), placing(source))
+    found = _plan(target.dtype, source.dtype, layout_of(target), layout_of(source))
     if found is None:
         target[...] = source
     else:
@@ -108,7 +108,7 @@ def _copy(target: Array, source: Array) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    to_dtype: np.dtype[Any], from_dtype: np.dtype[Any], target: Placing, source: Placing
+    to_dtype: np.dtype[Any], from_dtype: np.dtype[Any], target: ArrayLayout, source: ArrayLayout
 ) -> tuple[Launcher, int, Extent, np.ndarray[Any, Any]] | None:
     shape, formula = target[0], _conversion(from_dtype, to_dtype)
     if formula is None or 0 in shape:
@@ -133,7 +133,7 @@ def _transposer(formula: Formula) -> Launcher:
     return kernel("transpose.cu", f"transpose<{types}>", "pointwise")
 
 
-def examples() -> Iterable[Launcher]:
+def sample_launchers() -> Iterable[Launcher]:
     half, single = np.dtype(ml_dtypes.bfloat16), np.dtype(np.float32)
     for source, target in ((single, half), (half, half)):
         formula = _conversion(source, target)

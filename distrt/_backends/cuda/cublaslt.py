@@ -256,13 +256,13 @@ class Plan:
         stream = xp.cuda.get_current_stream().ptr
         # The pool lends this memory again only to later work on the same stream.
         workspace = xp.empty(self.workspace_bytes, "uint8") if self.workspace_bytes else None
-        scratch = 0 if workspace is None else workspace.data.ptr
+        workspace_address = 0 if workspace is None else workspace.data.ptr
         with self._lock:
             if bias:
                 self.operation.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, c_void_p(bias))
             if aux:
                 self.operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, c_void_p(aux))
-            status = self._call(a, b, out, addend, scratch, stream)
+            status = self._call(a, b, out, addend, workspace_address, stream)
         if status and status not in _REFUSALS:
             check(status, "cublasLtMatmul")
         return not status

@@ -22,7 +22,7 @@ from distrt._layout.strides import dense
 
 Shape: TypeAlias = tuple[int, ...]
 #: An array's shape, its strides in bytes, and its address modulo the size of the widest access.
-Placing: TypeAlias = tuple[Shape, Shape, int]
+ArrayLayout: TypeAlias = tuple[Shape, Shape, int]
 
 THREADS = 256
 _MOST_PER_THREAD = 8
@@ -79,21 +79,21 @@ class Launch(NamedTuple):
     geometry: np.ndarray[Any, Any]
 
 
-def placing(array: Array) -> Placing:
+def layout_of(array: Array) -> ArrayLayout:
     return array.shape, array.strides, array.data.ptr % PACK_BYTES
 
 
 def evaluate(xp: Any, formula: Formula, shape: Shape, *inputs: Any) -> Array:
     """The result, in the operands' memory order. They broadcast to `shape`, which is not empty."""
     arrays = inputs[: len(formula.arrays)]
-    (launcher, grid, geometry), allocation = _plan(formula, shape, *map(placing, arrays))
+    (launcher, grid, geometry), allocation = _plan(formula, shape, *map(layout_of, arrays))
     result = allocation.new(xp)
     launcher(grid, THREADS, geometry, result, *inputs)
     return result
 
 
 @functools.lru_cache(maxsize=8192)
-def _plan(formula: Formula, shape: Shape, *arrays: Placing) -> tuple[Launch, Allocation]:
+def _plan(formula: Formula, shape: Shape, *arrays: ArrayLayout) -> tuple[Launch, Allocation]:
     pairs = zip(arrays, formula.arrays, strict=True)
     strides = [broadcast_strides(shape, array, dtype) for array, dtype in pairs]
     order = memory_order(shape, strides)
@@ -102,7 +102,7 @@ def _plan(formula: Formula, shape: Shape, *arrays: Placing) -> tuple[Launch, All
     return launch, Allocation.ordered(shape, formula.dtype, order)
 
 
-def broadcast_strides(shape: Shape, array: Placing, dtype: np.dtype[Any]) -> Shape:
+def broadcast_strides(shape: Shape, array: ArrayLayout, dtype: np.dtype[Any]) -> Shape:
     """The strides, in elements, of an array that is broadcast to `shape`."""
     return (0,) * (len(shape) - len(array[0])) + element_strides(*array[:2], dtype.itemsize)
 

@@ -8,7 +8,7 @@ from typing import Any
 _NOT_READY = 600
 
 
-def has_happened(cuda: Any, event: Any) -> bool:
+def is_complete(cuda: Any, event: Any) -> bool:
     """Raises once a kernel has failed, where CuPy's `Event.done` would be false for ever."""
     status = cuda.runtime.eventQuery(event.ptr)
     if status and status != _NOT_READY:
@@ -16,7 +16,7 @@ def has_happened(cuda: Any, event: Any) -> bool:
     return not status
 
 
-class Mark:
+class StreamEvent:
     """The end of what is on the current stream now."""
 
     def __init__(self, cuda: Any) -> None:
@@ -26,4 +26,4 @@ class Mark:
 
     @property
     def done(self) -> bool:
-        return has_happened(self._cuda, self.event)
+        return is_complete(self._cuda, self.event)

@@ -62,7 +62,7 @@ for (int item = 0; item < ITEMS; ++item) {{
 }}"""
 
 
-class _Sharing(NamedTuple):
+class _RowLayout(NamedTuple):
     """How threads share out a row."""
 
     pack: int
@@ -72,14 +72,14 @@ class _Sharing(NamedTuple):
     tiles: int
 
 
-def _sharing(launch: Launch) -> _Sharing:
+def _row_layout(launch: Launch) -> _RowLayout:
     pack = _PACK if launch.width >= _PACK else 1
     packs = divided_up(launch.width, pack)
     items = divided_up(packs, _MOST_THREADS) if launch.nest.reduces_rows else 1
     tiles = 1 if launch.nest.reduces_rows else divided_up(packs, _BLOCK)
     threads = divided_up(packs, items * tiles)
     threads = power_of_two(threads) if threads < _WARP else _WARP * divided_up(threads, _WARP)
-    return _Sharing(pack, threads, items, tiles)
+    return _RowLayout(pack, threads, items, tiles)
 
 
 class CudaKernel(GeneratedKernel):
@@ -94,11 +94,11 @@ class CudaKernel(GeneratedKernel):
         return min(max(rows // _PARTS, _FEW_ROWS), _MANY_ROWS)
 
     def launcher(self, launch: Launch, rows_per_part: int, inputs: Sequence[Array]) -> Launcher:
-        sharing = _sharing(launch)
-        kernel = _kernel(launch, sharing, [array.data.ptr for array in inputs])
-        block = _block(launch.nest, sharing)
-        grid = divided_up(divided_up(launch.rows, rows_per_part) * sharing.tiles, block[1])
-        geometry = by_value(launch.table(rows_per_part, sharing.tiles))
+        layout = _row_layout(launch)
+        kernel = _kernel(launch, layout, [array.data.ptr for array in inputs])
+        block = _block(launch.nest, layout)
+        grid = divided_up(divided_up(launch.rows, rows_per_part) * layout.tiles, block[1])
+        geometry = by_value(launch.table(rows_per_part, layout.tiles))
         return lambda arrays: kernel(grid, block, geometry, *arrays)
 
     def add_parts(self, partial_sums: Array, divisor: int) -> Array:
@@ -108,25 +108,25 @@ class CudaKernel(GeneratedKernel):
         return sum_of_rows(self.xp, partial_sums, divisor)
 
 
-def _block(nest: Nest, sharing: _Sharing) -> tuple[int, int]:
+def _block(nest: Nest, layout: _RowLayout) -> tuple[int, int]:
     """The threads of a row, and the rows of a block. A block can reduce only one long row."""
-    is_alone = nest.reduces_rows and sharing.threads > _WARP
-    return sharing.threads, 1 if is_alone else max(_BLOCK // sharing.threads, 1)
+    is_alone = nest.reduces_rows and layout.threads > _WARP
+    return layout.threads, 1 if is_alone else max(_BLOCK // layout.threads, 1)
 
 
-def _kernel(launch: Launch, sharing: _Sharing, addresses: Sequence[int]) -> compiler.Launcher:
+def _kernel(launch: Launch, layout: _RowLayout, addresses: Sequence[int]) -> compiler.Launcher:
     """`addresses` are those of the inputs. The outputs are new, and so aligned."""
-    nest, writer = launch.nest, _Writer(launch, sharing.pack, addresses)
+    nest, writer = launch.nest, _Writer(launch, layout.pack, addresses)
     parameters = [
         f"{'const ' * (n < len(addresses))}{C_TYPES[dtype._numpy]}* __restrict__ a{n}"
         for n, dtype in enumerate(nest.dtypes)
     ]
     sums = [f"sums{n}_{pointer}" for n, loop in enumerate(nest.loops) for pointer, _ in loop.sums]
-    threads, rows = _block(nest, sharing)
-    index = "u32" if launch.rows * sharing.tiles < 2**31 else "u64"
+    threads, rows = _block(nest, layout)
+    index = "u32" if launch.rows * layout.tiles < 2**31 else "u64"
     source = _SOURCE.format(
-        pack=sharing.pack,
-        items=sharing.items,
+        pack=layout.pack,
+        items=layout.items,
         block=max(threads * rows, _BLOCK) if threads <= _BLOCK else _MOST_THREADS,
         dims=nest.ndim,
         loops=len(nest.loops),
@@ -213,7 +213,7 @@ class _Writer:
         return boolean(step is Step.ADJACENT and is_aligned and len(columns) % self._pack == 0)
 
 
-def examples() -> Iterable[compiler.Launcher]:
+def sample_launchers() -> Iterable[compiler.Launcher]:
     """A row reduction with a column sum, and every function, on packed and strided operands."""
     nodes = [Node("load", (), 0), Node("load", (), 1), Node("less", (0, 1))]
     nodes += [Node("row_sum", (0,)), Node("where", (2, 1, 3)), Node("round", (4,), dtypes.bfloat16)]
@@ -232,4 +232,4 @@ def examples() -> Iterable[compiler.Launcher]:
         nest = Nest((*nodes, *extra), kinds, tuple(pointers), loops, 1)
         steps = [(0, 1, width), (0, 8, 1), (0, 1, width), (0, 1, width)]
         launch = Launch(nest, (8,), [range(width)] * 2, steps)
-        yield _kernel(launch, _sharing(launch), [0, 0])
+        yield _kernel(launch, _row_layout(launch), [0, 0])

@@ -38,14 +38,14 @@ def cuda_backend(index: int | None) -> CudaBackend:
     if count == 0:
         raise RuntimeError(f'"cuda" is not available: {reason}')
     if index is None:
-        return make_own(cuda_backend(world.local_rank % count))
+        return set_rank_gpu(cuda_backend(world.local_rank % count))
     if index >= count:
         raise RuntimeError(f"there is no cuda:{index}. The last GPU is cuda:{count - 1}.")
     # A meta GPU has the attributes of a CudaBackend without being one.
     return in_use.setdefault(index, cast(CudaBackend, platform.current.open_gpu(index)))
 
 
-def make_own(backend: CudaBackend) -> CudaBackend:
+def set_rank_gpu(backend: CudaBackend) -> CudaBackend:
     """Make it the GPU of this rank's global shards. There must be none on another."""
     backend.xp.cuda.runtime.setDevice(backend.index)
     if in_use.get(None, backend) is not backend:

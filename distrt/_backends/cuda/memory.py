@@ -24,7 +24,7 @@ class Usage:
     reserved: int = 0
 
 
-class Accounts:
+class MemoryTracker:
     """Stands between CuPy and its pool. Like the pool, it speaks of the current GPU.
 
     The pools of CUDA graphs take their blocks from here too, and so count as allocated.
@@ -91,4 +91,4 @@ class Accounts:
 
 
 #: One for the process, since CuPy has one allocator.
-accounts_of = functools.cache(Accounts)
+tracker_for = functools.cache(MemoryTracker)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from distrt._backends.base import Array
-from distrt._backends.cuda.events import has_happened
+from distrt._backends.cuda.events import is_complete
 
 #: The first version with send and recv, as NCCL numbers it.
 _OLDEST = 2700
@@ -30,9 +30,18 @@ _SUMS = {
     "bool": ("NCCL_UINT8", "NCCL_MAX"),
 }
 
-#: By GPU, the communicator and the stream of the latest call, and an event that follows it.
-_latest: dict[int, tuple[Communicator, int, Any]] = {}
-_open: list[Any] = []
+
+class _Communicators:
+    """This process's NCCL state."""
+
+    def __init__(self) -> None:
+        #: CuPy's communicator objects, which `close` aborts.
+        self.open: list[Any] = []
+        #: By GPU: the communicator and the stream of the latest call, and an event after it.
+        self.latest: dict[int, tuple[Communicator, int, Any]] = {}
+
+
+_state = _Communicators()
 
 
 def load() -> Any:
@@ -69,7 +78,7 @@ class Communicator:
         # Its destructor waits for kernels and for other ranks, so it must never run: neither when
         # a failed rank ends, nor in a forked child.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._comm))
-        _open.append(self._comm)
+        _state.open.append(self._comm)
         self._byte = self._nccl.NCCL_UINT8
         self._sums = {
             np.dtype(dtype): [getattr(self._nccl, name) for name in names]
@@ -83,9 +92,9 @@ class Communicator:
 
     def abandon(self) -> None:
         """Stop the kernel of a `connect` that has failed on some member."""
-        _open.remove(self._comm)
-        if self._gpu in _latest and _latest[self._gpu][0] is self:
-            del _latest[self._gpu]
+        _state.open.remove(self._comm)
+        if self._gpu in _state.latest and _state.latest[self._gpu][0] is self:
+            del _state.latest[self._gpu]
         self._comm.abort()
 
     def can_sum(self, array: Array) -> bool:
@@ -108,8 +117,8 @@ class Communicator:
         def grouped(stream: int) -> None:
             self._nccl.groupStart()
             try:
-                for post, parcels in ((self._comm.send, sends), (self._comm.recv, receives)):
-                    for peer, array in parcels:
+                for post, transfers in ((self._comm.send, sends), (self._comm.recv, receives)):
+                    for peer, array in transfers:
                         post(array.data.ptr, array.nbytes, self._byte, peer, stream)
             finally:
                 self._nccl.groupEnd()
@@ -123,7 +132,7 @@ class Communicator:
         no room left for the kernel that the other one is waiting for.
         """
         stream = self._cuda.get_current_stream()
-        if (latest := _latest.get(self._gpu)) is None:
+        if (latest := _state.latest.get(self._gpu)) is None:
             event = self._cuda.Event(disable_timing=True)
         else:
             _, previous_stream, event = latest
@@ -131,13 +140,13 @@ class Communicator:
                 stream.wait_event(event)
         function(*arguments, stream.ptr)
         event.record(stream)
-        _latest[self._gpu] = (self, stream.ptr, event)
+        _state.latest[self._gpu] = (self, stream.ptr, event)
 
 
 def is_idle() -> bool:
     """Whether every call has ended on its GPU. Raises if NCCL has lost a peer."""
-    for communicator, _, event in _latest.values():
-        if not has_happened(communicator._cuda, event):
+    for communicator, _, event in _state.latest.values():
+        if not is_complete(communicator._cuda, event):
             communicator._comm.check_async_error()
             return False
     return True
@@ -150,8 +159,8 @@ def close() -> None:
         for communicator in communicators:
             communicator.abort()
 
-    communicators, _open[:] = list(_open), []
-    _latest.clear()
+    communicators, _state.open[:] = list(_state.open), []
+    _state.latest.clear()
     thread = threading.Thread(target=abort_all, args=(communicators,), daemon=True)
     try:
         thread.start()

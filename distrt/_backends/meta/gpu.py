@@ -36,7 +36,7 @@ def _nothing(*arguments: object) -> None:
     pass
 
 
-class _Accounts:
+class _MemoryTracker:
     def now(self) -> Usage:
         return Usage(usage["cuda"].live, usage["cuda"].live)
 
@@ -88,7 +88,7 @@ class MetaGpu(MetaBackend):
     def __init__(self, gpu: Gpu, index: int) -> None:
         super().__init__(Device("cuda", index))
         self.index = index
-        self.accounts = _Accounts()
+        self.memory_tracker = _MemoryTracker()
         self.xp.cuda = _driver(gpu, index)
 
     def from_host(self, array: HostArray) -> Array:

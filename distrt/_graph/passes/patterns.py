@@ -114,7 +114,7 @@ class _Fuser:
         def others(value: Value) -> list[Instruction]:
             return [reader for reader in self._readers.get(value, ()) if reader not in run]
 
-        def is_spent(value: Any) -> bool:
+        def is_donated(value: Any) -> bool:
             return (
                 isinstance(value, Value)
                 and value in self._private
@@ -126,10 +126,12 @@ class _Fuser:
         for each in run:
             op, ctx = _source(each.task)
             index = list(each.arguments).index(link) if link and link in each.reads else -1
-            spent = [i for i, value in enumerate(each.arguments) if i != index and is_spent(value)]
+            donated = [
+                i for i, value in enumerate(each.arguments) if i != index and is_donated(value)
+            ]
             link = each.results[0]
             is_kept = each is run[-1] or link in self._outputs or bool(others(link))
-            stages.append(Stage(op, ctx, index, spent, is_kept))
+            stages.append(Stage(op, ctx, index, donated, is_kept))
         return stages
 
 

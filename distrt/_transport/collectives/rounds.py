@@ -20,7 +20,7 @@ class Round(NamedTuple):
     #: Requests that need nothing more from other ranks once those messages have come.
     requests: Sequence[Any] = ()
     nbytes: int = 0
-    #: A `Mark` in a GPU's work.
+    #: A `StreamEvent` in a GPU's work.
     event: Any = None
 
     def is_over(self) -> bool:

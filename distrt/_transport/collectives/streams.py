@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from distrt._backends import Array, Backend
-from distrt._backends.cuda.events import Mark
+from distrt._backends.cuda.events import StreamEvent
 from distrt._transport.collectives.rounds import Round, Rounds
 
 #: Errands that the GPU may not have ended and that nobody has joined. They hold their arrays,
@@ -12,9 +12,9 @@ from distrt._transport.collectives.rounds import Round, Rounds
 _unjoined: dict["SideStreamWork", None] = {}
 
 
-def mark(backend: Backend) -> Mark:
+def mark(backend: Backend) -> StreamEvent:
     """The back end's GPU must be current."""
-    return Mark(backend.xp.cuda)
+    return StreamEvent(backend.xp.cuda)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from llvmlite import ir
 
 from distrt._backends.cpu.generated import functions
 from distrt._backends.cpu.tuned import simd
-from distrt._backends.cpu.tuned.intrinsics import fold, masked_load, masked_store
+from distrt._backends.cpu.tuned.intrinsics import masked_load, masked_store, reduce_lanes
 from distrt._backends.cpu.tuned.simd import FLOAT, INT16, INT32, INT64, LANES, Vector, vector_of
 from distrt._backends.fusion.formulas import COMPARISONS
 from distrt._backends.fusion.loops import Loop, Nest, Step
@@ -198,7 +198,7 @@ class _Emitter:
             with self._range(low, high, LANES, totals) as (column, _):
                 self._body(loop, column, count, totals)
         for node, total in zip(loop.reductions, totals, strict=True):
-            total = fold(total, _REDUCTIONS[nodes[node].name][0])
+            total = reduce_lanes(total, _REDUCTIONS[nodes[node].name][0])
             is_wide = total.value.type == _DOUBLES
             self._values[node] = (
                 total.new(builder.fptrunc(total.value, vector_of(FLOAT))) if is_wide else total

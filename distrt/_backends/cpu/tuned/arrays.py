@@ -13,7 +13,7 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
 #: The integers that `intrinsics.load` and `intrinsics.store` take for each half precision.
-_STAND_INS = {dtypes.bfloat16._numpy: np.uint16, dtypes.float16._numpy: np.int16}
+_STORAGE_DTYPES = {dtypes.bfloat16._numpy: np.uint16, dtypes.float16._numpy: np.int16}
 
 #: Each lane adds up its share of a row one by one, which would lose digits in a longer row.
 LONGEST_ROW = 1 << 18
@@ -21,8 +21,8 @@ LONGEST_ROW = 1 << 18
 
 def raw(array: Array) -> Array:
     """A view that Numba accepts."""
-    stand_in = _STAND_INS.get(array.dtype)
-    return array if stand_in is None else array.view(stand_in)
+    storage = _STORAGE_DTYPES.get(array.dtype)
+    return array if storage is None else array.view(storage)
 
 
 def flat(array: Array) -> Array:

@@ -81,7 +81,9 @@ class _Runner:
         is_backward = loop is attention_loops.backward
         self._loop, self._keys = loop, keys
         self._compiled: Callable[..., None] | None = None
-        self._scratch_shapes = attention_loops.scratch_shapes(keys, width, value_width, is_backward)
+        self._workspace_shapes = attention_loops.workspace_shapes(
+            keys, width, value_width, is_backward
+        )
         self._count = math.prod(batch[:-1]) * heads
         self._work = math.prod(batch) * queries * keys * (2 + width // 16)
         self._rows = batch[-1], queries
@@ -105,14 +107,14 @@ class _Runner:
         keep = _NO_DROPOUT if keep is None else _heads(keep)
         arguments = *others, *map(_heads, (query, key, value)), mask, keep, *self._settings
         if self._compiled is None:
-            self._compiled = _for_any_strides(self._loop, (0, 0, *self._scratch(), *arguments))
+            self._compiled = _for_any_strides(self._loop, (0, 0, *self._workspace(), *arguments))
         parallel.run(self._run_range, self._count, self._work, self._compiled, *arguments)
 
-    def _scratch(self) -> tuple[tuple[Array, ...], Array]:
-        return _aligned_matrices(self._scratch_shapes), attention_loops.empty_spans(self._keys)
+    def _workspace(self) -> tuple[tuple[Array, ...], Array]:
+        return _aligned_matrices(self._workspace_shapes), attention_loops.empty_spans(self._keys)
 
     def _run_range(self, start: int, stop: int, loop: Callable[..., None], *arguments: Any) -> None:
-        loop(start, stop, *self._scratch(), *arguments)
+        loop(start, stop, *self._workspace(), *arguments)
 
 
 def forward(op: Any, ctx: KernelContext) -> Kernel | None:

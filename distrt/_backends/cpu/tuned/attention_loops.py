@@ -4,7 +4,7 @@ A block's scores are stored with a row for each key and a column for each query.
 has a lane of its own, so the maximum and the sum of the softmax need no work across lanes.
 
 The operands have the dimensions (sample, head, row, column), with any strides but the last. They
-are read straight into float32 scratch matrices that stay in the cache.
+are read straight into float32 workspace matrices that stay in the cache.
 
 The first query of a block sees `horizon` keys, and each later query sees one more. Keys that no
 query of the block sees are skipped, so a NaN among them spoils fewer queries than in the formula.
@@ -59,10 +59,10 @@ _hidden_if_false = vectorized(lambda flags: where(flags > 0.0, flags.like(0.0), 
 _matters = vectorized(lambda mask, peak: where(mask - peak < _NEGLIGIBLE, mask.like(0.0), 1.0))
 
 
-def scratch_shapes(
+def workspace_shapes(
     keys: int, width: int, value_width: int, is_backward: bool
 ) -> list[tuple[int, int]]:
-    """The shapes of the float32 matrices in a loop's `scratch`, which need no initial values."""
+    """The shapes of the float32 matrices in a loop's `workspace`, which need no initial values."""
     shapes = [
         *[(keys, width), (keys, value_width)],  # k, v
         *[(BLOCK, width), (width, BLOCK)],  # q, q_columns
@@ -79,12 +79,12 @@ def scratch_shapes(
 
 
 def empty_spans(keys: int) -> Array:
-    """A loop's `span_room`, which has a row for the start and the stop of each span."""
+    """A loop's `span_buffer`, which has a row for the start and the stop of each span."""
     return np.empty((keys // _TILE + 1, 2), np.int64)
 
 
 def _tile_product(transposes: bool) -> Any:
-    """Makes `multiply(out, a, b, (top, left, start, stop), adds)` for scratch matrices.
+    """Makes `multiply(out, a, b, (top, left, start, stop), adds)` for workspace matrices.
 
     It sets the tile at `out[top, left]` to that of `a[:, start:stop] @ b[start:stop]`, or with
     `adds` adds that to it. If `transposes`, it takes `a.T` in place of `a`.
@@ -307,8 +307,8 @@ def _drop(scores: Array, factors: Array, spans: Array) -> None:
 def forward(
     start: int,
     stop: int,
-    scratch: tuple[Array, ...],
-    span_room: Array,
+    workspace: tuple[Array, ...],
+    span_buffer: Array,
     out: Array,
     logsumexp: Array,
     query: Array,
@@ -328,7 +328,7 @@ def forward(
     """
     _, heads, queries, width = query.shape
     _, key_heads, keys, value_width = value.shape
-    k, v, q, q_columns, flags, flag_columns, weights, stats, mixed = scratch
+    k, v, q, q_columns, flags, flag_columns, weights, stats, mixed = workspace
     for index in range(start, stop):
         sample, head = index // heads, index % heads
         if index == start or head % (heads // key_heads) == 0:
@@ -340,13 +340,13 @@ def forward(
             _read(q, query, (sample, head, top), rows, scale)
             _transpose(q_columns, q)
             if mask is None:
-                count = _causal_spans(span_room, keys, rows, horizon)
+                count = _causal_spans(span_buffer, keys, rows, horizon)
             else:
                 _read(flags, mask, (mask_samples[sample], head, top), rows, 1.0)
                 _transpose(flag_columns, flags)
                 form = mask.shape[3], mask_is_bool
-                count = _masked_spans(span_room, keys, rows, horizon, flag_columns, form, weights)
-            spans = span_room[:count]
+                count = _masked_spans(span_buffer, keys, rows, horizon, flag_columns, form, weights)
+            spans = span_buffer[:count]
             _pair(weights, k, q_columns, spans, width, np.bool_(mask is not None))
 
             for lane in range(0, BLOCK, LANES):
@@ -371,8 +371,8 @@ def forward(
 def backward(
     start: int,
     stop: int,
-    scratch: tuple[Array, ...],
-    span_room: Array,
+    workspace: tuple[Array, ...],
+    span_buffer: Array,
     of_query: Array,
     of_key: Array,
     of_value: Array,
@@ -398,8 +398,8 @@ def backward(
     """
     _, heads, queries, width = query.shape
     _, key_heads, keys, value_width = value.shape
-    k, v, q, q_columns, flags, flag_columns, weights, stats, g = scratch[:9]
-    g_columns, of_scores, of_q, of_k, of_v = scratch[9:]
+    k, v, q, q_columns, flags, flag_columns, weights, stats, g = workspace[:9]
+    g_columns, of_scores, of_q, of_k, of_v = workspace[9:]
     parts = of_key.shape[1]
     for index in range(start, stop):
         sample, part = index // parts, index % parts
@@ -424,15 +424,15 @@ def backward(
                         products += result * load(g, (row, i), LANES)
                     stats[0, row] = total(products)
                 if mask is None:
-                    count = _causal_spans(span_room, keys, rows, horizon)
+                    count = _causal_spans(span_buffer, keys, rows, horizon)
                 else:
                     _read(flags, mask, (mask_samples[sample], head, top), rows, 1.0)
                     _transpose(flag_columns, flags)
                     form = mask.shape[3], mask_is_bool
                     count = _masked_spans(
-                        span_room, keys, rows, horizon, flag_columns, form, weights
+                        span_buffer, keys, rows, horizon, flag_columns, form, weights
                     )
-                spans = span_room[:count]
+                spans = span_buffer[:count]
                 _pair(weights, k, q_columns, spans, width, np.bool_(mask is not None))
                 _pair(of_scores, v, g_columns, spans, value_width, np.False_)
 
@@ -444,10 +444,10 @@ def backward(
                     shift = load(logsumexp, (sample, head, top + lane), rows - lane)
                     expected = load(stats, (0, lane), rows - lane)
                     # The sum is not one where huge scores have left the logsumexp rounded.
-                    share = 1.0 / _exponentiate(weights, spans, lane, horizon, shift)
+                    normalizer = 1.0 / _exponentiate(weights, spans, lane, horizon, shift)
                     for span in range(count):
                         for i in range(spans[span, 0], spans[span, 1]):
-                            weight = load(weights, (i, lane), LANES) * share
+                            weight = load(weights, (i, lane), LANES) * normalizer
                             of_weight = load(of_scores, (i, lane), LANES)
                             store(weights, (i, lane), LANES, weight)
                             store(of_scores, (i, lane), LANES, weight * (of_weight - expected))

@@ -168,8 +168,8 @@ def _is_uniform(ctx: KernelContext) -> bool:
     )
 
 
-def _spent(stages: Sequence[Stage], shards: Sequence[_Shards], shape: Any) -> list[Array]:
-    arrays = [each[index] for s, each in zip(stages, shards, strict=True) for index in s.spent]
+def _donated(stages: Sequence[Stage], shards: Sequence[_Shards], shape: Any) -> list[Array]:
+    arrays = [each[index] for s, each in zip(stages, shards, strict=True) for index in s.donated]
     return [array for array in arrays if array.shape == shape]
 
 
@@ -188,8 +188,8 @@ def fused_forward(stages: Sequence[Stage]) -> Kernel | None:
     def kernel(*shards: _Shards) -> Any:
         if not _are_channels_last(shards):
             return None
-        spent = _spent(stages, shards, norm.ctx.shape)
-        out = spent[0] if spent else _result(norm.ctx)
+        donated = _donated(stages, shards, norm.ctx.shape)
+        out = donated[0] if donated else _result(norm.ctx)
         relu = _Relu(pixels(shards[1][1 - stages[1].link]) if adds else None)
         statistics = _forward(norm.op, out, shards[0], relu)
         return [None, *statistics, *[None] * adds, out]
@@ -210,9 +210,13 @@ def fused_backward(stages: Sequence[Stage]) -> Kernel | None:
         if not _are_channels_last(shards):
             return None
         # The second pass reads the norm's input, so only that pass may write over it.
-        spent = _spent(stages[:-1], shards[:-1], norm.ctx.shape)
-        masked = spent.pop(0) if spent else _result(norm.ctx)
-        free = [*[masked] * (not relu.is_kept), *_spent([norm], shards[-1:], masked.shape), *spent]
+        donated = _donated(stages[:-1], shards[:-1], norm.ctx.shape)
+        masked = donated.pop(0) if donated else _result(norm.ctx)
+        free = [
+            *[masked] * (not relu.is_kept),
+            *_donated([norm], shards[-1:], masked.shape),
+            *donated,
+        ]
         out = free[0] if free else _result(norm.ctx)
         addend = pixels(shards[0][1]) if adds else None
         before = _Relu(addend, pixels(shards[-2][1]), pixels(masked))

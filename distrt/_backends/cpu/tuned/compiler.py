@@ -19,7 +19,7 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wra
 #: The files whose code is compiled into the loops of other files.
 _SHARED_SOURCES = ("compiler.py", "intrinsics.py", "simd.py")
 #: A process that holds the cache for longer than this may have been stopped.
-_PATIENCE_SECONDS = 60
+_LOCK_TIMEOUT_SECONDS = 60
 
 SOURCE_HASH = zlib.crc32(
     b"".join(Path(__file__).with_name(name).read_bytes() for name in _SHARED_SOURCES), LANES
@@ -42,8 +42,8 @@ def loop(function: Callable[..., Any]) -> Any:
         return numba.njit(**_OPTIONS)(function)
     compile_now = compiled.compile
 
-    def compile_in_turn(signature: Any) -> Any:
-        with _turn(compiled.stats.cache_path):
+    def compile_with_lock(signature: Any) -> Any:
+        with _cache_lock(compiled.stats.cache_path):
             try:
                 return compile_now(signature)
             except OSError:
@@ -52,12 +52,12 @@ def loop(function: Callable[..., Any]) -> Any:
                     raise
                 return compile_now(signature)
 
-    compiled.compile = compile_in_turn
+    compiled.compile = compile_with_lock
     return compiled
 
 
 @contextlib.contextmanager
-def _turn(folder: str) -> Iterator[None]:
+def _cache_lock(folder: str) -> Iterator[None]:
     """Lock a cache folder, if its file system can.
 
     Processes that save two signatures of a function at once can leave one's code under the other's
@@ -67,7 +67,7 @@ def _turn(folder: str) -> Iterator[None]:
         with contextlib.suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY)
             cleanup.callback(os.close, descriptor)
-            deadline = time.monotonic() + _PATIENCE_SECONDS
+            deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
             while time.monotonic() < deadline:
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -234,7 +234,7 @@ def element(_: Any, array: Any, index: Any) -> Any:
     return types.float32(array, index), generate
 
 
-def fold(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+def reduce_lanes(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
     distance = LANES
     while distance := distance // 2:
         x = combine(x, x.shuffled([lane ^ distance for lane in range(LANES)]))
@@ -281,5 +281,5 @@ maximum = vectorized(_maximum)
 exp = vectorized(exponential)
 sqrt = vectorized(lambda x: x.sqrt())
 #: The sum and the maximum of a vector's lanes.
-total = _for_numba(lambda x: fold(x, operator.add), types.float32)
-greatest = _for_numba(lambda x: fold(x, _maximum), types.float32)
+total = _for_numba(lambda x: reduce_lanes(x, operator.add), types.float32)
+greatest = _for_numba(lambda x: reduce_lanes(x, _maximum), types.float32)

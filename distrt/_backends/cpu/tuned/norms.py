@@ -14,7 +14,7 @@ from distrt._backends.cpu.tuned.arrays import LONGEST_ROW, flat, rows
 from distrt._backends.cpu.tuned.compiler import loop
 from distrt._backends.cpu.tuned.intrinsics import LANES, first, load, repeated, store, total
 
-#: The rows whose shares of the parameters' gradients one thread adds up.
+#: The rows whose partials of the parameters' gradients one thread adds up.
 _GROUP = 64
 
 
@@ -53,7 +53,7 @@ def _backward(
     start: int,
     stop: int,
     out: Array,
-    shares: Array,
+    partials: Array,
     grad: Array,
     x: Array,
     weight: Array,
@@ -70,8 +70,8 @@ def _backward(
             incoming = load(grad, (row, i), count)
             normal = first(count, (load(x, (row, i), count) - mean) * rstd, 0.0)
             of_weight, of_bias = (group, 0, i), (group, 1, i)
-            store(shares, of_weight, count, load(shares, of_weight, count) + incoming * normal)
-            store(shares, of_bias, count, load(shares, of_bias, count) + incoming)
+            store(partials, of_weight, count, load(partials, of_weight, count) + incoming * normal)
+            store(partials, of_bias, count, load(partials, of_bias, count) + incoming)
             scaled = incoming * load(weight, i, count)
             sums += scaled
             products += scaled * normal
@@ -124,15 +124,15 @@ def backward(op: Any, ctx: KernelContext) -> Kernel | None:
 
     def kernel(grad: Array, x: Array, weight: Array | None, mean: Array | None, rstd: Array) -> Any:
         out = np.empty(x.shape, dtype)
-        shares = np.zeros((-(-rstd.size // _GROUP), 2, width), np.float32)
+        partials = np.zeros((-(-rstd.size // _GROUP), 2, width), np.float32)
         inputs = rows(grad, width), rows(x, width), _filled_in(weight, width, 1)
         statistics = _filled_in(mean, rstd.size, 0), flat(rstd), mean is not None
         parallel.run(
-            _backward, len(shares), 5 * x.size, rows(out, width), shares, *inputs, *statistics
+            _backward, len(partials), 5 * x.size, rows(out, width), partials, *inputs, *statistics
         )
         if not op.affine:
             return out
-        sums = shares.sum(axis=0, dtype=np.float64)
+        sums = partials.sum(axis=0, dtype=np.float64)
         return out, *(each.astype(np.float32).reshape(op.features) for each in sums)
 
     return kernel

@@ -57,7 +57,7 @@ def _sgd(
     penalty: float,
     lr: float,
     momentum: float,
-    share: float,
+    grad_weight: float,
     nesterov: bool,
 ) -> None:
     for i in range(start, stop, LANES):
@@ -66,7 +66,7 @@ def _sgd(
         if penalty:
             slope += value * penalty
         if buffers is not None:
-            buffer = load(buffers, i, count) * momentum + slope * share
+            buffer = load(buffers, i, count) * momentum + slope * grad_weight
             store(buffers, i, count, buffer)
             slope = slope + buffer * momentum if nesterov else buffer
         store(param, i, count, value - slope * lr)
@@ -120,8 +120,8 @@ def sgd(op: Any, ctx: KernelContext) -> Kernel:
             return (param, *state) if state else param
         weight_decay, lr, momentum, dampening = map(float, operands[-4:])
         # The first gradient starts the buffer in full.
-        share = 1 - dampening if count is not None and count > 1 else 1.0
-        settings = *_gradient_settings(op, weight_decay), lr, momentum, share, op.nesterov
+        grad_weight = 1 - dampening if count is not None and count > 1 else 1.0
+        settings = *_gradient_settings(op, weight_decay), lr, momentum, grad_weight, op.nesterov
         return _step(_sgd, [param, state[0] if state else None], grad, *settings)
 
     return kernel

@@ -28,28 +28,28 @@ from distrt._backends.cpu.tuned import compiler
 #: The least work that pays for handing it to a thread, in elements of a loop that only copies.
 GRAIN = 1 << 18
 #: How often a thread looks before it sleeps: about a millisecond.
-_LOOKS = 3000
+_SPINS = 3000
 #: How long, in looks, the caller takes to let go of the GIL once it has posted a job.
 _HEAD_START = 30
 
-_give_way = types.ExternalFunction("sched_yield", types.intc())
+_yield_cpu = types.ExternalFunction("sched_yield", types.intc())
 
 
 @compiler.loop
-def _report_and_watch(own: Array, value: int, watched: Array, wanted: int, linger: int) -> None:
+def _publish_and_spin(own: Array, value: int, watched: Array, wanted: int, linger: int) -> None:
     own[0] = value
-    for _ in range(_LOOKS):
+    for _ in range(_SPINS):
         if watched.sum() >= wanted:
             break
-        _give_way()
+        _yield_cpu()
     for _ in range(linger):
-        _give_way()
+        _yield_cpu()
 
 
 class _Job(NamedTuple):
     number: int
     loop: Callable[..., None]
-    #: Emptied when the job is done: on a busy machine it can lie in an inbox long afterwards.
+    #: Emptied when the job is done: on a busy machine it can lie in an queue long afterwards.
     arguments: list[Any]
     #: Each is taken by whichever thread gets to it first.
     ranges: deque[tuple[int, int]]
@@ -57,25 +57,25 @@ class _Job(NamedTuple):
     outcomes: SimpleQueue[BaseException | None]
 
 
-class _Team:
+class _ThreadPool:
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self._inboxes: list[SimpleQueue[_Job]] = []
+        self._queues: list[SimpleQueue[_Job]] = []
         #: The number of the latest job, and how many ranges each worker has finished.
         self._posted = np.zeros(1, np.int64)
         self._finished = np.zeros(max(os.cpu_count() or 1, 64), np.int64)
         self._unwatched = np.zeros(1, np.int64)
-        self._handed_over = 0
+        self._delegated = 0
 
     def run(
         self, loop: Callable[..., None], ranges: deque[tuple[int, int]], arguments: Any
     ) -> None:
         count, own = len(ranges), 0
-        self._hire(count - 1)
+        self._start_workers(count - 1)
         job = _Job(int(self._posted[0]) + 1, loop, list(arguments), ranges, SimpleQueue())
         try:
-            for inbox in self._inboxes[: count - 1]:
-                inbox.put(job)
+            for queue in self._queues[: count - 1]:
+                queue.put(job)
             self._posted[0] = job.number
             while (bounds := _take(ranges.popleft)) is not None:
                 own += 1
@@ -83,30 +83,32 @@ class _Team:
         finally:
             while _take(ranges.popleft) is not None:
                 own += 1
-            self._handed_over += count - own
-            finished = self._finished[: len(self._inboxes)]
-            _report_and_watch(self._unwatched, 0, finished, self._handed_over, 0)
+            self._delegated += count - own
+            finished = self._finished[: len(self._queues)]
+            _publish_and_spin(self._unwatched, 0, finished, self._delegated, 0)
             errors = [job.outcomes.get() for _ in range(count - own)]
             job.arguments.clear()
         for error in filter(None, errors):
             raise error
 
-    def _hire(self, count: int) -> None:
+    def _start_workers(self, count: int) -> None:
         # While Python exits no thread can start, and the caller does all the work.
         with contextlib.suppress(RuntimeError):
-            for index in range(len(self._inboxes), min(count, len(self._finished))):
-                inbox: SimpleQueue[_Job] = SimpleQueue()
-                tally = self._finished[index : index + 1]
-                thread = threading.Thread(None, self._serve, "distrt", (inbox, tally), daemon=True)
+            for index in range(len(self._queues), min(count, len(self._finished))):
+                queue: SimpleQueue[_Job] = SimpleQueue()
+                counter = self._finished[index : index + 1]
+                thread = threading.Thread(
+                    None, self._serve, "distrt", (queue, counter), daemon=True
+                )
                 thread.start()
-                self._inboxes.append(inbox)
+                self._queues.append(queue)
 
-    def _serve(self, inbox: SimpleQueue[_Job], tally: Array) -> None:
+    def _serve(self, queue: SimpleQueue[_Job], counter: Array) -> None:
         finished = 0
         while True:
-            number, done = _work_on(inbox.get())
+            number, done = _work_on(queue.get())
             finished += done
-            _report_and_watch(tally, finished, self._posted, number + 1, _HEAD_START)
+            _publish_and_spin(counter, finished, self._posted, number + 1, _HEAD_START)
 
 
 def _work_on(job: _Job) -> tuple[int, int]:
@@ -130,8 +132,8 @@ def _take(pop: Callable[[], tuple[int, int]]) -> tuple[int, int] | None:
         return None
 
 
-_team = _Team()
-os.register_at_fork(after_in_child=_team.__init__)  # type: ignore[misc]
+_pool = _ThreadPool()
+os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
 def run(loop: Callable[..., None], count: int, work: int, *arguments: Any) -> None:
@@ -140,13 +142,13 @@ def run(loop: Callable[..., None], count: int, work: int, *arguments: Any) -> No
     `work` is that of the whole loop, in the unit of `GRAIN`. The loop must release the GIL.
     """
     parts = 1 if work < 2 * GRAIN else min(get_num_threads(), work // GRAIN, count)
-    lock = _team.lock
-    # The team serves one caller at a time. Another has a core of its own.
+    lock = _pool.lock
+    # The pool serves one caller at a time. Another has a core of its own.
     if parts <= 1 or not lock.acquire(blocking=False):
         loop(0, count, *arguments)
         return
     try:
         ranges = deque([(count * i // parts, count * (i + 1) // parts) for i in range(parts)])
-        _team.run(loop, ranges, arguments)
+        _pool.run(loop, ranges, arguments)
     finally:
         lock.release()

@@ -137,11 +137,11 @@ def _cross_entropy(
             mass = at_label + target.smoothing
             losses[row] = _distance(x, row, peak, target, label) + mass * np.log(whole)
         if with_gradient:
-            share = mass / whole
+            factor = mass / whole
             for i in range(0, width, LANES):
-                store(x, (row, i), width - i, load(powers, i, LANES) * share - smoothed)
+                store(x, (row, i), width - i, load(powers, i, LANES) * factor - smoothed)
             if counts:
-                store(x, (row, label), 1, load(powers, label, 1) * share - smoothed - at_label)
+                store(x, (row, label), 1, load(powers, label, 1) * factor - smoothed - at_label)
 
 
 @loop
@@ -186,14 +186,14 @@ def _cross_entropy_backward(
         label, peak = labels[row], peaks[row]
         incoming = element(grad, row) if label != target.ignored else np.float32(0)
         at_label, smoothed = _at_label(target, label), incoming * target.smoothed
-        share = incoming * (at_label + target.smoothing) / totals[row]
+        factor = incoming * (at_label + target.smoothing) / totals[row]
         for i in range(0, width, LANES):
             power = exp(load(x, (row, i), width - i) - peak)
-            store(out, (row, i), width - i, power * share - smoothed)
+            store(out, (row, i), width - i, power * factor - smoothed)
         column = label - target.first_class
         if 0 <= column < width:
             power = exp(load(x, (row, column), 1) - peak)
-            store(out, (row, column), 1, power * share - smoothed - incoming * at_label)
+            store(out, (row, column), 1, power * factor - smoothed - incoming * at_label)
 
 
 class _Rows:

@@ -30,10 +30,10 @@ __global__ void attention_weights(float* scores, float* logsumexp, const bool* k
     for (i64 i = lane; i < visible; i += WARP) peak = max_or_nan(peak, scores[i]);
     peak = warp_max(peak);
     if (peak == -infinity()) peak = 0;
-    const float total = sum_of_powers(scores, visible, peak), share = keep_scale / total;
+    const float total = sum_of_powers(scores, visible, peak), normalizer = keep_scale / total;
     for (i64 i = lane; i < keys; i += WARP) {
         const bool counts = i < visible && (!keep || keep[row * keys + i]);
-        scores[i] = counts ? expf(scores[i] - peak) * share : 0.0f;
+        scores[i] = counts ? expf(scores[i] - peak) * normalizer : 0.0f;
     }
     if (lane == 0) logsumexp[row] = peak + logf(total);
 }
@@ -51,18 +51,18 @@ __global__ void attention_gradients(float* scores, float* grads, const float* lo
     grads += row * keys;
 
     // The sum is not one where a mask of huge numbers has left the logsumexp rounded.
-    const float shift = logsumexp[row], share = 1 / sum_of_powers(scores, visible, shift);
+    const float shift = logsumexp[row], normalizer = 1 / sum_of_powers(scores, visible, shift);
     float expected = 0;
     for (i64 i = lane; i < visible; i += WARP) {
         if (!keep || keep[row * keys + i]) expected += expf(scores[i] - shift) * grads[i];
     }
-    expected = warp_sum(expected) * share * keep_scale;
+    expected = warp_sum(expected) * normalizer * keep_scale;
     for (i64 i = lane; i < keys; i += WARP) {
         if (i >= visible) {
             scores[i] = grads[i] = 0;
             continue;
         }
-        const float weight = expf(scores[i] - shift) * share;
+        const float weight = expf(scores[i] - shift) * normalizer;
         const float kept = !keep || keep[row * keys + i] ? keep_scale : 0.0f;
         grads[i] = weight * (grads[i] * kept - expected);
         scores[i] = weight * kept;

@@ -221,12 +221,12 @@ __global__ void __launch_bounds__(THREADS)
 }
 
 // With `partials` it writes the gradients of the weight and the bias, and without them it reads
-// them. `share` is one over the number of rows on all ranks.
+// them. `inverse_count` is one over the number of rows on all ranks.
 template <typename T, int V>
 __global__ void __launch_bounds__(THREADS)
     input_gradient(T* __restrict__ out, const T* __restrict__ grad, const T* __restrict__ x,
                    const float* weight, const float* mean, const float* variance, float* of_weight,
-                   float* of_bias, const Sums* partials, float share, float eps, i64 rows,
+                   float* of_bias, const Sums* partials, float inverse_count, float eps, i64 rows,
                    int channels) {
     __shared__ float centres[LANES * V], slopes[LANES * V], shifts[LANES * V], scales[LANES * V];
     const Tile<V> tile(channels);
@@ -241,8 +241,8 @@ __global__ void __launch_bounds__(THREADS)
             of_bias[tile.own] = plain;
         }
         centres[threadIdx.x] = mean[tile.own];
-        slopes[threadIdx.x] = products * inverse * share;
-        shifts[threadIdx.x] = plain * share;
+        slopes[threadIdx.x] = products * inverse * inverse_count;
+        shifts[threadIdx.x] = plain * inverse_count;
         scales[threadIdx.x] = weight ? weight[tile.own] * inverse : inverse;
     }
     __syncthreads();

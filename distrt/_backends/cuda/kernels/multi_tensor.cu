@@ -30,19 +30,19 @@ constexpr int VARIANT = 4;
 
 template <typename C, int STATES>
 struct Sgd {
-    C lr, momentum, share;
+    C lr, momentum, grad_weight;
     bool nesterov;
 
     __device__ void prepare(const double* settings, double count, bool variant) {
         lr = settings[1];
         momentum = settings[2];
-        share = count > 1 ? 1 - settings[3] : 1;
+        grad_weight = count > 1 ? 1 - settings[3] : 1;
         nesterov = variant;
     }
 
     __device__ __forceinline__ void apply(C& param, C* state, C grad) const {
         if constexpr (STATES > 0) {
-            state[0] = momentum * state[0] + grad * share;
+            state[0] = momentum * state[0] + grad * grad_weight;
             grad = nesterov ? grad + momentum * state[0] : state[0];
         }
         param -= lr * grad;
@@ -222,30 +222,30 @@ constexpr int LARGEST = 0, SQUARES = 1, POWERS = 2;
 
 // Each block writes the largest magnitude in its chunk, or the sum of their powers.
 template <typename T, int KIND>
-__global__ void chunk_shares(const Table table, int rows, double order, double* shares, i64 first) {
+__global__ void chunk_norms(const Table table, int rows, double order, double* partials, i64 first) {
     using C = Wide<T>;
     const Chunk<1> chunk(table, rows);
-    C share = 0;
+    C partial = 0;
     chunk.for_each_run([&](const Run& run) {
         const Pack<T, RUN> values = run.load(chunk.template array<T>(0), 0);
 #pragma unroll
         for (int i = 0; i < RUN; ++i) {
             const C magnitude = fabs(Precision<T>::widen(values[i]));
-            if constexpr (KIND == LARGEST) share = max_or_nan(share, magnitude);
-            if constexpr (KIND == SQUARES) share += magnitude * magnitude;
-            if constexpr (KIND == POWERS) share += pow(magnitude, C(order));
+            if constexpr (KIND == LARGEST) partial = max_or_nan(partial, magnitude);
+            if constexpr (KIND == SQUARES) partial += magnitude * magnitude;
+            if constexpr (KIND == POWERS) partial += pow(magnitude, C(order));
         }
     });
-    share = KIND == LARGEST ? block_max(share) : block_sum(share);
-    if (threadIdx.x == 0) shares[first + blockIdx.x] = share;
+    partial = KIND == LARGEST ? block_max(partial) : block_sum(partial);
+    if (threadIdx.x == 0) partials[first + blockIdx.x] = partial;
 }
 
 // One block writes a row of two: the chunks' total in `column`, and zero beside it.
 template <bool IS_LARGEST>
-__global__ void join_shares(const double* shares, i64 count, double* row, int column) {
+__global__ void combine_norms(const double* partials, i64 count, double* row, int column) {
     double total = 0;
     for (i64 i = threadIdx.x; i < count; i += blockDim.x) {
-        total = IS_LARGEST ? max_or_nan(total, shares[i]) : total + shares[i];
+        total = IS_LARGEST ? max_or_nan(total, partials[i]) : total + partials[i];
     }
     total = IS_LARGEST ? block_max(total) : block_sum(total);
     if (threadIdx.x == 0) {

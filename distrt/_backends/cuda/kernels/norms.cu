@@ -55,10 +55,10 @@ normalize(T* __restrict__ out, float* __restrict__ means, float* __restrict__ rs
 }
 
 // Each of `groups` sets of whole warps takes every `groups`-th row. If AFFINE, it leaves what those
-// add to the gradients of the weight and the bias in its part of `shares`, of (groups, 2, width).
+// add to the gradients of the weight and the bias in its part of `partials`, of (groups, 2, width).
 template <typename T, typename W, typename R, bool AFFINE>
 __global__ void __launch_bounds__(MAX_THREADS)
-normalize_backward(T* __restrict__ out, float* shares, const T* __restrict__ grad,
+normalize_backward(T* __restrict__ out, float* partials, const T* __restrict__ grad,
                    const T* __restrict__ x, const W* __restrict__ weight,
                    const float* __restrict__ means, const float* __restrict__ rstds, i64 groups,
                    i64 rows, int width) {
@@ -82,21 +82,21 @@ normalize_backward(T* __restrict__ out, float* shares, const T* __restrict__ gra
         for (int chunk = 0; chunk < row.chunks; ++chunk) {
             load(chunk);
             if constexpr (AFFINE) {
-                // The shares of rows of one chunk stay in registers until the last of them.
-                float* share = shares + 2 * group * width;
+                // The partials of rows of one chunk stay in registers until the last of them.
+                float* partial = partials + 2 * group * width;
                 if (sample == group) {
                     row.each([&](int i) { of_weight[i] = of_bias[i] = 0; });
                 } else {
-                    row.reload(of_weight, share, chunk, 0);
-                    row.reload(of_bias, share + width, chunk, 0);
+                    row.reload(of_weight, partial, chunk, 0);
+                    row.reload(of_bias, partial + width, chunk, 0);
                 }
                 row.each([&](int i) {
                     of_weight[i] += grads[i] * normals[i];
                     of_bias[i] += grads[i];
                 });
                 if (row.chunks > 1 || sample + groups >= rows) {
-                    row.store(share, chunk, [&](int i) { return of_weight[i]; });
-                    row.store(share + width, chunk, [&](int i) { return of_bias[i]; });
+                    row.store(partial, chunk, [&](int i) { return of_weight[i]; });
+                    row.store(partial + width, chunk, [&](int i) { return of_bias[i]; });
                 }
             }
             scale(chunk);
@@ -118,25 +118,25 @@ normalize_backward(T* __restrict__ out, float* shares, const T* __restrict__ gra
     }
 }
 
-constexpr int SHARE_COLUMNS = 16, SHARE_SLICES = 32;
+constexpr int PARTIAL_COLUMNS = 16, PARTIAL_SLICES = 32;
 
-// Adds up the groups' shares in a fixed order. A block is SHARE_COLUMNS by SHARE_SLICES threads.
+// Adds up the groups' partials in a fixed order. A block is PARTIAL_COLUMNS by PARTIAL_SLICES threads.
 __global__ void __launch_bounds__(MAX_THREADS)
-add_norm_shares(float* __restrict__ of_weight, float* __restrict__ of_bias,
-                const float* __restrict__ shares, int groups, int width) {
-    __shared__ float sums[SHARE_SLICES][SHARE_COLUMNS];
-    const int column = blockIdx.x * SHARE_COLUMNS + threadIdx.x;
+add_norm_partials(float* __restrict__ of_weight, float* __restrict__ of_bias,
+                const float* __restrict__ partials, int groups, int width) {
+    __shared__ float sums[PARTIAL_SLICES][PARTIAL_COLUMNS];
+    const int column = blockIdx.x * PARTIAL_COLUMNS + threadIdx.x;
     float sum = 0;
     if (column < 2 * width) {
 #pragma unroll 8
-        for (int group = threadIdx.y; group < groups; group += SHARE_SLICES) {
-            sum += shares[i64(group) * 2 * width + column];
+        for (int group = threadIdx.y; group < groups; group += PARTIAL_SLICES) {
+            sum += partials[i64(group) * 2 * width + column];
         }
     }
     sums[threadIdx.y][threadIdx.x] = sum;
     __syncthreads();
     if (threadIdx.y != 0 || column >= 2 * width) return;
-    for (int slice = 1; slice < SHARE_SLICES; ++slice) sum += sums[slice][threadIdx.x];
+    for (int slice = 1; slice < PARTIAL_SLICES; ++slice) sum += sums[slice][threadIdx.x];
     if (column < width) {
         of_weight[column] = sum;
     } else {

@@ -134,14 +134,14 @@ __global__ void weighted_sum(const Pool pool, u32 packs, u32 count, T* __restric
         }
     }
     if (blockDim.y > 1) {
-        __shared__ C shares[N][THREADS];
+        __shared__ C partials[N][THREADS];
 #pragma unroll
-        for (int i = 0; i < N; ++i) shares[i][threadIdx.y * blockDim.x + threadIdx.x] = totals[i];
+        for (int i = 0; i < N; ++i) partials[i][threadIdx.y * blockDim.x + threadIdx.x] = totals[i];
         __syncthreads();
         if (threadIdx.y > 0) return;
         for (u32 part = 1; part < blockDim.y; ++part) {
 #pragma unroll
-            for (int i = 0; i < N; ++i) totals[i] += shares[i][part * blockDim.x + threadIdx.x];
+            for (int i = 0; i < N; ++i) totals[i] += partials[i][part * blockDim.x + threadIdx.x];
         }
     }
     if (index < count) store_rounded<T, N>(out, index, totals);

@@ -124,10 +124,10 @@ template <typename T, typename R>
 __device__ __forceinline__ void store_gradient(const R& row, T* out, int chunk,
                                                const typename R::Values& values, Spread spread,
                                                const Sample& sample, float incoming) {
-    const float share = incoming * sample.mass / spread.total;
+    const float factor = incoming * sample.mass / spread.total;
     const float smoothed = incoming * sample.smoothed, at_label = incoming * sample.at_label;
     row.store(out, chunk, [&](int i) {
-        const float result = exponential<T>(values[i] - spread.peak) * share - smoothed;
+        const float result = exponential<T>(values[i] - spread.peak) * factor - smoothed;
         return row.column(chunk, i) == sample.column ? result - at_label : result;
     });
 }

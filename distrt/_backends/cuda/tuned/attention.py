@@ -321,6 +321,6 @@ forward = functools.partial(_attend, "forward")
 backward = functools.partial(_attend, "backward")
 
 
-def examples() -> Iterable[Launcher]:
+def sample_launchers() -> Iterable[Launcher]:
     biases = [f"attention_bias<{types}>" for types in ("bf16, bool", "f16, f16", "float, float")]
     return map(_launcher, ("attention_weights", "attention_gradients", "widen_mask<bf16>", *biases))

@@ -70,7 +70,7 @@ class _Passes:
         self._order = 0, spec.ndim - 1, *range(1, spec.ndim - 1)
         self._channels, self._grid = channels, (tiles, groups)
         self._sizes = np.int64(rows), np.int32(channels)
-        self._share = np.float32(spec.shape[1] / spec.numel)
+        self._inverse_count = np.float32(spec.shape[1] / spec.numel)
         self.eps = np.float32(getattr(op, "eps", 0))
 
         types = C_TYPES[self._dtype], width
@@ -135,7 +135,16 @@ class _Passes:
         """With `partials`, the weight's and the bias's follow. Without, `vectors` ends in them."""
         out = self.new_images()
         made = [] if partials is None else [self.new_vector(), self.new_vector()]
-        arguments = out, grad, x, *map(_vector, vectors), *made, partials, self._share, self.eps
+        arguments = (
+            out,
+            grad,
+            x,
+            *map(_vector, vectors),
+            *made,
+            partials,
+            self._inverse_count,
+            self.eps,
+        )
         self._input_gradient(self._grid, _THREADS, *arguments, *self._sizes)
         return [out, *made]
 
@@ -351,7 +360,7 @@ def fused_backward(stages: Sequence[Stage]) -> Kernel | None:
     return kernel
 
 
-def examples() -> Iterable[Launcher]:
+def sample_launchers() -> Iterable[Launcher]:
     return [
         _launcher("sum_deviations", "bf16", 4),
         _launcher("block_moments", "float", 1),

@@ -38,5 +38,5 @@ def check_bounds(op: Any, ctx: KernelContext) -> Kernel | None:
     return run
 
 
-def examples() -> Iterator[Launcher]:
+def sample_launchers() -> Iterator[Launcher]:
     return (kernel("checks.cu", f"screen<{name}>") for name in ("i64", "int", "bool"))

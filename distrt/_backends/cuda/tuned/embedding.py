@@ -90,7 +90,7 @@ def backward(op: Any, ctx: KernelContext) -> Kernel | None:
     return run
 
 
-def examples() -> Iterable[Launcher]:
+def sample_launchers() -> Iterable[Launcher]:
     names = (
         "look_up<u16, 8, i64>",
         "sort_tiles<int>",

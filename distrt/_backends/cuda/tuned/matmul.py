@@ -26,10 +26,10 @@ _ROW_MULTIPLE = 8
 #: From these sizes on, that costs more than padded copies do: every side, and the three multiplied.
 _PADDED_SIDE, _PADDED_WORK = 256, 1 << 30
 #: How many memory layouts of its operands one site remembers.
-_MOST_ROUTES = 16
+_MOST_LAYOUTS = 16
 
 
-class _Route(NamedTuple):
+class _Call(NamedTuple):
     """One call of the library that gave a whole result, and the addresses that it read."""
 
     plan: Plan
@@ -114,7 +114,7 @@ def described(a: Array, b: Array, batch: int, has_bias: bool) -> tuple[Array, Ar
 
 def _multiply(
     backend: Backend, a: Array, b: Array, out: Array, bias: Array | None = None, adds: bool = False
-) -> _Route | None:
+) -> _Call | None:
     """`out = a @ b + bias`, or with `adds` `out += a @ b`, for 3-d arrays that are not empty.
 
     `out` is packed, and `bias` is a packed vector with one element per column.
@@ -140,7 +140,7 @@ def _multiply(
     addresses = a.data.ptr, b.data.ptr, 0 if bias is None else bias.data.ptr
     addend = out.data.ptr if adds else 0
     if plan and plan.launch(xp, addresses[1], addresses[0], out.data.ptr, addresses[2], addend):
-        return _Route(plan, addresses)
+        return _Call(plan, addresses)
     if bias is not None:
         out[...] = bias
         _multiply(backend, a, b, out, adds=True)
@@ -186,9 +186,9 @@ def product(op: Any, ctx: KernelContext) -> Kernel | None:
     flat_shape = math.prod(batch), rows, columns
     # Replicas may hold equal values in different memory orders, which would round differently.
     has_replicas = ctx.has_replicas
-    routes: dict[object, Plan] = {}
+    plans: dict[object, Plan] = {}
 
-    def arrange_and_run(a: Array, b: Array, bias: Array | None, out: Array) -> _Route | None:
+    def arrange_and_run(a: Array, b: Array, bias: Array | None, out: Array) -> _Call | None:
         if has_replicas:
             a, b = packed(a), packed(b)
         adds = bias is not None and not (form.inner and form.takes_as_row(bias.shape))
@@ -200,22 +200,22 @@ def product(op: Any, ctx: KernelContext) -> Kernel | None:
             return None
         a, b = (stacked(xp, each, batch) for each in form.matrices(a, b))
         row = None if adds or bias is None else packed(bias)
-        route = _multiply(backend, a, b, out.reshape(flat_shape), row, adds)
-        return None if adds else route
+        call = _multiply(backend, a, b, out.reshape(flat_shape), row, adds)
+        return None if adds else call
 
     def run(a: Array, b: Array, bias: Array | None) -> Array:
         out = xp.empty(shape, dtype)
         left, right = (b.data.ptr, a.data.ptr) if form.is_swapped else (a.data.ptr, b.data.ptr)
         added, steps = (0, None) if bias is None else (bias.data.ptr, bias.strides)
         key = a.strides, b.strides, steps, (left | right | added) % ALIGNMENT, settings.matmul_tf32
-        plan = routes.get(key)
+        plan = plans.get(key)
         if plan is None or not plan.launch(xp, right, left, out.data.ptr, added):
-            route = arrange_and_run(a, b, bias, out)
+            call = arrange_and_run(a, b, bias, out)
             # If nothing was copied, operands with these strides need no arranging at all.
-            if route and route.addresses == (left, right, added):
-                if len(routes) >= _MOST_ROUTES:
-                    routes.clear()
-                routes[key] = route.plan
+            if call and call.addresses == (left, right, added):
+                if len(plans) >= _MOST_LAYOUTS:
+                    plans.clear()
+                plans[key] = call.plan
         return out if order is None else out.transpose(order)
 
     return run

@@ -14,31 +14,31 @@ from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import C_TYPES
 from distrt._backends.cuda.compiler import Launcher, boolean, divided_up, kernel
 from distrt._backends.cuda.copies import dense, packed
-from distrt._backends.cuda.tuned.rows import DTYPES, WARP, Sharing, row_count, sharing
+from distrt._backends.cuda.tuned.rows import DTYPES, WARP, RowLayout, row_count, row_layout
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
 
 #: About as many threads as a large GPU keeps at work in the backward kernel. More would only make
-#: more shares of the parameters' gradients to write and add up.
+#: more partials of the parameters' gradients to write and add up.
 _BACKWARD_THREADS = 65536
-#: The block of `add_norm_shares`.
-_SHARE_BLOCK = (16, 32)
+#: The block of `add_norm_partials`.
+_PARTIAL_BLOCK = (16, 32)
 
 
-def _forward_launcher(width: int, dtype: DType, parameters: DType) -> tuple[Launcher, Sharing]:
-    shared = sharing(width, dtype, 32, ragged=False)
+def _forward_launcher(width: int, dtype: DType, parameters: DType) -> tuple[Launcher, RowLayout]:
+    layout = row_layout(width, dtype, 32, ragged=False)
     types = f"{C_TYPES[dtype._numpy]}, {C_TYPES[parameters._numpy]}"
-    return kernel("norms.cu", f"normalize<{types}, {shared.row}>"), shared
+    return kernel("norms.cu", f"normalize<{types}, {layout.row}>"), layout
 
 
 def _backward_launcher(
     width: int, dtype: DType, parameters: DType, affine: bool
-) -> tuple[Launcher, Sharing]:
-    shared = sharing(width, dtype, 16, ragged=False, fewest=WARP)
+) -> tuple[Launcher, RowLayout]:
+    layout = row_layout(width, dtype, 16, ragged=False, fewest=WARP)
     types = f"{C_TYPES[dtype._numpy]}, {C_TYPES[parameters._numpy]}"
-    name = f"normalize_backward<{types}, {shared.row}, {boolean(affine)}>"
-    return kernel("norms.cu", name), shared
+    name = f"normalize_backward<{types}, {layout.row}, {boolean(affine)}>"
+    return kernel("norms.cu", name), layout
 
 
 def _parameter_dtype(x: Spec, parameters: Sequence[Spec | None]) -> DType | None:
@@ -52,8 +52,8 @@ def _forward(op: Any, ctx: KernelContext, centers: bool) -> Kernel | None:
     rows, parameters = row_count(spec, width), _parameter_dtype(spec, ctx.operands[1:])
     if not rows or parameters is None:
         return None
-    launch, shared = _forward_launcher(width, spec.dtype, parameters)
-    grid, block = shared.grid(rows), shared.block
+    launch, layout = _forward_launcher(width, spec.dtype, parameters)
+    grid, block = layout.grid(rows), layout.block
     eps = np.float32(op.eps if centers else op.eps_for(ctx.dtype))
     numbers = eps, np.int64(rows), np.int32(width)
     empty, shape, dtype = ctx.xp.empty, ctx.shape, spec.dtype._numpy
@@ -78,34 +78,34 @@ def backward(op: Any, ctx: KernelContext) -> Kernel | None:
     assert incoming is not None
     if not rows or parameters is None or incoming.dtype is not spec.dtype:
         return None
-    launch, shared = _backward_launcher(width, spec.dtype, parameters, op.affine)
-    add_shares = kernel("norms.cu", "add_norm_shares")
+    launch, layout = _backward_launcher(width, spec.dtype, parameters, op.affine)
+    add_partials = kernel("norms.cu", "add_norm_partials")
     groups = rows
     if op.affine:
-        groups = min(divided_up(rows, 4), _BACKWARD_THREADS // shared.block[0])
-    grid, block = shared.grid(groups), shared.block
+        groups = min(divided_up(rows, 4), _BACKWARD_THREADS // layout.block[0])
+    grid, block = layout.grid(groups), layout.block
     numbers = np.int64(groups), np.int64(rows), np.int32(width)
-    share_grid = divided_up(2 * width, _SHARE_BLOCK[0])
-    share_numbers = np.int32(groups), np.int32(width)
+    partial_grid = divided_up(2 * width, _PARTIAL_BLOCK[0])
+    partial_numbers = np.int32(groups), np.int32(width)
     empty, shape, dtype = ctx.xp.empty, ctx.shape, spec.dtype._numpy
 
     def run(grad: Array, x: Array, weight: Array | None, mean: Array | None, rstd: Array) -> Any:
         out = empty(shape, dtype)
-        shares = empty((groups, 2, width), np.float32) if op.affine else None
+        partials = empty((groups, 2, width), np.float32) if op.affine else None
         inputs = packed(grad), packed(x), packed(weight), packed(mean), dense(rstd)
-        launch(grid, block, out, shares, *inputs, *numbers)
-        if shares is None:
+        launch(grid, block, out, partials, *inputs, *numbers)
+        if partials is None:
             return out
         of_weight, of_bias = empty(op.features, np.float32), empty(op.features, np.float32)
-        add_shares(share_grid, _SHARE_BLOCK, of_weight, of_bias, shares, *share_numbers)
+        add_partials(partial_grid, _PARTIAL_BLOCK, of_weight, of_bias, partials, *partial_numbers)
         return out, of_weight, of_bias
 
     return run
 
 
-def examples() -> Iterator[Launcher]:
+def sample_launchers() -> Iterator[Launcher]:
     """Those that need the most registers."""
     for width, dtype in ((8192, dtypes.float32), (8192, dtypes.bfloat16), (4095, dtypes.float16)):
         yield _forward_launcher(width, dtype, dtypes.float32)[0]
         yield _backward_launcher(width, dtype, dtypes.float32, affine=True)[0]
-    yield kernel("norms.cu", "add_norm_shares")
+    yield kernel("norms.cu", "add_norm_partials")

@@ -104,7 +104,7 @@ def cat(op: Any, ctx: KernelContext) -> Kernel | None:
     return run
 
 
-def examples() -> Iterable[Launcher]:
+def sample_launchers() -> Iterable[Launcher]:
     """A formula with each way of reading an operand. fused.py has an example of every function."""
     single, half = np.dtype(np.float32), np.dtype(np.float16)
     formula = Formula((half, single, half), half, "x0 > x3 ? x1 : x2", numbers=1)

@@ -128,6 +128,6 @@ def average_pool(op: Any, ctx: KernelContext) -> Kernel | None:
     return _Pool("weighted_sum", ctx, terms, parts=1 if taps < 32 else 8 if taps < 1024 else 32)
 
 
-def examples() -> Iterable[Launcher]:
+def sample_launchers() -> Iterable[Launcher]:
     names = "max_pool<bf16, 8>", "max_pool_backward<float, 4>", "weighted_sum<double, 1>"
     return [kernel("pools.cu", name) for name in names]

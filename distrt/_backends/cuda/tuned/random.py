@@ -109,7 +109,7 @@ def normal(op: Any, ctx: KernelContext) -> Kernel | None:
     return lambda seed, draw, mean, std: draw_shard(seed, draw, np.float64(mean), np.float64(std))
 
 
-def examples() -> Iterable[Launcher]:
+def sample_launchers() -> Iterable[Launcher]:
     yield _launcher("dropout", np.float16)
     yield _launcher("within", np.bool_)
     yield _launcher("bernoulli", np.float32)

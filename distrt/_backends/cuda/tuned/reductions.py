@@ -144,6 +144,6 @@ def sum_backward(op: Any, ctx: KernelContext) -> Kernel | None:
     return run
 
 
-def examples() -> Iterable[Launcher]:
+def sample_launchers() -> Iterable[Launcher]:
     yield _launcher(np.dtype(np.float16), 8, False)
     yield _launcher(_FLOAT32, 4, True)

@@ -22,7 +22,7 @@ _MAX_ITEMS = 8
 DTYPES = (dtypes.float32, dtypes.float16, dtypes.bfloat16)
 
 
-class Sharing(NamedTuple):
+class RowLayout(NamedTuple):
     #: The C++ type `Row<...>`.
     row: str
     #: The threads of a row, and the rows of a block.
@@ -32,7 +32,7 @@ class Sharing(NamedTuple):
         return (divided_up(rows, self.block[1]),)
 
 
-def sharing(width: int, dtype: DType, held: int, *, ragged: bool, fewest: int = 1) -> Sharing:
+def row_layout(width: int, dtype: DType, held: int, *, ragged: bool, fewest: int = 1) -> RowLayout:
     """For threads that hold up to `held` values each, and at least `fewest` to a row.
 
     Unless the kernel takes `ragged` rows, a width that is no whole number of packs gets none.
@@ -48,7 +48,7 @@ def sharing(width: int, dtype: DType, held: int, *, ragged: bool, fewest: int = 
     else:
         threads = WARP * divided_up(packs, WARP * most)
     row = f"Row<{size}, {divided_up(packs, threads)}, {boolean(width % size != 0)}>"
-    return Sharing(row, (threads, _SMALL_BLOCK // threads if threads <= WARP else 1))
+    return RowLayout(row, (threads, _SMALL_BLOCK // threads if threads <= WARP else 1))
 
 
 def row_count(x: Spec, width: int) -> int:

@@ -17,22 +17,22 @@ from distrt._backends.context import KernelContext
 from distrt._backends.cuda.arrays import C_TYPES
 from distrt._backends.cuda.compiler import Launcher, boolean, kernel
 from distrt._backends.cuda.copies import dense, packed
-from distrt._backends.cuda.tuned.rows import Sharing, row_count, sharing
+from distrt._backends.cuda.tuned.rows import RowLayout, row_count, row_layout
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
 
 def _launcher(
     variant: str, width: int, dtype: DType, with_gradient: bool = False
-) -> tuple[Launcher, Sharing]:
+) -> tuple[Launcher, RowLayout]:
     name = variant.removeprefix("log_")
-    shared = sharing(width, dtype, 16 if name == "softmax_backward" else 32, ragged=True)
-    parameters = [C_TYPES[dtype._numpy], shared.row]
+    layout = row_layout(width, dtype, 16 if name == "softmax_backward" else 32, ragged=True)
+    parameters = [C_TYPES[dtype._numpy], layout.row]
     if name.startswith("softmax"):
         parameters.append(boolean(name != variant))
     elif name == "cross_entropy":
         parameters.append(boolean(with_gradient))
-    return kernel("softmax.cu", f"{name}<{', '.join(parameters)}>"), shared
+    return kernel("softmax.cu", f"{name}<{', '.join(parameters)}>"), layout
 
 
 class _Along:
@@ -47,8 +47,8 @@ class _Along:
         if not self.is_possible:
             return
         with_gradient = getattr(op, "with_gradient", False)
-        self._launch, shared = _launcher(variant, width, spec.dtype, with_gradient)
-        self._grid, self._block = shared.grid(rows), shared.block
+        self._launch, layout = _launcher(variant, width, spec.dtype, with_gradient)
+        self._grid, self._block = layout.grid(rows), layout.block
         self._sizes = np.int64(rows), np.int32(width)
         self._moves = op.dim != last
         self._order = (*range(op.dim), *range(op.dim + 1, spec.ndim), op.dim)
@@ -142,7 +142,7 @@ def cross_entropy_backward(op: Any, ctx: KernelContext) -> Kernel | None:
     return run if loss.is_possible and _dtypes(ctx)[0] is dtypes.float32 else None
 
 
-def examples() -> Iterator[Launcher]:
+def sample_launchers() -> Iterator[Launcher]:
     losses = "cross_entropy", "cross_entropy_blocks", "cross_entropy_backward"
     for name in ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward", *losses):
         yield _launcher(name, 50257, dtypes.float32 if "log" in name else dtypes.bfloat16)[0]

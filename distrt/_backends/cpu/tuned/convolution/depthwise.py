@@ -7,17 +7,17 @@ import numpy as np
 from distrt._backends.base import Array, Kernel
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.compiler import loop
-from distrt._backends.cpu.tuned.convolution.geometry import Geometry, patches, phases, prepared
+from distrt._backends.cpu.tuned.convolution.geometry import Geometry, cached_pass, patches, phases
 from distrt._backends.cpu.tuned.convolution.layouts import padded
 from distrt._backends.cpu.tuned.gemm.memory import empty, offsets, swapped
 from distrt._backends.cpu.tuned.intrinsics import LANES, load, store
 
 #: The sums that advance together, because each has to wait for its last addition.
-_ABREAST = 4
+_UNROLL = 4
 #: The positions whose part of the weight's gradient is summed on its own, in the cache.
 _POSITIONS = 64
 #: The threads that can work on it. The order of the sums must not depend on how many there are.
-_MOST_SHARES = 32
+_MOST_PARTS = 32
 
 
 def suits(geometry: Geometry) -> bool:
@@ -36,7 +36,7 @@ def _filter(
     filters: Array,
     bias: Array,
 ) -> None:
-    for i in range(start, stop, _ABREAST):
+    for i in range(start, stop, _UNROLL):
         # At the end, the last pixel is computed more than once.
         j, k, m = min(i + 1, stop - 1), min(i + 2, stop - 1), min(i + 3, stop - 1)
         at_i, at_j, at_k, at_m = windows[i], windows[j], windows[k], windows[m]
@@ -59,11 +59,11 @@ def _filter(
 def _sum_products(
     start: int, stop: int, sums: Array, x: Array, windows: Array, steps: Array, grads: Array
 ) -> None:
-    """Each of the `sums` covers an equal share of the positions."""
-    shares, taps, channels = sums.shape
-    for share in range(start, stop):
-        end = len(windows) * (share + 1) // shares
-        for first in range(len(windows) * share // shares, end, _POSITIONS):
+    """Each of the `sums` covers an equal part of the positions."""
+    parts, taps, channels = sums.shape
+    for part in range(start, stop):
+        end = len(windows) * (part + 1) // parts
+        for first in range(len(windows) * part // parts, end, _POSITIONS):
             for c in range(0, channels, LANES):
                 count = channels - c
                 for i in range(0, taps, 3):
@@ -75,12 +75,12 @@ def _sum_products(
                         sum_i += grad * load(x, window + at_i, count)
                         sum_j += grad * load(x, window + at_j, count)
                         sum_k += grad * load(x, window + at_k, count)
-                    sum_i += load(sums, (share, i, c), count)
-                    sum_j += load(sums, (share, j, c), count)
-                    sum_k += load(sums, (share, k, c), count)
-                    store(sums, (share, i, c), count, sum_i)
-                    store(sums, (share, j, c), count, sum_j)
-                    store(sums, (share, k, c), count, sum_k)
+                    sum_i += load(sums, (part, i, c), count)
+                    sum_j += load(sums, (part, j, c), count)
+                    sum_k += load(sums, (part, k, c), count)
+                    store(sums, (part, i, c), count, sum_i)
+                    store(sums, (part, j, c), count, sum_j)
+                    store(sums, (part, k, c), count, sum_k)
 
 
 def _by_tap(weight: Array) -> Array:
@@ -103,7 +103,7 @@ def _run_filter(
     parallel.run(_filter, len(targets), work, *arguments)
 
 
-@prepared
+@cached_pass
 def feature_map(geometry: Geometry) -> Kernel:
     shape, margins = geometry.map_shape, geometry.image_margins
     windows, taps = patches(geometry)
@@ -117,7 +117,7 @@ def feature_map(geometry: Geometry) -> Kernel:
     return compute
 
 
-@prepared
+@cached_pass
 def image(geometry: Geometry) -> Kernel:
     shape, margins, parts = geometry.image_shape, geometry.map_margins, list(phases(geometry))
 
@@ -130,17 +130,17 @@ def image(geometry: Geometry) -> Kernel:
     return compute
 
 
-@prepared
+@cached_pass
 def weight(geometry: Geometry) -> Kernel:
     channels, margins = geometry.channels, geometry.image_margins
     windows, taps = patches(geometry)
-    shares = min(-(-geometry.positions // _POSITIONS), _MOST_SHARES)
+    parts = min(-(-geometry.positions // _POSITIONS), _MOST_PARTS)
     work = geometry.positions * channels * (1 + len(taps) // 4)
 
     def compute(image: Array, feature_map: Array) -> Array:
-        sums = np.zeros((shares, len(taps), channels), np.float32)
+        sums = np.zeros((parts, len(taps), channels), np.float32)
         image, grads = padded(image, margins).ravel(), feature_map.reshape(-1, channels)
-        parallel.run(_sum_products, shares, work, sums, image, windows, taps, grads)
+        parallel.run(_sum_products, parts, work, sums, image, windows, taps, grads)
         return sums.sum(0).T.copy()
 
     return compute

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from distrt._backends.base import Array, Kernel
-from distrt._backends.cpu.tuned.convolution.geometry import Geometry, patches, phases, prepared
+from distrt._backends.cpu.tuned.convolution.geometry import Geometry, cached_pass, patches, phases
 from distrt._backends.cpu.tuned.convolution.layouts import padded
 from distrt._backends.cpu.tuned.gemm.memory import empty, offsets, swapped
 from distrt._backends.cpu.tuned.gemm.products import Left, Out, Product, Right
@@ -20,7 +20,7 @@ def _taps_first(weight: Array) -> Array:
     return swapped(weight.reshape(*weight.shape[:2], -1))
 
 
-@prepared
+@cached_pass
 def feature_map(geometry: Geometry) -> Kernel:
     features, channels = geometry.group_shape
     terms = channels * geometry.taps
@@ -46,7 +46,7 @@ def feature_map(geometry: Geometry) -> Kernel:
     return compute
 
 
-@prepared
+@cached_pass
 def image(geometry: Geometry) -> Kernel:
     features, channels = geometry.group_shape
     filter_size = channels * geometry.taps
@@ -70,7 +70,7 @@ def image(geometry: Geometry) -> Kernel:
     return compute
 
 
-@prepared
+@cached_pass
 def weight(geometry: Geometry) -> Kernel:
     if geometry.taps == geometry.groups == 1:
         return _pointwise_weight(geometry)

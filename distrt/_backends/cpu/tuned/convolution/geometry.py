@@ -15,7 +15,7 @@ from distrt._backends.cpu.tuned.gemm.memory import offsets
 
 #: Keeps a pass that has been prepared for a geometry. Its tables grow with the batch, so the plans
 #: of a program whose images vary in size must not each hold on to one.
-prepared = functools.lru_cache(maxsize=128)
+cached_pass = functools.lru_cache(maxsize=128)
 
 
 class Axis(NamedTuple):

@@ -19,14 +19,14 @@ from distrt._backends.base import Array, Kernel
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.compiler import subroutine
 from distrt._backends.cpu.tuned.convolution import direct, transforms
-from distrt._backends.cpu.tuned.convolution.geometry import Geometry, prepared
+from distrt._backends.cpu.tuned.convolution.geometry import Geometry, cached_pass
 from distrt._backends.cpu.tuned.convolution.transforms import KERNEL, POINTS, TAPS, TILE
-from distrt._backends.cpu.tuned.gemm.memory import LINE, empty, offsets, scratch
+from distrt._backends.cpu.tuned.gemm.memory import LINE, empty, offsets, workspace
 from distrt._backends.cpu.tuned.gemm.pointers import at, loop
 from distrt._backends.cpu.tuned.gemm.products import (
     MULTIPLICATIONS_PER_COPY,
     partition,
-    shares,
+    split_evenly,
     thread_count,
 )
 from distrt._backends.cpu.tuned.gemm.tiles import HEIGHT, PANEL, multiply, tile_height
@@ -259,14 +259,14 @@ def _correlation(
         parts = partition(thread_count(work), 1, len(tiles), width, len(tiles) < width)
         out, checks = empty(*shape), np.zeros(len(parts) * _CHECK, np.float32)
         arrays = out, x, weight, zeros if bias is None else bias, parts, checks
-        memory = scratch(len(parts) * own_size)
+        memory = workspace(len(parts) * own_size)
         parallel.run(_correlate_parts, len(parts), work, *arrays, memory, *layout)
         return fallback()(x, weight, bias) if np.count_nonzero(checks) else out
 
     return compute
 
 
-@prepared
+@cached_pass
 def feature_map(geometry: Geometry) -> Kernel:
     shape = geometry.map_shape
     patches = _places(geometry.image_shape, shape, geometry.rows.before, geometry.columns.before)
@@ -275,7 +275,7 @@ def feature_map(geometry: Geometry) -> Kernel:
     )
 
 
-@prepared
+@cached_pass
 def image(geometry: Geometry) -> Kernel:
     shape = geometry.image_shape
     top, left = (KERNEL - 1 - axis.before for axis in (geometry.rows, geometry.columns))
@@ -347,7 +347,7 @@ def _weight_parts(
                             transforms.to_filters(point, _SUM_PLANE, target, first > 0, check)
 
 
-@prepared
+@cached_pass
 def weight(geometry: Geometry) -> Kernel:
     channels, features, shape = geometry.channels, geometry.features, geometry.map_shape
     tiles = _places(shape, shape, 0, 0)
@@ -366,11 +366,11 @@ def weight(geometry: Geometry) -> Kernel:
 
     def compute(image: Array, feature_map: Array) -> Array:
         threads = min(thread_count(work), features // _FEATURES)
-        parts = np.array(shares(features, threads, _FEATURES))
+        parts = np.array(split_evenly(features, threads, _FEATURES))
         grad_blocks = _panels(features // threads + _FEATURES - 1)
         own_size = POINTS * (_SUM_PLANE + (1 + grad_blocks) * _plane(block))
         out, checks = empty(features, channels, TAPS), np.zeros(threads * _CHECK, np.float32)
-        arrays = out, image, feature_map, parts, checks, scratch(threads * own_size)
+        arrays = out, image, feature_map, parts, checks, workspace(threads * own_size)
         parallel.run(_weight_parts, threads, work, *arrays, own_size, *layout)
         return direct.weight(geometry)(image, feature_map) if np.count_nonzero(checks) else out
 

@@ -27,18 +27,18 @@ def empty(*shape: int) -> Array:
     return np.ndarray(shape, np.float32, memory, -address % (LINE * memory.itemsize))
 
 
-class _Scratch(threading.local):
+class _Workspace(threading.local):
     memory = empty(0)
 
 
-_scratch = _Scratch()
+_workspace = _Workspace()
 
 
-def scratch(size: int) -> Array:
+def workspace(size: int) -> Array:
     """At least `size` elements for one loop's use. Unlike new ones, they may still be cached."""
-    if _scratch.memory.size < size:
-        _scratch.memory = empty(size)
-    return _scratch.memory
+    if _workspace.memory.size < size:
+        _workspace.memory = empty(size)
+    return _workspace.memory
 
 
 def offsets(*dimensions: tuple[int, int]) -> Array:

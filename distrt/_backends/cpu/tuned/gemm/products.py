@@ -15,7 +15,7 @@ import numpy as np
 from distrt._backends.base import Array
 from distrt._backends.cpu.tuned import parallel
 from distrt._backends.cpu.tuned.compiler import subroutine
-from distrt._backends.cpu.tuned.gemm.memory import LINE, offsets, scratch
+from distrt._backends.cpu.tuned.gemm.memory import LINE, offsets, workspace
 from distrt._backends.cpu.tuned.gemm.pointers import at, loop
 from distrt._backends.cpu.tuned.gemm.tiles import (
     HEIGHT,
@@ -184,7 +184,7 @@ def thread_count(work: int) -> int:
     return max(1, min(parallel.get_num_threads(), work // parallel.GRAIN))
 
 
-def shares(size: int, count: int, unit: int = 1) -> list[tuple[int, int]]:
+def split_evenly(size: int, count: int, unit: int = 1) -> list[tuple[int, int]]:
     """The bounds of `count` nearly equal parts of `range(size)`, cut at multiples of `unit`."""
     units = -(-size // unit)
     return list(itertools.pairwise(min(units * i // count * unit, size) for i in range(count + 1)))
@@ -197,9 +197,9 @@ def partition(threads: int, groups: int, height: int, width: int, by_columns: bo
     column_parts = math.gcd(threads // group_parts, -(-width // PANEL)) if by_columns else 1
     row_parts = min(threads // group_parts // column_parts, height)
     cuts = (
-        shares(groups, group_parts),
-        shares(height, row_parts),
-        shares(width, column_parts, PANEL),
+        split_evenly(groups, group_parts),
+        split_evenly(height, row_parts),
+        split_evenly(width, column_parts, PANEL),
     )
     return np.array(list(itertools.product(*cuts))).reshape(-1, 6)
 
@@ -224,5 +224,5 @@ class Product:
     def __call__(self, out: Array, a: Array, b: Array, bias: Array | None = None) -> None:
         parts = partition(thread_count(self._work), *self._extent)
         arrays = out.ravel(), a.ravel(), b.ravel(), self._zeros if bias is None else bias
-        memory = scratch(len(parts) * self._block)
+        memory = workspace(len(parts) * self._block)
         parallel.run(_multiply_parts, len(parts), self._work, *arrays, parts, memory, *self._layout)

@@ -17,16 +17,16 @@ from distrt._backends.cuda.tuned.multi_tensor.tables import (
     CELLS,
     TABLE,
     THREADS,
-    Form,
-    Kind,
+    RowType,
+    Signature,
     Tables,
 )
 from distrt._layout import dtypes
 
 _SETTING = np.dtype([("pointer", np.uint64), ("itemsize", np.int64), ("value", np.float64)])
 _SETTING_COUNT = 5
-_MAP, _COPY, _NORM = Form(1, 1, 1), Form(2, 1, 2), Form(1, 0, 1, is_ordered=True)
-_NARROW = Form(2, 1, 2, read_itemsize=4)
+_MAP, _COPY, _NORM = Signature(1, 1, 1), Signature(2, 1, 2), Signature(1, 0, 1, is_ordered=True)
+_NARROW = Signature(2, 1, 2, read_itemsize=4)
 _HALVES = dtypes.float16._numpy, dtypes.bfloat16._numpy
 
 
@@ -34,14 +34,14 @@ def _kernel(name: str) -> Launcher:
     return kernel("multi_tensor.cu", name)
 
 
-def _kind(ctx: KernelContext, arrays: int) -> Kind:
+def _kind(ctx: KernelContext, arrays: int) -> RowType:
     """That of a site's first operands, if they are floats of one dtype."""
     dtype = ctx.outputs[0].dtype
     is_alike = all(spec and spec.dtype is dtype for spec in ctx.operands[:arrays])
     return (ctx.shape, dtype._numpy) if is_alike and dtype.is_floating_point else None
 
 
-def _left_out(kinds: Sequence[Kind]) -> list[int]:
+def _left_out(kinds: Sequence[RowType]) -> list[int]:
     return [row for row, kind in enumerate(kinds) if kind is None]
 
 
@@ -64,23 +64,25 @@ def _step(
 ) -> Kernel | None:
     """`formula` is a struct in the kernel's source, and `variant` a flag of the op, or empty."""
     written = len(contexts[0].outputs)
-    form = Form(written + 1, written, written + 2)
+    signature = Signature(written + 1, written, written + 2)
     # The gradient, the count and the flag lie between the targets and the settings.
     if not _takes(contexts[0], written + 3):
         return None
 
     def has_plain_count(ctx: KernelContext) -> bool:
-        count = ctx.operands[form.arrays]
+        count = ctx.operands[signature.arrays]
         return count is None or (count.dtype is dtypes.float32 and not count.ndim)
 
-    kinds = tuple([_kind(ctx, form.arrays) if has_plain_count(ctx) else None for ctx in contexts])
+    kinds = tuple(
+        [_kind(ctx, signature.arrays) if has_plain_count(ctx) else None for ctx in contexts]
+    )
     left = _left_out(kinds)
     flags = np.int32(op.maximize | op.penalizes << 1 | getattr(op, variant, False) << 2)
     # Without a column of counts, a None stands before the flag.
-    flag_at = form.pointers - columns
+    flag_at = signature.pointers - columns
 
     def run(shards: Sequence[Array], *shared: Any) -> Sequence[int]:
-        tables = Tables(form, kinds, shards)
+        tables = Tables(signature, kinds, shards)
         if tables.has_repeats:
             return range(len(kinds))
         settings = _settings(shared[flag_at + 1 :], _SETTING_COUNT)
@@ -147,19 +149,19 @@ def partial_norm(op: Any, ctx: KernelContext) -> Kernel | None:
         return None
     kinds = tuple([(spec.shape, spec.dtype._numpy) for spec in specs])
     kind = {math.inf: "LARGEST", 2: "SQUARES"}.get(op.order, "POWERS")
-    join = _kernel(f"join_shares<{boolean(op.order == math.inf)}>")
+    join = _kernel(f"combine_norms<{boolean(op.order == math.inf)}>")
     xp, order, column = ctx.xp, np.float64(op.order), np.int32(op.column)
 
     def run(*pieces: Array) -> Array:
         tables = Tables(_NORM, kinds, pieces)
-        shares = xp.empty(sum([launch.blocks for launch, _ in tables.launches]), np.float64)
+        partials = xp.empty(sum([launch.blocks for launch, _ in tables.launches]), np.float64)
         first = 0
         for (dtype, blocks, rows), table in tables.launches:
-            launch = _kernel(f"chunk_shares<{C_TYPES[dtype]}, {kind}>")
-            launch(blocks, THREADS, table, rows, order, shares, np.int64(first))
+            launch = _kernel(f"chunk_norms<{C_TYPES[dtype]}, {kind}>")
+            launch(blocks, THREADS, table, rows, order, partials, np.int64(first))
             first += blocks
         row = xp.empty(ctx.shape, np.float64)
-        join(1, THREADS, shares, np.int64(first), row, column)
+        join(1, THREADS, partials, np.int64(first), row, column)
         return row
 
     return run
@@ -169,9 +171,9 @@ def copy_each(destinations: Sequence[Array], sources: Sequence[Array]) -> None:
     """`Backend.copy_each`, on the current device."""
     wanted = [(array.shape, array.dtype) for array in destinations]
     given = [(array.shape, array.dtype) for array in sources]
-    kinds: list[Kind] = [*wanted]
+    kinds: list[RowType] = [*wanted]
     if given != wanted:
-        narrowed: list[Kind] = [None] * len(kinds)
+        narrowed: list[RowType] = [None] * len(kinds)
         for row, (kind, other) in enumerate(zip(wanted, given, strict=True)):
             if kind != other:
                 kinds[row] = None
@@ -189,7 +191,7 @@ def copy_each(destinations: Sequence[Array], sources: Sequence[Array]) -> None:
     tables.finish()
 
 
-def examples() -> Iterable[Launcher]:
+def sample_launchers() -> Iterable[Launcher]:
     names = (
         "step<float, Sgd, 1>",
         "step<bf16, Adam, 3>",
@@ -200,7 +202,7 @@ def examples() -> Iterable[Launcher]:
         "clip_grad_value<float>",
         "copy_rows<u32>",
         "narrow_rows<bf16>",
-        "chunk_shares<float, POWERS>",
-        "join_shares<true>",
+        "chunk_norms<float, POWERS>",
+        "combine_norms<true>",
     )
     return map(_kernel, names)

@@ -21,10 +21,10 @@ TABLE = np.dtype((np.void, 8 * CELLS))
 Shape = tuple[int, ...]
 Cells = np.ndarray[Any, Any]
 #: The shape and the dtype of a row's arrays. None leaves the row out.
-Kind = tuple[Shape, np.dtype[Any]] | None
+RowType = tuple[Shape, np.dtype[Any]] | None
 
 
-class Form(NamedTuple):
+class Signature(NamedTuple):
     """What a kernel takes in each row."""
 
     #: How many arrays of the row's kind, and how many of those, the first ones, it writes.
@@ -50,16 +50,20 @@ class Tables:
     `launches` has each launch with its table. `finish` must follow them.
     """
 
-    def __init__(self, form: Form, kinds: tuple[Kind, ...], shards: Sequence[Array]) -> None:
+    def __init__(
+        self, signature: Signature, kinds: tuple[RowType, ...], shards: Sequence[Array]
+    ) -> None:
         count = len(kinds)
-        self._originals, self._written = shards, form.written * count
-        arrangement = _arrange(form, kinds, len(shards), _strides(shards[: form.arrays * count]))
+        self._originals, self._written = shards, signature.written * count
+        arrangement = _arrange(
+            signature, kinds, len(shards), _strides(shards[: signature.arrays * count])
+        )
         #: Stand-ins for the arrays whose memory order the kernels cannot follow, by position.
-        self._copies = {index: shards[index].copy(order="C") for index in arrangement.awkward}
+        self._copies = {index: shards[index].copy(order="C") for index in arrangement.to_copy}
         if self._copies:
             shards = [self._copies.get(index, shard) for index, shard in enumerate(shards)]
-            strides = _strides(shards[: form.arrays * count])
-            arrangement = _arrange(form, kinds, len(shards), strides)
+            strides = _strides(shards[: signature.arrays * count])
+            arrangement = _arrange(signature, kinds, len(shards), strides)
         pointers = [shard.data.ptr for shard in shards]
         live = arrangement.live
         #: Whether two rows begin with the same memory, so that writing them at once would race.
@@ -83,9 +87,9 @@ class _Arrangement:
     """All of the tables but their pointers."""
 
     def __init__(
-        self, form: Form, kinds: Sequence[Kind], shards: int, strides: Sequence[Shape]
+        self, signature: Signature, kinds: Sequence[RowType], shards: int, strides: Sequence[Shape]
     ) -> None:
-        count, width = len(kinds), HEADER + form.pointers
+        count, width = len(kinds), HEADER + signature.pointers
         by_dtype: dict[np.dtype[Any], list[tuple[int, Shape]]] = {}
         for row, kind in enumerate(kinds):
             if kind is not None and 0 not in kind[0]:
@@ -97,19 +101,21 @@ class _Arrangement:
             for first in range(0, len(rows), most)
         ]
         self.live = [row for _, rows in parts for row, _ in rows]
-        self.awkward: list[int] = []
+        self.to_copy: list[int] = []
         self.launches: list[Launch] = []
         self.blank: Cells = np.zeros(len(parts) * CELLS, np.uint64)
         places: list[int] = []
         sources: list[int] = []
         for number, (dtype, rows) in enumerate(parts):
             blocks = 0
-            sizes = [dtype.itemsize] * form.written
-            sizes += [form.read_itemsize or dtype.itemsize] * (form.arrays - form.written)
+            sizes = [dtype.itemsize] * signature.written
+            sizes += [signature.read_itemsize or dtype.itemsize] * (
+                signature.arrays - signature.written
+            )
             for index, (row, shape) in enumerate(rows):
                 own = list(map(functools.partial(_order, shape), strides[row::count], sizes))
-                swapped, (middle, inner), awkward = _swaps(shape, own, form.is_ordered)
-                self.awkward += [row + column * count for column in awkward]
+                swapped, (middle, inner), to_copy = _swaps(shape, own, signature.is_ordered)
+                self.to_copy += [row + column * count for column in to_copy]
                 at, size = number * CELLS + index * width, math.prod(shape)
                 self.blank[at : at + HEADER] = swapped << 32 | blocks, size, middle << 32 | inner
                 places += range(at + HEADER, at + HEADER + shards // count)
@@ -138,18 +144,18 @@ def _swaps(
 ) -> tuple[int, tuple[int, int], list[int]]:
     """A bit for each swapped array, the two sizes that are swapped, and the arrays to be copied."""
     swapped, sizes = 0, (1, 1)
-    awkward: list[int] = []
+    to_copy: list[int] = []
     if not is_ordered and orders[0] is not None and orders.count(orders[0]) == len(orders):
-        return swapped, sizes, awkward
+        return swapped, sizes, to_copy
     for column, order in enumerate(orders):
         if order is not None and order == sorted(order):
             continue
         own = None if order is None else _swapped_sizes(shape, order)
         if own is None or (swapped and own != sizes):
-            awkward.append(column)
+            to_copy.append(column)
         else:
             swapped, sizes = swapped | 1 << column, own
-    return swapped, sizes, awkward
+    return swapped, sizes, to_copy
 
 
 def _swapped_sizes(shape: Shape, order: list[int]) -> tuple[int, int] | None:

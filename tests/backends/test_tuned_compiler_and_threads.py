@@ -99,9 +99,9 @@ def test_a_loop_is_shared_and_its_errors_reach_the_caller(monkeypatch):
 def test_a_thread_that_is_held_up_keeps_no_array_alive():
     from distrt._backends.cpu.tuned import parallel
 
-    team, array = parallel._Team(), np.zeros(2)
-    team._inboxes.append(queue.SimpleQueue())  # that of a thread which never runs
-    team.run(lambda start, stop, out: out[start:stop].fill(1), deque([(0, 1), (1, 2)]), (array,))
+    pool, array = parallel._ThreadPool(), np.zeros(2)
+    pool._queues.append(queue.SimpleQueue())  # that of a thread which never runs
+    pool.run(lambda start, stop, out: out[start:stop].fill(1), deque([(0, 1), (1, 2)]), (array,))
     assert array.tolist() == [1, 1]
     array = weakref.ref(array)
     assert array() is None

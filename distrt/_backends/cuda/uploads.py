@@ -17,22 +17,22 @@ from distrt._backends.cuda.pinned import HostArray, is_pinned, pinned_empty
 _LARGEST_STAGED = 2**29
 
 
-class _Promise(threading.local):
+class _NonBlocking(threading.local):
     #: Whether the program has said that it leaves pinned sources alone until they have been read.
-    is_made = False
+    is_on = False
 
 
-_promise = _Promise()
+_non_blocking = _NonBlocking()
 
 
 @contextlib.contextmanager
 def sources_stay_unchanged() -> Iterator[None]:
     """What `non_blocking=True` means: the GPU reads pinned arrays when it gets to them."""
-    before, _promise.is_made = _promise.is_made, True
+    before, _non_blocking.is_on = _non_blocking.is_on, True
     try:
         yield
     finally:
-        _promise.is_made = before
+        _non_blocking.is_on = before
 
 
 def upload(xp: Any, array: HostArray, may_stage: bool) -> Array:
@@ -47,7 +47,7 @@ def upload(xp: Any, array: HostArray, may_stage: bool) -> Array:
         if array == 0 and any(array.tobytes()):
             return upload(xp, array.reshape(1), may_stage).reshape(())
         return xp.asarray(array)
-    if _promise.is_made and array.flags.c_contiguous and is_pinned(xp, array):
+    if _non_blocking.is_on and array.flags.c_contiguous and is_pinned(xp, array):
         return xp.asarray(array)
     if may_stage and array.nbytes <= _LARGEST_STAGED:
         with contextlib.suppress(MemoryError):

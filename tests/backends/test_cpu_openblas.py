@@ -8,7 +8,7 @@ PROGRAM = """
 import os
 import numpy as np
 import threadpoolctl
-from distrt._backends.cpu.spinning import shorten_blas_spinning
+from distrt._backends.cpu.openblas import shorten_blas_spinning
 
 ones = np.ones((300, 300))
 ones @ ones

@@ -1,4 +1,9 @@
-"""The array libraries that hold shards, behind one interface."""
+"""The back ends: the array libraries and kernels that hold and compute shards.
+
+`base.Backend` is the interface, which `cpu`, `cuda` and `meta` (arrays without data) implement.
+`registry` finds an op's tuned kernel, and `fusion` is the device-independent half of the kernel
+generator.
+"""
 
 import numpy as np
 
@@ -27,7 +32,7 @@ def backend_of(array: Array) -> Backend:
 
 
 def named_device(device: Device) -> Device:
-    """Where a local tensor goes if the program names `device`. It heeds `flow.cuda.device`."""
+    """The device that `device` means for a new local tensor, given any `flow.cuda.device` scope."""
     if device.type == "cuda" and device.index is None:
         from distrt._backends.cuda.gpus import selection
 

@@ -1,4 +1,4 @@
-"""What attention's plain formula and the tuned kernels of every device share.
+"""Helpers that attention's plain formula and its tuned kernels have in common.
 
 A key or value shard may have fewer heads (dimension -3) than the query shard. Each of its heads
 then serves a group of adjacent query heads. The products here treat a group's queries as the rows
@@ -14,7 +14,7 @@ from distrt._backends.base import Array
 from distrt._backends.context import KernelContext
 from distrt._layout.spec import Spec
 
-#: Fewer queries than this do not repay the CPU loops' copying of the keys. BLAS is faster for them.
+#: With fewer queries than this, BLAS is faster than the CPU loops, which first copy the keys.
 _MIN_CPU_QUERIES = 8
 #: The CPU's backward loop is cut into at least this many jobs for threads, if it has the heads.
 _MIN_CPU_JOBS = 8
@@ -41,10 +41,10 @@ def suits_cpu_loops(ctx: KernelContext) -> bool:
 
 
 def key_gradient_heads(ctx: KernelContext) -> int:
-    """For how many heads the CPU's backward loop adds up the gradients of the keys and values.
+    """The number of heads into which the CPU's backward loop accumulates key and value gradients.
 
-    One thread adds up each. So where there are few key heads, their groups are cut into parts,
-    whose sums are added afterwards.
+    Each such head is one thread's job. With few key heads, each group of query heads is therefore
+    divided into parts, whose sums are added afterwards.
     """
     *batch, heads, _, _ = (1, *local_shape(ctx.operands[0]))
     key_heads = (1, *local_shape(ctx.operands[1]))[-3]

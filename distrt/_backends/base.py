@@ -1,4 +1,4 @@
-"""What distrt needs from an array library."""
+"""`Backend`, the interface between distrt and one device's array library and kernels."""
 
 from __future__ import annotations
 
@@ -24,16 +24,16 @@ Kernel: TypeAlias = Callable[..., Any]
 
 
 class Stage(NamedTuple):
-    """One op of a run that a graph would fuse."""
+    """One op of a chain that matches a `Fusion`."""
 
-    #: None for a cast.
+    #: The op, or None for a cast.
     op: Any
     ctx: KernelContext
-    #: Which operand is the first result of the stage before. It is -1 if none is.
+    #: The position of the operand that is the previous stage's first result, or -1 if none is.
     link: int
-    #: The operands that nothing needs afterwards, so that results may be written over them.
+    #: The positions of the operands that are dead afterwards, so that results may overwrite them.
     donated: Sequence[int]
-    #: Whether its first result is needed beyond the next stage.
+    #: Whether anything other than the next stage reads this stage's first result.
     is_kept: bool
 
 
@@ -42,19 +42,20 @@ class Fusion(NamedTuple):
 
     #: The ops' classes, or `registry.CAST`. Each op reads the first result of the one before.
     ops: tuple[type, ...]
-    #: Gives None to decline, whatever is donated. The kernel takes a list of operands per stage, with
-    #: None at the link and numbers as they were given. It returns all stages' results in one list,
-    #: with the values, dtypes and memory orders that the ops would give, and anything for a result
-    #: that is not kept. Or it writes nothing and returns None, and the ops run one by one.
+    #: Builds the kernel, or returns None to decline. That choice must not depend on `donated`. The
+    #: kernel takes one list of operands per stage, with None at `link`. It returns all stages'
+    #: results in one list, with the values, dtypes and memory orders that the ops would give; a
+    #: result that is not kept may be anything. It may instead write nothing and return None, and
+    #: the ops then run one by one.
     build: Callable[[Sequence[Stage]], Kernel | None]
     #: More ops, each of which reads the first op's first operand. Their stages come last.
     siblings: tuple[type, ...] = ()
-    #: Whether the first op may be put off until the operands of the others are ready.
+    #: Whether the first op may be delayed until the other ops' operands are ready.
     may_delay: bool = True
 
 
 class Backend(abc.ABC):
-    """One device. Whatever NumPy and CuPy spell alike is reached through `xp` instead."""
+    """The arrays and kernels of one device. What NumPy and CuPy have in common is in `xp`."""
 
     #: The `numpy` or `cupy` module.
     xp: Any
@@ -62,8 +63,8 @@ class Backend(abc.ABC):
     device: Device
     #: Whether arrays are in host memory.
     on_host: bool
-    #: Set by the transport while the device's work may depend on other ranks. It is called before
-    #: the host waits for the device, and waits for that work in a way that cannot hang.
+    #: Called before the host waits for the device. The transport sets it while queued work depends
+    #: on other ranks, so that the wait goes through deadlock detection and cannot hang.
     before_host_read: Callable[[], None] | None = None
 
     @abc.abstractmethod
@@ -72,7 +73,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def to_host(self, array: Array) -> np.ndarray[Any, Any]:
-        """The finished values of `array`. On the host that is `array` itself, not a copy."""
+        """`array` in host memory, once it is computed. A host array is returned without a copy."""
 
     @abc.abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -106,13 +107,14 @@ class Backend(abc.ABC):
         """`target[...] = source`, for arrays of one shape."""
         target[...] = source
 
-    # An overflow is a value, which a gradient scaler looks for. As a warning it could become an
-    # exception on one rank only.
+    # Overflow must give infinity silently, for the gradient scaler to find. A warning could be
+    # turned into an exception on one rank only.
     @np.errstate(all="ignore")
     def add_up(self, addends: Sequence[Array], out: Array) -> None:
         """Sum in the order given, so that every rank gets the same bits.
 
-        `out` may be one of the first two addends. Half precision is rounded once, and bools "or".
+        `out` may be one of the first two addends. Half precision is rounded once, at the end, and
+        bools are combined with "or".
         """
         if len(addends) == 1:
             if addends[0] is not out:
@@ -175,16 +177,17 @@ class Backend(abc.ABC):
     def foreach_kernel(
         self, op: Any, contexts: Sequence[KernelContext], columns: int
     ) -> Kernel | None:
-        """A kernel that runs an in-place op at many sites at once, if there is one.
+        """A kernel that runs an in-place op on many tensors at once, if there is one.
 
-        The op's first `columns` operands differ from site to site. The kernel takes a sequence of
-        their shards, one column after another, and then the other operands. It writes into the
-        shards, and returns the numbers of the sites that it has left alone.
+        There is one context per tensor. The op's first `columns` operands differ between contexts,
+        and the others are common to all. The kernel takes a sequence of shards (every context's
+        first operand, then every second one, and so on) followed by the common operands. It updates
+        the shards in place, and returns the indices of the contexts that it skipped.
         """
         return None
 
     def batched_product(self, op: Any, ctx: KernelContext, dtype: DType) -> Kernel | None:
-        """A kernel that does several products of one site at once, if that is faster here.
+        """A kernel that runs several products of the same shapes as one batch, if that is faster.
 
         It takes a list of operands per product. In each position, the lists have the same array,
         or row-major arrays that lie one after another. It returns a list of results of `dtype`,
@@ -193,15 +196,15 @@ class Backend(abc.ABC):
         return None
 
     def graph_pool(self) -> GraphPool | None:
-        """A new pool in which to capture work, if this device can."""
+        """A new memory pool for CUDA graph capture, or None if this device cannot capture."""
         return None
 
     def fusions(self) -> Sequence[Fusion]:
-        """The runs of ops that it has fused kernels for, in the order in which to try them."""
+        """The chains of ops that have fused kernels here, in the order in which to try them."""
         return ()
 
     def can_fuse(self, primitive: Primitive, elements: int) -> bool:
-        """Whether a generated kernel may do this work, whose largest array has `elements`."""
+        """Whether a generated kernel supports `primitive`. `elements` counts its largest array."""
         return False
 
     def is_worth_fusing(self, primitives: Sequence[Primitive], elements: int) -> bool:
@@ -215,7 +218,7 @@ class Backend(abc.ABC):
     def fused_kernel(self, group: Group, reused: Mapping[int, int]) -> Kernel:
         """A kernel that takes the group's inputs, and returns a list of its outputs.
 
-        `reused` has, for some outputs, the number of an input that they may be written over.
-        After the inputs may come, for each output, None or the row-major array to write it into.
+        `reused` maps an output's index to that of an input which it may overwrite. The inputs may
+        be followed by one argument per output: a row-major array to write it into, or None.
         """
         raise NotImplementedError

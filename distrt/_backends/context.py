@@ -1,4 +1,4 @@
-"""What a kernel may know about the place where it runs."""
+"""`KernelContext`, which tells a kernel its back end and the specs of its shards."""
 
 from __future__ import annotations
 
@@ -11,7 +11,10 @@ from distrt._layout.spec import Spec
 
 
 class KernelContext:
-    """Fixed for one plan on one rank. The specs are the ones that the kernel sees and makes."""
+    """The `ctx` argument of a kernel. There is one for each plan on each rank.
+
+    The operands' specs are those after any cast and redistribution.
+    """
 
     def __init__(
         self, backend: Backend, operands: Sequence[Spec | None], outputs: Sequence[Spec]

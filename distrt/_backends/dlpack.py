@@ -1,4 +1,4 @@
-"""DLPack for shards. NumPy's own lacks bfloat16, which therefore passes through it as uint16."""
+"""Exporting and importing shards through DLPack. NumPy lacks bfloat16, so that goes as uint16."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a graph needs from a device that can launch many kernels as one."""
+"""The interface through which `nn.Graph` captures and replays CUDA graphs."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ class CaptureError(RuntimeError):
 
 
 class GraphPool(abc.ABC):
-    """Memory that only captured work uses, for as long as the pool or a capture of it lives.
+    """A private memory pool for captured work. It lives as long as any of its captures.
 
-    What one capture has let go of serves the next. So an address means something only from the
-    launch that writes it until the point at which the capturing code dropped the array.
+    A later capture reuses the memory that an earlier one freed. An array's contents are therefore
+    valid only from the launch that writes it to the point where the captured code dropped it.
     """
 
     @abc.abstractmethod
     def capture(self, work: Callable[[], object]) -> Callable[[], None]:
-        """Call `work` with its kernels held back. Returns the function that queues them all."""
+        """Capture the kernels of `work` without running them. Returns their launch function."""
 
     @abc.abstractmethod
     def empty_like(self, array: Array, order: str) -> Array:
@@ -33,11 +33,11 @@ class GraphPool(abc.ABC):
 
     @abc.abstractmethod
     def borrowed(self, array: Array) -> Array:
-        """The same memory, in an array that keeps the pool alive but lets it reuse the memory."""
+        """A non-owning view of `array`. It keeps the pool alive, but lets it reuse the memory."""
 
     @abc.abstractmethod
     def addresses(self, arrays: Sequence[Array]) -> Hashable:
-        """Equal for two lists of arrays if a capture that read one of them can read the other."""
+        """A key that is equal for two lists of arrays if one capture can read either list."""
 
     @abc.abstractmethod
     def fixing_addresses(
@@ -51,7 +51,7 @@ class GraphPool(abc.ABC):
 
     @abc.abstractmethod
     def conditions(self) -> Hashable:
-        """The settings that kernels read when they are called, and so freeze when captured."""
+        """The settings that a capture freezes. It is out of date once they change."""
 
     @abc.abstractmethod
     def can_capture(self, op: Any, ctx: KernelContext) -> bool | None:

@@ -1,6 +1,7 @@
-"""The caches of plans, which depend on things that are not in their keys.
+"""Caches of plans, and a way to clear them all.
 
-A plan holds the back end that "cuda" meant and the kernels that were on when it was made.
+A plan depends on state that is not in its cache key: which GPU "cuda" meant, and which kernels were
+switched on. Code that changes such state calls `forget_plans`.
 """
 
 from __future__ import annotations

@@ -1,5 +1,6 @@
 """Comparing each tuned CUDA path with its plain formula, for `distrt doctor`.
 
-`comparisons.py` says what to compute, and `comparing.py` computes it on the GPU and on the CPU.
-`distrt_launch._gpu_paths` runs this package as a program, once for each path.
+A path is one of the names in DISTRT_CUDA_OFF. `comparisons.py` says what to compute for each, and
+`harness.py` computes it on the GPU and on the CPU. `distrt doctor` runs this package as a program,
+in one process per path.
 """

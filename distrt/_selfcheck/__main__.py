@@ -76,7 +76,7 @@ def _describe_paths() -> list[dict[str, Any]]:
 
 
 def _cases(path: str) -> Iterator[tuple[str, Comparison, DType]]:
-    """GPUs before Ampere have no bfloat16 arithmetic, and are checked in float16 in its place."""
+    """Each comparison of `path` in each dtype. Before Ampere, float16 replaces bfloat16."""
     half = flow.bfloat16 if flow.cuda.is_bf16_supported(including_emulation=False) else flow.float16
     for each in COMPARISONS:
         dtypes = [half if dtype is flow.bfloat16 else dtype for dtype in each.dtypes]
@@ -85,7 +85,7 @@ def _cases(path: str) -> Iterator[tuple[str, Comparison, DType]]:
 
 
 def _check(path: str, only: str | None, events: _Events) -> bool:
-    """Stops at the first failure, since an error in a kernel spoils CUDA for the whole process."""
+    """Run a path's comparisons up to the first failure: a kernel error spoils the CUDA context."""
     if path in ROUTES and switches.is_on(path):
         route = transport.current.route_name(transport.world_group(), cuda_backend(None))
         if route != path:

@@ -1,4 +1,4 @@
-"""Running one function on the CPU and on the GPU, and holding the results against each other."""
+"""Runs one function on the CPU and on the GPU, and compares the results and gradients."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from distrt._layout.dtypes import DType
 Input = tuple[int, ...] | np.ndarray[Any, Any]
 Function = Callable[..., Tensor | Sequence[Tensor]]
 
-#: The largest error, as a share of the result's largest value. It has room for the roundings inside
+#: The largest error, relative to the result's largest value. It allows for the rounding inside
 #: flash attention and Winograd convolutions, since a false alarm would cost a user a fast path.
 TOLERANCES = {flow.float32: 5e-4, flow.float16: 2**-8, flow.bfloat16: 2**-5}
 #: A Graph runs kernel by kernel, is then captured, and is then replayed.

@@ -46,6 +46,6 @@ class Training(nn.Graph):
         return loss
 
     def losses(self, x: Tensor, labels: Tensor) -> Tensor:
-        """Of two eager steps, and then of some more, which the GPU takes as a Graph."""
+        """The losses of two eager steps and of `_STEPS` more, which run as a Graph on the GPU."""
         steps = [self.eagerly] * 2 + [self if x.is_cuda else self.eagerly] * _STEPS
         return flow.tensor([step(x, labels).mean().item() for step in steps])

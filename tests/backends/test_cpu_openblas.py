@@ -1,3 +1,5 @@
+"""Shortening the time for which OpenBLAS's idle threads spin."""
+
 import os
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""The CPU's `erf` against the standard library's."""
+
 import math
 
 import numpy as np

@@ -1,6 +1,7 @@
 """When the tuned kernels are loaded, how they are cached, and their threads."""
 
 import queue
+import runpy
 import threading
 import weakref
 from collections import deque
@@ -105,3 +106,23 @@ def test_a_thread_that_is_held_up_keeps_no_array_alive():
     assert array.tolist() == [1, 1]
     array = weakref.ref(array)
     assert array() is None
+
+
+def test_a_gemm_loop_is_compiled_again_when_gemm_or_its_own_package_changes(tmp_path, monkeypatch):
+    from distrt._backends.cpu.tuned.gemm import pointers
+
+    gemm, own = tmp_path / "gemm", tmp_path / "own"
+    for folder in gemm, own:
+        folder.mkdir()
+    monkeypatch.setattr(pointers, "__file__", str(gemm / "pointers.py"))
+    (own / "loops.py").write_text("def loop(): pass")
+
+    def cache_key():
+        pointers._source_hash.cache_clear()
+        return pointers.loop(runpy.run_path(own / "loops.py")["loop"]).py_func.__qualname__
+
+    keys = [cache_key(), cache_key()]
+    for folder in gemm, own:
+        (folder / "helpers.py").write_text("SIZE = 1")
+        keys.append(cache_key())
+    assert keys[0] == keys[1] and len(set(keys)) == 3

@@ -1,4 +1,4 @@
-"""Shards as NumPy arrays."""
+"""The CPU back end: NumPy arrays, with hand-written (`tuned`) and `generated` kernels."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ _MOST_KEPT_FREE = (2 << 30) - 1
 
 
 def keep_freed_memory() -> None:
-    """Does nothing on another C library, or if the user has tuned glibc's allocator."""
+    """Make glibc keep freed memory, unless the user has tuned it. Does nothing without glibc."""
     is_tuned = "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", "") or any(
         name in os.environ for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")
     )

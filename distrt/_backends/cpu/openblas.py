@@ -9,12 +9,12 @@ import os
 import threading
 
 _VARIABLE = "OPENBLAS_THREAD_TIMEOUT"
-#: The logarithm of the clock cycles to spin for. They bridge the gap between two products in a row.
+#: Threads spin for 2**_TIMEOUT clock cycles, which covers the gap between consecutive products.
 _TIMEOUT = 19
 
 
 def shorten_blas_spinning() -> None:
-    """Does nothing with another BLAS, or if the user has chosen a timeout.
+    """Shorten OpenBLAS's spinning, unless the user has set its timeout or uses another BLAS.
 
     OpenBLAS reads the variable when it is loaded, which may be long past. So it is made to read it
     again and to end its threads, as it does before a fork. The next product starts new ones.

@@ -15,7 +15,7 @@ _BLOCK = 1 << 14
 
 
 class _Grid(NamedTuple):
-    """Where erf is expanded, and how far, for the remainder to vanish in a dtype's rounding."""
+    """The points and the degree of the Taylor expansions that give erf to a dtype's precision."""
 
     #: Points per unit. A power of two, which makes the distance to a point exact.
     density: int

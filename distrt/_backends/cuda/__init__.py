@@ -1,4 +1,4 @@
-"""Shards as CuPy arrays. CuPy is imported when a GPU is first asked for."""
+"""The CUDA back end: CuPy arrays and NVIDIA's libraries. CuPy is imported on a GPU's first use."""
 
 from distrt._backends.cuda.backend import CudaBackend
 from distrt._backends.cuda.gpus import cuda_backend, gpu_count

@@ -1,4 +1,4 @@
-"""Getting shards into the forms that CUDA kernels take."""
+"""C type names, memory layout tests, and struct arguments for CUDA kernels."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ C_TYPES: dict[np.dtype[Any], str] = {
 }
 #: By size in bytes, the type as which a kernel moves elements that it does not compute with.
 WORDS = {1: "u8", 2: "u16", 4: "u32", 8: "u64"}
-#: The size of the widest access, and the alignment that it needs.
+#: The size and alignment of a pack: the adjacent elements that one vectorised access moves.
 PACK_BYTES = 16
 
 
@@ -76,7 +76,7 @@ def struct(*words: int) -> np.ndarray[Any, Any]:
 
 
 class _Holding(np.ndarray[Any, Any]):
-    """A struct that keeps the memory that it points to from being given out before the launch."""
+    """A struct argument that keeps the array which it points to alive until the launch."""
 
     target: Array
 

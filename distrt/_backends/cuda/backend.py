@@ -1,4 +1,4 @@
-"""Shards as CuPy arrays on one GPU."""
+"""`CudaBackend`, the `Backend` of one GPU."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 
-#: The dtypes for which CuPy has no atomic addition, or an imprecise one, and what stands in.
+#: Maps each dtype whose atomic addition CuPy lacks, or does imprecisely, to a wider one.
 _ATOMIC_DTYPES = {
     dtype._numpy: dtypes.float32 if dtype.is_floating_point else dtypes.int32
     for dtype in dtypes.ALL

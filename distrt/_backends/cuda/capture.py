@@ -29,10 +29,11 @@ _settings = operator.attrgetter(*(field.name for field in dataclasses.fields(swi
 
 
 class _Blocks:
-    """Takes a private pool's blocks from the ordinary allocator, and gives none of them back.
+    """The allocator behind a private pool. It takes blocks from the ordinary one, and keeps them.
 
-    The blocks that an uncaptured run has left in the cache then serve the capture, and the memory
-    counters see them. CuPy trims a pool that runs out of memory, while graphs still write to it.
+    The capture can then reuse the blocks that an uncaptured run left in the cache, and the memory
+    counters see them. They are kept because CuPy trims a pool that runs out of memory, even while
+    graphs still write to it.
     """
 
     def __init__(self, cuda: Any) -> None:
@@ -47,7 +48,7 @@ class _Blocks:
 
 
 class CudaGraphPool(GraphPool):
-    """To be made while the device of `backend` is the current one."""
+    """The `GraphPool` of a GPU. Create it while that GPU is the current one."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._xp = backend, backend.xp
@@ -119,7 +120,7 @@ class CudaGraphPool(GraphPool):
 
 
 class _Graph:
-    """CuPy's graph knows nothing of its memory, so this keeps the pool for it."""
+    """A CUDA graph with a reference to its pool, which CuPy's graph would not keep alive."""
 
     def __init__(self, graph: Any, pool: CudaGraphPool) -> None:
         self._graph, self._pool = graph, pool
@@ -129,14 +130,14 @@ class _Graph:
 
 
 def _release(backend: Backend, pool: Any, blocks: _Blocks) -> None:
-    """A block's next user is queued behind the last launch, so nothing has to wait."""
+    """Free a pool. No wait is needed: a block's next user is queued behind the last launch."""
     backend.bind(pool.free_all_blocks)()
     blocks.taken.clear()
 
 
 @contextmanager
 def _without_uploads(xp: Any) -> Iterator[None]:
-    """CuPy uploads from pinned memory that it reuses at once, and a replay would read it later."""
+    """Forbid uploads. CuPy reuses their pinned source at once, so a replay would read garbage."""
     allocate, capturing = xp.get_default_pinned_memory_pool().malloc, threading.get_ident()
 
     def guarded(nbytes: int) -> Any:
@@ -153,7 +154,7 @@ def _without_uploads(xp: Any) -> Iterator[None]:
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """A collection may free device memory, which waits for the device and spoils a capture."""
+    """Pause garbage collection, since freeing device memory synchronises and spoils a capture."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

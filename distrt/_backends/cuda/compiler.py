@@ -1,7 +1,7 @@
-"""CUDA source as functions that launch it. CuPy compiles it, and keeps the result on disk.
+"""Turns CUDA source into `Launcher`s. CuPy compiles it with NVRTC, and caches the result on disk.
 
-Every module that makes launchers has a function `sample_launchers()` that gives some of each kernel's
-instantiations, so that they can all be compiled where there is no GPU.
+Every module that makes launchers has a function `sample_launchers()`, which lists some
+instantiations of each kernel, so that the tests can compile them without a GPU.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def power_of_two(least: int) -> int:
 
 
 def boolean(value: bool) -> str:
-    """As a template argument."""
+    """A bool as a C++ template argument."""
     return "true" if value else "false"
 
 
@@ -84,7 +84,7 @@ class Launcher:
 
 
 def _with_headers(source: str, seen: set[str]) -> str:
-    """CuPy's cache is keyed by the text that it is given, so that has to hold our own headers."""
+    """Inline our own headers, since CuPy's cache is keyed by the source text alone."""
 
     def expand(match: re.Match[str]) -> str:
         if match[1] in seen:

@@ -1,4 +1,4 @@
-"""Casts, copies and assignment on the current device. They belong to the switch "pointwise".
+"""Casts, copies and assignment on the current GPU. The switch "pointwise" turns these kernels off.
 
 CuPy's own move one element per thread, and read or write with gaps when the memory order changes.
 """
@@ -61,7 +61,7 @@ def cast(xp: Any, array: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def contiguous(array: Array, dtype: Any = None) -> Array:
-    """A copy in C order. Of a transposed view, that is how NCHW becomes NHWC and back."""
+    """A copy in C order. On a transposed view, this converts between NCHW and NHWC."""
     import cupy
 
     if not _is_on():

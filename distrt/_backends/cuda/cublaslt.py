@@ -48,8 +48,8 @@ CUBLASLT_EPILOGUE_GELU_AUX = 160
 CUBLASLT_EPILOGUE_DGELU = 192
 CUBLASLT_EPILOGUE_BGRADB = 512
 
-#: What every plan asks of its pointers, in bytes, and all that tensor cores need. Were a plan
-#: chosen for the addresses at hand, replicas could choose different ones.
+#: The alignment in bytes that every plan assumes, which is enough for tensor cores. It is fixed
+#: because replicas could choose different algorithms if the choice followed their addresses.
 ALIGNMENT = 16
 DATA_TYPES = {
     "float16": CUDA_R_16F,
@@ -117,9 +117,9 @@ class Problem(NamedTuple):
     tf32: bool = False
     #: What follows the bias: 0, or one of the other `CUBLASLT_EPILOGUE` values.
     epilogue: int = 0
-    #: That of the result, the bias and the addend. None means that of the operands.
+    #: The dtype of the result, the bias and the addend. None means that of the operands.
     out_dtype: str | None = None
-    #: From one product's bias to the next, in elements.
+    #: The stride from one product's bias to the next, in elements.
     bias_step: int = 0
 
 
@@ -216,7 +216,7 @@ class Plan:
         return wanted
 
     def choose(self, handle: c_void_p) -> bool:
-        """Takes the heuristic's first algorithm, if it has one. Timing could differ by rank."""
+        """Take the heuristic's first algorithm, if any. Benchmarking could make ranks disagree."""
         a, b, out = self.layouts
         count = c_int(0)
         status = self._functions.cublasLtMatmulAlgoGetHeuristic(
@@ -269,7 +269,7 @@ class Plan:
 
 
 class Library:
-    """The handle of the GPU that is current when this is made, and its plans."""
+    """The cuBLASLt handle and the cached plans of the GPU that is current at creation."""
 
     def __init__(self, functions: Any) -> None:
         self._functions = functions
@@ -278,7 +278,7 @@ class Library:
         self._plans: dict[Problem, Plan | None] = {}
 
     def plan(self, problem: Problem) -> Plan | None:
-        """None if the library has no algorithm for it."""
+        """The plan for `problem`, or None if cuBLASLt has no algorithm for it."""
         if problem in self._plans:
             return self._plans[problem]
         if len(self._plans) >= _MOST_PLANS:
@@ -292,7 +292,7 @@ class Library:
 
 
 def open_library() -> Any:
-    """The copy that CuPy uses too, whether that is from a wheel or from a toolkit."""
+    """Load the same cuBLASLt that CuPy uses, whether it comes from a wheel or a toolkit."""
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     return ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
@@ -310,7 +310,7 @@ _libraries: dict[int, Library | None] = {}
 
 
 def library(device: int) -> Library | None:
-    """None, with a warning, where it cannot be used. `device` must be the current GPU."""
+    """cuBLASLt on `device`, which must be current. Warns and returns None if it is unusable."""
     if device not in _libraries:
         try:
             _libraries[device] = Library(declare(open_library()))

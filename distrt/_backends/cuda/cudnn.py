@@ -47,7 +47,7 @@ _WORKSPACE_BYTES = 256 << 20
 _TIMED_PLANS = 10
 _TIMED_RUNS = 3
 
-#: Declining is usual, so cuDNN's reasons are no warnings. They are logged at the level INFO.
+#: cuDNN often declines a problem, so its reasons are logged at the level INFO, not warned of.
 log = logging.getLogger(__name__)
 
 
@@ -61,7 +61,7 @@ class Operand(NamedTuple):
 class Problem(NamedTuple):
     """Everything that a plan depends on, apart from the settings."""
 
-    #: The graph's method.
+    #: The name of the graph method that adds the node, such as "conv_fprop".
     node: str
     #: By keyword. A float is passed by value, and a repeated keyword gets a tuple.
     inputs: tuple[tuple[str, Operand | float], ...]
@@ -209,7 +209,7 @@ def built_engines(graph: Any) -> Iterator[_Engine]:
 
 
 class _Plan:
-    """It is made by its first run, since only running shows that an engine works."""
+    """A problem's engine, chosen on the first run, since only running shows that one works."""
 
     def __init__(self, library: Library, problem: Problem, choice: Choice) -> None:
         self._library, self._problem, self._choice = library, problem, choice
@@ -247,7 +247,7 @@ class _Plan:
             )
 
     def _choose(self, shards: Sequence[Array]) -> _Engine | None:
-        """An engine, which has filled the outputs."""
+        """Choose an engine, and run it to fill the outputs. Returns None if none works."""
         library = self._library
         try:
             self._graph = build_graph(
@@ -293,14 +293,15 @@ _shared_plan = plan_cache(1024)(_Plan)
 
 
 class Routine:
-    """A problem at one site, solved under the settings of the moment."""
+    """Runs one problem for one kernel context, with the plan that the current settings call for."""
 
     def __init__(self, ctx: KernelContext, problem: Problem, *, is_tunable: bool = False) -> None:
         self.problem = problem
         self._backend = ctx.backend
         self._has_replicas = ctx.has_replicas
         self._is_tunable = is_tunable
-        # A CUDA graph holds its ops' kernels, and through this the code that their plans loaded.
+        # A CUDA graph keeps its ops' kernels alive. This reference then keeps the plans alive, and
+        # with them the device code that the graph launches.
         self._plans: dict[tuple[bool, bool, bool], _Plan] = {}
 
     def __call__(self, *shards: Array) -> bool:

@@ -57,7 +57,7 @@ __global__ void elementwise(Geometry<{dims}, {arrays}> geometry, {parameters}) {
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """C for one element. It is compared by identity, which keeps looking up a launch cheap."""
+    """C++ code for one element. It is compared by identity, which keeps cache lookups cheap."""
 
     #: The dtypes of the arrays. Their elements are x0, x1 and so on, and half precision is float.
     arrays: tuple[np.dtype[Any], ...]
@@ -153,7 +153,7 @@ def plan_launch(
 def _source(
     formula: Formula, dims: int, width: int, gap: int, index: str, accesses: Sequence[str]
 ) -> str:
-    """Array k is the parameter ak, and its pack is pk."""
+    """The kernel's source, in which array k is the parameter ak and its pack is pk."""
     count, result = len(formula.arrays), C_TYPES[formula.dtype]
     numbers = range(count, count + formula.numbers)
     parameters = [f"{result}* out"]

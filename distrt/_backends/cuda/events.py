@@ -1,4 +1,4 @@
-"""Asking whether a GPU has got to a point in its work."""
+"""CUDA events that the host can poll without blocking."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ _NOT_READY = 600
 
 
 def is_complete(cuda: Any, event: Any) -> bool:
-    """Raises once a kernel has failed, where CuPy's `Event.done` would be false for ever."""
+    """Poll `event`. Raises if a kernel has failed, where CuPy's `Event.done` would stay false."""
     status = cuda.runtime.eventQuery(event.ptr)
     if status and status != _NOT_READY:
         raise cuda.runtime.CUDARuntimeError(status)
@@ -17,7 +17,7 @@ def is_complete(cuda: Any, event: Any) -> bool:
 
 
 class StreamEvent:
-    """The end of what is on the current stream now."""
+    """An event that is recorded on the current stream when it is created."""
 
     def __init__(self, cuda: Any) -> None:
         self._cuda = cuda

@@ -16,10 +16,11 @@ from typing import Any
 
 from distrt._backends.base import Array
 
-#: Names an allocation in a run: its size and its callers, and how many such came before it. The
-#: callers count because background transfers allocate at moments that differ from run to run.
+#: Identifies an allocation within a run: its size and call stack, and how many allocations with
+#: both came before it. The stack is included because background transfers allocate at moments that
+#: differ from run to run.
 _Key = tuple[Hashable, int]
-#: Enough to see past CuPy and the back end, and few enough to stay within distrt.
+#: The stack depth in a key: enough to see past CuPy and the back end, but not beyond distrt.
 _CALLERS = 8
 
 
@@ -79,7 +80,7 @@ def _callers(frame: FrameType | None) -> tuple[int, ...]:
 
 
 class _Loan:
-    """Lives as long as an array uses the block, and keeps the memory for it."""
+    """The owner of a lent block's memory. It lives as long as any array uses the block."""
 
     def __init__(self, pointer: Any) -> None:
         self.pointer = pointer

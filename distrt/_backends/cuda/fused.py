@@ -1,4 +1,4 @@
-"""A fused group as a CUDA kernel, which builds on kernels/fused.cuh.
+"""Generates the CUDA kernel of a fused group, on top of kernels/fused.cuh.
 
 The order of every sum follows from the number of rows and columns alone. It depends neither on the
 GPU, nor on addresses, nor on what else is in the group.
@@ -23,9 +23,9 @@ from distrt._layout import dtypes
 _WARP, _BLOCK, _MOST_THREADS = 32, 256, 512
 #: The columns that a thread takes at a time: 16 bytes of half precision, or twice that of float32.
 _PACK = 8
-#: The parts that fill a large GPU, and the least and the most rows that one of them has.
+#: The number of parts that fills a large GPU, and the fewest and the most rows in a part.
 _PARTS, _FEW_ROWS, _MANY_ROWS = 1024, 4, 64
-#: For each reduction, its functor and the value that changes no other.
+#: For each reduction: its functor and its identity element.
 _REDUCTIONS = {
     "row_sum": ("Sum()", "0.0f"),
     "row_max": ("Max()", "-infinity()"),
@@ -63,7 +63,7 @@ for (int item = 0; item < ITEMS; ++item) {{
 
 
 class _RowLayout(NamedTuple):
-    """How threads share out a row."""
+    """How a row is divided among threads."""
 
     pack: int
     threads: int
@@ -148,7 +148,10 @@ def _lines(statements: Iterable[str], depth: int) -> str:
 
 
 class _Writer:
-    """Array k is ak, pointer k is rk in this row and has the pack pk, and node k is vk."""
+    """Writes a kernel's statements.
+
+    In them, array k is ak and node k is vk. Pointer k is rk in the current row, and its pack is pk.
+    """
 
     def __init__(self, launch: Launch, pack: int, addresses: Sequence[int]) -> None:
         self._launch, self._nest, self._pack, self._addresses = launch, launch.nest, pack, addresses

@@ -46,7 +46,7 @@ def cuda_backend(index: int | None) -> CudaBackend:
 
 
 def set_rank_gpu(backend: CudaBackend) -> CudaBackend:
-    """Make it the GPU of this rank's global shards. There must be none on another."""
+    """Make `backend` this rank's GPU. No global tensor may have a shard on another one."""
     backend.xp.cuda.runtime.setDevice(backend.index)
     if in_use.get(None, backend) is not backend:
         forget_plans()

@@ -1,4 +1,4 @@
-"""CuPy's memory pool, with the peaks that it does not keep and an error that gives the sizes."""
+"""Peak memory statistics and a clear out-of-memory error, on top of CuPy's memory pool."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Usage:
 
 
 class MemoryTracker:
-    """Stands between CuPy and its pool. Like the pool, it speaks of the current GPU.
+    """Wraps CuPy's allocator to record peak usage. Its methods refer to the current GPU.
 
     The pools of CUDA graphs take their blocks from here too, and so count as allocated.
     """
@@ -35,7 +35,8 @@ class MemoryTracker:
         self._peaks: dict[int, Usage] = collections.defaultdict(Usage)
         allocator = cupy.cuda.get_allocator()
         owner = getattr(allocator, "__self__", None)
-        #: An allocator that the program chose stays. If it is no pool, nothing can be counted.
+        #: The pool behind the allocator. A program's own allocator is kept, but if it is not a
+        #: pool, this is None and nothing can be counted.
         self.pool: Any = owner if hasattr(owner, "used_bytes") else None
         if self.pool is not None:
             cupy.cuda.set_allocator(self._counting(allocator))

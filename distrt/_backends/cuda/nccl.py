@@ -1,4 +1,4 @@
-"""NCCL on arrays. Calls go on the current stream of the current GPU, and none waits for it."""
+"""A thin wrapper around NCCL. Calls are queued on the current stream, and none waits for it."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from distrt._backends.cuda.events import is_complete
 #: The first version with send and recv, as NCCL numbers it.
 _OLDEST = 2700
 _CLOSING_SECONDS = 10.0
-#: The dtypes whose sum NCCL gets right, with its names for the type and the operation. It would
-#: round half precision after every addend, and it has no 16-bit integers.
+#: The dtypes that NCCL may sum, with its names for the type and the operation. Half precision is
+#: left out because NCCL rounds it after every addend, and NCCL has no 16-bit integers.
 _SUMS = {
     "float32": ("NCCL_FLOAT32", "NCCL_SUM"),
     "float64": ("NCCL_FLOAT64", "NCCL_SUM"),
@@ -61,7 +61,7 @@ def load() -> Any:
 
 
 def gpu_name(xp: Any, index: int) -> str:
-    """The same in every process that uses this GPU, whatever CUDA_VISIBLE_DEVICES says.
+    """A name for a GPU that is the same in every process, whatever CUDA_VISIBLE_DEVICES says.
 
     The MIG instances of one GPU have one name, since NCCL cannot join them either.
     """
@@ -69,7 +69,10 @@ def gpu_name(xp: Any, index: int) -> str:
 
 
 class Communicator:
-    """Making one blocks until all `size` members do. Peers and roots are their positions."""
+    """An NCCL communicator. Creating one blocks until all `size` members have done so.
+
+    Peers and roots are given as positions in the group.
+    """
 
     def __init__(self, xp: Any, size: int, unique_id: bytes, position: int) -> None:
         self._xp, self._cuda, self._nccl = xp, xp.cuda, load()
@@ -86,7 +89,7 @@ class Communicator:
         }
 
     def connect(self) -> None:
-        """NCCL connects in the first call, so a small /dev/shm or a wrong network shows there."""
+        """Run a tiny all-reduce. NCCL connects lazily, so it exposes a bad network or /dev/shm."""
         byte = self._xp.zeros(1, np.uint8)
         self.all_reduce(byte, byte)
 

@@ -1,4 +1,4 @@
-"""Pinned host memory, and buffers of it with copies that the host does not wait for."""
+"""Pinned host memory, and a pool of staging buffers for asynchronous copies."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def is_pinned(xp: Any, array: HostArray) -> bool:
 
 
 class Buffers:
-    """One GPU's buffers, all of `nbytes`. They are reused, since pinning memory stalls the GPU.
+    """A pool of pinned buffers of `nbytes` each. They are reused, since pinning stalls the GPU.
 
     Copies go on the current stream. Offsets count bytes of C-contiguous arrays.
     """
@@ -50,7 +50,7 @@ class Buffers:
         self.nbytes = nbytes
         self._backend, self._cuda = backend, backend.xp.cuda
         self._free: list[Array] = []
-        #: Buffers that the GPU may still be reading, each lot with the event that ends that.
+        #: Batches of buffers that the GPU may still be reading, each with the event that frees it.
         self._lent: deque[tuple[Any, list[Array]]] = deque()
 
     def take(self) -> Array:
@@ -61,14 +61,14 @@ class Buffers:
         return self._backend.pinned_empty((self.nbytes,), np.dtype(np.uint8))
 
     def give_back(self, buffers: list[Array], after: Any = None) -> None:
-        """They may be taken again at once, or `after` an event."""
+        """Return buffers to the pool. With an event as `after`, they are reused only after it."""
         if after is None:
             self._free += buffers
         else:
             self._lent.append((after, buffers))
 
     def backlog(self, most: int) -> Any:
-        """The event to wait for so that at most `most` lots are lent, or None."""
+        """The event after which at most `most` batches are in use, or None if it is so now."""
         return self._lent[-most - 1][0] if len(self._lent) > most else None
 
     def download(self, array: Array, offset: int, host: Array) -> None:

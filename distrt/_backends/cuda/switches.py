@@ -1,4 +1,4 @@
-"""What turns each tuned path off, and the settings that users know from PyTorch."""
+"""The switches in DISTRT_CUDA_OFF, and the settings behind `flow.backends`."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def parse(text: str) -> set[str]:
 
 
 def is_on(path: str) -> bool:
-    """Asked when something is planned, not on every call."""
+    """Whether DISTRT_CUDA_OFF leaves `path` on. It is read when planning, not on every call."""
     assert path in PATHS, path
     return path not in parse(os.environ.get("DISTRT_CUDA_OFF", ""))
 
@@ -53,7 +53,7 @@ def is_tuned(family: str) -> bool:
 
 @dataclass(slots=True)
 class Settings:
-    """They may change at any time, so kernels read them when they are called."""
+    """The TF32 and cuDNN settings. They may change at any time, so kernels read them per call."""
 
     matmul_tf32: bool = False
     cudnn_tf32: bool = True

@@ -18,7 +18,7 @@ _LARGEST_STAGED = 2**29
 
 
 class _NonBlocking(threading.local):
-    #: Whether the program has said that it leaves pinned sources alone until they have been read.
+    #: Whether the program has promised not to change pinned sources until the GPU has read them.
     is_on = False
 
 
@@ -27,7 +27,7 @@ _non_blocking = _NonBlocking()
 
 @contextlib.contextmanager
 def sources_stay_unchanged() -> Iterator[None]:
-    """What `non_blocking=True` means: the GPU reads pinned arrays when it gets to them."""
+    """The scope of `non_blocking=True`: the GPU reads pinned arrays directly, with no staging."""
     before, _non_blocking.is_on = _non_blocking.is_on, True
     try:
         yield

@@ -1,4 +1,4 @@
-"""The part of kernel generation that all devices share.
+"""The device-independent half of the kernel generator.
 
 1. An op describes itself as a primitive (`primitives`). An elementwise op's description is its own
    NumPy formula, traced into scalar operations (`formulas`).

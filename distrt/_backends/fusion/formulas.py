@@ -104,9 +104,9 @@ def _operator(name: str, *, reflected: bool = False) -> Callable[..., Symbol]:
 
 
 class Symbol:
-    """What a formula gets in place of an array while it is traced."""
+    """The tracer that a formula gets in place of an array."""
 
-    #: NumPy's scalars then leave `scalar * symbol` to this class.
+    #: This makes NumPy's scalars defer to this class in `scalar * symbol`.
     __array_ufunc__ = None
 
     def __init__(self, builder: Builder, position: int) -> None:
@@ -198,7 +198,7 @@ def trace(
             argument, inputs = Symbol(builder, position), inputs + 1
         symbols.append(argument)
     library = _Library(builder)
-    # It lacks all that tells an element's position.
+    # This context has no shape or indices, so a formula that depends on position fails to trace.
     stand_in = SimpleNamespace(xp=library, backend=library, dtype=ctx.dtype, operands=ctx.operands)
     try:
         with np.errstate(all="ignore"):

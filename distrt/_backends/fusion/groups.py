@@ -55,14 +55,18 @@ class Operand(Protocol):
 
 
 class Member(NamedTuple):
+    """One op of a group."""
+
     primitive: Primitive
     #: Its operands, each with the map from the primitive's index to the operand's.
     reads: Sequence[tuple[Operand, IndexMap]]
-    #: That of the tensor which its result is a shard of.
+    #: The spec of the tensor of which the result is a shard.
     spec: Spec
 
 
 class Access(NamedTuple):
+    """An affine index into one of a group's arrays."""
+
     #: The inputs are numbered first, and then the outputs.
     array: int
     #: For each dimension of the array, its step along each axis, and then its offset.
@@ -70,6 +74,8 @@ class Access(NamedTuple):
 
 
 class Output(NamedTuple):
+    """An array that a group stores."""
+
     operand: Operand
     #: The shape that the kernel goes through: the operand's, or that of a `ColumnSum` or `Repack`.
     shape: Shape
@@ -80,13 +86,15 @@ class Output(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A box of the axes, and for some outputs the node that gives their elements there."""
+    """A box of the iteration space, with an (output, node) pair for each output stored in it."""
 
     box: Box
     stores: Sequence[tuple[int, int]]
 
 
 class Group(NamedTuple):
+    """The device-independent description of one fused kernel."""
+
     nodes: Sequence[Node]
     inputs: Sequence[Operand]
     outputs: Sequence[Output]
@@ -172,6 +180,8 @@ def _place(shape: Shape, rows: Shape) -> tuple[int, IndexMap]:
 
 
 class _Evaluator:
+    """Builds a group's nodes by following each output back to the inputs."""
+
     def __init__(
         self, members: Mapping[Operand, Member], outputs: Sequence[Output], reduces: bool
     ) -> None:

@@ -28,11 +28,11 @@ class _Plan(NamedTuple):
 class GeneratedKernel(abc.ABC):
     """Takes a group's inputs, and returns a list of its outputs.
 
-    It is planned, and compiled if need be, the first time that it meets some strides.
+    It is planned, and compiled if necessary, on its first call with each set of input strides.
     """
 
     def __init__(self, xp: Any, group: Group, reused: Mapping[int, int]) -> None:
-        """`reused` has, for some outputs, an input that they may be written over."""
+        """`reused` maps an output's index to that of an input which it may overwrite."""
         self.xp, self.group, self._reused = xp, group, reused
         self._plans: dict[Hashable, _Plan] = {}
         self._unfinished = [
@@ -43,11 +43,11 @@ class GeneratedKernel(abc.ABC):
 
     @abc.abstractmethod
     def rows_per_part(self, rows: int) -> int:
-        """How many rows go into one partial column sum. Nothing else may decide that."""
+        """How many rows go into one partial column sum. It must depend on `rows` alone."""
 
     @abc.abstractmethod
     def launcher(self, launch: Launch, rows_per_part: int, inputs: Sequence[Array]) -> Launcher:
-        """What runs `launch` for inputs that have the same `key` as these."""
+        """A function that runs `launch` on any inputs with the same `key` as these."""
 
     @abc.abstractmethod
     def add_parts(self, partial_sums: Array, divisor: int) -> Array:

@@ -42,6 +42,8 @@ class Pointer(NamedTuple):
 
 
 class Loop(NamedTuple):
+    """One pass over the columns of a row."""
+
     #: The nodes that are the same in all columns, and that no earlier loop has computed.
     before: tuple[int, ...]
     body: tuple[int, ...]
@@ -53,11 +55,11 @@ class Loop(NamedTuple):
 
 
 class Nest(NamedTuple):
-    """What a back end compiles. It holds no size or stride, so it serves many shapes."""
+    """The loops that a back end compiles. They have no sizes, so they serve many shapes."""
 
     #: The attribute of a load is the number of its pointer.
     nodes: tuple[Node, ...]
-    #: Those of the inputs, and then of the outputs.
+    #: The dtypes of the inputs, and then of the outputs.
     dtypes: tuple[DType, ...]
     pointers: tuple[Pointer, ...]
     loops: tuple[Loop, ...]
@@ -74,10 +76,12 @@ class Nest(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """A loop nest with the sizes and strides of one call."""
+
     nest: Nest
     #: The sizes of the rows' dimensions.
     sizes: Shape
-    #: Those of each loop.
+    #: The columns that each loop covers.
     columns: Sequence[range]
     #: For each pointer, in elements: its offset, its step per column, and one for each of `sizes`.
     #: A pointer to partial sums has its step per part in place of the first of those.
@@ -99,7 +103,7 @@ class Launch(NamedTuple):
 
 
 def launches(group: Group, strides: Sequence[Shape]) -> list[Launch]:
-    """`strides` has those of each input and output, in elements. Most groups need one launch."""
+    """The launches that run a group, usually one. `strides` are each array's, in elements."""
     axes = list(range(len(group.pieces[0].box)))
     if group.reduces:
         return list(_launches(group, strides, axes))
@@ -128,7 +132,7 @@ def _address(access: Access, strides: Sequence[Shape], axes: int) -> list[int]:
 
 
 def _launches(group: Group, strides: Sequence[Shape], order: Sequence[int]) -> Iterator[Launch]:
-    """One for each set of pieces that have the same rows. The last axis of `order` is columns."""
+    """One launch per set of pieces with the same rows. The last axis of `order` is the columns."""
     by_rows: dict[tuple[range, ...], list[Piece]] = {}
     for piece in group.pieces:
         by_rows.setdefault(tuple(piece.box[axis] for axis in order[:-1]), []).append(piece)
@@ -188,7 +192,7 @@ def _merged(dims: Sequence[tuple[int, list[int]]]) -> list[tuple[int, list[int]]
 
 
 def _numbered(nodes: Sequence[Node], loads: Sequence[int]) -> tuple[Node, ...]:
-    """Without the sizes and offsets in their attributes."""
+    """The nodes, with pointer numbers in place of the sizes and offsets in their attributes."""
     pointers = {node: pointer for pointer, node in enumerate(loads)}
     return tuple(
         node._replace(attribute=pointers.get(n)) if node.name in ("load", *REDUCTIONS) else node

@@ -26,7 +26,7 @@ LONGEST_ROW = 1 << 14
 
 
 class View(NamedTuple):
-    """Shows the elements of its operand in other places."""
+    """Reindexes its operand without copying it."""
 
     source: IndexMap
 
@@ -39,7 +39,7 @@ class Map(NamedTuple):
 
 
 class Join(NamedTuple):
-    """Has each operand in one box, and `fill` elsewhere."""
+    """Places each operand in one box of the result, and `fill` elsewhere, as `cat` does."""
 
     boxes: Sequence[Box]
     sources: Sequence[IndexMap]
@@ -71,7 +71,7 @@ Primitive: TypeAlias = View | Map | Join | RowReduction | ColumnSum | Repack
 
 
 def sources_of(primitive: Primitive) -> Sequence[IndexMap]:
-    """One map for each operand. A primitive with a `shape` counts in its operand's indices."""
+    """One index map per operand. A primitive with a `shape` is indexed as its operand is."""
     if isinstance(primitive, Map | Join):
         return primitive.sources
     return [primitive.source if isinstance(primitive, View) else identity(len(primitive.shape))]
@@ -119,5 +119,5 @@ def regrouping(operand: Shape, result: Shape) -> IndexMap | None:
 
 
 def copy(source: IndexMap, dtype: DType = dtypes.float32) -> Map:
-    """Its operand's elements, rounded to `dtype`."""
+    """A primitive that copies its operand and rounds it to `dtype`."""
     return Map(conversion(dtype), [source])

@@ -1,4 +1,4 @@
-"""Kernels that are generated from formulas, for a graph's fused groups and for single large ops.
+"""CPU kernels generated from formulas, for a graph's fused groups and for single large ops.
 
 Both come from one generator, so a fused group gives the bits that its ops give one by one. This
 module decides what gets a kernel, and imports Numba only when something does.
@@ -28,7 +28,7 @@ from distrt._backends.fusion.primitives import (
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 
-#: What functions.py approximates, and sums.
+#: The inexact operations that the generator supports: sums, and those of functions.py.
 _ROUNDED = frozenset({"sum", "exp", "expm1", "log", "log1p", "tanh", "erf", "ndtr", "sin", "cos"})
 #: NumPy does one exact float32 operation as fast as one thread can. So such an op needs this many
 #: times more elements than others to gain from a kernel.

@@ -1,4 +1,4 @@
-"""Writing a nest of loops as LLVM vector instructions.
+"""Translates a loop nest into LLVM vector instructions.
 
 No optimiser runs afterwards, so the operations and their order are exactly those written here.
 """
@@ -54,7 +54,7 @@ def _minimum(a: Vector, b: Vector) -> Vector:
     return simd.where((a < b) | a.isnan(), a, b)
 
 
-#: For each reduction: how it combines values, and the value that changes no other.
+#: For each reduction: how it combines values, and its identity element.
 _REDUCTIONS: dict[str, tuple[Callable[[Vector, Vector], Vector], float]] = {
     "row_sum": (lambda a, b: a.new(a.builder.fadd(a.value, b.value)), 0.0),
     "row_max": (_maximum, -math.inf),
@@ -257,7 +257,7 @@ class _Emitter:
         return result
 
     def _places(self, pointer: int, column: ir.Value, count: ir.Value) -> list[ir.Value]:
-        """Where each lane's element is. Vector beyond `count` repeat the last one's place."""
+        """The address of each lane's element. Lanes beyond `count` repeat the last address."""
         builder, element = self._builder, _ELEMENTS[self._dtypes[pointer].itemsize]
         places = []
         for lane in map(INT64, range(LANES)):

@@ -46,7 +46,7 @@ def _processor() -> tuple[str, str]:
 
 @functools.cache
 def _toolchain() -> bytes:
-    """All that a kernel's machine code depends on, besides its loops."""
+    """The part of the cache key that all kernels share: our sources, LLVM and the processor."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     return b"".join([*sources, repr((SOURCE_HASH, llvmlite.__version__, _processor())).encode()])
 

@@ -1,4 +1,4 @@
-"""Shards in the forms that the loops take."""
+"""Converts shards into the flat or two-dimensional views that the compiled loops take."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from distrt._layout.dtypes import DType
 #: The integers that `intrinsics.load` and `intrinsics.store` take for each half precision.
 _STORAGE_DTYPES = {dtypes.bfloat16._numpy: np.uint16, dtypes.float16._numpy: np.int16}
 
-#: Each lane adds up its share of a row one by one, which would lose digits in a longer row.
+#: Each lane sums its elements of a row sequentially, which would lose digits in a longer row.
 LONGEST_ROW = 1 << 18
 
 
 def raw(array: Array) -> Array:
-    """A view that Numba accepts."""
+    """A view that Numba accepts: half precision is shown as 16-bit integers."""
     storage = _STORAGE_DTYPES.get(array.dtype)
     return array if storage is None else array.view(storage)
 

@@ -1,4 +1,4 @@
-"""Attention that never holds all of its scores. This file prepares the operands of its loops."""
+"""Flash-style attention on the CPU. This file prepares the operands of `attention_loops`."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _heads(array: Array) -> Array:
 
 
 def _empty(spec: Spec) -> Array:
-    """An output that `_heads` can view, in the order that makes joining the heads free."""
+    """A new output that `_heads` can view, laid out so that merging the heads needs no copy."""
     if spec.ndim != 4:
         return np.empty(local_shape(spec), spec.dtype._numpy)
     return empty_in_order(local_shape(spec), spec.dtype, [*outermost_first(spec.strides[:3]), 3])
@@ -72,7 +72,7 @@ def _for_any_strides(loop: Any, arguments: tuple[Any, ...]) -> Callable[..., Non
 
 
 class _Runner:
-    """Runs a loop at one site, whose dtypes never change."""
+    """Runs a loop for one kernel context, so its dtypes never change."""
 
     def __init__(self, loop: Any, op: Any, ctx: KernelContext, heads: int) -> None:
         query, _, value, mask = ctx.operands[:4]

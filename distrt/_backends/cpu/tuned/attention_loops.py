@@ -50,7 +50,7 @@ _NEGLIGIBLE = -5e8
 # Numba compiles a subroutine once more for each Python constant that it is called with.
 _ZERO = np.int64(0)
 
-#: It need not keep a NaN, since a NaN score spoils its query's sum anyway.
+#: This maximum need not propagate NaN, since a NaN score spoils its query's sum anyway.
 _larger = vectorized(lambda a, b: where(a > b, a, b))
 _zero_if_hidden = vectorized(lambda peak: where(peak > -np.inf, peak, 0.0))
 _one_if_zero = vectorized(lambda sums: where(sums.isnan() | (sums > 0.0), sums, 1.0))

@@ -1,4 +1,4 @@
-"""Batch norm, alone and fused with the sum and the ReLU after it. Each way takes two passes."""
+"""Batch norm, alone or fused with a following sum and ReLU. Each direction takes two passes."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def _scale(op: Any, variance: Array, weight: Array | None = None) -> Array:
 
 
 def _groups(x: Array, kinds: int) -> Array:
-    """Room for each group's sums. Four threads can share the groups evenly."""
+    """A buffer for each group's sums. The groups are a multiple of four, to balance threads."""
     count = -(-len(x) // _GROUP)
     return np.empty((count if count == 1 else count + -count % 4, kinds, x.shape[1]), np.float32)
 

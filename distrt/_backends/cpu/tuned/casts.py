@@ -34,7 +34,7 @@ def round_in_place(array: Array, dtype: DType) -> None:
 
 
 def cast_into(target: Array, source: Array) -> None:
-    """`target` is C-contiguous."""
+    """Cast `source` into `target`, which must be C-contiguous."""
     parallel.run(_copy, target.size, target.size, flat(target), flat(source))
 
 

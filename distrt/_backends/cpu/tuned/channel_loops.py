@@ -1,12 +1,12 @@
 """The loops of batch norm, and of the sums and the ReLUs around it.
 
-An optional step is a flag beside an array that is then not read, so that a loop is compiled only
-once per dtype. An output may be one of the inputs.
+A flag switches each optional step, whose array is otherwise not read, so that a loop is compiled
+only once per dtype. An output may be one of the inputs.
 
-Sums over the rows are taken in float32 within a group of rows, and in float64 over the groups.
-The loops that take them go from the last group to the first: that starts on what the op before has
-left in the cache, and leaves there what the next loop starts on. They take one row at a time, with
-the sums in memory, because reading several rows at once defeats the processor's prefetching.
+Sums over rows are taken in float32 within a group of rows, and in float64 across groups. The
+summing loops go from the last group to the first, so they start on what the previous op left in the
+cache, and end on what the next loop reads first. They take one row at a time, with the sums in
+memory, because reading several rows at once defeats the processor's prefetching.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _where_active = vectorized(lambda y, grad: where(y.like(0.0) >= y, 0.0, grad))
 
 @loop
 def group_moments(start: int, stop: int, groups: Array, x: Array) -> None:
-    """Each group's guess at its mean, the sum of the deviations from it, and of their squares."""
+    """For each group: an estimate of its mean, and the sums of deviations and of their squares."""
     height, width = x.shape
     for group in range(stop - 1, start - 1, -1):
         top, end = height * group // len(groups), height * (group + 1) // len(groups)

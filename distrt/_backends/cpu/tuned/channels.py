@@ -1,4 +1,4 @@
-"""Shards whose channels (dimension 1) are last in memory."""
+"""Helpers for channels-last shards, whose dimension 1 is innermost in memory."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def pixels(shard: Array) -> Array:
 
 
 def empty_channels_last(shape: Sequence[int], dtype: DType) -> Array:
-    """It starts a cache line, so that a vector in it seldom spans two."""
+    """A new channels-last array, aligned to a cache line so that few vectors span two lines."""
     batch, channels, *plane = shape
     memory = empty(math.ceil(math.prod(shape) * dtype._numpy.itemsize / 4))
     moved: Array = np.ndarray((batch, *plane, channels), dtype._numpy, memory)

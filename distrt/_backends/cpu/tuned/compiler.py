@@ -1,4 +1,4 @@
-"""Compiling loops with Numba, once per machine."""
+"""Decorators that compile loops with Numba, and cache the machine code on disk."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from distrt._backends.cpu.tuned.simd import LANES
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 #: The files whose code is compiled into the loops of other files.
 _SHARED_SOURCES = ("compiler.py", "intrinsics.py", "simd.py")
-#: A process that holds the cache for longer than this may have been stopped.
+#: Longest wait for the cache's lock. A process that holds it for longer may have been stopped.
 _LOCK_TIMEOUT_SECONDS = 60
 
 SOURCE_HASH = zlib.crc32(
@@ -27,14 +27,15 @@ SOURCE_HASH = zlib.crc32(
 
 
 def subroutine(function: Callable[..., Any]) -> Any:
-    """A function for the loops of its own file to call."""
+    """Compile a helper that only the loops of its own file call."""
     options: dict[str, Any] = {**_OPTIONS, "no_cpython_wrapper": True}
     return numba.njit(**options)(function)
 
 
 def loop(function: Callable[..., Any]) -> Any:
-    """A function for Python to call, compiled for each combination of dtypes on first use."""
-    # Numba names the cache file after the function, and watches only that function's own source.
+    """Compile an entry point that Python calls, on first use with each combination of dtypes."""
+    # Numba names the cache file after the function, and notices changes only in that function's own
+    # file. The hash in the name makes a change to the shared sources miss the cache too.
     function.__qualname__ += f"_{SOURCE_HASH:08x}"
     try:
         compiled: Any = numba.njit(cache=True, **_OPTIONS)(function)

@@ -1,4 +1,4 @@
-"""Vectors of `LANES` float32 values, for Numba code.
+"""Numba intrinsics that let a compiled loop work on SIMD vectors of `LANES` float32 values.
 
 They come from `load` and `repeated`, and go to `store`. They have +, -, * and /, among themselves
 and with numbers, which are rounded to float32. Other functions are written with `vectorized`.
@@ -82,7 +82,7 @@ def _for_numba(function: Callable[..., Vector], result: Any) -> Any:
 
 
 def vectorized(function: Callable[..., Vector]) -> Any:
-    """Makes a function of `Vector` one of vectors, which Numba code can call.
+    """Turns a function of `simd.Vector`s into an intrinsic that Numba code can call.
 
     A float argument reaches it as float32 lanes, an integer as int64 lanes, a bool as truth values.
     """
@@ -109,7 +109,7 @@ for _name in ("add", "sub", "mul", "truediv"):
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any, position: int = 0) -> Any:
-    """That of the element which the argument at `position`, an array, and the next one name."""
+    """The address of `array[index]`, where those are the arguments at `position` and after it."""
     array_type, index_type = signature.args[position : position + 2]
     array, given = values[position : position + 2]
     if isinstance(index_type, types.UniTuple | types.Tuple):
@@ -235,6 +235,7 @@ def element(_: Any, array: Any, index: Any) -> Any:
 
 
 def reduce_lanes(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """Combine all lanes of `x`. Every lane of the result holds the total."""
     distance = LANES
     while distance := distance // 2:
         x = combine(x, x.shuffled([lane ^ distance for lane in range(LANES)]))
@@ -276,7 +277,7 @@ def exponential(x: Vector) -> Vector:
 repeated = vectorized(lambda x: x)
 #: `first(count, x, fill)` has the first `count` lanes of `x`, and `fill` in the others.
 first = vectorized(_first)
-#: A NaN wins, here and in `greatest`.
+#: This and `greatest` propagate NaN.
 maximum = vectorized(_maximum)
 exp = vectorized(exponential)
 sqrt = vectorized(lambda x: x.sqrt())

@@ -1,4 +1,4 @@
-"""Large matrix products on the register tiles that convolution uses. The others go to BLAS.
+"""Large matrix products on the microkernels of `gemm`. Smaller ones go to BLAS.
 
 With AVX-512 the tiles are as fast as OpenBLAS's best kernels. They also add the bias as they store
 the result, and they run on the same threads as the kernels before and after them.
@@ -50,7 +50,7 @@ def _product(
 
 
 def _in_memory(matrix: Array) -> tuple[Array, tuple[int, int]]:
-    """A vector that begins with the matrix, and the matrix's strides in elements. One is 1.
+    """The matrix's memory as a flat array, and its strides in elements, of which one is 1.
 
     A transpose or a slice of a dense matrix is not copied.
     """

@@ -14,7 +14,7 @@ from distrt._backends.cpu.tuned.arrays import LONGEST_ROW, flat, rows
 from distrt._backends.cpu.tuned.compiler import loop
 from distrt._backends.cpu.tuned.intrinsics import LANES, first, load, repeated, store, total
 
-#: The rows whose partials of the parameters' gradients one thread adds up.
+#: The number of rows in each partial sum of the parameters' gradients.
 _GROUP = 64
 
 

@@ -73,7 +73,7 @@ def _sgd(
 
 
 def _step(compiled: Any, targets: Sequence[Array | None], grad: Array, *settings: Any) -> Any:
-    """The new targets: the given arrays where their memory order is the parameter's, or copies."""
+    """Run a step, and return the updated arrays. One in another memory order is copied first."""
     param: Array = targets[0]
     order = None if param.flags.c_contiguous else outermost_first(param.strides)
     results: list[Array] = []

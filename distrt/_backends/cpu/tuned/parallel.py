@@ -1,11 +1,11 @@
-"""Sharing a loop between this rank's threads.
+"""A thread pool that divides a compiled loop among this rank's threads.
 
 Numba's own thread pools are not used: depending on what is installed, they end the process after a
 fork, or when two threads enter them at once.
 
-Waking a thread takes about as long as a small layer does. So a thread that has nothing to do first
-watches a counter for a moment, without the GIL and giving way to anything else that can run. The
-counters only save time: work and outcomes pass through queues.
+Waking a thread takes about as long as a small layer does. So an idle thread first spins on a
+counter for a moment, without the GIL and yielding the CPU to anything else that can run. The
+counters only save time: jobs and their outcomes pass through queues.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ from distrt._backends.base import Array
 from distrt._backends.cpu.threads import get_num_threads
 from distrt._backends.cpu.tuned import compiler
 
-#: The least work that pays for handing it to a thread, in elements of a loop that only copies.
+#: The least work that is worth giving to a thread, measured in elements that are only copied.
 GRAIN = 1 << 18
-#: How often a thread looks before it sleeps: about a millisecond.
+#: How many times an idle thread spins before it sleeps: about a millisecond.
 _SPINS = 3000
-#: How long, in looks, the caller takes to let go of the GIL once it has posted a job.
+#: How many spins the caller takes to release the GIL after it has posted a job.
 _HEAD_START = 30
 
 _yield_cpu = types.ExternalFunction("sched_yield", types.intc())
@@ -37,6 +37,7 @@ _yield_cpu = types.ExternalFunction("sched_yield", types.intc())
 
 @compiler.loop
 def _publish_and_spin(own: Array, value: int, watched: Array, wanted: int, linger: int) -> None:
+    """Set `own[0]` to `value`, and spin until `watched` sums to `wanted` or the spins run out."""
     own[0] = value
     for _ in range(_SPINS):
         if watched.sum() >= wanted:
@@ -49,7 +50,7 @@ def _publish_and_spin(own: Array, value: int, watched: Array, wanted: int, linge
 class _Job(NamedTuple):
     number: int
     loop: Callable[..., None]
-    #: Emptied when the job is done: on a busy machine it can lie in an queue long afterwards.
+    #: Cleared when the job is done, so that a job which lingers in a queue keeps no array alive.
     arguments: list[Any]
     #: Each is taken by whichever thread gets to it first.
     ranges: deque[tuple[int, int]]
@@ -58,6 +59,8 @@ class _Job(NamedTuple):
 
 
 class _ThreadPool:
+    """Worker threads that start on demand. The calling thread takes ranges too."""
+
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self._queues: list[SimpleQueue[_Job]] = []
@@ -143,7 +146,7 @@ def run(loop: Callable[..., None], count: int, work: int, *arguments: Any) -> No
     """
     parts = 1 if work < 2 * GRAIN else min(get_num_threads(), work // GRAIN, count)
     lock = _pool.lock
-    # The pool serves one caller at a time. Another has a core of its own.
+    # The pool serves one caller at a time. A second caller runs the whole loop on its own thread.
     if parts <= 1 or not lock.acquire(blocking=False):
         loop(0, count, *arguments)
         return

@@ -138,7 +138,7 @@ def max_pool_backward(op: Any, ctx: KernelContext) -> Kernel | None:
 
 
 def average_pool(op: Any, ctx: KernelContext) -> Kernel | None:
-    """This is its gradient too."""
+    """The kernel of average pooling. The backward pass is the same op with other weights."""
     if not _is_batch(ctx, len(op.filters)):
         return None
     tables = [_packed([[(0, 1.0)]]), *map(_packed, op.terms())][-2:]

@@ -1,4 +1,4 @@
-"""Arithmetic that writes LLVM vector instructions instead of computing.
+"""`Vector`, a SIMD value whose operators emit LLVM vector instructions.
 
 LLVM's own vectoriser gives up on calls to `exp`, on half precision and on a maximum that keeps NaN,
 and it reorders sums by a loop's length. Spelled-out vectors have none of these limits, and LLVM
@@ -24,7 +24,7 @@ def _has_wide_registers() -> bool:
         return False
 
 
-#: The float32 values in one vector.
+#: The number of float32 values in one vector.
 LANES = 16 if _has_wide_registers() else 8
 
 FLOAT = ir.FloatType()
@@ -72,7 +72,7 @@ def _comparison(symbol: str) -> Callable[[Vector, Any], Vector]:
 
 
 class Vector:
-    """`LANES` values of one type. A Python number takes the type of the lanes that it meets."""
+    """An LLVM vector of `LANES` values. A Python number as an operand takes the vector's type."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.value = builder, value
@@ -143,7 +143,7 @@ class Vector:
 
 
 def where(condition: Vector, chosen: Vector | float, otherwise: Vector | float) -> Vector:
-    """One of the choices must be lanes."""
+    """Select lane by lane. At least one of the choices must be a `Vector`."""
     model = chosen if isinstance(chosen, Vector) else otherwise
     assert isinstance(model, Vector)
     choices = model.like(chosen).value, model.like(otherwise).value

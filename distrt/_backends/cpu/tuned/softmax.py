@@ -79,7 +79,7 @@ def _softmax_backward(
 
 
 class _Target(NamedTuple):
-    """What, with the labels, makes the samples' targets. `_ops/losses/logits.py` has the terms."""
+    """The settings that turn labels into target distributions. See `_ops/losses/logits.py`."""
 
     #: The class weights. It is empty if there are none.
     weight: Array
@@ -246,7 +246,7 @@ log_softmax_backward = functools.partial(softmax_backward, took_log=True)
 
 
 def _targets(op: Any, ctx: KernelContext, operand: int) -> Callable[[Array | None], _Target] | None:
-    """What makes a `_Target` of the class weights. The loops take those or smoothing, not both."""
+    """A function from class weights to a `_Target`. None if there are weights and smoothing."""
     if ctx.operands[operand + 2] is not None and op.smoothing:
         return None
     held, count = op.classes(ctx, operand)

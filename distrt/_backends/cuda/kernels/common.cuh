@@ -1,4 +1,4 @@
-// What every kernel builds on. NVRTC has no standard library, so nothing here uses one.
+// Types and helpers for every kernel. NVRTC has no standard library, so none is used.
 #pragma once
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -39,8 +39,8 @@ __device__ __forceinline__ bf16 from_float<bf16>(float value) {
     return __float2bfloat16_rn(value);
 }
 
-// N neighbours that move as one access, or as several of 16 bytes. N is a power of two, and the
-// address must be a multiple of the size or of 16, whichever is less.
+// N adjacent elements, loaded or stored as one access, or as several of 16 bytes. N is a power of
+// two, and the address must be a multiple of the size or of 16, whichever is less.
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T values[N];

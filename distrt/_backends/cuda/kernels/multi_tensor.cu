@@ -25,8 +25,9 @@ constexpr int MAXIMIZE = 1, PENALIZES = 2;
 // SGD's `nesterov`, Adam's `shrinks` or RMSprop's `centered`.
 constexpr int VARIANT = 4;
 
-// Each formula follows its namesake in _ops/optimizer_steps.py. One thread of a block runs `prepare`, in
-// double precision, which powers of a beta near 1 need. A count of 0 stands for none.
+// Each formula follows the op of the same name in _ops/optimizer_steps.py. One thread per block
+// runs `prepare`, in double precision, which powers of a beta near 1 need. A count of 0 means that
+// there is none.
 
 template <typename C, int STATES>
 struct Sgd {
@@ -184,11 +185,11 @@ __device__ __forceinline__ void map_chunk(const Table& table, int rows, Function
 template <typename T>
 __global__ void scale_grad(const Table table, int rows, const Setting setting) {
     const Wide<T> factor = setting.get();
-    // It is 1 whenever the gradients need no clipping.
+    // The factor is 1 whenever the gradients need no clipping.
     if (factor != 1) map_chunk<T>(table, rows, [=](Wide<T> x) { return x * factor; });
 }
 
-// A NaN stays.
+// Clamps each element, and propagates NaN.
 template <typename T>
 __global__ void clip_grad_value(const Table table, int rows, const Setting setting) {
     const Wide<T> limit = setting.get();
@@ -222,7 +223,8 @@ constexpr int LARGEST = 0, SQUARES = 1, POWERS = 2;
 
 // Each block writes the largest magnitude in its chunk, or the sum of their powers.
 template <typename T, int KIND>
-__global__ void chunk_norms(const Table table, int rows, double order, double* partials, i64 first) {
+__global__ void chunk_norms(const Table table, int rows, double order, double* partials,
+                            i64 first) {
     using C = Wide<T>;
     const Chunk<1> chunk(table, rows);
     C partial = 0;

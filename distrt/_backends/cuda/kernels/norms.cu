@@ -82,7 +82,7 @@ normalize_backward(T* __restrict__ out, float* partials, const T* __restrict__ g
         for (int chunk = 0; chunk < row.chunks; ++chunk) {
             load(chunk);
             if constexpr (AFFINE) {
-                // The partials of rows of one chunk stay in registers until the last of them.
+                // If a row is one chunk, its partial sums stay in registers until the last row.
                 float* partial = partials + 2 * group * width;
                 if (sample == group) {
                     row.each([&](int i) { of_weight[i] = of_bias[i] = 0; });
@@ -120,7 +120,8 @@ normalize_backward(T* __restrict__ out, float* partials, const T* __restrict__ g
 
 constexpr int PARTIAL_COLUMNS = 16, PARTIAL_SLICES = 32;
 
-// Adds up the groups' partials in a fixed order. A block is PARTIAL_COLUMNS by PARTIAL_SLICES threads.
+// Adds up the groups' partial sums in a fixed order. A block has PARTIAL_COLUMNS by PARTIAL_SLICES
+// threads.
 __global__ void __launch_bounds__(MAX_THREADS)
 add_norm_partials(float* __restrict__ of_weight, float* __restrict__ of_bias,
                 const float* __restrict__ partials, int groups, int width) {

@@ -27,8 +27,9 @@ __device__ __forceinline__ float row_reduce(float value, Combine combine) {
 
 __device__ __forceinline__ float row_sum(float value) { return row_reduce(value, Sum()); }
 
-// This thread's share of a row. If RAGGED, the width need not be a multiple of N: the values before
-// the first aligned pack and after the last are loose, and a thread takes one with its first chunk.
+// This thread's part of a row. If RAGGED, the width need not be a multiple of N. The values before
+// the first aligned pack and after the last are then "loose", and each thread takes at most one of
+// them, with its first chunk.
 template <int N, int ITEMS, bool RAGGED>
 struct Row {
     static constexpr int PACKED = N * ITEMS;

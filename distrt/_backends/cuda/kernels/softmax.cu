@@ -71,7 +71,7 @@ softmax_backward(T* __restrict__ out, const T* __restrict__ grad, const T* __res
     }
 }
 
-// What, with the labels, makes the samples' targets. _ops/losses/logits.py explains the terms.
+// The settings that turn labels into target distributions. See _ops/losses/logits.py.
 struct Target {
     // The class weights, or null.
     const float* weight;

@@ -54,7 +54,7 @@ struct Run {
     }
 };
 
-// This block's share of a table whose rows have POINTERS pointers.
+// This block's chunk of a table whose rows have POINTERS pointers.
 template <int POINTERS>
 struct Chunk {
     u64 pointers[POINTERS];

@@ -1,7 +1,8 @@
 """Attention: cuDNN's flash kernels, and otherwise matrix products with one kernel between them.
 
-Both ways give and take the same logsumexp, so forward and backward choose separately. cuDNN's own
-dropout is never used, since its random numbers depend on the layout: it is handed our mask.
+Both implementations produce and accept the same logsumexp, so forward and backward choose
+independently. cuDNN's own dropout is never used, since its random numbers depend on the layout. It
+is given our mask instead.
 """
 
 from __future__ import annotations
@@ -30,8 +31,8 @@ from distrt._backends.cuda.switches import settings
 from distrt._layout import dtypes
 from distrt._layout.spec import Spec
 
-#: cuDNN compiles a kernel for each shape, and sampling from a model meets every length. So lengths
-#: that are no multiples of `_ROUND_LENGTH` need this many scores to repay that.
+#: cuDNN compiles a kernel for each shape, and text generation meets every length. So a length that
+#: is not a multiple of `_ROUND_LENGTH` goes to cuDNN only with at least this many scores.
 FLASH_MIN_SCORES = 1 << 24
 _ROUND_LENGTH = 64
 _ROWS_PER_BLOCK = 4
@@ -48,7 +49,7 @@ def _warp_per_row(rows: int) -> tuple[int, int]:
 
 
 class _Output:
-    """Makes shards in the order that makes joining the heads free, the last dimension innermost."""
+    """Allocates outputs in a memory order in which merging the heads needs no copy."""
 
     def __init__(self, ctx: KernelContext, spec: Spec, dtype: Any) -> None:
         last = spec.ndim - 1
@@ -137,7 +138,7 @@ def _operand(shard: Array) -> Operand:
 
 
 def suits_flash(op: Any, ctx: KernelContext) -> bool:
-    """Whether cuDNN is asked. The gradient of a mask needs all the scores, so it takes products."""
+    """Whether to try cuDNN's flash attention. It cannot give the gradient of a mask."""
     query, _, value, mask, keep = ctx.operands[:5]
     *batch, queries, width = local_shape(query)
     keys, value_width = local_shape(value)[-2:]
@@ -215,7 +216,7 @@ class _Bias:
 
 
 class _Flash:
-    """Its methods give None where cuDNN declines."""
+    """Attention through cuDNN's flash kernels. Its methods return None if cuDNN declines."""
 
     def __init__(self, op: Any, ctx: KernelContext) -> None:
         self._op, self._ctx, self._xp = op, ctx, ctx.xp

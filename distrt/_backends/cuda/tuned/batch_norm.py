@@ -53,7 +53,7 @@ def _vector(shard: Array | None) -> Array | None:
 
 
 class _Passes:
-    """The launches for one site's images, all of which must be `packed`."""
+    """The kernel launches for one kernel context. All images must be `packed`."""
 
     def __init__(
         self, op: Any, ctx: KernelContext, *, adds: bool = False, relu: bool = False
@@ -159,7 +159,7 @@ def _qualifies(ctx: KernelContext) -> bool:
 
 
 def _suits_cudnn(ctx: KernelContext) -> bool:
-    """Replicas keep to our own kernels, whose choice cannot differ between ranks."""
+    """Whether to try cuDNN. Replicas never do, since its choice could differ between ranks."""
     return (
         len(ctx.shape) == 4
         and ctx.shape[1] % 8 == 0
@@ -306,7 +306,7 @@ def backward_elemt(op: Any, ctx: KernelContext) -> Kernel | None:
 
 
 def _can_fuse(norm: Stage, others: Sequence[Stage]) -> bool:
-    """The other ops must have nothing but operands like the norm's result."""
+    """Whether all operands of the other ops have the shape and dtype of the norm's result."""
     dtype = norm.ctx.outputs[0].dtype
     specs = [spec for stage in others for spec in (*stage.ctx.operands, *stage.ctx.outputs)]
     return (

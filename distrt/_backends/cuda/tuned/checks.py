@@ -1,4 +1,4 @@
-"""The check of indices and labels, as one launch."""
+"""The bounds check of indices and labels, in one kernel launch."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ def forward(op: Any, ctx: KernelContext) -> Kernel | None:
     tokens, width, size = math.prod(ctx.shape[:-1]), ctx.shape[-1], dtype.itemsize
     if tokens >= 2**31:
         return None
-    # What another rank holds is left for it to add, and -0.0 changes no sum.
+    # A row that another rank holds gives -0.0, which leaves the partial sum unchanged.
     absent = np.full(1, -0.0, dtype).view(f"u{size}")[0]
     rows = np.int64(held.start), np.int64(len(held))
 
@@ -50,7 +50,7 @@ def forward(op: Any, ctx: KernelContext) -> Kernel | None:
 
 
 def _sorted_keys(xp: Any, ids: Array, held: range, padding: int) -> Array:
-    """(row << 32 | position) for each id in ascending order, and whole pieces of them."""
+    """The sorted keys (row << 32 | position) of all ids, padded to a whole number of pieces."""
     count = power_of_two(max(ids.size, _PIECE))
     keys, tile = xp.empty(count, np.uint64), min(count, _TILE)
     threads = min(_SORTING_THREADS, max(32, tile // 2))

@@ -1,4 +1,4 @@
-"""The work after a matrix product that cuBLASLt can do in the product's own kernel, in a graph.
+"""cuBLASLt epilogues: in a graph, the op after a matrix product runs in the product's kernel.
 
 The product is not rounded before that work, so a result can differ from eager mode's by one
 rounding. If the library has no algorithm for a combination, its ops run one by one.
@@ -58,7 +58,7 @@ def _gelu_backward(product: Stage, gelu: Stage) -> _Epilogue | None:
 
 
 def _is_the_librarys_gelu(product: Stage, gelu: Stage) -> bool:
-    """That is the tanh form, and its tanh is only as accurate as half precision needs."""
+    """Whether cuBLASLt's GELU fits. It is the tanh form, accurate only to half precision."""
     columns = product.op.arrangement(product.ctx).stacked_shape[-1]
     is_half = gelu.ctx.outputs[0].dtype._is_half and _is_uniform(gelu)
     return is_half and gelu.op.approximate == "tanh" and columns % _AUX_MULTIPLE == 0

@@ -23,14 +23,14 @@ if TYPE_CHECKING:
 
 #: Tensor cores are several times slower on half-precision rows that are no multiple of this long.
 _ROW_MULTIPLE = 8
-#: From these sizes on, that costs more than padded copies do: every side, and the three multiplied.
+#: Padded copies pay off once every side, and the product of the three, reach these sizes.
 _PADDED_SIDE, _PADDED_WORK = 256, 1 << 30
-#: How many memory layouts of its operands one site remembers.
+#: How many memory layouts of its operands one kernel caches plans for.
 _MOST_LAYOUTS = 16
 
 
 class _Call(NamedTuple):
-    """One call of the library that gave a whole result, and the addresses that it read."""
+    """A single cuBLASLt call that computed the whole result, and the addresses that it read."""
 
     plan: Plan
     addresses: tuple[int, int, int]
@@ -62,7 +62,7 @@ def _readable(stack: Array) -> tuple[Array, Operand]:
 
 
 def stacked(xp: Any, matrices: Array, batch: tuple[int, ...]) -> Array:
-    """With one batch dimension, whose size is 1 for a matrix that the whole batch shares."""
+    """`matrices` with one batch dimension, of size 1 if the whole batch shares one matrix."""
     sides = matrices.shape[-2:]
     if math.prod(matrices.shape[:-2]) == 1:
         return matrices.reshape(1, *sides)

@@ -19,8 +19,8 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec
 
-#: About as many threads as a large GPU keeps at work in the backward kernel. More would only make
-#: more partials of the parameters' gradients to write and add up.
+#: About as many threads as a large GPU keeps busy in the backward kernel. More would only add
+#: partial sums of the parameters' gradients to write and reduce.
 _BACKWARD_THREADS = 65536
 #: The block of `add_norm_partials`.
 _PARTIAL_BLOCK = (16, 32)
@@ -104,7 +104,7 @@ def backward(op: Any, ctx: KernelContext) -> Kernel | None:
 
 
 def sample_launchers() -> Iterator[Launcher]:
-    """Those that need the most registers."""
+    """The instantiations that need the most registers."""
     for width, dtype in ((8192, dtypes.float32), (8192, dtypes.bfloat16), (4095, dtypes.float16)):
         yield _forward_launcher(width, dtype, dtypes.float32)[0]
         yield _backward_launcher(width, dtype, dtypes.float32, affine=True)[0]

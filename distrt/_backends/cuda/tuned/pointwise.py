@@ -25,7 +25,7 @@ _LARGE_PART = 4096
 def from_formula(
     op: Any, ctx: KernelContext, fixed: Mapping[int, Any] | None = None
 ) -> Kernel | None:
-    """The numbers that are not `fixed` are arguments, so that a new value compiles nothing."""
+    """An elementwise op's kernel. Numbers that are not `fixed` are arguments, not compiled in."""
     fixed = fixed or {}
     given = {n: spec for n, spec in enumerate(ctx.operands) if spec and n not in fixed}
     arrays = [n for n, spec in given.items() if not spec.is_number]
@@ -75,7 +75,7 @@ def contiguous(op: Any, ctx: KernelContext) -> Kernel:
 
 
 def reshape(op: Any, ctx: KernelContext) -> Kernel | None:
-    """The case that copies."""
+    """The kernel of a reshape that has to copy."""
     spec, shape = ctx.operands[0], ctx.shape
     assert spec is not None
     if spec.is_contiguous or not ctx.outputs[0].is_contiguous:
@@ -84,7 +84,7 @@ def reshape(op: Any, ctx: KernelContext) -> Kernel | None:
 
 
 def cat(op: Any, ctx: KernelContext) -> Kernel | None:
-    """Images stay channels-last if one of them is."""
+    """Concatenate. The result is channels-last if any of the images is."""
     xp, shape, dtype = ctx.xp, ctx.shape, ctx.outputs[0].dtype._numpy
     if math.prod(shape) < _LARGE_PART * len(ctx.operands):
         return None

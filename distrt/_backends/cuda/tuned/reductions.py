@@ -24,8 +24,8 @@ _FLOAT32 = np.dtype(np.float32)
 _THREADS = 256
 #: Enough blocks to fill a large GPU. It is not the device's own figure, so all GPUs add alike.
 _BLOCKS = 1024
-#: The rows that one thread adds: the least that are worth a block, the most that are not worth a
-#: second launch, and the most that keep the rounding error small.
+#: Thresholds on the rows that one thread adds: the fewest that are worth a block, the most that are
+#: not worth a second launch, and the most that keep the rounding error small.
 _FEW_ROWS, _SOME_ROWS, _MANY_ROWS = 8, 32, 512
 
 
@@ -86,7 +86,7 @@ def _run(xp: Any, passes: list[_Pass], x: Array, count: int) -> Array:
 
 
 def sum_of_rows(xp: Any, matrix: Array, count: int) -> Array:
-    """For a new float32 matrix. The sum is divided by `count`."""
+    """The sum of a dense, aligned float32 matrix's rows, divided by `count`."""
     rows, columns = matrix.shape
     return _run(xp, _passes(_FLOAT32, [(rows, True), (columns, False)]), matrix, count)
 

@@ -1,4 +1,4 @@
-"""How threads share out the rows of a matrix, for the kernels that build on kernels/rows.cuh.
+"""How the rows of a matrix are divided among threads, for the kernels that use kernels/rows.cuh.
 
 The order of a sum follows from the shape and the dtype alone, never from an address or the GPU.
 """
@@ -33,9 +33,10 @@ class RowLayout(NamedTuple):
 
 
 def row_layout(width: int, dtype: DType, held: int, *, ragged: bool, fewest: int = 1) -> RowLayout:
-    """For threads that hold up to `held` values each, and at least `fewest` to a row.
+    """A layout in which each thread holds up to `held` values, with at least `fewest` per row.
 
-    Unless the kernel takes `ragged` rows, a width that is no whole number of packs gets none.
+    A width that is not a whole number of packs is read one element at a time, unless the kernel
+    supports `ragged` rows.
     """
     size = PACK_BYTES // dtype.itemsize
     if width < WARP or (width % size and not ragged):

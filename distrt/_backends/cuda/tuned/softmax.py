@@ -36,7 +36,7 @@ def _launcher(
 
 
 class _Along:
-    """An op's kernel, which sees shards like those of one operand with the op's dimension last."""
+    """Launches a row kernel on shards that are transposed to have the op's dimension last."""
 
     def __init__(self, variant: str, op: Any, ctx: KernelContext, operand: int) -> None:
         spec = ctx.operands[operand]

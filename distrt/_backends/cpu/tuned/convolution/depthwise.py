@@ -1,4 +1,4 @@
-"""Convolutions with one filter for each channel, whose vectors run along the channels."""
+"""Depthwise convolution (one filter per channel), vectorised along the channels."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from distrt._backends.cpu.tuned.convolution.layouts import padded
 from distrt._backends.cpu.tuned.gemm.memory import empty, offsets, swapped
 from distrt._backends.cpu.tuned.intrinsics import LANES, load, store
 
-#: The sums that advance together, because each has to wait for its last addition.
+#: How many independent sums are interleaved, to hide the latency of each addition.
 _UNROLL = 4
 #: The positions whose part of the weight's gradient is summed on its own, in the cache.
 _POSITIONS = 64
-#: The threads that can work on it. The order of the sums must not depend on how many there are.
+#: The most partial sums of the weight's gradient. Their number does not depend on the threads, so
+#: neither does the order of the additions.
 _MOST_PARTS = 32
 
 

@@ -1,4 +1,4 @@
-"""Any convolution as matrix products on its patches, which are never copied out of the image."""
+"""Any convolution as an implicit GEMM: products on patches that are read in place."""
 
 from __future__ import annotations
 

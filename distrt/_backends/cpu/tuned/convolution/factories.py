@@ -1,8 +1,8 @@
-"""The factories, which pick a method and give it float32 operands in the order that it takes.
+"""Convolution's kernel factories, which choose an algorithm and prepare float32 operands for it.
 
-A method is a module with the functions `feature_map`, `image` and `weight`, each of which
-prepares a pass for a geometry. A pass's images and feature maps are contiguous in (batch, height,
-width, channels), and its weights in PyTorch's shape.
+An algorithm is a module with the functions `feature_map` (forward), `image` (the input's gradient)
+and `weight` (the weight's gradient). Each takes a `Geometry` and returns a kernel. Images and
+feature maps are contiguous in (batch, height, width, channels), and weights have PyTorch's shape.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def _method(geometry: Geometry) -> ModuleType:
 
 
 def _shapes(ctx: KernelContext) -> list[tuple[int, ...]]:
-    """Those of the first two operands' shards, and the result's."""
+    """The local shapes of the first two operands and of the result."""
     return [spec.local_shape or () for spec in (*ctx.operands[:2], *ctx.outputs) if spec]
 
 

@@ -1,4 +1,4 @@
-"""Which pixels a convolution relates, as tables of offsets into channels-last memory."""
+"""A convolution's sizes, and the tables of offsets that say which pixels each output reads."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from distrt._backends.base import Array
 from distrt._backends.cpu.tuned.convolution.layouts import Margins
 from distrt._backends.cpu.tuned.gemm.memory import offsets
 
-#: Keeps a pass that has been prepared for a geometry. Its tables grow with the batch, so the plans
-#: of a program whose images vary in size must not each hold on to one.
+#: Caches the kernel for a geometry. Its tables grow with the batch, so they are kept in this
+#: bounded cache and not in the plans, of which a program with varying image sizes has many.
 cached_pass = functools.lru_cache(maxsize=128)
 
 
 class Axis(NamedTuple):
-    """The height or the width."""
+    """A convolution's sizes along the height or the width."""
 
     image: int
     features: int

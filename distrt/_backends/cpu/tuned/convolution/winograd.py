@@ -34,8 +34,8 @@ from distrt._backends.cpu.tuned.simd import LANES
 
 #: With fewer pixels than this in the batch, transforming the filters costs more than it saves.
 _FEWEST_PIXELS = 40
-#: The most tiles that are transformed at once: if the filters' transforms are kept, and if the
-#: tiles have to make up for transforming them again.
+#: The most tiles that are transformed at once: few if the transformed filters are kept, and many if
+#: they are not, to amortise transforming them again.
 _FEW_TILES, _MANY_TILES = 18, 66
 #: The most filters whose transforms a thread keeps.
 _MOST_KEPT = 128 * 128
@@ -43,7 +43,7 @@ _MOST_KEPT = 128 * 128
 _FEATURES = 16
 #: The columns of `_places`, and the last of them.
 _FIELDS, _CORNER = 6, 5
-#: The elements in which a thread notes overflow, and those that keep them apart from the next's.
+#: The stride between threads' overflow flags, padded to avoid false sharing.
 _CHECK = 2 * LINE
 _ADJACENT, _ZEROS = np.arange(PANEL), np.zeros(PANEL, np.float32)
 

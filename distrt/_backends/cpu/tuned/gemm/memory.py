@@ -1,4 +1,4 @@
-"""Operands in the order and at the addresses where the products want them."""
+"""Aligned buffers, offset tables and transposition for the matrix products."""
 
 from __future__ import annotations
 
@@ -35,14 +35,14 @@ _workspace = _Workspace()
 
 
 def workspace(size: int) -> Array:
-    """At least `size` elements for one loop's use. Unlike new ones, they may still be cached."""
+    """This thread's buffer of at least `size` elements. Reusing it keeps it in the CPU's cache."""
     if _workspace.memory.size < size:
         _workspace.memory = empty(size)
     return _workspace.memory
 
 
 def offsets(*dimensions: tuple[int, int]) -> Array:
-    """Where the elements of an array lie, given the size and the stride of each dimension."""
+    """The offset of each element of an array, given the size and the stride of each dimension."""
     table = np.zeros(1, np.int64)
     for size, stride in dimensions:
         table = np.add.outer(table, np.arange(size) * stride).ravel()
@@ -62,7 +62,7 @@ def _swap(start: int, stop: int, out: Array, x: Array) -> None:
 
 
 def swapped(x: Array) -> Array:
-    """The transposes of a contiguous stack of matrices, as another."""
+    """Transposes each matrix of a contiguous stack. The result is contiguous too."""
     count, height, width = x.shape
     if 1 in (height, width):
         return x.reshape(count, width, height)

@@ -1,4 +1,4 @@
-"""Raw addresses, and Numba functions that are written as LLVM instructions on them.
+"""Raw pointers, and a decorator for Numba functions that emit LLVM instructions directly.
 
 Numba would take minutes over the unrolled code of a tile or a transform. A pointer does not keep
 its array alive, so it may only point into an array that the loop was given as an argument.
@@ -37,14 +37,14 @@ def _integer(count: Count) -> ir.Value:
 
 
 class Pointer:
-    """An address in code that is being written. It may lie outside its array until it is read."""
+    """A pointer in emitted code. It may point outside its array, as long as it is not read."""
 
     def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
         self.builder, self.value = builder, value
 
     @classmethod
     def to_zeros(cls, builder: ir.IRBuilder, count: int = LANES) -> Pointer:
-        """Elements of its own on the stack."""
+        """A pointer to `count` new zeros on the stack."""
         memory = cgutils.alloca_once(builder, _VECTOR, count // LANES)
         pointer = cls(builder, builder.bitcast(memory, FLOAT.as_pointer()))
         for part in pointer.every(LANES, count // LANES):
@@ -68,7 +68,7 @@ class Pointer:
         return self.builder.load(self.value)
 
     def load(self, count: Count = LANES) -> Vector:
-        """The lanes after the first `count` are zero."""
+        """Load a vector. The lanes after the first `count` are zero."""
         address = self.builder.bitcast(self.value, _VECTOR.as_pointer())
         if isinstance(count, int) and count >= LANES:
             return Vector(self.builder, self.builder.load(address, align=4))
@@ -167,7 +167,7 @@ def _source_hash(*folders: Path) -> int:
 
 
 def cases(builder: ir.IRBuilder, value: ir.Value, choices: Sequence[int]) -> Iterator[int]:
-    """Write the body of a `for` once for each number that `value` may be."""
+    """Emit a switch on `value`. The caller's `for` body emits the case of each choice."""
     end = builder.append_basic_block()
     switch = builder.switch(value, end)
     for choice in choices:
@@ -181,13 +181,13 @@ def cases(builder: ir.IRBuilder, value: ir.Value, choices: Sequence[int]) -> Ite
 
 @contextlib.contextmanager
 def counting(builder: ir.IRBuilder, stop: ir.Value, step: int = 1) -> Iterator[ir.Value]:
-    """Write a loop over `range(0, stop, step)`."""
+    """Emit a loop over `range(0, stop, step)`."""
     with cgutils.for_range_slice(builder, INT64(0), stop, INT64(step)) as (index, _):
         yield index
 
 
 def transposed(rows: list[Vector]) -> list[Vector]:
-    """The columns of a square. LLVM drops the work on those that are not used."""
+    """Transpose a square of vectors. LLVM drops the work for columns that are not used."""
     half, builder = LANES // 2, rows[0].builder
     zips = [
         vector_of(INT32)([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)])

@@ -1,6 +1,7 @@
-"""Matrix products whose left operand is read where it lies, through tables of offsets.
+"""Blocked, threaded matrix products that read the left operand in place, through offset tables.
 
-The patches of an image are such a matrix: a patch's offset plus a tap's is that of an element.
+This lets convolution skip im2col: an element of the matrix of patches lies at a patch's offset plus
+a filter tap's.
 """
 
 from __future__ import annotations

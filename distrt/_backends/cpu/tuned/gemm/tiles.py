@@ -1,4 +1,4 @@
-"""The innermost steps of a matrix product: a tile of sums in registers, and a transposed square."""
+"""The microkernels of a matrix product: multiplying one register tile, and packing its operands."""
 
 # Numba does not annotate its code generation.
 # mypy: allow-untyped-calls
@@ -30,7 +30,7 @@ _PREFETCHES = LANES == 16
 
 @subroutine
 def tile_height(rows: int, tiles: int) -> int:
-    """That of the next of `tiles`. The last two share their rows, because a low tile is slow."""
+    """The height of the next tile. The last two split their rows evenly: a short tile is slow."""
     return HEIGHT if tiles > 2 else -(-rows // tiles)
 
 

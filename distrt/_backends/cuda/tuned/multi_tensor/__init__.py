@@ -35,7 +35,7 @@ def _kernel(name: str) -> Launcher:
 
 
 def _kind(ctx: KernelContext, arrays: int) -> RowType:
-    """That of a site's first operands, if they are floats of one dtype."""
+    """The shape and dtype of the first `arrays` operands, or None unless they are like floats."""
     dtype = ctx.outputs[0].dtype
     is_alike = all(spec and spec.dtype is dtype for spec in ctx.operands[:arrays])
     return (ctx.shape, dtype._numpy) if is_alike and dtype.is_floating_point else None

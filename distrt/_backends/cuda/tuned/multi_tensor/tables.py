@@ -1,6 +1,7 @@
-"""Pointers to many arrays, as the argument of a kernel. kernels/tables.cuh reads them.
+"""Packs pointers to many arrays into tables, which kernels/tables.cuh reads.
 
-A table goes by value, so it needs no upload and a CUDA graph can hold it.
+A table has one row per tensor, such as a parameter with its gradient and state. It is passed by
+value, so it needs no upload and a CUDA graph can capture it.
 """
 
 from __future__ import annotations
@@ -27,10 +28,10 @@ RowType = tuple[Shape, np.dtype[Any]] | None
 class Signature(NamedTuple):
     """What a kernel takes in each row."""
 
-    #: How many arrays of the row's kind, and how many of those, the first ones, it writes.
+    #: The number of arrays with the row's shape, and how many of the first of them are written.
     arrays: int
     written: int
-    #: How many pointers, with those to the arrays. The ones that are not given are null.
+    #: The number of pointers, the arrays' included. Those that are not given are null.
     pointers: int
     #: Whether the result depends on the order in which the elements are visited.
     is_ordered: bool = False
@@ -47,7 +48,8 @@ class Launch(NamedTuple):
 class Tables:
     """The tables for `shards`, which are given one column after another.
 
-    `launches` has each launch with its table. `finish` must follow them.
+    `launches` has each launch with its table. Call `finish` after them, to write back any arrays
+    that had to be copied.
     """
 
     def __init__(
@@ -84,7 +86,7 @@ def _strides(arrays: Sequence[Array]) -> tuple[Shape, ...]:
 
 
 class _Arrangement:
-    """All of the tables but their pointers."""
+    """Everything in the tables except the pointers, which is what can be cached."""
 
     def __init__(
         self, signature: Signature, kinds: Sequence[RowType], shards: int, strides: Sequence[Shape]

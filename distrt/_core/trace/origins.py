@@ -148,7 +148,8 @@ def current_origin(reason: str = "", op: str = "") -> Origin:
             passed = state.origin
             assert passed is not None
             if not in_forward and (passed.explicit or not reason):
-                return passed if passed.op else passed._replace(op=called)
+                in_backward = passed.in_backward or state.in_backward
+                return passed._replace(op=passed.op or called, in_backward=in_backward)
             # A module or an explicit call inside takes only the line from what was passed down.
             line = passed.filename, passed.lineno
         elif _is_user_file(code.co_filename):

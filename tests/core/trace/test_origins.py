@@ -13,15 +13,16 @@ from tests.layouts import WORLD, P, make
 pytestmark = pytest.mark.mpi
 VALUES = np.arange(6, dtype=np.float32)
 
-inner = explicit_transfers("the inner reason")
-outer = explicit_transfers("the outer reason", "outer", in_backward=True)
+first = explicit_transfers("the first reason")
+second = explicit_transfers("the second reason", "second", in_backward=True)
 
 
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (inner(flow.relu), ("relu", "the inner reason", False)),
-        (outer(inner(flow.relu)), ("outer", "the outer reason", True)),
+        (first(flow.relu), ("relu", "the first reason", False)),
+        (second(first(flow.relu)), ("second", "the second reason", True)),
+        (first(second(flow.relu)), ("relu", "the first reason", True)),
     ],
 )
 def test_the_outermost_reason_is_reported(function, expected):
@@ -37,5 +38,5 @@ def test_the_outermost_reason_is_reported(function, expected):
 def test_a_reason_does_not_cover_the_users_code_or_a_module(function):
     x = make(VALUES, P)
     with no_implicit_transfers(), pytest.raises(ImplicitTransferError, match="before relu"):
-        outer(function)(x)
+        first(function)(x)
     assert state.origin is None and not state.in_backward

@@ -1,4 +1,8 @@
-"""Index boxes: which part of a global tensor a shard is."""
+"""Index boxes, which say what part of a global tensor a shard covers.
+
+A box has one range per dimension. The shard `x[2:4, :]` of a 4x3 tensor has the box `(range(2, 4),
+range(0, 3))`.
+"""
 
 from collections.abc import Sequence
 
@@ -7,14 +11,24 @@ Box = tuple[range, ...]
 
 
 def cut(whole: range, parts: int, index: int) -> range:
-    """Piece `index` of `parts` balanced pieces. The first `len(whole) % parts` get one more."""
+    """Piece `index` of `whole`, when it is cut into `parts` nearly equal pieces.
+
+    The first `len(whole) % parts` pieces are one longer than the others.
+
+    >>> [cut(range(5), 2, index) for index in range(2)]
+    [range(0, 3), range(3, 5)]
+    """
     size, extra = divmod(len(whole), parts)
     start = whole.start + index * size + min(index, extra)
     return range(start, start + size + (index < extra))
 
 
 def nested_pieces(size: int, parts: Sequence[int]) -> list[range]:
-    """All the pieces of a dimension that several mesh axes cut in turn."""
+    """The pieces of a dimension that mesh axes of the sizes `parts` split, one after another.
+
+    >>> [len(piece) for piece in nested_pieces(6, (2, 2))]
+    [2, 1, 2, 1]
+    """
     pieces = [range(size)]
     for count in parts:
         pieces = [cut(piece, count, index) for piece in pieces for index in range(count)]

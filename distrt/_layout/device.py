@@ -1,4 +1,4 @@
-"""The name of a device."""
+"""`flow.device`, which names the CPU or a GPU."""
 
 from __future__ import annotations
 

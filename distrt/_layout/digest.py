@@ -1,4 +1,4 @@
-"""Hashes that are the same in every process, which Python's own string hashes are not."""
+"""A string hash that is the same in every process. Python's own `hash` is not."""
 
 from hashlib import blake2b
 

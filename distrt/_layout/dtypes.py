@@ -1,4 +1,4 @@
-"""Element types, and PyTorch's rules for combining them."""
+"""The dtypes, and PyTorch's rules of type promotion."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
 
 
 def checked(op: str, dtype: object) -> DType:
-    """`dtype`, which a user passed to `op`, if it is one or is Python's bool, int or float."""
+    """Validate a user's `dtype=` argument. Python's bool, int and float are accepted too."""
     if isinstance(dtype, DType):
         return dtype
     if isinstance(dtype, type) and dtype in _OF_PYTHON_TYPES:
@@ -112,12 +112,12 @@ def promote_types(type1: DType, type2: DType) -> DType:
 
 
 def widened(dtype: DType) -> DType:
-    """The dtype that arithmetic on `dtype` is done in: half precision is only for storage."""
+    """The dtype to compute in: float32 for half precision, and otherwise `dtype` itself."""
     return float32 if dtype._is_half else dtype
 
 
 def keeps_sums(source: DType, target: DType) -> bool:
-    """Whether casting addends one by one gives the cast of their sum, within rounding."""
+    """Whether a partial sum can be cast addend by addend, with no more than rounding error."""
     return source is target or (
         source.is_floating_point and target.is_floating_point and target.itemsize > source.itemsize
     )

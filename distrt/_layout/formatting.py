@@ -1,4 +1,4 @@
-"""Ranks, sizes and times as messages and reports give them."""
+"""Formats ranks, sizes and times for error messages and reports."""
 
 from collections.abc import Iterable
 
@@ -6,13 +6,13 @@ GAP = "..."
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """With every number, for errors: the reader has to find each of these ranks."""
+    """List every rank, as in "ranks 0, 1, 2". Errors use this, so that no rank is hidden."""
     ordered = sorted(ranks)
     return f"{_noun(ordered)} {', '.join(map(str, ordered))}"
 
 
 def sum_up_ranks(ranks: Iterable[int]) -> str:
-    """In a few characters however many they are, for tables and pictures."""
+    """Abbreviate the ranks, as in "ranks 0-511", for tables and diagrams."""
     ordered = sorted(ranks)
     return f"{_noun(ordered)} {rank_list(ordered)}"
 

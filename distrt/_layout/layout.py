@@ -1,4 +1,9 @@
-"""Where a tensor lives: on a device, or on a placement with an sbp."""
+"""Layouts, which say where a tensor's data is.
+
+A local tensor's layout is a device. A global tensor's layout is a placement with one sbp per mesh
+axis, and prints as in "(S0, B) on cpu [[0, 1], [2, 3]]". Both kinds are one class, so local and
+global tensors take the same path through an op.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +20,11 @@ from distrt._layout.world import world
 
 
 class Layout:
-    """Interned, so that equal layouts are the same object. Make one with the functions below."""
+    """A device, or a placement with one sbp per mesh axis.
+
+    Layouts are interned, so they can be compared with `is`. Get one from `local_layout`,
+    `global_layout` or `parse_layout`, and not from the constructor.
+    """
 
     __slots__ = ("__weakref__", "device", "placement", "sbp")
 
@@ -36,7 +45,7 @@ class Layout:
 
     @property
     def is_everywhere(self) -> bool:
-        """Whether every rank that can see the tensor holds all of it."""
+        """Whether the tensor is local, or is replicated on every rank of the job."""
         if self.placement is None:
             return True
         return self.placement._covers_world() and all(
@@ -47,10 +56,11 @@ class Layout:
         return self if self.placement is None else global_layout(self.placement, tuple(sbp))
 
     def replicated(self) -> Layout:
+        """This layout, broadcast along every mesh axis."""
         return self.with_sbp([B] * len(self.sbp))
 
     def reduced(self) -> Layout:
-        """This layout with its partial sums added up."""
+        """This layout with every partial sum replaced by broadcast."""
         return self.with_sbp([B if entry is P else entry for entry in self.sbp])
 
     def whole_along(self, axis: int) -> Layout:
@@ -58,7 +68,7 @@ class Layout:
         return self.with_sbp([B if a == axis else entry for a, entry in enumerate(self.sbp)])
 
     def parts(self, dim: int) -> tuple[int, ...]:
-        """The sizes of the mesh axes that cut `dim`, outermost first."""
+        """The sizes of the mesh axes that split `dim`, outermost first. Empty if none does."""
         return tuple(
             size for entry, size in zip(self.sbp, self.mesh_shape, strict=True) if entry._dim == dim
         )
@@ -76,7 +86,11 @@ class Layout:
         return tuple(box)
 
     def is_first(self, kind: Sbp, rank: int) -> bool:
-        """Whether `rank` is in the placement, and comes first on every mesh axis of `kind`."""
+        """Whether `rank` has index 0 on every mesh axis whose sbp is `kind`.
+
+        `is_first(B, rank)` picks one rank from each set of replicas. It is false for a rank outside
+        the placement.
+        """
         if self.placement is None:
             return True
         coordinate = self.placement._coordinates.get(rank)
@@ -112,7 +126,7 @@ HOST = local_layout(CPU)
 
 
 def parse_layout(op: str, placement: object, sbp: object, shape: Sequence[int] | None) -> Layout:
-    """The layout that a user asked `op` for, for a tensor of `shape` if that is known."""
+    """Validate a user's `placement=` and `sbp=`. `shape` is the tensor's, if that is known."""
     if placement is None or sbp is None:
         missing = "placement" if placement is None else "sbp"
         raise ValueError(

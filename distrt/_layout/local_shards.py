@@ -1,4 +1,8 @@
-"""How local tensors of any lengths fit together as one global tensor."""
+"""Joins the ranks' local tensors into one global tensor, for `to_global`.
+
+The local tensors may have any lengths along a split dimension, while a layout always splits evenly.
+If two ranks pass 1 and 3 rows, one row must move so that each holds 2.
+"""
 
 from __future__ import annotations
 
@@ -15,23 +19,25 @@ from distrt._layout.sbp import B, P
 
 @dataclass(frozen=True)
 class LocalShards:
+    """The positions of the ranks' local tensors within the global tensor that they form."""
+
     layout: Layout
     #: The global shape.
     shape: tuple[int, ...]
-    #: Where each rank's piece lies in the global tensor.
+    #: The box that each rank's local tensor covers in the global tensor.
     boxes: Mapping[int, Box]
 
     @functools.cached_property
     def are_balanced(self) -> bool:
-        """Whether every piece already is the shard that the layout gives its rank."""
+        """Whether each local tensor is already the shard that the layout gives its rank."""
         return all(box == self.layout.box(self.shape, rank) for rank, box in self.boxes.items())
 
     def route_in(self, rank: int) -> Route:
-        """From pieces to shards. On a broadcast axis the first rank's piece wins."""
+        """The transfers from local tensors to shards. Among replicas, the first rank's is used."""
         return route_between(list(self.boxes), rank, self.boxes.get, self._shard, self._supplies)
 
     def route_back(self, rank: int) -> Route:
-        """From the shards of a gradient to the pieces that won."""
+        """The transfers from a gradient's shards back to the local tensors that were used."""
 
         def supplies(sender: int, receiver: int) -> bool:
             return self.layout.is_first(B, sender) and self._supplies(receiver, sender)
@@ -49,7 +55,7 @@ class LocalShards:
 
 
 def join_local_shards(layout: Layout, shapes: Mapping[int, tuple[int, ...]]) -> LocalShards:
-    """Join the pieces of the placement's ranks, whose local shapes are `shapes`, in mesh order."""
+    """Work out the global shape and each rank's box from the local `shapes`, keyed by rank."""
     assert layout.placement is not None
     coordinates = layout.placement._coordinates
     first = layout.placement._ranks[0]
@@ -69,7 +75,7 @@ def join_local_shards(layout: Layout, shapes: Mapping[int, tuple[int, ...]]) -> 
     boxes: dict[int, Box] = dict.fromkeys(coordinates, ())
     for dim in range(len(shapes[first])):
         cutting = [axis for axis, entry in enumerate(layout.sbp) if entry._dim == dim]
-        # Mesh order meets the pieces of a dimension from first to last.
+        # Ranks are in mesh order, so the pieces of a dimension come from first to last.
         seen: dict[Coordinate, tuple[int, range]] = {}
         end = 0
         for rank, coordinate in coordinates.items():
@@ -78,9 +84,9 @@ def join_local_shards(layout: Layout, shapes: Mapping[int, tuple[int, ...]]) -> 
             if position not in seen:
                 seen[position] = (rank, range(end, end + length))
                 end += length
-            witness, indices = seen[position]
+            first_holder, indices = seen[position]
             if len(indices) != length:
-                raise mismatch(rank, witness)
+                raise mismatch(rank, first_holder)
             boxes[rank] += (indices,)
         shape.append(end)
     return LocalShards(layout, tuple(shape), boxes)

@@ -1,4 +1,4 @@
-"""The ranks that hold a global tensor."""
+"""`flow.placement`: the ranks that hold a global tensor, like PyTorch's `DeviceMesh`."""
 
 from __future__ import annotations
 
@@ -17,13 +17,27 @@ Coordinate = tuple[int, ...]
 
 
 class Placement:
-    """A device type and a mesh of ranks.
+    """The ranks that hold a global tensor, and the type of device that they hold it on.
 
-    `ranks` is an int, a sequence, a nested sequence or an array. One axis of ranks is sorted; a
-    mesh of more axes keeps its arrangement.
+    The ranks form a mesh of one or more axes, and a tensor on it has one sbp per axis. Making a
+    placement does not communicate. Placements are immutable, and equal if their types and meshes
+    are.
 
-    >>> flow.placement("cpu", ranks=[0])
-    distrt.placement(type="cpu", ranks=[0])
+    Args:
+        type: "cpu" or "cuda". On "cuda" each rank uses its own GPU.
+        ranks: An int, a sequence, a nested sequence or an array of ranks. A flat list is sorted.
+            A nested one, such as `[[0, 1], [2, 3]]`, is a mesh that keeps its arrangement.
+
+    Raises:
+        ValueError: The type is unknown, the ranks are empty or ragged, or a rank appears twice or
+            is not in the job.
+        TypeError: The ranks are not integers.
+
+    Example:
+        >>> flow.placement("cpu", ranks=[0])
+        distrt.placement(type="cpu", ranks=[0])
+        >>> flow.placement("cpu", ranks=[[0]]).ranks.shape
+        (1, 1)
     """
 
     __slots__ = ("_coordinates", "_hash", "_ranks", "_shape", "_type")
@@ -49,19 +63,31 @@ class Placement:
 
     @classmethod
     def all(cls, type: str) -> Placement:
-        """Every rank of the job, on devices of `type`.
+        """The placement of all ranks of the job, as a mesh of one axis.
 
-        >>> flow.placement.all("cpu").ranks
-        array([0])
+        Args:
+            type: "cpu" or "cuda".
+
+        Returns:
+            A placement of the ranks from 0 to `flow.env.get_world_size() - 1`.
+
+        Raises:
+            ValueError: The type is unknown.
+
+        Example:
+            >>> flow.placement.all("cpu").ranks
+            array([0])
         """
         return _first_ranks(type, world.size)
 
     @property
     def type(self) -> str:
+        """The device type, "cpu" or "cuda"."""
         return self._type
 
     @property
     def ranks(self) -> np.ndarray[Any, np.dtype[np.int64]]:
+        """The ranks, as a new array with the shape of the mesh."""
         return np.array(self._ranks, np.int64).reshape(self._shape)
 
     def _with_type(self, device_type: str) -> Placement:
@@ -106,7 +132,10 @@ def _ranks_along(placement: Placement, axes: tuple[int, ...], at: Coordinate) ->
 
 @functools.lru_cache(maxsize=256)
 def _description(placement: Placement) -> str:
-    """Plans are fingerprinted by this text, so it depends on no print option and omits no rank."""
+    """The text for messages. Ranks also hash it to compare their plans.
+
+    It must therefore identify every rank, and not depend on NumPy's print options.
+    """
     ranks, first = placement._ranks, placement._ranks[0]
     if len(ranks) > 16 and ranks == tuple(range(first, first + len(ranks))):
         return f"{placement.type} [{first}..{ranks[-1]}] as {'x'.join(map(str, placement._shape))}"

@@ -1,7 +1,15 @@
-"""Plans for changing a global tensor's layout.
+"""Plans the transfers that take a global tensor from one layout to another.
 
-A plan is a few steps, the same on every rank. Each rank then works out its own part of a step by
-intersecting index boxes, which covers any two layouts.
+`plan_steps` gives a short list of steps, which is the same on every rank. On one mesh axis:
+
+                to S1            to B         to P
+    from S0     all-to-all       all-gather   local
+    from B      local            local        local
+    from P      reduce-scatter   all-reduce   local
+
+Every step but an all-reduce is carried out in one way. `route` intersects the index box that each
+rank has with the box that each rank needs, which gives a rank's sends and receives for any two
+layouts. `_core/distributed/redistribute.py` runs the steps.
 """
 
 from __future__ import annotations
@@ -18,6 +26,8 @@ from distrt._layout.sbp import B, P, Sbp, split
 
 
 class Kind(enum.Enum):
+    """The collective that a step amounts to."""
+
     #: Slicing, padding with zeros or changing device: nothing passes between ranks.
     LOCAL = "local"
     ALL_REDUCE = "all_reduce"
@@ -30,6 +40,8 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Step:
+    """One collective, or a local change, from the layout `source` to `target`."""
+
     kind: Kind
     source: Layout
     target: Layout
@@ -48,10 +60,13 @@ class Step:
 
 @dataclass(frozen=True)
 class Route:
-    """One rank's part in a step. Both lists may name the rank itself, and are in group order."""
+    """One rank's sends and receives in a step, as (peer, box) pairs in the group's order.
+
+    Both lists may include the rank itself.
+    """
 
     sends: Sequence[tuple[int, Box]]
-    #: Pieces with the same box are addends.
+    #: Pieces that have the same box are added up.
     receives: Sequence[tuple[int, Box]]
 
 
@@ -63,7 +78,7 @@ def _placement(layout: Layout) -> Placement:
 def moving_axes(
     source: Sequence[Sbp], target: Sequence[Sbp], mesh_shape: Sequence[int]
 ) -> tuple[int, ...]:
-    """The axes of one mesh along which ranks need each other's data."""
+    """The mesh axes along which ranks must communicate to go from `source` to `target`."""
 
     def outer_cuts(sbp: Sequence[Sbp], axis: int) -> list[int]:
         return [outer for outer in range(axis) if sbp[outer] is sbp[axis] and mesh_shape[outer] > 1]
@@ -71,7 +86,7 @@ def moving_axes(
     def moves(axis: int) -> bool:
         if mesh_shape[axis] == 1 or source[axis] is B or target[axis] is P:
             return False
-        # A split that stays still moves if the splits around it change.
+        # Splits of one dimension nest, so an unchanged split moves if an outer one changes.
         return source[axis] is not target[axis] or outer_cuts(source, axis) != outer_cuts(
             target, axis
         )
@@ -80,12 +95,12 @@ def moving_axes(
 
 
 def plan_steps(shape: tuple[int, ...], source: Layout, target: Layout) -> list[Step]:
-    """The steps from `source` to `target`. There is always at least one."""
+    """The steps that take a tensor from `source` to `target`. There is always at least one."""
     if _placement(source)._same_mesh(_placement(target)):
         return _steps_within_mesh(shape, source, target)
     steps = []
     if source.is_partial and _copies(target) > 1:
-        # Add up once, instead of sending every addend to every copy.
+        # Reduce on the source ranks first, or every addend would be sent to every replica.
         longest = split(shape.index(max(shape))) if shape else B
         summed = source.with_sbp([longest if entry is P else entry for entry in source.sbp])
         steps = _steps_within_mesh(shape, source, summed)
@@ -116,7 +131,7 @@ def _steps_within_mesh(shape: tuple[int, ...], source: Layout, target: Layout) -
     def replaced(layout: Layout, entry: Sbp) -> Layout:
         return layout.with_sbp([entry if a in summed else s for a, s in enumerate(layout.sbp)])
 
-    # The all-reduce runs on whichever side of the other changes has the smaller shards.
+    # Run the all-reduce before or after the exchange, wherever the shards are smaller.
     if _shard_count(target.sbp, mesh_shape) > _shard_count(source.sbp, mesh_shape):
         middle = replaced(target, P)
         return [_exchange(source, middle), Step(Kind.ALL_REDUCE, middle, target, summed)]
@@ -146,13 +161,13 @@ def route(shape: tuple[int, ...], step: Step, rank: int) -> Route:
     source, target = _placement(step.source), _placement(step.target)
 
     def supplies(sender: int, receiver: int) -> bool:
-        """Whether what the two ranks' boxes share goes from the one to the other."""
+        """Whether `sender` is to send the overlap of its box and the receiver's."""
         here, there = source._coordinates[sender], target._coordinates[receiver]
         if step.axes is not None:
-            # Of copies that become addends, the first keeps the value.
+            # From B to P, the first replica keeps the value and the others hold zeros.
             changes = zip(step.source.sbp, step.target.sbp, there, strict=True)
             return all(index == 0 for old, new, index in changes if old is B and new is P)
-        # A receiver that holds a copy uses it. The others take the copies in turn.
+        # A receiver that holds a replica uses its own. Others pick one round-robin.
         nearest = source._coordinates.get(receiver) or tuple(receiver % n for n in source._shape)
         return step.target.is_first(P, receiver) and all(
             a == b for entry, a, b in zip(step.source.sbp, here, nearest, strict=True) if entry is B
@@ -174,7 +189,10 @@ def route_between(
     wanted: Callable[[int], Box | None],
     supplies: Callable[[int, int], bool],
 ) -> Route:
-    """The route of `rank`, given the box that each member holds and the one that it wants."""
+    """The sends and receives of `rank`, given the box that each rank holds and the one it wants.
+
+    `supplies(sender, receiver)` decides among senders that hold the same box.
+    """
 
     def piece(sender: int, receiver: int) -> Box | None:
         have, want = held(sender), wanted(receiver)

@@ -1,4 +1,23 @@
-"""Sharding rules: the ways in which an op's work may be divided along one mesh axis."""
+"""Sharding rules, with which an op declares how its work can be divided among ranks.
+
+A rule labels the dimensions of the operands and the outputs, as einsum does. The labels are called
+*factors*. From the rule follow the op's *signatures*: the sbps with which each rank along a mesh
+axis can run the kernel on its own shards, without communication. For a matrix product:
+
+>>> rule = Rule.parse("mk,kn->mn", linear=EITHER)
+>>> from distrt._layout.sbp import describe
+>>> for each in BoundRule(rule, [(4, 6), (6, 8)], [(4, 8)]).signatures():
+...     print(describe(each.operands), "->", describe(each.outputs), each.factor)
+(B, B) -> B None
+(S0, B) -> S0 m
+(S1, S0) -> P k
+(B, S1) -> S1 n
+(P, B) -> P None
+(B, P) -> P None
+
+The first signature is legal for every op. The next three each split one factor, and the last two
+come from `linear`. `solver.py` picks one signature for each mesh axis.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +39,7 @@ EITHER = ((0,), (1,))
 
 @dataclass(frozen=True)
 class Signature:
-    """One sbp for each operand and each output, on one mesh axis."""
+    """One way to run an op along one mesh axis: an sbp for each operand and each output."""
 
     operands: tuple[Sbp, ...]
     outputs: tuple[Sbp, ...]
@@ -30,29 +49,31 @@ class Signature:
 
 @dataclass(frozen=True)
 class Rule:
-    """Names the factors of each operand's and each output's dimensions, as einsum does.
+    """An op's sharding rule: a factor for each dimension of its operands and outputs.
 
     Splitting a factor splits every dimension that has it. An operand that lacks the factor is
-    broadcast, and an output that lacks it is a partial sum. A dimension of size 1 that is
-    broadcast against a longer one counts as lacking its factor. Operands that are not listed at
-    the end, or that are numbers or None, are needed whole.
+    broadcast, and an output that lacks it is a partial sum. A dimension of size 1 that is broadcast
+    against a longer one counts as lacking its factor. Trailing operands that the rule leaves out
+    are never split, and neither are numbers and None.
 
-    One factor may name dimensions of different sizes (heads and channels, say). It is then split
-    only into counts that divide all of them, so that their pieces correspond.
+    One factor may label dimensions of different sizes, such as heads and channels. It is then split
+    only into a number of shards that divides all the sizes, so that the shards correspond.
     """
 
     operands: Sequence[Factors]
     outputs: Sequence[Factors]
-    #: Groups of operands. If all of a group are partial sums and the rest are broadcast, the
-    #: outputs are partial sums.
+    #: Groups of operands in which the op is linear. If all operands of a group are partial sums and
+    #: the rest are broadcast, the outputs are partial sums. `a + b` has `[(0, 1)]`, and `a * b` has
+    #: `[(0,), (1,)]`.
     linear: Sequence[Sequence[int]] = ()
-    #: Operands that are added to the result, such as a bias. Where the output is a partial sum they
-    #: are made one too, so that they count once.
+    #: Operands that are added to the result, such as a bias. If the output is a partial sum, they
+    #: are made partial too. Otherwise every rank would add them.
     addends: Sequence[int] = ()
-    #: Factors that may be split only by mesh axes of exactly these sizes.
+    #: Factors that may be split only by mesh axes of exactly these sizes. An op that gives one
+    #: result per shard uses this, since its output's shape depends on the number of shards.
     cut_as: Mapping[Hashable, tuple[int, ...]] = field(default_factory=dict)
-    #: The sbp that the first output should have if it costs no transfer. A gradient uses this to
-    #: come out split like its tensor, when no operand says so.
+    #: The sbp that the first output should have, if that costs no extra transfer. A backward op
+    #: uses this to split a gradient like its tensor when no operand is split that way.
     prefer: Sequence[Sbp] = ()
 
     @classmethod
@@ -64,10 +85,15 @@ class Rule:
         addends: Sequence[int] = (),
         prefer: Sequence[Sbp] = (),
     ) -> Rule:
-        """A rule such as "...mk,...kn->...mn", for operands with `ndims` dimensions.
+        """Build a rule from a formula such as "...mk,...kn->...mn".
 
-        "_" is a dimension that is needed whole. "..." stands for the remaining dimensions, aligned
-        at the right, and in an output for the longest such stretch.
+        A letter is a factor, and "_" is a dimension that must not be split. "..." stands for an
+        operand's remaining dimensions, aligned at the right as in broadcasting. In an output it
+        stands for the longest of those. `ndims` gives the operands' numbers of dimensions, which
+        only "..." needs.
+
+        >>> Rule.parse("..._->...", 3).operands
+        [(-2, -1, None)]
         """
         operands, outputs = (side.split(",") for side in formula.split("->"))
         spans = [ndim - len(term.replace("...", "")) for term, ndim in zip(operands, ndims)]  # noqa: B905
@@ -98,7 +124,7 @@ class Rule:
         linear: Sequence[Sequence[int]] = (),
         prefer: Sequence[Sbp] = (),
     ) -> Rule:
-        """Operands broadcast against each other, and the dimensions `whole` are not split."""
+        """The rule for operands that broadcast together. Dimensions in `whole` are not split."""
         ndim = max(ndims)
         unsplit = set(whole)
         factors = tuple(None if dim in unsplit else dim for dim in range(ndim))
@@ -106,12 +132,15 @@ class Rule:
         return cls(operands, [factors] * outputs, linear=linear, prefer=prefer)
 
 
-#: The rule of an op that needs all its operands whole.
+#: The rule of an op that cannot be sharded: all its operands are broadcast.
 WHOLE = Rule((), ())
 
 
 class BoundRule:
-    """A rule for particular shapes. The shape of an operand that is not a tensor is None."""
+    """A rule applied to concrete shapes, which can list its signatures.
+
+    An operand that is not a tensor has the shape None.
+    """
 
     def __init__(
         self, rule: Rule, operand_shapes: Sequence[Shape | None], output_shapes: Sequence[Shape]
@@ -158,7 +187,7 @@ class BoundRule:
         return P if output is P and is_addend else B
 
     def allows(self, choice: Sequence[Signature], mesh_shape: Shape) -> bool:
-        """Whether one signature per mesh axis cuts every factor into corresponding pieces."""
+        """Whether `choice`, one signature per mesh axis, gives shards that correspond."""
         parts: dict[Hashable, tuple[int, ...]] = {}
         for signature, size in zip(choice, mesh_shape, strict=True):
             if signature.factor is not None:

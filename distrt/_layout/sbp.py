@@ -1,4 +1,14 @@
-"""How the ranks along one mesh axis hold a tensor: split, broadcast or partial sum."""
+"""The sbp of a mesh axis: whether its ranks hold a tensor split, broadcast or as a partial sum.
+
+For the vector [1, 2, 3, 4] on two ranks:
+
+    sbp           code   rank 0         rank 1
+    split(0)      S0     [1, 2]         [3, 4]
+    broadcast     B      [1, 2, 3, 4]   [1, 2, 3, 4]
+    partial_sum   P      [1, 0, 3, 1]   [0, 2, 0, 3]    or any other two addends
+
+Messages, comments and stored files use the codes. `distrt.sbp` has the public names.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +18,17 @@ from typing import Any
 
 
 class Sbp:
-    """`split(dim)`, `broadcast` or `partial_sum`. Equal values are the same object.
+    """How the ranks along one axis of a placement hold a global tensor.
 
-    >>> flow.sbp.broadcast() is flow.sbp.broadcast
-    True
+    The values are `flow.sbp.split(dim)`, `flow.sbp.broadcast` and `flow.sbp.partial_sum`. Use
+    those, and not this class's constructor. Equal values are the same object, and calling one
+    returns it.
+
+    Example:
+        >>> isinstance(flow.sbp.split(0), flow.sbp.sbp)
+        True
+        >>> flow.sbp.broadcast() is flow.sbp.broadcast
+        True
     """
 
     __slots__ = ("_code", "_dim")
@@ -42,10 +59,25 @@ def _split(dim: int) -> Sbp:
 
 
 def split(dim: int) -> Sbp:
-    """Each rank holds one slice of dimension `dim`.
+    """The sbp in which each rank holds one slice of a dimension, like PyTorch's `Shard(dim)`.
 
-    >>> flow.sbp.split(0)
-    distrt.sbp.split(dim=0)
+    The slices are as even as possible: with `n` elements on `k` ranks, the first `n % k` ranks get
+    one more. A slice may be empty.
+
+    Args:
+        dim: The dimension of the tensor to split, counted from 0.
+
+    Returns:
+        A value for the `sbp=` argument of a creation function or of `to_global`.
+
+    Raises:
+        ValueError: `dim` is negative.
+        TypeError: `dim` is not an integer.
+
+    Example:
+        >>> x = flow.ones(4, 2, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+        >>> x.sbp
+        (distrt.sbp.split(dim=0),)
     """
     if operator.index(dim) < 0:
         raise ValueError(f"split: the dimension must not be negative, but it is {dim}.")

@@ -1,8 +1,8 @@
-"""The order of a pipeline's work.
+"""The pipeline schedule: the order of all stages' forward passes, backward passes and transfers.
 
-It is one order for the whole job. Every rank goes through all of it, so no transfer can wait for
-ever, whichever ranks the stages have and whatever they do inside. A rank has nothing to compute in
-the stages that it is not in, so it runs ahead to its own next action, and the stages overlap.
+There is one order for the whole job, and every rank steps through all of it. Transfers therefore
+cannot deadlock, whichever ranks the stages have and whatever they do inside. A rank has nothing to
+compute in another rank's stage, so it runs ahead to its own next action, and the stages overlap.
 """
 
 from __future__ import annotations
@@ -22,17 +22,20 @@ class Work(enum.Enum):
 
 
 class Action(NamedTuple):
+    """One entry of the schedule: what a stage does for one micro-batch."""
+
     work: Work
     stage: int
     micro_batch: int
 
 
 def one_forward_one_backward(stages: int, micro_batches: int) -> Iterator[Action]:
-    """Stage s runs `stages - s` micro-batches forward, and then one backward for each further one.
+    """The 1F1B schedule.
 
+    Stage s first runs `stages - s` micro-batches forward, and then alternates backward and forward.
     A micro-batch goes forward through all stages before the next one starts, so random draws are
-    numbered as they are without a pipeline. The two transfers of a link are side by side, so
-    neighbours meet once a round. Without RECEIVE and BACKWARD, this is a pipeline for evaluation.
+    numbered as they are without a pipeline. The send and the receive between two stages are
+    adjacent, so neighbours synchronise once per round. For evaluation, skip RECEIVE and BACKWARD.
     """
     last = stages - 1
     for newest in range(micro_batches + last):

@@ -1,4 +1,20 @@
-"""Choosing the signature that is cheapest to reach."""
+"""Sharding propagation: chooses the sbps in which an op runs.
+
+A candidate has one of the rule's signatures for each mesh axis. `solve` prices the transfers that
+would bring the operands to each candidate, and takes the cheapest. Every rank gets the same answer,
+because it depends only on global metadata.
+
+In this product both operands are split by rows, which no signature allows. Gathering the small
+second operand is cheapest:
+
+>>> from distrt._layout.rule import Rule
+>>> from distrt._layout.sbp import describe, split
+>>> rule = BoundRule(Rule.parse("mk,kn->mn"), [(1000, 8), (8, 8)], [(1000, 8)])
+>>> operands = [Operand((split(0),), nbytes=32000), Operand((split(0),), nbytes=256)]
+>>> solution = solve(rule, operands, output_nbytes=[32000], mesh_shape=(2,))
+>>> [describe(sbp) for sbp in solution.operands], describe(solution.outputs[0])
+(['S0', 'B'], 'S0')
+"""
 
 import functools
 import itertools
@@ -10,30 +26,33 @@ from distrt._layout.redistribution import moving_axes
 from distrt._layout.rule import BoundRule, Signature
 from distrt._layout.sbp import B, P, Sbp
 
-#: What starting a transfer costs, in bytes that could have moved in that time.
+#: The fixed cost of starting a transfer, expressed in bytes.
 _LATENCY = 4096
 
+#: One sbp per mesh axis.
 NdSbp = tuple[Sbp, ...]
 
 
 @dataclass(frozen=True)
 class Operand:
-    """What the solver knows of one operand."""
+    """An operand's current sbp and its global size."""
 
     sbp: NdSbp
     nbytes: int
-    #: False for a partial sum that has to be added up before the op's cast.
+    #: False if the op casts the operand in a way that needs a partial sum reduced first.
     may_stay_partial: bool = True
 
 
 @dataclass(frozen=True)
 class Solution:
+    """The sbps in which an op takes its operands and gives its outputs."""
+
     operands: tuple[NdSbp, ...]
     outputs: tuple[NdSbp, ...]
 
 
 def candidates(rule: BoundRule, mesh_shape: tuple[int, ...]) -> Iterator[Solution]:
-    """Every way to run an op on a mesh."""
+    """Every legal combination of one signature per mesh axis."""
     choice: Sequence[Signature]
     for choice in itertools.product(rule.signatures(), repeat=len(mesh_shape)):
         if rule.allows(choice, mesh_shape):
@@ -49,15 +68,20 @@ def solve(
     output_nbytes: Sequence[int],
     mesh_shape: tuple[int, ...],
 ) -> Solution:
-    """The best candidate. Operands that fit one, or need only be sliced to fit, never move."""
-    # An axis of one rank is priced as two, so that a program has the same sbps on one rank.
+    """The cheapest candidate. Operands that already fit one, or fit once sliced, never move.
+
+    Ties go to the rule's preferred output, then to the fewest changed sbps, then to the fewest
+    splits.
+    """
+    # An axis of one rank is priced as two, so that a program gets the same sbps on one rank as on
+    # several.
     priced = tuple(max(size, 2) for size in mesh_shape)
 
     def cost(solution: Solution) -> tuple[float, ...]:
         pairs = list(zip(operands, solution.operands, strict=True))
         total = sum(_transfer_cost(o.nbytes, o.sbp, sbp, priced) for o, sbp in pairs)
         if total:
-            # A partial sum is a transfer that has been put off.
+            # A partial output is charged for the all-reduce that it will need later.
             for nbytes, sbp in zip(output_nbytes, solution.outputs, strict=True):
                 total += _transfer_cost(nbytes, sbp, tuple(B if s is P else s for s in sbp), priced)
         unpreferred = sum(
@@ -69,7 +93,8 @@ def solve(
         return (total, unpreferred, sum(changes), splits, *changes)
 
     def reachable(solution: Solution) -> bool:
-        # Making a partial sum is free, but it only costs a reduction later.
+        # No operand is made partial to fit, except a bias. That is free now, but costs a reduction
+        # later.
         return all(
             wanted is not P or (held is P and operand.may_stay_partial)
             for index, (operand, sbp) in enumerate(zip(operands, solution.operands, strict=True))
@@ -82,7 +107,7 @@ def solve(
 
 @functools.lru_cache(maxsize=4096)
 def _transfer_cost(nbytes: int, source: NdSbp, target: NdSbp, mesh_shape: tuple[int, ...]) -> float:
-    """Roughly the bytes that one rank receives."""
+    """An estimate of the bytes that one rank receives to go from `source` to `target`."""
     moving = moving_axes(source, target, mesh_shape)
     share = nbytes / math.prod(
         size

@@ -1,4 +1,8 @@
-"""Everything about a tensor that is the same on every rank."""
+"""Specs, which hold a tensor's metadata: its global shape, dtype, layout and strides.
+
+A tensor is a spec and this rank's shard. Ops infer their outputs from specs alone, and the
+dispatcher caches its plans by the operands' specs.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +44,14 @@ class Size(tuple[int, ...]):
 
 
 class Spec:
-    """Global shape, dtype, layout and strides. Interned: make one with `make_spec`."""
+    """A tensor's global shape, dtype, layout and strides, like PyTorch's `DTensorSpec`.
+
+    Specs are interned, so they are hashed and compared by identity. Get one from `make_spec`, and
+    not from the constructor.
+
+    >>> make_spec((2, 3), dtypes.float32, HOST)
+    float32 (2, 3) local on cpu
+    """
 
     __slots__ = (
         "__weakref__",
@@ -75,26 +86,28 @@ class Spec:
         self.nbytes = self.numel * dtype.itemsize
         self.dtype = dtype
         self.layout = layout
-        #: The mesh axis along which `layout` is only how the tensor is stored: ops see it broadcast
-        #: there. The specs that the methods below derive have none, unless they say so.
+        #: For ZeRO: the mesh axis along which the tensor is stored split, but is all-gathered for
+        #: each use. Ops see it as broadcast there. The methods below return specs without a gather
+        #: axis, unless they say otherwise.
         self.gather_axis = gather_axis
         self.strides = steps
         self.is_contiguous = strides.is_contiguous(shape, steps)
         #: Whether this stands for a Python number among an op's operands.
         self.is_number = False
-        #: What this rank holds; None outside the placement. Plans must not depend on these two.
+        #: This rank's index box and shard shape, or None outside the placement. Only these two
+        #: differ between ranks, so a plan's decisions must not depend on them.
         self.box = layout.box(shape, world.rank)
         self.local_shape = None if self.box is None else box_shape(self.box)
 
     @property
     def computed(self) -> Spec:
-        """The spec that ops see."""
+        """The spec that ops see: broadcast along `gather_axis`, if there is one."""
         axis = self.gather_axis
         return self if axis is None else self.with_layout(self.layout.whole_along(axis))
 
     @property
     def stored(self) -> Spec:
-        """The spec of an ordinary tensor with the same shards."""
+        """The spec without `gather_axis`: that of an ordinary tensor with the same shards."""
         return self if self.gather_axis is None else self.with_layout(self.layout)
 
     def gathered_along(self, axis: int | None) -> Spec:
@@ -142,6 +155,7 @@ def make_spec(
 
 
 def live_specs() -> list[Spec]:
+    """The interned specs that are still referenced."""
     return list(_interned.values())
 
 
@@ -151,14 +165,15 @@ def _number_spec(dtype: DType) -> Spec:
     return spec
 
 
+#: The specs that stand for Python numbers among an op's operands.
 NUMBER_SPECS = {kind: _number_spec(dtype) for kind, dtype in dtypes.DEFAULTS.items()}
 
 
 def common_dtype(specs: Sequence[Spec]) -> DType:
-    """The dtype in which operands meet.
+    """The dtype to which operands are promoted, by PyTorch's rules.
 
     Tensors with dimensions decide. A 0-d tensor, and after it a number, counts only if it is of a
-    higher category.
+    higher category (bool < integer < float).
     """
     result: DType | None = None
     for tier in (

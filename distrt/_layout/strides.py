@@ -44,7 +44,7 @@ def broadcast(shape: Sequence[int], strides: Strides, target: Sequence[int]) -> 
 
 
 def following(shape: Sequence[int], operands: Sequence[Strides]) -> Strides:
-    """Dense strides in the order of the operands' dimensions. Earlier operands decide first."""
+    """Dense strides that keep the operands' memory order. Earlier operands take precedence."""
 
     def belongs_outside(dim: int, other: int) -> bool | None:
         for strides in operands:
@@ -68,7 +68,7 @@ def reshaped(shape: Sequence[int], strides: Strides, target: Sequence[int]) -> S
     """The strides of a view with the shape `target`, or None if only a copy can have it."""
     if is_contiguous(shape, strides):
         return dense(target)
-    # A run is a stretch of evenly spaced elements: (length, spacing), innermost first.
+    # Merge the dimensions into runs of evenly spaced elements: (length, stride), innermost first.
     runs: list[tuple[int, int]] = []
     for size, step in zip(reversed(shape), reversed(strides), strict=True):
         if size == 1:

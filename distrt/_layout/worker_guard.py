@@ -1,4 +1,4 @@
-"""What a data loader's worker process cannot reach: the other ranks, and the GPUs."""
+"""Stops a DataLoader worker process from using global tensors or GPUs, which it cannot reach."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ NO_GPU = (
 
 
 def check_reachable(op: str, layout: Layout) -> None:
-    """Raise in a worker unless `layout` is local and on the CPU, on any number of ranks."""
+    """In a worker, raise unless `layout` is local and on the CPU. A job of one rank raises too."""
     if not worker_state.is_worker:
         return
     if layout.placement is not None:

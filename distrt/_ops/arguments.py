@@ -18,8 +18,8 @@ class OutOfBoundsError(IndexError, RuntimeError):
     """An index or a label is out of range. PyTorch raises either type, depending on the op."""
 
 
-def other_names(**names: str) -> Callable[[Function], Function]:
-    """A decorator that lets callers spell keywords otherwise: `other_names(axis="dim")`."""
+def keyword_aliases(**names: str) -> Callable[[Function], Function]:
+    """A decorator that gives keyword arguments aliases, as in `keyword_aliases(axis="dim")`."""
 
     others = frozenset(names)
 
@@ -43,7 +43,7 @@ def other_names(**names: str) -> Callable[[Function], Function]:
 
 
 #: PyTorch also takes NumPy's keywords.
-numpy_keywords = other_names(axis="dim", keepdims="keepdim")
+numpy_keywords = keyword_aliases(axis="dim", keepdims="keepdim")
 
 
 def tensor_argument(op: str, value: object, name: str = "input") -> Tensor:
@@ -112,7 +112,7 @@ def checked_rank(op: str, name: str, value: Any) -> int:
 
 
 def flag(op: str, name: str, value: Any) -> bool:
-    """For a switch that a kernel reads, where a bad value would fail on some ranks only."""
+    """Validate a bool here, because in the kernel a bad one would fail on only some ranks."""
     if isinstance(value, Tensor) or value not in (False, True):
         raise TypeError(f"{op}: {name} must be True or False, not a {type(value).__name__}.")
     return bool(value)

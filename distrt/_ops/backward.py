@@ -1,4 +1,4 @@
-"""Starting a backward pass."""
+"""`backward`, `grad` and Tensor's autograd methods, which check arguments and start the engine."""
 
 from __future__ import annotations
 

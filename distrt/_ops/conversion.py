@@ -1,4 +1,4 @@
-"""Changes of dtype and device, copies, and Python's conversions."""
+"""`to`, `clone`, `copy_` and the other conversions of dtype and device, and to Python numbers."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ __all__ = ["clone", "detach"]
 
 
 class Contiguous(Op):
+    """A copy in row-major order."""
+
     computes = False
 
     def infer(self, x: Spec) -> Result:

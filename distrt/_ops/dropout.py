@@ -1,4 +1,4 @@
-"""Dropout. A mask depends on the seed, the draw and global indices, and never on the layout."""
+"""Dropout. A mask depends on the seed, the draw number and global indices, never on the layout."""
 
 from __future__ import annotations
 

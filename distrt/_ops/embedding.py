@@ -1,4 +1,4 @@
-"""Embedding lookup. A split table stays where it is, and so does its gradient."""
+"""Embedding lookup. A split table is never gathered, and neither is its gradient."""
 
 from __future__ import annotations
 
@@ -40,7 +40,8 @@ class Embedding(Op):
 
     def grad_weight(self, grad: Tensor, ids: Tensor, specs: Sequence[Spec]) -> Tensor:
         table = specs[0]
-        # On a mesh axis that splits the table, any other layout would give each rank a whole one.
+        # Along a mesh axis that splits the table, `grad` must have this sbp. Otherwise each rank
+        # would make a gradient as large as the whole table.
         wanted = {split(0): B, split(1): split(grad.ndim - 1)}
         pairs = zip(table.layout.sbp, grad._spec.layout.sbp, strict=True)
         layout = grad._spec.layout.with_sbp([wanted.get(entry, own) for entry, own in pairs])
@@ -106,7 +107,7 @@ def embedding(
         padding_idx = int(padding_idx % rows)
     layout = ids._spec.layout
     if layout.placement is not None and layout.placement == table.layout.placement:
-        # The ids move, even where gathering the table would take fewer bytes.
+        # Gather the ids and not the table, even if the table has fewer bytes.
         pairs = zip(table.layout.sbp, layout.sbp, strict=True)
         sbp = [own if entry._dim is None else B for entry, own in pairs]
         ids = convert("embedding", ids, layout=layout.with_sbp(sbp))

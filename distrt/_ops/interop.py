@@ -20,7 +20,7 @@ from distrt._layout.spec import make_spec
 __all__ = ["from_dlpack", "from_numpy"]
 
 
-def _obstacle(array: Array) -> str | None:
+def _why_not_shareable(array: Array) -> str | None:
     """Why a tensor cannot be a view of `array`, if it cannot."""
     if not array.dtype.isnative:
         return "its byte order is not this machine's"
@@ -33,7 +33,7 @@ def _obstacle(array: Array) -> str | None:
 def can_share(array: HostArray) -> bool:
     """Whether a tensor can read and write the memory of `array`."""
     is_supported = any(array.dtype == dtype._numpy for dtype in dtypes.ALL)
-    return is_supported and array.flags.writeable and _obstacle(array) is None
+    return is_supported and array.flags.writeable and _why_not_shareable(array) is None
 
 
 def _share(op: str, array: Array, backend: Backend) -> Tensor:
@@ -41,7 +41,7 @@ def _share(op: str, array: Array, backend: Backend) -> Tensor:
         dtype = dtypes.from_numpy(array.dtype)
     except TypeError as error:
         raise TypeError(f"{op}: {error}") from None
-    if obstacle := _obstacle(array):
+    if obstacle := _why_not_shareable(array):
         raise ValueError(f"{op}: the array cannot be shared, since {obstacle}. Pass a copy.")
     steps = tuple(abs(step) // array.itemsize for step in array.strides)
     tensor = wrap(array, make_spec(array.shape, dtype, local_layout(backend.device), steps))
@@ -124,7 +124,7 @@ def data_ptr(input: Tensor) -> int:
     """
     refuse_while_recording("data_ptr", "hands out a tensor's memory")
     shard = refresh(input)._data
-    # An in-place op may give new memory to a tensor that shares none, which would move it.
+    # Pin the address. Otherwise an in-place op may swap in new memory for an unshared tensor.
     storage_of(input).memory.is_shared = True
     if shard is None or shard.size == 0:
         return 0

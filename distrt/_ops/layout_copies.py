@@ -1,4 +1,4 @@
-"""Putting whole values into a layout, whether they are local or global now."""
+"""Copies a complete local or global tensor into a given layout."""
 
 from __future__ import annotations
 
@@ -26,15 +26,16 @@ def placed(op: str, value: Tensor, layout: Layout, dtype: DType | None = None) -
         return convert(op, value, dtype)
     if layout.placement is not None and value.is_local:
         first = Placement(layout.placement.type, layout.placement._ranks[0])
-        # As the only addend of a sum, the local tensor is taken without a copy.
+        # A partial sum on one rank wraps the local tensor without a copy.
         value = local_to_global(value, first, P)
     return convert(op, value, dtype, layout, copy=True)
 
 
 class Copies(dict[Layout, Tensor]):
-    """Copies of a local tensor that all ranks hold alike, by the layout that each is to meet.
+    """A cache of replicated copies of a local tensor that is equal on all ranks.
 
-    A copy is made on first use, without communication.
+    `copies[layout]` can be used in an op with tensors of `layout`. It is made on first use, without
+    communication.
     """
 
     def __init__(self, op: str, value: Tensor, lineage: int = 0) -> None:

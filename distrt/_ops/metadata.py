@@ -1,4 +1,4 @@
-"""Questions about a tensor that its spec answers."""
+"""`size`, `numel`, `stride` and the other queries that need only a tensor's spec."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Tensor's methods. Each family lists its own; type checkers see them as Tensor's base class."""
+"""Attaches the ops to Tensor as methods.
+
+Each family lists its methods in a class, and `attach_methods` copies them to Tensor at import. Type
+checkers see `TensorMethods` as Tensor's base class.
+"""
 
 from distrt._core.tensor import Tensor
 from distrt._ops.backward import BackwardMethods
@@ -29,7 +33,7 @@ class TensorMethods(
     ShapingMethods,
     SynonymMethods,
 ):
-    # A NumPy scalar on the left of an operator then leaves the work to the tensor.
+    # This makes `numpy_scalar * tensor` call the tensor's reflected operator.
     __array_priority__ = 1000
 
 

@@ -1,8 +1,8 @@
-"""The primitives of the optimizers, of clipping and of loss scaling.
+"""The ops behind the optimizers, gradient clipping and loss scaling.
 
-Each is written for one tensor, and runs through `update`, or for many through `foreach_update`.
-Whatever changes from step to step is an operand, and no formula branches on one, so that a
-recorded step can be replayed.
+Each is written for one tensor. `update` runs it in place, and `foreach_update` runs it on many
+tensors. Every value that changes from step to step is an operand, and no formula branches on one,
+so that a recorded step can be replayed.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def _unless(
 
 
 def _rounded(ctx: KernelContext, *settings: Scalar) -> list[Scalar]:
-    """The settings in the kernel's dtype, which a Python number takes by itself.
+    """Cast array settings to the kernel's dtype, as happens implicitly to Python numbers.
 
     A captured step has its settings in float64 arrays. Those would widen the arithmetic, and the
     rank's replicas would drift from those of a rank that steps eagerly.
@@ -44,10 +44,9 @@ def _rounded(ctx: KernelContext, *settings: Scalar) -> list[Scalar]:
 
 
 class CountSteps(Op):
-    """Adds 1 to a count, unless `skip` is set.
+    """Adds 1 to a step count, unless `skip` is set.
 
-    This is apart from the steps because a count is whole on every rank, however its parameter is
-    split.
+    This is a separate op because a count is replicated, however its parameter is split.
     """
 
     def infer(self, count: Spec, skip: Spec | None) -> Result:
@@ -62,9 +61,11 @@ class CountSteps(Op):
 
 
 class OptimizerStep(Op):
-    """`(param, *state, grad, count, skip, weight_decay, *settings)` to the new `(param, *state)`.
+    """Base class of the optimizers' updates of one parameter.
 
-    `count` includes this step, and is None if the formula needs none. `skip` is None or a 0-d bool.
+    It maps `(param, *state, grad, count, skip, weight_decay, *settings)` to the new `(param,
+    *state)`. `count` includes this step, and is None if the formula needs none. `skip` is None or a
+    0-d bool.
     """
 
     #: How many operands follow `weight_decay`.
@@ -108,7 +109,10 @@ class OptimizerStep(Op):
         return _unless(ctx, skip, targets, new)
 
     def formula(self, ctx: KernelContext, *arguments: Any) -> Sequence[Array]:
-        """From `(param, state, grad, count, weight_decay, *settings)`, in new arrays."""
+        """The new `(param, *state)` from `(param, state, grad, count, weight_decay, *settings)`.
+
+        The results must be new arrays.
+        """
         raise NotImplementedError
 
 
@@ -126,7 +130,7 @@ class SgdStep(OptimizerStep):
             return [param - lr * grad]
         share = grad
         if count is not None:
-            # The first gradient starts the buffer in full.
+            # Dampening does not apply to the first step.
             share = grad * (1 - dampening * (count > 1)).astype(ctx.dtype)
         buffer = momentum * state[0] + share
         return [param - lr * (grad + momentum * buffer if self.nesterov else buffer), buffer]
@@ -191,7 +195,7 @@ class AdagradStep(OptimizerStep):
 
 
 class ScaleGrad(Op):
-    """Multiplies a gradient by a 0-d factor, in its own memory."""
+    """Multiplies a gradient by a 0-d factor, in place."""
 
     def infer(self, grad: Spec, factor: Spec) -> Result:
         return Result(grad.shape, grad.dtype)
@@ -205,7 +209,7 @@ class ScaleGrad(Op):
 
 
 class ClipGradValue(Op):
-    """Clamps a gradient to the range from `-limit` to `limit`, in its own memory."""
+    """Clamps a gradient to the range from `-limit` to `limit`, in place."""
 
     def infer(self, grad: Spec, limit: Spec) -> Result:
         if not grad.dtype.is_floating_point:

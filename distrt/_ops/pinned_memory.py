@@ -24,7 +24,7 @@ def pin_memory(input: Tensor) -> Tensor:
         )
     refuse_while_recording("pin_memory", "pins host memory", "Pin the graph's inputs instead.")
     backend = cuda_backend(None)
-    # The ranks of a global tensor could disagree on that, and must make the same calls.
+    # A global tensor is always copied: its ranks could disagree on whether it is pinned.
     if input.is_local and is_pinned(input):
         return input
     result = convert("pin_memory", input, copy=True)
@@ -48,7 +48,7 @@ def is_pinned(input: Tensor) -> bool:
 
 
 def upload_mode(non_blocking: bool) -> contextlib.AbstractContextManager[None]:
-    """The context for a copy. One to the host always waits, so its result can be read at once."""
+    """The context for a copy to a GPU. A copy to the host always waits, even if `non_blocking`."""
     return uploads.sources_stay_unchanged() if non_blocking else _ORDINARY
 
 

@@ -1,7 +1,8 @@
-"""One norm over the gradients of a whole job, for one small transfer.
+"""The norm of all gradients of a job, for gradient clipping, with one small transfer.
 
-Each rank reduces the shards that it answers for to one row of two numbers: the share of the global
-tensors, and that of the local ones. All ranks gather the rows and finish the norm alike.
+Each rank reduces its shards to one row of two numbers: one for the global tensors, and one for the
+local ones. Of replicated shards, only the first rank's count. All ranks then gather the rows and
+compute the same norm from them.
 """
 
 from __future__ import annotations
@@ -74,7 +75,7 @@ class PartialNorm(Op):
 
 
 class CombineNorms(Op):
-    """The norm, from the ranks' rows. Local tensors count as replicas: once, at their largest."""
+    """The norm, from the ranks' rows. Local tensors are replicas, so only the largest counts."""
 
     order: float
 
@@ -91,9 +92,9 @@ class CombineNorms(Op):
 
 
 class TotalNorm(NamedTuple):
-    #: Local and float64.
+    #: The norm, as a local float64 tensor.
     value: Tensor
-    #: Where users get it: broadcast on the whole world, unless all parameters are local.
+    #: The layout of the user's result: broadcast on all ranks, unless all parameters are local.
     layout: Layout
     lineage: int
 
@@ -122,7 +123,7 @@ def total_norm(
     device = layouts[0].device if is_all_on_gpus else CPU
     lineage = combined([grad._lineage for grad in grads if grad._spec.layout.sbp])
 
-    # A maximum can take in every replica, which also catches one that was written on its own.
+    # Replicas do not distort a maximum, and counting them catches one that has diverged.
     rows = _own_row(op, grads, order, device, counts_replicas=not agrees or order == math.inf)
     if agrees:
         rows = _gathered(op, rows, lineage)
@@ -132,7 +133,7 @@ def total_norm(
         return TotalNorm(value, value._spec.layout, 0)
     if len(placements) == 1 and layouts[0].replicated().is_everywhere:
         return TotalNorm(value, layouts[0].replicated(), lineage)
-    return TotalNorm(value, global_layout(_world(device.type), (B,)), lineage)
+    return TotalNorm(value, global_layout(Placement.all(device.type), (B,)), lineage)
 
 
 def _own_row(
@@ -157,9 +158,10 @@ def _own_row(
 def _grouped(
     specs: Sequence[Spec], counts_replicas: bool
 ) -> tuple[list[int], dict[tuple[Layout, bool], list[tuple[int, Spec]]]]:
-    """The positions of the partial sums, and of the shards that this rank answers for.
+    """The positions of the partial sums in `specs`, and of the shards that this rank counts.
 
-    The latter come with their specs as local tensors, by device and by whether they were local.
+    The shards come with their specs as local tensors, grouped by device and by whether they were
+    local.
     """
     partial = [index for index, spec in enumerate(specs) if spec.layout.is_partial]
     groups: dict[tuple[Layout, bool], list[tuple[int, Spec]]] = {}
@@ -172,14 +174,9 @@ def _grouped(
     return partial, groups
 
 
-@functools.cache
-def _world(device_type: str) -> Placement:
-    return Placement.all(device_type)
-
-
 def _gathered(op: str, row: Tensor, lineage: int) -> Tensor:
     here = row._spec.layout
-    by_rank = global_layout(_world(here.device.type), (split(0),))
+    by_rank = global_layout(Placement.all(here.device.type), (split(0),))
     spec = make_spec((world.size, _ROW[1]), row.dtype, by_rank)
     rows = convert(op, wrap(row._data, spec, lineage), layout=by_rank.replicated())
     return wrap(rows._data, spec.with_layout(here))

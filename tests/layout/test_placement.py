@@ -1,3 +1,5 @@
+"""`flow.placement` and `flow.sbp`: construction, errors and value semantics."""
+
 import copy
 import pickle
 

@@ -1,3 +1,5 @@
+"""The 1F1B pipeline schedule."""
+
 import itertools
 
 import pytest

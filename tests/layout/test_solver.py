@@ -1,3 +1,5 @@
+"""The solver's choice of sbps for an op."""
+
 import pytest
 
 from distrt._layout.rule import EITHER, FIRST, BoundRule, Rule

@@ -1,3 +1,5 @@
+"""Matrix products and einsum: layouts, transfers and errors."""
+
 import random
 
 import numpy as np

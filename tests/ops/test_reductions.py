@@ -1,3 +1,5 @@
+"""Reductions, scans and sorting: transfers, accuracy and errors."""
+
 import math
 import weakref
 

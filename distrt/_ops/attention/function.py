@@ -36,10 +36,10 @@ def _check_shapes(query: Spec, key: Spec, value: Spec, enable_gqa: bool) -> None
 
 
 def _key_heads(query: Spec, key: Spec, value: Spec) -> int:
-    """The fewest heads that the key and the value can have, if the query is to stay as it lies.
+    """The fewest key and value heads that let the query keep its sharding.
 
     A rank needs whole groups of query heads, unless all heads share one key. So keys are repeated
-    only where the query heads are split into parts that cut through groups.
+    only if the query's split cuts through a group.
     """
     heads, shared = query.shape[-3], math.lcm(key.shape[-3], value.shape[-3])
     if shared == 1:
@@ -51,7 +51,7 @@ def _key_heads(query: Spec, key: Spec, value: Spec) -> int:
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> list[Tensor]:
-    """The three with the same batch dimensions, except for heads that a group of queries shares."""
+    """Broadcast the three to the same batch dimensions. Shared key and value heads stay shared."""
     inputs = [query, key, value]
     batches = [x._spec.shape[:-2] for x in inputs]
     if batches[0] == batches[1] == batches[2]:
@@ -69,7 +69,7 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> l
 
 
 def _diagonal(bias: CausalBias, is_causal: bool, queries: int, keys: int) -> int:
-    """The last key that the first query sees."""
+    """The index of the last key that the first query sees."""
     if is_causal:
         raise ValueError(f"{NAME}: attn_mask is a CausalBias, so is_causal must be False.")
     if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
@@ -81,7 +81,7 @@ def _diagonal(bias: CausalBias, is_causal: bool, queries: int, keys: int) -> int
 
 
 def _unexpanded(mask: Tensor) -> Tensor:
-    """`mask` with the size 1 where `expand` has repeated it, so that nothing copies the repeats."""
+    """Undo an `expand` of `mask`, so that the repeated elements are never copied."""
     spec = mask._spec
     if 0 not in spec.strides or mask.requires_grad:
         return mask
@@ -93,7 +93,7 @@ def _unexpanded(mask: Tensor) -> Tensor:
 
 
 def _mask_spec(query: Spec, shape: Sequence[int]) -> Spec:
-    """That of one bool per weight, split like the query."""
+    """The spec of the dropout mask: one bool per attention weight, split like the query."""
     sbp = [B if entry._dim in (None, query.ndim - 1) else entry for entry in query.layout.sbp]
     return make_spec(shape, dtypes.bool_, query.layout.with_sbp(sbp))
 

@@ -25,12 +25,13 @@ from distrt._ops.creation.philox import draw_shard
 NAME = "scaled_dot_product_attention"
 
 
-class _Attending(Op):
-    """An op whose first operands are the query, the key, the value, the mask and `keep`.
+class _AttentionOp(Op):
+    """Base class of attention and its backward.
 
-    The first three have the same batch dimensions, except that the key and the value may have
-    fewer heads (dimension -3), each for a group of query heads. `keep` says which weights dropout
-    leaves, and is None without dropout. The batch dimensions and the queries may be split.
+    The first operands are the query, the key, the value, the mask and `keep`. The first three have
+    the same batch dimensions, except that the key and the value may have fewer heads (dimension
+    -3), each for a group of query heads. `keep` is the dropout mask, or None without dropout. The
+    batch dimensions and the queries may be split.
     """
 
     scale: float
@@ -44,7 +45,7 @@ class _Attending(Op):
         return 1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0.0
 
     def _factors(self, query: Spec, key: Spec, mask: Spec | None) -> list[Factors]:
-        """Those of the first five operands. The scores and the output have the query's."""
+        """The factors of the first five operands. The scores and the output have the query's."""
         batch = range(query.ndim - 2)
         rows, whole = [*batch, "queries", None], [*batch, None, None]
         if query.shape[:-2] != key.shape[:-2] and key.shape[-3] == 1:
@@ -64,7 +65,7 @@ class _Attending(Op):
         return scores
 
 
-class Attention(_Attending):
+class Attention(_AttentionOp):
     """Gives the output, and the logsumexp of each query's scores: zero if it sees no key."""
 
     name = NAME
@@ -75,7 +76,7 @@ class Attention(_Attending):
     ) -> Sequence[Result]:
         _check_dtypes(query, key, value, mask)
         shape = (*query.shape[:-1], value.shape[-1])
-        # PyTorch's fused kernels, whose output follows the query, take four dimensions only.
+        # PyTorch's output has the query's memory order only in its fused, 4-D kernels.
         follows = query.ndim == 4 and query.strides[-1] == 1
         steps = strides.following(shape, [query.strides]) if follows else None
         return Result(shape, query.dtype, steps), Result(shape[:-1], dtypes.widened(query.dtype))
@@ -99,7 +100,7 @@ class Attention(_Attending):
         total = _exponentiate(ctx, weights)
         if keep is not None:
             weights *= keep
-        # The output is smaller than the weights, so that is what gets normalised.
+        # Normalise the output and not the weights, because the output is smaller.
         out = times_shared(ctx, weights, value, _empty_output(ctx, 0))
         out *= self.keep_scale / total
         return out, (peak + xp.log(total))[..., 0]
@@ -147,7 +148,7 @@ class Attention(_Attending):
         return of_scores @ key * self.scale, of_key, of_value, of_scores, None
 
     def _composed_weights(self, query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
-        """How much of each value goes to each query: nothing, for a query that sees no key."""
+        """The attention weights, from differentiable ops. They are 0 if a query sees no key."""
         scores = (query * self.scale) @ key.transpose(-1, -2)
         if self.is_causal:
             spec = make_spec(scores.shape[-2:], dtypes.bool_, scores._spec.layout.replicated())
@@ -160,10 +161,10 @@ class Attention(_Attending):
         return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
 
 
-class AttentionBackward(_Attending):
+class AttentionBackward(_AttentionOp):
     """The gradients of the query, the key and the value. It computes the weights again."""
 
-    #: Whether the gradient of the scores follows, which is that of an additive mask.
+    #: Whether to add a fourth output: the gradient of the scores, and so of an additive mask.
     of_mask: bool
 
     def infer(self, query: Spec, key: Spec, value: Spec, *_: Spec | None) -> Sequence[Result]:
@@ -195,7 +196,7 @@ class AttentionBackward(_Attending):
         xp, query = ctx.xp, query * self.scale
         weights = self._scores(ctx, query, key, mask)
         weights -= logsumexp[..., None]
-        # The sum is not one where a mask of huge numbers has left the logsumexp rounded.
+        # Renormalise, because huge mask values round the logsumexp and the sum is then not one.
         grad = grad / _exponentiate(ctx, weights)
         expected = xp.einsum("...i,...i->...", grad, out)[..., None]
         if keep is not None:
@@ -218,7 +219,7 @@ class AttentionBackward(_Attending):
 
 
 class AttentionDropoutMask(Source):
-    """True where `dropout`, with the same key, would keep an element."""
+    """Attention's dropout mask: true where `dropout` with the same random key keeps an element."""
 
     def kernel(self, ctx: KernelContext, seed: int, draw: int, p: float) -> Array:
         last_dropped = math.ceil(p * 2**32) - 1

@@ -1,4 +1,4 @@
-"""Making tensors."""
+"""The functions that create tensors: from data, filled with a value, ranges and random ones."""
 
 from distrt._core.random import (
     default_generator,
@@ -24,7 +24,7 @@ from distrt._ops.creation.data import (
     tensor,
 )
 from distrt._ops.creation.filled import (
-    FillingMethods,
+    FillMethods,
     empty,
     empty_like,
     full,
@@ -99,5 +99,5 @@ __all__ = [
 ]
 
 
-class CreationMethods(DataMethods, RandomMethods, FillingMethods, SamplingMethods):
+class CreationMethods(DataMethods, RandomMethods, FillMethods, SamplingMethods):
     pass

@@ -1,4 +1,4 @@
-"""Tensors made from the user's data."""
+"""`flow.tensor`, `as_tensor` and the constructors, which make tensors from the user's data."""
 
 from __future__ import annotations
 
@@ -16,7 +16,14 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
 from distrt._layout.spec import Size, Spec
 from distrt._ops.creation.filled import empty
-from distrt._ops.creation.options import DeviceLike, Options, finish, new_spec, spec_like
+from distrt._ops.creation.options import (
+    DeviceLike,
+    Options,
+    document_options,
+    finish,
+    new_spec,
+    spec_like,
+)
 from distrt._ops.creation.sequences import host_array
 from distrt._ops.interop import can_share, from_numpy
 
@@ -52,7 +59,7 @@ def _copy(op: str, data: Tensor, spec: Spec, options: Options) -> Tensor:
 
 
 def _read_together(op: str, data: Any, dtype: DType | None) -> HostArray:
-    """`host_array`, which fails on every rank if it fails on one."""
+    """Call `host_array` on all ranks. If it fails on one rank, raise its error on all of them."""
     failure = None
     try:
         array = host_array(op, data, dtype)
@@ -69,15 +76,20 @@ def _read_together(op: str, data: Any, dtype: DType | None) -> HostArray:
     return array
 
 
+@document_options
 def tensor(data: Any, **options: Unpack[Options]) -> Tensor:
     """A copy of `data`. With a placement, `data` is the whole tensor and the same on every rank.
 
     >>> flow.tensor([1.0, 2.0]).dtype
     distrt.float32
+    >>> everywhere = flow.placement.all("cpu")
+    >>> flow.tensor([1, 2, 3], placement=everywhere, sbp=flow.sbp.split(0)).tolist()
+    [1, 2, 3]
     """
     return _from_data("tensor", data, None, options)
 
 
+@document_options
 def new_tensor(input: Tensor, data: Any, **options: Unpack[Options]) -> Tensor:
     """`flow.tensor` with the dtype and the layout of `input`.
 
@@ -124,6 +136,7 @@ def _construct(
     return empty(*sizes, **options) if like is None else like.new_empty(*sizes, **options)
 
 
+@document_options
 def new(input: Tensor, *arguments: Any, **options: Unpack[Options]) -> Tensor:
     """`new_empty` for sizes, and `new_tensor` for data.
 
@@ -138,6 +151,8 @@ def _initialize(self: Tensor, *arguments: Any, **options: Unpack[Options]) -> No
 
 
 class TypedConstructor(type):
+    """The metaclass of `flow.FloatTensor` and its relatives, which construct plain tensors."""
+
     _dtype: DType
 
     def __call__(cls, *arguments: Any, **options: Unpack[Options]) -> Tensor:

@@ -22,7 +22,10 @@ from distrt._ops.creation.philox import Bits, draw_shard
 
 
 class Distribution(Source):
-    """Its operands are the seed, the draw's number, and the parameters of `sample`."""
+    """Base class of the random fills. The operands are the seed, the draw number and parameters.
+
+    A subclass defines `sample`, which turns the parameters and the random bits into values.
+    """
 
     def kernel(self, ctx: KernelContext, seed: int, draw: int, *parameters: Any) -> Array:
         transform = functools.partial(self.sample, ctx.xp, *parameters)
@@ -56,7 +59,7 @@ class Normal(Distribution):
 
 class Exponential(Distribution):
     def sample(self, xp: Any, rate: float, bits: Bits) -> Array:
-        # Half a step keeps the value above 0, since callers divide by it.
+        # Add half a step to keep the value above 0, since callers divide by it.
         half_step = 2.0**-54 if self.spec.dtype is dtypes.float64 else 2.0**-33
         fractions = xp.minimum(self.fractions(bits, 32) + half_step, 1 - 2.0**-53)
         return -xp.log1p(-fractions) / rate
@@ -70,7 +73,7 @@ class BernoulliScalar(Distribution):
 class Randint(Distribution):
     def sample(self, xp: Any, low: int, high: int, bits: Bits) -> Array:
         span = high - low
-        # A remainder favours small values by span / 2**bits, so a wide span takes 64 bits.
+        # The modulo has a bias of span / 2**bits, so a wide span uses 64 bits.
         words = bits.words() if span <= 1 << 16 else bits.long_words()
         return (words if span == 1 << 64 else words % span).astype("int64") + low
 

@@ -1,4 +1,4 @@
-"""Tensors whose elements all have one value."""
+"""`zeros`, `ones`, `empty`, `full` and `fill_`: tensors whose elements all have one value."""
 
 from __future__ import annotations
 
@@ -17,7 +17,14 @@ from distrt._layout.dtypes import DType, Kind
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import integers
 from distrt._ops.creation.limits import check_fits, number_argument
-from distrt._ops.creation.options import Options, finish, new_spec, shape_argument, spec_like
+from distrt._ops.creation.options import (
+    Options,
+    document_options,
+    finish,
+    new_spec,
+    shape_argument,
+    spec_like,
+)
 
 Shape = Sequence[int]
 
@@ -32,7 +39,7 @@ class Full(Source):
 
     def kernel(self, ctx: KernelContext, value: Any) -> Array:
         if not any(value.tobytes()):
-            # The system supplies zeroed pages only as they are touched.
+            # `zeros` is cheaper, because the system maps zeroed pages only on first use.
             return ctx.xp.zeros(ctx.shape, self.spec.dtype._numpy)
         out = ctx.xp.empty(ctx.shape, self.spec.dtype._numpy)
         out[...] = value
@@ -58,24 +65,33 @@ def _sized(op: str, shape: Shape, value: Number, like: Tensor | None, options: O
     return finish(filled(spec, value), options)
 
 
+@document_options
 def zeros(*sizes: Any, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of zeros.
 
     >>> flow.zeros(2).tolist()
     [0.0, 0.0]
+    >>> everywhere = flow.placement.all("cpu")
+    >>> flow.zeros(4, 2, placement=everywhere, sbp=flow.sbp.split(0)).sbp
+    (distrt.sbp.split(dim=0),)
     """
     return _sized("zeros", shape_argument("zeros", sizes, size), 0, None, options)
 
 
+@document_options
 def zeros_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`zeros` with the shape, the dtype and the layout of `input`.
 
     >>> flow.zeros_like(flow.ones(2)).tolist()
     [0.0, 0.0]
+    >>> x = flow.ones(4, placement=flow.placement.all("cpu"), sbp=flow.sbp.split(0))
+    >>> flow.zeros_like(x).sbp
+    (distrt.sbp.split(dim=0),)
     """
     return finish(filled(spec_like("zeros_like", input, options), 0), options, input)
 
 
+@document_options
 def new_zeros(
     input: Tensor, *sizes: Any, size: Shape | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -87,15 +103,20 @@ def new_zeros(
     return _sized("new_zeros", shape_argument("new_zeros", sizes, size), 0, input, options)
 
 
+@document_options
 def ones(*sizes: Any, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor of ones.
 
     >>> flow.ones(2).tolist()
     [1.0, 1.0]
+    >>> everywhere = flow.placement.all("cpu")
+    >>> flow.ones(2, placement=everywhere, sbp=flow.sbp.broadcast).is_global
+    True
     """
     return _sized("ones", shape_argument("ones", sizes, size), 1, None, options)
 
 
+@document_options
 def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`ones` with the shape, the dtype and the layout of `input`.
 
@@ -105,6 +126,7 @@ def ones_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return finish(filled(spec_like("ones_like", input, options), 1), options, input)
 
 
+@document_options
 def new_ones(
     input: Tensor, *sizes: Any, size: Shape | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -116,6 +138,7 @@ def new_ones(
     return _sized("new_ones", shape_argument("new_ones", sizes, size), 1, input, options)
 
 
+@document_options
 def empty(*sizes: Any, size: Shape | None = None, **options: Unpack[Options]) -> Tensor:
     """A tensor that is yet to be written. It starts as zeros, so that its replicas agree.
 
@@ -125,6 +148,7 @@ def empty(*sizes: Any, size: Shape | None = None, **options: Unpack[Options]) ->
     return _sized("empty", shape_argument("empty", sizes, size), 0, None, options)
 
 
+@document_options
 def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     """`empty` with the shape, the dtype and the layout of `input`.
 
@@ -134,6 +158,7 @@ def empty_like(input: Tensor, **options: Unpack[Options]) -> Tensor:
     return finish(filled(spec_like("empty_like", input, options), 0), options, input)
 
 
+@document_options
 def new_empty(
     input: Tensor, *sizes: Any, size: Shape | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -145,6 +170,7 @@ def new_empty(
     return _sized("new_empty", shape_argument("new_empty", sizes, size), 0, input, options)
 
 
+@document_options
 def full(size: Shape, fill_value: Number | Tensor, **options: Unpack[Options]) -> Tensor:
     """A tensor that holds `fill_value` everywhere. The dtype defaults to the value's.
 
@@ -157,6 +183,7 @@ def full(size: Shape, fill_value: Number | Tensor, **options: Unpack[Options]) -
     return finish(_checked("full", spec, value), options)
 
 
+@document_options
 def full_like(input: Tensor, fill_value: Number | Tensor, **options: Unpack[Options]) -> Tensor:
     """`full` with the shape, the dtype and the layout of `input`.
 
@@ -167,6 +194,7 @@ def full_like(input: Tensor, fill_value: Number | Tensor, **options: Unpack[Opti
     return finish(_checked("full_like", spec, fill_value), options, input)
 
 
+@document_options
 def new_full(
     input: Tensor, size: Shape, fill_value: Number | Tensor, **options: Unpack[Options]
 ) -> Tensor:
@@ -204,7 +232,7 @@ def zero_(input: Tensor) -> Tensor:
     return write("zero_", input, filled(input._spec.contiguous(), 0))
 
 
-class FillingMethods:
+class FillMethods:
     new_zeros = new_zeros
     new_ones = new_ones
     new_empty = new_empty

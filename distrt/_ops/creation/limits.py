@@ -1,4 +1,4 @@
-"""What each dtype can hold, and the numeric constants."""
+"""`finfo`, `iinfo`, the numeric constants, and checks that a number fits a dtype."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def extremes(dtype: DType) -> tuple[float, float]:
 
 
 def number_argument(op: str, name: str, value: Any) -> Number:
-    """A Python number, from one of those, a NumPy scalar or a tensor of one element."""
+    """Convert a Python number, a NumPy scalar or a one-element tensor to a Python number."""
     if type(value) in (bool, int, float):
         return value
     if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) == 1:

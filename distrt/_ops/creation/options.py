@@ -1,7 +1,9 @@
-"""Deciding where a new tensor goes, from the arguments that all creation ops take."""
+"""The keyword arguments of the creation functions, which decide a new tensor's spec."""
 
 from __future__ import annotations
 
+import inspect
+import textwrap
 from collections.abc import Sequence
 from typing import Any, TypedDict, Unpack
 
@@ -17,14 +19,14 @@ from distrt._layout.layout import HOST, Layout, local_layout, parse_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
 from distrt._layout.spec import Spec, make_spec
-from distrt._ops.arguments import integers, tensor_argument
+from distrt._ops.arguments import Function, integers, tensor_argument
 from distrt._ops.memory_formats import MemoryFormat, wants_contiguous
 
 DeviceLike = Device | str | int
 
 
 class Options(TypedDict, total=False):
-    """The keywords of every creation op."""
+    """The keywords of every creation function. `_OPTIONS_DOC` describes them."""
 
     dtype: DType | None
     device: DeviceLike | None
@@ -32,6 +34,38 @@ class Options(TypedDict, total=False):
     sbp: SbpLike | None
     requires_grad: bool
     memory_format: MemoryFormat | None
+
+
+_OPTIONS_DOC = """\
+Keyword Args:
+    placement: The ranks that hold the result, which is then a global tensor. All ranks make the
+        call, with the global shape, and each keeps only its shard.
+    sbp: How those ranks hold it: `flow.sbp.split(dim)`, `broadcast` or `partial_sum`. A mesh of
+        several axes takes a sequence with one per axis, or a single `broadcast` for all.
+    device: The device of a local result.
+    dtype: The type of the elements.
+    requires_grad: Whether autograd records the ops on the result.
+
+Returns:
+    A global tensor if `placement` and `sbp` are given, and otherwise a local one. The `*_like` and
+    `new_*` functions take what is left out from `input`. The others take it from `global_mode`,
+    if that is on.
+
+Raises:
+    ValueError: Only one of `placement` and `sbp` is known, `device` is given with `placement`, or
+        the sbp does not fit the mesh or the shape.
+    TypeError: `placement`, `sbp` or `dtype` has the wrong type.
+
+Example:
+"""
+
+
+def document_options(function: Function) -> Function:
+    """Insert the description of `Options` into a creation function's docstring."""
+    if function.__doc__:
+        summary, prompt, example = inspect.cleandoc(function.__doc__).partition(">>>")
+        function.__doc__ = summary + _OPTIONS_DOC + textwrap.indent(prompt + example, "    ")
+    return function
 
 
 def new_spec(
@@ -42,7 +76,7 @@ def new_spec(
     /,
     **options: Unpack[Options],
 ) -> Spec:
-    """The spec of a new tensor. What `options` leave open follows `like`, or `global_mode`."""
+    """The spec of a new tensor. Options that are not given come from `like`, or `global_mode`."""
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"{op}: the argument {min(unknown)!r} is not supported.")
     wants_contiguous(op, options.get("memory_format"))

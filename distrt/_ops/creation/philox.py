@@ -1,9 +1,10 @@
 """Counter-based random bits: Philox4x32-10, of Salmon, Moraes, Dror and Shaw (2011).
 
-The key is the seed, and the counter is (block, draw), each as its low and then its high word. The
-element at the row-major global index `i` takes word `i % 4` of block `i // 4`. An element that
-needs more than 32 bits takes its lower ones from the same place in a second lane, where the block
-number has its top bit set. Every kernel that draws must follow this, on every device.
+The key is the seed, and the counter is (block, draw), each as its low and then its high word. A
+*draw* is one call of a random op, numbered by the generator. The element at the row-major global
+index `i` takes word `i % 4` of block `i // 4`. An element that needs more than 32 bits takes its
+lower ones from the same place in a second stream, where the block number has its top bit set. Every
+random kernel must follow this, on every device.
 """
 
 from __future__ import annotations
@@ -21,9 +22,9 @@ from distrt._layout.spec import Spec
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _LOW = 0xFFFFFFFF
-_SECOND_LANE = 1 << 31
+_SECOND_STREAM = 1 << 31
 
-#: Elements per pass. The host's temporaries then stay in its cache, and a GPU's launches are few.
+#: Elements per pass: few enough for the CPU's cache, and enough to keep GPU launches rare.
 _HOST_CHUNK, _DEVICE_CHUNK = 1 << 15, 1 << 22
 
 
@@ -40,15 +41,15 @@ def philox(counter: Sequence[Any], key: Sequence[int]) -> tuple[Any, Any, Any, A
 
 
 class Bits:
-    """The random bits of some blocks. Each result has one more dimension, for a block's four."""
+    """The random bits of an array of blocks. A result's last dimension is a block's 4 words."""
 
     def __init__(self, xp: Any, key: Key, blocks: Array) -> None:
         self._xp, self._key, self._blocks = xp, key, blocks.astype("uint64")
 
-    def words(self, lane: int = 0) -> Array:
+    def words(self, stream: int = 0) -> Array:
         """32 bits per element, as uint32."""
         seed, draw = self._key
-        counter = (self._blocks & _LOW, (self._blocks >> 32) | lane, draw & _LOW, draw >> 32)
+        counter = (self._blocks & _LOW, (self._blocks >> 32) | stream, draw & _LOW, draw >> 32)
         words = self._xp.empty((*self._blocks.shape, 4), "uint32")
         for position, word in enumerate(philox(counter, (seed & _LOW, seed >> 32))):
             words[..., position] = word
@@ -56,7 +57,7 @@ class Bits:
 
     def long_words(self) -> Array:
         """64 bits per element, as uint64."""
-        return (self.words().astype("uint64") << 32) | self.words(_SECOND_LANE)
+        return (self.words().astype("uint64") << 32) | self.words(_SECOND_STREAM)
 
     def fractions(self, precision: int) -> Array:
         """Multiples of `2 ** -precision` in [0, 1), as float64."""
@@ -67,7 +68,7 @@ class Bits:
 def draw_shard(
     ctx: KernelContext, spec: Spec, key: Key, dtype: Any, transform: Callable[[Bits], Array]
 ) -> Array:
-    """This rank's part of a tensor like `spec` whose elements `transform` makes from their bits."""
+    """This rank's shard of a random tensor of `spec`. `transform` turns bits into values."""
     assert spec.box is not None
     xp = ctx.xp
     shard = xp.empty(box_shape(spec.box), dtype)
@@ -99,7 +100,7 @@ def draw_shard(
 
 
 def _distances(xp: Any, spec: Spec, outer: int, first: int, stop: int) -> Array:
-    """How far the runs `first` to `stop` lie from run 0. The `outer` dimensions count runs."""
+    """The offsets of runs `first` to `stop` from run 0. The first `outer` dims index the runs."""
     assert spec.box is not None
     remaining = xp.arange(first, stop, dtype="int64")
     distances = xp.zeros(stop - first, "int64")

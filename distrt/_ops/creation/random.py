@@ -1,4 +1,4 @@
-"""Random tensors. Their values depend on the seed and the draw, and never on the layout."""
+"""Random tensors. Their values depend on the seed and the draw number, never on the layout."""
 
 from __future__ import annotations
 
@@ -19,7 +19,14 @@ from distrt._layout.spec import Spec
 from distrt._ops.arguments import integers
 from distrt._ops.creation.distributions import Exponential, Normal, Randint, Randperm, Uniform
 from distrt._ops.creation.limits import check_fits, extremes, finfo, number_argument
-from distrt._ops.creation.options import Options, finish, new_spec, shape_argument, spec_like
+from distrt._ops.creation.options import (
+    Options,
+    document_options,
+    finish,
+    new_spec,
+    shape_argument,
+    spec_like,
+)
 
 Shape = Sequence[int]
 
@@ -58,7 +65,7 @@ def normal_parameters(op: str, mean: object, std: object) -> tuple[float, float]
 
 @functools.cache
 def _exact_integers(dtype: DType) -> range:
-    """The stretch of integers that `dtype` holds without gaps."""
+    """The range in which `dtype` represents every integer exactly."""
     if dtype.is_floating_point:
         limit = int(2 / finfo(dtype).eps)
         return range(-limit, limit + 1)
@@ -79,6 +86,7 @@ def _integer_bounds(op: str, dtype: DType, *bounds: object) -> tuple[int, int]:
     return low, high
 
 
+@document_options
 def rand(
     *sizes: Any,
     size: Shape | None = None,
@@ -94,6 +102,7 @@ def rand(
     return finish(drawn("rand", Uniform, floating("rand", spec), generator, 0.0, 1.0), options)
 
 
+@document_options
 def rand_like(
     input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -106,6 +115,7 @@ def rand_like(
     return finish(drawn("rand_like", Uniform, spec, generator, 0.0, 1.0), options, input)
 
 
+@document_options
 def randn(
     *sizes: Any,
     size: Shape | None = None,
@@ -116,11 +126,15 @@ def randn(
 
     >>> flow.randn(2, 3).shape
     distrt.Size([2, 3])
+    >>> everywhere = flow.placement.all("cpu")
+    >>> flow.randn(4, 2, placement=everywhere, sbp=flow.sbp.split(0)).shape
+    distrt.Size([4, 2])
     """
     spec = new_spec("randn", shape_argument("randn", sizes, size), dtypes.float32, **options)
     return finish(drawn("randn", Normal, floating("randn", spec), generator, 0.0, 1.0), options)
 
 
+@document_options
 def randn_like(
     input: Tensor, *, generator: Generator | None = None, **options: Unpack[Options]
 ) -> Tensor:
@@ -133,6 +147,7 @@ def randn_like(
     return finish(drawn("randn_like", Normal, spec, generator, 0.0, 1.0), options, input)
 
 
+@document_options
 def randint(
     low: int = 0,
     high: int | Shape | None = None,
@@ -155,6 +170,7 @@ def randint(
     return finish(drawn("randint", Randint, spec, generator, *bounds), options)
 
 
+@document_options
 def randint_like(
     input: Tensor,
     low: int = 0,
@@ -174,6 +190,7 @@ def randint_like(
     return finish(drawn(op, Randint, spec, generator, *bounds), options, input)
 
 
+@document_options
 def randperm(n: int, *, generator: Generator | None = None, **options: Unpack[Options]) -> Tensor:
     """The integers from 0 to `n - 1` in a random order.
 

@@ -1,4 +1,4 @@
-"""Tensors whose elements follow from their global indices, and so are alike in every layout."""
+"""`arange`, `linspace` and `eye`. Each rank computes its shard from the global indices."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from distrt._layout import dtypes
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import integers
 from distrt._ops.creation.limits import check_fits, number_argument
-from distrt._ops.creation.options import Options, finish, new_spec
+from distrt._ops.creation.options import Options, document_options, finish, new_spec
 
 
 class Arange(Source):
@@ -44,6 +44,7 @@ def _numeric(op: str, spec: Spec) -> Spec:
     return spec
 
 
+@document_options
 def arange(
     start: Number | Tensor = 0,
     end: Number | Tensor | None = None,
@@ -54,6 +55,9 @@ def arange(
 
     >>> flow.arange(1, 7, 2).tolist()
     [1, 3, 5]
+    >>> everywhere = flow.placement.all("cpu")
+    >>> flow.arange(3, placement=everywhere, sbp=flow.sbp.split(0)).tolist()
+    [0, 1, 2]
     """
     given = (0, start, step) if end is None else (start, end, step)
     first, stop, stride = (number_argument("arange", "each bound and the step", v) for v in given)
@@ -81,6 +85,7 @@ def _spaced(
     return finish(apply(Linspace, start, end, base, spec=spec), options)
 
 
+@document_options
 def linspace(
     start: Number | Tensor, end: Number | Tensor, steps: int, **options: Unpack[Options]
 ) -> Tensor:
@@ -92,6 +97,7 @@ def linspace(
     return _spaced("linspace", (start, end), steps, None, options)
 
 
+@document_options
 def logspace(
     start: Number | Tensor,
     end: Number | Tensor,
@@ -108,6 +114,7 @@ def logspace(
     return _spaced("logspace", (start, end), steps, base, options)
 
 
+@document_options
 def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     """An `n` by `m` matrix with ones on its diagonal.
 

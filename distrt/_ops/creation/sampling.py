@@ -1,4 +1,4 @@
-"""Random ops whose parameters are tensors."""
+"""`bernoulli`, `multinomial` and `normal`: random ops whose parameters may be tensors."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from distrt._layout.spec import Spec, common_dtype, make_spec
 from distrt._ops.arguments import broadcast_shape, integers, tensor_argument
 from distrt._ops.creation.distributions import BernoulliScalar, Normal
 from distrt._ops.creation.limits import number_argument
-from distrt._ops.creation.options import Options, finish, new_spec
+from distrt._ops.creation.options import Options, document_options, finish, new_spec
 from distrt._ops.creation.philox import Bits, draw_shard
 from distrt._ops.creation.random import drawn, floating, normal_parameters, redrawn
 
@@ -84,7 +84,8 @@ class Multinomial(Op):
             fractions = draw_shard(ctx, ctx.outputs[0], key, "float64", _fine_fractions)
             totals = xp.cumsum(weights / weights.max(axis=-1, keepdims=True), axis=-1)
             return _first_above(ctx, totals, fractions * totals[..., -1:])
-        # Each category arrives after an exponential wait whose rate is its weight.
+        # An exponential race: each category waits for a time whose rate is its weight, and the
+        # earliest ones are chosen.
         assert ctx.operands[0] is not None
         waits = -xp.log1p(-draw_shard(ctx, ctx.operands[0], key, "float64", _fine_fractions))
         times = xp.where(weights > 0, xp.log(waits) - xp.log(weights), xp.inf)
@@ -183,6 +184,8 @@ def multinomial(
 
 
 class ScaledNoise(Op):
+    """`noise * std`, which raises if `invalid` marks a negative or NaN `std`."""
+
     name = "normal"
 
     def infer(self, noise: Spec, std: Spec, invalid: Spec) -> Result:
@@ -198,6 +201,7 @@ class ScaledNoise(Op):
         return noise * std
 
 
+@document_options
 def normal(
     mean: float | Tensor = 0.0,
     std: float | Tensor = 1.0,

@@ -68,7 +68,7 @@ class Sub(Pointwise):
 
 
 def _check_factor(op: str, name: str, factor: Spec | None, dtype: DType) -> None:
-    """A keyword factor takes no part in promotion, so it has to fit the others' `dtype`."""
+    """Check `alpha`. It takes no part in type promotion, so it must fit the operands' `dtype`."""
     if factor is None or factor.ndim:
         raise TypeError(f"{op}: {name} must be a number, not {factor}.")
     if factor.dtype.is_floating_point and not dtype.is_floating_point:
@@ -119,7 +119,10 @@ class SubScaled(AddScaled):
 
 
 class Scaling(Pointwise):
-    """Half precision is scaled by a 0-d tensor as by a number: 65536 must not become infinite."""
+    """Base class of mul and div, which keep a 0-d factor in float32 beside half precision.
+
+    Otherwise a loss scale of 65536 would overflow float16.
+    """
 
     def cast(self, a: Spec, b: Spec) -> Sequence[DType]:
         dtype = self.promoted(a, b)
@@ -158,7 +161,7 @@ class Neg(Pointwise):
 class Pow(Pointwise):
     autocast = Autocast.FLOAT32
     kinds = NUMBERS
-    #: The exponents that the formula treats apart, since the general power is many times slower.
+    #: The exponents that have their own formulas, since the general power is many times slower.
     SHORT_CUTS = (2, 3, 0.5, -0.5)
 
     def kernel(self, ctx: KernelContext, base: Array, exponent: Array) -> Array:
@@ -174,7 +177,7 @@ class Pow(Pointwise):
                 return 1 / xp.sqrt(base)
         if ctx.dtype.kind != "i":
             return xp.power(base, exponent)
-        # A negative power of an integer is truncated, which leaves something only of 1 and -1.
+        # A negative power of an integer truncates to 0, unless the base is 1 or -1.
         power = xp.power(base, xp.where(exponent < 0, exponent & 1, exponent))
         return power * ((exponent >= 0) | (xp.abs(base) == 1))
 
@@ -230,7 +233,7 @@ def mul(input: Operand, other: Operand) -> Tensor:
     >>> flow.mul(flow.ones(2), 2).tolist()
     [2.0, 2.0]
     """
-    # Addends of either sign, or zero, times infinity would add up to NaN.
+    # Reduce a partial sum first. Its addends times infinity could add up to NaN.
     if isinstance(other, float) and math.isinf(other) and isinstance(input, Tensor):
         input = convert("mul", input, layout=input._spec.layout.reduced())
     return apply(Mul, input, other)

@@ -1,4 +1,4 @@
-"""What all elementwise ops have in common."""
+"""`Pointwise`, the base class of elementwise ops, and helpers that define ops and operators."""
 
 from __future__ import annotations
 
@@ -27,7 +27,8 @@ FLOATS: Collection[Kind] = (Kind.FLOAT,)
 NUMBERS: Collection[Kind] = (Kind.INTEGER, Kind.FLOAT)
 BITS: Collection[Kind] = (Kind.BOOL, Kind.INTEGER)
 
-# An array is let through to be refused by the op. NumPy would gather the tensor and go on.
+# Arrays are accepted so that the op can refuse them. After NotImplemented, NumPy would silently
+# gather the tensor and do the operation itself.
 _OPERAND_TYPES = (Tensor, float, int, np.generic, np.ndarray)
 
 
@@ -96,16 +97,16 @@ class Predicate(Pointwise):
 
 def unary(
     name: str,
-    # Tensors, but mypy cannot check a lambda that uses methods which are still being defined.
+    # The arguments are tensors, but mypy cannot check a lambda whose methods are not defined yet.
     gradient: Callable[[Any, Any], Tensor],
     formula: str | Callable[[KernelContext, Array], Array] | None = None,
     *,
     autocast: Autocast | None = None,
 ) -> type[Pointwise]:
-    """The op of a real function of one variable.
+    """Define the op of a real function of one variable.
 
-    `formula` is its kernel, or the name that the array library has for it if that is not `name`.
-    `gradient` takes `(grad, x)` or `(grad, out)`, and its second name says which is saved.
+    `formula` is its kernel, or the array library's name for it if that is not `name`. `gradient`
+    takes `(grad, x)` or `(grad, out)`. The name of its second parameter decides which is saved.
     """
 
     def kernel(self: Op, ctx: KernelContext, x: Array) -> Array:
@@ -123,7 +124,7 @@ def unary(
 
 
 def binary(name: str, formula: str, base: type[Pointwise], **members: Any) -> type[Pointwise]:
-    """The op, with no gradient, of the array library's function `formula` of two operands."""
+    """Define an op without a gradient that calls the array library's binary function `formula`."""
 
     def kernel(self: Op, ctx: KernelContext, a: Array, b: Array) -> Array:
         return getattr(ctx.xp, formula)(a, b)
@@ -132,7 +133,7 @@ def binary(name: str, formula: str, base: type[Pointwise], **members: Any) -> ty
 
 
 def operator(function: Callable[[Tensor, Any], Tensor]) -> Operator:
-    """`function` as a special method, which leaves foreign types to the other operand."""
+    """Wrap `function` as a Python operator, which returns NotImplemented for unknown types."""
 
     def run(input: Tensor, other: Operand) -> Tensor:
         return function(input, other) if isinstance(other, _OPERAND_TYPES) else NotImplemented

@@ -30,7 +30,7 @@ class Div(Scaling):
 
 
 class DivByNumber(Div):
-    """The number is not zero, so that addends can be divided one by one."""
+    """Division by a nonzero number. It is linear, so a partial sum stays partial."""
 
     name = "div"
     linear = FIRST
@@ -58,7 +58,7 @@ class WholeDivision(Pointwise):
 
 
 def _overshoots(rest: Array, divisor: Array) -> Array:
-    """Where the quotient that left `rest` was rounded up by truncation."""
+    """True where truncating division, which left the remainder `rest`, rounded the quotient up."""
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
@@ -66,7 +66,7 @@ class FloorDivide(WholeDivision):
     def kernel(self, ctx: KernelContext, a: Array, b: Array) -> Array:
         if ctx.dtype.kind != "f":
             return a // b
-        # Not the floor of the rounded quotient, which would make 1 // 0.1 ten.
+        # `floor(a / b)` would be wrong: it gives 10 for 1 // 0.1, where Python gives 9.
         xp, ratio = ctx.xp, a / b
         rest = xp.fmod(a, b)
         whole = xp.rint((a - rest) / b) - _overshoots(rest, b)
@@ -111,7 +111,7 @@ class Fmod(WholeDivision):
 
 
 def _divide_whole(op_type: type[WholeDivision], a: Operand, b: Operand) -> Tensor:
-    """A number's value is not part of a plan, so a divisor that is one is checked here."""
+    """Divide, and check a divisor that is a number for zero. A cached plan never sees its value."""
     result: Tensor = apply(op_type, a, b)
     dtype = result.dtype
     is_integer_number = not isinstance(b, Tensor) and not dtype.is_floating_point

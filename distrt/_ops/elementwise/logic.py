@@ -1,4 +1,4 @@
-"""Logic on truth values and on bits."""
+"""Logical and bitwise ops."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class BitwiseNot(Pointwise):
 
 
 def _fits_width(ctx: KernelContext, count: Array) -> Array:
-    """Other counts shift every bit out, which a GPU does not promise to do."""
+    """Whether a shift count is in range. Others must shift all bits out, which a GPU may not do."""
     return (count >= 0) & (count < 8 * ctx.dtype.itemsize)
 
 

@@ -1,4 +1,4 @@
-"""The primitives behind the activation functions."""
+"""The ops behind the activation functions of `_ops/activations.py`."""
 
 from __future__ import annotations
 
@@ -158,7 +158,7 @@ class SiluBackward(Pointwise):
 
 
 def _tanh_gate(ctx: KernelContext, x: Array) -> Array:
-    """GELU's `(1 + tanh(u)) / 2`, as the logistic function of `2 * u`, which keeps its tail."""
+    """GELU's `(1 + tanh(u)) / 2`, computed as `sigmoid(2 * u)`, which is accurate in the tail."""
     return logistic(ctx, x * (2 * _TANH_SCALE + 2 * _TANH_SCALE * _TANH_CUBIC * (x * x)))
 
 

@@ -1,4 +1,4 @@
-"""Signs, whole parts and fractions."""
+"""Absolute values, signs and rounding."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Abs(Pointwise):
 
 
 class Stepwise(Pointwise):
-    """A function that is constant between its jumps."""
+    """A piecewise constant function, whose gradient is zero."""
 
     def grad_x(self, grad: Tensor) -> Tensor:
         return grad.new_zeros(grad.shape)

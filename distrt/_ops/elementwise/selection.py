@@ -135,7 +135,7 @@ class NanToNum(Pointwise):
 
 
 def _fitting(op: str, result: Tensor, *values: Operand | None) -> Tensor:
-    """`result`, unless a number that may have become one of its elements overflows its dtype."""
+    """Return `result`, after checking that each number among `values` fits its dtype."""
     for value in values:
         if isinstance(value, (float, int, np.number)):
             check_fits(op, number_argument(op, "value", value), result.dtype)

@@ -18,7 +18,7 @@ _ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 
 def _erfc(ctx: KernelContext, x: Array) -> Array:
-    """In float64. From 2 on, where `1 - erf` loses digits, it is Laplace's continued fraction."""
+    """erfc in float64. Above 2, where `1 - erf` loses digits, use Laplace's continued fraction."""
     xp, x = ctx.xp, x.astype("float64")
     far = xp.clip(x, 2, 30)
     square, tail = far * far, 0.0

@@ -43,7 +43,7 @@ class Atan2(Pointwise):
 
 
 def _inverse_square_distance(y: Tensor, x: Tensor) -> Tensor:
-    """Zero at the origin, where the angle has no slope to follow."""
+    """`1 / (x**2 + y**2)`, or zero at the origin, where the angle has no gradient."""
     square = y * y + x * x
     return square.reciprocal().masked_fill(square == 0, 0)
 

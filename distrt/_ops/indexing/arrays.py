@@ -1,4 +1,4 @@
-"""Indexing with integer tensors, which name consecutive dimensions and broadcast together."""
+"""Indexing with integer tensors, which index consecutive dimensions and broadcast together."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from distrt._layout.spec import Spec
 from distrt._ops.arguments import OutOfBoundsError, broadcast_shape, normalize_dim, tensor_argument
 from distrt._ops.indexing.kernels import store, take
 from distrt._ops.shaping.joining import with_ndim
-from distrt._ops.shaping.parts import Put, put, put_, spreading
+from distrt._ops.shaping.parts import Put, put, put_, scatter_rule
 
 
 def index_bounds(operand: int, dim: int, size: int, *, wraps: bool) -> Bounds:
@@ -42,7 +42,7 @@ def _factors(
 
 
 class UnsafeIndex(Op):
-    """`x` at indices that are known to be in bounds."""
+    """`x[indices]` without a bounds check, like PyTorch's `_unsafe_index`."""
 
     computes = False
     dim: int
@@ -88,7 +88,7 @@ class IndexBackward(Op):
 
     def rule(self, part: Spec, *indices: Spec) -> Rule:
         result, each = _factors(self.like, self.dim, indices)
-        return spreading([result, *each], self.like)
+        return scatter_rule([result, *each], self.like)
 
     def kernel(self, ctx: KernelContext, part: Array, *indices: Array) -> Array:
         zeros = ctx.xp.zeros(ctx.shape, ctx.dtype)
@@ -99,7 +99,7 @@ class IndexBackward(Op):
 
 
 class UnsafeIndexPut(Put):
-    """Writes at indices that are known to be in bounds."""
+    """`x[indices] = value` without a bounds check."""
 
     adds: ClassVar[bool] = False
     dim: int

@@ -1,4 +1,4 @@
-"""Indexing one dimension, with an index for every element."""
+"""`gather`, `scatter` and `one_hot`, which index one dimension with an index for every element."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from distrt._ops.arguments import (
 from distrt._ops.indexing.arrays import index_argument, index_bounds, same_dtype
 from distrt._ops.indexing.kernels import store, take
 from distrt._ops.shaping.joining import with_ndim
-from distrt._ops.shaping.parts import Put, put, put_, spreading
+from distrt._ops.shaping.parts import Put, put, put_, scatter_rule
 
 
 def _index_factors(x: Spec, index: Spec, dim: int) -> list[Hashable]:
-    """The factors of `x` are its dimensions. The index shares those that it matches in full."""
+    """The index's factors. It shares a factor with `x` in each other dimension of equal size."""
     return [
         each if each != dim and size == x.shape[each] else ("index", each)
         for each, size in enumerate(index.shape)
@@ -56,7 +56,7 @@ def _check_fit(op: str, x: Spec, index: Spec, dim: int | None, name: str = "inpu
 
 
 class UnsafeGather(Op):
-    """`gather`, at indices that are known to be in bounds."""
+    """`gather` without a bounds check."""
 
     computes = False
     dim: int
@@ -98,7 +98,7 @@ class GatherBackward(Op):
 
     def rule(self, part: Spec, index: Spec) -> Rule:
         factors = _index_factors(self.like, index, self.dim)
-        return spreading([factors, factors], self.like)
+        return scatter_rule([factors, factors], self.like)
 
     def kernel(self, ctx: KernelContext, part: Array, index: Array) -> Array:
         zeros = ctx.xp.zeros(ctx.shape, ctx.dtype)
@@ -109,7 +109,7 @@ class GatherBackward(Op):
 
 
 class UnsafeScatter(Put):
-    """`scatter` of a number or of a source with the index's shape, known to be in bounds."""
+    """`scatter` without a bounds check. The source is a number, or has the index's shape."""
 
     adds: ClassVar[bool] = False
     dim: int

@@ -1,6 +1,6 @@
-"""Reading and writing a shard at global indices, of which it may hold only some.
+"""Kernels that read and write a shard at global indices, some of which other ranks may hold.
 
-The indices name consecutive dimensions from `dim` on, and broadcast against each other.
+The indices apply to consecutive dimensions from `dim` on, and broadcast against each other.
 """
 
 from __future__ import annotations
@@ -11,15 +11,16 @@ from collections.abc import Sequence
 from distrt._backends import Array
 from distrt._backends.context import KernelContext
 from distrt._layout.spec import Spec
-from distrt._ops.shaping.parts import nothing
+from distrt._ops.shaping.parts import additive_identity
 
 
 def _localized(
     ctx: KernelContext, whole: Spec, dim: int, indices: Sequence[Array]
 ) -> tuple[list[Array], Array | None]:
-    """The indices into this rank's shard of `whole`, and which of them it holds (None for all).
+    """Convert global indices to indices into this rank's shard of `whole`.
 
-    Negative indices stay negative in a dimension that is not split.
+    Also returns a mask of the indices that this rank holds, or None if it holds all. Negative
+    indices stay negative in a dimension that is not split.
     """
     assert whole.box is not None
     local, mine = [], None
@@ -36,9 +37,9 @@ def _localized(
 
 
 def take(ctx: KernelContext, x: Array, dim: int, indices: Sequence[Array]) -> Array:
-    """`x`, the first operand, at `indices`. What another rank holds is left for it to add."""
+    """The shard `x` at `indices`, with zeros for other ranks' elements: a partial sum."""
     if x.size == 0:
-        return ctx.xp.broadcast_to(nothing(ctx), ctx.shape).copy()
+        return ctx.xp.broadcast_to(additive_identity(ctx), ctx.shape).copy()
     whole = ctx.operands[0]
     assert whole is not None
     local, mine = _localized(ctx, whole, dim, indices)
@@ -48,7 +49,7 @@ def take(ctx: KernelContext, x: Array, dim: int, indices: Sequence[Array]) -> Ar
         result = x[(*[slice(None)] * dim, *local)]
     if mine is not None:
         trailing = (1,) * (x.ndim - dim - len(local))
-        result = ctx.xp.where(mine.reshape(mine.shape + trailing), result, nothing(ctx))
+        result = ctx.xp.where(mine.reshape(mine.shape + trailing), result, additive_identity(ctx))
     return result.reshape(ctx.shape)
 
 
@@ -61,7 +62,7 @@ def store(
     *,
     adds: bool,
 ) -> Array:
-    """Write or add `value` into `target`, the output's shard. Of repeated writes the last stays."""
+    """Write or add `value` into `target`, the output's shard. The last of repeated writes wins."""
     if target.size == 0:
         return target
     xp = ctx.xp

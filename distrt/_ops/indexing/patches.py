@@ -1,4 +1,4 @@
-"""Cutting tensors into windows, and trading channels for pixels."""
+"""`unfold`, `pixel_shuffle` and `pixel_unshuffle`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from distrt._ops.arguments import existing_dim, integer, tensor_argument
 from distrt._ops.conversion import Contiguous
 from distrt._ops.indexing.arrays import IndexBackward, UnsafeIndexPut
 from distrt._ops.shaping.padding import pad
-from distrt._ops.shaping.parts import constant_beside, put
+from distrt._ops.shaping.parts import put, replicated_constant
 from distrt._ops.spatial.windows import per_dimension
 
 Pair = int | Sequence[int]
@@ -54,7 +54,7 @@ class Unfold(ViewOp):
     def _indexed(self, windows: Tensor) -> tuple[Tensor, Tensor]:
         """`windows` in the order of `x[..., positions, ...]`, and those positions."""
         starts = np.arange(windows.shape[self.dim], dtype=np.int64) * self.step
-        positions = constant_beside(windows, starts[:, None] + np.arange(self.size))
+        positions = replicated_constant(windows, starts[:, None] + np.arange(self.size))
         return windows.movedim(-1, self.dim + 1), positions
 
     def grad_x(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:

@@ -30,13 +30,15 @@ from distrt._ops.indexing.arrays import (
     same_dtype,
 )
 from distrt._ops.indexing.masks import MaskPut, true_indices
-from distrt._ops.shaping.parts import constant_beside, fitted, put_
+from distrt._ops.shaping.parts import fitted, put_, replicated_constant
 from distrt._ops.shaping.slices import ALL, NEW, PICK, Window, assign, position, sliced
 
 _PLAIN = (int, slice, type(None), EllipsisType)
 
 
 class Subscript(NamedTuple):
+    """A parsed subscript: the basic slice, and the advanced indices that apply to it."""
+
     window: Window
     starts: list[int]
     #: Index tensors and masks, by the first dimension of the window that each applies to.
@@ -73,7 +75,7 @@ def _normalized(x: Tensor, item: Any) -> Any:
         array = _host_index(item)
         if array.ndim == 0:
             return array.item()
-        return array if array.dtype == np.bool_ else constant_beside(x, array)
+        return array if array.dtype == np.bool_ else replicated_constant(x, array)
     if item.dtype.is_floating_point or (item.ndim and item.dtype in (dtypes.int8, dtypes.int16)):
         raise IndexError(f"index: an index must be int64, int32 or bool, not {item.dtype}.")
     if item.ndim == 0:
@@ -132,7 +134,9 @@ def _parse(x: Tensor, key: Any) -> Subscript:
             window += [ALL] * unnamed
             dim, unnamed = dim + unnamed, 0
         elif type(item) is bool:
-            arrays[len(window) - window.count(PICK)] = constant_beside(x, np.zeros(+item, np.int64))
+            arrays[len(window) - window.count(PICK)] = replicated_constant(
+                x, np.zeros(+item, np.int64)
+            )
             window.append(NEW)
         else:
             span = _span(item)
@@ -146,7 +150,9 @@ def _parse(x: Tensor, key: Any) -> Subscript:
                 arrays[first] = item
             else:
                 # Counted on the host, so that no tensor's values have to be read.
-                arrays.update(enumerate((constant_beside(x, at) for at in item.nonzero()), first))
+                arrays.update(
+                    enumerate((replicated_constant(x, at) for at in item.nonzero()), first)
+                )
             window += [ALL] * span
             dim += span
     return Subscript((*window, *[ALL] * unnamed), starts, arrays)
@@ -158,7 +164,10 @@ def _windowed(x: Tensor, subscript: Subscript) -> Tensor:
 
 
 def _consecutive(x: Tensor, arrays: dict[int, Tensor]) -> tuple[Tensor, int, list[Tensor]]:
-    """A view of `x`, a dimension, and integer indices for the dimensions from that one on."""
+    """Turn masks into integer indices, and permute `x` so the indexed dimensions are adjacent.
+
+    Returns the view of `x`, the first indexed dimension and the indices.
+    """
     dims: list[int] = []
     indices: list[Tensor] = []
     for dim, array in arrays.items():

@@ -1,4 +1,4 @@
-"""The primitives for the cross-entropy of a linear layer's logits, a chunk of samples at a time.
+"""The ops of `linear_cross_entropy`, which compute the logits a chunk of samples at a time.
 
 Each takes the layer's input, its weight of shape (classes, features) and its optional bias, and
 then the labels and the optional class weights. On each chunk it runs the kernels of the ops that
@@ -37,10 +37,11 @@ from distrt._ops.reductions.sums import Sum
 #: Whether the input, the weight and the bias need a gradient.
 Needs = tuple[bool, ...]
 
-#: By device type: the logits that a chunk may have, and the samples that it may have regardless.
-#: Each chunk reads the whole weight and adds to its whole gradient, so small chunks are slow.
+#: By device type: the most logits in a chunk, and a number of samples that is allowed even if it
+#: exceeds that. Each chunk reads the whole weight and adds to its whole gradient, so small chunks
+#: are slow.
 CHUNK_LIMITS = {"cpu": (1 << 22, 512), "cuda": (1 << 26, 1024)}
-#: A chunk of a multiple of this many samples starts where a GPU's widest loads can.
+#: Chunk sizes are multiples of this, so that each chunk is aligned for a GPU's widest loads.
 _ROW_MULTIPLE = 8
 #: The factors of the five operands. "n" is the samples and "c" is the classes.
 _OPERANDS: Sequence[Factors] = (["n", None], ["c", None], ["c"], ["n"], [None])
@@ -59,7 +60,7 @@ def _is_transposed(weight: Spec) -> bool:
 
 
 class Chunked(Op):
-    """What the primitives of this file have in common."""
+    """Base class of the chunked ops."""
 
     computes = False
     #: The dtype of the matrix products. It is an attribute because backward runs without autocast.
@@ -102,7 +103,7 @@ class Chunked(Op):
         return elements * self.dtype.itemsize + 4 * (logits + weights) * is_widened
 
     def _gradient_results(self, x: Spec, weight: Spec) -> list[Result]:
-        """In float32 for half precision, since they are sums that may yet be scaled."""
+        """The gradients' shapes. Half precision gives float32: they are sums yet to be scaled."""
         wide, classes = dtypes.widened(self.dtype), weight.shape[0]
         steps = (1, classes) if _is_transposed(weight) else None
         results = Result(x.shape, wide), Result(weight.shape, wide, steps), Result((classes,), wide)
@@ -273,7 +274,7 @@ class LinearCrossEntropyWithGradients(Chunked):
                 layer.logits(rows, kernels), layer.labels[rows], class_weights
             )
             layer.backward(rows, kernels, of_logits)
-            # The next chunk's logits can then have this memory.
+            # Free it now, so that the next chunk's logits can reuse the memory.
             del of_logits
         return [losses.sum(), *_shaped([losses, *layer.gradients()], ctx.outputs[1:])]
 
@@ -296,9 +297,9 @@ class LinearCrossEntropyWithGradients(Chunked):
 
 
 def can_compute_gradients_early(dtype: DType) -> bool:
-    """Whether `LinearCrossEntropyWithGradients` suits products in `dtype`.
+    """Whether gradients in `dtype` can be computed during the forward pass.
 
-    In float16 the gradients stay within range only thanks to the loss scale, which backward brings.
+    In float16 they cannot. They stay in range only with the loss scale, which arrives in backward.
     """
     return dtype is not dtypes.float16
 
@@ -371,7 +372,7 @@ class _Kernels:
 
     @functools.cached_property
     def of_weight(self) -> Kernel:
-        """Its result is C-contiguous, and so is transposed if the weight is."""
+        """The weight's gradient kernel. It gives the transpose if the weight is transposed."""
         terms = Terms("nc", "nf", "fc" if self._is_transposed else "cf")
         return _kernel(Contract(labels=terms), self._logits, self._x, None)
 
@@ -418,7 +419,7 @@ class _Layer:
         return [self._ctx.xp.empty(shape, self._ctx.dtype) for _ in range(count)]
 
     def chunks(self) -> Iterator[tuple[slice, _Kernels]]:
-        """A shard without samples is one empty chunk, whose products give gradients of zero."""
+        """Each chunk's rows and kernels. An empty shard is one empty chunk, for zero gradients."""
         count, size = self.labels.size, max(self._op.chunk_shape(self._ctx)[0], 1)
         for start in range(0, max(count, 1), size):
             stop = min(start + size, count)
@@ -428,7 +429,7 @@ class _Layer:
         return kernels.logits(self._x[rows], self._weight, self._bias)
 
     def backward(self, rows: slice, kernels: _Kernels, of_logits: Array) -> None:
-        """Take the gradient of a chunk's logits through the layer."""
+        """Backpropagate a chunk's logit gradients through the linear layer."""
         if self._of_x is not None:
             self._ctx.backend.assign(self._of_x[rows], kernels.of_x(of_logits, self._weight, None))
         if self._op.gradients[1]:

@@ -1,4 +1,4 @@
-"""The losses of a choice among classes."""
+"""The classification losses, `nll_loss` and `cross_entropy`."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from distrt._ops.arguments import tensor_argument
 from distrt._ops.losses.labels import LabelWeights, Nll, per_sample_layout
 from distrt._ops.losses.logits import sample_losses
 from distrt._ops.losses.reduction import chosen_reduction, reduce_losses
-from distrt._ops.normalization.softmaxes import added_up, is_split
+from distrt._ops.normalization.softmaxes import is_split, reduce_partial_and_grad
 
 
 @autocast_as(Autocast.FLOAT32)
@@ -112,7 +112,7 @@ def _against_probabilities(
     if weight is not None:
         weight = convert(op, weight, layout=weight._spec.layout.replicated())
         values = values * weight.reshape(weight.shape[0], *[1] * (values.ndim - dim - 1))
-    return -added_up(op, values.sum(dim))
+    return -reduce_partial_and_grad(op, values.sum(dim))
 
 
 def sample_weights(labels: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
@@ -136,7 +136,7 @@ def check_smoothing(op: str, label_smoothing: float) -> None:
 
 
 def check_scores(op: str, spec: Spec, target: Tensor, weight: Tensor | None) -> tuple[int, DType]:
-    """The dimension of the classes and the dtype of the loss."""
+    """Check the arguments. Returns the dimension of the classes and the dtype of the loss."""
     others = [tensor_argument(op, target, "target")._spec]
     if weight is not None:
         others.append(tensor_argument(op, weight, "weight")._spec)
@@ -157,7 +157,7 @@ def check_scores(op: str, spec: Spec, target: Tensor, weight: Tensor | None) -> 
 def checked_labels(
     op: str, scores: Spec, target: Tensor, weight: Tensor | None, dim: int
 ) -> Tensor:
-    """`target` checked, and brought to the scores if those must stay where they are."""
+    """Check `target`. If the classes are split, redistribute it so that the scores do not move."""
     shape = target._spec.shape
     wanted = scores.shape[:dim] + scores.shape[dim + 1 :]
     if not wanted and shape == (1,):

@@ -21,7 +21,7 @@ from distrt._ops.elementwise.special import xlogy
 from distrt._ops.losses.reduction import REDUCTIONS, chosen_reduction, reduce_losses
 from distrt._ops.reductions.norms import pairwise_distance
 
-#: Where binary cross-entropy cuts off its logarithms, and the divisor of its gradient.
+#: The lower limits of binary cross-entropy's logarithms and of its gradient's divisor.
 _LEAST_LOG = -100.0
 _LEAST_VARIANCE = 1e-12
 
@@ -51,7 +51,7 @@ class Huber(Pointwise):
 
 
 class CheckProbabilities(Pointwise):
-    """Refuses flags that are set, on every rank."""
+    """Raises on every rank if any flag is set. The flags mark values outside [0, 1]."""
 
     name = "binary_cross_entropy"
 

@@ -1,4 +1,4 @@
-"""The primitives of the losses whose targets are class indices."""
+"""The ops of the losses whose targets are class indices."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from distrt._layout.spec import Spec
 
 
 def per_sample_layout(scores: Spec, dim: int) -> Layout:
-    """The layout in which a rank has one value for each sample that it has scores of."""
+    """The layout of one value per sample, split as the samples of `scores` are."""
     dims = [entry._dim for entry in scores.layout.sbp]
     sbp = [B if d is None or d == dim else split(d - (d > dim)) for d in dims]
     return scores.layout.with_sbp(sbp)
@@ -78,7 +78,7 @@ class Nll(Labelled):
     def grad_x(self, grad: Tensor, labels: Tensor, specs: Sequence[Spec]) -> Tensor:
         x = specs[0]
         if x.layout.parts(self.dim):
-            # A gradient that is split by sample would have to be split again, at its full size.
+            # Move the small gradient now. Otherwise the full-size result would have to move.
             grad = convert(self.name, grad, layout=per_sample_layout(x, self.dim))
         return apply(
             NllBackward, grad, labels, classes=x.shape[self.dim], sbp=x.layout.sbp, **vars(self)
@@ -89,7 +89,7 @@ class NllBackward(Labelled):
     """Zeros, with minus each sample's `grad` at its label."""
 
     classes: int
-    #: That of the scores.
+    #: The sbp of the scores.
     sbp: tuple[Sbp, ...]
 
     def infer(self, grad: Spec, labels: Spec) -> Result:

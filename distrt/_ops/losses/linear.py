@@ -151,7 +151,7 @@ def linear_cross_entropy(
         raise RuntimeError(f"{_NAME}: ignore_index is given, but the target holds probabilities.")
     ignored = -100 if ignore_index is None else operator.index(ignore_index)
 
-    # One sample's logits are fewer than a chunk's, and probabilities are as many as the logits.
+    # Chunks would save nothing for a single sample, or for targets as large as the logits.
     if has_probabilities or len(shape) != 2:
         bias = None if linear_bias is None else linear_bias.flatten()
         logits = linear(input, linear_weight.flatten(0, -2), bias).reshape(shape)
@@ -162,7 +162,7 @@ def linear_cross_entropy(
     bias_spec = type(None) if linear_bias is None else linear_bias._spec
     spec = _logits_spec(state.autocast, input._spec, linear_weight._spec, bias_spec)
     _, dtype = check_scores(_NAME, spec, target, weight)
-    # Each rank gets the samples that it would have the logits of.
+    # Split the samples as the logits' rows would be split.
     by_sample = per_sample_layout(spec, 1)
     labels = convert(_NAME, checked_labels(_NAME, spec, target, weight, 1), layout=by_sample)
     x, weight = convert(_NAME, input, layout=by_sample), whole(_NAME, weight)

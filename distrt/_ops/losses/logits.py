@@ -39,7 +39,7 @@ from distrt._ops.losses.labels import (
     per_sample_layout,
 )
 from distrt._ops.normalization.softmaxes import is_split
-from distrt._ops.reductions.base import added_up
+from distrt._ops.reductions.base import reduce_partial
 from distrt._ops.reductions.blockwise import Parts, held_blocks
 from distrt._ops.reductions.sums import accurate_sum
 
@@ -76,7 +76,7 @@ class _Target:
         return self._smoothed[self._held].reshape(-1, *[1] * (self._ndim - self._dim - 1))
 
     def mass(self) -> Array:
-        """Over all classes, for the samples that count."""
+        """The sum of the target over all classes, for samples that are not ignored."""
         return self._at_label if self._smoothed is None else self._at_label + self._smoothed.sum()
 
     def held_mass(self) -> Array:
@@ -107,14 +107,14 @@ class _Target:
 
 
 class _OnLogits(Labelled):
-    """An op on logits, labels and optional class weights, which every rank has whole."""
+    """An op on logits, labels and optional class weights. The class weights are never split."""
 
     smoothing: float
-    #: For local logits that were cut from a shard: their first class, and the number of all.
+    #: For local logits that were cut from a shard: their first class, and the total class count.
     window: tuple[int, int] | None = None
 
     def classes(self, ctx: KernelContext, operand: int) -> tuple[range, int]:
-        """The classes that this rank holds of the logits in `operand`, and the number of all."""
+        """The range of classes that this rank holds of `operand`, and the total class count."""
         held, spec = ctx.held(operand, self.dim), ctx.operands[operand]
         assert spec is not None
         first, count = self.window or (0, spec.shape[self.dim])
@@ -276,10 +276,10 @@ def combine_blocks(op: str, blocks: Sequence[Tensor], dim: int) -> tuple[Tensor,
     with override(autocast=()):
         peak = peaks.amax(dim, keepdim=True)
         gaps = peak - peaks
-        total = added_up(op, (totals * (-gaps).exp()).sum(dim, keepdim=True))
+        total = reduce_partial(op, (totals * (-gaps).exp()).sum(dim, keepdim=True))
         # A block without mass adds nothing, even where the logsumexp is not finite.
         shares = distances + (masses * (gaps + total.log())).masked_fill(masses == 0, 0)
-        return added_up(op, shares.sum(dim)), peak.squeeze(dim), total.squeeze(dim)
+        return reduce_partial(op, shares.sum(dim)), peak.squeeze(dim), total.squeeze(dim)
 
 
 def outputs_for_split_classes(
@@ -307,12 +307,12 @@ def sample_losses(
     options: dict[str, Any] = {"dim": dim, "ignore_index": ignore_index, "smoothing": smoothing}
     if not is_split(x._spec, dim):
         return apply(CrossEntropy, x, labels, weight, **options)[0]
-    x, weight = added_up(_NAME, x), whole(_NAME, weight)
+    x, weight = reduce_partial(_NAME, x), whole(_NAME, weight)
     outputs = outputs_for_split_classes(_NAME, x, labels, weight, **options)
     record_as(CrossEntropy(**options), (x, labels, weight), outputs)
     return outputs[0]
 
 
 def whole(op: str, weight: Tensor | None) -> Tensor | None:
-    """The class weights on every rank, so that backward need not move them again."""
+    """Replicate the class weights now, so that backward need not move them again."""
     return None if weight is None else convert(op, weight, layout=weight._spec.layout.replicated())

@@ -1,4 +1,4 @@
-"""Turning a loss per element into one number, which every rank of the placement holds."""
+"""Applies a loss's `reduction=`. A reduced loss is broadcast on its placement."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def chosen_reduction(
 
 
 class MultiSum(Op):
-    """The sum of the losses and the sum of their weights, side by side so that they move as one."""
+    """Sums the losses and their weights into one vector, so that one all-reduce completes both."""
 
     def infer(self, losses: Spec, weights: Spec) -> Result:
         return Result((2,), losses.dtype)

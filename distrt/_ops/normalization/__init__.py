@@ -1,4 +1,4 @@
-"""Softmax, and the norms of single samples."""
+"""Softmax, layer norm and RMS norm. The norms over channels are in `spatial`."""
 
 from distrt._ops.normalization.norms import layer_norm, rms_norm
 from distrt._ops.normalization.softmaxes import SoftmaxMethods, log_softmax, softmax

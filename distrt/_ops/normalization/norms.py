@@ -24,11 +24,13 @@ from distrt._ops.reductions.sums import accurate_sum
 
 
 class _OverFeatures(Op):
+    """Base class of the norms over the last dimensions, which are never split."""
+
     #: The last dimensions of the input, which make up one sample.
     features: tuple[int, ...]
 
     def _factors(self, x: Spec) -> tuple[Factors, Factors, Factors]:
-        """Those of the input, of a value per sample, and of a parameter."""
+        """The factors of the input, of a per-sample statistic, and of a parameter."""
         whole = [None] * len(self.features)
         samples = list(range(x.ndim - len(whole)))
         return [*samples, *whole], samples, whole
@@ -86,7 +88,7 @@ class RmsNorm(_OverFeatures):
     """Gives the result, and each sample's reciprocal root mean square."""
 
     autocast = Autocast.FLOAT32
-    #: None is the precision of the dtype that the kernel computes in.
+    #: None means the machine epsilon of the dtype that the kernel computes in.
     eps: float | None
 
     def infer(self, x: Spec, weight: Spec | None) -> Sequence[Result]:
@@ -124,7 +126,7 @@ class RmsNorm(_OverFeatures):
 class NormBackward(_OverFeatures):
     """The gradient of the input of a layer norm or, without `mean`, of an RMS norm."""
 
-    #: Whether the gradients of the weight and the bias follow, as sums over the samples.
+    #: Whether to also output the gradients of the weight and the bias.
     affine: bool
 
     def infer(self, grad: Spec, x: Spec, *_: Spec | None) -> Result | Sequence[Result]:

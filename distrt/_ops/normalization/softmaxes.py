@@ -82,20 +82,20 @@ def is_split(spec: Spec, dim: int) -> bool:
     return spec.numel > 0 and bool(spec.layout.parts(dim))
 
 
-def added_up(op: str, total: Tensor) -> Tensor:
-    """A partial sum reduced, and its gradient too, before either is broadcast to a large shape."""
+def reduce_partial_and_grad(op: str, total: Tensor) -> Tensor:
+    """All-reduce a partial sum, and in backward its gradient, while they are still small."""
     layout = total._spec.layout.reduced()
     return convert(
         op, total, layout=layout, gradient=lambda grad: (convert(op, grad, layout=layout),)
     )
 
 
-def _over_pieces(op: type[_AlongDim], x: Tensor, dim: int) -> Tensor:
-    """The op along a split dimension. Only the greatest values and the sums move."""
+def _over_split_dim(op: type[_AlongDim], x: Tensor, dim: int) -> Tensor:
+    """Softmax or log-softmax along a split dimension. Only the maxima and the sums move."""
     wide = convert(op.name, x, dtypes.widened(x.dtype), x._spec.layout.reduced())
     shifted = wide - wide.detach().amax(dim, keepdim=True)
     powers = shifted.exp()
-    total = added_up(op.name, powers.sum(dim, keepdim=True))
+    total = reduce_partial_and_grad(op.name, powers.sum(dim, keepdim=True))
     return convert(op.name, powers / total if op is Softmax else shifted - total.log(), x.dtype)
 
 
@@ -115,7 +115,7 @@ def _normalize(op: type[_AlongDim], x: Tensor, dim: int | None, dtype: DType | N
     if spec.ndim == 0:
         return apply(op, x.reshape(1), dim=0).reshape(())
     if is_split(spec, dim):
-        return _over_pieces(op, x, dim)
+        return _over_split_dim(op, x, dim)
     return apply(op, x, dim=dim)
 
 

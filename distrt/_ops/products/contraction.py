@@ -1,4 +1,9 @@
-"""The one primitive behind every matrix product and its gradients."""
+"""`Product`, the op behind every matrix product and its gradients.
+
+A subclass only labels the dimensions, as einsum does: `Terms("mk", "kn", "mn")` is a matrix
+product. The output's shape, the sharding rule, the kernel and the gradients all follow from the
+labels. `x @ w` reaches this through `Matmul` in `matrices.py`.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +47,7 @@ class Terms(NamedTuple):
 
 
 class Arrangement(NamedTuple):
-    """The product of two shards as one `@`, with only the transposes and reshapes it needs."""
+    """The transposes and reshapes that turn the product of two shards into a single `@`."""
 
     #: Whether the second operand goes on the left.
     is_swapped: bool
@@ -53,7 +58,7 @@ class Arrangement(NamedTuple):
     right_shape: Shape | None
     #: The number of terms in each sum.
     inner: int
-    #: What `@` gives. It is reshaped and then transposed to make the result.
+    #: The shape of the result of `@`, which is then reshaped and transposed to give the output.
     stacked_shape: Shape
     out_shape: Shape
     out_order: Shape | None
@@ -72,7 +77,7 @@ class Arrangement(NamedTuple):
         return a, b
 
     def takes_as_row(self, bias: Shape) -> bool:
-        """Whether a bias of this shape is one row that is added to each row of the only matrix."""
+        """Whether a bias of this shape is a row vector, and the product a single matrix."""
         *stack, _, columns = self.stacked_shape
         is_last = self.out_order is None and self.out_shape[-1:] == bias[-1:] == (columns,)
         return is_last and math.prod(bias) == columns and math.prod(stack) == 1
@@ -113,7 +118,7 @@ class Product(Op):
         return _arrangement(self, ctx)
 
     def sums_over_rows(self, ctx: KernelContext) -> bool:
-        """Whether only each operand's last dimension is left, as in a weight's gradient."""
+        """Whether all but each operand's last dimension are summed, as in a weight's gradient."""
         a, b, bias = ctx.operands
         assert a is not None and b is not None
         left, right, out = self.terms(a, b)
@@ -207,7 +212,7 @@ def _arrangement(op: Product, ctx: KernelContext) -> Arrangement:
     columns = _pop_run(free, right)
     rows = _pop_run(free, left)
     stack = [label for label in terms.out if label not in (UNIT, *rows, *columns)]
-    # Merging dimensions out of their order makes a copy, which the smaller operand should suffer.
+    # Use the larger operand's order, so that only the smaller one may need a copy to reshape.
     larger = terms.a if first.numel >= second.numel else terms.b
     summed = [label for label in larger if label in terms.summed()]
 
@@ -228,7 +233,7 @@ def _multiplier(op: Product, ctx: KernelContext) -> Callable[[Array, Array], Arr
     form = op.arrangement(ctx)
     matrices, stacked_shape, out_order = form.matrices, form.stacked_shape, form.out_order
     out_shape = None if form.out_shape == stacked_shape else form.out_shape
-    # With one term per sum, broadcasting gives the same, and much faster for many small matrices.
+    # An outer product is a broadcast multiplication, which is much faster for many small matrices.
     is_outer = form.inner == 1
     compact = ctx.xp.ascontiguousarray
 

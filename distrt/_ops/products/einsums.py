@@ -45,6 +45,8 @@ class Step(NamedTuple):
 
 
 class Program(NamedTuple):
+    """A compiled einsum: how to prepare each operand, the products, and the result's labels."""
+
     operands: list[Operand]
     steps: list[Step]
     out: str
@@ -115,7 +117,7 @@ def _simplified(term: str, needed: str) -> Operand:
 
 
 def _steps(terms: list[str], out: str, sizes: dict[str, int]) -> list[Step]:
-    """An order for the products: each time the one that adds least to the memory in use."""
+    """Order the products greedily: each step takes the pair that adds the least memory."""
 
     def step(first: int, second: int) -> Step:
         a, b = terms[first], terms[second]

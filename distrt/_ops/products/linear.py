@@ -1,4 +1,4 @@
-"""The linear layer's computation."""
+"""`F.linear`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from distrt._ops.products.contraction import LABELS, Product, Terms
 
 
 class Linear(Product):
+    """`a @ b.T + bias`. The labels are "<" for the input features and ">" for the output's."""
+
     def terms(self, a: Spec, b: Spec) -> Terms:
         if not a.ndim or b.ndim not in (1, 2) or a.shape[-1] != b.shape[-1]:
             raise RuntimeError(

@@ -1,4 +1,4 @@
-"""`matmul`, and its relatives for particular numbers of dimensions."""
+"""`matmul` and `@`, and the variants for fixed numbers of dimensions: `mm`, `bmm`, `addmm`, ..."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from distrt._ops.products.contraction import (
 
 
 class Matmul(Product):
+    """`a @ b`. The labels are "<" for rows, "=" for the summed dimension and ">" for columns."""
+
     def terms(self, a: Spec, b: Spec) -> Terms:
         if not a.ndim or not b.ndim:
             raise RuntimeError(

@@ -1,4 +1,4 @@
-"""What all reductions have in common."""
+"""The base class of the reductions, and the helpers that they share."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ from distrt._ops.arguments import Dims, flag, normalize_dim, normalize_dims, ten
 
 
 class Reduction(Op):
+    """Base class of the ops that reduce the dimensions `dims`."""
+
     dims: tuple[int, ...]
     keepdim: bool
 
     def kept(self, ndim: int) -> list[int | None]:
-        """The operand's dimension behind each of the result's."""
+        """For each dimension of the result, the operand's dimension, or None if it is reduced."""
         dims = [None if dim in self.dims else dim for dim in range(ndim)]
         keepdim = flag(self.name, "keepdim", self.keepdim)
         return [dim for dim in dims if keepdim or dim is not None]
@@ -39,8 +41,8 @@ def reduced_dims(op: str, input: Tensor, dim: Dims) -> tuple[int, ...]:
     return normalize_dims(op, dim, tensor_argument(op, input)._spec.ndim)
 
 
-def added_up(op: str, input: Tensor, dtype: DType | None = None) -> Tensor:
-    """`input` without partial sums, so that the steps of a composed op do not each add them up."""
+def reduce_partial(op: str, input: Tensor, dtype: DType | None = None) -> Tensor:
+    """Reduce the partial sums of `input` once, so that each step of a composite op need not."""
     return convert(op, input, dtype, input._spec.layout.reduced())
 
 
@@ -63,6 +65,8 @@ def one_dim(op: str, input: Tensor, dim: int) -> tuple[int, ...]:
 
 
 class _SavingNode(Node):
+    """The autograd node of `with_gradient`: a formula, and the tensors saved for it."""
+
     __slots__ = ("_formula", "_name", "_saved")
 
     def __init__(
@@ -96,13 +100,14 @@ class _SavingNode(Node):
 def with_gradient(
     op: str, input: Tensor, out: Tensor, formula: Callable[..., Tensor], *saved: Tensor
 ) -> Tensor:
-    """Make `formula(grad, *saved)` the gradient of `input`, from which `out` came unrecorded.
+    """Record `formula(grad, *saved)` as the backward of `out`, computed from `input` off the tape.
 
-    This is for results that take a step per shard and a step across the shards: differentiating
-    the two apart would make ties and zeros count differently on each layout.
+    This is for results that take one step within each shard and one across the shards.
+    Differentiating the two steps separately would make ties and zeros count differently on each
+    layout.
     """
     if input._node is not None and state.grad_enabled:
-        # An alias, because the result itself refers to the node and would make a cycle.
+        # Save an alias of the result, which itself refers to the node and would make a cycle.
         kept = [alias(out) if tensor is out else tensor for tensor in saved]
         out._node = _SavingNode(op, input, out._spec, formula, kept)
     return out

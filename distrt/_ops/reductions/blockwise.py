@@ -1,4 +1,8 @@
-"""Reductions that partial sums cannot express: each shard is reduced, then the small result."""
+"""Reductions such as max and prod, whose result cannot be left as a partial sum.
+
+Over a split dimension they take two steps. Each rank first reduces its own *block*, which is its
+piece of that dimension, to one element. The ranks then gather those few elements and reduce them.
+"""
 
 from __future__ import annotations
 
@@ -32,9 +36,10 @@ Parts = tuple[int, ...]
 
 
 def held_blocks(ctx: KernelContext, dim: int, parts: Parts) -> list[tuple[int, slice]]:
-    """The number of each block of the first operand that this rank holds, and where it holds it.
+    """The blocks of the first operand on this rank, as (block number, slice of the shard).
 
-    By `Rule.cut_as`, that is either one block or all of them. Empty blocks are not told apart.
+    `Rule.cut_as` ensures that this is either one block or all of them. Empty blocks are not told
+    apart.
     """
     spec = ctx.operands[0]
     assert spec is not None
@@ -45,7 +50,7 @@ def held_blocks(ctx: KernelContext, dim: int, parts: Parts) -> list[tuple[int, s
 
 
 def _identity(kind: Kind, dtype: DType) -> float:
-    """What reducing no elements gives: the value that changes no other."""
+    """The identity element of the reduction, which is its result for no elements."""
     if kind in ("sum", "prod"):
         return int(kind == "prod")
     if dtype.is_floating_point:
@@ -69,7 +74,7 @@ def _reduce(
 
 
 class Reduce(Reduction):
-    """Reduces dimensions that are whole."""
+    """Reduces dimensions that are not split."""
 
     kind: Kind
 
@@ -91,7 +96,7 @@ class Reduce(Reduction):
 
 
 class ReduceBlocks(Op):
-    """Reduces each block of `dims`, which keep one element per block."""
+    """Reduces each block of `dims` to one element, so the result is split like the operand."""
 
     kind: Kind
     dims: tuple[int, ...]
@@ -117,25 +122,25 @@ class ReduceBlocks(Op):
         return out
 
 
-def is_cut(input: Tensor, dims: Sequence[int]) -> bool:
+def is_split_along(input: Tensor, dims: Sequence[int]) -> bool:
     return any(entry._dim in dims for entry in input._spec.layout.sbp)
 
 
 def gathered(op: str, blocks: Tensor, dims: Sequence[int]) -> Tensor:
-    """The blocks' small results, with `dims` whole on every rank and the other splits kept."""
+    """All-gather the blocks' small results along `dims`. Other splits are kept."""
     layout = blocks._spec.layout
     whole = [B if entry._dim in dims else entry for entry in layout.sbp]
     return convert(op, blocks, layout=layout.with_sbp(whole))
 
 
-def fold_blocks(op: str, kind: Kind, input: Tensor, dims: tuple[int, ...]) -> Tensor:
+def reduce_blocks(op: str, kind: Kind, input: Tensor, dims: tuple[int, ...]) -> Tensor:
     """One result for each block into which `input`'s layout cuts `dims`. Not differentiable."""
     parts = tuple(map(input._spec.layout.parts, dims))
     return gathered(op, apply(ReduceBlocks, input, kind=kind, dims=dims, parts=parts), dims)
 
 
-def fold(op: str, kind: Kind, input: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+def reduce_dims(op: str, kind: Kind, input: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
     """Reduce exactly `dims`, which may be empty, without moving `input`. Not differentiable."""
-    if is_cut(input, dims):
-        input = fold_blocks(op, kind, input, dims)
+    if is_split_along(input, dims):
+        input = reduce_blocks(op, kind, input, dims)
     return apply(Reduce, input, dims=dims, keepdim=keepdim, kind=kind)

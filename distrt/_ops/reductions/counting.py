@@ -1,4 +1,4 @@
-"""Which values occur, how often, and which lies in the middle."""
+"""`bincount`, `unique`, `isin` and `median`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
 from distrt._ops.arguments import integer, numpy_keywords, tensor_argument
-from distrt._ops.reductions.base import added_up, one_dim, with_gradient
+from distrt._ops.reductions.base import one_dim, reduce_partial, with_gradient
 from distrt._ops.reductions.selection import Selection
 
 
@@ -25,7 +25,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         raise NotImplementedError(f"{op}: expected a vector of integers, not {input._spec}.")
     if length < 0:
         raise RuntimeError(f"{op}: minlength can not be negative, but it is {length}.")
-    labels = added_up(op, input).long()
+    labels = reduce_partial(op, input).long()
     if weights is None:
         weights = labels.new_ones(labels.shape)
     elif tensor_argument(op, weights, "weights").shape != labels.shape:
@@ -94,7 +94,7 @@ def _median_along(input: Tensor, dim: int, keepdim: bool) -> Selection:
         return input.sort()
     if (size := input.shape[dim]) == 0:
         raise IndexError(f"median: dimension {dim} of the shape {input._spec.shape} is empty.")
-    x = added_up("median", input)
+    x = reduce_partial("median", input)
     middle = x.detach().argsort(dim).narrow(dim, (size - 1) // 2, 1)
     has_nan, first_nan = x.isnan().max(dim, keepdim=True)
     indices = first_nan.where(has_nan, middle)

@@ -1,4 +1,4 @@
-"""Largest and smallest elements, where they are, and `any` and `all`."""
+"""`max`, `min`, `argmax`, `argmin` and their relatives, and `any` and `all`."""
 
 from __future__ import annotations
 
@@ -15,8 +15,14 @@ from distrt._layout import dtypes
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import Dims, numpy_keywords, tensor_argument
-from distrt._ops.reductions.base import Reduction, added_up, one_dim, reduced_dims, with_gradient
-from distrt._ops.reductions.blockwise import Kind, Reduce, fold, is_cut
+from distrt._ops.reductions.base import (
+    Reduction,
+    one_dim,
+    reduce_partial,
+    reduced_dims,
+    with_gradient,
+)
+from distrt._ops.reductions.blockwise import Kind, Reduce, is_split_along, reduce_dims
 from distrt._ops.reductions.selection import Selection, selected
 from distrt._ops.reductions.sums import broadcast_reduced, total
 
@@ -33,7 +39,10 @@ class ArgReduce(Reduce):
 
 
 class MatchingIndices(Reduction):
-    """An element's flat index over `dims` if it is the extreme, or else one past the end."""
+    """Each element's flat index over `dims` if it equals the extreme, or else one past the end.
+
+    The minimum of these is the argmax or argmin over a split dimension.
+    """
 
     def infer(self, x: Spec, extreme: Spec) -> Result:
         return Result(x.shape, dtypes.int64)
@@ -62,14 +71,14 @@ def _operand(
         raise error(
             f"{op}: there is no element to choose along the dimensions {dims} of the shape {shape}."
         )
-    return added_up(op, input)
+    return reduce_partial(op, input)
 
 
 def _extreme(op: str, kind: Kind, input: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     """The extreme values. Elements that tie share the gradient equally."""
     dims = reduced_dims(op, input, dim)
     x = _operand(op, input, dims, RuntimeError if op == kind else IndexError)
-    out = fold(op, kind, x, dims, keepdim)
+    out = reduce_dims(op, kind, x, dims, keepdim)
 
     def gradient(grad: Tensor, x: Tensor, out: Tensor) -> Tensor:
         ties = x == broadcast_reduced(out, x._spec, dims, keepdim)
@@ -87,12 +96,12 @@ def _indices(
     op: str, kind: Kind, x: Tensor, dims: tuple[int, ...], keepdim: bool, values: Tensor | None
 ) -> Tensor:
     """Where the first extreme is. `values` are the extremes, if they are known already."""
-    if not is_cut(x, dims):
+    if not is_split_along(x, dims):
         return apply(ArgReduce, x, dims=dims, keepdim=keepdim, kind=kind)
     if values is None:
-        values = fold(op, kind, x, dims, keepdim)
+        values = reduce_dims(op, kind, x, dims, keepdim)
     candidates = apply(MatchingIndices, x, values, dims=dims, keepdim=keepdim)
-    return fold(op, "min", candidates, dims, keepdim)
+    return reduce_dims(op, "min", candidates, dims, keepdim)
 
 
 def _arg_extreme(op: str, kind: Kind, input: Tensor, dim: int | None, keepdim: bool) -> Tensor:
@@ -105,7 +114,7 @@ def _arg_extreme(op: str, kind: Kind, input: Tensor, dim: int | None, keepdim: b
 def _with_indices(kind: Kind, input: Tensor, dim: int, keepdim: bool) -> Selection:
     dims = one_dim(kind, input, dim)
     x = _operand(kind, input, dims)
-    values = fold(kind, kind, x, dims, keepdim)
+    values = reduce_dims(kind, kind, x, dims, keepdim)
     indices = _indices(kind, kind, x, dims, keepdim, values)
     return selected(kind, x, values, indices, dims[0] if dims else 0)
 
@@ -209,7 +218,7 @@ def _truth(op: str, kind: Kind, input: Tensor, dim: Dims, keepdim: bool) -> Tens
     dims = reduced_dims(op, input, dim)
     if isinstance(dim, list | tuple) and not dim:
         dims = ()
-    result = fold(op, kind, convert(op, input, dtypes.bool_), dims, keepdim)
+    result = reduce_dims(op, kind, convert(op, input, dtypes.bool_), dims, keepdim)
     return convert(op, result, dtypes.uint8) if input.dtype is dtypes.uint8 else result
 
 

@@ -21,8 +21,8 @@ from distrt._ops.arguments import (
     tensor_argument,
 )
 from distrt._ops.elementwise.base import Pointwise
-from distrt._ops.reductions.base import added_up, in_dtype, reduced_dims, require_floats
-from distrt._ops.reductions.blockwise import fold
+from distrt._ops.reductions.base import in_dtype, reduce_partial, reduced_dims, require_floats
+from distrt._ops.reductions.blockwise import reduce_dims
 from distrt._ops.reductions.extremes import amax, amin
 from distrt._ops.reductions.sums import broadcast_reduced, total
 
@@ -59,7 +59,7 @@ def _vector_norm(
                 f"{op}: the norm with p={p} needs an element, but the shape {shape} has none along "
                 f"the dimensions {dims}."
             )
-    x = added_up(op, input, dtypes.widened(input.dtype))
+    x = reduce_partial(op, input, dtypes.widened(input.dtype))
     if p == 2:
         return abs_power(total(x * x, dims, keepdim), 0.5)
     if math.isinf(p):
@@ -67,7 +67,7 @@ def _vector_norm(
     if p == 1:
         return total(x.abs(), dims, keepdim)
     if p == 0:
-        # Through `sign`, the count has a gradient, of zero. NaN counts too.
+        # Counting with `sign` gives the result a gradient, which is zero. NaN counts as nonzero.
         return total(x.sign().abs().masked_fill(x != x, 1), dims, keepdim)
     return abs_power(total(abs_power(x, p), dims, keepdim), 1 / p)
 
@@ -119,7 +119,7 @@ def pairwise_distance(
     return norm(x1 - x2 + eps, p, -1, keepdim)
 
 
-#: By `compute_mode`, the most vectors for which Euclidean distances come from their differences.
+#: By `compute_mode`, the most rows for which `cdist` subtracts. Beyond it, it uses a matmul.
 _MOST_DIFFERENCES = {
     "use_mm_for_euclid_dist_if_necessary": 25,
     "use_mm_for_euclid_dist": -1,
@@ -165,7 +165,7 @@ def normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12) 
     """
     dims = reduced_dims("normalize", input, dim)
     require_floats("normalize", input)
-    x = added_up("normalize", input, dtypes.widened(input.dtype))
+    x = reduce_partial("normalize", input, dtypes.widened(input.dtype))
     lengths = _vector_norm("normalize", x, p, dims, keepdim=True)
     return convert("normalize", x / lengths.clamp(min=eps), input.dtype)
 
@@ -186,8 +186,8 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     require_floats(op, x1 if x1.dtype is dtype else x2)
 
     def direction(x: Tensor) -> Tensor:
-        x = added_up(op, x, dtypes.widened(dtype))
-        # Only `dim` must be as long as in the product, so many-to-many comparisons stay small.
+        x = reduce_partial(op, x, dtypes.widened(dtype))
+        # Expand only `dim` to the broadcast shape, so that many-to-many comparisons stay small.
         own = (1,) * (len(shape) - x.ndim) + x._spec.shape
         wanted = tuple(shape[at] if at in dims else size for at, size in enumerate(own))
         if wanted != x._spec.shape:
@@ -208,8 +208,8 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     op = "logsumexp"
     dims = reduced_dims(op, input, dim)
     dtype = input.dtype if input.dtype.is_floating_point else dtypes.float32
-    x = added_up(op, input, dtypes.widened(dtype))
-    peak = fold(op, "max", x, dims, keepdim)
+    x = reduce_partial(op, input, dtypes.widened(dtype))
+    peak = reduce_dims(op, "max", x, dims, keepdim)
     peak = peak.masked_fill(peak.abs() == math.inf, 0)
     shifted = x - (peak if keepdim else broadcast_reduced(peak, x._spec, dims, keepdim))
     return convert(op, total(shifted.exp(), dims, keepdim).log() + peak, dtype)

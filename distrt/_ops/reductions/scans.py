@@ -15,8 +15,14 @@ from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import existing_dim, integer, numpy_keywords, tensor_argument
-from distrt._ops.reductions.base import added_up, in_dtype, one_dim, reduced_dims, with_gradient
-from distrt._ops.reductions.blockwise import Kind, Parts, fold, fold_blocks, held_blocks
+from distrt._ops.reductions.base import (
+    in_dtype,
+    one_dim,
+    reduce_partial,
+    reduced_dims,
+    with_gradient,
+)
+from distrt._ops.reductions.blockwise import Kind, Parts, held_blocks, reduce_blocks, reduce_dims
 from distrt._ops.reductions.sums import broadcast_reduced, total
 from distrt._ops.shaping.joining import cat
 
@@ -44,7 +50,7 @@ class Scan(Op):
     def kernel(self, ctx: KernelContext, x: Array, totals: Array | None) -> Array:
         before = (slice(None),) * self.dim
         order = (*before, slice(None, None, -1 if self.reverse else 1))
-        # Each value is the end of a long chain of roundings, so the chain is kept in float64.
+        # Accumulate in float64, because rounding errors build up along the scan.
         wide = "float64" if ctx.outputs[0].dtype.is_floating_point else "int64"
         out = ctx.xp.empty(ctx.shape, ctx.dtype)
         for number, piece in held_blocks(ctx, self.dim, self.parts):
@@ -64,8 +70,8 @@ def _scan(op: str, kind: Kind, x: Tensor, dim: int, reverse: bool = False) -> Te
     parts = x._spec.layout.parts(dim)
     totals = None
     if parts:
-        x = added_up(op, x)
-        totals = fold_blocks(op, kind, x, (dim,))
+        x = reduce_partial(op, x)
+        totals = reduce_blocks(op, kind, x, (dim,))
     return apply(Scan, x, totals, kind=kind, dim=dim, parts=parts, reverse=reverse)
 
 
@@ -81,8 +87,8 @@ def _running_product(x: Tensor, dim: int) -> Tensor:
 
         is_zero = x == 0
         result = times_own_factor(x) / x.masked_fill(is_zero, 1)
-        # A zero cannot be divided out, so it is replaced by 1. Only the first has a gradient, but
-        # the second one's depends on the first, which shows in second derivatives.
+        # A zero cannot be divided out, so it is replaced by 1. Only the first zero has a gradient,
+        # but the second zero matters for second derivatives.
         zeros_so_far = _running_sum(convert("cumprod", is_zero, dtypes.int64), dim)
         for nth in (1, 2) if state.grad_enabled else (1,):
             is_nth = is_zero & (zeros_so_far == nth)
@@ -104,12 +110,12 @@ def _product(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
         result = others.masked_fill(other_zeros > 0, 0)
         if not state.grad_enabled:
             return result
-        # Multiplying by the one other zero adds nothing, except to second derivatives.
+        # This term is zero, but it has a derivative, which second derivatives need.
         zeros = x.masked_fill(~is_zero, 0)
         other_zero = repeated(total(zeros, dims, keepdim)) - zeros
         return (others * other_zero).where(other_zeros == 1, result)
 
-    return with_gradient("prod", x, fold("prod", "prod", x, dims, keepdim), gradient, x)
+    return with_gradient("prod", x, reduce_dims("prod", "prod", x, dims, keepdim), gradient, x)
 
 
 def _accumulating(op: str, input: Tensor, dtype: DType | None) -> tuple[Tensor, DType]:
@@ -131,7 +137,7 @@ def prod(
     """
     dims = reduced_dims("prod", input, dim)
     x, dtype = _accumulating("prod", input, dtype)
-    return convert("prod", _product(added_up("prod", x), dims, keepdim), dtype)
+    return convert("prod", _product(reduce_partial("prod", x), dims, keepdim), dtype)
 
 
 @numpy_keywords
@@ -157,7 +163,7 @@ def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     """
     dims = one_dim("cumprod", input, dim)
     x, dtype = _accumulating("cumprod", input, dtype)
-    x = added_up("cumprod", x)
+    x = reduce_partial("cumprod", x)
     return convert("cumprod", _running_product(x, dims[0]) if dims else x.clone(), dtype)
 
 

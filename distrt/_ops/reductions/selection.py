@@ -1,4 +1,4 @@
-"""Values chosen along a dimension, with their indices."""
+"""The (values, indices) result of `max`, `min`, `sort` and `topk`, and its gradient."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class SelectionBackward(Op):
         chosen = [None if dim == self.dim else dim for dim in dims]
         if values.ndim < len(dims):
             del chosen[self.dim]
-        # A partial result would have to be added up in its full size to become split.
+        # Reduce the small operand, not the full-size result, if the result is to be split.
         linear = FIRST if all(entry._dim is None for entry in self.sbp) else ()
         return Rule([chosen, chosen], [dims], linear=linear, prefer=self.sbp)
 
@@ -49,7 +49,7 @@ class SelectionBackward(Op):
         xp, held = ctx.xp, ctx.box[self.dim]
         if values.ndim < len(self.shape):
             values, indices = xp.expand_dims(values, self.dim), xp.expand_dims(indices, self.dim)
-        # One more place along the dimension takes the values that belong to other ranks.
+        # An extra position along the dimension absorbs the values that belong to other ranks.
         shape = [size + (dim == self.dim) for dim, size in enumerate(ctx.shape)]
         out = xp.zeros(shape, values.dtype)
         is_held = (indices >= held.start) & (indices < held.stop)

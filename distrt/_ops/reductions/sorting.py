@@ -75,7 +75,7 @@ def _first_sorted(op: str, input: Tensor, k: int | None, dim: int, descending: b
     (dim,) = dims
     candidates, labels = input, None
     parts = input._spec.layout.parts(dim)
-    # With a shorter block, the dimension is about as short as the candidates would be.
+    # Take each rank's top k first. If a block is shorter than k, that would save almost nothing.
     if parts and k < size and k <= min(map(len, nested_pieces(size, parts))):
         best = apply(Sort, input, None, dim=dim, k=k, descending=descending, parts=parts)
         candidates, labels = (gathered(op, each, dims) for each in best)

@@ -8,7 +8,7 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
 from distrt._ops.arguments import Dims, numpy_keywords
-from distrt._ops.reductions.base import added_up, reduced_dims, require_floats
+from distrt._ops.reductions.base import reduce_partial, reduced_dims, require_floats
 from distrt._ops.reductions.norms import abs_power
 from distrt._ops.reductions.sums import broadcast_reduced, total
 
@@ -35,14 +35,14 @@ def _moments(
     dims = reduced_dims(op, input, dim)
     require_floats(op, input)
     wide = dtypes.float32 if input.dtype._is_half else dtypes.float64
-    x = convert(op, added_up(op, input), wide)
+    x = convert(op, reduce_partial(op, input), wide)
     count = math.prod([x._spec.shape[each] for each in dims])
     # Dividing only the complete sum makes the mean of equal values exact.
-    mean = added_up(op, total(x, dims, keepdim)) / count
+    mean = reduce_partial(op, total(x, dims, keepdim)) / count
     deviations = x - (
         mean if keepdim or not mean.ndim else broadcast_reduced(mean, x._spec, dims, keepdim)
     )
-    squares = added_up(op, total(deviations * deviations, dims, keepdim))
+    squares = reduce_partial(op, total(deviations * deviations, dims, keepdim))
     return squares / max(count - correction, 0), mean
 
 

@@ -21,9 +21,15 @@ from distrt._layout.rule import FIRST, Rule
 from distrt._layout.sbp import Sbp
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import Dims, integers, numpy_keywords
-from distrt._ops.reductions.base import Reduction, added_up, in_dtype, reduced_dims, require_floats
+from distrt._ops.reductions.base import (
+    Reduction,
+    in_dtype,
+    reduce_partial,
+    reduced_dims,
+    require_floats,
+)
 
-#: The most float32 values that are added one after another.
+#: The most float32 values that are added sequentially. Longer sums are done in blocks.
 _RUN = 256
 
 
@@ -66,7 +72,10 @@ def row_reduction(
 
 
 class Sum(Reduction):
-    """Half precision gives float32, so that a partial sum is rounded only when it is complete."""
+    """A sum or a mean.
+
+    Half precision gives float32, so that a partial sum is rounded only when it is complete.
+    """
 
     #: What the sum is divided by.
     count: int = 1
@@ -95,7 +104,7 @@ class Sum(Reduction):
 
 
 class SumBackward(Reduction):
-    """Repeats a reduction's result, divided by `count`, along the dimensions that were reduced."""
+    """Broadcasts a reduction's result, divided by `count`, back along the reduced dimensions."""
 
     shape: tuple[int, ...]
     sbp: tuple[Sbp, ...]
@@ -109,7 +118,7 @@ class SumBackward(Reduction):
         split = {entry._dim for entry in self.sbp} - {None}
         if not split:
             return Rule([self.kept(len(dims))], [dims], linear=FIRST)
-        # Any other way would leave the large result to be moved, instead of the small operand.
+        # Allow only the wanted splits, so that the small operand moves and not the large result.
         operand = [dim if dim in split else None for dim in self.kept(len(dims))]
         return Rule([operand], [[dim if dim in split else None for dim in dims]], prefer=self.sbp)
 
@@ -134,7 +143,7 @@ class SumBackward(Reduction):
 def broadcast_reduced(
     reduced: Tensor, like: Spec, dims: tuple[int, ...], keepdim: bool, count: int = 1
 ) -> Tensor:
-    """A reduction's result over `count`, with the shape and the splits of its operand `like`."""
+    """Broadcast `reduced / count` to the shape and the splits of the reduction's operand `like`."""
     shape, sbp = like.shape, like.layout.sbp
     return apply(
         SumBackward, reduced, dims=dims, keepdim=keepdim, shape=shape, sbp=sbp, count=count
@@ -190,7 +199,7 @@ def nansum(
     3.0
     """
     dims = reduced_dims("nansum", input, dim)
-    x = added_up("nansum", input)
+    x = reduce_partial("nansum", input)
     x = in_dtype("nansum", x.masked_fill(x != x, 0), dtype)
     result = total(x, dims, keepdim)
     return convert("nansum", result, dtype or (x.dtype if x.dtype._is_half else None))
@@ -206,7 +215,7 @@ def nanmean(
     1.5
     """
     dims = reduced_dims("nanmean", input, dim)
-    x = added_up("nanmean", in_dtype("nanmean", input, dtype))
+    x = reduce_partial("nanmean", in_dtype("nanmean", input, dtype))
     require_floats("nanmean", x)
     is_nan = x != x
     result = total(x.masked_fill(is_nan, 0), dims, keepdim) / total(~is_nan, dims, keepdim)

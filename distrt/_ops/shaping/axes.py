@@ -32,8 +32,8 @@ Arguments = ParamSpec("Arguments")
 
 
 class Permute(ViewOp):
-    #: The operand's dimension behind each of the result's, or None for a new one of size 1. Those
-    #: that are left out have size 1.
+    #: For each dimension of the result, the operand's dimension, or None for a new one of size 1.
+    #: Dimensions that are left out must have size 1.
     dims: tuple[int | None, ...]
 
     def infer(self, x: Spec) -> Result:
@@ -188,7 +188,7 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 def _in_place(
     function: Callable[Concatenate[Tensor, Arguments], Tensor],
 ) -> Callable[Concatenate[Tensor, Arguments], Tensor]:
-    """The form of a view function that turns its argument into the view."""
+    """Make the in-place form of a view function, such as `squeeze_` from `squeeze`."""
     name = f"{function.__name__}_"
 
     def run(target: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -205,7 +205,7 @@ def _in_place(
             target._node = target._leaf = former._leaf
             former._node = former._leaf = None
             zero.set_partition(target, None)
-        # An op that saved the tensor would now find another shape.
+        # Bump the version, because an op that saved the tensor would now find another shape.
         storage_of(target).version += 1
         return target
 

@@ -1,4 +1,4 @@
-"""Joining tensors."""
+"""`cat`, `stack` and their variants."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def with_ndim(x: Tensor, ndim: int) -> Tensor:
-    """`x` with leading dimensions of size 1, as far as it has fewer than `ndim`."""
+    """`x` with leading dimensions of size 1 added until it has at least `ndim`."""
     while x.ndim < ndim:
         x = unsqueeze(x, 0)
     return x

@@ -16,7 +16,7 @@ from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import integer, normalize_dim, tensor_argument
 from distrt._ops.shaping.axes import movedim
-from distrt._ops.shaping.parts import constant_beside
+from distrt._ops.shaping.parts import replicated_constant
 
 
 class Tril(Op):
@@ -47,7 +47,7 @@ class Triu(Tril):
 
 
 class Diagonal(ViewOp):
-    """Of the last two dimensions."""
+    """A view of a diagonal of the last two dimensions."""
 
     offset: int
 
@@ -80,7 +80,7 @@ class Diagonal(ViewOp):
         steps = np.arange(self._length(parent.shape), dtype=np.int64)
         rows, columns = steps - min(self.offset, 0), steps + max(self.offset, 0)
         result = parent.clone()
-        result[..., constant_beside(parent, rows), constant_beside(parent, columns)] = view
+        result[..., replicated_constant(parent, rows), replicated_constant(parent, columns)] = view
         return result
 
 
@@ -149,7 +149,7 @@ def trace(input: Tensor) -> Tensor:
     """
     if tensor_argument("trace", input).ndim != 2:
         raise RuntimeError(f"trace: expected a matrix, not the shape {input._spec.shape}.")
-    positions = constant_beside(input, np.arange(min(input.shape), dtype=np.int64))
+    positions = replicated_constant(input, np.arange(min(input.shape), dtype=np.int64))
     return input[positions, positions].sum()
 
 

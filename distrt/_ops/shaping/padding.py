@@ -14,8 +14,8 @@ from distrt._core.tensor.host import HostArray
 from distrt._layout.spec import make_spec
 from distrt._ops.arguments import integers, tensor_argument
 from distrt._ops.conversion import Contiguous
-from distrt._ops.shaping.parts import constant_beside
-from distrt._ops.shaping.slices import ALL, SliceBackward, stretch
+from distrt._ops.shaping.parts import replicated_constant
+from distrt._ops.shaping.slices import ALL, SliceBackward, narrow_unchecked
 
 #: By dimension, what is added before it and after it.
 Margins = dict[int, tuple[int, int]]
@@ -33,7 +33,7 @@ def _with_constant(x: Tensor, margins: Margins, value: Number | None) -> Tensor:
                 f"dimension {dim}."
             )
         if length < shape[dim]:
-            x = stretch(x, dim, max(-before, 0), length)
+            x = narrow_unchecked(x, dim, max(-before, 0), length)
         shape[dim] += before + after
         if length < shape[dim]:
             window[dim] = (length, 1)
@@ -93,5 +93,5 @@ def pad(
         raise RuntimeError(f"pad: the mode {mode!r} takes no value, but got {value}.")
     sources = {dim: _sources(mode, input.shape[dim], *pair) for dim, pair in margins.items()}
     for dim, positions in sources.items():
-        input = input.index_select(dim, constant_beside(input, positions))
+        input = input.index_select(dim, replicated_constant(input, positions))
     return input if sources else apply(Contiguous, input)

@@ -1,4 +1,4 @@
-"""What the ops that read or write part of a tensor have in common."""
+"""`Put`, the base class of ops that write part of a tensor, and helpers for indexing ops."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from distrt._ops.creation.limits import check_fits
 
 
 class Put(Op):
-    """A copy of the first operand with the second, a tensor or a number, written into part of it.
+    """Writes the second operand, a tensor or a number, into part of the first or of its copy.
 
     The rule gives every dimension of the first operand a factor, so that it never has to move.
     """
@@ -55,7 +55,7 @@ class Put(Op):
 
 
 def _check_number(op: str, x: Tensor, value: Any) -> None:
-    """A number that is too large for a floating point tensor becomes infinite, as in PyTorch."""
+    """Check that a number fits an integer tensor. In floats it overflows to inf, as in PyTorch."""
     if x._spec.dtype._kind is Kind.INTEGER and isinstance(value, int | float | np.number):
         check_fits(op, value.item() if isinstance(value, np.number) else value, x.dtype)
 
@@ -67,13 +67,13 @@ def put(op_type: type[Put], x: Tensor, *operands: Any, **attributes: Any) -> Ten
 
 
 def put_(op: str, op_type: type[Put], x: Tensor, *operands: Any, **attributes: Any) -> Tensor:
-    """Run a `Put` on `x` itself, which stays where it is.
+    """Run a `Put` on `x` in place. `x` keeps its layout, and the other operands move to fit it.
 
     Unless autograd records it, only the part that changes is touched.
     """
     _check_number(op, x, operands[0])
     if x._spec.layout.placement is not None:
-        operands = _brought_to(op, op_type, x, operands, attributes)
+        operands = _redistributed(op, op_type, x, operands, attributes)
     operands = tuple(each.clone() if _shares_memory(each, x) else each for each in operands)
     value = operands[0]
     if state.grad_enabled and (x.requires_grad or getattr(value, "requires_grad", False)):
@@ -88,11 +88,11 @@ def _shares_memory(operand: object, x: Tensor) -> bool:
     return operand._storage.memory is x._storage.memory
 
 
-def _brought_to(
+def _redistributed(
     op: str, op_type: type[Put], x: Tensor, operands: Sequence[Any], attributes: dict[str, Any]
 ) -> tuple[Any, ...]:
     specs = [each._spec if isinstance(each, Tensor) else None for each in operands]
-    layouts = _layouts_beside(op, op_type, tuple(attributes.items()), x._spec, *specs)
+    layouts = _operand_layouts(op, op_type, tuple(attributes.items()), x._spec, *specs)
     dtypes = [x.dtype, *[None] * (len(operands) - 1)]
     return tuple(
         each if layout is None else convert(op, each, dtype, layout)
@@ -101,21 +101,21 @@ def _brought_to(
 
 
 @functools.lru_cache(maxsize=4096)
-def _layouts_beside(
+def _operand_layouts(
     op: str,
     op_type: type[Put],
     attributes: tuple[tuple[str, Any], ...],
     x: Spec,
     *operands: Spec | None,
 ) -> list[Layout | None]:
-    """The layouts in which the other operands of a `Put` fit that of `x`; None for a number."""
+    """The layouts that a `Put`'s other operands need if `x` is not to move. None for a number."""
     common_layout(op, [x, *filter(None, operands)])
     primitive = op_type(in_place=False, **dict(attributes))
     specs = [spec or NUMBER_SPECS[x.dtype._kind] for spec in operands]
     primitive.infer(x, *specs)
     own, *others = primitive.rule(x, *specs).operands
 
-    def beside(entry: Sbp, position: int) -> Sbp:
+    def fitting_sbp(entry: Sbp, position: int) -> Sbp:
         if entry._dim is None:
             return P if entry is P and position == 0 else B
         sized = list(zip(others[position], specs[position].shape, strict=True))
@@ -125,13 +125,13 @@ def _layouts_beside(
     return [
         None
         if spec is None
-        else x.layout.with_sbp([beside(entry, position) for entry in x.layout.sbp])
+        else x.layout.with_sbp([fitting_sbp(entry, position) for entry in x.layout.sbp])
         for position, spec in enumerate(operands)
     ]
 
 
 def fitted(op: str, value: Any, shape: Sequence[int]) -> Any:
-    """`value`, a tensor or a number, with no more dimensions than the `shape` that it will fill."""
+    """Check that `value` broadcasts to `shape`, and drop its extra leading dimensions of size 1."""
     if not isinstance(value, Tensor) or value._spec.shape == shape:
         return value
     given = value._spec.shape
@@ -145,20 +145,20 @@ def fitted(op: str, value: Any, shape: Sequence[int]) -> Any:
     return value.squeeze(tuple(range(extra))) if extra else value
 
 
-def spreading(operands: Sequence[Factors], like: Spec, *, is_linear: bool = True) -> Rule:
-    """The rule of an op that spreads its first operand over a tensor that is split as `like` is."""
+def scatter_rule(operands: Sequence[Factors], like: Spec, *, is_linear: bool = True) -> Rule:
+    """The rule of an op that scatters its first operand into a new tensor, split like `like`."""
     sbp = like.layout.sbp
-    # Adding up a part costs less than adding up the whole in order to split it.
+    # If the result is to be split, reducing the small operand is cheaper than reducing the result.
     stays_partial = is_linear and all(entry._dim is None for entry in sbp)
     return Rule(operands, [range(like.ndim)], linear=FIRST if stays_partial else (), prefer=sbp)
 
 
-def nothing(ctx: KernelContext) -> Array:
-    """A 0-d addend that changes no sum. For floats that is -0.0, since 0.0 + -0.0 is 0.0."""
+def additive_identity(ctx: KernelContext) -> Array:
+    """A 0-d zero that changes no sum. For floats it is -0.0, since -0.0 + 0.0 is 0.0."""
     return ctx.xp.full((), -0.0, ctx.outputs[0].dtype._numpy)
 
 
-def constant_beside(x: Tensor, array: HostArray) -> Tensor:
-    """`array`, which all ranks hold alike, as a tensor that is whole wherever `x` is."""
+def replicated_constant(x: Tensor, array: HostArray) -> Tensor:
+    """`array`, which is equal on all ranks, as a replicated tensor on `x`'s placement or device."""
     lineage = zlib.crc32(np.ascontiguousarray(array).tobytes()) if x.is_global else 0
     return from_whole(array, x._spec.layout.replicated(), lineage)

@@ -1,4 +1,4 @@
-"""A tensor's consecutive pieces along one dimension. Cutting and joining undo each other."""
+"""Splitting a tensor into consecutive pieces, and `Cat`. Each is the other's backward."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ from distrt._layout.dtypes import DType, promote_types
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.shaping.axes import unsqueeze
-from distrt._ops.shaping.slices import select, stretch
+from distrt._ops.shaping.slices import narrow_unchecked, select
 
 Pieces = tuple[Tensor, ...]
 
 
 class Unshard(ViewOp):
-    """The same values, with `dim` whole on each rank, so that all its pieces take one transfer."""
+    """Gathers `dim` if it is split, so that all the pieces cut from it share one transfer."""
 
     name = "split"
     dim: int
@@ -88,8 +88,11 @@ class Cat(Op):
         return pieces(grad, self.dim, [spec.shape[self.dim] for spec in specs])
 
 
-class _Rejoin(Node):
-    """The history that pieces share. On its own, each would make a gradient of the whole."""
+class _SplitBackward(Node):
+    """The backward node that all pieces share. It concatenates their gradients.
+
+    With a node of its own, each piece would make a gradient as large as the whole tensor.
+    """
 
     __slots__ = ("_dim", "_lack_dim")
 
@@ -112,15 +115,15 @@ class _Rejoin(Node):
         return [apply(Cat, *parts, dim=self._dim)]
 
 
-def _with_one_history(whole: Tensor, parts: Pieces, dim: int) -> Pieces:
+def _with_shared_backward(whole: Tensor, parts: Pieces, dim: int) -> Pieces:
     if len(parts) > 1 and parts[0]._node is not None:
-        node = _Rejoin(whole, parts, dim)
+        node = _SplitBackward(whole, parts, dim)
         for number, part in enumerate(parts):
             part._node, part._output = node, number
     return parts
 
 
-def unsplit(x: Tensor, dim: int) -> Tensor:
+def unshard(x: Tensor, dim: int) -> Tensor:
     """`x`, or a view of it in which `dim` is whole on each rank."""
     return apply(Unshard, x, dim=dim) if x._spec.layout.parts(dim) else x
 
@@ -128,12 +131,14 @@ def unsplit(x: Tensor, dim: int) -> Tensor:
 def pieces(x: Tensor, dim: int, lengths: Sequence[int]) -> Pieces:
     """Views of consecutive stretches of `dim`, whose `lengths` add up to its size."""
     if len(lengths) > 1:
-        x = unsplit(x, dim)
+        x = unshard(x, dim)
     stretches = zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
-    return _with_one_history(x, tuple(stretch(x, dim, *each) for each in stretches), dim)
+    return _with_shared_backward(
+        x, tuple(narrow_unchecked(x, dim, *each) for each in stretches), dim
+    )
 
 
 def positions(x: Tensor, dim: int) -> Pieces:
     """A view of each position of `dim`, without that dimension."""
-    x = unsplit(x, dim)
-    return _with_one_history(x, tuple(select(x, dim, at) for at in range(x.shape[dim])), dim)
+    x = unshard(x, dim)
+    return _with_shared_backward(x, tuple(select(x, dim, at) for at in range(x.shape[dim])), dim)

@@ -1,4 +1,4 @@
-"""Repeating elements, and moving them along a dimension."""
+"""`repeat`, `tile`, `repeat_interleave`, `meshgrid`, `flip` and `roll`."""
 
 from __future__ import annotations
 
@@ -85,7 +85,7 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] =
 
 
 def _repeated(x: Tensor, counts: Sequence[int], *, interleaved: bool) -> Tensor:
-    """Each dimension of `x` `count` times over: element by element, or as a whole."""
+    """Repeat each dimension of `x` by its count: element by element, or as a whole."""
     dims: list[int | None] = []
     spread: list[int] = []
     for dim, count in enumerate(counts):
@@ -123,7 +123,7 @@ def tile(input: Tensor, *given: Any, dims: Sequence[int] | None = None) -> Tenso
 
 
 class RepeatInterleave(Op):
-    """Each position of `repeats`, as many times as it says. That must come to `length`."""
+    """Each index `i`, `repeats[i]` times. The repeats must add up to `length`."""
 
     length: int
 
@@ -146,7 +146,7 @@ class RepeatInterleave(Op):
 
 
 def _sources(repeats: Tensor, size: int, length: int | None) -> Tensor:
-    """Each of `size` positions, as many times as `repeats` says."""
+    """The indices from 0 to `size - 1`, each as many times as `repeats` says."""
     op = "repeat_interleave"
     if repeats.dtype not in (dtypes.int64, dtypes.int32):
         raise NotImplementedError(f"{op}: repeats must be integers, not {repeats.dtype}.")

@@ -1,6 +1,8 @@
-"""Evenly spaced parts of a tensor: reading them as views, and writing them.
+"""Basic slicing: reading slices as views, and writing to them.
 
-Where a slice starts is an operand, so `x[i]` has one plan for every `i`.
+A slice is a `Window` and a list of starts. `x[3, :, 2:8:2]` has the window `(PICK, ALL, (3, 2))`
+and the starts `[3, 2]`. The starts are operands and not attributes, so `x[i]` uses one cached plan
+for every `i`.
 """
 
 from __future__ import annotations
@@ -28,7 +30,7 @@ from distrt._layout.dtypes import DType
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import existing_dim, integer
-from distrt._ops.shaping.parts import Put, fitted, nothing, put, put_, spreading
+from distrt._ops.shaping.parts import Put, additive_identity, fitted, put, put_, scatter_rule
 
 ALL: Final = "all"
 NEW: Final = "new"
@@ -56,12 +58,12 @@ def window_shape(window: Window, shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _kept(window: Window) -> list[int | None]:
-    """For each dimension of a slice, the tensor's dimension if the slice has all of it."""
+    """For each dimension of a slice, the tensor's dimension if it is taken whole, or else None."""
     return [dim if entry == ALL else None for entry, dim in _dimensions(window) if entry != PICK]
 
 
 def _held(window: Window, starts: Sequence[int], box: Box) -> tuple[Any, list[slice]] | None:
-    """What a shard has of a slice, if anything: its index in the shard, and in the slice."""
+    """The overlap of a slice and a shard, as an index into each. None if they do not overlap."""
     in_shard: list[Any] = []
     in_slice = []
     ranges, offsets = iter(box), iter(starts)
@@ -105,7 +107,7 @@ def _fill(
 
 
 class Slice(ViewOp):
-    """`sliced` links the result to its parent, since only it knows the starts."""
+    """A slice. `sliced` links it to its parent as a view, because that needs the starts."""
 
     window: Window
 
@@ -151,7 +153,7 @@ class Slice(ViewOp):
 
 
 class PartialSlice(Slice):
-    """A copy of a slice, as a partial sum of what each rank holds of it."""
+    """A slice of a split dimension, as a partial sum: each rank gives its part, and zeros."""
 
     name = "slice"
 
@@ -159,7 +161,7 @@ class PartialSlice(Slice):
         return Rule([range(x.ndim)], [_kept(self.window)], linear=FIRST)
 
     def kernel(self, ctx: KernelContext, x: Array, *starts: int) -> Array:
-        result = ctx.xp.broadcast_to(nothing(ctx), ctx.shape).copy()
+        result = ctx.xp.broadcast_to(additive_identity(ctx), ctx.shape).copy()
         box = tuple(ctx.held(0, dim) for dim in range(x.ndim))
         if (found := _held(self.window, starts, box)) is not None:
             result[(*found[1], ...)] = x[found[0]]
@@ -170,7 +172,7 @@ class PartialSlice(Slice):
 
 
 class SliceBackward(Op):
-    """A tensor with the shape of `like` that has `part` as a slice, and `fill` or 0 elsewhere."""
+    """Pads `part` to the shape of `like` with `fill` or 0. Constant padding uses it too."""
 
     computes = False
     window: Window
@@ -183,7 +185,7 @@ class SliceBackward(Op):
         return Result(self.like.shape, part.dtype)
 
     def rule(self, part: Spec, fill: Spec | None, *starts: Spec) -> Rule:
-        return spreading([_kept(self.window)], self.like, is_linear=fill is None)
+        return scatter_rule([_kept(self.window)], self.like, is_linear=fill is None)
 
     def kernel(self, ctx: KernelContext, part: Array, fill: Number | None, *starts: int) -> Array:
         if fill is None:
@@ -240,7 +242,7 @@ class PutSlice(Put):
 
 
 @functools.lru_cache(maxsize=4096)
-def _cuts_a_split(window: Window, x: Spec) -> bool:
+def _slices_split_dim(window: Window, x: Spec) -> bool:
     kept = _kept(window)
     return any(entry._dim is not None and entry._dim not in kept for entry in x.layout.sbp)
 
@@ -248,8 +250,8 @@ def _cuts_a_split(window: Window, x: Spec) -> bool:
 def sliced(x: Tensor, window: Window, starts: Sequence[int]) -> Tensor:
     """A view of a slice, which must lie within `x`."""
     spec = x._spec
-    moves = bool(spec.layout.sbp) and _cuts_a_split(window, spec)
-    # An all-reduce moves twice its size, and a gather the size of the whole tensor.
+    moves = bool(spec.layout.sbp) and _slices_split_dim(window, spec)
+    # All-reduce the slice, which moves twice its size, if that is less than gathering the tensor.
     is_small = moves and 2 * math.prod(window_shape(window, spec.shape)) <= spec.numel
     view: Tensor = apply(PartialSlice if is_small else Slice, x, *starts, window=window)
     if view._lineage:
@@ -281,8 +283,8 @@ def position(op: str, index: int, dim: int, size: int) -> int:
     return index % size
 
 
-def stretch(x: Tensor, dim: int, start: int, length: int) -> Tensor:
-    """`narrow`, for arguments that are known to be good."""
+def narrow_unchecked(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    """`narrow` without the argument checks."""
     window: list[Any] = [ALL] * x._spec.ndim
     if length == x._spec.shape[dim]:
         return sliced(x, tuple(window), ())
@@ -305,7 +307,7 @@ def narrow(input: Tensor, dim: int, start: int | Tensor, length: int) -> Tensor:
             f"narrow: a length of {length} from {start} does not fit dimension {dim} with size "
             f"{size}."
         )
-    return stretch(input, dim, start, length)
+    return narrow_unchecked(input, dim, start, length)
 
 
 def select(input: Tensor, dim: int, index: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Cutting a tensor into views."""
+"""`split`, `chunk`, `unbind` and the other functions that cut a tensor into views."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from distrt._ops.arguments import (
     existing_dim,
     integer,
     integers,
+    keyword_aliases,
     numpy_keywords,
-    other_names,
     tensor_argument,
 )
-from distrt._ops.shaping.pieces import Pieces, pieces, positions, unsplit
-from distrt._ops.shaping.slices import stretch
+from distrt._ops.shaping.pieces import Pieces, pieces, positions, unshard
+from distrt._ops.shaping.slices import narrow_unchecked
 
-_cut_keywords = other_names(
+_cut_keywords = keyword_aliases(
     indices="indices_or_sections",
     sections="indices_or_sections",
     tensor_indices_or_sections="indices_or_sections",
@@ -90,8 +90,8 @@ def tensor_split(
     if sum(map(len, ranges)) == size:
         return pieces(input, dim, [len(each) for each in ranges])
     # Indices that are out of order give pieces that overlap.
-    whole = unsplit(input, dim)
-    return tuple(stretch(whole, dim, each.start, len(each)) for each in ranges)
+    whole = unshard(input, dim)
+    return tuple(narrow_unchecked(whole, dim, each.start, len(each)) for each in ranges)
 
 
 def _even_split(op: str, x: Tensor, cuts: int | Sequence[int], dim: int) -> Pieces:

@@ -1,4 +1,4 @@
-"""Views that regroup or repeat elements."""
+"""`reshape`, `view`, `expand`, `flatten` and their variants."""
 
 from __future__ import annotations
 
@@ -44,7 +44,8 @@ class Reshape(ViewOp):
         return shape
 
     def rule(self, x: Spec) -> Rule:
-        # Two dimensions correspond if the same number of elements lies outside them.
+        # An input and an output dimension share a factor if the sizes before them have the same
+        # product.
         def factors(shape: Sequence[int]) -> list[object]:
             outside = [math.prod(shape[:dim]) for dim in range(len(shape))]
             return [
@@ -61,7 +62,7 @@ class Reshape(ViewOp):
         spec = ctx.operands[0]
         assert spec is not None
         if not spec.is_contiguous and ctx.outputs[0].is_contiguous:
-            # Some shards could be viewed where the global tensor cannot.
+            # The global reshape is a copy, so force one. NumPy could return a view of some shards.
             x = x.copy(order="C")
         return x.reshape(ctx.shape)
 
@@ -132,9 +133,9 @@ def reshape(input: Tensor, *sizes: Any, shape: Sequence[int] | None = None) -> T
 
 @functools.lru_cache(maxsize=4096)
 def _viewable(x: Spec, shape: tuple[int, ...]) -> tuple[int, ...]:
-    """`shape`, if a view of `x` can have it.
+    """Return `shape`, after checking that a view of `x` can have it.
 
-    `Reshape` cannot make this check, since it is repeated on gradients, which have other strides.
+    `Reshape` cannot make this check, since it also runs on gradients, which have other strides.
     """
     if not Reshape(shape=shape).infer(x).is_view:
         raise RuntimeError(

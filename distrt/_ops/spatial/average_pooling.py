@@ -1,4 +1,4 @@
-"""Means over windows."""
+"""Average pooling."""
 
 from __future__ import annotations
 
@@ -14,14 +14,16 @@ from distrt._ops.spatial.windows import Sizes, Sliding, Windows, spatial_size
 
 
 class AveragePool(Resample):
-    """Its filters are `Mean`s."""
+    """Average pooling, as resampling with `Mean` filters."""
 
 
 @dataclass(frozen=True)
 class Mean:
+    """The filter that averages each window."""
+
     windows: Windows
     counts_padding: bool = False
-    #: Replaces the number of elements.
+    #: If set, each sum is divided by this and not by its number of elements.
     divisor: int | None = None
 
     def count(self, size: int) -> int:

@@ -43,7 +43,7 @@ def _statistic(x: Spec) -> Result:
 
 
 class _PerChannel(Op):
-    """The formulas that the fused and the two-step primitives share."""
+    """Base class of the batch norm ops, with the formulas that they share."""
 
     eps: float
 
@@ -89,7 +89,7 @@ class _PerChannel(Op):
     def _composed_gradients(
         self, grad: Tensor, x: Tensor, weight: Tensor | None, fixed: Sequence[Tensor] = ()
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Those of the input, the weight and the bias, from ops that have gradients too.
+        """The gradients of the input, the weight and the bias, from differentiable ops.
 
         `fixed` has the mean and the variance, unless they are those of `x`.
         """

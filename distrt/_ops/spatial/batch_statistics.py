@@ -17,7 +17,7 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
-from distrt._ops.reductions.base import added_up
+from distrt._ops.reductions.base import reduce_partial
 from distrt._ops.reductions.blockwise import Parts, gathered, held_blocks
 from distrt._ops.reductions.sums import accurate_sum
 
@@ -100,7 +100,7 @@ class BatchNormGatherStats(Op):
         shares = counts / ctx.xp.maximum(counts.sum(axis=dims, keepdims=True), 1)
         mean = (shares * means).sum(axis=dims)
         offsets = means - per_channel(mean, means.ndim)
-        # The share comes first, so that an empty block adds zero however far off it is.
+        # Multiply by the share first, so that an empty block adds zero even if its offset is huge.
         return mean, (shares * variances + shares * offsets * offsets).sum(axis=dims)
 
 
@@ -116,8 +116,8 @@ def split_moments(op: str, x: Tensor) -> tuple[Tensor, Tensor]:
 
 @_explicit
 def over_all_ranks(sums: Tensor) -> Tensor:
-    """Adds up the ranks' sums for each channel. Like `split_moments`, it counts as asked for."""
-    return added_up("batch_norm", sums)
+    """All-reduce the per-channel sums. Traces do not flag this transfer as implicit."""
+    return reduce_partial("batch_norm", sums)
 
 
 class RunningStatistics(Op):

@@ -82,7 +82,7 @@ def _as_batch_of_images(
     windows: tuple[Sliding, ...],
     **attributes: Any,
 ) -> Tensor:
-    """Run a primitive, with a sequence as an image of one row and a sample as a batch of one."""
+    """Run a 2-d op, treating a sequence as an image of one row and a sample as a batch of one."""
     shape, ndim = input._spec.shape, len(windows)
     if len(shape) == 4:
         return apply(op_type, input, weight, bias, windows=windows, **attributes)
@@ -114,7 +114,7 @@ def _convolve(
 
 
 def transposed_size(window: Sliding, size: int) -> int:
-    """The smallest size of which `window` makes `size`."""
+    """The smallest input size for which `window` gives `size` outputs."""
     return (size - 1) * window.stride + window.span - window.before - window.after
 
 

@@ -1,8 +1,8 @@
-"""The three primitives of 2-d convolution, which are each other's derivatives.
+"""The three ops of 2-d convolution, which are each other's derivatives.
 
 A convolution relates an image (batch, channels, height, width), a weight (features, channels per
-group, height, width) and a feature map (batch, features, height, width). Each primitive makes one
-of them from the other two, and is linear in both.
+group, height, width) and a feature map (batch, features, height, width). Each op makes one of them
+from the other two, and is linear in both. A *tap* is one position in the weight's window.
 """
 
 from __future__ import annotations
@@ -26,7 +26,9 @@ from distrt._ops.spatial.windows import Sliding
 Index = tuple[Any, ...]
 
 
-class _Convolving(Op):
+class _ConvolutionOp(Op):
+    """Base class of the three ops, with their geometry and their sharding rule."""
+
     autocast = Autocast.LOW
     #: For the height and the width.
     windows: tuple[Sliding, Sliding]
@@ -97,7 +99,7 @@ class _Convolving(Op):
             yield (..., row[0], column[0]), (..., row[1], column[1])
 
     def _patches(self, ctx: KernelContext, image: Array, axis: int) -> Array:
-        """What each tap reads for each position of the feature map, with the taps at `axis`."""
+        """im2col: what each tap reads for each output position, with the taps at `axis`."""
         if self._is_pointwise:
             return image
         shape = [*image.shape[:2], *self._map_size(image.shape)]
@@ -121,7 +123,7 @@ class _Convolving(Op):
         )
 
 
-class Convolution(_Convolving):
+class Convolution(_ConvolutionOp):
     """The feature map, plus `bias` unless it is None."""
 
     def infer(self, image: Spec, weight: Spec, bias: Spec | None) -> Result:
@@ -149,10 +151,10 @@ class Convolution(_Convolving):
         return total(grad, (0, 2, 3), keepdim=False)
 
 
-class TransposedConvolution(_Convolving):
+class TransposedConvolution(_ConvolutionOp):
     """The image, plus `bias` unless it is None: the gradient of a convolution's input."""
 
-    #: The image's height and width, which a stride leaves open.
+    #: The image's height and width. With a stride, the feature map does not determine them.
     size: tuple[int, int]
 
     def infer(self, features: Spec, weight: Spec, bias: Spec | None) -> Result:
@@ -190,7 +192,7 @@ class TransposedConvolution(_Convolving):
         return total(grad, (0, 2, 3), keepdim=False)
 
 
-class ConvolutionBackwardWeight(_Convolving):
+class ConvolutionBackwardWeight(_ConvolutionOp):
     """The gradient of a convolution's weight."""
 
     def infer(self, image: Spec, features: Spec) -> Result:

@@ -36,6 +36,8 @@ class Interpolate(Resample):
 
 @dataclass(frozen=True)
 class Nearest:
+    """The filter of nearest-neighbour interpolation."""
+
     output_size: int
     #: The distance between outputs, in inputs.
     step: float
@@ -54,6 +56,8 @@ class Nearest:
 
 @dataclass(frozen=True)
 class Smooth:
+    """The filter of linear or cubic interpolation."""
+
     output_size: int
     step: float
     align_corners: bool

@@ -1,4 +1,4 @@
-"""Maxima over windows. The first of equal maxima wins, and the last NaN."""
+"""Max pooling. Among equal maxima the first wins, and among NaNs the last."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class MaxPool(Op):
 
 
 class _AtIndices(Op):
-    #: Those of the planes that the indices point into.
+    #: The spatial sizes of the planes that the indices point into.
     sizes: tuple[int, ...]
 
     def rule(self, x: Spec, indices: Spec) -> Rule:
@@ -94,7 +94,7 @@ class _AtIndices(Op):
 class MaxPoolBackward(_AtIndices):
     """Planes of zeros, to which each element of `x` is added at its index."""
 
-    #: Those of the pool that chose the indices, if they are known.
+    #: The windows of the pool that chose the indices, if they are known.
     windows: tuple[Windows, ...] | None = None
 
     def infer(self, x: Spec, indices: Spec) -> Result:

@@ -15,8 +15,8 @@ from distrt._core.tensor.mutation import update
 from distrt._layout import dtypes
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.normalization.norms import LayerNorm
-from distrt._ops.reductions.base import added_up, require_floats
-from distrt._ops.reductions.blockwise import is_cut
+from distrt._ops.reductions.base import reduce_partial, require_floats
+from distrt._ops.reductions.blockwise import is_split_along
 from distrt._ops.spatial.batch_norm_ops import BatchNorm, BatchNormElemt
 from distrt._ops.spatial.batch_statistics import (
     RunningStatistics,
@@ -108,8 +108,8 @@ def batch_norm(
             f"{op}: training needs more than 1 value per channel, but the input's shape is "
             f"{input._spec.shape}. Use a larger batch, or evaluation mode."
         )
-    if is_cut(input, batch_dims(input._spec.ndim)):
-        input = added_up(op, input)
+    if is_split_along(input, batch_dims(input._spec.ndim)):
+        input = reduce_partial(op, input)
         with override(grad_enabled=False):
             mean, variance = split_moments(op, input)
         out = apply(BatchNormElemt, input, weight, bias, mean, variance, eps=eps, from_batch=True)

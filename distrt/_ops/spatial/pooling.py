@@ -1,4 +1,4 @@
-"""The arguments that the pools share."""
+"""Checks the arguments that max and average pooling share, and turns them into windows."""
 
 from __future__ import annotations
 

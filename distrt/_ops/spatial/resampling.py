@@ -29,7 +29,7 @@ class Filter(Hashable, Protocol):
         """The output's size."""
 
     def terms(self, size: int) -> list[Terms]:
-        """Those of each output."""
+        """The terms of each output position."""
 
 
 class _Table(NamedTuple):
@@ -71,7 +71,8 @@ def _table(backend: Backend, dtype: DType, filter: Filter, size: int, transposed
 
 def _filtered(ctx: KernelContext, x: Array, axis: int, table: _Table) -> Array:
     if table.is_ragged:
-        # A weight of zero would not do: it makes NaN of an infinite neighbour.
+        # Missing terms read an appended zero. A weight of zero would give NaN for an infinite
+        # input.
         zeros = ctx.xp.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
         x = ctx.xp.concatenate([x, zeros], axis=axis)
     if table.weights is None:
@@ -105,7 +106,7 @@ class Resample(Op):
         return Rule([factors], [factors], linear=FIRST)
 
     def terms(self) -> list[list[Terms]]:
-        """Those of each output, for each filtered dimension."""
+        """The terms of each output position, for each filtered dimension."""
         pairs = zip(self.filters, self.sizes, strict=True)
         return [_terms(filter, size, self.transposed) for filter, size in pairs]
 

@@ -1,4 +1,4 @@
-"""Which input positions each output position reads, along one dimension."""
+"""The windows of convolution and pooling: which inputs each output reads, along one dimension."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Sizes = int | tuple[int, ...] | list[int]
 
 
 class Windows(Hashable, Protocol):
-    """A way to cover a dimension."""
+    """A set of windows along one dimension, with one window per output position."""
 
     def count(self, size: int) -> int:
         """The number of windows in a dimension of `size`, which is the output's size."""

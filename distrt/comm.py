@@ -1,7 +1,11 @@
-"""Communication between local tensors, with the results in the arguments.
+"""Collectives on local tensors, like those of `torch.distributed`.
 
-Every rank of the job makes the same call, except for `send` and `recv`. Autograd does not record
-these calls. Global tensors need none of them: use `to_global`.
+Results are written into the arguments. Every rank of the job makes the same call, except for `send`
+and `recv`, and ranks that make different calls raise `flow.DivergenceError`. Autograd does not
+record these calls, and they cannot be used in a Graph's `build`.
+
+Global tensors need none of these functions, and passing one raises a RuntimeError. Use `to_global`
+instead.
 """
 
 import contextlib
@@ -44,9 +48,13 @@ __all__ = [
 
 
 def barrier() -> None:
-    """Wait until every rank is here.
+    """Wait until every rank has called `barrier`.
 
-    >>> flow.comm.barrier()
+    Raises:
+        DivergenceError: If another rank has reached a different collective.
+
+    Example:
+        >>> flow.comm.barrier()
     """
     refuse_while_recording("comm.barrier", "waits for other ranks", "Call it outside build.")
     timed("barrier", transport.current.agree, "waiting")(
@@ -55,12 +63,19 @@ def barrier() -> None:
 
 
 def all_reduce(tensor: Tensor) -> None:
-    """Replace `tensor` with its sum over the ranks.
+    """Replace `tensor` with its sum over all ranks.
 
-    >>> x = flow.ones(2)
-    >>> flow.comm.all_reduce(x)
-    >>> x.tolist() == [flow.env.get_world_size()] * 2
-    True
+    Args:
+        tensor: The local tensor to sum in place. All ranks get the same bits.
+
+    Raises:
+        DivergenceError: If the ranks' tensors differ in shape, dtype or device type.
+
+    Example:
+        >>> x = flow.ones(2)
+        >>> flow.comm.all_reduce(x)
+        >>> x.tolist() == [flow.env.get_world_size()] * 2
+        True
     """
     op = "comm.all_reduce"
     _check_local(op, tensor)
@@ -69,9 +84,18 @@ def all_reduce(tensor: Tensor) -> None:
 
 
 def reduce(tensor: Tensor, dst: int) -> None:
-    """Replace `tensor` on rank `dst` with its sum over the ranks. The others keep theirs.
+    """Replace `tensor` on rank `dst` with its sum over all ranks.
 
-    >>> flow.comm.reduce(flow.ones(2), dst=0)
+    Args:
+        tensor: The local tensor to sum. It is unchanged on the other ranks.
+        dst: The rank that receives the sum.
+
+    Raises:
+        ValueError: If `dst` is not a rank.
+        DivergenceError: If the ranks' tensors differ in shape, dtype or device type.
+
+    Example:
+        >>> flow.comm.reduce(flow.ones(2), dst=0)
     """
     op = "comm.reduce"
     _check_local(op, tensor)
@@ -85,9 +109,18 @@ def reduce(tensor: Tensor, dst: int) -> None:
 
 
 def broadcast(tensor: Tensor, src: int) -> None:
-    """Replace `tensor` with that of rank `src`.
+    """Replace `tensor` on every rank with that of rank `src`.
 
-    >>> flow.comm.broadcast(flow.ones(2), src=0)
+    Args:
+        tensor: The local tensor to send on `src`, and to overwrite on the other ranks.
+        src: The rank that sends.
+
+    Raises:
+        ValueError: If `src` is not a rank.
+        DivergenceError: If the ranks' tensors differ in shape, dtype or device type.
+
+    Example:
+        >>> flow.comm.broadcast(flow.ones(2), src=0)
     """
     op = "comm.broadcast"
     _check_local(op, tensor)
@@ -101,12 +134,21 @@ def broadcast(tensor: Tensor, src: int) -> None:
 
 
 def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor) -> None:
-    """Fill `tensor_list[i]` with the `tensor` of rank i. Their shapes may differ.
+    """Fill `tensor_list[i]` on every rank with the `tensor` of rank i.
 
-    >>> pieces = [flow.zeros(2) for _ in range(flow.env.get_world_size())]
-    >>> flow.comm.all_gather(pieces, flow.ones(2))
-    >>> pieces[0].tolist()
-    [1.0, 1.0]
+    Args:
+        tensor_list: One output per rank, with the shape of that rank's `tensor`.
+        tensor: This rank's input. Its shape may differ between ranks.
+
+    Raises:
+        ValueError: If a list does not have one tensor per rank.
+        RuntimeError: If the shapes, dtypes or devices do not match.
+
+    Example:
+        >>> pieces = [flow.zeros(2) for _ in range(flow.env.get_world_size())]
+        >>> flow.comm.all_gather(pieces, flow.ones(2))
+        >>> pieces[0].tolist()
+        [1.0, 1.0]
     """
     op = "comm.all_gather"
     _check_list(op, "tensor_list", tensor_list, tensor)
@@ -119,10 +161,20 @@ def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor) -> None:
 
 
 def gather(tensor: Tensor, gather_list: Sequence[Tensor] | None = None, dst: int = 0) -> None:
-    """Fill `gather_list[i]` on rank `dst` with the `tensor` of rank i. Only `dst` needs the list.
+    """Fill `gather_list[i]` on rank `dst` with the `tensor` of rank i.
 
-    >>> pieces = [flow.zeros(2) for _ in range(flow.env.get_world_size())]
-    >>> flow.comm.gather(flow.ones(2), pieces, dst=0)
+    Args:
+        tensor: This rank's input, with the same shape on all ranks.
+        gather_list: One output per rank. Only `dst` needs it.
+        dst: The rank that receives.
+
+    Raises:
+        ValueError: If `dst` is not a rank, or the list does not have one tensor per rank.
+        RuntimeError: If the shapes, dtypes or devices do not match.
+
+    Example:
+        >>> pieces = [flow.zeros(2) for _ in range(flow.env.get_world_size())]
+        >>> flow.comm.gather(flow.ones(2), pieces, dst=0)
     """
     op = "comm.gather"
     _check_local(op, tensor)
@@ -137,10 +189,20 @@ def gather(tensor: Tensor, gather_list: Sequence[Tensor] | None = None, dst: int
 
 
 def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: int = 0) -> None:
-    """Fill `tensor` on rank i with `scatter_list[i]` of rank `src`. Only `src` needs the list.
+    """Fill `tensor` on rank i with `scatter_list[i]` of rank `src`.
 
-    >>> pieces = [flow.ones(2) for _ in range(flow.env.get_world_size())]
-    >>> flow.comm.scatter(flow.zeros(2), pieces, src=0)
+    Args:
+        tensor: This rank's output, with the same shape on all ranks.
+        scatter_list: One input per rank. Only `src` needs it.
+        src: The rank that sends.
+
+    Raises:
+        ValueError: If `src` is not a rank, or the list does not have one tensor per rank.
+        RuntimeError: If the shapes, dtypes or devices do not match.
+
+    Example:
+        >>> pieces = [flow.ones(2) for _ in range(flow.env.get_world_size())]
+        >>> flow.comm.scatter(flow.zeros(2), pieces, src=0)
     """
     op = "comm.scatter"
     _check_local(op, tensor)
@@ -156,10 +218,19 @@ def scatter(tensor: Tensor, scatter_list: Sequence[Tensor] | None = None, src: i
 
 
 def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
-    """Fill `output` on rank i with the sum over the ranks of `input_list[i]`.
+    """Fill `output` on rank i with the sum of `input_list[i]` over all ranks.
 
-    >>> pieces = [flow.ones(2) for _ in range(flow.env.get_world_size())]
-    >>> flow.comm.reduce_scatter(flow.zeros(2), pieces)
+    Args:
+        output: This rank's output.
+        input_list: One input per rank, with the shape of that rank's `output`.
+
+    Raises:
+        ValueError: If a list does not have one tensor per rank.
+        RuntimeError: If the shapes, dtypes or devices do not match.
+
+    Example:
+        >>> pieces = [flow.ones(2) for _ in range(flow.env.get_world_size())]
+        >>> flow.comm.reduce_scatter(flow.zeros(2), pieces)
     """
     op = "comm.reduce_scatter"
     _check_list(op, "input_list", input_list, output)
@@ -173,8 +244,17 @@ def reduce_scatter(output: Tensor, input_list: Sequence[Tensor]) -> None:
 def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence[Tensor]) -> None:
     """Send `input_tensor_list[j]` of rank i to `output_tensor_list[i]` of rank j.
 
-    >>> ranks = range(flow.env.get_world_size())
-    >>> flow.comm.all_to_all([flow.zeros(2) for _ in ranks], [flow.ones(2) for _ in ranks])
+    Args:
+        output_tensor_list: One output per rank, with the shape of what that rank sends.
+        input_tensor_list: One input per rank. The shapes may differ.
+
+    Raises:
+        ValueError: If a list does not have one tensor per rank.
+        RuntimeError: If the shapes, dtypes or devices do not match.
+
+    Example:
+        >>> ranks = range(flow.env.get_world_size())
+        >>> flow.comm.all_to_all([flow.zeros(2) for _ in ranks], [flow.ones(2) for _ in ranks])
     """
     op = "comm.all_to_all"
     first = _check_list(op, "input_tensor_list", input_tensor_list)[0]
@@ -200,9 +280,17 @@ def all_to_all(output_tensor_list: Sequence[Tensor], input_tensor_list: Sequence
 
 
 def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
-    """Fill `output_tensor` with the ranks' inputs, joined or stacked along the first axis.
+    """Fill `output_tensor` with all ranks' inputs, in rank order.
 
-    >>> flow.comm.all_gather_into_tensor(flow.zeros(flow.env.get_world_size(), 2), flow.ones(2))
+    Args:
+        output_tensor: Has the shape of the inputs concatenated or stacked along dimension 0.
+        input_tensor: This rank's input, with the same shape on all ranks.
+
+    Raises:
+        RuntimeError: If the shapes, dtypes or devices do not match.
+
+    Example:
+        >>> flow.comm.all_gather_into_tensor(flow.zeros(flow.env.get_world_size(), 2), flow.ones(2))
     """
     op = "comm.all_gather_into_tensor"
     _check_joined(op, output_tensor, input_tensor)
@@ -214,9 +302,17 @@ def all_gather_into_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
 
 
 def reduce_scatter_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
-    """Fill `output_tensor` on rank i with part i, along the first axis, of the inputs' sum.
+    """Sum `input_tensor` over all ranks, and fill `output_tensor` on rank i with part i.
 
-    >>> flow.comm.reduce_scatter_tensor(flow.zeros(2), flow.ones(flow.env.get_world_size(), 2))
+    Args:
+        output_tensor: This rank's output, with the same shape on all ranks.
+        input_tensor: Has the shape of the outputs concatenated or stacked along dimension 0.
+
+    Raises:
+        RuntimeError: If the shapes, dtypes or devices do not match.
+
+    Example:
+        >>> flow.comm.reduce_scatter_tensor(flow.zeros(2), flow.ones(flow.env.get_world_size(), 2))
     """
     op = "comm.reduce_scatter_tensor"
     _check_joined(op, input_tensor, output_tensor)
@@ -226,12 +322,21 @@ def reduce_scatter_tensor(output_tensor: Tensor, input_tensor: Tensor) -> None:
 
 
 def send(input: Tensor, dst: int, send_meta: bool = True) -> None:
-    """Send `input` to rank `dst`. Above 64 KiB this waits until `dst` calls `recv`.
+    """Send a local tensor to rank `dst`, which calls `recv`.
 
-    With `send_meta=False` the receiver has to give the shape, dtype and device, or `out`.
+    Up to 64 KiB this returns at once. For a larger tensor it waits until `dst` calls `recv`.
 
-    >>> if flow.env.get_rank() == 1:
-    ...     flow.comm.send(flow.ones(2), dst=0)
+    Args:
+        input: The tensor to send. It may be overwritten once this returns.
+        dst: The rank that receives.
+        send_meta: If False, the receiver must pass the shape, dtype and device, or `out`.
+
+    Raises:
+        ValueError: If `dst` is this rank, or not a rank.
+
+    Example:
+        >>> if flow.env.get_rank() == 1:
+        ...     flow.comm.send(flow.ones(2), dst=0)
     """
     op = "comm.send"
     _check_local(op, input)
@@ -249,12 +354,26 @@ def recv(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The next tensor that rank `src` sends to this one, in `out` if that is given.
+    """Receive the next tensor that rank `src` sends to this rank.
 
-    If it does not match the arguments, that is an error, and a later call can still receive it.
+    Args:
+        src: The rank that sends.
+        shape: The expected shape. By default, any.
+        dtype: The expected dtype. By default, any.
+        device: The device of the result. Its type must be the sender's, which is the default.
+        out: A local tensor to receive into.
 
-    >>> if flow.env.get_rank() == 0 and flow.env.get_world_size() > 1:
-    ...     x = flow.comm.recv(src=1)
+    Returns:
+        `out` if it is given, or else a new local tensor.
+
+    Raises:
+        ValueError: If `src` is this rank or not a rank, or if the sender used `send_meta=False`
+            and the shape, dtype or device is not given.
+        RuntimeError: If the tensor does not match the arguments. A later call can still receive it.
+
+    Example:
+        >>> if flow.env.get_rank() == 0 and flow.env.get_world_size() > 1:
+        ...     x = flow.comm.recv(src=1)
     """
     op = "comm.recv"
     src = _peer(op, "src", src)
@@ -296,12 +415,13 @@ def _check_header(
                 raise RuntimeError(f"{op}: expected {name} {wanted}, but rank {src} sent {sent}.")
 
 
-#: The arguments that every data mover of the transport begins with.
+#: The (group, descriptor, lineage, backend) with which the methods of `Transport` begin.
 _Call = tuple[transport.Group, transport.CollectiveDescriptor, int, Backend]
 _descriptor = functools.lru_cache(maxsize=1024)(transport.CollectiveDescriptor)
 
 
 def _call(name: str, *tensors: Tensor) -> _Call:
+    """The leading arguments of a collective among all ranks, whose descriptor names `tensors`."""
     refuse_while_recording(name, "moves local tensors", "Use global tensors.")
     shapes = ", ".join(str(tensor._spec.shape) for tensor in tensors)
     descriptor = _descriptor(f"{name} of {_kind(tensors[0])} {shapes}")
@@ -323,7 +443,7 @@ def _timing(
 
 @contextlib.contextmanager
 def _checked_together(call: _Call) -> Iterator[None]:
-    """For checks that differ from rank to rank. If any fails, all ranks raise its error."""
+    """Wraps checks that differ between ranks. If one fails, all ranks raise its error."""
     group, descriptor, *_ = call
     error = None
     try:

@@ -1,4 +1,7 @@
-"""This process's place in the job. A rank's workers and subprocesses get the rank's answers."""
+"""This process's rank and the size of the job.
+
+A rank's data-loading workers and subprocesses get the same answers as the rank itself.
+"""
 
 from distrt._layout.placement import Placement
 from distrt._layout.world import world
@@ -7,45 +10,71 @@ __all__ = ["all_device_placement", "get_local_rank", "get_node_size", "get_rank"
 
 
 def get_rank() -> int:
-    """This process's rank, from 0 to the world size less one.
+    """Return this process's rank.
 
-    >>> flow.env.get_rank()
-    0
+    Returns:
+        A number from 0 to `get_world_size() - 1`.
+
+    Example:
+        >>> flow.env.get_rank()
+        0
     """
     return world.rank
 
 
 def get_world_size() -> int:
-    """The number of ranks in the job.
+    """Return the number of ranks in the job.
 
-    >>> flow.env.get_world_size()
-    1
+    Returns:
+        The number of ranks, which is 1 without a launcher.
+
+    Example:
+        >>> flow.env.get_world_size()
+        1
     """
     return world.size
 
 
 def get_local_rank() -> int:
-    """This process's position among the ranks on its node.
+    """Return this process's position among the ranks on its node.
 
-    >>> flow.env.get_local_rank()
-    0
+    Returns:
+        A number from 0. By default it selects the rank's GPU.
+
+    Example:
+        >>> flow.env.get_local_rank()
+        0
     """
     return world.local_rank
 
 
 def get_node_size() -> int:
-    """The number of nodes in the job.
+    """Return the number of nodes in the job.
 
-    >>> flow.env.get_node_size()
-    1
+    Returns:
+        The number of nodes, not the number of ranks on one node.
+
+    Example:
+        >>> flow.env.get_node_size()
+        1
     """
     return world.node_count
 
 
 def all_device_placement(type: str) -> Placement:
-    """The placement of every rank on devices of `type`, "cpu" or "cuda".
+    """Return the placement of all ranks on one type of device.
 
-    >>> flow.env.all_device_placement("cpu") == flow.placement("cpu", [0])
-    True
+    Args:
+        type: "cpu" or "cuda".
+
+    Returns:
+        The same one-dimensional placement as `flow.placement.all(type)`.
+
+    Raises:
+        ValueError: If `type` is not a device type.
+
+    Example:
+        >>> flow.env.all_device_placement("cpu") == flow.placement("cpu", [0])
+        True
     """
     return Placement.all(type)

@@ -1,4 +1,4 @@
-"""Adding kernels and transfers up to a step: on one rank, and with ranks waiting for others."""
+"""Adds kernels and transfers up to the time of a step, including overlap and waiting for peers."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ _REMEMBERED = 100_000
 
 
 class Clock:
-    """The time that a rank would have spent so far if it never had to wait for another."""
+    """One rank's simulated time, assuming that it never waits for another rank."""
 
     def __init__(self) -> None:
         self.now = 0.0
         self.computing = 0.0
         self._links_free_at = 0.0
-        #: What `now` was at each of some moments of the real clock, by which transfers are dated.
+        #: Samples of real time and of `now`, to convert the start of a transfer to simulated time.
         self._moments, self._readings = array("d", [0]), array("d", [0])
 
     def compute(self, seconds: float) -> None:
@@ -28,7 +28,10 @@ class Clock:
         self._advance_to(self.now + seconds)
 
     def transfer(self, seconds: float, background_since: float | None = None) -> None:
-        """Transfers take turns on the links. One in the background is now being waited for."""
+        """Add a transfer. Transfers use the links one at a time.
+
+        An asynchronous one is added when it is awaited, with the real time at which it was started.
+        """
         start = self.now
         if background_since is not None:
             start = self._readings[max(bisect.bisect(self._moments, background_since) - 1, 0)]
@@ -44,16 +47,16 @@ class Clock:
 
 
 class SyncPoint(NamedTuple):
-    """A blocking transfer, which starts when all who take part have reached it."""
+    """A blocking transfer, which starts when all of its ranks have reached it."""
 
-    #: The same on each of them.
+    #: Identifies the transfer, and is the same on all of its ranks.
     key: Hashable
-    #: By the rank's own clock, from the start of the step.
+    #: When the rank reaches it, by its own clock, from the start of the step.
     arrival: float
 
 
 def waiting_times(ranks: Sequence[Sequence[SyncPoint]]) -> list[float]:
-    """How long each rank waits for the others in all. In a pipeline, that is the bubble."""
+    """The total time that each rank waits for the others. In a pipeline, that is the bubble."""
     queues = [_numbered(sync_points)[::-1] for sync_points in ranks]
     expected = Counter(point.key for queue in queues for point in queue)
     waited = [0.0] * len(ranks)
@@ -70,7 +73,7 @@ def waiting_times(ranks: Sequence[Sequence[SyncPoint]]) -> list[float]:
 
     while moving or present:
         if not moving:
-            # Equal keys of unrelated transfers have made a cycle, which the earliest one leaves.
+            # Unrelated transfers with equal keys have made a cycle. Release the earliest one.
             release(min(present, key=lambda key: max(present[key].values())))
         elif queues[rank := moving.pop()]:
             key, arrival = queues[rank].pop()
@@ -81,6 +84,7 @@ def waiting_times(ranks: Sequence[Sequence[SyncPoint]]) -> list[float]:
 
 
 def _numbered(sync_points: Sequence[SyncPoint]) -> list[SyncPoint]:
+    """Make the keys unique by numbering the repeats of each."""
     seen: Counter[Hashable] = Counter()
     numbered = []
     for key, arrival in sync_points:

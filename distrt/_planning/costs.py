@@ -1,4 +1,4 @@
-"""How long one kernel or one transfer would take."""
+"""The cost model: the estimated time of one kernel, copy or transfer."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _count(spec: Spec | None) -> int:
 
 
 def flops(op: Op, ctx: KernelContext) -> int:
-    """Of the ops whose time is that of their multiplications. Memory limits all the others."""
+    """The FLOPs of a product, attention or convolution. 0 for other ops, which memory limits."""
     operands, out = ctx.operands, ctx.outputs[0]
     if isinstance(op, Product):
         a, b = operands[:2]
@@ -95,6 +95,7 @@ def _flops_per_second(hardware: Hardware, dtype: DType) -> float:
 
 
 def kernel_seconds(hardware: Hardware, op: Op, ctx: KernelContext) -> float:
+    """A roofline estimate: the longer of the arithmetic and the memory traffic."""
     dtype = op.dtype if isinstance(op, Chunked) else ctx.outputs[0].dtype
     bytes_per_second = hardware.memory_gb_per_s * 1e9
     arithmetic = flops(op, ctx) / _flops_per_second(hardware, dtype)
@@ -112,7 +113,7 @@ def copy_seconds(hardware: Hardware, nbytes: int, changes_device: bool) -> float
 
 
 class LinkLoad(NamedTuple):
-    """What a transfer puts on one rank's links, in the busier direction."""
+    """The bytes that a transfer puts on one rank's links, in the busier direction, and its time."""
 
     inside_node: int
     between_nodes: int
@@ -120,9 +121,9 @@ class LinkLoad(NamedTuple):
 
 
 def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank: int) -> LinkLoad:
-    """Collectives are taken to work within each node first, and to cross between nodes once.
+    """Assumes hierarchical collectives: within each node first, and then once between nodes.
 
-    `rank` is the running one, or another that is in the same placements.
+    `rank` is the rank that is running, or another one in the same placements.
     """
     ranks, kind, size = _partners(event, rank), event.kind, event.local_nbytes
     count, nodes = len(ranks), _node_count(ranks, gpus_per_node)
@@ -150,7 +151,10 @@ def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank:
 
 
 def _partners(event: Transfer, rank: int) -> tuple[int, ...]:
-    """Between two meshes of one shape, a rank deals with the one at its own position."""
+    """The ranks that `rank` communicates with in `event`.
+
+    Between two meshes of the same shape, that is only the rank at its own position.
+    """
     if event.source is None or event.target is None:
         return event.ranks
     source, target = event.source.placement, event.target.placement

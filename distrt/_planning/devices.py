@@ -1,4 +1,4 @@
-"""The table of device and link speeds."""
+"""Reads and validates the table of device and link speeds, devices.toml or the user's own."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _BUILT_IN = Path(__file__).with_name("devices.toml")
 
 
 class PlanError(Exception):
-    """Why there is no plan, in words for the user."""
+    """A plan cannot be made. The message is shown to the user."""
 
 
 @dataclass(frozen=True, kw_only=True)

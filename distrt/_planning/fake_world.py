@@ -1,4 +1,7 @@
-"""Making this process one rank of a world that does not exist: no MPI, no GPU and no data."""
+"""Turns this process into one rank of a fake world, with no MPI, no GPU and no tensor data.
+
+This is the one place that selects the fake transport and the meta back ends.
+"""
 
 from __future__ import annotations
 
@@ -27,9 +30,10 @@ def begin(
     *,
     gpu: Gpu | None = _USUAL_GPU,
 ) -> None:
-    """Call it once, before any placement or tensor is made. There is no way back.
+    """Become `rank` of a fake world. Call it once, before any placement or tensor is made.
 
-    Ranks fill one node after another, `gpus_per_node` to each. With no `gpu` they have only CPUs.
+    It cannot be undone. Ranks fill one node after another, `gpus_per_node` to each. If `gpu` is
+    None they have only CPUs.
     """
     if world.is_fake or world.size > 1:
         raise RuntimeError("begin: this process is a rank already. Start another one.")
@@ -50,6 +54,6 @@ def begin(
 
 
 def allocation_of(tensor: Tensor) -> Allocation | None:
-    """The memory that this rank's shard lies in, if it has one. Views share their base's."""
+    """The allocation of this rank's shard, if it has one. A view shares its base's."""
     block = block_of(tensor._data)
     return None if block is None else block.allocation

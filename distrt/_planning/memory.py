@@ -1,4 +1,7 @@
-"""What is in a rank's memory when it is fullest."""
+"""Finds a rank's peak memory, and divides it into parameters, gradients and other uses.
+
+The run is divided into intervals, each of which ends with an optimizer's step.
+"""
 
 from __future__ import annotations
 
@@ -14,43 +17,44 @@ from distrt._layout.spec import Spec
 
 USES = ("parameters", "gradients", "optimizer_state", "activations", "other")
 
-#: A ledger that has seen more allocations and releases than this forgets their order.
+#: After this many allocations and releases a tracker drops its history, and cannot replay.
 _MOST_CHANGES = 1_000_000
 
 Shape = tuple[int, ...]
-#: The bytes that one of the running rank's allocations would have on some rank.
+#: Gives the size that an allocation of the running rank would have on some rank.
 Size = Callable[[Allocation], int]
 
 
 @dataclass(slots=True, eq=False)
 class Record:
-    """An allocation, and what has been found out about it."""
+    """An allocation, and what it is known to be used for."""
 
     allocation: Allocation
-    #: Blocks are numbered in the order in which they are made.
+    #: Records are numbered in order of allocation.
     number: int
     #: One of `USES`, or None until it is seen in such a role.
     use: str | None = None
 
 
 class Peak(NamedTuple):
-    """The fullest moment of a stretch of the run."""
+    """The moment of highest memory use in one interval."""
 
     nbytes: int
     records: list[Record]
-    #: Blocks with lower numbers were made before the stretch.
+    #: Records with lower numbers were allocated before the interval.
     first_number: int
 
 
 class MemoryTracker:
-    """The allocations on one type of device."""
+    """Tracks the live allocations on one type of device, and the peak of each interval."""
 
     def __init__(self) -> None:
         self.live: dict[Allocation, Record] = {}
         self.is_used = False
         self._numbers = itertools.count()
         self._total = 0
-        #: A block stands for its making and then for its release, and None ends a stretch.
+        #: The history. A record appears at its allocation and again at its release, and None ends
+        #: an interval.
         self._changes: list[Record | None] | None = []
         self._begin_interval()
 
@@ -76,7 +80,7 @@ class MemoryTracker:
             self._released_since_peak.append(record)
 
     def end_interval(self) -> Peak:
-        # A copy, since the garbage collector may release a block at any moment.
+        # Copy, since the garbage collector may release an allocation at any moment.
         kept = [
             record for record in self.live.copy().values() if record.number <= self._peak_number
         ]
@@ -97,7 +101,7 @@ class MemoryTracker:
         return self._changes is not None
 
     def replay(self, size: Size) -> list[Peak]:
-        """The peak of each stretch, had the same blocks come and gone with other sizes."""
+        """The peak of each interval if the allocations had other sizes, such as another rank's."""
         assert self._changes is not None
         other, peaks = MemoryTracker(), []
         resized: dict[Record, Allocation] = {}
@@ -105,7 +109,7 @@ class MemoryTracker:
         for record in self._changes.copy():
             if record is None:
                 peak = other.end_interval()
-                # Both ledgers have counted the same blocks and stretches, so their numbers agree.
+                # Both trackers have counted the same records and intervals, so their numbers agree.
                 peaks.append(peak._replace(records=[originals[each] for each in peak.records]))
             elif record in resized:
                 other.remove(resized.pop(record))
@@ -122,23 +126,24 @@ def shard_bytes(spec: Spec, rank: int) -> int:
 
 
 def size_on(rank: int) -> Size:
-    """What is not known to be a tensor's shard, such as a kernel's scratch, keeps its size."""
+    """The sizes on `rank`. Memory that is not known to be a shard, like scratch, keeps its size."""
     of_spec = functools.cache(functools.partial(shard_bytes, rank=rank))
     return lambda allocation: of_spec(allocation.spec) if allocation.spec else allocation.nbytes
 
 
 def canonical_shape(shape: Shape) -> Shape:
-    """What a shape has in common with its transposes."""
+    """The sorted sizes other than 1, which a shape has in common with its transposes."""
     return tuple(sorted(size for size in shape if size != 1))
 
 
 def by_use(
     step: list[Peak], gradient_keys: Collection[tuple[Shape, int]], size: Size
 ) -> dict[str, int]:
-    """The bytes at the highest of the peaks of a step, which add up to it.
+    """Divide the highest peak of a step into `USES`.
 
-    A gradient that has yet to be summed over ranks or micro-batches is not a `.grad`, and a graph
-    replays its work without saying what it is for. So it is known by its outline and its bytes.
+    A gradient that has yet to be summed over ranks or micro-batches is not a `.grad`, and a graph's
+    replay does not label its buffers. Such gradients are recognised by `gradient_keys`: their
+    canonical shape and their size in bytes.
     """
     totals = dict.fromkeys(USES, 0)
     for record in max(step, key=lambda peak: peak.nbytes).records:

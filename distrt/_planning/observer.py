@@ -1,4 +1,4 @@
-"""Listening to one fake rank until it has made a steady step."""
+"""Records one fake rank's allocations, kernels and transfers until it has made a steady step."""
 
 from __future__ import annotations
 
@@ -35,26 +35,26 @@ from distrt._transport.watchdog.status import user_line
 from distrt.nn import Parameter
 from distrt.optim import Optimizer
 
-#: The first step makes the optimizer's state, and what a loop does only once often follows it.
+#: Steps to run. The first creates the optimizer's state, and one-off work often follows it.
 STEPS = 3
-#: An optimizer that steps less often than the others is awaited until one has stepped this often.
+#: Stop waiting for a rarely used optimizer once another has stepped this often.
 MOST_STEPS = 16
 
 T = TypeVar("T")
 
 
 class JobConfig(NamedTuple):
-    """The job that is planned."""
+    """The job that is being planned."""
 
     ranks: int
     gpus_per_node: int
     hardware: Hardware
-    #: For the work on CPU tensors beside a GPU.
+    #: The CPU, for work on CPU tensors in a GPU job.
     host: Hardware
 
 
 class TransferKey(NamedTuple):
-    """What the transfers in one row of the report have in common."""
+    """The fields that the transfers in one row of the report have in common."""
 
     file: str
     line: int
@@ -67,7 +67,7 @@ class TransferKey(NamedTuple):
 
 @dataclass
 class Observation:
-    """One rank's steady step."""
+    """One rank's memory, transfers and time in a steady step."""
 
     #: The rank that the script ran as.
     run_as: int
@@ -75,30 +75,30 @@ class Observation:
     steps: int
     device_type: str
     memory: dict[str, int]
-    #: Of all `.grad`s as the optimizers step.
+    #: The bytes of all `.grad`s when the optimizers step.
     gradients: int
     startup_peak: int
-    #: Of the CPU tensors of the whole run, if the step's are on a GPU.
+    #: The peak of CPU tensors over the whole run, if the step's tensors are on a GPU.
     host_peak: int
     transfers: list[tuple[TransferKey, int, costs.LinkLoad]]
     computing: float
     busy: float
     sync_points: list[SyncPoint]
-    #: The first note of each of the user's lines.
+    #: The first placeholder note for each line of the user's code.
     notes: dict[str, str]
     grouping: Grouping
     imports_mpi: bool
-    #: What the same run says of the ranks that follow this one in `grouping`.
+    #: The observations derived from this run for its followers in `grouping`.
     followers: dict[int, Observation] = field(default_factory=dict)
 
 
 @dataclass
 class _Interval:
-    """The run from one step of any optimizer to the next."""
+    """The part of the run between two consecutive steps of any optimizers."""
 
     start: float
     start_computing: float
-    #: With their loads, and the times at which the rank reached them.
+    #: Each transfer, with its load and the time at which the rank reached it.
     transfers: list[tuple[Transfer, costs.LinkLoad, float]] = field(default_factory=list)
     #: How often each kernel ran.
     contexts: Counter[KernelContext] = field(default_factory=Counter)
@@ -110,9 +110,10 @@ class _Interval:
 
 
 class Observer(Listener):
-    """Calls `stop`, which does not return, once it has seen enough and at all work after that.
+    """Listens to a fake rank and builds its `Observation`.
 
-    `exchange` takes a value and some ranks, and returns what those have in its place.
+    Once it has seen enough steps it calls `stop`, which does not return, and it calls it again at
+    any later work. `exchange(value, ranks)` returns the corresponding values of those ranks' runs.
     """
 
     def __init__(
@@ -184,10 +185,11 @@ class Observer(Listener):
     def _grouping(self, step: Iterable[_Interval] = ()) -> Grouping:
         contexts = {ctx for interval in step for ctx in interval.contexts}
         used = {spec for ctx in contexts for spec in (*ctx.operands, *ctx.outputs) if spec}
-        # Of other placements' work this rank has only the specs, which cached plans keep alive.
+        # This rank knows other placements' work only by its specs, which cached plans keep alive.
         live = specs.live_specs()
         used.update(self._parameter_specs)
-        # A local tensor becomes global as the one addend on the first rank of its new placement.
+        # Ignore the one-rank partial sums through which a local tensor passes when it becomes
+        # global.
         passed_through = {
             spec.layout.placement
             for spec in live
@@ -230,7 +232,7 @@ class Observer(Listener):
         self._intervals.append(_Interval(self._clock.now, self._clock.computing))
 
     def _find_parameters(self) -> None:
-        """Those that no optimizer has, too."""
+        """Find all live parameters, including those that no optimizer has."""
         parameters: list[Tensor] = [*_instances(Parameter)]
         if parameters and not self._steps:
             # Their layouts may have changed since.
@@ -252,7 +254,7 @@ class Observer(Listener):
                 allocation.spec = allocation.spec or tensor._spec
 
     def observation(self) -> Observation:
-        """Ends the watch."""
+        """Stop observing, and return the result."""
         self._has_enough = True
         self._find_parameters()
         self._end_interval(None)
@@ -265,7 +267,7 @@ class Observer(Listener):
         return replace(own, followers={r: self._observation_of(r, grouping) for r in ranks})
 
     def _observation_of(self, rank: int, grouping: Grouping) -> Observation:
-        """Another rank does the same work as this one, on its own shards and over its own links."""
+        """Derive `rank`'s figures, assuming the same work on its own shards and links."""
         steps, first, end = self._steady_step()
         step, after = self._intervals[first:end], self._intervals[end]
         device_type = "cuda" if any(each.peaks["cuda"].nbytes for each in step) else "cpu"
@@ -278,7 +280,7 @@ class Observer(Listener):
         }
 
         transfers, sync_points = [], []
-        # The step begins here by that rank's clock, which slower links set ahead of this one's.
+        # The step's start, shifted below by how much longer that rank's links take than this one's.
         start = step[0].start
         for event, own_load, arrival in (transfer for each in step for transfer in each.transfers):
             load = self._load(event, rank)
@@ -307,7 +309,7 @@ class Observer(Listener):
         )
 
     def _gradient_keys(self) -> set[tuple[Shape, int]]:
-        """Those of the parameters' shards, unless an activation has the same outline."""
+        """The (canonical shape, bytes) of parameter shards whose shape no activation has."""
         return {
             (canonical_shape(shape), math.prod(shape) * spec.dtype.itemsize)
             for spec in self._parameter_specs
@@ -316,9 +318,10 @@ class Observer(Listener):
         }
 
     def _steady_step(self) -> tuple[int, int, int]:
-        """The number of steps, and the stretches from and before which the one to report lies.
+        """Return the number of steps, and the range of intervals of the step to report.
 
-        A step is one round of the optimizer that steps least often, but more than once.
+        A step is one cycle of the optimizer that steps least often, among those that step
+        repeatedly.
         """
         ends: dict[Hashable, list[int]] = {}
         for number, interval in enumerate(self._intervals):
@@ -361,7 +364,7 @@ def _sync_key(event: Transfer) -> Hashable:
 
 
 def _instances(kind: type[T]) -> list[T]:
-    # Not `isinstance`, which would wake any lazy proxy among the script's objects.
+    # `isinstance` would trigger any lazy proxy among the script's objects.
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
@@ -370,10 +373,10 @@ def _optimizers() -> list[Optimizer]:
 
 
 def _parameters_of(optimizer: Any) -> list[Tensor]:
-    # One that wraps another need not have groups of its own.
+    # An optimizer that wraps another need not have parameter groups.
     return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
 
 
 def _identity(optimizer: Any) -> Hashable:
-    """The same for an optimizer that a loop makes anew for each step."""
+    """A key that stays the same for an optimizer that a loop recreates in each step."""
     return type(optimizer), *map(id, _parameters_of(optimizer))

@@ -1,4 +1,7 @@
-"""Making a plan. Its form is the JSON that docs/planning.md describes, which users rely on."""
+"""Builds a plan from the fake ranks' observations.
+
+A plan is the JSON that docs/planning.md describes, which is a stable format.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ __all__ = ["PlanError", "ScriptError", "make_plan", "render"]
 
 #: Keys may be added under the same version. None is removed, or changes its meaning.
 VERSION = 1
-#: Start-up is worth a warning if it peaks this many times as high as the step.
+#: Warn if start-up needs more than this multiple of the memory of a step.
 _NOTABLY = 1.05
 
 Json = dict[str, Any]
@@ -34,7 +37,7 @@ def make_plan(
     devices: Path | None,
     timeout: float,
 ) -> Json:
-    """`script` runs the user's program. This process must not have made a tensor yet."""
+    """Plan the job that `script` runs. This process must not have made a tensor yet."""
     hardware = find_hardware(device, devices)
     job = JobConfig(ranks, gpus_per_node, hardware, find_hardware("cpu", devices))
     seen = observe(job, script, timeout)

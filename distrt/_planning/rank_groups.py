@@ -1,4 +1,7 @@
-"""Which ranks differ. Every rank knows the specs of all global tensors, so one of them can tell."""
+"""Groups the ranks that behave alike, so that the planner runs only one rank of each group.
+
+Every rank knows the specs of all global tensors, so one run is enough to find the groups.
+"""
 
 from __future__ import annotations
 
@@ -10,9 +13,9 @@ import numpy as np
 from distrt._layout.placement import Placement
 from distrt._layout.spec import Spec
 
-#: At most this many ranks are planned for the sake of being in different placements.
+#: The most runs for ranks that are in different placements.
 MOST_RUNS = 32
-#: Ranks in the same placements are told apart while that makes no more runs than this.
+#: Ranks in the same placements get separate groups only up to this many groups in all.
 _MOST_RUNS_FOR_SHARDS = 4
 
 Numbers = np.ndarray[Any, np.dtype[np.int64]]
@@ -21,20 +24,21 @@ Numbers = np.ndarray[Any, np.dtype[np.int64]]
 class Grouping(NamedTuple):
     #: The first rank of each is planned, and stands for the others.
     groups: list[list[int]]
-    #: The first of the ranks that are in the same placements, for each such set.
+    #: The first rank of each set of ranks that are in the same placements.
     leaders: list[int]
-    #: For the first ranks of further groups: a leader whose shards are all at least as large.
+    #: Maps the first rank of a further group to a leader whose shards are all at least as large.
+    #: Its figures are derived from that leader's run.
     followers: dict[int, int]
-    #: Ranks that nothing stands for, because there are too many kinds.
+    #: Ranks that are not planned, because there are too many different sets of placements.
     left_out: list[int]
-    #: Whether some ranks are in the group of one whose shards or links are not quite theirs.
+    #: Whether some group contains ranks whose shards or links differ.
     is_coarse: bool
 
 
 def group_ranks(
     placements: Iterable[Placement], specs: Iterable[Spec], world_size: int, gpus_per_node: int
 ) -> Grouping:
-    """Ranks differ in their placements, in their shards of `specs`, or in the links they use."""
+    """Group the ranks by their placements, their shard sizes of `specs` and the links they use."""
     splits: dict[Placement, set[tuple[int, tuple[int, ...]]]] = {each: set() for each in placements}
     for spec in specs:
         if (placement := spec.layout.placement) is not None:
@@ -62,7 +66,7 @@ def group_ranks(
     exact = _equal_ranks([*memberships, *lengths, *links])
     leaders = [kind[0] for kind in kinds]
     others = [group for group in exact if group[0] not in leaders]
-    # The first ranks hold the largest shards, and so are a safe stand-in for the remaining ones.
+    # The first ranks hold the largest shards, so they give an upper bound for the rest.
     apart = sorted(others, key=len, reverse=True)[: max(_MOST_RUNS_FOR_SHARDS - len(kinds), 0)]
     taken = {rank for group in apart for rank in group}
     rest = [[rank for rank in kind if rank not in taken] for kind in kinds]
@@ -84,7 +88,7 @@ def _splits_of(spec: Spec) -> Iterable[tuple[int, tuple[int, ...]]]:
 
 
 def _lengths(length: int, axes: Sequence[int], mesh_shape: tuple[int, ...]) -> Numbers:
-    """The lengths of the pieces at all places of a mesh, as `boxes.cut` makes them one by one."""
+    """The shard length at each position of a mesh. A vectorised `boxes.cut`."""
     lengths, indices = np.array(length), np.indices(mesh_shape, sparse=True)
     for axis in axes:
         lengths = lengths // mesh_shape[axis] + (indices[axis] < lengths % mesh_shape[axis])
@@ -92,7 +96,7 @@ def _lengths(length: int, axes: Sequence[int], mesh_shape: tuple[int, ...]) -> N
 
 
 def _by_rank(values: Any, ranks: Numbers, world_size: int) -> Numbers:
-    """Values at the places of a mesh, by rank."""
+    """Turn values by mesh position into values by rank, with 0 for ranks outside the mesh."""
     column = np.zeros(world_size, np.int64)
     column[ranks] = values
     return column

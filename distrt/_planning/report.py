@@ -1,4 +1,4 @@
-"""A plan as text."""
+"""Formats a plan as the text that `distrt plan` prints."""
 
 from __future__ import annotations
 

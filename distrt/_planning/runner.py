@@ -1,4 +1,4 @@
-"""Running the script as one rank, in a fork of this process, so that each run starts afresh."""
+"""Runs the script as each planned rank, in a forked process, so that every run starts afresh."""
 
 from __future__ import annotations
 
@@ -34,23 +34,24 @@ class ScriptError(PlanError):
 
 
 class _Stop(BaseException):
-    """Passes through a script's `except Exception`."""
+    """Stops the script. It is a BaseException, so that `except Exception` does not catch it."""
 
 
 class _ExchangeRequest(NamedTuple):
-    """A run has given its own value, and waits for those of `ranks`."""
+    """A run sends its own value, and waits for the values of the runs of `ranks`."""
 
     value: Any
     ranks: list[int]
 
 
 def observe(job: JobConfig, script: Callable[[], None], timeout: float) -> list[Observation]:
-    """One for each group that rank 0 finds. Only its output shows, all of it on standard error.
+    """Return one observation for each group of ranks that rank 0's run finds.
 
-    The script runs again only for a group that no earlier run can speak for.
+    The script runs again only for a group whose figures cannot be derived from an earlier run. Only
+    rank 0's output is shown, all of it on standard error.
     """
     wanted, running, results = [0], list[_RankProcess](), dict[int, Observation]()
-    #: For the first, the second and each further question of the runs: the values, by rank.
+    #: The values that the runs have sent, by the number of the exchange and then by rank.
     given: defaultdict[int, dict[int, Any]] = defaultdict(dict)
     try:
         while len(results) < len(wanted):
@@ -91,11 +92,13 @@ def _by_rank(results: dict[int, Observation]) -> dict[int, Observation]:
 
 
 class _RankProcess:
+    """The planner's handle on one forked run."""
+
     def __init__(
         self, job: JobConfig, script: Callable[[], None], rank: int, timeout: float
     ) -> None:
         self.rank, self.exchanges, self._has_answered = rank, 0, False
-        #: The ranks whose values it is waiting for, if it is.
+        #: The ranks whose values this run is waiting for, or None if it is not waiting.
         self.awaited: set[int] | None = None
         self._timeout, self._deadline = timeout, time.monotonic() + timeout
         self.pipe, other_end = Pipe()
@@ -142,12 +145,12 @@ class _RankProcess:
 
     def reply(self, values: list[Any]) -> None:
         self.awaited, self._deadline = None, time.monotonic() + self._timeout
-        # If it has died meanwhile, that is its next news.
+        # If the run has died meanwhile, `receive` reports that.
         with contextlib.suppress(OSError):
             self.pipe.send(values)
 
     def end(self) -> None:
-        """Leaves nothing running that the script has started."""
+        """End the run and every process that its script has started."""
         processes = [self._process, *self._process.children(recursive=True)]
         with contextlib.suppress(psutil.TimeoutExpired):
             self._process.wait(_GRACE_SECONDS if self._has_answered else 0)
@@ -159,7 +162,7 @@ class _RankProcess:
 
 
 class _ScriptRunner:
-    """The forked side. It answers once, with an observation or with why there is none."""
+    """Runs the script in the forked process, and sends back an observation or an error text."""
 
     def __init__(self, job: JobConfig, rank: int, pipe: Connection) -> None:
         self._pid, self._pipe, self._has_answered = os.getpid(), pipe, False
@@ -168,11 +171,11 @@ class _ScriptRunner:
             os.dup2(nowhere, 0)
             os.dup2(nowhere, 2)
         os.dup2(2, 1)
-        # Its lines show as they are printed, and are not lost if it is killed.
+        # Show lines as they are printed, so that none is lost if the process is killed.
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)
         _end_with(os.getppid())
-        # The watcher then searches only the script's own objects.
+        # The observer's searches for parameters then see only the script's own objects.
         gc.freeze()
         self._observer = Observer(job, self._stop, self._exchange)
         hardware = job.hardware
@@ -222,7 +225,7 @@ class _ScriptRunner:
 
 
 def _end_with(parent: int) -> None:
-    """An endless script must not outlive a planner that is killed."""
+    """Exit when `parent` does, so that an endless script cannot outlive a killed planner."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -233,7 +236,7 @@ def _end_with(parent: int) -> None:
 
 
 def _traceback(error: BaseException) -> str:
-    """From the script's first frame on."""
+    """Format the traceback, starting at the script's first frame."""
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_globals is not vars(sys.modules["__main__"]):
         frames = frames.tb_next

@@ -1,13 +1,14 @@
-"""This process's connection to the other ranks."""
+"""The state of this process's MPI connection, and the message tags that it uses."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-# Message tags. The first three are the channels on which a rank may wait for one that is
-# elsewhere in its program, so their messages are counted.
+# MPI tags. On the first three a rank may wait for a peer that is elsewhere in its program. Their
+# messages are counted, so that the watchdog can tell whether an awaited one was sent.
 HANDSHAKE, HEADER, READY, DATA, PAYLOAD = range(5)
-#: Each lane is a counted channel too. MPI promises no tag above 32767.
+#: One tag for each async channel. These messages are counted too. MPI guarantees no tag above
+#: 32767.
 ASYNC_CHANNEL_TAGS = range(1024, 32768)
 
 # Reasons to refuse a transfer.
@@ -26,14 +27,16 @@ IN_TRANSFER = (
 
 @dataclass(slots=True)
 class Link:
+    """The connection to the other ranks. `link` is the only instance."""
+
     #: The `mpi4py.MPI` module. None in a world of one and in a rank's descendants.
     mpi: Any = None
     #: A private copy of COMM_WORLD.
     comm: Any = None
-    #: Why no transfer may start now. A transfer sets it and clears it only on success, since
-    #: one that was cut short leaves messages that the next would mistake for its own.
+    #: Why no transfer may start now, or None if one may. A transfer sets it, and clears it only on
+    #: success: an interrupted transfer leaves messages that the next would mistake for its own.
     refusal: str | None = NOT_CONNECTED
-    #: Messages so far, by channel and then by peer.
+    #: The number of messages so far, by tag and then by peer.
     sent: dict[int, list[int]] = field(default_factory=dict)
     received: dict[int, list[int]] = field(default_factory=dict)
     #: Persistent requests, which are freed before MPI is finalised.
@@ -56,7 +59,7 @@ link = Link()
 
 
 def begin_transfer(description: str) -> None:
-    """Take the link. The caller sets `link.refusal` to None when it has finished."""
+    """Reserve the connection, or raise. The caller releases it with `link.refusal = None`."""
     if link.refusal is not None:
         raise RuntimeError(f"cannot start {description}: {link.refusal}")
     link.refusal = IN_TRANSFER

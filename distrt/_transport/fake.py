@@ -22,7 +22,8 @@ from distrt._transport.collectives.wire import CHUNK_BYTES
 from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.interface import ExpectedHeader, Header, PeerArrays, Transport
 
-#: Real arrays, such as counts, get real sums up to this many elements in all.
+#: Arrays with real values, such as counts, are really summed if all ranks together have at most
+#: this many elements.
 MOST_ADDENDS = 1 << 20
 
 
@@ -105,7 +106,7 @@ class FakeTransport(Transport):
         array: Array,
         root: int,
     ) -> None:
-        """A real array keeps its values, which are taken to be the root's too."""
+        """An array with real values keeps them, as if they were the root's too."""
 
     def start_all_reduce(
         self,

@@ -1,4 +1,4 @@
-"""Who takes part in a transfer, and what it is for."""
+"""Process groups, and the descriptors that identify a collective across ranks."""
 
 import functools
 from typing import Any
@@ -9,7 +9,11 @@ from distrt._transport.connection import link
 
 
 class CollectiveDescriptor:
-    """What a transfer is for, in words that are the same on every rank that takes part."""
+    """Identifies one collective call, such as "comm.all_reduce of cpu float32 (2, 3)".
+
+    The members compare its digest in the handshake, so the description must be the same on all of
+    them. Reports of divergence and deadlock quote it.
+    """
 
     __slots__ = ("description", "digest")
 
@@ -22,7 +26,7 @@ class CollectiveDescriptor:
 
 
 class Group:
-    """An ordered set of ranks. Get one from `group`."""
+    """An ordered set of ranks, like an MPI group. Get one from `group`, which interns them."""
 
     __slots__ = ("_communicator", "digest", "index", "others", "ranks", "rounds", "size")
 
@@ -32,16 +36,16 @@ class Group:
         #: This rank's position, or -1 if it is not a member.
         self.index = ranks.index(world.rank) if world.rank in ranks else -1
         self.digest = digest(",".join(map(str, ranks)))
-        #: The (position, rank) of the other members, starting after this one so that the
-        #: members do not all turn to the same rank first.
+        #: The (position, rank) of each other member. The list starts after this rank, so that the
+        #: members do not all send to the same peer first.
         members = list(enumerate(ranks))
         self.others = members[self.index + 1 :] + members[: max(self.index, 0)]
-        #: The steps of the handshake, which prepares them on first use.
+        #: The rounds of the handshake, which creates them on first use.
         self.rounds: list[Any] = []
         self._communicator: Any = None
 
     def communicator(self) -> Any:
-        """The group's own MPI communicator. The first call blocks, so it follows a handshake."""
+        """The group's MPI communicator. Creating it blocks, so call this only after a handshake."""
         if self._communicator is None:
             everyone = link.comm.Get_group()
             members = everyone.Incl(self.ranks)

@@ -1,6 +1,6 @@
-"""Running a transfer's packing once, and from then on only repeating what it did to memory.
+"""Records the allocations of a transfer's first run, and replays them for later runs.
 
-Among thousands of ranks a transfer has thousands of pieces, each of which is an array.
+Among thousands of ranks a transfer packs thousands of pieces, which is slow even without data.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ def _listed(arrays: Any) -> list[Array]:
 
 
 class _AllocationTrace(Listener):
+    """The results, peak scratch memory and copied bytes of one run of a transfer."""
+
     def __init__(self) -> None:
         self._made: set[Allocation] = set()
         self._live = self._peak = self._copied = 0
@@ -62,7 +64,7 @@ class _AllocationTrace(Listener):
 
 
 def with_allocation_replay(run: Kernel, device_type: str) -> Kernel:
-    """`run` takes a shard or a list of them, and a lineage. Its results share one new array."""
+    """Wrap `run(shards, lineage)`, whose results must all be views of one new allocation."""
     traces: dict[tuple[bool, ...], _AllocationTrace] = {}
 
     def replay(shards: Any, lineage: int) -> Any:

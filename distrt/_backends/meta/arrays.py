@@ -1,4 +1,4 @@
-"""Arrays without data. They offer what the runtime does to shards outside the ops' kernels."""
+"""`MetaArray`, which has the NumPy methods that distrt uses on shards outside the ops' kernels."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ _FLAGS = (Flags(False), Flags(True))
 
 
 class MetaArray:
-    """Of its memory order it knows only whether it is contiguous, which decides what is packed."""
+    """An array without data.
+
+    It tracks no strides, only whether it is contiguous, which decides whether a transfer packs it.
+    """
 
     __slots__ = ("__weakref__", "backend", "block", "dtype", "is_contiguous", "shape")
 
@@ -40,7 +43,7 @@ class MetaArray:
         is_contiguous: bool = True,
         block: Block | None = None,
     ) -> None:
-        """A view of `block`, or a new array."""
+        """Make a view of `block`, or allocate a new block if that is None."""
         self.backend, self.shape, self.dtype = backend, shape, dtype
         self.is_contiguous = is_contiguous
         self.block = block or Block(math.prod(shape) * dtype.itemsize, backend.device_type, shape)
@@ -67,7 +70,7 @@ class MetaArray:
 
     @property
     def data(self) -> SimpleNamespace:
-        """An address that tells allocations apart, where NumPy and CuPy have theirs."""
+        """A fake address that identifies the allocation, as `.data` and `.ctypes` do elsewhere."""
         return SimpleNamespace(ptr=id(self.block), data=id(self.block))
 
     ctypes = data
@@ -78,7 +81,7 @@ class MetaArray:
         return MetaArray(self.backend, shape, self.dtype, is_contiguous, self.block)
 
     def __getitem__(self, index: Any) -> MetaArray:
-        """Integers and slices, which an ellipsis may follow."""
+        """Supports integers and slices, optionally followed by an ellipsis."""
         shape = self.shape
         kept: list[int] = []
         is_contiguous, is_inside, dim = self.is_contiguous, False, 0

@@ -1,4 +1,4 @@
-"""The back ends of a fake rank: its host, and what it has in common with its GPUs."""
+"""The meta back end of the host, and the base class that it shares with meta GPUs."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from distrt._layout.dtypes import DType
 
 
 class _Plain(CpuBackend):
-    """For the few values that are real. They are not worth loading Numba for."""
+    """Computes the few real values with NumPy alone. They are not worth loading Numba for."""
 
     def cast(self, array: Array, dtype: DType) -> Array:
         return array.astype(dtype._numpy)
@@ -46,7 +46,7 @@ _PLAIN = _Plain()
 class MetaNamespace:
     """The part of `xp` that the runtime uses outside the ops' kernels."""
 
-    #: What CuPy has beyond NumPy.
+    #: On a GPU, the substitute for `cupy.cuda`.
     cuda: Any
 
     def __init__(self, backend: MetaBackend) -> None:
@@ -67,6 +67,8 @@ class MetaNamespace:
 
 
 class MetaBackend(Backend):
+    """A device whose kernels allocate their results and compute nothing."""
+
     def __init__(self, device: Device) -> None:
         self.device, self.device_type = device, device.type
         self.on_host = device.type == "cpu"
@@ -80,12 +82,12 @@ class MetaBackend(Backend):
         )
 
     def fusions(self) -> Sequence[Fusion]:
-        """The runs that both the host and the GPUs fuse."""
+        """The fusions that the real CPU and CUDA back ends have in common."""
         build = functools.partial(kernels.fused, self)
         return [fusion._replace(build=build) for fusion in tuned.fusions("batch_norm")]
 
     def _without_data(self, fusion: Fusion) -> Fusion:
-        """It takes the runs that a real back end's `fusion` takes."""
+        """A meta fusion that accepts the same ops as a real back end's `fusion`."""
 
         def build(stages: Sequence[Stage]) -> Kernel | None:
             return None if fusion.build(stages) is None else kernels.fused(self, stages)
@@ -113,7 +115,7 @@ class MetaBackend(Backend):
         return MetaArray(self, shape, dtype._numpy)
 
     def copied_here(self, array: Array, dtype: np.dtype[Any]) -> MetaArray:
-        """A copy of any array, without its values."""
+        """A copy of any array on this device, without its values."""
         if isinstance(array, MetaArray):
             return array.copy_on(self, dtype, "K" if array.backend is self else "C")
         result = MetaArray(self, array.shape, dtype)
@@ -150,6 +152,8 @@ class MetaBackend(Backend):
 
 
 class MetaHost(MetaBackend):
+    """The meta CPU. Small arrays that are computed from real values stay real; see values.py."""
+
     def __init__(self) -> None:
         super().__init__(CPU)
 

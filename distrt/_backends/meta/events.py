@@ -1,4 +1,7 @@
-"""What a fake rank tells those who watch it."""
+"""The events that a fake rank reports to the planner: allocations, kernels, copies and steps.
+
+A real job has no listeners, so there the functions of this module do nothing.
+"""
 
 from __future__ import annotations
 
@@ -17,15 +20,15 @@ class Allocation:
 
     def __init__(self, nbytes: int, device_type: str, shape: tuple[int, ...] = ()) -> None:
         self.nbytes = nbytes
-        #: Of the array that it was made for, where that is known.
+        #: The shape of the array that it was allocated for, if known.
         self.shape = shape
         self.device_type = device_type
-        #: Of the tensor whose shard it is, where that is known.
+        #: The spec of the tensor whose shard it holds, if known.
         self.spec: Spec | None = None
 
 
 class Listener:
-    """Override what you want to hear of. Any method but `released` may raise."""
+    """Receives the events. Override the methods that you need; all but `released` may raise."""
 
     def allocated(self, allocation: Allocation) -> None:
         pass
@@ -34,19 +37,19 @@ class Listener:
         pass
 
     def ran(self, op: Any, ctx: KernelContext) -> None:
-        """An op's kernel, other than a view's. Its results have been allocated."""
+        """A kernel other than a view's has run, and its results have been allocated."""
 
     def copied(self, nbytes: int, source: str, target: str) -> None:
         """A cast or a copy that wrote `nbytes`, between devices of these types."""
 
     def guessed(self, note: str) -> None:
-        """A placeholder stood in for values that the program needed. Called every time."""
+        """The program read a value that does not exist and got a placeholder. Called each time."""
 
     def stepped(self, optimizer: Any) -> None:
         """An optimizer's step has ended."""
 
     def exchange(self, value: Any) -> list[Any]:
-        """What ranks of other placements have in place of `value`, as far as that is known."""
+        """Give `value` to the fake ranks of other placements, and return their values."""
         return []
 
 
@@ -66,13 +69,16 @@ def note_guess(note: str) -> None:
 
 
 def from_other_placements(value: Any) -> list[Any]:
-    """For what a fake rank cannot tell from its own part. Nothing in a real job."""
+    """The `value` of the fake ranks that are planned for other placements. Empty in a real job.
+
+    The fake transport cannot supply these, since it assumes that all ranks are alike.
+    """
     return [other for listener in listeners for other in listener.exchange(value)]
 
 
 @contextlib.contextmanager
 def stepping(optimizer: Any) -> Iterator[None]:
-    """Around an optimizer's step. One inside another's, as `super().step()` is, does not count."""
+    """Wraps an optimizer's step and reports its end. Nested ones (`super().step()`) count once."""
     global _step_depth
     _step_depth += 1
     try:

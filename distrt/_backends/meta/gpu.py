@@ -1,4 +1,4 @@
-"""A fake GPU, with answers for all that `flow.cuda` asks of a real one."""
+"""The meta back end of a GPU, with enough of a fake driver for `flow.cuda` to work."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from distrt._layout.dtypes import DType
 
 
 class Gpu(NamedTuple):
-    """The kind of GPU that every rank has."""
+    """The GPU model that every rank has."""
 
     name: str = "H100"
     #: In bytes.
@@ -56,7 +56,7 @@ def _elapsed_time(start: object, end: object) -> float:
 
 
 def _driver(gpu: Gpu, index: int) -> SimpleNamespace:
-    """In place of `cupy.cuda`. Events are always reached, and no memory is pinned."""
+    """A substitute for `cupy.cuda`. Events are always complete, and no memory is pinned."""
     properties = {
         "name": gpu.name.encode(),
         "major": gpu.capability[0],

@@ -1,4 +1,4 @@
-"""Kernels that make their results' arrays and compute nothing."""
+"""Meta kernels, which allocate their results and scratch memory but compute nothing."""
 
 from __future__ import annotations
 
@@ -30,8 +30,9 @@ if TYPE_CHECKING:
 #: These write their first operands and return them, as do the ops with `in_place` set.
 _IN_PLACE = frozenset({"adam_step", "sgd_step", "count_steps", "scale_grad", "clip_grad_value"})
 
-#: Predicates of placeholders, so that `if not loss.isfinite()` and `assert loss < 100` let a script
-#: go on. Any other op with a result of bools passes on the guess for its first operand.
+#: These predicates are evaluated on the placeholder value, so that a script gets past `if not
+#: loss.isfinite()` and `assert loss < 100`. Any other op that returns bools passes on the guess for
+#: its first operand.
 _PREDICATES: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{name: getattr(np, name) for name in ("isfinite", "isinf", "isnan", "isclose")},
@@ -46,7 +47,7 @@ _PREDICATES: dict[str, Callable[..., Any]] = {
 def build_kernel(
     backend: MetaBackend, op: Any, ctx: KernelContext, real: Callable[[], Kernel]
 ) -> Kernel:
-    """`real` builds the kernel for real arrays, which few sites ever need."""
+    """The meta kernel of `op`. It calls the kernel that `real` builds if the operands are real."""
     real = functools.cache(real)
     if op.selects and (op.name != "reshape" or op.infer(*ctx.operands).is_view):
         return _viewer(backend, ctx.outputs[0], real)
@@ -94,6 +95,7 @@ def _viewer(backend: MetaBackend, spec: Spec, real: Callable[[], Kernel]) -> Ker
 
 
 def fake_kernel(backend: MetaBackend, op: Any, ctx: KernelContext) -> Kernel:
+    """A kernel that only allocates, and tells the listeners that it ran."""
     outputs = ctx.outputs
     is_in_place = op.name in _IN_PLACE or getattr(op, "in_place", False)
     scratch = 0 if is_in_place else temporary_bytes(op, ctx)
@@ -118,7 +120,7 @@ def fake_kernel(backend: MetaBackend, op: Any, ctx: KernelContext) -> Kernel:
 
 
 def fused(backend: MetaBackend, stages: Sequence[Stage]) -> Kernel:
-    """As `Fusion.build`. A result that only the next stage reads takes no memory."""
+    """The meta `Fusion.build`. A result that only the next stage reads takes no memory."""
 
     def run(*operands: Any) -> list[Array]:
         results: list[Array] = [
@@ -126,7 +128,8 @@ def fused(backend: MetaBackend, stages: Sequence[Stage]) -> Kernel:
             for stage in stages
             for index, spec in enumerate(stage.ctx.outputs)
         ]
-        # The other stages ride on the normalisation's passes over memory, or on the product's.
+        # Only the normalisation or the product is timed. The other stages share its passes over
+        # memory.
         norms = (stage for stage in stages if stage.op and stage.op.name.startswith("batch_norm"))
         main = next(norms, stages[0])
         if backend.on_host and stages[-1].op is None:
@@ -140,7 +143,7 @@ def fused(backend: MetaBackend, stages: Sequence[Stage]) -> Kernel:
 
 
 def batched_product(backend: MetaBackend, op: Any, ctx: KernelContext, dtype: DType) -> Kernel:
-    """As `Backend.batched_product`."""
+    """The meta `Backend.batched_product`."""
 
     def run(*operands: Any) -> list[Array]:
         for _, listener in itertools.product(operands, listeners):
@@ -151,7 +154,7 @@ def batched_product(backend: MetaBackend, op: Any, ctx: KernelContext, dtype: DT
 
 
 def generated(backend: MetaBackend, group: Group, reused: Mapping[int, int]) -> Kernel:
-    """As `Backend.fused_kernel`."""
+    """The meta `Backend.fused_kernel`."""
 
     def run(*arrays: Array) -> list[Array]:
         inputs, given = arrays[: len(group.inputs)], arrays[len(group.inputs) :]

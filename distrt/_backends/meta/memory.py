@@ -1,4 +1,4 @@
-"""The memory that arrays would take, reported when they are made and when the last view goes."""
+"""Tracks the memory that meta arrays would take, from allocation until the last view is freed."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from distrt._layout.device import DEVICE_TYPES
 
 @dataclass(slots=True)
 class MemoryUsage:
+    """The bytes allocated on one type of device."""
+
     live: int = 0
     peak: int = 0
 
@@ -22,7 +24,10 @@ usage = {device_type: MemoryUsage() for device_type in DEVICE_TYPES}
 
 
 class Block:
-    """Shared by an array and its views. Listeners get its `allocation`, which they may keep."""
+    """The storage that an array and its views share.
+
+    Listeners get its `allocation`, which they can keep without keeping the block alive.
+    """
 
     __slots__ = ("allocation", "bool_guess", "is_known")
 
@@ -30,7 +35,7 @@ class Block:
         self.allocation = allocation = Allocation(nbytes, device_type, shape)
         #: Whether it holds the values that a real run would.
         self.is_known = False
-        #: What its elements are guessed to be, if they are bools.
+        #: The value that its elements are guessed to have, if they are bools.
         self.bool_guess = False
         counter = usage[device_type]
         counter.live += nbytes
@@ -61,7 +66,7 @@ def real_block(array: np.ndarray[Any, Any]) -> Block | None:
 
 
 def track(array: np.ndarray[Any, Any]) -> Block:
-    """Count a real array from now on. A mapped file takes no memory."""
+    """Count the memory of a real NumPy array from now on. A mapped file counts as 0 bytes."""
     owner = _owner(array)
     block = _real.get(id(owner))
     if block is None:

@@ -1,4 +1,4 @@
-"""What a program gets when it reads values that do not exist."""
+"""The placeholder values that a program gets when it reads a tensor that has no data."""
 
 from __future__ import annotations
 
@@ -13,20 +13,20 @@ from distrt._backends.meta.events import note_guess
 
 HostArray = np.ndarray[Any, Any]
 
-#: Up to this many elements, an array costs too little to be worth doing without.
+#: Arrays of up to this many elements are cheap enough to allocate for real.
 SMALL = 1 << 16
-#: It can be divided by, and has a logarithm and an exponential.
+#: The placeholder for numbers. It is safe as a divisor and in `log` and `exp`.
 NUMBER = 1
 
 _guesses: list[tuple[int, str]] = []
 
 
 class Uniform(np.ndarray[Any, Any]):
-    """One element, repeated in no memory of its own. Its copies and casts take none either."""
+    """A large array that repeats one element with zero strides. Its copies and casts do too."""
 
     @property
     def is_uniform(self) -> bool:
-        """NumPy gives this class to the results of arithmetic too."""
+        """Whether it is still such an array. NumPy gives this class to arithmetic results too."""
         return self.size > SMALL and not any(self.strides)
 
     def copy(self, order: Any = "C") -> Any:
@@ -47,6 +47,7 @@ def uniform(shape: tuple[int, ...], dtype: Any, value: Any) -> HostArray:
 def placeholder(
     op: str, shape: tuple[int, ...], dtype: np.dtype[Any], bool_guess: bool
 ) -> HostArray:
+    """The values that `op` reads from an array without data. The listeners are told."""
     value: int = bool_guess if dtype.kind == "b" else NUMBER
     note = f"{op} reads a value that a plan does not have, and gets {value}."
     if _guesses:
@@ -57,7 +58,7 @@ def placeholder(
 
 @contextlib.contextmanager
 def guessing(value: int, note: str) -> Iterator[None]:
-    """For code that has a better guess at what it is about to read. Real values stay real."""
+    """Inside the block, placeholders are `value` and are reported with `note`."""
     _guesses.append((value, note))
     try:
         yield

@@ -1,7 +1,7 @@
-"""Which of a fake rank's arrays are real.
+"""Decides which arrays of a fake rank hold real values.
 
-A script needs some values to run at all: the order of its samples, token ids, seeds. So the host's
-local tensors stay real NumPy arrays while they are small and made from real ones.
+A script needs some values to run at all: the order of its samples, token ids, seeds. So local CPU
+tensors stay real NumPy arrays as long as they are small and computed from real ones.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from distrt._backends.meta.arrays import MetaArray
 from distrt._backends.meta.memory import Block, real_block, track
 from distrt._backends.meta.placeholders import SMALL
 
-#: Indices and ids are worth more memory than weights are.
+#: Integer arrays stay real up to a larger size, since scripts depend on indices and token ids.
 _MOST_INDICES = 1 << 22
 
 
@@ -26,7 +26,7 @@ def block_of(array: Array) -> Block | None:
 
 
 def is_known(operand: Any) -> bool:
-    """Whether an array or a number is what it would be in a real run."""
+    """Whether an array or a number has the value that it would have in a real run."""
     block = block_of(operand)
     return block is None or block.is_known
 
@@ -37,7 +37,7 @@ def bool_guess_of(array: Array) -> bool:
 
 
 def mark_unknown(array: Array, bool_guess: bool = False) -> None:
-    """Unknown values have been written into `array`."""
+    """Record that unknown values have been written into `array`."""
     block = array.block if isinstance(array, MetaArray) else track(array)
     block.is_known, block.bool_guess = False, bool_guess
 

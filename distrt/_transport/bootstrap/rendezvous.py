@@ -1,4 +1,4 @@
-"""The waits in the import of distrt, which MPI would never give up if a rank did not come."""
+"""Timeouts for the start of MPI, which would otherwise wait for ever for a missing rank."""
 
 import contextlib
 import ctypes
@@ -16,12 +16,12 @@ from distrt._transport.watchdog.status import Status, tabulate, user_line
 from distrt._transport.watchdog.waiting import pause
 
 _PERIOD = 1.0
-#: Ranks start seconds apart when they load large libraries, whatever limit the user has set.
+#: The timeout is at least this long, because ranks that load large libraries start seconds apart.
 _SHORTEST_TIMEOUT = 20.0
 
 
 def initialise_watched(mpi: Any) -> None:
-    """`mpi.Init_thread`, called without Python's global lock so that a thread can watch it."""
+    """Call MPI_Init_thread through ctypes, which releases the GIL for the watching thread."""
     initialise = getattr(ctypes.CDLL(mpi.__file__), "MPI_Init_thread", None)
     if initialise is None:
         mpi.Init_thread(mpi.THREAD_MULTIPLE)
@@ -35,7 +35,7 @@ def initialise_watched(mpi: Any) -> None:
 
 
 def copy_of_world(mpi: Any) -> Any:
-    """If the script has initialised MPI itself, this is where the ranks first meet."""
+    """Duplicate COMM_WORLD. If the script initialised MPI itself, this is the first wait."""
     comm, request = mpi.COMM_WORLD.Idup()
     start = time.monotonic()
     with _watched(mpi.COMM_WORLD.Get_rank()):
@@ -46,6 +46,7 @@ def copy_of_world(mpi: Any) -> Any:
 
 @contextlib.contextmanager
 def _watched(rank: int) -> Iterator[None]:
+    """Run a thread that ends the process if the block waits too long or a local rank has died."""
     status = Status("waits in the import of distrt", *user_line(sys._getframe()))
     joined = threading.Event()
     watcher = threading.Thread(target=_watch, args=(joined, tabulate({rank: status})), daemon=True)
@@ -83,7 +84,7 @@ def _end(text: str) -> NoReturn:
 
 
 def _absent_on_this_host() -> set[int]:
-    """The local ranks that the launcher's agent has no process for. Empty if that is unknown."""
+    """The local ranks that have no process under MPICH's launcher. Empty if that is unknown."""
     import psutil
 
     with contextlib.suppress(psutil.Error, KeyError, ValueError):

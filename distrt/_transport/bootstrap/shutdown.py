@@ -1,4 +1,8 @@
-"""How a rank leaves the job: at the end of its script, by `sys.exit` or by an exception."""
+"""How a rank leaves the job: at the end of its script, by `sys.exit` or by an exception.
+
+A rank that ends normally waits for the others, and meanwhile tells any rank that waits for it that
+it has exited. A rank that fails ends the whole job with a report.
+"""
 
 import atexit
 import builtins
@@ -37,9 +41,9 @@ _FAILED_EXIT_SECONDS = 1.0
 
 
 class _Exit(SystemExit):
-    """A SystemExit that notices when it ends the process, which Python tells no exit handler."""
+    """A SystemExit that records when it ends the process. Python gives atexit no exit status."""
 
-    #: The one that is ending the process.
+    #: The instance that is ending the process.
     final: "_Exit | None" = None
     line = ("", "")
 
@@ -65,7 +69,7 @@ def _exit(code: object = None, /) -> NoReturn:
 
 
 def _stop_others_waiting_for_threads(request: _Exit) -> None:
-    """Python runs the exit handlers only once the other threads have ended, which may be never."""
+    """Mark this rank as exited now: atexit runs only after all threads end, perhaps never."""
     code = SystemExit.__getattribute__(request, "code")
     if code and sum(not thread.daemon for thread in threading.enumerate()) > 1:
         control.status = Status(f"has exited with {code!r}, but a thread runs on", *request.line)
@@ -73,7 +77,7 @@ def _stop_others_waiting_for_threads(request: _Exit) -> None:
 
 
 def _exit_at_once(status: int) -> NoReturn:
-    """`os._exit`, after which mpiexec would kill the other ranks in silence, even with status 0."""
+    """Replaces `os._exit`, after which mpiexec silently kills the other ranks, even on status 0."""
     try:
         if (mpi := link.mpi) is not None:
             ending = Status(f"has called os._exit({status})", *user_line(sys._getframe()))
@@ -91,16 +95,16 @@ def _left_early(status: Status) -> str:
 
 
 def _how_it_ended(script: FrameType | None) -> Status:
-    """A frame that has ended still knows its last instruction."""
+    """Tell a normal end from an exception by the last instruction of the script's frame."""
     if script is None or dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN"):
         return Status("has reached the end of its program", *user_line(script))
     return Status("has left through SystemExit or another exception", *user_line(script))
 
 
 def preserve_output() -> None:
-    """Write whole lines as they are printed, and the stack after a crash.
+    """Flush output line by line, and print the stack after a crash.
 
-    A rank may be killed at any moment, and its output is merged with that of the others.
+    A rank may be killed at any moment, and its output is merged with the other ranks'.
     """
     for stream in (sys.__stdout__, sys.__stderr__):
         if isinstance(stream, io.TextIOWrapper):
@@ -125,7 +129,7 @@ def report_uncaught_exceptions() -> None:
 
 
 def leave_at_exit(*, finalize: bool) -> None:
-    """Arrange the last wait, before MPI is finalised by distrt (`finalize`) or anyone else."""
+    """Install the hooks that run `_leave` before MPI ends. `finalize`: distrt must end it."""
     mpi = link.mpi
     sys.exit = _exit
     for name in ("exit", "quit"):
@@ -183,7 +187,7 @@ def _abandon_job(status: Status, code: int, finalize: bool) -> None:
 
 
 def _await_gpu() -> None:
-    """The peers' NCCL kernels need this rank's, and its buffers."""
+    """Finish this rank's NCCL calls, since the peers' kernels depend on them and their buffers."""
     try:
         routing.await_nccl()
     except RuntimeError as error:
@@ -191,16 +195,17 @@ def _await_gpu() -> None:
 
 
 def _leave(status: Status, *, failed: bool = False) -> bool:
-    """Wait until every rank is here, and close the link. Returns False if it gave up.
+    """Wait until every rank is exiting, and close the connection. Returns False on giving up.
 
-    There is no time limit unless this rank `failed`: another may work alone for hours.
+    There is a time limit only if this rank `failed`, because another rank may work alone for hours.
     """
     if not failed and link.refusal is None:
         _await_gpu()
     control.stop_watchdog()
     flush_output()
     control.status = status
-    # Until it gives up, a failed rank lets the others wait: the report is its own to make.
+    # A failed rank does not count as exited yet, so that it reports its own failure before another
+    # rank reports a divergence.
     control.exited = not failed
     sent = np.array(link.sent[HEADER], np.int64)
     addressed = np.empty_like(sent)

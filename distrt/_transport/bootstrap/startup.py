@@ -1,4 +1,7 @@
-"""Finding this process's place in the job, and connecting it if it is a rank."""
+"""Finds this process's rank from its environment, and starts MPI if a launcher started it.
+
+A child process of a rank reports its parent's rank, but cannot communicate.
+"""
 
 import atexit
 import ctypes
@@ -22,10 +25,10 @@ from distrt._transport.bootstrap.shutdown import (
 from distrt._transport.connection import DESCENDANT, link
 from distrt._transport.watchdog.control import control
 
-#: Holds the pid of the process that owns MPI, and what its descendants need to know.
+#: This variable tells child processes which process owns MPI, and its rank.
 _OWNER = "DISTRT_OWNER"
-#: MPICH's connection to its launcher. Its value is the same from job to job, so the owner
-#: removes it: a descendant that has one was started by a launcher of its own.
+#: The variables that connect MPICH to its launcher. Their values repeat from job to job, so the
+#: owner removes them. A child process that has one was therefore started by a launcher of its own.
 _CONNECTION = ("PMI_FD", "PMI_PORT")
 #: Variables of which at least one changes whenever a launcher starts a process.
 _JOB_IDENTITY = (*_CONNECTION, "PMIX_NAMESPACE", "PMIX_RANK", "SLURM_JOB_ID", "SLURM_STEP_ID")
@@ -67,7 +70,7 @@ def start() -> None:
 
 
 def _export_ranks(stale: dict[str, str]) -> dict[str, str]:
-    """Set the variables that other tools read, unless the user has. `stale` are an outer job's."""
+    """Set RANK and the like for other tools, unless the user has. `stale` has an outer job's."""
     ranks = {"RANK": world.rank, "LOCAL_RANK": world.local_rank, "WORLD_SIZE": world.size}
     for name, value in ranks.items():
         if os.environ.get(name) in (None, stale.get(name)):
@@ -94,6 +97,7 @@ def _launched_size() -> int | None:
 
 
 def _connect(launched_size: int | None) -> None:
+    """Start MPI if there is a launcher, or adopt an MPI that the script has started."""
     mpi: Any = sys.modules.get("mpi4py.MPI")
     ours = mpi is None or not mpi.Is_initialized()
     if ours and launched_size is None:
@@ -159,17 +163,18 @@ def _library(mpi: Any) -> str:
 
 
 def _join(mpi: Any) -> None:
+    """Fill in `world` and `link` from an initialised MPI, and open the control channel."""
     comm = copy_of_world(mpi)
     node = comm.Split_type(mpi.COMM_TYPE_SHARED, key=comm.Get_rank())
     world.rank, world.size = comm.Get_rank(), comm.Get_size()
     world.local_rank, world.local_size = node.Get_rank(), node.Get_size()
     world.node_count = comm.allreduce(int(world.local_rank == 0))
     if world.local_size > len(set().union(*node.allgather(_usable_cores()))):
-        # The rank that is awaited may need this very core.
+        # There are more ranks than cores, so the awaited rank may need this core.
         link.spins = 4
     node.Free()
     link.mpi, link.comm, link.refusal = mpi, comm, None
-    # The watchdog reads the counts too, and no thread switch can fall inside this factory.
+    # The watchdog thread reads the counts too. A factory written in C is atomic under the GIL.
     zeros: Callable[[], list[int]] = functools.partial(list, [0] * world.size)
     link.sent, link.received = defaultdict(zeros), defaultdict(zeros)
     link.reads_gpu = _reads_gpu(mpi)

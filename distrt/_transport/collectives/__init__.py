@@ -1,1 +1,1 @@
-"""The transfers, and their routes: MPI, NCCL and staging through the host."""
+"""The algorithms behind `MpiTransport`, and their routes: MPI, NCCL and host staging."""

@@ -1,14 +1,15 @@
-"""All-reduces that go on while this rank computes.
+"""Asynchronous all-reduces, which run while this rank computes.
 
-A lane is a message tag of its own. Its reductions run one after another, so all members must start
-them in one order, whereas lanes and blocking transfers may interleave differently on each rank.
+An async channel is an MPI tag with a queue of reductions. They run in order, so all members must
+start them in the same order. Different channels and blocking transfers may interleave differently
+on each rank.
 
 A reduction is a series of rounds, in each of which every member sends one message to every other.
-All are counted, so that any wait can be traced to a rank that will never end it. The first round
-is the handshake.
+The first round is the handshake. All messages are counted, so that the watchdog can trace a wait to
+a rank that will never end it.
 
-On a GPU the work goes on a side stream. NCCL needs all calls in one order on all ranks, which
-the moment at which a rank sees a handshake end does not give, so there the members meet first.
+On a GPU the work goes on a side stream. NCCL needs its calls in the same order on all ranks, but
+ranks see a handshake end at different moments. So with NCCL the members rendezvous first.
 """
 
 import contextlib
@@ -41,7 +42,7 @@ from distrt._transport.watchdog.waiting import SAME_CALLS
 #: An array is reduced in slabs of this size, which bounds the memory for the others' addends.
 SLAB_BYTES = 32 << 20
 _REPORT_BYTES = 1 << 14
-#: How long a rank stays for a meeting when it could be computing.
+#: Longest wait for the peers at a rendezvous before this rank goes back to computing.
 RENDEZVOUS_SECONDS = 0.002
 _HANDSHAKE_FORMAT = struct.Struct("<7q")
 _NO_ROUND = Round()
@@ -55,7 +56,7 @@ class _HandshakeMessage(NamedTuple):
     descriptor: int
     lineage: int
     nbytes: int
-    #: The two parts of the member's offer. They alone may differ.
+    #: The member's `Capabilities`. Only these two fields may differ between members.
     gpu: int
     bits: int
 
@@ -74,7 +75,7 @@ _channels = _Channels()
 
 
 class AsyncAllReduce:
-    """An all-reduce under way. One that nobody finishes ends before the next on its lane."""
+    """A `Reduction` in flight. If nobody finishes it, it still ends before its successor."""
 
     def __init__(
         self,
@@ -95,15 +96,10 @@ class AsyncAllReduce:
 
     @property
     def has_succeeded(self) -> bool:
-        """Whether the array holds the sum already. This depends on timing."""
         has_ended = self._rounds is None and self._failure is None
         return has_ended and (self._side_work is None or self._side_work.is_done)
 
     def finish(self) -> None:
-        """Wait until the array holds the sum, or on a GPU until it will for the current stream.
-
-        After a DivergenceError it is unchanged.
-        """
         if self._rounds is not None:
             begin_transfer(self._descriptor.description)
             while self._rounds is not None:
@@ -132,7 +128,7 @@ class AsyncAllReduce:
             del _channels.queues[self._tag]
 
     def _post(self, outgoing: Sequence[Any], incoming: Sequence[Any]) -> Round:
-        """Swap bytes with the other members. Both sequences are in group order."""
+        """Start an all-to-all of bytes. Both sequences are in group order."""
         comm, byte, tag = link.comm, link.mpi.BYTE, self._tag
         sent, received = link.sent[tag], link.received[tag]
         receives, sends = [], []
@@ -143,11 +139,12 @@ class AsyncAllReduce:
         for index, peer in self._group.others:
             sends.append(comm.Isend((outgoing[index], byte), peer, tag))
             sent[peer] += 1
-        # A member posts its receives before its sends, so these need nothing more from it.
+        # A member posts its receives before its sends. So once its message has arrived, the send to
+        # it needs nothing more from it.
         return Round(receives, sends, sum(map(len, outgoing)))
 
     def _post_arrays(self, sends: PeerArrays, receives: PeerArrays) -> Round:
-        """A sum takes the same number of rounds on all members, so the gaps can be filled."""
+        """The `Post` of this channel. Absent peers get empty messages, so that the counts agree."""
         outgoing, incoming = (
             [wire.as_bytes(by_peer.get(rank, _NOTHING)) for rank in self._group.ranks]
             for by_peer in (dict(sends), dict(receives))
@@ -161,6 +158,7 @@ class AsyncAllReduce:
         return gathered
 
     def _run(self, backend: Backend) -> Rounds:
+        """The whole reduction, as a generator of the rounds to wait for."""
         own = _NO_CAPABILITIES if backend.on_host else routing.capabilities_of(backend)
         messages = yield from self._shake_hands(own)
         if self._failure is not None:
@@ -176,10 +174,11 @@ class AsyncAllReduce:
         yield from self._side_work.run(route.sum(group, backend, self._post_arrays, flat, flat))
 
     def _rendezvous(self) -> Rounds:
-        """End on all members at once, without a yield between their meeting and the end.
+        """A barrier that all members leave together, without yielding after it has succeeded.
 
-        A member calls the others, stays a short while, and then says whether it has heard them all.
-        One that has can wait for their answers: each has called, and so is about to give one.
+        Each member announces its arrival, waits briefly, and then says whether it saw everyone
+        arrive. A member that did can safely block for the answers, since every other member is
+        about to send one. Unless all answers are yes, the members yield and try again.
         """
         size = self._group.size
         while True:
@@ -197,6 +196,7 @@ class AsyncAllReduce:
             yield self._round
 
     def _wait_briefly(self) -> bool:
+        """Return whether the round ended in time. `finish` makes this wait without a limit."""
         if self._is_awaited:
             self._await_round()
         deadline = time.monotonic() + RENDEZVOUS_SECONDS
@@ -209,6 +209,7 @@ class AsyncAllReduce:
     def _shake_hands(
         self, capabilities: Capabilities
     ) -> Generator[Round, None, list[_HandshakeMessage]]:
+        """Exchange handshake messages and return them. A mismatch sets `_failure`."""
         group, descriptor = self._group, self._descriptor
         own = _HandshakeMessage(
             group.digest,
@@ -218,7 +219,8 @@ class AsyncAllReduce:
             self._array.nbytes,
             *capabilities,
         )
-        # Members that are at an earlier epoch give up their reductions, until they have caught up.
+        # A member at an earlier epoch fails its reduction. The others repeat the handshake until
+        # that member has caught up.
         while True:
             gathered = yield from self._all_gather_bytes(
                 _HANDSHAKE_FORMAT.pack(*own), _HANDSHAKE_FORMAT.size
@@ -246,7 +248,7 @@ class AsyncAllReduce:
         return messages
 
     def _sum(self, backend: Backend, flat: Array) -> Rounds:
-        """Each member sums one part of a slab, and then they share the parts."""
+        """Reduce-scatter and then all-gather each slab, in host memory."""
         size, index = self._group.size, self._group.index
         step = max(SLAB_BYTES // flat.itemsize, 1)
         for start in range(0, flat.size, step):
@@ -287,11 +289,7 @@ def start_all_reduce(
     channel: str = "",
     epoch: int = 0,
 ) -> AsyncAllReduce:
-    """Begin to replace `array` with the sum that `all_reduce` gives. This waits for nobody.
-
-    The array must be left alone until the reduction has finished. `epoch` numbers the step that it
-    belongs to, so that ranks which broke off a step at different points find each other again.
-    """
+    """Implements `Transport.start_all_reduce`."""
     tag = ASYNC_CHANNEL_TAGS[digest(channel) % len(ASYNC_CHANNEL_TAGS)]
     reduction = AsyncAllReduce(group, descriptor, lineage, tag, epoch, wire.flat(array))
     if group.size > 1:
@@ -306,7 +304,7 @@ def start_all_reduce(
 
 
 def progress() -> None:
-    """Move every reduction on as far as it can go without waiting."""
+    """Implements `Transport.progress`."""
     if not _channels.queues or link.refusal is not None:
         return
     begin_transfer("")
@@ -317,7 +315,7 @@ def progress() -> None:
 
 
 def close() -> None:
-    """Settle the messages of unfinished reductions, as MPI requires. All ranks call this."""
+    """Receive or cancel all pending messages, as MPI_Finalize requires. All ranks call this."""
     tags = [tag for tag in link.sent if tag in ASYNC_CHANNEL_TAGS]
     counts = link.comm.alltoall(
         [{tag: link.sent[tag][peer] for tag in tags} for peer in range(world.size)]

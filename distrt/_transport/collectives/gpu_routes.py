@@ -1,7 +1,8 @@
-"""The ways of moving arrays between GPUs. Each has a `move`, from which the transfers are built.
+"""The routes for GPU arrays: NCCL, CUDA-aware MPI, and two kinds of staging through the host.
 
-A move behaves like a kernel on the current stream: it follows the work that is there, and later
-work finds what it has received. Sums are done on the GPU.
+A route implements `_move`, a batch of sends and receives, and `GpuRoute` builds the collectives
+from that. A move is ordered on the current stream like a kernel: it runs after earlier work, and
+later work sees what it received. Sums are computed on the GPU.
 """
 
 import abc
@@ -31,13 +32,15 @@ _MOST_UPLOADS = 4
 
 
 class GpuRoute(abc.ABC):
+    """A `Route` whose collectives are made of `_move`."""
+
     name: ClassVar[str]
 
     @abc.abstractmethod
     def _move(
         self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays
     ) -> Rounds:
-        """As `move`, for flat arrays of which there is at least one and none is empty."""
+        """Send and receive flat arrays. There is at least one, and none is empty."""
 
     def move(self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays) -> Rounds:
         sends, receives = (
@@ -53,7 +56,7 @@ class GpuRoute(abc.ABC):
         for start in range(0, flat.size, step):
             slab = flat[start : start + step]
             total = slab if out is flat else out[start : start + step]
-            # Two members move the same bytes either way, and this way takes one move.
+            # For two members, sending whole slabs moves the same bytes in one step instead of two.
             if group.size == 2 or slab.nbytes * (group.size - 1) <= summation.ONE_PHASE_BYTES:
                 yield from self._collect_and_add(group, backend, post, [slab] * group.size, total)
                 continue
@@ -120,7 +123,7 @@ class GpuRoute(abc.ABC):
     def _collect_and_add(
         self, group: Group, backend: Backend, post: Post, parts: list[Array], out: Array
     ) -> Rounds:
-        """Send `parts[i]` to member i, and sum what comes. `out` may be this member's own part."""
+        """Reduce-scatter: send `parts[i]` to member i. `out` may be this member's own part."""
         addends = [summation.empty_like(backend, out) for _ in group.others]
         addends.insert(group.index, parts[group.index])
         sends = [(peer, parts[index]) for index, peer in group.others]
@@ -144,7 +147,7 @@ def _run(group: Group, descriptor: CollectiveDescriptor, backend: Backend, round
 
 
 class NcclRoute(GpuRoute):
-    """It only queues work, so it has no rounds to wait for."""
+    """NCCL calls only queue work on the stream, so this route yields no rounds."""
 
     name = "nccl"
 
@@ -195,7 +198,7 @@ class NcclRoute(GpuRoute):
 
 
 class DirectRoute(GpuRoute):
-    """For an MPI that reads and writes GPU memory."""
+    """Passes device pointers to a CUDA-aware MPI."""
 
     name = "cuda_aware_mpi"
 
@@ -210,12 +213,15 @@ class DirectRoute(GpuRoute):
 class _Downloads(NamedTuple):
     sends: PeerArrays
     buffers: list[Array]
-    #: Follows the copies, if there are any.
+    #: An event that is recorded after the copies, or None if there are none.
     event: object
 
 
 class PinnedRoute(GpuRoute):
-    """While MPI moves one chunk of each array, the GPU copies the next out and the last one in."""
+    """Stages arrays through pinned host buffers, in chunks.
+
+    While MPI moves one chunk, the GPU downloads the next and uploads the previous one.
+    """
 
     name = "pinned"
 
@@ -247,7 +253,7 @@ class PinnedRoute(GpuRoute):
 
     @staticmethod
     def _download(backend: Backend, pool: Buffers, sends: PeerArrays, offset: int) -> _Downloads:
-        """Start to copy out the chunks at `offset`: once, if an array goes to many peers."""
+        """Start to download the chunks at `offset`. An array for many peers is copied once."""
         chunks: dict[tuple[int, int], Array] = {}
         arrays, buffers = [], []
         for peer, array in sends:
@@ -264,7 +270,7 @@ _buffers = functools.cache(Buffers)
 
 
 class PlainRoute(GpuRoute):
-    """Whole arrays through ordinary host memory, for when every other route is switched off."""
+    """Stages whole arrays through pageable memory. Used when all other routes are off."""
 
     name = "plain"
 

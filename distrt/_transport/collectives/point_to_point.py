@@ -1,10 +1,11 @@
-"""Messages from one rank to another, in order among themselves but not with group transfers.
+"""Send and receive. Messages between two ranks keep their order, independently of collectives.
 
-A small array travels with its header, and the sender goes on at once. A large one follows its
-header when the receiver says that it is ready. The limit is the same on every MPI, so a program
-that deadlocks does so, and is told so, everywhere.
+A small array travels with its header, and the sender returns at once (MPI's eager protocol). A
+large one is sent when the receiver says that it is ready (the rendezvous protocol). The size limit
+is distrt's own, so a program that deadlocks does so, with a report, on every MPI.
 
-A large array on a GPU takes the route of the two ranks' offers, which ride on those messages.
+For a large GPU array, the header and the reply carry the two ranks' capabilities, which decide the
+route.
 """
 
 import pickle
@@ -103,7 +104,7 @@ def _move(
     sends: PeerArrays,
     receives: PeerArrays,
 ) -> None:
-    """Both ranks are here, and wait for nothing else."""
+    """Move a large array. Both ranks have reached this call."""
     descriptor = CollectiveDescriptor(description)
     if theirs is None:
         wire.move(_pair(peer), descriptor, sends, receives, PAYLOAD)
@@ -120,6 +121,7 @@ def _pair(peer: int) -> tuple[int, ...]:
 
 
 def _post(peer: int, channel: int, message: bytes) -> None:
+    """Start sending `message`, and drop the earlier sends that have finished."""
     mailbox.unfinished.append(link.comm.Isend(message, peer, channel))
     link.sent[channel][peer] += 1
     while mailbox.unfinished and mailbox.unfinished[0].Test():
@@ -127,6 +129,7 @@ def _post(peer: int, channel: int, message: bytes) -> None:
 
 
 def _take(peer: int, channel: int, message: bytearray, description: str) -> None:
+    """Wait for the next message from `peer`, which may be anywhere in its program."""
     request = link.comm.Irecv(message, peer, channel)
     link.received[channel][peer] += 1
     awaited = AwaitedMessage(peer, channel, link.received[channel][peer])

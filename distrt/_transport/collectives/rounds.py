@@ -1,7 +1,7 @@
-"""A transfer as a series of waits, so that one piece of code serves in front and in the background.
+"""Transfers as generators, so that the same code serves blocking and asynchronous calls.
 
-Such a transfer is a generator. It starts messages or work on a GPU, and yields what it must wait
-for. A blocking call waits at once, and a lane looks again whenever it is poked.
+The generator starts messages or GPU work, and yields a `Round` for what it must wait for. A
+blocking call waits for each round at once. An async channel tests it at each `progress()`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,9 +15,11 @@ from distrt._transport.watchdog.waiting import wait
 
 
 class Round(NamedTuple):
+    """What a transfer waits for before its next step: MPI requests or a GPU event."""
+
     #: Requests for messages whose senders may be anywhere in their programs.
     receives: Sequence[tuple[AwaitedMessage, Any]] = ()
-    #: Requests that need nothing more from other ranks once those messages have come.
+    #: Requests that complete without more help from other ranks, once `receives` have.
     requests: Sequence[Any] = ()
     nbytes: int = 0
     #: A `StreamEvent` in a GPU's work.
@@ -40,12 +42,12 @@ class Round(NamedTuple):
 
 
 Rounds = Iterator[Round]
-#: Starts the messages for (sends, receives): arrays that are not empty, at most one per peer.
+#: Starts the messages of a send list and a receive list. No array is empty.
 Post = Callable[[PeerArrays, PeerArrays], Round]
 
 
 def post_now(sends: PeerArrays, receives: PeerArrays) -> Round:
-    """The `Post` for ranks that are all inside one blocking transfer."""
+    """The `Post` of a blocking transfer."""
     requests, nbytes = [], 0
     for post, arrays in ((link.comm.Irecv, receives), (link.comm.Isend, sends)):
         for peer, array in arrays:
@@ -55,6 +57,7 @@ def post_now(sends: PeerArrays, receives: PeerArrays) -> Round:
 
 
 def run_now(rounds: Rounds, description: str, ranks: tuple[int, ...]) -> None:
+    """Run a transfer to its end, waiting for each round."""
     for step in rounds:
         try:
             step.wait(description, ranks)

@@ -1,4 +1,4 @@
-"""What a way of moving arrays must do, and the way for arrays in host memory."""
+"""The interface of a route, which moves the data of a collective, and the route for host memory."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -12,7 +12,7 @@ from distrt._transport.interface import PeerArrays
 
 
 class Route(Protocol):
-    """Called on all members after their handshake. `collectives` says what each method does."""
+    """Called on all members after the handshake. `Transport` documents the methods."""
 
     def exchange(
         self,
@@ -52,6 +52,8 @@ class Route(Protocol):
 
 
 class HostRoute:
+    """Point-to-point MPI messages, or MPI's own collectives for large groups."""
+
     all_reduce = staticmethod(summation.sum_over)
     all_gather = staticmethod(wire.all_gatherv)
 

@@ -1,8 +1,9 @@
-"""Choosing the route for arrays on GPUs, alike on all members of a group.
+"""Chooses the route for GPU arrays, so that all members of a group choose the same.
 
-Each member makes an offer, and the route follows from all the offers. Every NCCL call, and the
-making of a communicator, comes straight after a meeting at which all members were waiting for
-nothing else. So any two ranks issue their calls in one order, and no kernel is left without peers.
+The members exchange their capabilities, and the route is a function of all of them. Every NCCL
+call, and the creation of a communicator, directly follows a handshake or rendezvous in which all
+members blocked. So any two ranks issue their calls in the same order, and no NCCL kernel is left
+waiting for its peers.
 """
 
 from __future__ import annotations
@@ -26,13 +27,15 @@ from distrt._transport.watchdog.waiting import wait
 if TYPE_CHECKING:
     from distrt._transport.collectives.gpu_routes import GpuRoute
 
-# The bits of an offer.
+# The bits of `Capabilities`.
 WANTS_NCCL, HAS_NCCL, DIRECT, PINNED = 1, 2, 4, 8
-#: A wait for the GPU is usual, and sleeping through its end would leave the GPU idle.
+#: How long to spin before sleeping. Waits for the GPU are common, and oversleeping leaves it idle.
 _SPIN_SECONDS = 1.0
 
 
 class Capabilities(NamedTuple):
+    """Which GPU a rank uses, and which routes it can and may take."""
+
     #: A hash of the host and of the GPU's address.
     gpu: int
     bits: int
@@ -79,7 +82,7 @@ def _why_no_nccl() -> str | None:
 def begin_gpu_transfer(
     group: Group, descriptor: CollectiveDescriptor, lineage: int, backend: Backend
 ) -> GpuRoute:
-    """Shake hands, which begins a transfer, and return its route."""
+    """Do the handshake and return the route. Capabilities are exchanged only if they changed."""
     own, capabilities = capabilities_of(backend), _table.capabilities.get(group)
     is_new = capabilities is None or capabilities[group.index] != own
     if (
@@ -94,7 +97,7 @@ def begin_gpu_transfer(
 
 
 def route_name(group: Group, backend: Backend) -> str:
-    """The route that arrays on this GPU take. All members call this, and there are several."""
+    """Implements `Transport.route_name`."""
     route = begin_gpu_transfer(
         group, CollectiveDescriptor("a question about the route"), 0, backend
     )
@@ -103,12 +106,14 @@ def route_name(group: Group, backend: Backend) -> str:
 
 
 def _all_gather_objects(group: Group, descriptor: CollectiveDescriptor, value: Any) -> list[Any]:
+    """All-gather `value` inside a transfer, keeping the connection reserved."""
     values = wire.all_gather_objects(group, descriptor, pickle.dumps(value))
     link.refusal = IN_TRANSFER
     return values
 
 
 def suits_nccl(capabilities: Sequence[Capabilities], needed: int = HAS_NCCL) -> bool:
+    """Whether every member has the `needed` bit and a GPU of its own, as NCCL requires."""
     have_own_gpus = len({gpu for gpu, _ in capabilities}) == len(capabilities)
     return have_own_gpus and all(bits & needed for _, bits in capabilities)
 
@@ -119,7 +124,7 @@ def choose(
     backend: Backend,
     capabilities: tuple[Capabilities, ...],
 ) -> GpuRoute:
-    """If the offers suit NCCL, all members must have met for this call."""
+    """Return the route. If the capabilities suit NCCL, all members must be in this call."""
     route = _table.routes.get((group, capabilities))
     if route is None:
         route = _nccl_route(group, descriptor, backend, capabilities) or _mpi_route(capabilities)
@@ -145,6 +150,7 @@ def _nccl_route(
     backend: Backend,
     capabilities: Sequence[Capabilities],
 ) -> GpuRoute | None:
+    """Create an NCCL communicator on all members, or return None on all of them."""
     from distrt._backends.cuda import nccl, switches
     from distrt._transport.collectives.gpu_routes import NcclRoute
 

@@ -1,4 +1,4 @@
-"""Ordering a transfer against the other work of a GPU."""
+"""Runs asynchronous transfers on a side stream, ordered against the other work of the GPU."""
 
 import functools
 from typing import Any
@@ -7,24 +7,24 @@ from distrt._backends import Array, Backend
 from distrt._backends.cuda.events import StreamEvent
 from distrt._transport.collectives.rounds import Round, Rounds
 
-#: Errands that the GPU may not have ended and that nobody has joined. They hold their arrays,
-#: which CuPy's pool would otherwise hand to new work on the stream that made them.
+#: Work that may still be running and has not been joined. Each entry keeps its array alive, since
+#: CuPy's pool would otherwise reuse the memory on the stream that allocated it.
 _unjoined: dict["SideStreamWork", None] = {}
 
 
 def mark(backend: Backend) -> StreamEvent:
-    """The back end's GPU must be current."""
+    """Record an event on the current stream. The back end's GPU must be current."""
     return StreamEvent(backend.xp.cuda)
 
 
 @functools.cache
 def _side_stream(backend: Backend) -> Any:
-    # With a high priority, its short kernels do not queue behind the blocks of backward's.
+    # With a high priority, its short kernels do not queue behind the long ones of backward.
     return backend.bind(backend.xp.cuda.Stream)(non_blocking=True, priority=-1)
 
 
 class SideStreamWork:
-    """Work on `array` beside the current stream, which follows only what is on that stream now."""
+    """Work on `array` on the side stream. It runs after what is on the current stream now."""
 
     def __init__(self, backend: Backend, array: Array) -> None:
         self._backend, self._array = backend, array
@@ -39,7 +39,7 @@ class SideStreamWork:
         return self._end is not None and self._end.done
 
     def run(self, rounds: Rounds) -> Rounds:
-        """`rounds`, with the side stream current only while their own code runs."""
+        """Yield `rounds`, making the side stream current only while their code runs."""
 
         def whole() -> Rounds:
             self._side.wait_event(self._start.event)

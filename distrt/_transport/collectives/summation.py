@@ -1,7 +1,7 @@
-"""The sum of one array from each member of a group.
+"""All-reduce and reduce-scatter in host memory, and helpers that the GPU routes share.
 
-Addends travel as bytes and are added in group order by every route, so the bits of a sum depend
-on neither the member, the size of the array nor the MPI library.
+Addends travel as bytes and are added in group order. So the bits of a sum do not depend on the
+member, the size of the array or the MPI library.
 """
 
 from collections.abc import Sequence
@@ -11,13 +11,14 @@ from distrt._layout import dtypes
 from distrt._transport.collectives import wire
 from distrt._transport.groups import CollectiveDescriptor, Group
 
-#: Up to this many bytes from all the others together, each member adds up everything itself.
+#: If the other members together hold at most this many bytes, an all-reduce takes one phase.
 ONE_PHASE_BYTES = 1 << 17
 
 
 def sum_over(
     group: Group, descriptor: CollectiveDescriptor, backend: Backend, array: Array
 ) -> Array:
+    """All-reduce `array` into a new array."""
     out = empty_like(backend, array)
     if array.nbytes * (group.size - 1) <= ONE_PHASE_BYTES:
         _sum_whole(group, descriptor, backend, array, out)
@@ -33,6 +34,7 @@ def sum_over(
 def _sum_whole(
     group: Group, descriptor: CollectiveDescriptor, backend: Backend, array: Array, out: Array
 ) -> None:
+    """All-gather the arrays and add them on every member. This takes one phase."""
     if group.size > wire.LARGEST_DIRECT_GROUP:
         rows = _scratch(backend, group.size, array)
         bounds = wire.boundaries([array.size] * group.size)
@@ -45,7 +47,7 @@ def _sum_whole(
 def _sum_in_parts(
     group: Group, descriptor: CollectiveDescriptor, backend: Backend, flat: Array, out: Array
 ) -> None:
-    """Each member sums one part of the array, and then they share the parts."""
+    """Reduce-scatter and then all-gather, which moves fewer bytes in two phases."""
     bounds = [flat.size * index // group.size for index in range(group.size + 1)]
     own = out[bounds[group.index] : bounds[group.index + 1]]
     if group.size > wire.LARGEST_DIRECT_GROUP:

@@ -1,4 +1,4 @@
-"""Moves the bytes of arrays between ranks that have shaken hands."""
+"""The MPI calls that move array data, once the handshake is done."""
 
 import itertools
 import pickle
@@ -17,12 +17,12 @@ from distrt._transport.watchdog.waiting import wait
 CHUNK_BYTES = 1 << 30
 #: Larger groups use MPI's collectives, which need fewer messages than one for every pair.
 LARGEST_DIRECT_GROUP = 8
-#: A wait does not sleep until data would have crossed a link this slow, in bytes per second.
+#: A wait spins for as long as its data would take over a link this slow, in bytes per second.
 _SLOWEST_LINK = 10e6
 
 
 def flat(array: Array) -> Array:
-    """A view of `array` with one axis, and never a copy, which would swallow what is received."""
+    """A one-dimensional view of `array`. Never a copy, since data may be received into it."""
     if not array.flags.c_contiguous:
         raise ValueError("the transport was given an array that is not C-contiguous.")
     return array.ravel()
@@ -44,7 +44,7 @@ def move(
     receives: PeerArrays,
     tag: int = DATA,
 ) -> None:
-    """Send and receive arrays all at once. Empty ones make no message."""
+    """Post all sends and receives, and wait for them. An empty array makes no message."""
     comm, byte = link.comm, link.mpi.BYTE
     requests = []
     total = 0
@@ -68,7 +68,10 @@ def finish(
     size: int,
     buffers: object = None,
 ) -> None:
-    """Wait for `requests`, which move `size` bytes. Collectives must pass their `buffers`."""
+    """Wait for `requests`, which move `size` bytes.
+
+    An MPI collective does not keep its buffers alive, so its caller must pass `buffers`.
+    """
     try:
         for request in requests:
             if not (request.Test() or request.Test()):
@@ -87,7 +90,7 @@ def boundaries(counts: Sequence[int]) -> list[int]:
 
 
 def byte_spec(array: Array, bounds: Sequence[int]) -> list[Any]:
-    """MPI's description of the flat `array`, cut at the elements in `bounds`."""
+    """mpi4py's buffer specification of the flat `array`, divided at the elements in `bounds`."""
     starts = [bound * array.itemsize for bound in bounds]
     sizes = [stop - start for start, stop in itertools.pairwise(starts)]
     return [as_bytes(array), sizes, starts[:-1], link.mpi.BYTE]
@@ -101,9 +104,9 @@ def all_gatherv(
     bounds: Sequence[int],
     piece: Array | None = None,
 ) -> None:
-    """Fill the flat array `whole`, of which member i has the elements from `bounds[i]` on.
+    """Fill the flat array `whole`. Member i contributes `whole[bounds[i] : bounds[i + 1]]`.
 
-    This member's part is `piece`, or is already in place.
+    This member's part is `piece`. If that is None, the part is already in place.
     """
     own = slice(bounds[group.index], bounds[group.index + 1])
     if piece is None:
@@ -123,7 +126,7 @@ def all_gatherv(
 
 
 def all_gather_objects(group: Group, descriptor: CollectiveDescriptor, pickled: bytes) -> list[Any]:
-    """Every member's unpickled object, in group order. This ends the transfer."""
+    """Return every member's unpickled object, in group order, and release the connection."""
     sizes = np.empty(group.size, np.int64)
     size = np.array(len(pickled), np.int64)
     all_gatherv(group, descriptor, cpu_backend, sizes, range(group.size + 1), size)

@@ -1,6 +1,8 @@
-"""The control channel, on which ranks ask each other what they are doing.
+"""The control channel, on which ranks ask what the others are doing and detect deadlocks.
 
-A waiting rank serves it between polls. A watchdog thread serves it for a rank that is busy.
+A waiting rank serves it between polls. A watchdog thread serves it while the rank computes.
+Deadlock detection follows the wait-for graph: a probe passes from each waiting rank to the rank
+that it waits for, until it returns to its origin or reaches a rank that has exited.
 """
 
 import contextlib
@@ -20,7 +22,7 @@ _SURVEY_SECONDS = 2.0
 
 
 class AwaitedMessage(NamedTuple):
-    """A wait that only `peer` can end, by sending its `number`th message on `channel`."""
+    """An edge of the wait-for graph: the `number`th message of `peer` with the tag `channel`."""
 
     peer: int
     channel: int
@@ -28,7 +30,10 @@ class AwaitedMessage(NamedTuple):
 
 
 class Control:
-    """Messages are (method name, arguments). Every method that uses MPI holds the lock."""
+    """This rank's end of the control channel. `control` is the only instance.
+
+    A message is the name of an `_on_` method and its arguments. Every use of MPI holds the lock.
+    """
 
     def __init__(self) -> None:
         #: What this rank is doing, once it has waited for a while or reached its exit.
@@ -67,7 +72,7 @@ class Control:
             self._watchdog.join()
 
     def close(self) -> None:
-        """Take in what is still under way, as MPI requires. All ranks call this together."""
+        """Receive the messages still in flight, as MPI requires. All ranks call this together."""
         expected = sum(self._comm.alltoall(self._sent))
         for _ in range(expected - self._received):
             self._comm.recv()
@@ -77,7 +82,8 @@ class Control:
     def serve(self) -> None:
         """Act on the messages that have arrived. Never blocks on another rank."""
         with self._lock:
-            # A probe that finds nothing still makes progress, which the next one may see.
+            # An MPI probe that finds nothing still advances MPI, so a second one may find a
+            # message.
             for _ in range(2):
                 while (message := self._comm.improbe()) is not None:
                     self._received += 1
@@ -99,7 +105,7 @@ class Control:
             self.serve()
 
     def survey(self) -> dict[int, Status]:
-        """What every rank is doing."""
+        """Ask every rank what it is doing, and wait a limited time for the answers."""
         with self._lock:
             self._survey += 1
             self._answers = {world.rank: self._own_status()}
@@ -113,7 +119,7 @@ class Control:
         self._post_to_all(self._on_claim, world.rank)
 
     def probe(self, awaited: AwaitedMessage) -> None:
-        """Follow the chain of waiting ranks. A dead end comes back as `verdict`."""
+        """Send a probe along the wait-for graph. If it finds a deadlock, `verdict` is set later."""
         self._post(awaited.peer, self._on_probe, [(world.rank, awaited)])
 
     def check_on(self, peers: tuple[int, ...]) -> None:
@@ -155,7 +161,7 @@ class Control:
         flush_output()
 
     def _on_probe(self, path: list[tuple[int, AwaitedMessage]]) -> None:
-        # The state is read before the count, which the main thread may be raising: a message
+        # Read the state before the count, which the main thread may be increasing. Then a message
         # that is unsent now was also unsent in that state.
         own_awaited, exited = self.awaited, self.exited
         waiter, awaited = path[-1]

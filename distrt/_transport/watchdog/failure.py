@@ -1,4 +1,8 @@
-"""Ending the job, with one report."""
+"""Ends a failed job with a single report, even if several ranks fail at once.
+
+Under `distrt run` a rank writes its report to a file for the launcher. Under a plain mpiexec the
+failing ranks elect one of them to print it.
+"""
 
 import contextlib
 import json
@@ -11,18 +15,19 @@ from distrt._transport.connection import link
 from distrt._transport.watchdog.control import control, flush_output
 from distrt._transport.watchdog.status import tabulate
 
-#: How long claims that were made at the same moment get to cross.
+#: How long a rank waits for claims that other ranks made at the same moment.
 _ELECTION_SECONDS = 0.15
-#: How long another rank gets to end the job before this one does.
+#: How long the elected rank has to end the job before this one does.
 _REPORTER_SECONDS = 10.0
 #: mpiexec drops the output that it has not forwarded when the job is aborted.
 _FORWARDING_SECONDS = 0.25
-#: The real one. Under a plain mpiexec, `os._exit` is replaced by one that tells the other ranks.
+#: The original `os._exit`. Under a plain mpiexec, shutdown.py replaces that with one that tells the
+#: other ranks.
 exit_now = os._exit
 
 
 def write_report(name: str, text: str) -> bool:
-    """Leave a file for the launcher, whole or not at all. Returns whether that worked."""
+    """Atomically write a file for the launcher. Returns whether that worked."""
     if link.report_dir is None:
         return False
     draft = link.report_dir / f".{name}.draft"
@@ -41,7 +46,7 @@ def remove_report(name: str) -> None:
 
 
 def report_failure(text: str, status: int) -> bool:
-    """Tell the launcher why this rank is ending the job. Returns whether there is one to tell."""
+    """Tell the launcher why this rank is ending the job. Returns False without a launcher."""
     report = {"rank": world.rank, "time": time.time(), "status": status, "text": text}
     return write_report(_failure_file(), json.dumps(report))
 
@@ -63,7 +68,7 @@ def say(text: str) -> None:
 
 
 def elect_reporter() -> None:
-    """Return on one of the ranks that fail together. The others are stopped while they wait."""
+    """Return promptly on one of the ranks that fail together. The rest wait to be aborted."""
     if not control.is_open or world.rank in control.claims:
         return
     control.serve()
@@ -76,13 +81,14 @@ def elect_reporter() -> None:
 
 
 def announce(text: str) -> None:
-    """Print the job's last words, unless another rank is doing so."""
+    """Print the final report, unless another rank prints its own first."""
     elect_reporter()
     say(text)
     time.sleep(_FORWARDING_SECONDS)
 
 
 def end_job(text: str, status: int = 1) -> NoReturn:
+    """Report `text` and end all ranks."""
     flush_output()
     if report_failure(text, status):
         exit_now(status)

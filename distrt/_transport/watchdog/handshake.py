@@ -1,8 +1,9 @@
-"""The check, before any data moves, that a group's members are about to do the same thing.
+"""The handshake: before any data moves, a group's members check that they make the same call.
 
-It is a dissemination: in round k a member tells the one 2**k places on what it is doing and
-what it has heard so far. Messages between two ranks arrive in order whatever their group, so
-calls that do not belong together meet here instead of passing each other.
+It is a dissemination barrier. In round k a member sends its collective descriptor's digest, and the
+bits that it has gathered so far, to the member 2**k places after it. All groups use one tag, on
+which messages between two ranks arrive in order. So mismatched calls are detected, instead of
+waiting on different tags for ever.
 """
 
 import functools
@@ -30,10 +31,14 @@ _scope_digest = functools.cache(digest)
 
 
 class DivergenceError(RuntimeError):
-    """Ranks reached different transfers. All of them raise this, and nothing has moved.
+    """Raised on all ranks of a transfer when they are not making the same call.
 
-    >>> issubclass(flow.DivergenceError, RuntimeError)
-    True
+    The ranks reached different transfers, or computed the tensor with different ops or under
+    different autocast scopes. No data has moved. The message shows what each rank was doing.
+
+    Example:
+        >>> issubclass(flow.DivergenceError, RuntimeError)
+        True
     """
 
 
@@ -48,11 +53,15 @@ class _Round(NamedTuple):
 
 
 def shake_hands(group: Group, descriptor: CollectiveDescriptor, lineage: int, bits: int = 0) -> int:
-    """Begin a transfer, and return the group's combined bits. The caller ends the transfer."""
+    """Reserve the connection, check the call, and return the "or" of all members' `bits`.
+
+    The caller releases the connection when its transfer is done.
+    """
     if link.refusal is not None or group.index < 0:
         refuse(group, descriptor)
     link.refusal = IN_TRANSFER
-    # Only a global tensor has a lineage. Each rank's local tensors may have a scope of their own.
+    # The autocast scope is compared only for global tensors, which have a lineage. Local tensors
+    # may have a different scope on each rank.
     purpose = descriptor.digest ^ _scope_digest(current_scope()) if lineage else descriptor.digest
     sent, received = link.sent[HANDSHAKE], link.received[HANDSHAKE]
     for target, source, outgoing, incoming, sending, receiving in group.rounds or _prepare(group):
@@ -83,12 +92,14 @@ def shake_hands(group: Group, descriptor: CollectiveDescriptor, lineage: int, bi
 
 
 def refuse(group: Group, descriptor: CollectiveDescriptor) -> None:
+    """Raise because this rank is not a member, or the connection is not free."""
     if group.index < 0:
         raise ValueError(f"{descriptor.description}: rank {world.rank} is not a member of {group}.")
     begin_transfer(descriptor.description)
 
 
 def _prepare(group: Group) -> list[_Round]:
+    """Create the persistent requests of the group's handshake."""
     for step in range((group.size - 1).bit_length()):
         target = group.ranks[(group.index + 2**step) % group.size]
         source = group.ranks[(group.index - 2**step) % group.size]
@@ -101,9 +112,10 @@ def _prepare(group: Group) -> list[_Round]:
 
 
 def end_crossed_groups(group: Group, descriptor: CollectiveDescriptor, source: int) -> NoReturn:
-    # The members of the two groups cannot all be told, so no exception would reach them all.
+    """End the job because `source` is in a collective of another group."""
+    # An exception could not be made to reach all members of both groups.
     control.status = status_here(f"waits in {descriptor.description}", group.ranks)
-    # Lets the other ranks' waits grow long enough for them to say what they wait in.
+    # Give the other ranks time to publish what they are waiting in.
     control.serve_for(0.3)
     pair = name_ranks([world.rank, source])
     end_diverged_job(f"{pair} reached transfers among different sets of ranks")
@@ -114,7 +126,7 @@ def own_status(group: Group, descriptor: CollectiveDescriptor) -> Status:
 
 
 def explain_mismatch(group: Group, reports: list[tuple[Status, int]]) -> str:
-    """The same message on every member, from each one's status and lineage."""
+    """Build the error message, the same on every member, from their statuses and lineages."""
     statuses = {rank: status for rank, (status, _) in zip(group.ranks, reports, strict=True)}
     if len({status.activity for status in statuses.values()}) > 1:
         return (

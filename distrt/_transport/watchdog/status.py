@@ -1,4 +1,4 @@
-"""What a rank is doing, in words for the user."""
+"""Describes what a rank is doing, for reports of divergence, deadlock and timeouts."""
 
 import linecache
 import os
@@ -23,6 +23,8 @@ _describe_scope: Callable[[], str] = str
 
 
 class Status(NamedTuple):
+    """One rank's entry in a report."""
+
     #: A phrase that can follow "rank 3: ".
     activity: str
     #: The user's file and line, and the text of that line.
@@ -87,7 +89,7 @@ def script_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def tabulate(statuses: Mapping[int, Status], *, stacks: bool = False) -> str:
-    """One entry for each set of ranks that are doing the same thing."""
+    """Format the statuses as text, merging the ranks that are doing the same thing."""
     alike: dict[str, list[int]] = {}
     for rank, status in sorted(statuses.items()):
         lines = [status.activity]

@@ -1,4 +1,4 @@
-"""The one place where a rank waits for others."""
+"""The polling loop in which a rank waits for others, with its deadlock checks and timeout."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ from distrt._transport.watchdog.status import (
     user_line,
 )
 
-#: How long a wait goes without sleeping, unless data is flowing.
+#: How long a wait polls without sleeping, unless the caller expects data to be flowing.
 _SPIN_SECONDS = 0.005
 #: A sleep is this fraction of the wait so far, which bounds the time lost to oversleeping.
 _SLEEP_FRACTION = 1 / 32
@@ -41,11 +41,15 @@ def wait(
     awaited: AwaitedMessage | None = None,
     spin: float = _SPIN_SECONDS,
 ) -> None:
-    """Poll until `done()`, or end the job if it is certain or likely that it never will be.
+    """Poll until `done()`. End the job on a deadlock or a timeout.
 
-    `ranks` take part in what `description` names. `awaited` is the message that is awaited, if its
-    sender may be anywhere in its program; without one, all of `ranks` are known to be here.
-    MPI moves data only while it is polled, so there is no sleep for the first `spin` seconds.
+    Args:
+        done: Tests whether the wait is over.
+        description: Names the transfer in reports.
+        ranks: The ranks that take part.
+        awaited: The message to wait for, if its sender may be anywhere in its program. None if
+            all of `ranks` are known to be in this transfer.
+        spin: Seconds to poll without sleeping. MPI moves data only while it is polled.
     """
     for _ in range(link.spins):
         if done():
@@ -70,12 +74,14 @@ def wait(
 
 
 def pause(waited: float) -> None:
+    """Sleep for a time that grows with the time waited so far."""
     time.sleep(min(waited * _SLEEP_FRACTION, _LONGEST_SLEEP))
 
 
 def status_here(description: str, ranks: tuple[int, ...]) -> Status:
     """The status of this thread, which is in the transfer that `description` names."""
-    # A frame that held itself would keep the whole stack's tensors until garbage is collected.
+    # Take the caller's frame. A reference to this one would be a cycle, which would keep the
+    # stack's tensors alive until garbage collection.
     frame = sys._getframe(1)
     return Status(description, *user_line(frame), current_scope(), ranks, stack_of(frame))
 
@@ -85,7 +91,7 @@ def end_diverged_job(verdict: str) -> NoReturn:
 
 
 class _LongWait:
-    """The duties of a rank that has been waiting for a while."""
+    """Publishes a long wait, probes for deadlock, and warns or times out."""
 
     def __init__(
         self, description: str, ranks: tuple[int, ...], awaited: AwaitedMessage | None

@@ -22,7 +22,7 @@ Numbers = np.ndarray[Any, np.dtype[np.int64]]
 
 
 class Grouping(NamedTuple):
-    #: The first rank of each is planned, and stands for the others.
+    #: The first rank of each group is planned, and represents the others.
     groups: list[list[int]]
     #: The first rank of each set of ranks that are in the same placements.
     leaders: list[int]

@@ -209,7 +209,7 @@ def test_channels_and_blocking_transfers_may_interleave_differently_on_each_rank
             assert holds(array, TRIANGLE)
 
 
-def test_pokes_alone_complete_a_sum_and_starting_waits_for_nobody(route):
+def test_progress_alone_completes_a_sum_and_starting_waits_for_nobody(route):
     array = ranked()
     reduction = start(array) if RANK == 0 else None
     transport.current.agree(EVERYONE, DESCRIPTOR)

@@ -42,7 +42,7 @@ def test_the_bits_are_those_of_the_blocking_sum(monkeypatch, slab):
         assert same(array, expected)
 
 
-def test_starting_waits_for_nobody_and_pokes_alone_complete_it():
+def test_starting_waits_for_nobody_and_progress_alone_completes_it():
     array = np.ones(300_000)
     reduction = start(array) if world.rank == 0 else None
     barrier()

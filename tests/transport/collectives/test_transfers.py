@@ -146,14 +146,13 @@ def test_a_late_rank_is_awaited():
 def test_every_member_gets_the_same_divergence_error_and_can_go_on():
     group = transport.world_group()
     for odd in group.ranks:
+        descriptor = CollectiveDescriptor("this" if world.rank == odd else "that")
         with pytest.raises(DivergenceError) as caught:
-            transport.current.agree(
-                group, CollectiveDescriptor("this" if world.rank == odd else "that")
-            )
+            transport.current.agree(group, descriptor)
         message = str(caught.value)
         assert f"rank {odd}: this\n    at {__file__}:" in message
         assert ": that\n" in message
-        assert 'transport.current.agree(group, CollectiveDescriptor("this"' in message
+        assert "transport.current.agree(group, descriptor)" in message
         assert "autocast" in message
         assert (
             transport.current.gather_objects(group, DESCRIPTOR, message) == [message] * world.size

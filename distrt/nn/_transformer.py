@@ -333,10 +333,21 @@ class Transformer(Module):
         placement: Placement | None = None,
         sbp: SbpLike | None = None,
     ) -> Tensor:
-        """The additive causal mask of `sz` positions. With `placement` and `sbp` it is global.
+        """The additive causal mask: -inf above the diagonal, and 0 elsewhere.
 
-        >>> flow.nn.Transformer.generate_square_subsequent_mask(2).tolist()
-        [[0.0, -inf], [0.0, 0.0]]
+        Args:
+            sz: The number of positions.
+            device: The device of a local mask.
+            dtype: A floating point dtype.
+            placement: With `sbp`, makes the mask global.
+            sbp: How the ranks of `placement` hold the mask.
+
+        Returns:
+            A tensor of shape (sz, sz).
+
+        Example:
+            >>> flow.nn.Transformer.generate_square_subsequent_mask(2).tolist()
+            [[0.0, -inf], [0.0, 0.0]]
         """
         hidden = full((sz, sz), -math.inf, device=device, dtype=dtype, placement=placement, sbp=sbp)
         return hidden.triu(1)

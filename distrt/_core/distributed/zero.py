@@ -9,9 +9,9 @@ one of two marks on a parameter:
   as broadcast along that axis, and gather it for each use. Its views, copies and gradient carry
   the same mark, and so does a gradient under stage 2.
 
-Other code asks the functions below, and does not interpret the marks. The exceptions are in-place
-writes, copies and the `*_like` functions, which run uncached on every call and so test
-`gather_axis` inline to save a call.
+Other code asks the functions below, and does not interpret the marks. There are two exceptions.
+In-place writes, copies and the `*_like` functions test `gather_axis` inline, because they run on
+every call and a function call would slow them. The trace reads it to explain a transfer.
 
 The work is done by `zero_setup` (converting parameters), `zero_gather` (stage 3's operands),
 `zero_step` (the optimizer's step) and `zero_collectives` (the bucketed transfers). `Tensor` imports

@@ -114,11 +114,11 @@ def test_gpt_has_the_losses_of_one_rank(stage, mesh_axis):
     with mock.patch.object(foreach, "update", side_effect=AssertionError("not batched")):
         close(train(model, optimizer, range(2), *where), losses_of_one_rank()[:2])
     weight = model.blocks[0].mlp.hidden.weight
-    share = weight.numel() // WORLD
+    partition = weight.numel() // WORLD
     whole = weight.numel() // (1 if mesh_axis is None else 2)
-    assert held(optimizer.state[weight]["exp_avg"]) == share
-    assert held(weight.grad) == (share if stage >= 2 else whole)
-    assert held(weight) == (share if stage == 3 else whole)
+    assert held(optimizer.state[weight]["exp_avg"]) == partition
+    assert held(weight.grad) == (partition if stage >= 2 else whole)
+    assert held(weight) == (partition if stage == 3 else whole)
 
 
 @on(4)

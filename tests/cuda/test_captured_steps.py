@@ -113,7 +113,7 @@ def test_many_buckets_on_each_route(launches, route, monkeypatch):  # noqa: F811
     """Buckets of one size would swap their memory, if they came from the ordinary pool."""
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)
     # Later tests must not look for failed checks on GPUs that only this route has.
-    monkeypatch.setattr(deferred_errors, "_on_device", {})
+    monkeypatch.setattr(deferred_errors._registry, "buffers", {})
     train(data_parallel(pieces=2), split_batch, steps=8)
     # The graph's pools are released while the stand-in still has this route's GPUs.
     gc.collect()

@@ -103,7 +103,7 @@ def test_a_save_raises_and_writes_nothing(cuda, tmp_path):
 
 @pytest.mark.mpi(min_size=2)
 def test_a_rank_that_alone_catches_the_error_does_not_go_on_unnoticed(cuda, monkeypatch):
-    monkeypatch.setattr(deferred_errors, "_on_device", {})
+    monkeypatch.setattr(deferred_errors._registry, "buffers", {})
     total = lookup([4] * WORLD, S(0)).sum().to_global(sbp=B)
     if RANK == 0:
         with pytest.raises(IndexError):

@@ -7,6 +7,7 @@ import inspect
 import pkgutil
 import textwrap
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
 
@@ -16,11 +17,46 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "api.md"
 INTRODUCTION = """\
 # API
 
-Everything that is public, by module. `help()` gives each one's arguments and an example, and
-[Differences](differences.md) says where they depart from PyTorch and OneFlow.
+This page lists every public name, by module. What distrt adds to PyTorch has its signature and a
+summary, and `help()` gives its arguments and an example. The names in the compact lists work as in
+PyTorch, except where [Differences](differences.md) says otherwise.
 
 <!-- Made by `python scripts/api_docs.py`. -->
 """
+
+#: Patterns for the names that PyTorch lacks, or that take more arguments here. A class that is
+#: listed shows its own methods too.
+ADDITIONS = [
+    "flow.DivergenceError",
+    "flow.Tensor.is_global",
+    "flow.Tensor.is_local",
+    "flow.Tensor.placement",
+    "flow.Tensor.sbp",
+    "flow.Tensor.*to_global",
+    "flow.Tensor.to_local",
+    "flow.amp.StaticGradScaler",
+    "flow.checkpoint.*",
+    "flow.comm.*",
+    "flow.debug.*",
+    "flow.distribute",
+    "flow.env.*",
+    "flow.global_to_global",
+    "flow.load",
+    "flow.local_to_global",
+    "flow.models.*",
+    "flow.nn.Module.to_global",
+    "flow.nn.Module.to_local",
+    "flow.nn.graph.*",
+    "flow.nn.parallel.Pipeline",
+    "flow.nn.parallel.enable_zero",
+    "flow.placement",
+    "flow.save",
+    "flow.sbp.s*",
+    "flow.to_global",
+    "flow.to_local",
+    "flow.utils.data.DataLoader",
+    "flow.utils.global_view.*",
+]
 
 
 def public_modules(package: ModuleType = distrt) -> Iterator[ModuleType]:
@@ -44,18 +80,77 @@ def paragraph(label: str, names: list[str]) -> list[str]:
     return [textwrap.fill(f"**{label}:** {text}", 100), ""] if names else []
 
 
+def is_addition(path: str) -> bool:
+    return any(fnmatchcase(path, pattern) for pattern in ADDITIONS)
+
+
+def signature(value: object) -> str:
+    """The parameter list without `self`. Annotations are left out: they use private names."""
+    if not callable(value) or (inspect.isclass(value) and issubclass(value, BaseException | tuple)):
+        return ""
+    parameters = inspect.signature(value).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(bare)).replace("distrt.", "flow.")
+
+
+def bullet(label: str, value: object, indent: str = "") -> str:
+    """A list item with the signature and the first paragraph of the docstring."""
+    text = f"`{label}{signature(value)}`"
+    if summary := (inspect.getdoc(value) or "").split("\n\n")[0]:
+        text += f": {summary}"
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent=f"{indent}- ",
+        subsequent_indent=f"{indent}  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def documented_methods(cls: type) -> list[str]:
+    return [
+        name
+        for name in vars(cls)
+        if not name.startswith("_")
+        and inspect.isroutine(method := getattr(cls, name))
+        and (method.__doc__ and method.__module__.startswith("distrt"))
+    ]
+
+
+def bullets(title: str, owner: object, names: list[str]) -> Iterator[str]:
+    for name in sorted(names, key=str.lower):
+        value = getattr(owner, name)
+        if is_addition(f"{title}.{name}"):
+            yield bullet(name, value)
+            for method in documented_methods(value) if inspect.isclass(value) else []:
+                yield bullet(f".{method}", getattr(value, method), "  ")
+        elif value is distrt.nn.Module:
+            for method in documented_methods(value):
+                if is_addition(f"{title}.{name}.{method}"):
+                    yield bullet(f"{name}.{method}", getattr(value, method))
+
+
 def section(title: str, owner: object, names: list[str]) -> list[str]:
-    classes = [name for name in names if inspect.isclass(getattr(owner, name))]
-    functions = [name for name in names if callable(getattr(owner, name)) and name not in classes]
-    rest = [name for name in names if not callable(getattr(owner, name))]
+    described = list(bullets(title, owner, names))
+    values = {name: getattr(owner, name) for name in names if not is_addition(f"{title}.{name}")}
+    classes = [name for name, value in values.items() if inspect.isclass(value)]
+    functions = [name for name, value in values.items() if is_function(value)]
+    rest = [name for name in values if name not in classes + functions]
     is_class = inspect.isclass(owner)
     return [
         f"## {title}",
         "",
+        *([*described, ""] if described else []),
         *paragraph("Classes", classes),
         *paragraph("Methods" if is_class else "Functions", functions),
         *paragraph("Properties" if is_class else "Values", rest),
     ]
+
+
+def is_function(value: object) -> bool:
+    # `flow.sbp.broadcast` is a value, although OneFlow's programs may also call it.
+    return callable(value) and not isinstance(value, type | distrt.sbp.sbp)
 
 
 def render() -> str:

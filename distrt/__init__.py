@@ -5,6 +5,7 @@
 
 from distrt import (
     _compat,
+    _public_names,
     _startup,
     amp,
     autograd,
@@ -94,3 +95,4 @@ short, int, long = int16, int32, int64
 
 _compat.add_old_paths()
 _startup.start()
+_public_names.publish(__name__)

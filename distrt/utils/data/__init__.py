@@ -10,6 +10,7 @@ A batch passes through these modules, in this order:
     _global_batch  with a placement, turns the ranks' local batches into global tensors
 """
 
+from distrt import _public_names
 from distrt.utils.data import dataloader, dataset, distributed, sampler, transforms
 from distrt.utils.data._collate import default_collate, default_convert
 from distrt.utils.data._datasets import (
@@ -62,3 +63,6 @@ __all__ = [
     "sampler",
     "transforms",
 ]
+
+# `import distrt` does not load this package, so it has not published these names.
+_public_names.publish(__name__)

@@ -18,7 +18,7 @@ Transform = Callable[[Any], Any]
 
 def _is_plain(step: object, kind: type) -> bool:
     """Whether it is one of distrt's own, with no override or hook that fusing would skip."""
-    is_ours = isinstance(step, kind) and type(step).__module__ == kind.__module__
+    is_ours = isinstance(step, kind) and type(step).__module__ == ToTensor.__module__
     return is_ours and getattr(step, "_module_hooks", None) is None
 
 

@@ -18,8 +18,8 @@ INTRODUCTION = """\
 # API
 
 This page lists every public name, by module. What distrt adds to PyTorch has its signature and a
-summary, and `help()` gives its arguments and an example. The names in the compact lists work as in
-PyTorch, except where [Differences](differences.md) says otherwise.
+summary, and `help()` gives its arguments and an example. Where PyTorch has a name from the compact
+lists, it works the same way here, unless [Differences](differences.md) says otherwise.
 
 <!-- Made by `python scripts/api_docs.py`. -->
 """
@@ -51,7 +51,7 @@ ADDITIONS = [
     "flow.nn.parallel.enable_zero",
     "flow.placement",
     "flow.save",
-    "flow.sbp.s*",
+    "flow.sbp.split",
     "flow.to_global",
     "flow.to_local",
     "flow.utils.data.DataLoader",
@@ -84,18 +84,27 @@ def is_addition(path: str) -> bool:
     return any(fnmatchcase(path, pattern) for pattern in ADDITIONS)
 
 
-def signature(value: object) -> str:
-    """The parameter list without `self`. Annotations are left out: they use private names."""
-    if not callable(value) or (inspect.isclass(value) and issubclass(value, BaseException | tuple)):
+def signature(value: object, is_method: bool) -> str:
+    """The public parameters. Annotations are left out, because they use private names."""
+    if not callable(value) or (inspect.isclass(value) and not is_made_by_users(value)):
         return ""
-    parameters = inspect.signature(value).parameters.values()
-    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    parameters = list(inspect.signature(value).parameters.values())[is_method:]
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name[0] != "_"]
     return str(inspect.Signature(bare)).replace("distrt.", "flow.")
 
 
-def bullet(label: str, value: object, indent: str = "") -> str:
+def is_made_by_users(cls: type) -> bool:
+    graph = distrt.nn.graph
+    return not issubclass(
+        cls, Exception | distrt.debug.Transfer | graph.GraphConfig | graph.GraphModule
+    )
+
+
+def bullet(owner: object, name: str, prefix: str = "", indent: str = "") -> str:
     """A list item with the signature and the first paragraph of the docstring."""
-    text = f"`{label}{signature(value)}`"
+    value = getattr(owner, name)
+    is_method = inspect.isclass(owner) and inspect.isfunction(inspect.getattr_static(owner, name))
+    text = f"`{prefix}{name}{signature(value, is_method)}`"
     if summary := (inspect.getdoc(value) or "").split("\n\n")[0]:
         text += f": {summary}"
     return textwrap.fill(
@@ -122,13 +131,13 @@ def bullets(title: str, owner: object, names: list[str]) -> Iterator[str]:
     for name in sorted(names, key=str.lower):
         value = getattr(owner, name)
         if is_addition(f"{title}.{name}"):
-            yield bullet(name, value)
+            yield bullet(owner, name)
             for method in documented_methods(value) if inspect.isclass(value) else []:
-                yield bullet(f".{method}", getattr(value, method), "  ")
+                yield bullet(value, method, ".", indent="  ")
         elif value is distrt.nn.Module:
             for method in documented_methods(value):
                 if is_addition(f"{title}.{name}.{method}"):
-                    yield bullet(f"{name}.{method}", getattr(value, method))
+                    yield bullet(value, method, f"{name}.")
 
 
 def section(title: str, owner: object, names: list[str]) -> list[str]:

@@ -7,12 +7,12 @@ that ends `on 2 ranks, as it fails.` makes the sample a job of its own.
 
 import linecache
 import re
-import runpy
 from pathlib import Path
 
 import pytest
 
 import distrt as flow
+from scripts import api_docs
 from tests.checkpoint.support import from_all_ranks
 from tests.jobs import run_job
 
@@ -79,6 +79,16 @@ def test_a_failing_sample_gives_the_report_that_is_shown(sample):
     assert sample.output in re.sub(r"\S*/job\.py", sample.filename, job.stderr)
 
 
+def test_the_tutorial_resumes_on_three_ranks_with_the_loss_that_it_shows(tmp_path):
+    page = ROOT / "docs" / "tutorial.md"
+    code = "".join(sample.code for sample in samples_of(page))
+    for ranks in (2, 3):
+        job = run_job(f"import os\nos.chdir({str(tmp_path)!r})\n{code}", ranks)
+        assert job.returncode == 0, job.output
+    last_line = job.stdout.splitlines()[-1]
+    assert last_line.startswith("after 4 epochs") and last_line in text_of(page)
+
+
 def test_no_sample_or_output_is_overlooked():
     everything = "".join(map(text_of, PAGES))
     assert len(re.findall(r"(?:```|~~~) *py", everything, re.I)) == len(SAMPLES)
@@ -108,5 +118,4 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_api_page_is_current():
-    script = runpy.run_path(str(ROOT / "scripts" / "api_docs.py"))
-    assert script["PAGE"].read_text() == script["render"](), "run python scripts/api_docs.py"
+    assert text_of(api_docs.PAGE) == api_docs.render(), "run python scripts/api_docs.py"

@@ -34,6 +34,7 @@ from distrt._layout.world import world
 SbpLike = Sbp | Sequence[Sbp]
 
 _explicit = explicit_transfers("the program changes the layout")
+_refresh_view = _explicit(refresh)
 
 
 def to_global(
@@ -131,7 +132,6 @@ def global_to_global(
     return convert("to_global", input, layout=layout, copy=True, gradient=gradient)
 
 
-@_explicit
 def to_local(input: Tensor, copy: bool = False) -> Tensor:
     """This rank's shard of a global tensor, as a local tensor.
 
@@ -158,7 +158,10 @@ def to_local(input: Tensor, copy: bool = False) -> Tensor:
 
 def _local_view(tensor: Tensor) -> Tensor:
     state.executor.will_read([tensor])
-    spec = refresh(tensor)._spec
+    if tensor._view is not None:
+        # This is the only step of `to_local` that may communicate.
+        _refresh_view(tensor)
+    spec = tensor._spec
     backend = backend_for(spec.layout.device)
     shard = tensor._data
     if shard is None:

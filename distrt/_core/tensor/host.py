@@ -63,19 +63,31 @@ def agreed_digest(op: str, array: HostArray) -> int:
     return mine[1]
 
 
-@explicit_transfers("reading a value gives every rank all of it")
+# Only the parts of `whole_value` that may communicate are wrapped, which keeps `item` fast.
+_explicit = explicit_transfers("reading a value gives every rank all of it")
+_refresh_view = _explicit(refresh)
+
+
 def whole_value(op: str, tensor: Tensor) -> HostArray:
     """The global value on the host, only to be read. All ranks call this if data has to move."""
     refuse_while_recording(op)
     check_reachable(op, tensor._spec.layout)
-    spec = refresh(tensor)._spec
+    if tensor._view is not None:
+        _refresh_view(tensor)
+    spec = tensor._spec
     if tensor.is_cuda:
         deferred_errors.raise_pending()
     backend = backend_for(spec.layout.device)
     if spec.layout.is_everywhere:
         return backend.readable(op, backend.to_host(tensor._data))
-    whole = preparation(op, spec, spec.dtype, _on_every_host(spec.layout)).shard(tensor)
-    return backend.readable(op, whole)
+    return backend.readable(op, _gather_on_hosts(op, tensor))
+
+
+@_explicit
+def _gather_on_hosts(op: str, tensor: Tensor) -> HostArray:
+    spec = tensor._spec
+    whole: HostArray = preparation(op, spec, spec.dtype, _on_every_host(spec.layout)).shard(tensor)
+    return whole
 
 
 @functools.lru_cache(maxsize=256)

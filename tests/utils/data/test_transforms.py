@@ -10,7 +10,7 @@ from PIL import Image
 
 import distrt as flow
 from distrt.utils.data import transforms as T
-from distrt.utils.data.transforms import _fused
+from distrt.utils.data.transforms import _numba_resize
 from tests.layouts import S, make
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -41,7 +41,7 @@ def random_step(dice, image):
 
 
 def test_any_chain_gives_the_bits_of_pillow_and_pytorch():
-    assert _fused.is_available()
+    assert _numba_resize.is_available()
     dice = random.Random(0)
     for _ in range(120):
         source = Image.fromarray(noise(dice.randint(1, 150), dice.randint(1, 150)))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from distrt.utils.data._pillow import is_image
-from distrt.utils.data.transforms import _fused
+from distrt.utils.data.transforms import _numba_resize
 from distrt.utils.data.transforms._editors import PillowEditor
 from distrt.utils.data.transforms._geometry import Geometric, RandomResizedCrop, Resize
 from distrt.utils.data.transforms._values import Normalize, PILToTensor, ToTensor
@@ -45,7 +45,7 @@ class Compose:
         if kinds & {Resize, RandomResizedCrop} and kinds & {ToTensor, PILToTensor}:
             # Loaded here, the kernels are inherited by each epoch's forked workers.
             with contextlib.suppress(ImportError):
-                _fused.is_available()
+                _numba_resize.is_available()
 
     def __call__(self, img: Any) -> Any:
         steps = deque(self.transforms)

@@ -20,7 +20,7 @@ from distrt._ops.shaping.padding import pad
 from distrt._ops.spatial.interpolation import interpolate
 from distrt._ops.spatial.resampling import Resample
 from distrt.utils.data._pillow import is_image, pillow
-from distrt.utils.data.transforms import _fused
+from distrt.utils.data.transforms import _numba_resize
 from distrt.utils.data.transforms._filters import (
     PILLOW_CODES,
     SUPPORTS,
@@ -98,10 +98,10 @@ class PillowEditor:
         return image
 
     def fused_pixels(self) -> HostArray | None:
-        """The result as `_fused.resize` gives it, if that can do the work."""
-        if self._resize is None or not _fused.can_resize(self._image, self._resize[1]):
+        """The result as `_numba_resize.resize` gives it, if that can do the work."""
+        if self._resize is None or not _numba_resize.can_resize(self._image, self._resize[1]):
             return None
-        return _fused.resize(self._image, *self._resize, self._rows, self._columns)
+        return _numba_resize.resize(self._image, *self._resize, self._rows, self._columns)
 
 
 class TensorEditor:

@@ -13,7 +13,7 @@ from distrt._core.tensor.host import HostArray, from_whole
 from distrt.nn import Module
 from distrt.utils.data._collate import host_tensor
 from distrt.utils.data._pillow import is_image
-from distrt.utils.data.transforms import _fused
+from distrt.utils.data.transforms import _numba_resize
 from distrt.utils.data.transforms._editors import PillowEditor
 
 #: A mean and a standard deviation, each with one value or one per channel.
@@ -70,7 +70,7 @@ class ToTensor:
         """Convert the editor's image to a tensor, and apply `normalize` in the same pass."""
         if (pixels := editor.fused_pixels()) is not None:
             moments = None if normalize is None else normalize._moments(3)
-            return host_tensor(_fused.look_up(pixels, _tables(moments)))
+            return host_tensor(_numba_resize.look_up(pixels, _tables(moments)))
         image = editor.result()
         if image.mode not in ("RGB", "L"):
             return self(image) if normalize is None else normalize(self(image))

@@ -1,4 +1,8 @@
-"""A resize, with the crops and flips after it, in one compiled pass that gives Pillow's bytes."""
+"""Resizes RGB images with Numba kernels, giving exactly the same bytes as Pillow.
+
+Only the pixels that later crops keep are computed, and flips cost nothing. That takes half to a
+third of the time of Pillow's own crop and resize, and the loader's speed target depends on it.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +26,13 @@ Size = tuple[int, int]
 #: to bytes, so the order shows in the values.
 Order = Callable[[Size, Size], bool]
 
-#: Those of Pillow's releases, from the newest.
+#: The pass orders that Pillow's releases have used, newest first.
 _ORDERS: list[Order] = [
     lambda old, new: old[0] - new[0] > max(2 * (old[1] - new[1]), 0),
     lambda old, new: old[0] > max(100 * old[1], new[0]),
     lambda old, new: False,
 ]
-#: Resizes on both sides of each order's boundaries.
+#: Test resizes, as (old size, new size), that tell those orders apart.
 _PROBES = [
     ((23, 47), (31, 19)),
     ((40, 30), (20, 20)),
@@ -50,7 +54,10 @@ def is_available() -> bool:
 
 @functools.cache
 def _pillows_order() -> Order | None:
-    """None if no order gives the bytes of this Pillow. Pillow-SIMD, for one, rounds differently."""
+    """Find the pass order that reproduces the installed Pillow's bytes.
+
+    Returns None if there is none, as with Pillow-SIMD, which rounds differently.
+    """
     noise = np.random.default_rng(0).integers(256, size=(301, 47, 3), dtype=np.uint8)
     source = pillow("Compose").fromarray(noise)
     tables = np.tile(np.arange(256, dtype=np.float32), (3, 1))
@@ -94,7 +101,7 @@ def resize(
     columns: range,
     order: Order | None = None,
 ) -> HostArray:
-    """Those `rows` and `columns` of an RGB image at another size, as (rows, columns, 4) bytes."""
+    """Resize an RGB image, and return only `rows` and `columns`, as (rows, columns, 4) bytes."""
     order = order or _pillows_order()
     assert order is not None
     width, height = image.size
@@ -114,7 +121,7 @@ def resize(
 
 
 def look_up(pixels: HostArray, tables: HostArray) -> HostArray:
-    """A (3, height, width) array of what each channel's table has for the bytes from `resize`."""
+    """Map the bytes from `resize` through one table per channel, into (3, height, width)."""
     planes = np.empty((3, *pixels.shape[:2]), tables.dtype)
     _kernels().look_up(planes.reshape(3, -1), pixels.reshape(-1, 4), tables)
     return planes

@@ -155,7 +155,9 @@ def test_a_slow_rank_is_named_and_then_its_stack_is_shown():
     assert job.returncode != 0
     warning, report = job.stderr.split("distrt: timed out")
     assert warning.count("still waiting for ranks 1, 2 after 0.5 s") == 1
-    assert re.search(r"rank 0: waits.*in meet.*rank 1: is busy.*in crunch.*rank 2:", report, re.S)
+    assert re.search(
+        r"rank 0: waits.*in barrier.*rank 1: is busy.*in crunch.*rank 2:", report, re.S
+    )
 
 
 def test_slow_ranks_and_early_finishers_are_no_error_and_use_little_cpu():
@@ -248,4 +250,4 @@ def test_reports_go_to_the_launcher_if_there_is_one(tmp_path):
 
 def test_a_report_is_printed_if_the_launchers_folder_is_out_of_reach(tmp_path):
     env = {"DISTRT_REPORT_DIR": str(tmp_path / "missing")}
-    assert "ZeroDivisionError" in report_of("1 / rank\nmeet()", 2, env=env)
+    assert "ZeroDivisionError" in report_of("1 / rank\nbarrier()", 2, env=env)

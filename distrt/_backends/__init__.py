@@ -10,9 +10,12 @@ import numpy as np
 from distrt._backends import platform
 from distrt._backends.base import Array, Backend, Kernel
 from distrt._backends.cpu import cpu_backend
+from distrt._backends.native import NativePlatform
 from distrt._layout.device import Device
 
 __all__ = ["Array", "Backend", "Kernel", "backend_for", "backend_of", "cpu_backend", "named_device"]
+
+platform.use(NativePlatform())
 
 
 def backend_for(device: Device) -> Backend:

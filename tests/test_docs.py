@@ -18,7 +18,7 @@ from tests.jobs import run_job
 
 ROOT = Path(__file__).resolve().parents[1]
 README = ROOT / "README.md"
-PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(?:<!-- (Printed[^\n]*) -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
 CAPTION = re.compile(r"Printed by (\S+) on (\d+) ranks(, as it fails)?\.")
 

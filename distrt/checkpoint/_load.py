@@ -83,9 +83,9 @@ def load(path: PathLike, state: State) -> State:
         )
         with collective_step(OP, "filling the tensors"):
             _fill_in_place(reader, plan.existing)
-        for item in plan.object_loads:
-            if item.needs_filled_tensors:
-                _load_object(item)
+        for pending in plan.object_loads:
+            if pending.needs_filled_tensors:
+                _load_object(pending)
     default_generator._state = reader.index.random.for_rank(world.rank)
     state.update(plan.values)
     return state

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from distrt._backends.base import Kernel
@@ -18,7 +19,8 @@ from distrt._backends.base import Kernel
 CAST = type(None)
 
 
-class Factory(NamedTuple):
+@dataclass(frozen=True)
+class Factory:
     """A function that builds a kernel, or returns None to decline. It is imported when called."""
 
     device_type: str

@@ -97,6 +97,8 @@ def measure(mode):
     gc.freeze()
     step = make_step(mode)
     step()
+    # Compiling a kernel leaves garbage, which must not be freed while the peak is measured.
+    gc.collect()
     objects = tracemalloc.get_traced_memory()[0]
     objects -= array_bytes()
     tracemalloc.reset_peak()

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from distrt._layout.boxes import Box
 from distrt._layout.layout import Layout
 from distrt._layout.placement import Coordinate
-from distrt._layout.redistribution import Route, route_between
+from distrt._layout.redistribution import ExchangePlan, exchange_between
 from distrt._layout.sbp import B, P
 
 
@@ -32,17 +32,17 @@ class LocalShards:
         """Whether each local tensor is already the shard that the layout gives its rank."""
         return all(box == self.layout.box(self.shape, rank) for rank, box in self.boxes.items())
 
-    def route_in(self, rank: int) -> Route:
+    def exchange_in(self, rank: int) -> ExchangePlan:
         """The transfers from local tensors to shards. Among replicas, the first rank's is used."""
-        return route_between(list(self.boxes), rank, self.boxes.get, self._shard, self._supplies)
+        return exchange_between(list(self.boxes), rank, self.boxes.get, self._shard, self._supplies)
 
-    def route_back(self, rank: int) -> Route:
+    def exchange_back(self, rank: int) -> ExchangePlan:
         """The transfers from a gradient's shards back to the local tensors that were used."""
 
         def supplies(sender: int, receiver: int) -> bool:
             return self.layout.is_first(B, sender) and self._supplies(receiver, sender)
 
-        return route_between(list(self.boxes), rank, self._shard, self.boxes.get, supplies)
+        return exchange_between(list(self.boxes), rank, self._shard, self.boxes.get, supplies)
 
     def _shard(self, rank: int) -> Box | None:
         return self.layout.box(self.shape, rank)

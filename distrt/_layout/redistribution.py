@@ -7,9 +7,10 @@
     from B      local            local        local
     from P      reduce-scatter   all-reduce   local
 
-Every step but an all-reduce is carried out in one way. `route` intersects the index box that each
-rank has with the box that each rank needs, which gives a rank's sends and receives for any two
-layouts. `_core/distributed/redistribute.py` runs the steps.
+An all-reduce and an all-gather along dimension 0 each have a collective of their own. Every other
+step is an exchange: `plan_exchange` intersects the index box that each rank has with the box that
+each rank needs, which gives a rank's sends and receives for any two layouts.
+`_core/distributed/redistribute.py` runs the steps.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Route:
+class ExchangePlan:
     """One rank's sends and receives in a step, as (peer, box) pairs in the group's order.
 
     Both lists may include the rank itself.
@@ -156,7 +157,7 @@ def _exchange(source: Layout, target: Layout) -> Step:
     return Step(kind, source, target, axes)
 
 
-def route(shape: tuple[int, ...], step: Step, rank: int) -> Route:
+def plan_exchange(shape: tuple[int, ...], step: Step, rank: int) -> ExchangePlan:
     """What `rank` sends and receives in a step other than an all-reduce."""
     source, target = _placement(step.source), _placement(step.target)
 
@@ -173,7 +174,7 @@ def route(shape: tuple[int, ...], step: Step, rank: int) -> Route:
             a == b for entry, a, b in zip(step.source.sbp, here, nearest, strict=True) if entry is B
         )
 
-    return route_between(
+    return exchange_between(
         step.group(rank),
         rank,
         lambda member: step.source.box(shape, member),
@@ -182,13 +183,13 @@ def route(shape: tuple[int, ...], step: Step, rank: int) -> Route:
     )
 
 
-def route_between(
+def exchange_between(
     group: Sequence[int],
     rank: int,
     held: Callable[[int], Box | None],
     wanted: Callable[[int], Box | None],
     supplies: Callable[[int, int], bool],
-) -> Route:
+) -> ExchangePlan:
     """The sends and receives of `rank`, given the box that each rank holds and the one it wants.
 
     `supplies(sender, receiver)` decides among senders that hold the same box.
@@ -200,7 +201,7 @@ def route_between(
             return None
         return overlap(have, want)
 
-    return Route(
+    return ExchangePlan(
         [(peer, box) for peer in group if (box := piece(rank, peer)) is not None],
         [(peer, box) for peer in group if (box := piece(peer, rank)) is not None],
     )

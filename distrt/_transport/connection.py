@@ -54,12 +54,16 @@ class Link:
     #: Where `distrt run` looks for reports.
     report_dir: Path | None = None
 
+    def release(self) -> None:
+        """Let the next transfer start. A transfer calls this only once it has succeeded."""
+        self.refusal = None
+
 
 link = Link()
 
 
 def begin_transfer(description: str) -> None:
-    """Reserve the connection, or raise. The caller releases it with `link.refusal = None`."""
+    """Reserve the connection, or raise. The caller releases it with `link.release()`."""
     if link.refusal is not None:
         raise RuntimeError(f"cannot start {description}: {link.refusal}")
     link.refusal = IN_TRANSFER

@@ -9,6 +9,8 @@ To add a collective:
    add that to `Route` and `HostRoute` in collectives/route.py and to `GpuRoute` in gpu_routes.py.
 3. Implement it in `FakeTransport`. Until both classes have it, `import distrt` raises a TypeError.
 4. Call it as `transport.current.name(...)`. Only distrt/comm.py exposes collectives to users.
+5. List its kind in `Transfer` (_core/trace/events.py), and price it in `transfer_load`
+   (_planning/costs.py), so that traces and plans show it.
 """
 
 import abc

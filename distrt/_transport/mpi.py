@@ -32,7 +32,7 @@ class MpiTransport(Transport):
         if group.size == 1:
             return bool(flag)
         bits = shake_hands(group, descriptor, lineage, FLAG if flag else 0)
-        link.refusal = None
+        link.release()
         return bool(bits & FLAG)
 
     def exchange(
@@ -49,7 +49,7 @@ class MpiTransport(Transport):
         _begin(group, descriptor, lineage, backend).exchange(
             group, descriptor, backend, sends, receives
         )
-        link.refusal = None
+        link.release()
 
     def all_reduce(
         self,
@@ -64,7 +64,7 @@ class MpiTransport(Transport):
         total = _begin(group, descriptor, lineage, backend).all_reduce(
             group, descriptor, backend, array
         )
-        link.refusal = None
+        link.release()
         return total
 
     def reduce_scatter(
@@ -80,7 +80,7 @@ class MpiTransport(Transport):
         total = _begin(group, descriptor, lineage, backend).reduce_scatter(
             group, descriptor, backend, parts
         )
-        link.refusal = None
+        link.release()
         return total
 
     def all_gather(
@@ -101,7 +101,7 @@ class MpiTransport(Transport):
         _begin(group, descriptor, lineage, backend).all_gather(
             group, descriptor, backend, whole, bounds, piece
         )
-        link.refusal = None
+        link.release()
 
     def broadcast(
         self,
@@ -117,7 +117,7 @@ class MpiTransport(Transport):
         _begin(group, descriptor, lineage, backend).broadcast(
             group, descriptor, backend, array, root
         )
-        link.refusal = None
+        link.release()
 
     def gather_objects(
         self, group: Group, descriptor: CollectiveDescriptor, value: Any

@@ -11,7 +11,7 @@ import pytest
 import distrt as flow
 from distrt._layout.boxes import box_shape, within
 from distrt._layout.layout import global_layout
-from distrt._layout.redistribution import Kind, plan_steps, route
+from distrt._layout.redistribution import Kind, plan_exchange, plan_steps
 from tests.layouts import B, P, S, sbps, shard_of
 
 WORLD = 8
@@ -27,7 +27,7 @@ def _eight_ranks(world_of):
 def follow(step, shape, shards):
     if step.kind is Kind.ALL_REDUCE:
         return {rank: sum(shards[peer] for peer in step.group(rank)) for rank in shards}
-    routes = {rank: route(shape, step, rank) for rank in range(WORLD) if step.group(rank)}
+    routes = {rank: plan_exchange(shape, step, rank) for rank in range(WORLD) if step.group(rank)}
     sent = {(rank, peer, box) for rank, mine in routes.items() for peer, box in mine.sends}
     assert sent == {(peer, rank, box) for rank, r in routes.items() for peer, box in r.receives}
     result = {}
@@ -110,7 +110,7 @@ def test_a_ranks_planning_work_grows_no_faster_than_the_rank_count(world_of, col
             for (old, new), target in itertools.product(moves, (mesh, half)):
                 layouts = global_layout(mesh, (old, B)), global_layout(target, (new, B))
                 for step in plan_steps((5000, 5000), *layouts):
-                    route((5000, 5000), step, 3)
+                    plan_exchange((5000, 5000), step, 3)
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(256) < 4.4 * calls(64)

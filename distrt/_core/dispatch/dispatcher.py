@@ -58,6 +58,7 @@ def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
         executor.will_read(operands)
     specs: list[Spec | type] = []
     shards = []
+    # A lineage is a hash of the ops that made a tensor. Ranks compare it before a transfer.
     lineages = []
     requires_grad = False
     for operand in operands:

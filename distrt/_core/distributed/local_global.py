@@ -26,7 +26,7 @@ from distrt._layout.boxes import Box
 from distrt._layout.layout import Layout, local_layout, parse_layout
 from distrt._layout.local_shards import LocalShards, join_local_shards
 from distrt._layout.placement import Placement
-from distrt._layout.redistribution import Route
+from distrt._layout.redistribution import ExchangePlan
 from distrt._layout.sbp import B, P, Sbp
 from distrt._layout.spec import Spec, make_spec
 from distrt._layout.world import world
@@ -236,8 +236,8 @@ def local_to_global(
         shard = None
         if spec.box is not None:
             held = pieces.boxes[world.rank]
-            my_route = pieces.route_in(world.rank)
-            exchange = _exchange("to_global", spec, pieces, my_route, held, spec.box)
+            exchange_plan = pieces.exchange_in(world.rank)
+            exchange = _exchange("to_global", spec, pieces, exchange_plan, held, spec.box)
             shard = perform(exchange, local._data, lineage)
         result = wrap(shard, spec, lineage)
         _set_grad_fn(result, local, pieces)
@@ -323,18 +323,20 @@ def _piece_gradient(spec: Spec, pieces: LocalShards | None, local: Spec, grad: T
         wins = pieces is None or spec.layout.is_first(B, world.rank)
         return (piece if wins else piece.new_zeros(piece.shape),)
     wanted = pieces.boxes[world.rank]
-    exchange = _exchange("backward", spec, pieces, pieces.route_back(world.rank), spec.box, wanted)
+    exchange = _exchange(
+        "backward", spec, pieces, pieces.exchange_back(world.rank), spec.box, wanted
+    )
     return (wrap(perform(exchange, refresh(grad)._data, grad._lineage), local.contiguous()),)
 
 
 def _exchange(
-    op: str, spec: Spec, pieces: LocalShards, my_route: Route, held: Box, wanted: Box
+    op: str, spec: Spec, pieces: LocalShards, exchange_plan: ExchangePlan, held: Box, wanted: Box
 ) -> Task:
     assert spec.layout.placement is not None
     group = transport.group(spec.layout.placement._ranks)
     descriptor = transport.CollectiveDescriptor(f"{op}: exchanging the pieces of {spec}")
     backend = backend_for(spec.layout.device)
-    run: Kernel = Exchange(group, descriptor, backend, spec.dtype, my_route, held, wanted).run
+    run: Kernel = Exchange(group, descriptor, backend, spec.dtype, exchange_plan, held, wanted).run
     if origins.tracking.count and (payload := _payload(op, spec, pieces, group)) is not None:
         origin = origins.current_origin()
         origin = origin._replace(op=origin.op or "to_global")

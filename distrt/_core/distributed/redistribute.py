@@ -18,7 +18,7 @@ from distrt._layout.boxes import Box, box_shape, within
 from distrt._layout.device import CPU
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import Layout
-from distrt._layout.redistribution import Kind, Route, Step, plan_steps, route
+from distrt._layout.redistribution import ExchangePlan, Kind, Step, plan_exchange, plan_steps
 from distrt._layout.sbp import B
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
@@ -109,15 +109,15 @@ def _step_mover(
 
     held = step.source.box(spec.shape, world.rank)
     wanted = step.target.box(spec.shape, world.rank)
-    my_route = route(spec.shape, step, world.rank)
-    if step.kind is Kind.LOCAL and [box for _, box in my_route.receives] == [wanted]:
+    exchange_plan = plan_exchange(spec.shape, step, world.rank)
+    if step.kind is Kind.LOCAL and [box for _, box in exchange_plan.receives] == [wanted]:
         assert held is not None and wanted is not None
         index = within(wanted, held)
         return lambda shard, lineage: shard[index]
     if step.kind is Kind.ALL_GATHER and all(step.source.sbp[a]._dim == 0 for a in step.axes or ()):
         assert wanted is not None
         shape = box_shape(wanted)
-        sizes = {peer: math.prod(box_shape(box)) for peer, box in my_route.receives}
+        sizes = {peer: math.prod(box_shape(box)) for peer, box in exchange_plan.receives}
         counts = [sizes.get(peer, 0) for peer in ranks]
 
         def gather(shard: Array, lineage: int) -> Array:
@@ -128,7 +128,7 @@ def _step_mover(
             return out
 
         return gather
-    return Exchange(group, descriptor, backend, spec.dtype, my_route, held, wanted).run
+    return Exchange(group, descriptor, backend, spec.dtype, exchange_plan, held, wanted).run
 
 
 def _contiguous(backend: Backend) -> Callable[[Array], Array]:
@@ -162,7 +162,7 @@ class Exchange:
         descriptor: transport.CollectiveDescriptor,
         backend: Backend,
         dtype: DType,
-        my_route: Route,
+        exchange_plan: ExchangePlan,
         held: Box | None,
         wanted: Box | None,
     ) -> None:
@@ -178,11 +178,11 @@ class Exchange:
         self._sends: list[tuple[tuple[object, ...], list[int]]] = []
         self._slots: list[_Slot] = []
         if held is not None:
-            for box, peers in _by_box(my_route.sends).items():
+            for box, peers in _by_box(exchange_plan.sends).items():
                 if others := [peer for peer in peers if peer != world.rank]:
                     self._sends.append((within(box, held), others))
         if wanted is not None:
-            for box, peers in _by_box(my_route.receives).items():
+            for box, peers in _by_box(exchange_plan.receives).items():
                 own = within(box, held) if held is not None and world.rank in peers else None
                 self._slots.append(_Slot(within(box, wanted), box_shape(box), peers, own))
         covered = sum(math.prod(slot.shape) for slot in self._slots)

@@ -106,7 +106,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 def _any_matmul(input: Tensor, other: Tensor) -> Tensor:
-    return apply(Matmul, input, other, None)
+    return apply(Matmul, input, other, None)  # without a bias
 
 
 _multiply = binary_fast_path(Matmul, _any_matmul, with_none=True)

@@ -107,7 +107,7 @@ class AsyncAllReduce:
                 first._is_awaited = True
                 first._await_round()
                 first._next_round()
-            link.refusal = None
+            link.release()
         if self._failure is not None:
             raise DivergenceError(self._failure)
         if self._side_work is not None:
@@ -311,7 +311,7 @@ def progress() -> None:
     for queue in list(_channels.queues.values()):
         while queue and queue[0]._round.is_over():
             queue[0]._next_round()
-    link.refusal = None
+    link.release()
 
 
 def close() -> None:

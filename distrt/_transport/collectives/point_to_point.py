@@ -57,7 +57,7 @@ def send(peer: int, backend: Backend, array: Array, header: Header) -> None:
         answer = bytearray(_READY_BYTES)
         _take(peer, READY, answer, description)
         _move(peer, description, backend, pickle.loads(answer), [(peer, array)], ())
-    link.refusal = None
+    link.release()
 
 
 def receive_header(peer: int) -> Header:
@@ -68,7 +68,7 @@ def receive_header(peer: int) -> Header:
         message = bytearray(BUFFERED_BYTES + _HEADER_BYTES)
         _take(peer, HEADER, message, description)
         mailbox.announced[peer] = pickle.loads(message)
-        link.refusal = None
+        link.release()
     return mailbox.announced[peer][0]
 
 
@@ -93,7 +93,7 @@ def receive(peer: int, backend: Backend, out: Array) -> None:
     del mailbox.announced[peer]
     _post(peer, READY, pickle.dumps(own))
     _move(peer, description, backend, content, (), [(peer, flat)])
-    link.refusal = None
+    link.release()
 
 
 def _move(

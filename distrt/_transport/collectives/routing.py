@@ -101,7 +101,7 @@ def route_name(group: Group, backend: Backend) -> str:
     route = begin_gpu_transfer(
         group, CollectiveDescriptor("a question about the route"), 0, backend
     )
-    link.refusal = None
+    link.release()
     return route.name
 
 

@@ -133,5 +133,5 @@ def all_gather_objects(group: Group, descriptor: CollectiveDescriptor, pickled: 
     bounds = boundaries(sizes.tolist())
     whole = np.empty(bounds[-1], np.uint8)
     all_gatherv(group, descriptor, cpu_backend, whole, bounds, np.frombuffer(pickled, np.uint8))
-    link.refusal = None
+    link.release()
     return [pickle.loads(whole[start:stop].data) for start, stop in itertools.pairwise(bounds)]

@@ -27,14 +27,16 @@ def _eight_ranks(world_of):
 def follow(step, shape, shards):
     if step.kind is Kind.ALL_REDUCE:
         return {rank: sum(shards[peer] for peer in step.group(rank)) for rank in shards}
-    routes = {rank: plan_exchange(shape, step, rank) for rank in range(WORLD) if step.group(rank)}
-    sent = {(rank, peer, box) for rank, mine in routes.items() for peer, box in mine.sends}
-    assert sent == {(peer, rank, box) for rank, r in routes.items() for peer, box in r.receives}
+    exchanges = {
+        rank: plan_exchange(shape, step, rank) for rank in range(WORLD) if step.group(rank)
+    }
+    sent = {(rank, peer, box) for rank, mine in exchanges.items() for peer, box in mine.sends}
+    assert sent == {(peer, rank, box) for rank, r in exchanges.items() for peer, box in r.receives}
     result = {}
     for rank in step.target.placement._ranks:
         wanted = step.target.box(shape, rank)
         result[rank] = np.zeros(box_shape(wanted))
-        for peer, box in routes[rank].receives:
+        for peer, box in exchanges[rank].receives:
             piece = shards[peer][within(box, step.source.box(shape, peer))]
             result[rank][within(box, wanted)] += piece
     return result

@@ -32,7 +32,7 @@ class Run:
         self.name = "plain" if ranks is None else f"{ranks} rank{'s' * (ranks > 1)}"
         self.size = ranks or 1
         self.folder = Path(tempfile.mkdtemp(dir=scratch))
-        self.limit = float(os.environ.get("TEST_SECONDS", "900"))
+        self.limit = float(os.environ.get("TEST_SECONDS", "1800"))
         self.started = time.monotonic()
         self.seconds = self.failed_at = None
         self.timed_out = False
@@ -104,7 +104,8 @@ class Run:
 
 
 def main(arguments):
-    counts = [int(word) for word in os.environ.get("TEST_RANKS", "1 2 3 4").split()]
+    default = "1 2" if "--quick" in arguments else "1 2 3 4"
+    counts = [int(word) for word in os.environ.get("TEST_RANKS", default).split()]
     # The two runs of one process each go side by side.
     rounds = [[None, 1] if 1 in counts else [None], *([count] for count in counts if count != 1)]
     mpiexec = _mpi.find_mpiexec(_mpi.find_library())

@@ -18,6 +18,8 @@ from distrt._layout import dtypes
 
 #: A point at which a run is suspended, so that a pipeline can run other micro-batches.
 YIELD = Task("yield", lambda: None, Effect.ALWAYS)
+#: The name of the task that passes a gradient to its leaf.
+GRADIENT_READY = "gradient"
 
 
 class Value:

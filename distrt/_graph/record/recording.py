@@ -9,6 +9,7 @@ second are called live-out.
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +26,7 @@ from distrt._core.trace.reasons import ImplicitTransferError
 from distrt._graph.passes import optimised
 from distrt._graph.passes.pipelining import Phases, Ranks, split_into_phases
 from distrt._graph.passes.weights import prepare_weights_once
-from distrt._graph.program import Instruction, Program, Value, listing
+from distrt._graph.program import GRADIENT_READY, Instruction, Program, Value, listing
 from distrt._graph.record.attributes import tensor_guards
 from distrt._graph.record.recorder import Recorder, mark_written
 from distrt._graph.replay.capture import CapturePools, Runner
@@ -89,7 +90,7 @@ class Recording:
         """`stages` has the ranks of each pipeline stage. It is empty or has at least two."""
         self._stages, self._capture_pools = stages, pools
         self._hook = GradientHook()
-        hook_task = Task("gradient", self._hook.on_ready, Effect.ALWAYS)
+        hook_task = Task(GRADIENT_READY, self._hook.on_ready, Effect.ALWAYS)
         recorder = Recorder(hook_task, scales_seeds, is_pipelined=bool(stages))
         inputs = [_own_copy(x).requires_grad_(x.requires_grad) for x in examples]
         for tensor in inputs:
@@ -103,6 +104,9 @@ class Recording:
             ]
         self._written_inputs = [index for index, x in enumerate(inputs) if version_of(x)]
         self._input_leaves = [tensor._leaf for tensor in inputs]
+        self._input_memories = [storage_of(tensor).memory for tensor in inputs]
+        self._last_reads = recorder.last_reads() if recorder.written else {}
+        self._first_writes = {s.memory: n for n, s in reversed(list(enumerate(recorder.written)))}
         del tensors, inputs
 
         self.has_backward = recorder.backward_end is not None
@@ -241,6 +245,16 @@ class Recording:
                 "nn.Graph: build writes to an input that shares its memory with another input. "
                 "Pass a clone."
             )
+        # A replay works on a copy of each input, which shares no write with the original's aliases.
+        for tensor, copy in zip(inputs, self._input_memories, strict=True):
+            if tensor._storage is not None and any(
+                self._last_reads.get(read, 0) > self._first_writes.get(written, math.inf)
+                for read, written in itertools.permutations((copy, tensor._storage.memory))
+            ):
+                raise RuntimeError(
+                    "nn.Graph: an input shares its memory with a tensor that build uses, and build "
+                    "reads one of the two after it writes to the other. Use only one of them."
+                )
 
     def _end(
         self,

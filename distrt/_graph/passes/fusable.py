@@ -12,7 +12,7 @@ from distrt._backends.fusion.primitives import IndexMap, Join, Primitive, View
 from distrt._core.dispatch.kernels import number_converter
 from distrt._core.launch import launch
 from distrt._core.tasks import Effect, Task
-from distrt._graph.program import Instruction, Program, Value
+from distrt._graph.program import GRADIENT_READY, Instruction, Program, Value
 from distrt._layout import dtypes
 
 
@@ -78,6 +78,15 @@ def size(instruction: Instruction) -> int:
 def moves_no_data(instruction: Instruction) -> bool:
     """Whether the instruction only returns views of its operands, or the operands themselves."""
     return not instruction.writes and all(value.root for value in instruction.results)
+
+
+def may_run_hooks(instruction: Instruction) -> bool:
+    """Whether it is a gradient-ready hook, which changes memory without recorded writes.
+
+    That hook adds to its operand, and runs the user's hooks, which may write to any external value.
+    """
+    task = instruction.task
+    return task.effect is Effect.ALWAYS and task.name == GRADIENT_READY
 
 
 def _has_fusable_values(instruction: Instruction) -> bool:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from distrt._backends.fusion.groups import Group, NotFusable, compose
 from distrt._core.tasks import Effect, Task
-from distrt._graph.passes.fusable import Fusable, elements, moves_no_data, size
+from distrt._graph.passes.fusable import Fusable, elements, may_run_hooks, moves_no_data, size
 from distrt._graph.passes.liveness import private_values
 from distrt._graph.program import YIELD, Instruction, Program, Value
 
@@ -155,11 +155,10 @@ class _Clustering:
                 edge = position
             writes.update(dict.fromkeys(map(_memory, each.writes), position))
             if each.task.effect is Effect.ALWAYS and not is_forward:
-                # A transfer or a gradient-ready hook may take ownership of its operands. The hook
-                # also runs the user's hooks, which may change a parameter.
+                # A transfer or a gradient-ready hook may take ownership of its operands.
                 writes.update(dict.fromkeys(map(_memory, each.reads), position))
-                if not each.results:
-                    writes[_EXTERNAL] = position
+            if may_run_hooks(each):
+                writes[_EXTERNAL] = position
         return found
 
     def run(self) -> None:

@@ -15,6 +15,7 @@ from distrt._backends.base import Fusion, Stage
 from distrt._backends.context import KernelContext
 from distrt._backends.registry import CAST
 from distrt._core.tasks import Task
+from distrt._graph.passes.fusable import may_run_hooks
 from distrt._graph.passes.liveness import private_values
 from distrt._graph.program import Instruction, Program, Value
 
@@ -150,6 +151,8 @@ def _source(task: Task) -> tuple[Any, KernelContext]:
 
 
 def _disturbs(writer: Instruction, reader: Instruction) -> bool:
+    if may_run_hooks(writer) and any(value.owner.is_external for value in reader.reads):
+        return True
     # The recording cannot tell whether two external values are views of the same memory.
     return any(
         value.owner is written or (value.owner.is_external and written.is_external)

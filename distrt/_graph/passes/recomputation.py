@@ -12,7 +12,7 @@ import dataclasses
 import itertools
 
 from distrt._backends.fusion.primitives import Map
-from distrt._graph.passes.fusable import Fusable, elements, moves_no_data, size
+from distrt._graph.passes.fusable import Fusable, elements, may_run_hooks, moves_no_data, size
 from distrt._graph.program import Instruction, Program, Value
 
 #: A reader is late if more kernels than this, other than fused ones, run since the value was made.
@@ -70,6 +70,9 @@ class _Planner:
         self.producers = {value: each for each in program.instructions for value in each.results}
         self._written = {owner for each in instructions for owner in each.writes}
         self._writes_external = any(owner.is_external for owner in self._written)
+        hooks = list(filter(may_run_hooks, instructions))
+        self._written.update(value.owner for each in hooks for value in each.reads)
+        self._hook_times = [self.times[each] for each in hooks]
         self._readers: dict[Value, list[Instruction]] = {}
         for each in instructions:
             for value in each.reads:
@@ -106,6 +109,9 @@ class _Planner:
         assert producer is not None
         operands = dict.fromkeys(map(self._fusable.base, producer.reads))
         if any(map(self._may_change, (value, *operands))):
+            return None
+        follows_hook = any(self.times[producer] <= each <= time for each in self._hook_times)
+        if follows_hook and any(operand.owner.is_external for operand in operands):
             return None
         total, repeated = 0, {value}
         for operand in operands:

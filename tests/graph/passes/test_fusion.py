@@ -104,6 +104,32 @@ def test_a_kernel_never_writes_over_what_the_caller_or_a_later_op_reads():
     assert_same([*earlier, *graph(*inputs)], 2 * expected)
 
 
+def recomputable(x, first, second, held):
+    return ((held * 2 * first) @ flow.eye(128) @ flow.eye(128) + second) * x
+
+
+def read_in_backward(x, first, second, held):
+    inner = first + 1
+    inner.register_hook(lambda grad: grad * held)
+    return (inner + second) * x
+
+
+@pytest.mark.parametrize("forward", [recomputable, read_in_backward])
+def test_no_read_moves_past_a_hook_that_may_write_to_its_operand(forward):
+    def gradients(wrap):
+        first, second = (flow.nn.Parameter(flow.ones(128, 128)) for _ in range(2))
+        held, x = flow.ones(128, 128), flow.ones(128, 128)
+
+        def update(_):
+            held.add_(1)
+
+        second.register_post_accumulate_grad_hook(update)
+        wrap(lambda x: forward(x, first, second, held).sum().backward())(x)
+        return first.grad, second.grad
+
+    assert_same(gradients(graph_of), gradients(lambda function: function))
+
+
 def test_cheap_values_are_not_stored_for_backward(monkeypatch):
     weights = [flow.nn.Parameter(flow.randn(64, 64) / 8) for _ in range(12)]
 

@@ -35,25 +35,6 @@ def test_a_written_input_must_not_alias_another():
         graph_of(lambda a, b: a.add_(1) + b)(x, x[:1])
 
 
-@pytest.mark.parametrize("writes_input", [False, True])
-def test_an_input_must_not_alias_a_held_tensor_if_a_read_would_miss_a_write(writes_input):
-    held = flow.zeros(2)
-
-    def build(x, reads_first):
-        written, read = (x, held) if writes_input else (held, x)
-        before = read * 2
-        written.add_(1)
-        return before if reads_first else read * 2
-
-    graph = graph_of(build)
-    graph(flow.zeros(2), False)
-    for alias in held, held[:], held.data:
-        with pytest.raises(RuntimeError, match="shares its memory with a tensor that build"):
-            graph(alias, False)
-    expected = held * 2
-    assert graph(held, True).tolist() == expected.tolist() == (held * 2 - 2).tolist()
-
-
 def test_replays_draw_the_numbers_that_eager_draws():
     def noisy(x):
         flow.rand(1)

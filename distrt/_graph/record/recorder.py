@@ -27,7 +27,7 @@ from distrt._core.state import override
 from distrt._core.tasks import Effect, Task, refuse_while_recording
 from distrt._core.tensor import Tensor, storage_of
 from distrt._core.tensor.conversion import convert
-from distrt._core.tensor.storage import Memory, Storage
+from distrt._core.tensor.storage import Storage
 from distrt._core.tensor.views import ancestry, refresh
 from distrt._core.trace import events, origins
 from distrt._core.trace.origins import explicit_transfers
@@ -92,9 +92,6 @@ class Recorder(Executor):
         self._hook_queue = GradientHookQueue()
         self._values: dict[int, tuple[weakref.ref[Any], Value]] = {}
         self._read: dict[int, weakref.ref[Tensor]] = {}
-        #: How many writes preceded the last read of each tensor, by `id`, and of each memory.
-        self._tensor_read_times: dict[int, int] = {}
-        self._memory_read_times: dict[Memory, int] = {}
         self._being_written: set[Value] = set()
         self._old_contents: dict[Value, Array] = {}
         self._old_grads: dict[Leaf, Tensor | None] = {}
@@ -145,15 +142,6 @@ class Recorder(Executor):
         """Return the tensors that were read and are still alive, including all older ones."""
         return [tensor for ref in self._read.values() if (tensor := ref()) is not None]
 
-    def last_reads(self) -> dict[Memory, int]:
-        """Return how many entries `written` had when each memory was last read or written to."""
-        times = dict(self._memory_read_times)
-        # A tensor that has no alias gets its `Memory` only now.
-        for tensor in self.tensors_read():
-            memory = storage_of(tensor).memory
-            times[memory] = max(times.get(memory, 0), self._tensor_read_times[id(tensor)])
-        return times
-
     # Tasks
 
     def perform(self, task: Task, arguments: Sequence[Any]) -> Any:
@@ -201,9 +189,6 @@ class Recorder(Executor):
             if not isinstance(operand, Tensor):
                 continue
             self._read[id(operand)] = weakref.ref(operand)
-            self._tensor_read_times[id(operand)] = len(self.written)
-            if operand._storage is not None:
-                self._memory_read_times[operand._storage.memory] = len(self.written)
             chain = [view for _, view in ancestry(operand)]
             if chain and not chain[0].aliases_base and chain[0].executor is not self:
                 # The view predates the recording and its shard is a copy, so every replay must take

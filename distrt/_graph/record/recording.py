@@ -9,7 +9,6 @@ second are called live-out.
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -104,9 +103,6 @@ class Recording:
             ]
         self._written_inputs = [index for index, x in enumerate(inputs) if version_of(x)]
         self._input_leaves = [tensor._leaf for tensor in inputs]
-        self._input_memories = [storage_of(tensor).memory for tensor in inputs]
-        self._last_reads = recorder.last_reads() if recorder.written else {}
-        self._first_writes = {s.memory: n for n, s in reversed(list(enumerate(recorder.written)))}
         del tensors, inputs
 
         self.has_backward = recorder.backward_end is not None
@@ -245,16 +241,6 @@ class Recording:
                 "nn.Graph: build writes to an input that shares its memory with another input. "
                 "Pass a clone."
             )
-        # A replay works on a copy of each input, which shares no write with the original's aliases.
-        for tensor, copy in zip(inputs, self._input_memories, strict=True):
-            if tensor._storage is not None and any(
-                self._last_reads.get(read, 0) > self._first_writes.get(written, math.inf)
-                for read, written in itertools.permutations((copy, tensor._storage.memory))
-            ):
-                raise RuntimeError(
-                    "nn.Graph: an input shares its memory with a tensor that build uses, and build "
-                    "reads one of the two after it writes to the other. Use only one of them."
-                )
 
     def _end(
         self,

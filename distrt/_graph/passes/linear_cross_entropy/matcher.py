@@ -203,7 +203,9 @@ class _Matcher:
         if isinstance(op_of(one), ViewOp):
             are_alike = one.task is other.task and one.arguments[1:] == other.arguments[1:]
         else:
-            are_alike = bool(one.task.move or one.task.cast) and first.kind == second.kind
+            # On a mesh axis of one rank, a gather only takes the shard as it is.
+            converts = one.task.move or one.task.cast or one.task.name.startswith("take")
+            are_alike = bool(converts) and first.kind == second.kind
         return are_alike and all(map(self._are_equal, one.reads, other.reads))
 
     def _is_uniform(self, backward: Instruction) -> bool:

@@ -18,10 +18,10 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 from numba.core import config
-from numba.core.codegen import get_host_cpu_features
 
 from distrt._backends.cpu.generated import emitter
 from distrt._backends.cpu.tuned.compiler import SOURCE_HASH
+from distrt._backends.cpu.tuned.simd import processor
 from distrt._backends.fusion.loops import Nest
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -37,24 +37,16 @@ def cache_folder() -> Path:
 
 
 @functools.cache
-def _processor() -> tuple[str, str]:
-    """Its name and its features. Numba's settings can override both."""
-    name, features = config.CPU_NAME, config.CPU_FEATURES  # type: ignore[attr-defined]
-    found = get_host_cpu_features() if features is None else features  # type: ignore[no-untyped-call]
-    return name or binding.get_host_cpu_name(), found
-
-
-@functools.cache
 def _toolchain() -> bytes:
     """The part of the cache key that all kernels share: our sources, LLVM and the processor."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return b"".join([*sources, repr((SOURCE_HASH, llvmlite.__version__, _processor())).encode()])
+    return b"".join([*sources, repr((SOURCE_HASH, llvmlite.__version__, processor())).encode()])
 
 
 @functools.cache
 def compiled(nest: Nest) -> Callable[..., None]:
     """The function that `emitter.module_for` describes. It releases the GIL."""
-    name, features = _processor()
+    name, features = processor()
     machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
         name, features, opt=2, jit=True
     )

@@ -14,18 +14,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import binding, ir
-from numba.core import cgutils
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 
 
-def _has_wide_registers() -> bool:
-    try:
-        return bool(binding.get_host_cpu_features().get("avx512f"))
-    except RuntimeError:  # LLVM cannot tell on every system
-        return False
+def processor() -> tuple[str, str]:
+    """The name and the features of the processor to compile for. Numba's settings override both."""
+    name, features = config.CPU_NAME, config.CPU_FEATURES  # type: ignore[attr-defined]
+    found = get_host_cpu_features() if features is None else features
+    return name or binding.get_host_cpu_name(), found
 
 
 #: The number of float32 values in one vector.
-LANES = 16 if _has_wide_registers() else 8
+LANES = 16 if "+avx512f" in processor()[1] else 8
 
 FLOAT = ir.FloatType()
 INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)

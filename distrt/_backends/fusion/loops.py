@@ -70,10 +70,6 @@ class Nest(NamedTuple):
     def reduces_rows(self) -> bool:
         return any(loop.reductions for loop in self.loops)
 
-    @property
-    def sums_columns(self) -> bool:
-        return any(loop.sums for loop in self.loops)
-
 
 class Launch(NamedTuple):
     """A loop nest with the sizes and strides of one call."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -30,11 +31,30 @@ class Fusable:
         for instruction in program.instructions:
             self._add(instruction)
 
+        #: The program without the instructions that make `views`.
+        self.instructions = [each for each in program.instructions if not self._is_view(each)]
+        self.outputs = set(map(self.base, program.outputs))
+        self.producers = {value: each for each in program.instructions for value in each.results}
+        #: The instructions that read each value, itself or through a view, in their order.
+        self.readers: dict[Value, list[Instruction]] = {}
+        for each in self.instructions:
+            for value in self.operands(each):
+                self.readers.setdefault(value, []).append(each)
+        counts = (
+            each not in self.members and not moves_no_data(each) for each in self.instructions
+        )
+        #: Each instruction's time, which is the number of unfusable kernels up to and including it.
+        self.times = dict(zip(self.instructions, itertools.accumulate(counts), strict=True))
+
     def base(self, value: Value) -> Value:
         """Return the value that `value` is a view of, or else `value`."""
         return self._bases[value][0] if value in self._bases else value
 
-    def is_view(self, instruction: Instruction) -> bool:
+    def operands(self, instruction: Instruction) -> list[Value]:
+        """Return the distinct bases of what `instruction` reads."""
+        return list(dict.fromkeys(map(self.base, instruction.reads)))
+
+    def _is_view(self, instruction: Instruction) -> bool:
         return bool(instruction.results) and instruction.results[0] in self.views
 
     def _add(self, instruction: Instruction) -> None:

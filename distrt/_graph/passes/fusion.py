@@ -7,14 +7,13 @@ runs at one position in the program, and instructions outside the groups never m
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from distrt._backends.fusion.groups import Group, NotFusable, compose
 from distrt._core.tasks import Effect, Task
-from distrt._graph.passes.fusable import Fusable, elements, may_run_hooks, moves_no_data, size
+from distrt._graph.passes.fusable import Fusable, elements, may_run_hooks, size
 from distrt._graph.passes.liveness import private_values
 from distrt._graph.program import YIELD, Instruction, Program, Value
 
@@ -42,7 +41,7 @@ def fuse(program: Program) -> None:
     # Grouping takes time, which is wasted if all the ops are too small to gain from it.
     if not any(_is_worth_fusing(fusable, [each, each]) for each in fusable.members):
         return
-    clustering = _Clustering(program, fusable)
+    clustering = _Clustering(fusable)
     clustering.run()
     groups: dict[Instruction, Group] = {}
     instructions = []
@@ -112,27 +111,11 @@ def _build_kernels(program: Program, groups: dict[Instruction, Group]) -> None:
 
 
 class _Clustering:
-    def __init__(self, program: Program, fusable: Fusable) -> None:
-        self._fusable = fusable
-        self._instructions = [each for each in program.instructions if not fusable.is_view(each)]
+    def __init__(self, fusable: Fusable) -> None:
+        self._fusable, self._instructions = fusable, fusable.instructions
         self._position = {each: n for n, each in enumerate(self._instructions)}
         self._clusters = {each: _Cluster([each], n) for each, n in self._position.items()}
-        self._outputs = set(map(fusable.base, program.outputs))
-        self._producers = {value: each for each in self._instructions for value in each.results}
-        self._operands = {
-            each: list(dict.fromkeys(map(fusable.base, each.reads))) for each in self._instructions
-        }
-        self._readers: dict[Value, list[Instruction]] = {}
-        for each, operands in self._operands.items():
-            for value in operands:
-                self._readers.setdefault(value, []).append(each)
-        #: For each position, how many kernels outside the groups come up to there.
-        self._kernels = list(
-            itertools.accumulate(
-                each not in fusable.members and not moves_no_data(each)
-                for each in self._instructions
-            )
-        )
+        self._operands = {each: fusable.operands(each) for each in fusable.members}
         self._earliest = self._nearest_writes(self._instructions, -1)
         self._latest = self._nearest_writes(self._instructions[::-1], len(self._instructions))
 
@@ -167,7 +150,7 @@ class _Clustering:
                 continue
             shared = [value for value in self._operands[each] if 2 * elements(value) >= size(each)]
             for value in (each.results[0], *shared):
-                for reader in self._readers.get(value, ()):
+                for reader in self._fusable.readers.get(value, ()):
                     is_later = self._position[reader] > self._position[each]
                     if is_later and reader in self._fusable.members:
                         self._try_merging(self._clusters[each], self._clusters[reader])
@@ -181,7 +164,8 @@ class _Clustering:
         results = [
             value
             for value in (each.results[0] for each in members)
-            if value in self._outputs or not inside.issuperset(self._readers.get(value, ()))
+            if value in self._fusable.outputs
+            or not inside.issuperset(self._fusable.readers.get(value, ()))
         ]
         try:
             return compose({each.results[0]: described[each] for each in members}, results)
@@ -192,7 +176,7 @@ class _Clustering:
         if first is second or first.members[0].backends != second.members[0].backends:
             return
         members = sorted(first.members + second.members, key=self._position.__getitem__)
-        start, end = (self._kernels[self._position[members[n]]] for n in (0, -1))
+        start, end = (self._fusable.times[members[n]] for n in (0, -1))
         if len(members) > _MOST_MEMBERS or end - start > _MOST_KERNELS_CROSSED:
             return
         low, high = self._window(members)
@@ -204,9 +188,9 @@ class _Clustering:
         """Return the positions between which all of `members` can run."""
         inside, low, high = set(members), -math.inf, math.inf
         for each in members:
-            producers = (self._producers.get(value) for value in self._operands[each])
+            producers = (self._fusable.producers.get(value) for value in self._operands[each])
             before = [self._clusters[m].place for m in producers if m and m not in inside]
-            readers = self._readers.get(each.results[0], ())
+            readers = self._fusable.readers.get(each.results[0], ())
             after = [self._clusters[reader].place for reader in readers if reader not in inside]
             low, high = (
                 max(low, self._earliest[each], *before),

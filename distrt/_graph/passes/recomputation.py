@@ -9,10 +9,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
 
 from distrt._backends.fusion.primitives import Map
-from distrt._graph.passes.fusable import Fusable, elements, may_run_hooks, moves_no_data, size
+from distrt._graph.passes.fusable import Fusable, elements, may_run_hooks, size
 from distrt._graph.program import Instruction, Program, Value
 
 #: A reader is late if more kernels than this, other than fused ones, run since the value was made.
@@ -23,7 +22,7 @@ _MOST_STEPS = 4
 
 def recompute_cheap_values(program: Program) -> None:
     fusable = Fusable(program)
-    planner = _Planner(program, fusable)
+    planner = _Planner(fusable)
     instructions: list[Instruction] = []
     copies: dict[tuple[Value, int], Value] = {}
 
@@ -32,7 +31,7 @@ def recompute_cheap_values(program: Program) -> None:
         if not isinstance(value, Value) or fusable.base(value) not in repeated:
             return value
         if (value, time) not in copies:
-            producer = planner.producers[value]
+            producer = fusable.producers[value]
             arguments = [again(each, repeated, time) for each in producer.arguments]
             result = copies[value, time] = copy.copy(value)
             if value.root is not None:
@@ -44,7 +43,7 @@ def recompute_cheap_values(program: Program) -> None:
 
     for each in program.instructions:
         if each in fusable.members:
-            time, arguments = planner.times[each], list(each.arguments)
+            time, arguments = fusable.times[each], list(each.arguments)
             for position, value in enumerate(arguments):
                 if isinstance(value, Value) and planner.is_late(fusable.base(value), time):
                     repeated = planner.chains.get(fusable.base(value), set())
@@ -61,56 +60,55 @@ def _nbytes(value: Value) -> int:
 class _Planner:
     """Chooses the values to recompute. Time is counted in kernels that cannot be fused."""
 
-    def __init__(self, program: Program, fusable: Fusable) -> None:
-        self._fusable = fusable
-        instructions = [each for each in program.instructions if not fusable.is_view(each)]
-        counts = (each not in fusable.members and not moves_no_data(each) for each in instructions)
-        #: For each instruction, how many kernels that cannot be fused come up to there.
-        self.times = dict(zip(instructions, itertools.accumulate(counts), strict=True))
-        self.producers = {value: each for each in program.instructions for value in each.results}
+    def __init__(self, fusable: Fusable) -> None:
+        self._fusable, instructions = fusable, fusable.instructions
         self._written = {owner for each in instructions for owner in each.writes}
         self._writes_external = any(owner.is_external for owner in self._written)
         hooks = list(filter(may_run_hooks, instructions))
         self._written.update(value.owner for each in hooks for value in each.reads)
-        self._hook_times = [self.times[each] for each in hooks]
-        self._readers: dict[Value, list[Instruction]] = {}
-        for each in instructions:
-            for value in each.reads:
-                self._readers.setdefault(fusable.base(value), []).append(each)
+        self._hook_times = [self._fusable.times[each] for each in hooks]
         #: For each value that is not stored for its late readers, the values to compute again.
         self.chains: dict[Value, set[Value]] = {}
-        outputs = set(map(fusable.base, program.outputs))
         for each in fusable.members:
-            if each.results[0] not in outputs:
+            if each.results[0] not in fusable.outputs:
                 self._plan(each.results[0])
 
     def is_late(self, value: Value, time: int) -> bool:
-        return value in self.producers and time > self.times[self.producers[value]] + _NEAR
+        return (
+            value in self._fusable.producers
+            and time > self._fusable.times[self._fusable.producers[value]] + _NEAR
+        )
 
     def _plan(self, value: Value) -> None:
-        readers = self._readers.get(value, ())
-        late = [each for each in readers if self.is_late(value, self.times[each])]
+        readers = self._fusable.readers.get(value, ())
+        late = [each for each in readers if self.is_late(value, self._fusable.times[each])]
         members, backend = self._fusable.members, value.backend
         if not late or not all(each in members for each in late):
             return
         assert backend is not None
-        together = [members[each].primitive for each in (self.producers[value], late[0])]
-        found = self._chain(value, self.times[late[-1]], _MOST_STEPS)
+        together = [members[each].primitive for each in (self._fusable.producers[value], late[0])]
+        found = self._chain(value, self._fusable.times[late[-1]], _MOST_STEPS)
         is_smaller = found is not None and 2 * found[0] <= _nbytes(value)
-        if found and is_smaller and backend.is_worth_fusing(together, size(self.producers[value])):
+        if (
+            found
+            and is_smaller
+            and backend.is_worth_fusing(together, size(self._fusable.producers[value]))
+        ):
             self.chains[value] = found[1]
 
     def _chain(self, value: Value, time: int, steps: int) -> tuple[int, set[Value]] | None:
         """Return the extra bytes that recomputing `value` at `time` keeps, and its chain."""
-        producer = self.producers.get(value)
+        producer = self._fusable.producers.get(value)
         member = self._fusable.members.get(producer) if producer else None
         if not steps or member is None or not isinstance(member.primitive, Map):
             return None
         assert producer is not None
-        operands = dict.fromkeys(map(self._fusable.base, producer.reads))
+        operands = self._fusable.operands(producer)
         if any(map(self._may_change, (value, *operands))):
             return None
-        follows_hook = any(self.times[producer] <= each <= time for each in self._hook_times)
+        follows_hook = any(
+            self._fusable.times[producer] <= each <= time for each in self._hook_times
+        )
         if follows_hook and any(operand.owner.is_external for operand in operands):
             return None
         total, repeated = 0, {value}
@@ -130,4 +128,7 @@ class _Planner:
     def _is_stored(self, value: Value, time: int) -> bool:
         if value.owner.is_external:
             return True
-        return value not in self.chains and self.times[self._readers[value][-1]] >= time
+        return (
+            value not in self.chains
+            and self._fusable.times[self._fusable.readers[value][-1]] >= time
+        )

@@ -1,3 +1,5 @@
+import numpy as np
+
 import distrt as flow
 
 
@@ -27,3 +29,11 @@ def instructions(graph):
 def fused(graph):
     """For each fused task, the names of its ops."""
     return [name[6:-1] for name in instructions(graph) if name.startswith("fused[")]
+
+
+def assert_same(found, expected):
+    """The tensors have the same dtypes, shapes and values."""
+    for index, pair in enumerate(zip(found, expected, strict=True)):
+        assert (pair[0].dtype, pair[0].shape) == (pair[1].dtype, pair[1].shape)
+        values = (each.detach().double().numpy() for each in pair)
+        np.testing.assert_array_equal(*values, err_msg=f"result {index}")

@@ -2,22 +2,16 @@
 
 import copy
 
-import numpy as np
 import pytest
 
 import distrt as flow
 from distrt.utils.checkpoint import checkpoint
 from tests.graph.decoders import block_of, other_kernels
-from tests.graph.graphs import graph_of, instructions
+from tests.graph.graphs import assert_same, graph_of, instructions
 
 F = flow.nn.functional
 #: Large enough for tuned kernels, and no multiple of a vector's length.
 ROWS, WIDTH = 129, 131
-
-
-def assert_same(found, expected):
-    for pair in zip(found, expected, strict=True):
-        np.testing.assert_array_equal(*(each.detach().float().numpy() for each in pair))
 
 
 def like_eager(build, *shapes):

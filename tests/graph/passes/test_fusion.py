@@ -4,7 +4,6 @@ import contextlib
 import random
 import tracemalloc
 
-import numpy as np
 import pytest
 
 import distrt as flow
@@ -13,7 +12,7 @@ from distrt._graph import passes
 from distrt._graph.passes.fusion import fuse
 from distrt._graph.passes.patterns import fuse_patterns
 from distrt._graph.passes.recomputation import recompute_cheap_values
-from tests.graph.graphs import fused, graph_of, instructions
+from tests.graph.graphs import assert_same, fused, graph_of, instructions
 from tests.graph.programs import random_inputs, random_program
 from tests.layouts import B, S, make
 
@@ -23,14 +22,6 @@ SHAPES = [(4, 66, 64), (3, 61, 101), (2, 3, 4099), (40, 70, 6)]
 
 def without(monkeypatch, *omitted):
     monkeypatch.setattr(passes, "PASSES", [each for each in passes.PASSES if each not in omitted])
-
-
-def assert_same(found, expected):
-    for index, (actual, wanted) in enumerate(zip(found, expected, strict=True)):
-        assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape)
-        np.testing.assert_array_equal(
-            actual.float().numpy(), wanted.float().numpy(), err_msg=f"result {index}"
-        )
 
 
 def check(function, make_inputs, monkeypatch):

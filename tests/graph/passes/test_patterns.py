@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import distrt as flow
-from tests.graph.graphs import fused, graph_of
+from tests.graph.graphs import assert_same, fused, graph_of
 from tests.layouts import S, make
 
 F = flow.nn.functional
@@ -20,12 +20,6 @@ def images(dtype=flow.float32):
 def norm(x):
     """Its result is channels-last, as a convolution's is."""
     return F.batch_norm(x, None, None, training=True)
-
-
-def assert_same(found, expected):
-    for actual, wanted in zip(found, expected, strict=True):
-        assert actual.dtype == wanted.dtype
-        np.testing.assert_array_equal(actual.numpy(), wanted.numpy())
 
 
 class Blocks(flow.nn.Module):

@@ -1,6 +1,6 @@
 """Compiling generated kernels with Numba's LLVM, and keeping the machine code on disk.
 
-The kernels skip Numba's translation from Python, which takes twenty times as long as the rest.
+The kernels skip Numba's translation from Python, which would dominate the time to compile them.
 """
 
 from __future__ import annotations

@@ -191,7 +191,9 @@ def plant(path, fault, needs=()):
     '''The only comparison of a path. It needs no compiler, and calls `fault` on the GPU.'''
 
     def planted(x):
-        return x.detach() if not x.is_cuda or not fault() else x.detach() + 1
+        if not x.is_cuda or not fault():
+            return x.detach()
+        return comparisons.flow.tensor(x.detach().numpy() + 1, device=x.device)
 
     comparisons.COMPARISONS[:] = [each for each in comparisons.COMPARISONS if each.path != path]
     compares(path, (3,), dtypes=[comparisons.flow.float32])(planted)

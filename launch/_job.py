@@ -215,6 +215,8 @@ class _Attempt:
         environment = {
             "WORLD_SIZE": str(self._job.size),
             "DISTRT_RESTART_COUNT": str(self._restarts),
+            # A set of strings then has one order, on every rank and in a job that resumes this one.
+            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or "0",
         }
         if self._job.timeout is not None:
             environment["DISTRT_TIMEOUT"] = str(self._job.timeout)

@@ -39,6 +39,16 @@ def test_more_ranks_than_cores_form_one_world_and_know_their_place_before_any_im
     assert done.returncode == 0
 
 
+@pytest.mark.parametrize(("given", "used"), [("", "0"), ("7", "7")])
+def test_all_ranks_hash_strings_alike(launcher, given, used):
+    launcher.script("print(os.environ['PYTHONHASHSEED'], hash('weight'))")
+    first, second = launcher.run(
+        "-n", 2, "job.py", env={"PYTHONHASHSEED": given}
+    ).stdout.splitlines()
+    assert first == second
+    assert first.split()[0] == used
+
+
 def test_without_a_gpu_the_default_is_one_rank_and_spawned_workers_run(launcher):
     launcher.script("""
         import multiprocessing

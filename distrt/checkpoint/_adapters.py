@@ -10,6 +10,7 @@ from distrt._core.tensor import Tensor
 from distrt._layout.spec import Spec, make_spec
 from distrt.checkpoint._values import Keys, leaves
 from distrt.nn._module import Module
+from distrt.nn._state_dict import overrides_loading
 from distrt.nn.graph import Graph
 from distrt.nn.parallel import DistributedDataParallel
 from distrt.optim._optimizer import Optimizer
@@ -61,7 +62,9 @@ class _ModuleAdapter(StateAdapter):
         super().__init__(target)
         # Hooks and overrides may rename or excuse keys.
         self.is_strict = type(target).load_state_dict is Module.load_state_dict and not any(
-            module._hooks_of("load_pre") or module._hooks_of("load_post")
+            module._hooks_of("load_pre")
+            or module._hooks_of("load_post")
+            or overrides_loading(module)
             for module in target.modules()
         )
 

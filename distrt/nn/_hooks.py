@@ -24,9 +24,15 @@ class Hook:
     function: Function
     with_kwargs: bool = False
     always_call: bool = False
+    #: Whether what a state-dict hook returns takes the place of the dict.
+    may_replace: bool = False
 
     def __call__(self, *args: Any) -> Any:
         return self.function(*args)
+
+
+def call_without_module(hook: Function, module: Module, *args: Any) -> Any:
+    return hook(*args)
 
 
 class Hooks:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import textwrap
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, overload
 
@@ -20,7 +20,7 @@ from distrt._layout.placement import Placement
 from distrt._ops.conversion import parse_to
 from distrt._ops.creation.options import DeviceLike
 from distrt.nn import _conversion, _state_dict
-from distrt.nn._hooks import Function, Hook, Hooks, call_with_hooks
+from distrt.nn._hooks import Function, Hook, Hooks, call_with_hooks, call_without_module
 from distrt.nn._members import Members, Names, join
 from distrt.nn._parameter import Buffer, Parameter
 
@@ -48,6 +48,8 @@ class Module:
     _member_names: Names
     _unsaved_buffers: set[str]
     _module_hooks: Hooks | None = None
+    #: Saved in a state dict's `_metadata`, from which `_load_from_state_dict` gets it back.
+    _version = 1
 
     def __init__(self) -> None:
         vars(self).update(training=True, _member_names=Names({}, {}, {}), _unsaved_buffers=set())
@@ -77,6 +79,10 @@ class Module:
     @property
     def _modules(self) -> Members:
         return Members(vars(self), self._names().modules)
+
+    @property
+    def _non_persistent_buffers_set(self) -> set[str]:
+        return self._unsaved_buffers
 
     def _names(self) -> Names:
         try:
@@ -155,6 +161,10 @@ class Module:
         return result
 
     # Walking the tree
+
+    def _unwrapped(self) -> Module:
+        """The module that loads this one's state: itself, unless it only wraps another."""
+        return self
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         seen = set()
@@ -317,22 +327,32 @@ class Module:
         """Call `hook(module, incompatible_keys)` once the values are in. It may edit the keys."""
         return self._add_hook("load_post", Hook(hook))
 
+    def _register_state_dict_hook(self, hook: Function) -> RemovableHandle:
+        """PyTorch's older form of a post-hook, which may also return a new dict."""
+        return self._add_hook("state_dict_post", Hook(hook, may_replace=True))
+
+    def _register_load_state_dict_pre_hook(
+        self, hook: Function, with_module: bool = False
+    ) -> RemovableHandle:
+        """PyTorch's older form of a pre-hook, which by default does not get the module."""
+        return self.register_load_state_dict_pre_hook(
+            hook if with_module else functools.partial(call_without_module, hook)
+        )
+
     # Values
 
+    _save_to_state_dict = _state_dict.save_own
+    _load_from_state_dict = _state_dict.load_own
+
     def state_dict(
-        self,
-        *,
-        destination: dict[str, Any] | None = None,
-        prefix: str = "",
-        keep_vars: bool = False,
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
         """The parameters and persistent buffers by name, in their own memory and layouts.
 
-        A subclass adds other state by defining `get_extra_state` and `set_extra_state`.
+        A subclass adds other state by defining `get_extra_state` and `set_extra_state`, or by
+        overriding `_save_to_state_dict` and `_load_from_state_dict`.
         """
-        destination = OrderedDict() if destination is None else destination
-        _state_dict.save(self, destination, prefix, keep_vars)
-        return destination
+        return _state_dict.save(self, destination, prefix, keep_vars)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

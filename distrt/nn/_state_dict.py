@@ -1,8 +1,9 @@
-"""Implements `Module.state_dict` and `Module.load_state_dict`."""
+"""Implements `Module.state_dict` and `Module.load_state_dict`, and the methods that they call."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping
+from collections import OrderedDict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distrt._core.state import override
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from distrt.nn._module import Module
 
 _EXTRA = "_extra_state"
+#: The key under which a module's metadata carries the `assign` argument, as in PyTorch.
+_ASSIGN = "assign_to_params_buffers"
+_explicit = explicit_transfers("loaded values go to the ranks that hold them", "load_state_dict")
 
 
 class IncompatibleKeys(NamedTuple):
@@ -36,53 +40,142 @@ def _saved_tensors(module: Module) -> dict[str, Tensor]:
     return {name: t for name, t in (*module._parameters.items(), *buffers) if t is not None}
 
 
-def _children(module: Module) -> list[tuple[str, Module]]:
-    return [(name, child) for name, child in module._modules.items() if child is not None]
+def _children(module: Module) -> dict[str, Module]:
+    return {name: child for name, child in module._modules.items() if child is not None}
 
 
-def save(module: Module, into: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+def save(
+    module: Module, into: dict[str, Any] | None, prefix: str, keep_vars: bool
+) -> dict[str, Any]:
+    if into is None:
+        into = OrderedDict()
+        vars(into)["_metadata"] = OrderedDict()
+    metadata = getattr(into, "_metadata", {})[prefix[:-1]] = {"version": module._version}
     for hook in module._hooks_of("state_dict_pre"):
         hook(module, prefix, keep_vars)
-    for name, tensor in _saved_tensors(module).items():
-        into[prefix + name] = tensor if keep_vars else alias(tensor)
-    if hasattr(type(module), "get_extra_state"):
-        into[prefix + _EXTRA] = module.get_extra_state()
-    for name, child in _children(module):
+    module._save_to_state_dict(into, prefix, keep_vars)
+    for name, child in _children(module).items():
         child.state_dict(destination=into, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
     for hook in module._hooks_of("state_dict_post"):
-        hook(module, into, prefix, {})
+        returned = hook(module, into, prefix, metadata)
+        if hook.may_replace and returned is not None:
+            into = returned
+    return into
 
 
-class _KeyMatcher:
-    """Matches a state dict with a module's tensors, and writes nothing."""
+def save_own(self: Module, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    """Add the module's own entries to `destination`, without its children's."""
+    for name, tensor in _saved_tensors(self).items():
+        destination[prefix + name] = tensor if keep_vars else alias(tensor)
+    if hasattr(type(self), "get_extra_state"):
+        destination[prefix + _EXTRA] = self.get_extra_state()
 
-    def __init__(self, values: MutableMapping[str, Any], strict: bool) -> None:
-        self._values = values
-        self._strict = strict
-        self.keys = IncompatibleKeys([], [])
-        self.errors: list[str] = []
+
+def load_own(
+    self: Module,
+    state_dict: dict[str, Any],
+    prefix: str,
+    local_metadata: dict[str, Any],
+    strict: bool,
+    missing_keys: list[str],
+    unexpected_keys: list[str],
+    error_msgs: list[str],
+) -> None:
+    """Load the module's own entries, without its children's, and add what is wrong to the lists."""
+    keys = IncompatibleKeys(missing_keys, unexpected_keys) if strict else IncompatibleKeys([], [])
+    loader = _Loader(state_dict, strict, keys, error_msgs)
+    loader.match(self, prefix, local_metadata)
+    loader.write_pending()
+    keys.unexpected_keys.extend(
+        key
+        for key in state_dict
+        if key.startswith(prefix)
+        and key not in loader.expected
+        and not _belongs_to_child(self, key.removeprefix(prefix))
+    )
+
+
+def overrides_loading(module: Module) -> bool:
+    """Whether the module has a `_load_from_state_dict` of its own."""
+    return getattr(module._load_from_state_dict, "__func__", None) is not load_own
+
+
+def _belongs_to_child(module: Module, key: str) -> bool:
+    name, dot, _ = key.partition(".")
+    return bool(dot) and name in module._modules
+
+
+@_explicit
+def load(module: Module, values: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"load_state_dict: expected a dict, not {type(values).__name__}.")
+    keys = IncompatibleKeys([], [])
+    # Hooks may edit the dict, and the caller's must stay as it is.
+    loader = _Loader(dict(values), strict, keys, [])
+    try:
+        owners = loader.visit(module, "", getattr(values, "_metadata", None) or {}, assign)
+        keys.unexpected_keys.extend(key for key in loader.values if key not in loader.expected)
+        post_hooks = [(owner, hook) for owner in owners for hook in owner._hooks_of("load_post")]
+        # A post-hook may remove missing or unexpected keys, so with one they are checked later.
+        _raise_for(module, loader.errors + (_key_errors(keys) if strict and not post_hooks else []))
+    except Exception:
+        loader.roll_back()
+        raise
+    loader.write_pending()
+    for owner, hook in post_hooks:
+        hook(owner, keys)
+    _raise_for(module, _key_errors(keys) if strict else [])
+    return keys
+
+
+class _Loader:
+    """Matches a state dict with modules' tensors, and delays the writes until all are known to fit.
+
+    An override of `_load_from_state_dict` may read what it has loaded, so its module is written at
+    once. A copy of that module's tensors is kept for rolling back.
+    """
+
+    def __init__(
+        self, values: dict[str, Any], strict: bool, keys: IncompatibleKeys, errors: list[str]
+    ) -> None:
+        self.values, self._strict, self._keys, self.errors = values, strict, keys, errors
         self.expected: set[str] = set()
-        #: The module, the attribute and its new value.
-        self.matches: list[tuple[Module, str, Any]] = []
-        #: Children before their parents.
-        self.modules: list[Module] = []
+        #: The arguments of the calls to `_fill`, by the tensor that they write or the extra state's
+        #: key. Tied tensors have several.
+        self._pending: dict[Tensor | str, list[tuple[Module, str, Any, bool]]] = {}
+        #: A module, the name of one of its tensors, that tensor, and a copy of its old value.
+        self._backups: list[tuple[Module, str, Tensor, Tensor]] = []
 
-    def visit(self, module: Module, prefix: str) -> None:
+    def visit(
+        self, module: Module, prefix: str, metadata: Mapping[str, dict[str, Any]], assign: bool
+    ) -> list[Module]:
+        """Match the whole tree. Returns its modules, children before their parents."""
+        module = module._unwrapped()
+        local_metadata = metadata.get(prefix[:-1], {}) | ({_ASSIGN: True} if assign else {})
+        if overrides_loading(module):
+            self._call_override(module, prefix, local_metadata)
+        else:
+            self.match(module, prefix, local_metadata)
+        visited = []
+        for name, child in _children(module).items():
+            visited += self.visit(child, f"{prefix}{name}.", metadata, assign)
+        return [*visited, module]
+
+    def match(self, module: Module, prefix: str, metadata: dict[str, Any]) -> None:
+        """Match the module's own entries."""
         for hook in module._hooks_of("load_pre"):
-            hook(module, self._values, prefix, {}, self._strict, *self.keys, self.errors)
+            hook(module, self.values, prefix, metadata, self._strict, *self._keys, self.errors)
         targets: dict[str, Tensor | None] = dict(_saved_tensors(module))
         if hasattr(type(module), "set_extra_state"):
             targets[_EXTRA] = None
         for name, target in targets.items():
             key = prefix + name
             self.expected.add(key)
-            if key not in self._values:
-                self.keys.missing_keys.append(key)
-            elif target is None or self._fits(key, self._values[key], target):
-                self.matches.append((module, name, self._values[key]))
-        for name, child in _children(module):
-            self.visit(child, f"{prefix}{name}.")
-        self.modules.append(module)
+            if key not in self.values:
+                self._keys.missing_keys.append(key)
+            elif target is None or self._fits(key, self.values[key], target):
+                fill = module, name, self.values[key], metadata.get(_ASSIGN, False)
+                self._pending.setdefault(key if target is None else target, []).append(fill)
 
     def _fits(self, key: str, value: object, target: Tensor) -> bool:
         if not isinstance(value, Tensor):
@@ -97,44 +190,49 @@ class _KeyMatcher:
             return False
         return True
 
+    def _call_override(self, module: Module, prefix: str, metadata: dict[str, Any]) -> None:
+        for name, tensor in _saved_tensors(module).items():
+            self._backups.append((module, name, tensor, alias(tensor).clone()))
+            # Earlier modules that are tied to this one load first, as in PyTorch.
+            for fill in self._pending.pop(tensor, ()):
+                _fill(*fill)
+        # The override sees only the keys under its prefix, and itself reports the unexpected ones.
+        below = [key for key in self.values if str(key).startswith(prefix)]
+        own = OrderedDict((key, self.values.pop(key)) for key in below)
+        module._load_from_state_dict(own, prefix, metadata, True, *self._keys, self.errors)
+        for key, value in own.items():
+            if _belongs_to_child(module, key.removeprefix(prefix)):
+                self.values[key] = value
 
-@explicit_transfers("loaded values go to the ranks that hold them", "load_state_dict")
-def load(module: Module, values: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
-    if not isinstance(values, Mapping):
-        raise TypeError(f"load_state_dict: expected a dict, not {type(values).__name__}.")
-    # Hooks may edit the dict, and the caller's must stay as it is.
-    values = dict(values)
-    matcher = _KeyMatcher(values, strict)
-    matcher.visit(module, "")
-    keys = matcher.keys
-    keys.unexpected_keys.extend(key for key in values if key not in matcher.expected)
-    post_hooks = [
-        (owner, hook) for owner in matcher.modules for hook in owner._hooks_of("load_post")
-    ]
-    # A post-hook may remove missing or unexpected keys, so with one they are checked after loading.
-    _raise_for(module, matcher.errors + (_key_errors(keys) if strict and not post_hooks else []))
-    with override(grad_enabled=False, autocast=(), default_layout=None):
-        for owner, name, value in matcher.matches:
-            _fill(owner, name, value, assign)
-    for owner, hook in post_hooks:
-        hook(owner, keys)
-    _raise_for(module, _key_errors(keys) if strict else [])
-    return keys
+    def write_pending(self) -> None:
+        for fills in self._pending.values():
+            for fill in fills:
+                _fill(*fill)
+
+    def roll_back(self) -> None:
+        for module, name, tensor, old in reversed(self._backups):
+            setattr(module, name, tensor)
+            if tensor._spec is old._spec:
+                _fill(module, name, old, assign=False)
+            else:
+                tensor.data = old
 
 
+@_explicit
 def _fill(module: Module, name: str, value: Any, assign: bool) -> None:
-    if name == _EXTRA:
-        module.set_extra_state(value)
-        return
-    target = getattr(module, name)
-    if assign:
-        if name in module._parameters:
-            value = Parameter(value, target.requires_grad)
-        setattr(module, name, value)
-        return
-    if value._spec.layout is not target._spec.layout:
-        value = placed("load_state_dict", value, target._spec.layout, target.dtype)
-    write("load_state_dict", target, value)
+    with override(grad_enabled=False, autocast=(), default_layout=None):
+        if name == _EXTRA:
+            module.set_extra_state(value)
+            return
+        target = getattr(module, name)
+        if assign:
+            if name in module._parameters:
+                value = Parameter(value, target.requires_grad)
+            setattr(module, name, value)
+            return
+        if value._spec.layout is not target._spec.layout:
+            value = placed("load_state_dict", value, target._spec.layout, target.dtype)
+        write("load_state_dict", target, value)
 
 
 def _key_errors(keys: IncompatibleKeys) -> list[str]:

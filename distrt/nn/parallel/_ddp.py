@@ -160,6 +160,9 @@ class DistributedDataParallel(Module):
     def __bool__(self) -> bool:
         return True
 
+    def _unwrapped(self) -> Module:
+        return self.module._unwrapped()
+
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Module]]:
         return self.module.named_modules(*args, **kwargs)
 
@@ -171,8 +174,8 @@ class DistributedDataParallel(Module):
         self.module.train(mode)
         return self
 
-    def state_dict(self, **options: Any) -> dict[str, Any]:
-        return self.module.state_dict(**options)
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.module.state_dict(*args, **kwargs)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.load_state_dict(*args, **kwargs)

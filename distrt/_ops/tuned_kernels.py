@@ -36,6 +36,7 @@ from distrt._ops.optimizer_steps import (
     SgdStep,
 )
 from distrt._ops.products.contraction import Contract
+from distrt._ops.products.grouped import GroupedMmBatch
 from distrt._ops.products.linear import Linear
 from distrt._ops.products.matrices import Addmm, Addmv, Baddbmm, Bmm, Dot, Matmul, Mm, Mv
 from distrt._ops.reductions.sums import Sum, SumBackward
@@ -67,7 +68,7 @@ register_fusion = registry.register_fusion
 
 # Products
 register(Addmm, Contract, Linear, Matmul, Mm, cpu="matmul.product", cuda="matmul.product")
-register(Addmv, Baddbmm, Bmm, Dot, Mv, cuda="matmul.product")
+register(Addmv, Baddbmm, Bmm, Dot, GroupedMmBatch, Mv, cuda="matmul.product")
 
 # Convolution and pooling
 register(Convolution, cpu="convolution.forward", cuda="convolution.forward")

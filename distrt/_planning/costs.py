@@ -18,6 +18,7 @@ from distrt._ops.attention import Attention, AttentionBackward
 from distrt._ops.embedding import Embedding
 from distrt._ops.losses.chunks import Chunked
 from distrt._ops.products.contraction import Product
+from distrt._ops.products.grouped import GroupedMmInner, GroupedMmRows
 from distrt._ops.spatial.convolution_ops import (
     Convolution,
     ConvolutionBackwardWeight,
@@ -48,6 +49,12 @@ def flops(op: Op, ctx: KernelContext) -> int:
         terms = op.terms(a, b)
         sizes = dict(zip(terms.a, _shape(a), strict=True))
         return 2 * _count(out) * math.prod(sizes[label] for label in terms.summed())
+    if isinstance(op, GroupedMmRows | GroupedMmInner):
+        # The groups are taken to be equal, so this rank's work follows its share of them.
+        stack = out if isinstance(op, GroupedMmInner) else operands[1]
+        assert stack is not None
+        every_group = 2 * _count(operands[0]) * _shape(out)[-1]
+        return every_group * _shape(stack)[0] // max(stack.shape[0], 1)
     if isinstance(op, Attention | AttentionBackward):
         query, key, value = map(_shape, operands[:3])
         # A causal query sees, on average, half of the keys that the first one does not see.

@@ -333,7 +333,7 @@ def test_sorting_ops_have_these_names():
     def names(op):
         return {getattr(op, "name", None)}.union(*map(names, op.__subclasses__()))
 
-    assert names(Op) >= capture.SORTING
+    assert names(Op) >= capture.SORTING | capture.HOST_READING
 
 
 def test_a_setting_that_kernels_read_is_captured_anew(launches, monkeypatch):

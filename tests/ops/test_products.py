@@ -141,3 +141,27 @@ def test_autocast_reconciles_dtypes():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(flow.ones(2, 3))
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("dtype", [flow.float32, flow.bfloat16])
+def test_grouped_mm_ignores_rows_beyond_the_last_offset(dtype):
+    rows = np.array([[1], [2], [3], [np.nan], [np.nan]], np.float32)
+    a = make(rows, S(0)).to(dtype).requires_grad_()
+    b = make(np.array([[[2]], [[np.nan]], [[5]]], np.float32), S(0)).to(dtype).requires_grad_()
+    out = flow.nn.functional.grouped_mm(a, b, offs=make(np.array([1, 1, 3], np.int32), B))
+    out.sum().backward()
+    assert out.flatten().tolist() == [2, 10, 15, 0, 0]
+    assert a.grad.flatten().tolist() == [2, 5, 5, 0, 0]
+    assert b.grad.flatten().tolist() == [1, 0, 5]
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize(
+    ("offs", "message"),
+    [([3, 2], "must not decrease"), ([2, 5], "an offset is 5"), ([4], "has 1 groups")],
+)
+def test_grouped_mm_refuses_bad_offsets(offs, message):
+    a, b = make(np.ones((4, 2), np.float32), S(0)), make(np.ones((2, 2, 3), np.float32), B)
+    with pytest.raises(RuntimeError, match=message):
+        flow.nn.functional.grouped_mm(a, b, offs=make(np.array(offs, np.int32), S(0)))

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 SORTING = frozenset(
     ("sort", "multinomial", "randperm", "index_put", "index_copy", "index_fill", "scatter")
 )
+#: The ops whose formulas read an operand on the host, which no capture allows.
+HOST_READING = frozenset(("grouped_mm_rows", "grouped_mm_inner"))
 
 _settings = operator.attrgetter(*(field.name for field in dataclasses.fields(switches.Settings)))
 
@@ -116,7 +118,7 @@ class CudaGraphPool(GraphPool):
     def can_capture(self, op: Any, ctx: KernelContext) -> bool | None:
         if self._backend.tuned_kernel(op, ctx) is not None:
             return True
-        return False if op.name in SORTING else None
+        return False if op.name in SORTING | HOST_READING else None
 
 
 class _Graph:

@@ -1,5 +1,6 @@
 """Reductions, scans and sorting."""
 
+from distrt._ops.reductions.bins import BinMethods, bucketize, histc, searchsorted
 from distrt._ops.reductions.counting import CountingMethods, bincount, isin, median, unique
 from distrt._ops.reductions.extremes import (
     ExtremeMethods,
@@ -35,6 +36,7 @@ __all__ = [
     "argmin",
     "argsort",
     "bincount",
+    "bucketize",
     "cdist",
     "cosine_similarity",
     "count_nonzero",
@@ -42,6 +44,7 @@ __all__ = [
     "cumsum",
     "diff",
     "dist",
+    "histc",
     "isin",
     "logsumexp",
     "max",
@@ -53,6 +56,7 @@ __all__ = [
     "norm",
     "pairwise_distance",
     "prod",
+    "searchsorted",
     "sort",
     "std",
     "std_mean",
@@ -65,6 +69,7 @@ __all__ = [
 
 
 class ReductionMethods(
+    BinMethods,
     CountingMethods,
     ExtremeMethods,
     NormMethods,

@@ -15,7 +15,7 @@ from distrt._layout.layout import Layout
 
 if TYPE_CHECKING:
     from distrt._core.dispatch.autocast import CachedCast
-    from distrt._core.distributed.ddp_reducer import Averaging, Reducer
+    from distrt._core.distributed.ddp_reducer import Averagings
     from distrt._core.distributed.lineages import LineageTrace
     from distrt._core.random import Generator, Key
     from distrt._core.trace.origins import Origin
@@ -48,7 +48,7 @@ class _State(threading.local):
         #: Takes leaves' gradients in place of `.grad`, inside `engine.gradients_to`.
         self.gradient_sink: GradientSink | None = None
         #: The DDP reductions of the outermost backward pass that fills in `.grad`.
-        self.ddp_averagings: dict[Reducer, Averaging] | None = None
+        self.ddp_averagings: Averagings | None = None
         #: The open `with` blocks of `modes.Mode` objects, the innermost last.
         self.entered_modes: list[override] = []
         #: Runs the tasks. A graph replaces it with a recorder while `build` runs.

@@ -98,7 +98,8 @@ def backward(
     found = _gradients("backward", tensors, targets, grad_tensors, keep, create_graph)
     with override(grad_enabled=create_graph, autocast=()):
         pairs = zip(targets, found, strict=True)
-        deposit_gradients((leaf_of(target), grad) for target, grad in pairs if grad is not None)
+        roots = [tensor._node for tensor in _listed("backward", tensors) if tensor._node]
+        deposit_gradients(roots, [(leaf_of(x), grad) for x, grad in pairs if grad is not None])
 
 
 def grad(

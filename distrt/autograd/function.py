@@ -76,7 +76,7 @@ class Function:
     """Subclass this with static methods `forward` and `backward`, and call `apply`.
 
     Both may use local or global tensors. `forward` takes `ctx` first, unless the class also defines
-    `setup_context(ctx, inputs, output)`.
+    `setup_context(ctx, inputs, output)`. `backward` runs in the same `global_mode` as `forward`.
 
     >>> class Double(flow.autograd.Function):
     ...     @staticmethod
@@ -130,7 +130,7 @@ def _among(value: object, tensors: Sequence[object]) -> bool:
 class _FunctionNode(Node):
     """The tape's node for one call to `Function.apply`."""
 
-    __slots__ = ("_ctx", "_function", "_operand_specs", "_saved")
+    __slots__ = ("_ctx", "_default_layout", "_function", "_operand_specs", "_saved")
 
     def __init__(
         self,
@@ -143,6 +143,7 @@ class _FunctionNode(Node):
         specs: list[Any] = [value._spec if isinstance(value, Tensor) else None for value in values]
         super().__init__(edges, specs)
         self._function, self._ctx = function, ctx
+        self._default_layout = state.default_layout
         self._operand_specs = [arg._spec if isinstance(arg, Tensor) else None for arg in args]
         #: Each saved tensor, its version, and its number if it is an output.
         self._saved: list[tuple[Tensor, int, int | None] | None] | None = None
@@ -203,7 +204,8 @@ class _FunctionNode(Node):
         ]
         ctx._saved = tuple(entry and self._unpack(*entry) for entry in self._saved)
         try:
-            returned = self._function.backward(ctx, *grads)
+            with override(default_layout=self._default_layout):
+                returned = self._function.backward(ctx, *grads)
         finally:
             ctx._saved = None
 

@@ -53,3 +53,27 @@ def test_global_mode_nests_and_ends():
     assert all(tensor.is_local for tensor in create())
     with pytest.raises(ValueError, match="placement"):
         global_mode(True)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("is_recomputed", [False, True])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_functions_backward_has_the_mode_of_its_forward(is_global, is_recomputed):
+    class Ramp(flow.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x * flow.arange(3.0))
+            return x * x * flow.arange(3.0) / 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            assert flow.arange(3.0).is_global == ctx.saved_tensors[0].is_global == is_global
+            return grad * flow.arange(3.0)
+
+    mode = flow.utils.global_view.global_mode
+    with mode(is_global, flow.placement.all("cpu")):
+        x = flow.ones(3, requires_grad=True)
+        y = flow.utils.checkpoint.checkpoint(Ramp.apply, x) if is_recomputed else Ramp.apply(x)
+    with mode(not is_global, flow.placement.all("cpu")):
+        y.sum().backward()
+    assert x.grad.tolist() == [0, 1, 2]

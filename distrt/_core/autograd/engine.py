@@ -14,7 +14,7 @@ from distrt._core.autograd.grad_layout import conform_grad
 from distrt._core.autograd.hooks import claimed, deposit, run_hooks
 from distrt._core.autograd.tape import Edge, Leaf, Node
 from distrt._core.distributed.buckets import Buckets
-from distrt._core.distributed.ddp_reducer import Averaging, Reducer
+from distrt._core.distributed.ddp_reducer import Averagings
 from distrt._core.executor import GradientSink
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor
@@ -59,6 +59,7 @@ class _Pass:
         #: The gradients that have reached each node so far, one for each of its outputs.
         self._pending: dict[Node, list[Tensor | None]] = {}
         self._sink_moves = False
+        self._nodes, self._uses = _reachable([edge[0] for edge, _ in seeds])
         if capture is not None:
             self._leaves: GradientSink = Buckets(lambda leaf, grad: self._observe((leaf, 0), grad))
         elif (given := state.executor.gradient_sink()) is not None:
@@ -67,9 +68,8 @@ class _Pass:
         elif state.gradient_sink is not None:
             self._leaves = state.gradient_sink
         else:
-            self._leaves = sink = _LeafGradients(state.ddp_averagings)
+            self._leaves = sink = _LeafGradients(state.ddp_averagings, self._nodes)
             state.ddp_averagings = sink.averagings
-        self._nodes, self._uses = _reachable([edge[0] for edge, _ in seeds])
         self._wanted = None if capture is None else _leading_to(capture, self._nodes)
         for edge, grad in seeds:
             self._send(edge, claimed(grad))
@@ -172,9 +172,9 @@ def leaf_gradients() -> GradientSink:
     return _LeafGradients(None)
 
 
-def deposit_gradients(gradients: Iterable[tuple[Leaf, Tensor]]) -> None:
-    """Add captured gradients to `.grad`. The pass that captured them has run their hooks."""
-    sink = _LeafGradients(state.ddp_averagings, runs_hooks=False)
+def deposit_gradients(roots: Sequence[Node], gradients: Iterable[tuple[Leaf, Tensor]]) -> None:
+    """Add to `.grad` what a pass from `roots` has captured. That pass has run the leaves' hooks."""
+    sink = _LeafGradients(state.ddp_averagings, _reachable(roots)[0], runs_hooks=False)
     with override(in_backward=True):
         for leaf, grad in gradients:
             sink.add(leaf, grad)
@@ -187,8 +187,11 @@ class _LeafGradients:
     A nested backward pass shares the `outer` one's DDP averagings, and leaves it to finish them.
     """
 
-    def __init__(self, outer: dict[Reducer, Averaging] | None, runs_hooks: bool = True) -> None:
-        self.averagings = {} if outer is None else outer
+    def __init__(
+        self, outer: Averagings | None, nodes: Sequence[Node] = (), runs_hooks: bool = True
+    ) -> None:
+        self.averagings = outer or Averagings()
+        self.averagings.begin_pass(nodes)
         self._is_outermost = outer is None
         self._runs_hooks = runs_hooks
         self._buckets = Buckets(_deliver if runs_hooks else deposit)
@@ -198,18 +201,14 @@ class _LeafGradients:
         if reducer is None:
             self._buckets.add(leaf, grad)
             return
-        if reducer not in self.averagings:
-            self.averagings[reducer] = Averaging(reducer)
         if leaf.hooks and self._runs_hooks:
             grad = run_hooks((leaf, 0), grad)
-        self.averagings[reducer].add(leaf, grad)
+        self.averagings.add(reducer, leaf, grad)
 
     def finish(self) -> None:
         self._buckets.finish()
-        while self._is_outermost and self.averagings:
-            # Ranks may have reached the modules in different orders.
-            first = min(self.averagings, key=attrgetter("name"))
-            self.averagings.pop(first).finish()
+        if self._is_outermost:
+            self.averagings.finish()
 
 
 def _deliver(leaf: Leaf, grad: Tensor) -> None:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
-from distrt._core.autograd.tape import Leaf, Node, check_unchanged, version_of
+from distrt._core.autograd.tape import Leaf, Node, check_unchanged, next_order, version_of
 from distrt._core.random import Generator, Key, key_source
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor, pytree
@@ -36,7 +36,7 @@ def run_recomputed(function: Callable[..., Any], arguments: Any, same_draws: boo
 
 def _run(function: Callable[..., Any], arguments: Any) -> tuple[Any, list[Node]]:
     """Return the function's result, and the new nodes that it depends on, oldest first."""
-    began = Node((), ()).order
+    began = next_order()
     result = function(*arguments[0], **arguments[1])
     roots = [refresh(tensor)._node for tensor in pytree.flatten(result)[0]]
     nodes = list(dict.fromkeys(node for node in roots if node and node.order > began))

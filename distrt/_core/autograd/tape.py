@@ -22,6 +22,11 @@ Edge = tuple["Node", int]
 _sequence_numbers = itertools.count()
 
 
+def next_order() -> int:
+    """A number above the `order` of all nodes so far, and below that of all later ones."""
+    return next(_sequence_numbers)
+
+
 class Node:
     """One step of a computation. It turns its outputs' gradients into its operands'.
 

@@ -7,11 +7,14 @@ flag per parameter, whose sum tells whether any rank used that parameter.
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import functools
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +22,7 @@ import numpy as np
 from distrt import _transport as transport
 from distrt._backends import Array, Backend, backend_for
 from distrt._core.autograd.hooks import accumulate, deposit
-from distrt._core.autograd.tape import Leaf
+from distrt._core.autograd.tape import Leaf, Node, next_order
 from distrt._core.distributed import buckets
 from distrt._core.distributed.flat_buffers import FlatBufferLayout
 from distrt._core.launch import launch
@@ -32,6 +35,8 @@ from distrt._layout.spec import Spec
 from distrt._layout.world import world
 
 _OP = "DistributedDataParallel"
+_REMEMBERED_FORWARDS = 4096
+_order = attrgetter("order")
 
 
 class Reducer:
@@ -46,9 +51,10 @@ class Reducer:
         self.bucket_bytes = bucket_bytes
         #: Counts the training forward passes outside `no_sync`, which all ranks make alike.
         self.epoch = 0
-        self.in_no_sync = False
-        #: Whether the forward pass that awaits its backward pass ran under `no_sync`.
-        self.forward_in_no_sync: bool | None = None
+        #: The wrapper's `require_backward_grad_sync`, which is False inside `no_sync`.
+        self.requires_sync = True
+        #: The latest forward passes: the `Node.order` of their nodes, and `requires_sync` then.
+        self._forwards: deque[tuple[range, bool]] = deque(maxlen=_REMEMBERED_FORWARDS)
         #: The leaves whose `.grad` includes gradients that have not been averaged yet.
         self.unsynced: weakref.WeakSet[Leaf] = weakref.WeakSet()
         self._parameters: list[weakref.ref[Tensor]] = []
@@ -65,6 +71,30 @@ class Reducer:
             for leaf in map(leaf_of, parameters):
                 if from_others or leaf.reducer is None:
                     leaf.reducer = self
+
+    @contextlib.contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """Note which nodes the block adds to the tape, for `averages`."""
+        first, requires_sync = next_order(), self.requires_sync
+        yield
+        self._forwards.append((range(first, next_order()), requires_sync))
+
+    def averages(self, graphs: Sequence[Sequence[Node]]) -> bool:
+        """Whether a backward pass through `graphs`, each sorted by `Node.order`, averages.
+
+        It does if any of the forward passes that made them ran outside `no_sync`. If the wrapper
+        made none of their nodes, as when a program uses the parameters directly, the present
+        setting decides.
+        """
+        settings = set()
+        for nodes in filter(None, graphs):
+            for orders, requires_sync in reversed(self._forwards):
+                if orders.stop < nodes[0].order:
+                    break
+                position = bisect.bisect_left(nodes, orders.start, key=_order)
+                if position < len(nodes) and nodes[position].order in orders:
+                    settings.add(requires_sync)
+        return any(settings) if settings else self.requires_sync
 
     def leaves(self) -> list[Leaf]:
         """The leaves that require grad now, roughly in the order in which backward reaches them."""
@@ -120,16 +150,40 @@ class _InFlight(NamedTuple):
     used: list[bool]
 
 
-class Averaging:
+class Averagings:
+    """The averaging of every module that a backward pass, or one nested inside it, reaches."""
+
+    def __init__(self) -> None:
+        self._graphs: list[Sequence[Node]] = []
+        self._begun: dict[Reducer, _Averaging] = {}
+
+    def begin_pass(self, nodes: Sequence[Node]) -> None:
+        """Note the nodes that a backward pass is about to run, oldest first."""
+        self._graphs.append(list(nodes))
+        for reducer, averaging in self._begun.items():
+            averaging.is_deferred = averaging.is_deferred and not reducer.averages(self._graphs)
+
+    def add(self, reducer: Reducer, leaf: Leaf, grad: Tensor) -> None:
+        if reducer not in self._begun:
+            self._begun[reducer] = _Averaging(reducer, not reducer.averages(self._graphs))
+        self._begun[reducer].add(leaf, grad)
+
+    def finish(self) -> None:
+        while self._begun:
+            # Ranks may have reached the modules in different orders.
+            self._begun.pop(min(self._begun, key=attrgetter("name"))).finish()
+
+
+class _Averaging:
     """Averages one module's gradients during one backward pass.
 
     As in PyTorch, the earlier `.grad` is averaged together with the new gradient.
     """
 
-    def __init__(self, reducer: Reducer) -> None:
+    def __init__(self, reducer: Reducer, is_deferred: bool) -> None:
         self._reducer = reducer
-        decided, reducer.forward_in_no_sync = reducer.forward_in_no_sync, None
-        self._is_deferred = reducer.in_no_sync if decided is None else decided
+        #: Whether the gradients stay on this rank, for a later pass to average.
+        self.is_deferred = is_deferred
         self._leaves = reducer.leaves()
         self._epoch = reducer.epoch
         specs = tuple([leaf.specs[0] for leaf in self._leaves])
@@ -158,7 +212,7 @@ class Averaging:
             # A parameter that was frozen after the forward pass gets nothing.
             if not self._reducer.owns(leaf):
                 deposit(leaf, grad)
-        elif self._is_deferred:
+        elif self.is_deferred:
             self._reducer.unsynced.add(leaf)
             deposit(leaf, grad)
         elif number < self._next:
@@ -177,7 +231,7 @@ class Averaging:
             self._store_finished()
 
     def finish(self) -> None:
-        while not self._is_deferred and self._next < len(self._buckets):
+        while not self.is_deferred and self._next < len(self._buckets):
             self._start_next()
             self._store_finished()
         while self._in_flight:

@@ -33,11 +33,14 @@ class DistributedDataParallel(Module):
             forward passes.
         broadcast_parameters: Whether all ranks start from rank 0's parameters.
         bucket_cap_mb: How many MiB of gradients are averaged in one transfer; 16 by default.
-        device_ids: Has no effect. This and the rest are hints that only PyTorch needs.
+        device_ids: Has no effect. This and the rest are hints for PyTorch or OneFlow, which
+            change no result.
         output_device: Has no effect.
         find_unused_parameters: Has no effect, since unused parameters are always allowed.
         gradient_as_bucket_view: Has no effect.
         static_graph: Has no effect.
+        bucket_size: Has no effect. OneFlow counts the parameters of a bucket, and distrt its bytes.
+        use_bucket: Has no effect.
 
     Raises:
         TypeError: `module` is not a module.
@@ -52,11 +55,12 @@ class DistributedDataParallel(Module):
     """
 
     # The wrapper shares the module's `__dict__`, and so its members. Its own attributes are slots.
-    __slots__ = ("_buffers_are_due", "_replicas", "broadcast_buffers", "module")
-    _buffers_are_due: bool
+    __slots__ = ("_replicas", "broadcast_buffers", "module", "require_forward_param_sync")
     _replicas: Reducer
     broadcast_buffers: bool
     module: Module
+    #: Whether the next training forward pass broadcasts the buffers.
+    require_forward_param_sync: bool
 
     def __init__(
         self,
@@ -70,6 +74,8 @@ class DistributedDataParallel(Module):
         find_unused_parameters: bool = False,
         gradient_as_bucket_view: bool = False,
         static_graph: bool = False,
+        bucket_size: int = 10,
+        use_bucket: bool = True,
     ) -> None:
         refuse_while_recording(_OP, "compares and copies the ranks' parameters")
         if not isinstance(module, Module):
@@ -89,7 +95,7 @@ class DistributedDataParallel(Module):
     def _wrap(self, module: Module, broadcast_buffers: bool, reducer: Reducer) -> None:
         object.__setattr__(self, "__dict__", vars(module))
         self.module, self.broadcast_buffers, self._replicas = module, broadcast_buffers, reducer
-        self._buffers_are_due = True
+        self.require_forward_param_sync = True
         reducer.adopt(list(module.parameters()), from_others=True)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,26 +103,34 @@ class DistributedDataParallel(Module):
         return type(self).forward(self, *args, **kwargs)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if state.grad_enabled and not state.is_recomputing:
-            self._replicas.adopt(list(self.module.parameters()))
-            begin = functools.partial(self._begin_step, self.module.training)
-            perform(Task("begin data-parallel step", begin, Effect.ALWAYS))
-        return self.module(*args, **kwargs)
+        if not state.grad_enabled or state.is_recomputing:
+            return self.module(*args, **kwargs)
+        self._replicas.adopt(list(self.module.parameters()))
+        begin = functools.partial(self._begin_step, self.module.training)
+        perform(Task("begin data-parallel step", begin, Effect.ALWAYS))
+        with self._replicas.forward_pass():
+            return self.module(*args, **kwargs)
 
     def _begin_step(self, is_training: bool) -> None:
         # Ranks may record a graph at different times, so only its replays count.
-        if state.executor.is_dry_run:
-            return
-        reducer = self._replicas
-        reducer.forward_in_no_sync = reducer.in_no_sync
-        if not is_training:
+        if state.executor.is_dry_run or not is_training:
             return
         # Buffers are broadcast once per synchronised step, however many passes a rank accumulates.
-        is_due, self._buffers_are_due = self._buffers_are_due, not reducer.in_no_sync
-        if not reducer.in_no_sync:
-            reducer.epoch += 1
+        is_due = self.require_forward_param_sync
+        self.require_forward_param_sync = self.require_backward_grad_sync
+        if self.require_backward_grad_sync:
+            self._replicas.epoch += 1
         if is_due and self.broadcast_buffers and world.size > 1:
             broadcast(f"{_OP}'s buffers", list(self.module.buffers()))
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """False inside `no_sync`. Setting it to False has the same effect as that block."""
+        return self._replicas.requires_sync
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, value: bool) -> None:
+        self._replicas.requires_sync = bool(value)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -129,11 +143,11 @@ class DistributedDataParallel(Module):
         >>> model.bias.grad.tolist()
         [2.0]
         """
-        previous, self._replicas.in_no_sync = self._replicas.in_no_sync, True
+        previous, self.require_backward_grad_sync = self.require_backward_grad_sync, False
         try:
             yield
         finally:
-            self._replicas.in_no_sync = previous
+            self.require_backward_grad_sync = previous
 
     # Delegation to the module, whose class may define or override these
 
@@ -143,7 +157,7 @@ class DistributedDataParallel(Module):
         return getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in DistributedDataParallel.__slots__:
+        if name in (*DistributedDataParallel.__slots__, "require_backward_grad_sync"):
             object.__setattr__(self, name, value)
         else:
             setattr(self.module, name, value)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import pickle
 import tracemalloc
 
@@ -78,13 +79,57 @@ def test_accumulation(cap):
     assert model.gain.grad is held
 
 
-def test_it_is_the_forward_pass_that_no_sync_applies_to():
-    model, _ = pair()
+def scaling():
+    """A model whose local gradient is 2, 4, ... by rank, a function for its loss, and the mean."""
+    model = DDP(flow.nn.Linear(1, 1, bias=False))
+
+    def loss(syncs):
+        with contextlib.nullcontext() if syncs else model.no_sync():
+            return model(flow.full((1,), 2 * RANK + 2.0)).sum()
+
+    return model, loss, WORLD + 1
+
+
+@pytest.mark.parametrize("how", ["plain", "inputs", "in no_sync", "recomputed"])
+@pytest.mark.parametrize("syncs", [(True, False), (False, True), (False, False, True, False)])
+def test_the_forward_pass_that_made_a_graph_decides_whether_it_averages(syncs, how):
+    model, loss, mean = scaling()
+    recomputed = functools.partial(flow.utils.checkpoint.checkpoint, loss)
+    losses = list(map(recomputed if how == "recomputed" else loss, syncs))
+    for each, averages in zip(losses, syncs, strict=True):
+        model.zero_grad()
+        with model.no_sync() if how == "in no_sync" else contextlib.nullcontext():
+            # The second term is made outside any forward pass, and so decides nothing.
+            (each + model.weight.sum()).backward(inputs=model.weight if how == "inputs" else None)
+        assert model.weight.grad.item() == pytest.approx(1 + (mean if averages else 2 * RANK + 2))
+
+
+@pytest.mark.parametrize("syncs", [(True, False), (False, True)])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_one_forward_pass_outside_no_sync_is_enough_to_average(syncs, is_nested):
+    model, loss, mean = scaling()
+    early = flow.zeros((), requires_grad=True) * 1
+    first, second = map(loss, syncs)
+    if is_nested:
+        early.register_hook(lambda grad: second.backward())
+    (first + (early if is_nested else second)).backward()
+    assert model.weight.grad.item() == pytest.approx(2 * mean)
+
+
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_require_backward_grad_sync_acts_as_no_sync(in_graph):
+    model, loss, mean = scaling()
     with model.no_sync():
-        loss = model(batch(flow, 0))
-    with transfers() as moved:
-        loss.backward()
-    assert not moved
+        assert not model.require_backward_grad_sync
+
+    def backward():
+        loss(True).backward()
+
+    step = graph_of(backward, model) if in_graph else backward
+    for syncs, expected in [(False, 2 * RANK + 2), (True, 2 * mean)]:
+        model.require_backward_grad_sync = syncs
+        step()
+        assert model.weight.grad.item() == pytest.approx(expected)
 
 
 def test_a_gradient_that_is_still_held_is_not_overwritten():
@@ -208,7 +253,9 @@ def test_one_rank_may_evaluate_copy_and_save_alone():
 
 
 def test_the_module_shows_through():
-    model, reference = pair(device_ids=[0], find_unused_parameters=True, static_graph=True)
+    model, reference = pair(
+        device_ids=[0], find_unused_parameters=True, static_graph=True, bucket_size=3
+    )
     net, calls = model.module, []
     assert model.layers is net.layers and model.gain is net.gain
     assert list(model.state_dict()) == list(reference.state_dict())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import mmap
 import os
 import stat
 from collections.abc import Iterator
@@ -61,6 +62,9 @@ class InputFile(contextlib.AbstractContextManager["InputFile"]):
         buffer = bytearray(max(0, min(length, self.size - offset)))
         self.read_into(memoryview(buffer), offset)
         return bytes(buffer)
+
+    def mapped(self) -> mmap.mmap:
+        return mmap.mmap(self._descriptor, self.size, access=mmap.ACCESS_READ)
 
     def close(self) -> None:
         os.close(self._descriptor)

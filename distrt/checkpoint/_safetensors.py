@@ -17,6 +17,7 @@ import xxhash
 
 from distrt._core.tensor.host import HostArray
 from distrt._layout import dtypes
+from distrt._layout.boxes import Box, box_shape, whole_box, within
 from distrt._layout.dtypes import DType
 from distrt.checkpoint import _documents as documents
 from distrt.checkpoint._documents import FormatError, count, expect, require, row
@@ -26,7 +27,7 @@ from distrt.checkpoint._values import Reference, decode
 
 _FORMAT = "distrt-file"
 #: The limit of the safetensors library.
-_LARGEST_HEADER = 100_000_000
+LARGEST_HEADER = 100_000_000
 _DTYPES = {
     "BOOL": dtypes.bool_,
     "U8": dtypes.uint8,
@@ -114,9 +115,7 @@ def _header_bytes(
 
 
 def _check_length(length: int) -> None:
-    require(
-        length <= _LARGEST_HEADER, f"a header has at most {_LARGEST_HEADER} bytes, not {length}"
-    )
+    require(length <= LARGEST_HEADER, f"a header has at most {LARGEST_HEADER} bytes, not {length}")
 
 
 def read_header(file: InputFile, path: Path) -> Header:
@@ -181,3 +180,11 @@ def read_tensor(file: InputFile, entry: Entry) -> HostArray:
         is_intact = hasher.hexdigest() == entry.checksum
         require(is_intact, f"{entry.name!r} has the wrong checksum, so the file has been altered")
     return array
+
+
+def read_part(file: InputFile, entry: Entry, box: Box) -> HostArray:
+    part = np.empty(box_shape(box), entry.dtype._numpy)
+    if part.size:
+        whole = np.ndarray(entry.shape, part.dtype, file.mapped(), entry.offset)
+        part[...] = whole[within(box, whole_box(entry.shape))]
+    return part

@@ -127,7 +127,8 @@ def load(
     `global_src_rank`, or a placement as `map_location`, they are global and all ranks call it.
 
     Args:
-        path: The file to read.
+        path: The file to read. For a model in several files, this is their index, such as
+            `model.safetensors.index.json`.
         global_src_rank: If given, only this rank reads the file. The tensors are broadcast on a
             placement of this rank alone, unless `map_location` is another placement.
         map_location: The device for the tensors, or a placement on which they are broadcast.

@@ -19,11 +19,12 @@ from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import Box
 from distrt._layout.world import world
 from distrt.checkpoint import _safetensors as safetensors
-from distrt.checkpoint._documents import file_errors, require
-from distrt.checkpoint._files import InputFile, PathLike, path_argument
+from distrt.checkpoint._documents import file_errors
+from distrt.checkpoint._files import PathLike, path_argument
 from distrt.checkpoint._index import INDEX_NAME, StoredTensor
 from distrt.checkpoint._reader import Reader
 from distrt.checkpoint._safetensors import Entry, Header
+from distrt.checkpoint._tensor_files import TensorFiles
 from distrt.checkpoint._values import decode
 
 #: Reads one tensor of an open file onto a device.
@@ -72,17 +73,8 @@ class Storage:
         self, op: str, path: Path, stack: contextlib.ExitStack
     ) -> tuple[Header, ReadTensor]:
         """The file stays open until `stack` is closed."""
-        with file_errors(op, path):
-            require(not path.is_dir(), "it is a folder. Use flow.checkpoint.load")
-            file = stack.enter_context(InputFile(path))
-            header = safetensors.read_header(file, path)
-
-        def read(entry: Entry, backend: Backend) -> Array:
-            with file_errors(op, path):
-                array = safetensors.read_tensor(file, entry)
-            return backend.from_host(array)
-
-        return header, read
+        files = TensorFiles(op, path, stack)
+        return files.header, lambda entry, backend: backend.from_host(files.read(entry))
 
 
 class _FakeReader(Reader):

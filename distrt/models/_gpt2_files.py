@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.mutation import overwrite
 from distrt._layout.sbp import P
 from distrt._layout.world import world
+from distrt.checkpoint._safetensors import Entry
+from distrt.checkpoint._tensor_files import TensorFiles
 from distrt.models import _hub
 from distrt.nn import Module
 
-_CONFIG, _WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_OP, _CONFIG = "from_pretrained", "config.json"
 
 #: For each argument of GPT, its key in config.json and the value that an absent key stands for.
 _ARGUMENTS = {
@@ -57,14 +59,12 @@ class SavedModel:
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self._name = os.fspath(name)
-        self._folder = Path(name).expanduser()
-        self._is_local = self._folder.is_dir()
-        if not self._is_local and not _hub.is_hub_name(name):
+        if not Path(name).expanduser().is_dir() and not _hub.is_hub_name(name):
             raise FileNotFoundError(
                 f"from_pretrained: {self._name} is not a folder. Pass the folder that holds "
                 f"{_CONFIG}, or the name of a model on the hub."
             )
-        self._config = self._json(self._required(_CONFIG))
+        self._config = self._json(_hub.required(_OP, name, _CONFIG))
         if (kind := self._config.get("model_type")) != "gpt2":
             raise self._unlike(f"its model_type is {kind!r}")
         for key, allowed in _FIXED.items():
@@ -88,8 +88,18 @@ class SavedModel:
         """Read the weights into a GPT. Each rank reads only its own shards."""
         if world.is_fake:
             return
+        path = _hub.weights(_OP, self._name)
+        with contextlib.ExitStack() as stack:
+            try:
+                files = TensorFiles(_OP, path, stack)
+            except RuntimeError as error:
+                reason = str(error).removeprefix(f"{_OP}: ")
+                raise ValueError(f"{_OP}: {path} is damaged: {reason}") from None
+            self._fill_from(files, model)
+
+    def _fill_from(self, files: TensorFiles, model: Module) -> None:
         unfilled = dict(model.named_parameters())
-        for key, saved in self._tensors():
+        for key, saved in sorted(files.header.entries.items()):
             layer, _, kind = key.removeprefix("transformer.").rpartition(".")
             # Skip the causal masks, and a second copy of the token embedding.
             if layer.endswith(".attn") or layer == "lm_head":
@@ -100,45 +110,12 @@ class SavedModel:
             # The blocks' matrices are saved as (inputs, outputs).
             order = -1 if layer.startswith("h.") else 1
             rows, *rest = unfilled[names[0]].shape
-            if saved.get_shape()[::order] != [rows * len(names), *rest]:
+            if saved.shape[::order] != (rows * len(names), *rest):
                 raise self._unlike(f"the shape of its {key} does not fit its {_CONFIG}")
             for number, name in enumerate(names):
-                _read_shard(unfilled.pop(name), saved, number * rows, order)
+                _read_shard(unfilled.pop(name), files, saved, number * rows, order)
         if unfilled:
             raise self._unlike(f"it has no values for {next(iter(unfilled))}")
-
-    def _tensors(self) -> Iterator[tuple[str, Any]]:
-        import safetensors
-
-        for path in self._weight_files():
-            try:
-                with safetensors.safe_open(path, "numpy") as file:
-                    for key in sorted(file.keys()):
-                        yield key, file.get_slice(key)
-            except safetensors.SafetensorError as error:
-                raise ValueError(f"from_pretrained: {path} is damaged: {error}") from None
-
-    def _weight_files(self) -> list[Path]:
-        if whole := self._find(_WEIGHTS):
-            return [whole]
-        if index := self._find(_INDEX):
-            names = set(self._json(index).get("weight_map", {}).values())
-            return [self._required(name) for name in sorted(names)]
-        raise FileNotFoundError(
-            f"from_pretrained: {self._name} has no {_WEIGHTS}. Pickled weights are not read: "
-            "load them with transformers, and call save_pretrained."
-        )
-
-    def _required(self, filename: str) -> Path:
-        if path := self._find(filename):
-            return path
-        raise FileNotFoundError(f"from_pretrained: {self._name} has no {filename}.")
-
-    def _find(self, filename: str) -> Path | None:
-        if not self._is_local:
-            return _hub.download("from_pretrained", self._name, filename)
-        path = self._folder / filename
-        return path if path.is_file() else None
 
     @staticmethod
     def _json(path: Path) -> dict[str, Any]:
@@ -154,7 +131,9 @@ class SavedModel:
         return ValueError(f"from_pretrained: {self._name} is not a plain GPT-2 model: {reason}.")
 
 
-def _read_shard(parameter: Tensor, saved: Any, first_row: int, order: int) -> None:
+def _read_shard(
+    parameter: Tensor, files: TensorFiles, saved: Entry, first_row: int, order: int
+) -> None:
     """Fill `parameter` from the rows of `saved` that start at `first_row`."""
     spec = parameter._spec
     backend = backend_for(spec.layout.device)
@@ -164,13 +143,12 @@ def _read_shard(parameter: Tensor, saved: Any, first_row: int, order: int) -> No
         values = np.zeros(shard.shape, np.float32)
         if values.size and spec.layout.is_first(P, world.rank):
             rows, *rest = spec.box
-            index = [slice(first_row + rows.start, first_row + rows.stop)]
-            index += [slice(each.start, each.stop) for each in rest]
-            part = saved[tuple(index[::order])]
+            box = (range(first_row + rows.start, first_row + rows.stop), *rest)
+            part = files.read_part(saved, box[::order])
             values[...] = part.T if order < 0 else part
         shard[...] = backend.from_host(values)
 
-    overwrite("from_pretrained", parameter, backend.bind(fill))
+    overwrite(_OP, parameter, backend.bind(fill))
 
 
 def _own_layers(saved: str) -> list[str]:

@@ -1,6 +1,8 @@
 """`flow.save` and `flow.load`."""
 
+import contextlib
 import errno
+import json
 import os
 import pickle
 import stat
@@ -11,6 +13,7 @@ import pytest
 
 import distrt as flow
 from distrt._layout import dtypes
+from distrt.checkpoint._tensor_files import TensorFiles
 from tests.checkpoint.support import PLAIN, exactly, flip_byte, on_rank_0, peak_of, same_error
 from tests.cuda.conftest import cuda  # noqa: F401
 from tests.layouts import RANK, WORLD, B, P, S, everywhere, make, placements, sbps
@@ -66,6 +69,46 @@ def test_the_safetensors_library_reads_and_writes_the_same_files(path):
     assert exactly(sorted(flow.load(path.with_name("theirs")).items())) == exactly(
         sorted(tensors.items())
     )
+
+
+def write_hub_folder(folder, tensors):
+    """Like the hub's cache, in which each file is a link. Returns the index."""
+    weight_map = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        flow.save({n: t for n, t in tensors.items() if weight_map[n] == file}, folder / file[:7])
+        (folder / file).symlink_to(file[:7])
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    return index
+
+
+@pytest.mark.mpi
+def test_a_hub_index_opens_like_one_file(path):
+    tensors = awkward_tensors()
+    index = on_rank_0(lambda: write_hub_folder(path.parent, tensors))
+    assert exactly(flow.load(index)) == exactly(tensors)
+    assert exactly(flow.load(index, LAST, everywhere())) == exactly(tensors)
+    with contextlib.ExitStack() as stack:
+        files = TensorFiles("test", index, stack)
+        for name, entry in files.header.entries.items():
+            box = tuple(range(size // 2, size) for size in entry.shape)
+            expected = tensors[name][tuple(slice(span.start, None) for span in box)]
+            assert files.read_part(entry, box).tolist() == expected.tolist()
+
+
+def test_a_bad_hub_index_is_refused(path):
+    index = write_hub_folder(path.parent, {"a": flow.ones(1)})
+    for weight_map, kind, message in [
+        (None, RuntimeError, 'no "weight_map"'),
+        ({"a": "../model-0.safetensors"}, RuntimeError, "not the name of a file in the folder"),
+        ({"a": "absent"}, FileNotFoundError, "absent"),
+        ({"b": "model-0.safetensors"}, RuntimeError, "model-0.safetensors: it lacks 'b'"),
+    ]:
+        index.write_text(json.dumps({"weight_map": weight_map}))
+        with pytest.raises(kind, match=message):
+            flow.load(index)
+    flow.save(7, index)
+    assert flow.load(index) == 7
 
 
 def test_a_pickle_is_refused_with_a_line_that_converts_it(path):

@@ -1,7 +1,7 @@
 """Caches of plans, and a way to clear them all.
 
-A plan depends on state that is not in its cache key: which GPU "cuda" meant, and which kernels were
-switched on. Code that changes such state calls `forget_plans`.
+A plan depends on state that is not in its cache key: which GPU "cuda" meant, the default dtype, and
+which kernels were switched on. Code that changes such state calls `forget_plans`.
 """
 
 from __future__ import annotations

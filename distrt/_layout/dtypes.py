@@ -57,12 +57,16 @@ float32 = DType(np.float32, Kind.FLOAT)
 float64 = DType(np.float64, Kind.FLOAT)
 
 ALL = (bool_, uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64)
-#: The dtype that a Python number of each kind becomes.
+#: The dtype that a Python number of each kind becomes. `set_default_dtype` changes the last.
 DEFAULTS = {Kind.BOOL: bool_, Kind.INTEGER: int64, Kind.FLOAT: float32}
 
 _OF_PYTHON_TYPES: dict[type, DType] = {bool: bool_, int: int64, float: float64}
 _BY_NAME = {dtype._name: dtype for dtype in ALL}
 _BY_NUMPY = {dtype._numpy: dtype for dtype in ALL}
+
+
+def default_float() -> DType:
+    return DEFAULTS[Kind.FLOAT]
 
 
 def from_name(name: str) -> DType:

@@ -165,7 +165,8 @@ def _number_spec(dtype: DType) -> Spec:
     return spec
 
 
-#: The specs that stand for Python numbers among an op's operands.
+#: The specs that stand for Python numbers among an op's operands. Only their dtype's category
+#: counts in promotion, so they stay the same when the default dtype changes.
 NUMBER_SPECS = {kind: _number_spec(dtype) for kind, dtype in dtypes.DEFAULTS.items()}
 
 
@@ -179,7 +180,7 @@ def common_dtype(specs: Sequence[Spec]) -> DType:
     for tier in (
         [spec.dtype for spec in specs if spec.ndim],
         [spec.dtype for spec in specs if not spec.ndim and not spec.is_number],
-        [spec.dtype for spec in specs if spec.is_number],
+        [dtypes.DEFAULTS[spec.dtype._kind] for spec in specs if spec.is_number],
     ):
         if not tier:
             continue

@@ -55,7 +55,7 @@ def clip_grad_norm_(
         raise ValueError(f"{op}: norm_type must be positive or inf, not {norm_type}.")
     tensors = _distinct(op, parameters)
     kinds = [kind for kind in {each._spec.dtype for each in tensors} if kind.is_floating_point]
-    dtype = functools.reduce(dtypes.promote_types, kinds or [dtypes.float32])
+    dtype = functools.reduce(dtypes.promote_types, kinds or [dtypes.default_float()])
     with override(grad_enabled=False, autocast=()):
         norm, layout, lineage = total_norm(op, tensors, order)
         if error_if_nonfinite and not math.isfinite(norm.item()):

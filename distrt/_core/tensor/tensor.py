@@ -32,7 +32,7 @@ else:
 class Tensor(TensorMethods):
     """An array on one rank (local), or one whose shards lie on the ranks of a placement (global).
 
-    `Tensor(data)` is `flow.tensor(data, dtype=flow.float32)`, and `Tensor(2, 3)` is
+    `Tensor(data)` is `flow.tensor(data, dtype=flow.get_default_dtype())`, and `Tensor(2, 3)` is
     `flow.empty(2, 3)`.
 
     >>> everywhere = flow.placement.all("cpu")

@@ -19,7 +19,7 @@ from distrt._graph.record.attributes import Attributes
 from distrt._graph.record.recording import Recording
 from distrt._graph.replay.capture import CapturePools
 from distrt._layout.device import Device
-from distrt._layout.dtypes import DType
+from distrt._layout.dtypes import DType, default_float
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import Sbp
 
@@ -112,6 +112,7 @@ class RecordingCache:
             tuple(others),
             tuple(getattr(holder, "training", None) for holder in options.holders),
             tuple(options.modes.values()),
+            default_float(),
             options.scales_seeds,
             options.stages,
             options.module_settings,

@@ -34,7 +34,16 @@ from distrt._ops.creation.filled import (
     zeros,
     zeros_like,
 )
-from distrt._ops.creation.limits import e, finfo, get_default_dtype, iinfo, inf, nan, pi
+from distrt._ops.creation.limits import (
+    e,
+    finfo,
+    get_default_dtype,
+    iinfo,
+    inf,
+    nan,
+    pi,
+    set_default_dtype,
+)
 from distrt._ops.creation.random import (
     RandomMethods,
     rand,
@@ -92,6 +101,7 @@ __all__ = [
     "randn_like",
     "randperm",
     "seed",
+    "set_default_dtype",
     "set_rng_state",
     "tensor",
     "zeros",

@@ -147,7 +147,7 @@ def new(input: Tensor, *arguments: Any, **options: Unpack[Options]) -> Tensor:
 
 
 def _initialize(self: Tensor, *arguments: Any, **options: Unpack[Options]) -> None:
-    become(self, _construct("Tensor", dtypes.float32, arguments, options))
+    become(self, _construct("Tensor", dtypes.default_float(), arguments, options))
 
 
 class TypedConstructor(type):

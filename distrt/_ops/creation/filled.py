@@ -61,7 +61,9 @@ def _checked(op: str, spec: Spec, value: Number | Tensor) -> Tensor:
 
 
 def _sized(op: str, shape: Shape, value: Number, like: Tensor | None, options: Options) -> Tensor:
-    spec = new_spec(op, shape, dtypes.float32 if like is None else like.dtype, like, **options)
+    spec = new_spec(
+        op, shape, dtypes.default_float() if like is None else like.dtype, like, **options
+    )
     return finish(filled(spec, value), options)
 
 

@@ -1,4 +1,4 @@
-"""`finfo`, `iinfo`, the numeric constants, and checks that a number fits a dtype."""
+"""The default dtype, `finfo`, `iinfo`, the constants, and checks that a number fits a dtype."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from distrt._backends.plans import forget_plans
 from distrt._core.dispatch.op import Number
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
@@ -23,7 +24,26 @@ def get_default_dtype() -> DType:
     >>> flow.get_default_dtype()
     distrt.float32
     """
-    return dtypes.DEFAULTS[Kind.FLOAT]
+    return dtypes.default_float()
+
+
+def set_default_dtype(d: DType, /) -> None:
+    """Set the dtype of new floating point tensors, and that to which integers are promoted.
+
+    It holds for all threads of this rank. A change makes each op plan its next call again.
+
+    >>> flow.set_default_dtype(flow.float64)
+    >>> flow.ones(2).dtype, (flow.arange(2) / 2).dtype
+    (distrt.float64, distrt.float64)
+    >>> flow.set_default_dtype(flow.float32)
+    """
+    if not (isinstance(d, DType) and d.is_floating_point):
+        raise TypeError(
+            f"set_default_dtype: expected a floating point dtype such as flow.float64, not {d!r}."
+        )
+    if d is not dtypes.default_float():
+        dtypes.DEFAULTS[Kind.FLOAT] = d
+        forget_plans()
 
 
 class finfo:
@@ -33,8 +53,8 @@ class finfo:
     65504.0
     """
 
-    def __init__(self, type: DType = dtypes.float32) -> None:
-        type = dtypes.checked("finfo", type)
+    def __init__(self, type: DType | None = None) -> None:
+        type = dtypes.default_float() if type is None else dtypes.checked("finfo", type)
         if not type.is_floating_point:
             raise TypeError(f"finfo: {type} is not a floating point dtype. Use flow.iinfo.")
         info = ml_dtypes.finfo(type._numpy)  # type: ignore[no-untyped-call]

@@ -98,7 +98,7 @@ def rand(
     >>> flow.rand(2, 3).shape
     distrt.Size([2, 3])
     """
-    spec = new_spec("rand", shape_argument("rand", sizes, size), dtypes.float32, **options)
+    spec = new_spec("rand", shape_argument("rand", sizes, size), dtypes.default_float(), **options)
     return finish(drawn("rand", Uniform, floating("rand", spec), generator, 0.0, 1.0), options)
 
 
@@ -130,7 +130,9 @@ def randn(
     >>> flow.randn(4, 2, placement=everywhere, sbp=flow.sbp.split(0)).shape
     distrt.Size([4, 2])
     """
-    spec = new_spec("randn", shape_argument("randn", sizes, size), dtypes.float32, **options)
+    spec = new_spec(
+        "randn", shape_argument("randn", sizes, size), dtypes.default_float(), **options
+    )
     return finish(drawn("randn", Normal, floating("randn", spec), generator, 0.0, 1.0), options)
 
 

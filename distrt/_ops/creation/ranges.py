@@ -68,7 +68,7 @@ def arange(
     if all(isinstance(value, int) for value in (first, stop, stride)):
         count, default = int(-((first - stop) // stride)), dtypes.int64
     else:
-        count, default = math.ceil((stop - first) / stride), dtypes.float32
+        count, default = math.ceil((stop - first) / stride), dtypes.default_float()
     spec = _numeric("arange", new_spec("arange", (count,), default, **options))
     kind = float if spec.dtype.is_floating_point else int
     if kind is int:
@@ -81,7 +81,7 @@ def _spaced(
     op: str, ends: tuple[object, object], steps: int, base: float | None, options: Options
 ) -> Tensor:
     start, end = (float(number_argument(op, "each end", value)) for value in ends)
-    spec = _numeric(op, new_spec(op, integers(op, (steps,)), dtypes.float32, **options))
+    spec = _numeric(op, new_spec(op, integers(op, (steps,)), dtypes.default_float(), **options))
     return finish(apply(Linspace, start, end, base, spec=spec), options)
 
 
@@ -122,4 +122,6 @@ def eye(n: int, m: int | None = None, **options: Unpack[Options]) -> Tensor:
     [[1.0, 0.0], [0.0, 1.0]]
     """
     shape = integers("eye", (n, n if m is None else m))
-    return finish(apply(Eye, spec=new_spec("eye", shape, dtypes.float32, **options)), options)
+    return finish(
+        apply(Eye, spec=new_spec("eye", shape, dtypes.default_float(), **options)), options
+    )

@@ -217,7 +217,7 @@ def normal(
     """
     specs = [value._spec for value in (mean, std) if isinstance(value, Tensor)]
     if not specs and size is not None:
-        spec = new_spec("normal", integers("normal", (size,)), dtypes.float32, **options)
+        spec = new_spec("normal", integers("normal", (size,)), dtypes.default_float(), **options)
         parameters = normal_parameters("normal", mean, std)
         return finish(
             drawn("normal", Normal, floating("normal", spec), generator, *parameters), options

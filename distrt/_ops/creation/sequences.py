@@ -16,7 +16,7 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
 from distrt._ops.creation.limits import check_fits
 
-_PYTHON_DTYPES: dict[type, DType] = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float32}
+_PYTHON_KINDS: dict[type, Kind] = {bool: Kind.BOOL, int: Kind.INTEGER, float: Kind.FLOAT}
 _CARRIERS = {Kind.BOOL: np.bool_, Kind.INTEGER: np.int64, Kind.FLOAT: np.float64}
 
 
@@ -48,7 +48,7 @@ def _from_sequence(op: str, data: Any, dtype: DType | None) -> HostArray:
     found: set[DType] = set()
     values, shape = _unpack(op, data, found)
     if dtype is None:
-        ordered = sorted(found, key=dtypes.ALL.index) or [dtypes.float32]
+        ordered = sorted(found, key=dtypes.ALL.index) or [dtypes.default_float()]
         dtype = functools.reduce(dtypes.promote_types, ordered)
     try:
         with np.errstate(invalid="raise"):
@@ -86,8 +86,8 @@ def _unpack(op: str, data: Any, found: set[DType], dim: int = 0) -> tuple[Any, t
             f"not {type(data).__name__}."
         )
     types = set(map(type, data))
-    if types <= _PYTHON_DTYPES.keys():
-        found.update(_PYTHON_DTYPES[each] for each in types)
+    if types <= _PYTHON_KINDS.keys():
+        found.update(dtypes.DEFAULTS[_PYTHON_KINDS[each]] for each in types)
         return data, (len(data),)
     values, shapes = zip(*[_unpack(op, item, found, dim + 1) for item in data], strict=True)
     for position, shape in enumerate(shapes):

@@ -48,7 +48,7 @@ class Pointwise(Op):
     is_elementwise = True
     #: The groups of operands that it is linear in: see `Rule.linear`.
     linear: ClassVar[Sequence[Sequence[int]]] = ()
-    #: Whether integer and bool operands become float32.
+    #: Whether integer and bool operands become the default floating point dtype.
     needs_floats: ClassVar[bool] = False
     #: The categories that the promoted dtype may be in.
     kinds: ClassVar[Collection[Kind]] = tuple(Kind)
@@ -67,7 +67,9 @@ class Pointwise(Op):
                 f"{self.name} is not defined for {dtype}: it takes {wanted} values. "
                 "Convert the input with .to(dtype)."
             )
-        return dtypes.float32 if self.needs_floats and not dtype.is_floating_point else dtype
+        return (
+            dtypes.default_float() if self.needs_floats and not dtype.is_floating_point else dtype
+        )
 
     def infer(self, *operands: Any, **_: Any) -> Result:
         given = [spec for spec in operands if spec is not None]

@@ -139,7 +139,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
 
 
 def true_divide(input: Operand, other: Operand) -> Tensor:
-    """`input / other`. Integers give float32.
+    """`input / other`. Integers give the default floating point dtype.
 
     >>> flow.true_divide(flow.tensor([7, -7]), 2).tolist()
     [3.5, -3.5]

@@ -207,7 +207,7 @@ def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """
     op = "logsumexp"
     dims = reduced_dims(op, input, dim)
-    dtype = input.dtype if input.dtype.is_floating_point else dtypes.float32
+    dtype = input.dtype if input.dtype.is_floating_point else dtypes.default_float()
     x = reduce_partial(op, input, dtypes.widened(dtype))
     peak = reduce_dims(op, "max", x, dims, keepdim)
     peak = peak.masked_fill(peak.abs() == math.inf, 0)

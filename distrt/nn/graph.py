@@ -205,7 +205,8 @@ class Graph(ModuleHolder):
 
         Raises:
             TypeError: If `optim` is not an optimizer.
-            ValueError: If `optim` was added before, or `lr_sch` belongs to another optimizer.
+            ValueError: If `optim` was added before, or `lr_sch` belongs to another optimizer or
+                needs a metric, as `ReduceLROnPlateau` does.
 
         Example:
             >>> optimizer = flow.optim.SGD(flow.nn.Linear(2, 2).parameters(), lr=0.1)
@@ -216,6 +217,11 @@ class Graph(ModuleHolder):
             raise TypeError(f"add_optimizer: expected an optimizer, not {type(optim).__name__}.")
         if lr_sch is not None and lr_sch.optimizer is not optim:
             raise ValueError("add_optimizer: the schedule belongs to another optimizer.")
+        if getattr(lr_sch, "_needs_metric", False):
+            raise ValueError(
+                f"add_optimizer: {type(lr_sch).__name__} needs a metric. Add the optimizer alone, "
+                "and call the scheduler's step(metric) between the graph's calls."
+            )
         if optim in self._optimizers:
             raise ValueError("add_optimizer: this optimizer has already been added.")
         self._optimizers[optim] = lr_sch

@@ -1,0 +1,1 @@
+from tests.checkpoint.conftest import folder  # noqa: F401

@@ -78,11 +78,14 @@ from distrt._ops.spatial import (
     avg_pool1d,
     conv1d,
     conv2d,
+    conv3d,
     conv_transpose1d,
     conv_transpose2d,
+    conv_transpose3d,
     group_norm,
     max_pool1d,
     max_pool2d,
+    max_pool3d,
 )
 from distrt._transport import DivergenceError
 from distrt.amp._autocast import autocast, get_autocast_dtype, is_autocast_enabled

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from distrt._core.tensor import Tensor
-from distrt._ops.indexing.patches import Pair, pixel_shuffle, pixel_unshuffle, unfold
+from distrt._ops.indexing.patches import Pair, fold, pixel_shuffle, pixel_unshuffle, unfold
 from distrt._ops.reductions.norms import cosine_similarity, pairwise_distance
 from distrt._ops.shaping.padding import pad
 from distrt.nn._activations import ShownLayer
@@ -15,6 +15,7 @@ __all__ = [
     "ConstantPad1d",
     "ConstantPad2d",
     "CosineSimilarity",
+    "Fold",
     "PairwiseDistance",
     "PixelShuffle",
     "PixelUnshuffle",
@@ -162,6 +163,32 @@ class Unfold(ShownLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         return unfold(input, self.kernel_size, self.dilation, self.padding, self.stride)
+
+
+class Fold(ShownLayer):
+    """`functional.fold` as a layer.
+
+    >>> flow.nn.Fold(4, 2)(flow.ones(1, 12, 9)).shape
+    distrt.Size([1, 3, 4, 4])
+    """
+
+    _shown = ("output_size", "kernel_size", "dilation", "padding", "stride")
+
+    def __init__(
+        self,
+        output_size: Pair,
+        kernel_size: Pair,
+        dilation: Pair = 1,
+        padding: Pair = 0,
+        stride: Pair = 1,
+    ) -> None:
+        super().__init__()
+        self.output_size, self.kernel_size, self.dilation = output_size, kernel_size, dilation
+        self.padding, self.stride = padding, stride
+
+    def forward(self, input: Tensor) -> Tensor:
+        sliding = self.kernel_size, self.dilation, self.padding, self.stride
+        return fold(input, self.output_size, *sliding)
 
 
 class CosineSimilarity(ShownLayer):

@@ -7,7 +7,7 @@ from distrt._ops.attention import *
 from distrt._ops.dropout import *
 from distrt._ops.embedding import *
 from distrt._ops.indexing.gather_scatter import one_hot
-from distrt._ops.indexing.patches import pixel_shuffle, pixel_unshuffle, unfold
+from distrt._ops.indexing.patches import fold, pixel_shuffle, pixel_unshuffle, unfold
 from distrt._ops.losses import *
 from distrt._ops.normalization import layer_norm, log_softmax, rms_norm, softmax
 from distrt._ops.products.grouped import grouped_mm

@@ -9,7 +9,7 @@ import torch
 import distrt as flow
 from tests.layouts import B, S, everywhere, make
 
-SEQUENCES, IMAGES = (3, 4, 7), (3, 4, 5, 6)
+SEQUENCES, IMAGES, VOLUMES = (3, 4, 7), (3, 4, 5, 6), (3, 4, 2, 4, 6)
 LAYERS = [
     (lambda nn: nn.Conv1d(4, 2, 4, padding="same", padding_mode="reflect"), SEQUENCES),
     (lambda nn: nn.Conv2d(4, 6, (3, 2), 2, (2, 1), groups=2, padding_mode="circular"), IMAGES),
@@ -32,6 +32,16 @@ LAYERS = [
     (lambda nn: nn.GroupNorm(2, 4), IMAGES),
     (lambda nn: nn.InstanceNorm1d(3), (3, 7)),
     (lambda nn: nn.InstanceNorm2d(4, affine=True, track_running_stats=True), IMAGES),
+    (lambda nn: nn.LocalResponseNorm(3, 0.5), IMAGES),
+    (lambda nn: nn.Conv3d(4, 2, 3, padding=1, padding_mode="replicate"), VOLUMES),
+    (lambda nn: nn.Conv3d(4, 3, 2, 2), VOLUMES),
+    (lambda nn: nn.ConvTranspose3d(4, 2, 2, (1, 2, 1), groups=2), VOLUMES),
+    (lambda nn: nn.MaxPool3d((1, 2, 3)), VOLUMES),
+    (lambda nn: nn.AvgPool3d(2, padding=1), VOLUMES),
+    (lambda nn: nn.AdaptiveAvgPool3d((None, 3, 1)), VOLUMES),
+    (lambda nn: nn.AdaptiveMaxPool3d(2), VOLUMES),
+    (lambda nn: nn.BatchNorm3d(4), VOLUMES),
+    (lambda nn: nn.InstanceNorm3d(4, affine=True), VOLUMES),
 ]
 
 

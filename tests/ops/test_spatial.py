@@ -25,6 +25,10 @@ def random_call(name, rng):
         return rng.random() < 0.5
 
     shapes = [(2, 4, *pair(1, 9))]
+    if name == "grid_sample":
+        modes = ["bilinear", "nearest", "bicubic"], ["zeros", "border", "reflection"], [False, True]
+        keywords = zip(["mode", "padding_mode", "align_corners"], modes, strict=True)
+        return [*shapes, (2, *pair(1, 4), 2)], {key: rng.choice(among) for key, among in keywords}
     sliding = {"stride": pair(1, 3), "padding": pair(0, 2)}
     if name.startswith("conv"):
         groups = rng.choice([1, 2, 4])
@@ -37,7 +41,7 @@ def random_call(name, rng):
     elif name == "interpolate":
         options = {"mode": rng.choice(["nearest", "nearest-exact", "area", "bilinear", "bicubic"])}
         if options["mode"].startswith("bi"):
-            options["align_corners"] = flag()
+            options |= {"align_corners": flag(), "antialias": flag()}
         if flag():
             options["size"] = pair(1, 15)
         else:
@@ -66,6 +70,9 @@ def outcome(m, name, shapes, options):
     # PyTorch gives an empty result for some sizes, and -inf for a window of nothing but padding.
     if not out.numel() or out.isinf().any():
         return None
+    # PyTorch's antialiasing repeats the first row in a result that has only one column.
+    if options.get("antialias") and out.shape[-1] == 1:
+        return None
     out.backward(m.tensor(normal(*out.shape)))
     return [out.detach().numpy(), *(each.grad.numpy() for each in inputs)]
 
@@ -75,7 +82,7 @@ def outcome(m, name, shapes, options):
     "name",
     [
         *("conv2d", "conv_transpose2d", "max_pool2d", "avg_pool2d", "interpolate"),
-        *("adaptive_max_pool2d", "adaptive_avg_pool2d"),
+        *("adaptive_max_pool2d", "adaptive_avg_pool2d", "grid_sample"),
     ],
 )
 def test_random_geometry_matches_pytorch(name):
@@ -125,6 +132,9 @@ def test_convolution_moves_nothing_that_fits(function, weight, groups, sbps, exp
         lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
         lambda x: F.group_norm(x, 12),
         lambda x: F.instance_norm(x),
+        lambda x: F.grid_sample(x, make(normal(3, 2, 2, 2), B)),
+        lambda x: F.fold(x.flatten(2), (4, 4), 1),
+        lambda x: F.max_pool3d(x.unflatten(2, (2, 2)), 2),
     ],
 )
 def test_batch_and_channel_splits_stay(function, sbp):
@@ -204,7 +214,13 @@ def test_evaluation_keeps_the_statistics_that_it_used():
         (lambda x, t: F.interpolate(x, (1, 2, 3)), ValueError, "one value for each"),
         (lambda x, t: F.interpolate(x, 2, align_corners=True), ValueError, "align_corners"),
         (lambda x, t: F.interpolate(x, 2, mode="linear"), NotImplementedError, "linear"),
-        (lambda x, t: F.interpolate(x, 2, antialias=True), NotImplementedError, "antialias"),
+        (lambda x, t: F.interpolate(x, 2, antialias=True), ValueError, "antialias"),
+        (lambda x, t: F.interpolate(x, 2, mode="lanczos"), ValueError, "needs antialias"),
+        (lambda x, t: F.grid_sample(x, t(2, 1, 1, 2)), RuntimeError, r"but are.*\(2, 1, 1, 2\)"),
+        (lambda x, t: F.grid_sample(x, t(3, 1, 1, 2), "linear"), ValueError, "bilinear, nearest"),
+        (lambda x, t: F.grid_sample(x, t(3, 1, 1, 2).double()), RuntimeError, "grid is"),
+        (lambda x, t: F.affine_grid(t(3, 2, 2), x.shape), ValueError, r"\(N, 2, 3\)"),
+        (lambda x, t: F.fold(t(3, 8, 5), 3, 2), RuntimeError, r"\(C \* 4, 4\)"),
         (lambda x, t: F.batch_norm(x, None, None), RuntimeError, "evaluation mode"),
         (lambda x, t: F.batch_norm(x, t(4), None, training=True), ValueError, "both"),
         (lambda x, t: F.batch_norm(x, t(3), t(4)), RuntimeError, "running_mean.*4 channels"),

@@ -1,7 +1,8 @@
-"""`unfold`, `pixel_shuffle` and `pixel_unshuffle`."""
+"""`unfold`, `fold`, `pixel_shuffle` and `pixel_unshuffle`."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from distrt._backends import Array
 from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
-from distrt._core.dispatch.op import Result, ViewOp
+from distrt._core.dispatch.op import Op, Result, ViewOp
 from distrt._core.tensor import Tensor
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
@@ -18,7 +19,7 @@ from distrt._ops.conversion import Contiguous
 from distrt._ops.indexing.arrays import IndexBackward, UnsafeIndexPut
 from distrt._ops.shaping.padding import pad
 from distrt._ops.shaping.parts import put, replicated_constant
-from distrt._ops.spatial.windows import per_dimension
+from distrt._ops.spatial.windows import Sliding, check_fit, col2im, per_dimension
 
 Pair = int | Sequence[int]
 
@@ -79,6 +80,26 @@ def windows(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return apply(Unfold, input, dim=existing_dim("unfold", input, dimension), size=size, step=step)
 
 
+def _sliding(
+    op: str, kernel_size: Pair, dilation: Pair, padding: Pair, stride: Pair
+) -> tuple[Sliding, ...]:
+    sizes = per_dimension(op, "kernel_size", kernel_size, 2, least=1)
+    gaps = per_dimension(op, "dilation", dilation, 2, least=1)
+    steps = per_dimension(op, "stride", stride, 2, least=1)
+    margins = per_dimension(op, "padding", padding, 2, least=0)
+    return tuple(map(Sliding, sizes, steps, gaps, margins, margins))
+
+
+def _patches(x: Tensor, sliding: tuple[Sliding, ...]) -> Tensor:
+    """The patches of images, as (..., kernel height, kernel width, rows, columns)."""
+    rows, columns = (window.before for window in sliding)
+    if rows or columns:
+        x = pad(x, (columns, columns, rows, rows))
+    for window in sliding:
+        x = windows(x, -2, window.span, window.stride)[..., :: window.dilation]
+    return apply(Contiguous, x.movedim((-2, -1), (-4, -3)))
+
+
 def unfold(
     input: Tensor, kernel_size: Pair, dilation: Pair = 1, padding: Pair = 0, stride: Pair = 1
 ) -> Tensor:
@@ -91,15 +112,55 @@ def unfold(
         raise RuntimeError(
             f"unfold: expected the shape (C, H, W) or (N, C, H, W), not {input._spec.shape}."
         )
-    sizes = per_dimension("unfold", "kernel_size", kernel_size, 2, least=1)
-    gaps = per_dimension("unfold", "dilation", dilation, 2, least=1)
-    steps = per_dimension("unfold", "stride", stride, 2, least=1)
-    rows, columns = per_dimension("unfold", "padding", padding, 2, least=0)
-    x = pad(input, (columns, columns, rows, rows)) if rows or columns else input
-    for size, gap, step in zip(sizes, gaps, steps, strict=True):
-        x = windows(x, -2, (size - 1) * gap + 1, step)[..., ::gap]
-    patches: Tensor = apply(Contiguous, x.movedim((-2, -1), (-4, -3)))
+    patches = _patches(input, _sliding("unfold", kernel_size, dilation, padding, stride))
     return patches.flatten(-2).flatten(-4, -2)
+
+
+class Fold(Op):
+    """The sum of patches, which are (..., kernel height, kernel width, rows, columns)."""
+
+    windows: tuple[Sliding, ...]
+    size: tuple[int, ...]
+
+    def infer(self, x: Spec) -> Result:
+        return Result((*x.shape[:-4], *self.size), x.dtype)
+
+    def rule(self, x: Spec) -> Rule:
+        return Rule.parse("...____->...__", x.ndim, linear=FIRST)
+
+    def kernel(self, ctx: KernelContext, x: Array) -> Array:
+        patches = x.reshape(*x.shape[:-4], math.prod(x.shape[-4:-2]), *x.shape[-2:])
+        return col2im(ctx.xp, patches, self.windows, ctx.shape)
+
+    def grad_x(self, grad: Tensor) -> Tensor:
+        return _patches(grad, self.windows)
+
+
+def fold(
+    input: Tensor,
+    output_size: Pair,
+    kernel_size: Pair,
+    dilation: Pair = 1,
+    padding: Pair = 0,
+    stride: Pair = 1,
+) -> Tensor:
+    """The transpose of `unfold`: images made of patches, which are added where they overlap.
+
+    >>> flow.nn.functional.fold(flow.ones(2, 2), (1, 3), (1, 2)).tolist()
+    [[[1.0, 2.0, 1.0]]]
+    """
+    shape = tensor_argument("fold", input)._spec.shape
+    size = per_dimension("fold", "output_size", output_size, 2, least=1)
+    sliding = _sliding("fold", kernel_size, dilation, padding, stride)
+    check_fit("fold", sliding, size)
+    kernel, counts = [window.kernel for window in sliding], list(map(Sliding.count, sliding, size))
+    if len(shape) not in (2, 3) or shape[-2] % math.prod(kernel) or shape[-1] != math.prod(counts):
+        raise RuntimeError(
+            f"fold: these sizes need the shape (C * {math.prod(kernel)}, {math.prod(counts)}), "
+            f"with or without a batch before it, not {shape}."
+        )
+    patches = input.reshape(*shape[:-2], shape[-2] // math.prod(kernel), *kernel, *counts)
+    return apply(Fold, patches, windows=sliding, size=size)
 
 
 def _factor(op: str, input: Tensor, factor: int) -> int:

@@ -107,6 +107,25 @@ def avg_pool2d(
     )
 
 
+def avg_pool3d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    """The mean of each window over the last three dimensions.
+
+    >>> flow.nn.functional.avg_pool3d(flow.arange(8.0).view(1, 2, 2, 2), 2).tolist()
+    [[[[3.5]]]]
+    """
+    return _average(
+        3, input, kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    )
+
+
 def adaptive_avg_pool1d(input: Tensor, output_size: OutputSize) -> Tensor:
     """The means of `output_size` windows that cover the last dimension.
 
@@ -123,3 +142,12 @@ def adaptive_avg_pool2d(input: Tensor, output_size: OutputSize) -> Tensor:
     distrt.Size([2, 3, 1, 7])
     """
     return adaptive_average("adaptive_avg_pool2d", 2, input, output_size)
+
+
+def adaptive_avg_pool3d(input: Tensor, output_size: OutputSize) -> Tensor:
+    """The means of `output_size` windows that cover the last three dimensions.
+
+    >>> flow.nn.functional.adaptive_avg_pool3d(flow.ones(3, 4, 7, 7), (None, 1, 1)).shape
+    distrt.Size([3, 4, 1, 1])
+    """
+    return adaptive_average("adaptive_avg_pool3d", 3, input, output_size)

@@ -1,4 +1,4 @@
-"""Convolution and transposed convolution, over sequences and images."""
+"""Convolution and transposed convolution, over sequences, images and volumes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op
 from distrt._core.tensor import Tensor
 from distrt._ops.arguments import tensor_argument
+from distrt._ops.products.linear import linear
 from distrt._ops.spatial.convolution_ops import Convolution, TransposedConvolution
 from distrt._ops.spatial.windows import Sizes, Sliding, check_fit, per_dimension, spatial_size
 
@@ -82,9 +83,9 @@ def _as_batch_of_images(
     windows: tuple[Sliding, ...],
     **attributes: Any,
 ) -> Tensor:
-    """Run a 2-d op, treating a sequence as an image of one row and a sample as a batch of one."""
+    """Run an op, treating a sequence as an image of one row and a sample as a batch of one."""
     shape, ndim = input._spec.shape, len(windows)
-    if len(shape) == 4:
+    if ndim > 1 and len(shape) == ndim + 2:
         return apply(op_type, input, weight, bias, windows=windows, **attributes)
     batch, one_row = shape[: -ndim - 1], (1,) * (2 - ndim)
     input = input.reshape(*(batch or (1,)), shape[-ndim - 1], *one_row, *shape[-ndim:])
@@ -93,6 +94,14 @@ def _as_batch_of_images(
         windows = (Sliding(), *windows)
     out: Tensor = apply(op_type, input, weight, bias, windows=windows, **attributes)
     return out.reshape(*batch, out.shape[1], *out.shape[-ndim:])
+
+
+def _embed_patches(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A 3-d convolution whose windows tile the input, as one matrix product."""
+    pairs = zip(input.shape[-3:], weight.shape[2:], strict=True)
+    tiles = input.reshape(*input.shape[:-3], *(n for size, k in pairs for n in (size // k, k)))
+    patches = tiles.movedim((-7, -5, -3), (-4, -3, -2)).flatten(-4)
+    return linear(patches, weight.flatten(1), bias).movedim(-1, -4).contiguous()
 
 
 def _convolve(
@@ -110,6 +119,8 @@ def _convolve(
     kernel = _kernel_size(op, ndim, input, weight, bias, groups, transposed=False)
     windows = sliding_windows(op, kernel, stride, padding, dilation)
     check_fit(op, windows, sizes)
+    if ndim == 3 and groups == 1 and all(map(Sliding.tiles, windows, sizes)):
+        return _embed_patches(input, weight, bias)
     return _as_batch_of_images(Convolution, input, weight, bias, windows, groups=groups)
 
 
@@ -158,7 +169,7 @@ def _convolve_transposed(
         bias,
         tuple(windows),
         groups=groups,
-        size=(1, *made)[-2:],
+        size=(1, *made) if ndim == 1 else tuple(made),
     )
 
 
@@ -199,6 +210,23 @@ def conv2d(
     return _convolve(2, input, weight, bias, stride, padding, dilation, groups)
 
 
+def conv3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Tensor:
+    """`conv3d` for volumes, which are (batch, channels, depth, height, width).
+
+    >>> flow.nn.functional.conv3d(flow.ones(2, 3, 4, 8, 8), flow.ones(5, 3, 2, 4, 4)).shape
+    distrt.Size([2, 5, 3, 5, 5])
+    """
+    return _convolve(3, input, weight, bias, stride, padding, dilation, groups)
+
+
 def conv_transpose1d(
     input: Tensor,
     weight: Tensor,
@@ -237,4 +265,25 @@ def conv_transpose2d(
     """
     return _convolve_transposed(
         2, input, weight, bias, stride, padding, output_padding, groups, dilation
+    )
+
+
+def conv_transpose3d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Tensor:
+    """The transpose of `conv3d`, with a `weight` of (channels, out channels / groups, ...).
+
+    >>> volume, weight = flow.ones(3, 1, 4, 4), flow.ones(3, 5, 2, 2, 2)
+    >>> flow.nn.functional.conv_transpose3d(volume, weight, stride=2).shape
+    distrt.Size([5, 2, 8, 8])
+    """
+    return _convolve_transposed(
+        3, input, weight, bias, stride, padding, output_padding, groups, dilation
     )

@@ -1,16 +1,15 @@
-"""The three ops of 2-d convolution, which are each other's derivatives.
+"""The three ops of convolution, which are each other's derivatives.
 
 A convolution relates an image (batch, channels, height, width), a weight (features, channels per
 group, height, width) and a feature map (batch, features, height, width). Each op makes one of them
 from the other two, and is linear in both. A *tap* is one position in the weight's window.
+In a 3-d convolution, all three have a depth before the height.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from distrt._backends import Array
 from distrt._backends.context import KernelContext
@@ -21,17 +20,16 @@ from distrt._layout import dtypes
 from distrt._layout.rule import EITHER, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.reductions.sums import total
-from distrt._ops.spatial.windows import Sliding
-
-Index = tuple[Any, ...]
+from distrt._ops.spatial.batch_statistics import batch_dims
+from distrt._ops.spatial.windows import Sliding, col2im, taps
 
 
 class _ConvolutionOp(Op):
     """Base class of the three ops, with their geometry and their sharding rule."""
 
     autocast = Autocast.LOW
-    #: For the height and the width.
-    windows: tuple[Sliding, Sliding]
+    #: One for each of the two or three spatial dimensions.
+    windows: tuple[Sliding, ...]
     groups: int
 
     def _result(self, shape: Sequence[int], first: Spec, *others: Spec | None) -> Result:
@@ -49,9 +47,11 @@ class _ConvolutionOp(Op):
     def _rule(self, formula: str, *operands: Spec | None, one_to_one: bool) -> Rule:
         """`formula` is for one group, with n for the batch, c for channels and f for features.
 
-        With more groups, channels and features are split together, and only between groups.
-        `one_to_one` says that there are as many of each as there are groups.
+        A "*" stands for the spatial dimensions. With more groups, channels and features are split
+        together, and only between groups. `one_to_one` says that there are as many of each as
+        there are groups.
         """
+        formula = formula.replace("*", "_" * len(self.windows))
         if self.groups > 1:
             formula = formula.replace("fc", "f_").replace("c", "f")
         rule = Rule.parse(formula, linear=EITHER, addends=(2,))
@@ -83,30 +83,20 @@ class _ConvolutionOp(Op):
 
     @property
     def _is_pointwise(self) -> bool:
-        return self.windows == (Sliding(), Sliding())
+        return all(window == Sliding() for window in self.windows)
 
-    def _map_size(self, image_shape: Sequence[int]) -> tuple[int, int]:
-        rows, columns = self.windows
-        return rows.count(image_shape[2]), columns.count(image_shape[3])
-
-    def _taps(self, image_shape: Sequence[int]) -> Iterator[tuple[Index, Index]]:
-        """For each tap in the weight's order, its part of the feature map and of the image."""
-        rows, columns = (
-            [window.tap(tap, size) for tap in range(window.kernel)]
-            for window, size in zip(self.windows, image_shape[2:], strict=True)
-        )
-        for row, column in itertools.product(rows, columns):
-            yield (..., row[0], column[0]), (..., row[1], column[1])
+    def _map_size(self, image_shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(map(Sliding.count, self.windows, image_shape[2:]))
 
     def _patches(self, ctx: KernelContext, image: Array, axis: int) -> Array:
         """im2col: what each tap reads for each output position, with the taps at `axis`."""
         if self._is_pointwise:
             return image
         shape = [*image.shape[:2], *self._map_size(image.shape)]
-        shape.insert(axis, self.windows[0].kernel * self.windows[1].kernel)
+        shape.insert(axis, math.prod(window.kernel for window in self.windows))
         patches = ctx.xp.zeros(shape, image.dtype)
         by_tap = ctx.xp.moveaxis(patches, axis, 0)
-        for tap, (target, source) in enumerate(self._taps(image.shape)):
+        for tap, (target, source) in enumerate(taps(self.windows, image.shape)):
             by_tap[tap][target] = image[source]
         return patches
 
@@ -132,12 +122,12 @@ class Convolution(_ConvolutionOp):
 
     def rule(self, image: Spec, weight: Spec, bias: Spec | None) -> Rule:
         one_to_one = self._is_one_to_one(weight.shape)
-        return self._rule("nc__,fc__,f->nf__", image, weight, bias, one_to_one=one_to_one)
+        return self._rule("nc*,fc*,f->nf*", image, weight, bias, one_to_one=one_to_one)
 
     def kernel(self, ctx: KernelContext, image: Array, weight: Array, bias: Array | None) -> Array:
         groups, rows, inner = self._matrices(ctx, weight.shape)
-        batch, _, height, width = ctx.shape
-        patches = self._patches(ctx, image, 2).reshape(batch, groups, inner, height * width)
+        batch, _, *size = ctx.shape
+        patches = self._patches(ctx, image, 2).reshape(batch, groups, inner, math.prod(size))
         out = ctx.backend.matmul(weight.reshape(groups, rows, inner), patches).reshape(ctx.shape)
         return _with_bias(out, bias)
 
@@ -148,14 +138,14 @@ class Convolution(_ConvolutionOp):
         return self._weight(image, grad)
 
     def grad_bias(self, grad: Tensor) -> Tensor:
-        return total(grad, (0, 2, 3), keepdim=False)
+        return total(grad, batch_dims(grad.ndim), keepdim=False)
 
 
 class TransposedConvolution(_ConvolutionOp):
     """The image, plus `bias` unless it is None: the gradient of a convolution's input."""
 
-    #: The image's height and width. With a stride, the feature map does not determine them.
-    size: tuple[int, int]
+    #: The image's spatial sizes. With a stride, the feature map does not determine them.
+    size: tuple[int, ...]
 
     def infer(self, features: Spec, weight: Spec, bias: Spec | None) -> Result:
         shape = (features.shape[0], weight.shape[1] * self.groups, *self.size)
@@ -163,24 +153,21 @@ class TransposedConvolution(_ConvolutionOp):
 
     def rule(self, features: Spec, weight: Spec, bias: Spec | None) -> Rule:
         one_to_one = self._is_one_to_one(weight.shape)
-        return self._rule("nf__,fc__,c->nc__", features, weight, bias, one_to_one=one_to_one)
+        return self._rule("nf*,fc*,c->nc*", features, weight, bias, one_to_one=one_to_one)
 
     def kernel(
         self, ctx: KernelContext, features: Array, weight: Array, bias: Array | None
     ) -> Array:
         groups, rows, inner = self._matrices(ctx, weight.shape)
-        batch, _, height, width = features.shape
+        batch, _, *size = features.shape
         patches = ctx.backend.matmul(
             weight.reshape(groups, rows, inner).swapaxes(1, 2),
-            features.reshape(batch, groups, rows, height * width),
+            features.reshape(batch, groups, rows, math.prod(size)),
         )
         if self._is_pointwise:
             return _with_bias(patches.reshape(ctx.shape), bias)
-        patches = patches.reshape(*ctx.shape[:2], math.prod(weight.shape[2:]), height, width)
-        out = ctx.xp.zeros(ctx.shape, patches.dtype)
-        for tap, (source, target) in enumerate(self._taps(ctx.shape)):
-            out[target] += patches[:, :, tap][source]
-        return _with_bias(out, bias)
+        patches = patches.reshape(*ctx.shape[:2], math.prod(weight.shape[2:]), *size)
+        return _with_bias(col2im(ctx.xp, patches, self.windows, ctx.shape), bias)
 
     def grad_features(self, grad: Tensor, weight: Tensor) -> Tensor:
         return self._feature_map(grad, weight)
@@ -189,7 +176,7 @@ class TransposedConvolution(_ConvolutionOp):
         return self._weight(grad, features)
 
     def grad_bias(self, grad: Tensor) -> Tensor:
-        return total(grad, (0, 2, 3), keepdim=False)
+        return total(grad, batch_dims(grad.ndim), keepdim=False)
 
 
 class ConvolutionBackwardWeight(_ConvolutionOp):
@@ -202,7 +189,7 @@ class ConvolutionBackwardWeight(_ConvolutionOp):
 
     def rule(self, image: Spec, features: Spec) -> Rule:
         one_to_one = self._is_one_to_one(self.infer(image, features).shape)
-        return self._rule("nc__,nf__->fc__", image, features, one_to_one=one_to_one)
+        return self._rule("nc*,nf*->fc*", image, features, one_to_one=one_to_one)
 
     def _weight_spec(self, ctx: KernelContext) -> Spec:
         return ctx.outputs[0]
@@ -224,5 +211,5 @@ class ConvolutionBackwardWeight(_ConvolutionOp):
 
 def _with_bias(out: Array, bias: Array | None) -> Array:
     if bias is not None:
-        out += bias[:, None, None]
+        out += bias.reshape(len(bias), *[1] * (out.ndim - 2))
     return out

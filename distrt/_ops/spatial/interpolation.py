@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,9 +13,12 @@ from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast
 from distrt._core.tensor import Tensor
 from distrt._ops.arguments import tensor_argument
+from distrt._ops.spatial.antialiasing import SUPPORTS, Antialiased
 from distrt._ops.spatial.average_pooling import adaptive_average
 from distrt._ops.spatial.resampling import Filter, Resample, Terms
 from distrt._ops.spatial.windows import Sizes, per_dimension, spatial_size
+
+Real = TypeVar("Real", float, Tensor)
 
 #: The numbers of spatial dimensions that each mode takes.
 _MODES = {
@@ -24,6 +28,7 @@ _MODES = {
     "linear": (1,),
     "bilinear": (2,),
     "bicubic": (2,),
+    "lanczos": (2,),
     "trilinear": (3,),
 }
 #: The slope of the cubic convolution kernel at a distance of 1.
@@ -77,16 +82,22 @@ class Smooth:
     def _around(self, position: float, size: int) -> Terms:
         left = math.floor(position)
         if self.cubic:
-            terms = [(at, _cubic(abs(position - at))) for at in range(left - 1, left + 3)]
+            terms = list(enumerate(cubic_weights(position - left), left - 1))
         else:
             terms = [(at, 1 - abs(position - at)) for at in (left, left + 1)]
         return [(min(max(at, 0), size - 1), weight) for at, weight in terms]
 
 
-def _cubic(distance: float) -> float:
-    if distance <= 1:
-        return (distance - 1) * ((_CUBIC_SLOPE + 2) * distance**2 - distance - 1)
-    return _CUBIC_SLOPE * (distance - 1) * (distance - 2) ** 2
+def cubic_weights(fraction: Real) -> list[Real]:
+    """The weights of the four pixels around a position that is `fraction` past the second one."""
+
+    def near(distance: Real) -> Real:
+        return (distance - 1) * ((_CUBIC_SLOPE + 2) * distance * distance - distance - 1)
+
+    def far(distance: Real) -> Real:
+        return _CUBIC_SLOPE * (distance - 1) * (distance - 2) * (distance - 2)
+
+    return [far(fraction + 1), near(fraction), near(1 - fraction), far(2 - fraction)]
 
 
 def _output_sizes(
@@ -111,10 +122,16 @@ def _output_sizes(
     return made, factors
 
 
-def _filter(mode: str, size: int, made: int, factor: float | None, align_corners: bool) -> Filter:
-    if made == size and mode != "bicubic":
+def _filter(
+    mode: str, size: int, made: int, factor: float | None, align_corners: bool, antialias: bool
+) -> Filter:
+    if made == size and (antialias or mode != "bicubic"):
         return Nearest(made, 1.0, centred=False)
     step = size / made if factor is None else 1 / float(factor)
+    if align_corners:
+        step = (size - 1) / (made - 1) if made > 1 else 0.0
+    if antialias:
+        return Antialiased(mode, made, step)
     if mode.startswith("nearest"):
         return Nearest(made, step, centred=mode == "nearest-exact")
     return Smooth(made, step, align_corners, cubic=mode == "bicubic")
@@ -131,7 +148,8 @@ def interpolate(
 ) -> Tensor:
     """Resize the dimensions after the batch and the channels, to `size` or by `scale_factor`.
 
-    The modes are nearest, nearest-exact, area, linear, bilinear, bicubic and trilinear.
+    The modes are nearest, nearest-exact, area, linear, bilinear, bicubic, lanczos and trilinear.
+    With `antialias`, an image is filtered as Pillow does it, so that shrinking skips no pixels.
 
     >>> flow.nn.functional.interpolate(flow.tensor([[[0.0, 4.0]]]), 4, mode="linear").tolist()
     [[[0.0, 1.0, 3.0, 4.0]]]
@@ -144,8 +162,10 @@ def interpolate(
             f"interpolate: mode {mode!r} takes a batch, channels and "
             f"{' or '.join(map(str, _MODES[mode]))} more dimensions, but the shape is {spec.shape}."
         )
-    if antialias:
-        raise NotImplementedError('interpolate: antialias is not supported. Try mode="area".')
+    if antialias and mode not in SUPPORTS:
+        raise ValueError(f"interpolate: antialias is for {', '.join(SUPPORTS)}, not {mode!r}.")
+    if mode == "lanczos" and (align_corners or not antialias):
+        raise ValueError("interpolate: mode 'lanczos' needs antialias, and takes no align_corners.")
     copies = mode.startswith("nearest")
     if align_corners is not None and (copies or mode == "area"):
         raise ValueError(f"interpolate: mode {mode!r} takes no align_corners.")
@@ -161,6 +181,7 @@ def interpolate(
         return adaptive_average("interpolate", len(sizes), input, made)
     kept = [None] * len(sizes) if factors is None or recompute_scale_factor else factors
     filters = tuple(
-        _filter(mode, *each, bool(align_corners)) for each in zip(sizes, made, kept, strict=True)
+        _filter(mode, *each, bool(align_corners), antialias)
+        for each in zip(sizes, made, kept, strict=True)
     )
     return apply(Interpolate, input, filters=filters, sizes=sizes)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -165,6 +166,25 @@ def max_pool2d(
     return _pooled(input, windows, return_indices)
 
 
+def max_pool3d(
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """The maximum of each window of a volume, and if asked for, its index in the flat volume.
+
+    >>> flow.nn.functional.max_pool3d(flow.arange(8.0).view(1, 2, 2, 2), 2).tolist()
+    [[[[7.0]]]]
+    """
+    sizes = spatial_size("max_pool3d", input, 3)
+    windows = pool_windows("max_pool3d", sizes, kernel_size, stride, padding, dilation, ceil_mode)
+    return _pooled(input, windows, return_indices)
+
+
 def adaptive_max_pool1d(
     input: Tensor, output_size: OutputSize, return_indices: bool = False
 ) -> Any:
@@ -189,3 +209,37 @@ def adaptive_max_pool2d(
     op = "adaptive_max_pool2d"
     windows = adaptive_windows(op, spatial_size(op, input, 2), output_size)
     return _pooled(input, windows, return_indices)
+
+
+def adaptive_max_pool3d(
+    input: Tensor, output_size: OutputSize, return_indices: bool = False
+) -> Any:
+    """The maxima of `output_size` windows that cover the last three dimensions.
+
+    >>> flow.nn.functional.adaptive_max_pool3d(flow.ones(3, 4, 7, 7), 2).shape
+    distrt.Size([3, 2, 2, 2])
+    """
+    op = "adaptive_max_pool3d"
+    windows = adaptive_windows(op, spatial_size(op, input, 3), output_size)
+    return _pooled(input, windows, return_indices)
+
+
+def _with_indices(pool: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The function that PyTorch's `pool` hands its arguments to if `return_indices` is set."""
+    signature = inspect.signature(pool)
+
+    @functools.wraps(pool)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return pool(**{**signature.bind(*args, **kwargs).arguments, "return_indices": True})
+
+    run.__name__ = run.__qualname__ = f"{pool.__name__}_with_indices"
+    run.__doc__ = f"`{pool.__name__}`, which here always returns the indices too."
+    return run
+
+
+max_pool1d_with_indices = _with_indices(max_pool1d)
+max_pool2d_with_indices = _with_indices(max_pool2d)
+max_pool3d_with_indices = _with_indices(max_pool3d)
+adaptive_max_pool1d_with_indices = _with_indices(adaptive_max_pool1d)
+adaptive_max_pool2d_with_indices = _with_indices(adaptive_max_pool2d)
+adaptive_max_pool3d_with_indices = _with_indices(adaptive_max_pool3d)

@@ -1,4 +1,4 @@
-"""Batch, instance and group norm, which have a scale and a shift per channel."""
+"""The norms over channels: batch, instance, group and local response norm."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import autocast_as, convert
 from distrt._core.tensor.mutation import update
 from distrt._layout import dtypes
-from distrt._ops.arguments import tensor_argument
+from distrt._ops.arguments import checked_count, tensor_argument
 from distrt._ops.normalization.norms import LayerNorm
 from distrt._ops.reductions.base import reduce_partial, require_floats
 from distrt._ops.reductions.blockwise import is_split_along
+from distrt._ops.spatial.average_pooling import AveragePool, Mean
 from distrt._ops.spatial.batch_norm_ops import BatchNorm, BatchNormElemt
 from distrt._ops.spatial.batch_statistics import (
     RunningStatistics,
@@ -25,6 +26,7 @@ from distrt._ops.spatial.batch_statistics import (
     per_channel,
     split_moments,
 )
+from distrt._ops.spatial.windows import Sliding
 
 
 def _check(op: str, input: Tensor, **vectors: Tensor | None) -> None:
@@ -187,3 +189,22 @@ def instance_norm(
         mean, variance = x.mean(batch_dims(x.ndim)), x.var(tuple(range(2, x.ndim))).mean(0)
         update(RunningStatistics, running, mean, variance, momentum, 1.0)
     return out
+
+
+def local_response_norm(
+    input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Tensor:
+    """`input / (k + alpha * m) ** beta`, where `m` is the mean square of `size` nearby channels.
+
+    >>> flow.nn.functional.local_response_norm(flow.tensor([[[2.0]]]), 1, 1, 1, 0).tolist()
+    [[[0.5]]]
+    """
+    op = "local_response_norm"
+    if tensor_argument(op, input).ndim < 3:
+        raise ValueError(f"{op}: expected a shape (N, C, L, ...), not {input._spec.shape}.")
+    require_floats(op, input)
+    size = checked_count(op, "size", size)
+    mean = Mean(Sliding(size, before=size // 2, after=(size - 1) // 2), counts_padding=True)
+    squares = (input * input).movedim(1, -1)
+    nearby: Tensor = apply(AveragePool, squares, filters=(mean,), sizes=(input.shape[1],))
+    return input / (nearby.movedim(-1, 1) * alpha + k) ** beta

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from distrt._backends import Array
 from distrt._core.tensor import Tensor
 from distrt._ops.arguments import tensor_argument
 
 #: One value for all spatial dimensions, or one for each.
 Sizes = int | tuple[int, ...] | list[int]
+Index = tuple[Any, ...]
 
 
 class Windows(Hashable, Protocol):
@@ -56,6 +59,11 @@ class Sliding:
             for start in starts
         ]
 
+    def tiles(self, size: int) -> bool:
+        """Whether each input position is in exactly one window, and no window has padding."""
+        is_dense = self.dilation == 1 and self.before == self.after == 0
+        return is_dense and size % self.kernel == 0 and self.kernel in (self.stride, size)
+
     def tap(self, tap: int, size: int) -> tuple[slice, slice]:
         """The outputs for which `tap` is not in the padding, and the inputs that it reads there."""
         offset = tap * self.dilation - self.before
@@ -79,6 +87,26 @@ class Adaptive:
     def members(self, size: int) -> list[range]:
         count = self.output_size
         return [range(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+
+
+def taps(windows: Sequence[Sliding], shape: Sequence[int]) -> Iterator[tuple[Index, Index]]:
+    """`Sliding.tap` over the last dimensions of `shape`, for each tap in row-major order."""
+    by_dimension = (
+        [window.tap(tap, size) for tap in range(window.kernel)]
+        for window, size in zip(windows, shape[-len(windows) :], strict=True)
+    )
+    for pairs in itertools.product(*by_dimension):
+        outputs, inputs = zip(*pairs, strict=True)
+        yield (..., *outputs), (..., *inputs)
+
+
+def col2im(xp: Any, patches: Array, windows: Sequence[Sliding], shape: Sequence[int]) -> Array:
+    """The image of `shape` that is the sum of `patches`, which are (..., taps, *positions)."""
+    image = xp.zeros(shape, patches.dtype)
+    by_tap = xp.moveaxis(patches, -len(windows) - 1, 0)
+    for tap, (source, target) in enumerate(taps(windows, shape)):
+        image[target] += by_tap[tap][source]
+    return image
 
 
 def per_dimension(op: str, name: str, value: Any, ndim: int, least: int) -> tuple[int, ...]:

@@ -1,22 +1,36 @@
-"""Layers for images and sequences."""
+"""Layers for sequences, images and volumes."""
 
-from distrt.nn._spatial.convolutions import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d
+from distrt.nn._spatial.convolutions import (
+    Conv1d,
+    Conv2d,
+    Conv3d,
+    ConvTranspose1d,
+    ConvTranspose2d,
+    ConvTranspose3d,
+)
 from distrt.nn._spatial.norms import (
     BatchNorm1d,
     BatchNorm2d,
+    BatchNorm3d,
     GroupNorm,
     InstanceNorm1d,
     InstanceNorm2d,
+    InstanceNorm3d,
+    LocalResponseNorm,
 )
 from distrt.nn._spatial.resizing import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
     AdaptiveMaxPool1d,
     AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
     AvgPool1d,
     AvgPool2d,
+    AvgPool3d,
     MaxPool1d,
     MaxPool2d,
+    MaxPool3d,
     Upsample,
     ZeroPad2d,
 )
@@ -24,21 +38,30 @@ from distrt.nn._spatial.resizing import (
 __all__ = [
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
     "AdaptiveMaxPool1d",
     "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
     "AvgPool1d",
     "AvgPool2d",
+    "AvgPool3d",
     "BatchNorm1d",
     "BatchNorm2d",
+    "BatchNorm3d",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LocalResponseNorm",
     "MaxPool1d",
     "MaxPool2d",
+    "MaxPool3d",
     "Upsample",
     "ZeroPad2d",
 ]

@@ -11,7 +11,14 @@ from distrt._layout.dtypes import DType
 from distrt._ops.creation import empty
 from distrt._ops.creation.options import DeviceLike
 from distrt._ops.shaping.padding import pad
-from distrt._ops.spatial import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from distrt._ops.spatial import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+)
 from distrt._ops.spatial.convolution import sliding_windows, transposed_size
 from distrt._ops.spatial.windows import Sizes, Sliding, per_dimension, spatial_size
 from distrt.nn import init
@@ -134,6 +141,16 @@ class Conv2d(_Conv):
     _ndim, _function = 2, conv2d
 
 
+class Conv3d(_Conv):
+    """A learned convolution of (batch, channels, depth, height, width).
+
+    >>> flow.nn.Conv3d(3, 5, (2, 4, 4), stride=(2, 4, 4))(flow.ones(2, 3, 2, 8, 8)).shape
+    distrt.Size([2, 5, 1, 2, 2])
+    """
+
+    _ndim, _function = 3, conv3d
+
+
 class _ConvTranspose(_ConvLayer):
     _padding_modes = ("zeros",)
     transposed = True
@@ -198,3 +215,13 @@ class ConvTranspose2d(_ConvTranspose):
     """
 
     _ndim, _function = 2, conv_transpose2d
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """The transpose of `Conv3d`. A call's `output_size` chooses among the possible sizes.
+
+    >>> flow.nn.ConvTranspose3d(3, 5, 2, stride=2)(flow.ones(2, 3, 1, 4, 4)).shape
+    distrt.Size([2, 5, 2, 8, 8])
+    """
+
+    _ndim, _function = 3, conv_transpose3d

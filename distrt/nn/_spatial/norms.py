@@ -1,4 +1,4 @@
-"""Norm layers with a scale and a shift per channel."""
+"""The layers that normalize channels."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from distrt._layout.dtypes import DType
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.creation import ones, zeros
 from distrt._ops.creation.options import DeviceLike
-from distrt._ops.spatial import batch_norm, group_norm, instance_norm
+from distrt._ops.spatial import batch_norm, group_norm, instance_norm, local_response_norm
 from distrt.nn import init
+from distrt.nn._activations import ShownLayer
 from distrt.nn._module import Module
 from distrt.nn._parameter import Parameter
 
@@ -179,6 +180,16 @@ class BatchNorm2d(_BatchNorm):
     _ndims = (4,)
 
 
+class BatchNorm3d(_BatchNorm):
+    """`BatchNorm2d` for (batch, channels, depth, height, width).
+
+    >>> flow.nn.BatchNorm3d(1)(flow.tensor([[[[[1.0, 5.0]]]]])).round().tolist()
+    [[[[[-1.0, 1.0]]]]]
+    """
+
+    _ndims = (5,)
+
+
 class _InstanceNorm(_TrackingNorm):
     def __init__(
         self,
@@ -230,3 +241,30 @@ class InstanceNorm2d(_InstanceNorm):
     """
 
     _ndims = (3, 4)
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Mean 0 and variance 1 in each channel of each volume.
+
+    >>> flow.nn.InstanceNorm3d(1, eps=0)(flow.tensor([[[[1.0, 5.0]]]])).tolist()
+    [[[[-1.0, 1.0]]]]
+    """
+
+    _ndims = (4, 5)
+
+
+class LocalResponseNorm(ShownLayer):
+    """`functional.local_response_norm` as a layer.
+
+    >>> flow.nn.LocalResponseNorm(1, alpha=1, beta=1, k=0)(flow.tensor([[[2.0]]])).tolist()
+    [[[0.5]]]
+    """
+
+    _shown = ("size", "alpha", "beta", "k")
+
+    def __init__(self, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> None:
+        super().__init__()
+        self.size, self.alpha, self.beta, self.k = size, alpha, beta, k
+
+    def forward(self, input: Tensor) -> Tensor:
+        return local_response_norm(input, self.size, self.alpha, self.beta, self.k)

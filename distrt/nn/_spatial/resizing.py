@@ -78,6 +78,16 @@ class MaxPool2d(_MaxPool):
     _function = spatial.max_pool2d
 
 
+class MaxPool3d(_MaxPool):
+    """The maximum of each window of a volume.
+
+    >>> flow.nn.MaxPool3d((1, 2, 2))(flow.ones(2, 3, 4, 8, 8)).shape
+    distrt.Size([2, 3, 4, 4, 4])
+    """
+
+    _function = spatial.max_pool3d
+
+
 class AvgPool1d(_Pool):
     """The mean of each window of a sequence.
 
@@ -104,15 +114,7 @@ class AvgPool1d(_Pool):
         )
 
 
-class AvgPool2d(_Pool):
-    """The mean of each window of an image.
-
-    >>> flow.nn.AvgPool2d(2)(flow.tensor([[[1.0, 3.0], [5.0, 7.0]]])).tolist()
-    [[[4.0]]]
-    """
-
-    _function = spatial.avg_pool2d
-
+class _AvgPool(_Pool):
     def __init__(
         self,
         kernel_size: Sizes,
@@ -130,6 +132,26 @@ class AvgPool2d(_Pool):
             count_include_pad=count_include_pad,
             divisor_override=divisor_override,
         )
+
+
+class AvgPool2d(_AvgPool):
+    """The mean of each window of an image.
+
+    >>> flow.nn.AvgPool2d(2)(flow.tensor([[[1.0, 3.0], [5.0, 7.0]]])).tolist()
+    [[[4.0]]]
+    """
+
+    _function = spatial.avg_pool2d
+
+
+class AvgPool3d(_AvgPool):
+    """The mean of each window of a volume.
+
+    >>> flow.nn.AvgPool3d(2)(flow.arange(8.0).view(1, 2, 2, 2)).tolist()
+    [[[[3.5]]]]
+    """
+
+    _function = spatial.avg_pool3d
 
 
 class _AdaptiveAvgPool(_Resizing):
@@ -157,6 +179,16 @@ class AdaptiveAvgPool2d(_AdaptiveAvgPool):
     _function = spatial.adaptive_avg_pool2d
 
 
+class AdaptiveAvgPool3d(_AdaptiveAvgPool):
+    """The means of `output_size` windows that cover a volume.
+
+    >>> flow.nn.AdaptiveAvgPool3d(1)(flow.ones(2, 3, 4, 7, 7)).shape
+    distrt.Size([2, 3, 1, 1, 1])
+    """
+
+    _function = spatial.adaptive_avg_pool3d
+
+
 class _AdaptiveMaxPool(_Resizing):
     def __init__(self, output_size: OutputSize, return_indices: bool = False) -> None:
         super().__init__(output_size=output_size, return_indices=return_indices)
@@ -180,6 +212,16 @@ class AdaptiveMaxPool2d(_AdaptiveMaxPool):
     """
 
     _function = spatial.adaptive_max_pool2d
+
+
+class AdaptiveMaxPool3d(_AdaptiveMaxPool):
+    """The maxima of `output_size` windows that cover a volume.
+
+    >>> flow.nn.AdaptiveMaxPool3d((1, 2, 3))(flow.ones(1, 4, 7, 7)).shape
+    distrt.Size([1, 1, 2, 3])
+    """
+
+    _function = spatial.adaptive_max_pool3d
 
 
 class Upsample(_Resizing):

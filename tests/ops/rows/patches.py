@@ -37,6 +37,14 @@ ROWS = [
         floats(3, 2, 5, 4),
     ),
     Row(
+        "fold",
+        lambda m, x: (
+            m.nn.functional.fold(x, (3, 4), 2),
+            m.nn.Fold((4, 3), (2, 1), dilation=(2, 1), padding=(0, 1), stride=(1, 2))(x[0]),
+        ),
+        floats(3, 12, 6),
+    ),
+    Row(
         "pixel_shuffle",
         lambda m, x: (m.pixel_shuffle(x, 2), m.pixel_unshuffle(x, 2), m.pixel_shuffle(x[0], 1)),
         floats(3, 8, 2, 4),

@@ -75,9 +75,67 @@ CONVOLUTIONS = [
         lambda f, x, w, b: f.conv_transpose1d(x, w, b, 3, groups=2),
         *((3, 4, 3), (4, 3, 2), 6),
     ),
+    convolution(
+        "conv3d",
+        lambda f, x, w, b: (f.conv3d(x, w, b, (1, 2, 1), 1), f.conv3d(x[0], w, dilation=(2, 1, 1))),
+        *((3, 2, 3, 4, 3), (3, 2, 2, 3, 1), 3),
+    ),
+    convolution(
+        "conv3d:groups",
+        lambda f, x, w, b: f.conv3d(x, w, b, 2, groups=2),
+        *((2, 4, 2, 2, 4), (6, 2, 2, 2, 2), 6),
+    ),
+    convolution(
+        "conv3d:patches",
+        lambda f, x, w, b: (f.conv3d(x, w, b, (2, 3, 2)), f.conv3d(x[0, :, :2, :, :2], w)),
+        *((3, 2, 4, 3, 6), (5, 2, 2, 3, 2), 5),
+    ),
+    convolution(
+        "conv_transpose3d",
+        lambda f, x, w, b: f.conv_transpose3d(x, w, b, 2, (0, 1, 0), (1, 0, 1)),
+        *((3, 3, 2, 2, 3), (3, 2, 2, 3, 1), 2),
+    ),
 ]
 
 POOLS = [
+    row(
+        "max_pool3d",
+        lambda f, x: (
+            f.max_pool3d(x, 2, (1, 2, 1), 1),
+            *f.max_pool3d_with_indices(x[0], 2, ceil_mode=True),
+            *f.adaptive_max_pool3d_with_indices(x, (2, None, 1)),
+        ),
+        floats(3, 2, 3, 4, 3),
+        covers=[
+            f"{kind}max_pool3d{ending}"
+            for kind in ("", "adaptive_")
+            for ending in ("", "_with_indices")
+        ],
+    ),
+    row(
+        "max_pool2d_with_indices",
+        lambda f, x: (
+            *f.max_pool2d_with_indices(x, 2),
+            *f.max_pool1d_with_indices(x, 2, return_indices=False),
+            *f.adaptive_max_pool2d_with_indices(x, 2),
+            *f.adaptive_max_pool1d_with_indices(x, 2, True),
+        ),
+        floats(3, 3, 4),
+        covers=[
+            f"{name}_with_indices"
+            for name in ("max_pool1d", "adaptive_max_pool1d", "adaptive_max_pool2d")
+        ],
+    ),
+    row(
+        "avg_pool3d",
+        lambda f, x: (
+            f.avg_pool3d(x, (2, 3, 2), 2, 1, True, False),
+            f.avg_pool3d(x[0], 2, divisor_override=3),
+            f.adaptive_avg_pool3d(x, (2, 3, None)),
+        ),
+        floats(3, 2, 3, 4, 3),
+        covers=["adaptive_avg_pool3d"],
+    ),
     row(
         "max_pool2d",
         lambda f, x: (
@@ -158,11 +216,56 @@ INTERPOLATIONS = [
         *(floats(3, 2, 3), floats(1, 3, 2, 2, 3)),
         autocast="float32",
     ),
+    row(
+        "interpolate:antialias",
+        lambda f, x: (
+            f.interpolate(x, (2, 7), mode="bilinear", antialias=True),
+            f.interpolate(x, scale_factor=0.7, mode="bicubic", antialias=True),
+            f.interpolate(x, (3, 2), mode="bicubic", align_corners=True, antialias=True),
+            f.interpolate(x, (3, 6), mode="lanczos", antialias=True),
+        ),
+        floats(3, 2, 6, 5),
+        autocast="float32",
+    ),
     row("interpolate:area", lambda f, x: f.interpolate(x, (2, 3), mode="area"), floats(2, 1, 5, 4)),
     row("interpolate:bytes", lambda f, x: f.interpolate(x, 5), ints(2, 1, 3, 3, low=0, dtype="u1")),
 ]
 
+
+def sampled(mode, ndim, padding_modes):
+    def function(f, x, grid):
+        return [
+            f.grid_sample(x, grid, mode, padding_mode, align_corners)
+            for padding_mode, align_corners in padding_modes
+        ]
+
+    inputs = floats(3, 2, *(2, 3, 4)[-ndim:]), floats(3, *(1, 3, 2)[-ndim:], ndim)
+    # PyTorch has no second derivative to compare with.
+    return row(f"grid_sample:{mode}{ndim}d", function, *inputs, twice=False)
+
+
+GRIDS = [
+    sampled("bilinear", 2, [("zeros", False), ("reflection", True)]),
+    sampled("bilinear", 3, [("border", False)]),
+    sampled("nearest", 2, [("zeros", True)]),
+    sampled("bicubic", 2, [("reflection", False)]),
+    row(
+        "affine_grid",
+        lambda f, a, b: (
+            f.affine_grid(a, (3, 1, 2, 4), False),
+            f.affine_grid(b, (1, 1, 2, 3, 2), True),
+        ),
+        *(floats(3, 2, 3), floats(1, 3, 4)),
+    ),
+]
+
 NORMS = [
+    row(
+        "local_response_norm",
+        lambda f, x: (f.local_response_norm(x, 2, 0.5), f.local_response_norm(x[0], 3, 2, 0.5, 3)),
+        floats(3, 5, 2, 3),
+        autocast=False,
+    ),
     row(
         "batch_norm",
         lambda f, *args: tracked(f.batch_norm, *args, True, 0.25),
@@ -218,4 +321,4 @@ NORMS = [
     ),
 ]
 
-ROWS = [*CONVOLUTIONS, *POOLS, *INTERPOLATIONS, *NORMS]
+ROWS = [*CONVOLUTIONS, *POOLS, *INTERPOLATIONS, *GRIDS, *NORMS]

@@ -23,7 +23,7 @@ def _routine(names: tuple[str, ...], op: Any, ctx: KernelContext) -> Routine | N
     shapes = [spec.local_shape or () for spec in ctx.operands[:2] if spec is not None]
     if not dtype.is_floating_point or not all(map(math.prod, shapes)):
         return None
-    if any(window.after < 0 for window in op.windows):
+    if len(op.windows) != 2 or any(window.after < 0 for window in op.windows):
         return None
     node, *keywords = names
     # cuDNN finds the number of groups from the channels of the image and of the weight.

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from distrt._core.dispatch.dispatcher import apply
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.host import HostArray, from_whole
@@ -18,15 +17,9 @@ from distrt._layout import dtypes
 from distrt._layout.layout import HOST
 from distrt._ops.shaping.padding import pad
 from distrt._ops.spatial.interpolation import interpolate
-from distrt._ops.spatial.resampling import Resample
 from distrt.utils.data._pillow import is_image, pillow
 from distrt.utils.data.transforms import _numba_resize
-from distrt.utils.data.transforms._filters import (
-    PILLOW_CODES,
-    SUPPORTS,
-    Antialiased,
-    InterpolationMode,
-)
+from distrt.utils.data.transforms._filters import PILLOW_CODES, SMOOTH_MODES, InterpolationMode
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -130,19 +123,17 @@ class TensorEditor:
     def resize(self, size: tuple[int, int], mode: InterpolationMode, antialias: bool) -> None:
         if size == self.size:
             return
-        if mode not in SUPPORTS and not mode.value.startswith("nearest"):
+        if mode not in SMOOTH_MODES and not mode.value.startswith("nearest"):
             raise NotImplementedError(f"{self._op}: {mode} is for Pillow images, not tensors.")
         x, dtype = self._tensor, self._tensor.dtype
         added = (None,) * (4 - x.ndim)
-        if mode in SUPPORTS and dtype is not dtypes.float64:
+        if mode in SMOOTH_MODES and dtype is not dtypes.float64:
             x = x.float()
         with override(autocast=()):
-            if antialias and mode in SUPPORTS:
-                filters = tuple(Antialiased(mode.value, count) for count in size)
-                x = apply(Resample, x, filters=filters, sizes=self.size)
-            else:
-                batch = x.flatten(0, -4) if x.ndim > 4 else x[added]
-                x = interpolate(batch, size, mode=mode.value).reshape(*x.shape[:-2], *size)
+            batch = x.flatten(0, -4) if x.ndim > 4 else x[added]
+            blurs = bool(antialias) and mode in SMOOTH_MODES
+            batch = interpolate(batch, size, mode=mode.value, antialias=blurs)
+            x = batch.reshape(*x.shape[:-2], *size)
         if x.dtype is not dtype and not dtype.is_floating_point:
             x = (x.clamp(0, 255) if dtype is dtypes.uint8 else x).round()
         self._tensor = x.to(dtype)

@@ -15,8 +15,9 @@ import numpy as np
 from distrt._backends.cpu import tuned
 from distrt._core.tensor.host import HostArray
 from distrt._layout.world import world
+from distrt._ops.spatial.antialiasing import weights
 from distrt.utils.data._pillow import pillow
-from distrt.utils.data.transforms._filters import PILLOW_CODES, SUPPORTS, InterpolationMode, weights
+from distrt.utils.data.transforms._filters import PILLOW_CODES, SMOOTH_MODES, InterpolationMode
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -44,7 +45,7 @@ _PROBES = [
 
 
 def can_resize(image: Image, mode: InterpolationMode) -> bool:
-    return image.mode == "RGB" and all(image.size) and mode in SUPPORTS and is_available()
+    return image.mode == "RGB" and all(image.size) and mode in SMOOTH_MODES and is_available()
 
 
 def is_available() -> bool:
@@ -69,7 +70,7 @@ def _pillows_order() -> Order | None:
         return np.array_equal(ours.transpose(1, 2, 0), theirs)
 
     for order in _ORDERS:
-        if all(agrees(order, *probe, mode) for probe in _PROBES for mode in SUPPORTS):
+        if all(agrees(order, *probe, mode) for probe in _PROBES for mode in SMOOTH_MODES):
             return order
     return None
 
@@ -83,7 +84,7 @@ def _kernels() -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _fixed_point(mode: InterpolationMode, size: int, count: int) -> tuple[HostArray, HostArray]:
-    starts, taps = weights(mode, size, count)
+    starts, taps = weights(mode.value, size, count, size / count)
     scaled = taps * (1 << _kernels().PRECISION) + np.copysign(0.5, taps)
     return starts, scaled.astype(np.int32, order="C")
 

@@ -22,6 +22,10 @@ from distrt._backends.cpu.tuned.convolution.layouts import channels_last
 from distrt._layout import dtypes
 
 
+def _suits(op: Any, ctx: KernelContext) -> bool:
+    return len(op.windows) == 2 and ctx.dtype == np.float32
+
+
 def _geometry(
     op: Any, image: Sequence[int], weight: Sequence[int], map_: Sequence[int]
 ) -> Geometry:
@@ -55,14 +59,14 @@ def _on_images(prepare: Callable[[Geometry], Kernel], geometry: Geometry) -> Ker
 
 
 def forward(op: Any, ctx: KernelContext) -> Kernel | None:
-    if ctx.dtype != np.float32:
+    if not _suits(op, ctx):
         return None
     geometry = _geometry(op, *_shapes(ctx))
     return _on_images(_method(geometry).feature_map, geometry)
 
 
 def transposed(op: Any, ctx: KernelContext) -> Kernel | None:
-    if ctx.dtype != np.float32:
+    if not _suits(op, ctx):
         return None
     geometry = _geometry(op, *reversed(_shapes(ctx)))
     features, channels = geometry.group_shape
@@ -73,7 +77,7 @@ def transposed(op: Any, ctx: KernelContext) -> Kernel | None:
 
 
 def weight(op: Any, ctx: KernelContext) -> Kernel | None:
-    if ctx.dtype != np.float32:
+    if not _suits(op, ctx):
         return None
     image_shape, map_shape, shape = _shapes(ctx)
     geometry = _geometry(op, image_shape, shape, map_shape)

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import queue
-import re
 import resource
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import _hosts, _processes, _wire
+from . import _environment, _hosts, _processes, _wire
 from ._mpi import Mpiexec
 from ._output import Output
 from ._trace import Trace
@@ -28,11 +28,6 @@ _KILL_SECONDS = 5.0
 _TRACE_SECONDS = 10.0
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RELAYED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-# Variables that a rank or `import distrt` sets. A job started from there must not inherit them.
-_RANK_VARIABLE = re.compile(
-    r"PMI_.*|PMIX_(RANK|NAMESPACE|SERVER_.*)|OMPI_COMM_WORLD_.*|MPI_LOCAL(RANKID|NRANKS)"
-    r"|DISTRT_(OWNER|REPORT_DIR|TRACE_SPANS)|RANK|LOCAL_RANK|WORLD_SIZE|LOCAL_WORLD_SIZE"
-)
 
 # The sending rank, or None for the launcher itself, and the message.
 _Events = queue.SimpleQueue[tuple[int | None, _wire.Message]]
@@ -191,7 +186,7 @@ class _Attempt:
         return _KILL_SECONDS if self.started or not self._signals else 0.0
 
     def _start_mpiexec(self, connection_info: str, transcript: int) -> None:
-        environment = {k: v for k, v in os.environ.items() if not _RANK_VARIABLE.fullmatch(k)}
+        environment = _environment.for_mpiexec(not self._remote_hosts)
         environment[_wire.VARIABLE] = connection_info
         command = self._job.mpiexec.command(self._job.hosts, not self._remote_hosts, environment)
         # In a session of its own, so that Ctrl-C reaches the ranks only through the launcher.
@@ -204,7 +199,7 @@ class _Attempt:
             start_new_session=True,
         )
         # Without the delay, mpiexec would kill the supervisors before they have ended their ranks.
-        self._guard = _processes.terminate_after_this_process(mpiexec.pid, seconds=2)
+        self._guard = _processes.interrupt_after_this_process(mpiexec.pid, seconds=2)
         threading.Thread(
             target=lambda: self._events.put((None, {"kind": "mpiexec", "code": mpiexec.wait()})),
             daemon=True,
@@ -223,10 +218,12 @@ class _Attempt:
         if (trace := self._job.trace) is not None:
             trace.forget()
             environment |= trace.environment()
-        order = {"program": self._job.program, "folder": os.getcwd(), "environment": environment}
+        order = {"program": self._job.program, "folder": os.getcwd()}
+        here = environment | _environment.withheld(not self._remote_hosts)
         for rank, channel in self._channels.items():
             lent = [0] * (rank == 0) + self._output.terminals() if not self._remote_hosts else []
-            channel.send("start", lent=lent, **order)
+            is_here = self._host_of[rank] == socket.gethostname()
+            channel.send("start", lent=lent, environment=here if is_here else environment, **order)
             if lent:
                 channel.send_descriptors(lent)
             if trace is not None:

@@ -1,15 +1,17 @@
 """Finds the MPI library that mpi4py loads and the mpiexec that belongs to it."""
 
+import importlib.metadata
 import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import _probe
+from . import _block_sigterm, _environment, _probe
 from ._errors import LaunchError
 
 MPICH = "MPICH"
@@ -19,8 +21,8 @@ _NAMES = {
     MPICH: ("mpiexec.mpich", "mpiexec.hydra", "mpiexec", "mpirun"),
     OPEN_MPI: ("mpiexec.openmpi", "mpiexec", "mpirun"),
 }
-# Variables that describe this host or login, which a rank on another host must not inherit.
-_HOST_VARIABLE = re.compile(r"(SSH|XDG|SLURM|PBS|OMPI|PMIX|PRTE)_.*|HOSTNAME|DISPLAY|TMPDIR|_")
+# Open MPI and the scheduler set these on each host themselves.
+_OPEN_MPI_VARIABLES = ("OMPI_", "PMIX_", "PRTE_", "SLURM_", "PBS_")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Library:
 class Mpiexec:
     path: str
     family: str
+    #: The program that Open MPI starts on each other host.
+    daemon: str = "orted"
 
     def command(
         self, hosts: Mapping[str, int], one_host: bool, environment: Mapping[str, str]
@@ -47,11 +51,17 @@ class Mpiexec:
         ranks = sum(hosts.values())
         placed = {"localhost": ranks} if one_host else hosts
         listed = ",".join(f"{host}:{count}" for host, count in placed.items())
+        passed_on = _environment.for_other_hosts(environment)
         if self.family == MPICH:
-            # Inside a scheduler's allocation Hydra would otherwise start ranks through it.
-            local = ["-launcher", "fork"] if one_host else []
-            return [self.path, *local, "-hosts", listed, "-n", str(ranks)]
-        words = [self.path, "--host", listed, "-n", str(ranks), "--oversubscribe"]
+            if one_host:
+                # Inside a scheduler's allocation Hydra would otherwise start ranks through it.
+                words = [self.path, "-launcher", "fork"]
+            else:
+                # -genvlist overlooks the last variable of the environment, so add a spare one.
+                words = ["env", "DISTRT_SPARE=", self.path, "-genvlist", ",".join(passed_on)]
+            return [*words, "-hosts", listed, "-n", str(ranks)]
+        block_sigterm = [sys.executable, "-I", _block_sigterm.__file__]
+        words = [*block_sigterm, self.path, "--host", listed, "-n", str(ranks), "--oversubscribe"]
         if os.geteuid() == 0:
             words.append("--allow-run-as-root")
         # Open MPI would bind each rank to one core and leave the other cores idle.
@@ -64,8 +74,10 @@ class Mpiexec:
         ):
             words += ["--mca", "mpi_yield_when_idle", "1"]
         if not one_host:
-            for name in environment:
-                if name.isidentifier() and not _HOST_VARIABLE.fullmatch(name):
+            if not any(name.endswith("_launch_agent") for name in environment):
+                words += ["--launch-agent", " ".join([*block_sigterm, self.daemon])]
+            for name in passed_on:
+                if name.isidentifier() and not name.startswith(_OPEN_MPI_VARIABLES):
                     words += ["-x", name]
         return words
 
@@ -88,6 +100,7 @@ def find_library() -> Library:
 
 def find_mpiexec(library: Library) -> Mpiexec:
     """Find the mpiexec that matches `library`. Any other would start separate one-rank jobs."""
+    daemon = "orted" if int(library.version.partition(".")[0]) < 5 else "prted"
     chosen = os.environ.get("DISTRT_MPIEXEC")
     if chosen:
         path = shutil.which(chosen)
@@ -100,15 +113,38 @@ def find_mpiexec(library: Library) -> Mpiexec:
                 f"but mpi4py loads {library.vendor} from {library.path}. "
                 "Unset it, or set MPI4PY_LIBMPI to that launcher's libmpi.so."
             )
-        return Mpiexec(os.path.abspath(path), family)
+        return Mpiexec(os.path.abspath(path), family, daemon)
     for path in _candidates(library):
         if family_of(path) == library.family:
-            return Mpiexec(os.path.abspath(path), library.family)
+            return Mpiexec(os.path.abspath(path), library.family, daemon)
     raise LaunchError(
         f"mpi4py loads {library.vendor} from {library.path}, but that MPI's mpiexec is neither "
         "beside it nor on PATH. Set DISTRT_MPIEXEC to its path, or run "
         "`pip install --force-reinstall mpich` and unset MPI4PY_LIBMPI."
     )
+
+
+def hidden_site_mpi(library: Library) -> str | None:
+    """A warning with its remedy, if the bundled MPI is used by default and PATH has another."""
+    if os.environ.get("MPI4PY_LIBMPI") or library.path is None:
+        return None
+    wheels = importlib.metadata.distributions(name="mpich")
+    bundled = {os.path.realpath(file.locate()) for wheel in wheels for file in wheel.files or ()}
+    if os.path.realpath(library.path) not in bundled:
+        return None
+    for folder in os.get_exec_path():
+        path = shutil.which("mpiexec", path=folder)
+        if path is None or os.path.realpath(path) in bundled:
+            continue
+        prefix = Path(path).resolve().parent.parent
+        found = [*sorted(prefix.glob("lib*/libmpi.so*")), *sorted(prefix.glob("lib/*/libmpi.so*"))]
+        return (
+            f"the bundled MPICH is used in place of this site's MPI ({path}), so traffic between "
+            "hosts may take TCP and not the site's fast network.\n"
+            f"To use the site's, set MPI4PY_LIBMPI={found[0] if found else '/path/to/libmpi.so'}. "
+            f"To keep the bundled one without this warning, set it to {library.path}."
+        )
+    return None
 
 
 def _candidates(library: Library) -> Iterator[str]:

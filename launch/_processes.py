@@ -34,13 +34,13 @@ def ends_with_parent(number: int) -> Callable[[], None]:
     return arrange
 
 
-def terminate_after_this_process(pid: int, seconds: int) -> subprocess.Popen[bytes]:
-    """Start a guard that terminates `pid` some time after this process dies, however it dies.
+def interrupt_after_this_process(pid: int, seconds: int) -> subprocess.Popen[bytes]:
+    """Start a guard that interrupts `pid` some time after this process dies, however it dies.
 
     The guard waits for the end of its input, so the caller must keep the result.
     """
     return subprocess.Popen(
-        ["/bin/sh", "-c", f"read _; sleep {seconds}; kill {pid}"],
+        ["/bin/sh", "-c", f"read _; sleep {seconds}; kill -INT {pid}"],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

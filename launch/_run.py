@@ -1,6 +1,7 @@
 """The command line of `distrt run`. `_job` runs the job."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from . import _hosts, _job, _mpi, _probe
@@ -78,11 +79,14 @@ def main(arguments: list[str]) -> int:
     else:
         hosts = {"localhost": options.ranks or _probe.ask("gpus") or 1}
 
+    library = _mpi.find_library()
+    if len(hosts) > 1 and (warning := _mpi.hidden_site_mpi(library)):
+        print(f"distrt: {warning}", file=sys.stderr)
     return _job.run(
         _job.Job(
             program=program,
             hosts=hosts,
-            mpiexec=_mpi.find_mpiexec(_mpi.find_library()),
+            mpiexec=_mpi.find_mpiexec(library),
             timeout=options.timeout,
             grace=options.grace,
             max_restarts=options.max_restarts,

@@ -7,6 +7,7 @@ import pytest
 
 SAVES_ON_SIGTERM = """
     def save(*_):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         time.sleep(3)
         Path(f"saved-{rank}").touch()
         sys.exit(0)
@@ -147,6 +148,17 @@ def test_sigterm_gives_the_ranks_the_grace_period(launcher, grace, saved):
     assert len(list(launcher.folder.glob("saved-*"))) == saved
     assert ("killed ranks 0, 1" in done.stderr) == (not saved)
     assert done.stderr.endswith("distrt: stopped by SIGTERM.\n")
+
+
+def test_the_grace_period_holds_when_a_scheduler_signals_every_process(launcher):
+    launcher.script(SAVES_ON_SIGTERM)
+    process = launcher.start("-n", 2, "--grace", 100, "--max-restarts", 1, "job.py")
+    launcher.wait_until_ready(process)
+    for each in psutil.Process(process.pid).children(recursive=True):
+        each.terminate()
+    done = launcher.finish(process)
+    assert (done.returncode, done.stderr) == (143, "distrt: stopped by SIGTERM.\n")
+    assert len(list(launcher.folder.glob("saved-*"))) == 2
 
 
 def test_ctrl_c_reaches_each_rank_and_a_second_one_does_not_wait(launcher):

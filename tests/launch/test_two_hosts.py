@@ -2,10 +2,14 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
+
+from tests.jobs import _marked_processes
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("TEST_TWO_HOSTS"), reason="needs root and iproute2: set TEST_TWO_HOSTS=1"
@@ -17,7 +21,7 @@ ADDRESSES = ("192.0.2.1", "192.0.2.2")
 REMOTE_SHELL = """#!/bin/sh
 while [ "${{1#-}}" != "$1" ]; do shift; done
 host=$1; shift; cd /
-exec env -i PATH="$PATH" HOME="$HOME" TEST_JOB_MARK="$TEST_JOB_MARK" \\
+exec env -i PATH="$PATH" HOME="$HOME" PYTHONPATH="$PYTHONPATH" TEST_JOB_MARK="$TEST_JOB_MARK" \\
     ip netns exec {prefix}-$host unshare --uts --mount --ipc \\
     sh -c "hostname $host; mount -t tmpfs none /dev/shm; $*"
 """
@@ -42,6 +46,7 @@ def start(launcher):
         "OMPI_MCA_plm_rsh_agent": str(shell),
         "PRTE_MCA_plm_ssh_agent": str(shell),
         "GREETING": "hello there",
+        "CUDA_VISIBLE_DEVICES": "5",
     }
     as_first_host = ["ip", "netns", "exec", first, "unshare", "--uts", "sh", "-c"]
     as_first_host += ['hostname $0; exec "$@"', ADDRESSES[0]]
@@ -75,6 +80,33 @@ def test_ranks_on_two_hosts_compute_together(launcher, start):
         for rank in range(4)
     ], done.stderr
     assert done.returncode == 0
+
+
+def test_what_describes_the_first_host_stays_there(launcher, start):
+    launcher.script("print(rank, os.environ.get('CUDA_VISIBLE_DEVICES'))")
+    done = launcher.finish(start("job.py"))
+    assert sorted(done.stdout.splitlines()) == ["0 5", "1 5", "2 None", "3 None"], done.stderr
+
+
+def test_the_grace_period_holds_when_every_process_of_both_hosts_is_signalled(launcher, start):
+    launcher.script("""
+        import distrt as flow
+        asked = []
+        signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+        ready()
+        while not asked:
+            time.sleep(0.1)
+        time.sleep(4)
+        flow.comm.barrier()
+        print("saved")
+    """)
+    process = start("--grace", 100, "job.py")
+    launcher.wait_until_ready(process, 4)
+    for pid in _marked_processes(launcher._mark):
+        if psutil.Process(pid).name() != "sh":  # part of the stand-in for ssh
+            os.kill(pid, signal.SIGTERM)
+    done = launcher.finish(process)
+    assert (done.returncode, done.stdout) == (143, "saved\n" * 4), done.stderr
 
 
 def test_a_traceback_comes_back_from_the_other_host(launcher, start):

@@ -107,10 +107,10 @@ class _OptimizerAdapter(StateAdapter):
         if not self._is_standard:
             super().load_state_dict(values)
             return
-        small: dict[Any, dict[str, Any]] = {number: {} for number in values["state"]}
-        large = []
-        for number, entries in values["state"].items():
-            for name, value in entries.items():
+        small, large = dict(values["state"]), []
+        for number in filter(self._parameters.__contains__, values["state"]):
+            small[number] = {}
+            for name, value in values["state"][number].items():
                 keys = ("state", number, name)
                 if isinstance(value, Tensor) and self._is_large(keys, value._spec):
                     large.append((self._parameters[number], name, value))

@@ -19,7 +19,9 @@ from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace.origins import explicit_transfers
+from distrt._layout.dtypes import DType
 from distrt._ops.layout_copies import placed
+from distrt.optim._parameter_order import given_names, reordered, saved_positions
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
@@ -114,22 +116,34 @@ class Optimizer(OptimizerBase):
         self.param_groups.append(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """The "state" and the "param_groups", with the parameters numbered in their order."""
+        """The "state" and the "param_groups", with the parameters numbered in their order.
+
+        If some state, such as a float32 master copy, does not have its parameter's dtype,
+        "param_dtypes" gives the dtype of that parameter.
+        """
         numbers = {parameter: number for number, parameter in enumerate(self._all_parameters())}
+        state = {n: dict(self.state[p]) for p, n in numbers.items() if self.state.get(p)}
+        dtypes = {n: p.dtype._name for p, n in numbers.items() if _has_own_dtype(state.get(n), p)}
         return {
-            "state": {n: dict(self.state[p]) for p, n in numbers.items() if self.state.get(p)},
+            "state": state | {key: v for key, v in self.state.items() if isinstance(key, str)},
             "param_groups": [
                 group | {"params": [numbers[parameter] for parameter in group["params"]]}
                 for group in self.param_groups
             ],
-        }
+        } | ({"param_dtypes": dtypes} if dtypes else {})
 
     @explicit_transfers("loaded values go to the ranks that hold them", "load_state_dict")
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy in a state dict, with its tensors whole and local, or global in any layout.
 
-        State gets its parameter's layout and dtype. A dict that does not fit changes nothing.
+        State gets its parameter's layout, and also its dtype if the two had one dtype when they
+        were saved. Parameters are matched by name if both optimizers were given
+        `named_parameters()`, and otherwise by position. A dict that does not fit changes nothing.
         """
+        saved_names, names = given_names(state_dict["param_groups"]), given_names(self.param_groups)
+        if len(saved_names) == len(names):
+            positions = saved_positions(saved_names, names)
+            state_dict = reordered(state_dict, self.param_groups, positions)
         saved_groups = state_dict["param_groups"]
         sizes = [[len(g["params"]) for g in groups] for groups in (saved_groups, self.param_groups)]
         if sizes[0] != sizes[1]:
@@ -139,7 +153,9 @@ class Optimizer(OptimizerBase):
             )
         numbers = [number for group in saved_groups for number in group["params"]]
         owners = dict(zip(numbers, self._all_parameters(), strict=True))
-        if unknown := [key for key in state_dict["state"] if key not in owners]:
+        # Entries with a string as their key may belong to the optimizer as a whole.
+        shared = {key: value for key, value in state_dict["state"].items() if key not in owners}
+        if unknown := [key for key in shared if not isinstance(key, str)]:
             raise ValueError(f"load_state_dict: the state {unknown[0]!r} belongs to no parameter.")
         groups = [
             group | copy.deepcopy(saved) | {"params": group["params"]}
@@ -147,9 +163,12 @@ class Optimizer(OptimizerBase):
         ]
         for group in groups:
             self._check_settings(group)
+        dtypes = state_dict.get("param_dtypes", {})
         with override(grad_enabled=False, autocast=(), default_layout=None):
-            state = {
-                parameter: self._restored(number, parameter, state_dict["state"][number])
+            state = copy.deepcopy(shared) | {
+                parameter: self._restored(
+                    number, parameter, state_dict["state"][number], dtypes.get(number)
+                )
                 for number, parameter in owners.items()
                 if number in state_dict["state"]
             }
@@ -157,10 +176,13 @@ class Optimizer(OptimizerBase):
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.update(loaded)
 
-    def _restored(self, number: int, parameter: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
+    def _restored(
+        self, number: int, parameter: Tensor, saved: Mapping[str, Any], saved_dtype: str | None
+    ) -> dict[str, Any]:
         """A copy of one parameter's saved state, placed to suit it."""
         return {
-            key: _restored_value(value, parameter, key == "step") for key, value in saved.items()
+            key: _restored_value(value, parameter, saved_dtype, key == "step")
+            for key, value in saved.items()
         }
 
     def __repr__(self) -> str:
@@ -201,12 +223,34 @@ def _ordered(name: str, params: Iterable[Any]) -> list[Any]:
     return list(params)
 
 
-def _restored_value(value: Any, parameter: Tensor, is_count: bool) -> Any:
+def _has_own_dtype(value: Any, parameter: Tensor) -> bool:
+    """Whether `value` holds a float tensor of the parameter's shape and of another dtype."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key != "step"]
+    if isinstance(value, list | tuple):
+        return any(_has_own_dtype(item, parameter) for item in value)
+    if not isinstance(value, Tensor) or not value.dtype.is_floating_point:
+        return False
+    return value.shape == parameter.shape and value.dtype is not parameter.dtype
+
+
+def restored_dtype(dtype: DType, parameter: Tensor, saved_dtype: str | None) -> DType:
+    """The dtype for loaded state of `dtype`. `saved_dtype` is the entry in "param_dtypes"."""
+    follows = dtype.is_floating_point and saved_dtype in (None, dtype._name)
+    return parameter.dtype if follows else dtype
+
+
+def _restored_value(value: Any, parameter: Tensor, saved_dtype: str | None, is_count: bool) -> Any:
+    def restored(item: Any) -> Any:
+        return _restored_value(item, parameter, saved_dtype, is_count)
+
+    if type(value) is dict:
+        return {key: restored(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_restored_value(item, parameter, is_count) for item in value)
+        return type(value)(map(restored, value))
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
     if is_count or value.shape != parameter.shape:
         return convert("load_state_dict", value, copy=True)
-    dtype = parameter.dtype if value.dtype.is_floating_point else None
+    dtype = restored_dtype(value.dtype, parameter, saved_dtype)
     return placed("load_state_dict", value, zero.optimizer_spec(parameter).layout, dtype)

@@ -98,7 +98,9 @@ class PrimitiveOptimizer(BuiltInOptimizerBase, Optimizer):
                 _create_missing_state(each, parameter, rule)
             return [[each[name] for each in states] for name in names]
 
-    def _restored(self, number: int, parameter: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
+    def _restored(
+        self, number: int, parameter: Tensor, saved: Mapping[str, Any], saved_dtype: str | None
+    ) -> dict[str, Any]:
         tensors = {key: v for key, v in saved.items() if key != "step" and v is not None}
         for key, value in tensors.items():
             if isinstance(value, Tensor) and value.ndim and value.shape != parameter.shape:
@@ -106,7 +108,7 @@ class PrimitiveOptimizer(BuiltInOptimizerBase, Optimizer):
                     f"load_state_dict: {key} of parameter {number} has shape {value._spec.shape}, "
                     f"but the parameter has {parameter._spec.shape}. A local tensor must be whole."
                 )
-        state = super()._restored(number, parameter, tensors)
+        state = super()._restored(number, parameter, tensors, saved_dtype)
         if "step" in saved:
             count, spec = saved["step"], _count_spec(parameter)
             if isinstance(count, Tensor):

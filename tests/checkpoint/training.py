@@ -27,6 +27,25 @@ class Shuffled:
         self.left = values["left"]
 
 
+class MasterSGD(flow.optim.Optimizer):
+    """Keeps a float32 master copy of each weight, and a count that belongs to no parameter."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.001})
+
+    @flow.no_grad()
+    def step(self):
+        self.state["steps"] = self.state.get("steps", 0) + 1
+        for group in self.param_groups:
+            for p in group["params"]:
+                state = self.state[p]
+                if not state:
+                    state.update(master=p.float().clone(), velocity=flow.zeros_like(p))
+                state["velocity"] += p.grad
+                state["master"] -= group["lr"] * state["velocity"].float()
+                p.copy_(state["master"])
+
+
 def start(sbp=None, seed=0, device="cpu", optimizer=flow.optim.Adam):
     flow.manual_seed(seed)
     nn, placement = flow.nn, flow.placement.all(device)

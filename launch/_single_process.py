@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 #: The variables by which distrt would take this process for a rank of a job.
-_JOB_VARIABLES = ("PMI_", "PMIX_", "OMPI_COMM_", "SLURM_STEP_", "DISTRT_OWNER", "DISTRT_REPORT_DIR")
+_JOB_VARIABLES = (
+    "PMI_",
+    "PMIX_",
+    "OMPI_COMM_",
+    "SLURM_STEP_",
+    "DISTRT_OWNER",
+    "DISTRT_REPORT_DIR",
+    "WORLD_SIZE",
+)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Runs a script as a real job, with a time limit, and checks that it leaves no process."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -12,6 +13,8 @@ import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
+
+from distrt_launch import _mpi
 
 ROOT = Path(__file__).resolve().parent.parent
 _MARK = "TEST_JOB_MARK"
@@ -30,12 +33,18 @@ class Job:
         return self.stdout + self.stderr
 
 
+@functools.cache
+def _plain_mpiexec():
+    mpiexec = _mpi.find_mpiexec(_mpi.find_library())
+    options = ["--oversubscribe", "--allow-run-as-root", "--bind-to", "none"]
+    return [mpiexec.path, *(options if mpiexec.family == _mpi.OPEN_MPI else [])]
+
+
 def launch_command(launcher, ranks):
     """The words before the script. `launcher` is "mpiexec", "distrt", "plan" or "python"."""
     folder = Path(sys.executable).parent
     if launcher == "mpiexec":
-        beside = folder / "mpiexec"
-        return [str(beside) if beside.exists() else "mpiexec", "-n", str(ranks), sys.executable]
+        return [*_plain_mpiexec(), "-n", str(ranks), sys.executable]
     if launcher == "distrt":
         return [str(folder / "distrt"), "run", "-n", str(ranks)]
     if launcher == "plan":

@@ -45,6 +45,8 @@ class Link:
     abandoned: list[object] = field(default_factory=list)
     #: Whether this rank's MPI accepts pointers to GPU memory.
     reads_gpu: bool = False
+    #: Whether the ranks hash strings differently, and so disagree on the order of a set.
+    hash_seeds_differ: bool = False
     #: How often to poll before offering the core to another process.
     spins: int = 200
     #: The seconds spent so far waiting for ranks that were elsewhere in their programs.

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from distrt._layout.world import world
+from distrt._transport.bootstrap import launchers
 from distrt._transport.bootstrap.rendezvous import copy_of_world, initialise_watched
 from distrt._transport.bootstrap.shutdown import (
     leave_at_exit,
@@ -27,15 +28,13 @@ from distrt._transport.watchdog.control import control
 
 #: This variable tells child processes which process owns MPI, and its rank.
 _OWNER = "DISTRT_OWNER"
-#: The variables that connect MPICH to its launcher. Their values repeat from job to job, so the
-#: owner removes them. A child process that has one was therefore started by a launcher of its own.
-_CONNECTION = ("PMI_FD", "PMI_PORT")
 #: Variables of which at least one changes whenever a launcher starts a process.
-_JOB_IDENTITY = (*_CONNECTION, "PMIX_NAMESPACE", "PMIX_RANK", "SLURM_JOB_ID", "SLURM_STEP_ID")
-_REMEDY = (
-    "Start the job with `distrt run`, or with the mpiexec that belongs to this library, or set "
-    "MPI4PY_LIBMPI to the library that belongs to this launcher. With srun, pass --mpi=pmix or "
-    "--mpi=pmi2. `distrt doctor` shows what was found."
+_JOB_IDENTITY = (
+    *launchers.CONNECTION,
+    "PMIX_NAMESPACE",
+    "PMIX_RANK",
+    "SLURM_JOB_ID",
+    "SLURM_STEP_ID",
 )
 
 
@@ -54,7 +53,9 @@ def start() -> None:
     report_dir = os.environ.get("DISTRT_REPORT_DIR")
     if report_dir and (ancestor is None or ancestor["report_dir"] != report_dir):
         link.report_dir = Path(report_dir)
-    _connect(None if inherited else _launched_size())
+    launched_size = None if inherited else launchers.launched_size()
+    launchers.refuse_torchrun(1 if inherited else _size_of_running_mpi() or launched_size)
+    _connect(launched_size)
 
     owner = {
         "pid": os.getpid(),
@@ -82,18 +83,11 @@ def _job_identity() -> list[str | None]:
     return [os.environ.get(name) for name in _JOB_IDENTITY]
 
 
-def _launched_size() -> int | None:
-    """How many ranks the launcher says it started: None without one, 0 if it does not say."""
-    names = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"]
-    if any(name in os.environ for name in _CONNECTION):
-        names.reverse()
-    for name in names:
-        if name in os.environ:
-            return int(os.environ[name])
-    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "0"))
-    if tasks > 1 or any(name in os.environ for name in (*_CONNECTION, "PMI_RANK", "PMIX_RANK")):
-        return tasks
-    return None
+def _size_of_running_mpi() -> int | None:
+    """The number of ranks, if the script has started MPI itself and there are several."""
+    mpi: Any = sys.modules.get("mpi4py.MPI")
+    is_running = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
+    return mpi.COMM_WORLD.Get_size() if is_running and mpi.COMM_WORLD.Get_size() > 1 else None
 
 
 def _connect(launched_size: int | None) -> None:
@@ -107,7 +101,7 @@ def _connect(launched_size: int | None) -> None:
         mpi = _initialise()
     elif mpi.Is_finalized():
         raise RuntimeError("distrt was imported after MPI.Finalize(). Import it before.")
-    for name in _CONNECTION:
+    for name in launchers.CONNECTION:
         os.environ.pop(name, None)
     if mpi.COMM_WORLD.Get_size() > 1:
         _join(mpi)
@@ -116,11 +110,7 @@ def _connect(launched_size: int | None) -> None:
         return
     if ours:
         atexit.register(_finalize_alone, mpi, os.getpid())
-    if launched_size is not None and launched_size > 1:
-        raise RuntimeError(
-            f"the launcher started {launched_size} ranks, but {_library(mpi)} sees a world of "
-            f"one: the launcher does not match the MPI library. {_REMEDY}"
-        )
+    launchers.refuse_world_of_one(mpi, launched_size)
 
 
 def _finalize_alone(mpi: Any, owner: int) -> None:
@@ -140,26 +130,12 @@ def _initialise() -> Any:
             "this process was started by an MPI launcher, but no MPI library could be loaded. "
             "Install one with `pip install mpich`, or set MPI4PY_LIBMPI to your site's."
         ) from error
-    under_open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ and not any(
-        name in os.environ for name in _CONNECTION
-    )
-    # This pairing aborts inside MPI_Init, so it has to be caught before.
-    speaks_pmix = "pmix" in MPI.Get_library_version().lower()
-    if under_open_mpi and MPI.get_vendor()[0] == "MPICH" and not speaks_pmix:
-        raise RuntimeError(
-            f"Open MPI's launcher started this process, but the library is {_library(MPI)}: the "
-            f"launcher does not match the MPI library. {_REMEDY}"
-        )
-    if any(name in os.environ for name in _CONNECTION):
+    launchers.prepare_library(MPI)
+    if launchers.offers_pmi():
         initialise_watched(MPI)
     else:
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
     return MPI
-
-
-def _library(mpi: Any) -> str:
-    name, version = mpi.get_vendor()
-    return f"{name} {'.'.join(map(str, version))}"
 
 
 def _join(mpi: Any) -> None:
@@ -169,6 +145,7 @@ def _join(mpi: Any) -> None:
     world.rank, world.size = comm.Get_rank(), comm.Get_size()
     world.local_rank, world.local_size = node.Get_rank(), node.Get_size()
     world.node_count = comm.allreduce(int(world.local_rank == 0))
+    link.hash_seeds_differ = len(set(comm.allgather(hash("distrt")))) > 1
     if world.local_size > len(set().union(*node.allgather(_usable_cores()))):
         # There are more ranks than cores, so the awaited rank may need this core.
         link.spins = 4

@@ -101,14 +101,6 @@ def test_an_mpi_that_the_script_initialised_is_used(level, ending):
     assert (job.returncode, job.output) == (0, "")
 
 
-@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
-def test_a_launcher_that_does_not_match_the_library_is_an_error(variable):
-    job = run_job("import distrt", 1, launcher="python", env={variable: "2"})
-    assert job.returncode == 1
-    assert "the launcher does not match the MPI library" in job.stderr
-    assert "MPI4PY_LIBMPI" in job.stderr
-
-
 def test_a_bad_time_limit_is_an_error():
     job = run_job("import distrt", 1, env={"DISTRT_TIMEOUT": "soon"})
     assert job.returncode != 0

@@ -116,6 +116,63 @@ def test_a_lost_peer_is_an_error_in_the_wait():
     assert done.returncode == 1 and "NCCL_ERROR_REMOTE_ERROR" in done.stderr
 
 
+def failing(method, call, on_rank_1):
+    """A script in which `method` of NCCL blocks. On rank 1 it may raise, which is caught."""
+    return f"""
+import time
+
+def connect(*arguments):
+    if {on_rank_1} and flow.env.get_rank() == 1:
+        raise nccl.NcclError(2)
+    time.sleep(600)
+
+nccl.NcclCommunicator.{method} = connect
+try:
+    {call}
+except nccl.NcclError:
+    time.sleep(600)
+"""
+
+
+GATHER = """(
+    flow.ones({}, placement=flow.placement.all("cuda"), sbp=flow.sbp.split(0))
+).to_global(sbp=flow.sbp.broadcast)"""
+
+
+@on_the_standin
+@pytest.mark.parametrize(
+    ("method", "call"),
+    [
+        ("allReduce", "flow.comm.all_reduce(x)"),
+        ("broadcast", "flow.comm.broadcast(x, 0)"),
+        ("allGather", GATHER.format(2)),
+        ("_send_and_receive", GATHER.format(3)),
+    ],
+    ids=["all-reduce", "broadcast", "all-gather", "send and receive"],
+)
+def test_a_first_use_that_fails_on_one_rank_ends_the_others_wait(method, call):
+    done = job(failing(method, call, on_rank_1=True))
+    assert done.returncode == 1
+    assert "NCCL failed on rank 1: NCCL_ERROR_SYSTEM_ERROR" in done.stderr
+    assert "rank 0: waits in a call of NCCL" in done.stderr
+
+
+@on_the_standin
+def test_a_call_that_blocks_on_every_rank_times_out():
+    done = job(failing("allReduce", "flow.comm.all_reduce(x)", on_rank_1=False), DISTRT_TIMEOUT="2")
+    assert done.returncode == 1
+    assert "timed out" in done.stderr and "waits in a call of NCCL" in done.stderr
+
+
+@on_the_standin
+def test_a_start_that_fails_on_one_rank_times_out_with_the_reason():
+    source = failing("__init__", "flow.comm.all_reduce(flow.ones(1).cuda())", on_rank_1=True)
+    done = run_job(STANDINS + source, 2, env=ONLY_NCCL | {"DISTRT_TIMEOUT": "3"})
+    assert done.returncode == 1
+    assert "rank 0: waits in the start of NCCL" in done.stderr
+    assert "NCCL_ERROR_SYSTEM_ERROR on rank 1" in done.stderr
+
+
 @on_the_standin
 @pytest.mark.parametrize("off", ["", "nccl"])
 def test_a_kernel_that_fails_is_an_error_and_not_an_endless_wait(off):

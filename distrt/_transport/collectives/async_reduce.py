@@ -37,7 +37,7 @@ from distrt._transport.interface import PeerArrays
 from distrt._transport.watchdog import handshake
 from distrt._transport.watchdog.control import AwaitedMessage
 from distrt._transport.watchdog.handshake import DivergenceError
-from distrt._transport.watchdog.waiting import SAME_CALLS
+from distrt._transport.watchdog.waiting import SAME_CALLS, hash_seed_advice
 
 #: An array is reduced in slabs of this size, which bounds the memory for the others' addends.
 SLAB_BYTES = 32 << 20
@@ -109,7 +109,7 @@ class AsyncAllReduce:
                 first._next_round()
             link.release()
         if self._failure is not None:
-            raise DivergenceError(self._failure)
+            raise DivergenceError(self._failure + hash_seed_advice())
         if self._side_work is not None:
             self._side_work.join()
 

@@ -8,8 +8,8 @@ later work sees what it received. Sums are computed on the GPU.
 import abc
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from distrt._transport.collectives.rounds import Post, Round, Rounds, post_now, 
 from distrt._transport.collectives.streams import mark
 from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.interface import PeerArrays
+from distrt._transport.watchdog.control import control
+from distrt._transport.watchdog.waiting import watched
 
 #: An array is summed in slabs of this size, which bounds the memory for the others' addends.
 SLAB_BYTES = 64 << 20
@@ -153,12 +155,30 @@ class NcclRoute(GpuRoute):
 
     def __init__(self, group: Group, communicator: Communicator) -> None:
         self._positions = {rank: position for position, rank in enumerate(group.ranks)}
+        self._ranks = group.ranks
         self._nccl = communicator
+
+    def _call(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call NCCL, which connects two ranks when a call first needs that.
+
+        Connecting blocks the host, and if it fails on one rank the others are left waiting.
+        """
+        try:
+            with watched("a call of NCCL", self._ranks):
+                function(*arguments)
+        except RuntimeError as error:
+            control.tell_of_failure(
+                self._ranks,
+                f"NCCL failed on rank {world.rank}: {error}",
+                "NCCL_DEBUG=INFO says more. With DISTRT_CUDA_OFF=nccl, GPU arrays go through MPI.",
+            )
+            raise
 
     def _move(
         self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays
     ) -> Rounds:
-        self._nccl.exchange(
+        self._call(
+            self._nccl.exchange,
             [(self._positions[peer], array) for peer, array in sends],
             [(self._positions[peer], array) for peer, array in receives],
         )
@@ -166,7 +186,7 @@ class NcclRoute(GpuRoute):
 
     def sum(self, group: Group, backend: Backend, post: Post, flat: Array, out: Array) -> Rounds:
         if flat.size and self._nccl.can_sum(flat):
-            self._nccl.all_reduce(flat, out)
+            self._call(self._nccl.all_reduce, flat, out)
         else:
             yield from super().sum(group, backend, post, flat, out)
 
@@ -181,7 +201,7 @@ class NcclRoute(GpuRoute):
     ) -> None:
         counts = {stop - start for start, stop in itertools.pairwise(bounds)}
         if whole.size and len(counts) == 1:
-            backend.bind(self._nccl.all_gather)(wire.flat(piece), whole)
+            self._call(backend.bind(self._nccl.all_gather), wire.flat(piece), whole)
         else:
             super().all_gather(group, descriptor, backend, whole, bounds, piece)
 
@@ -194,7 +214,7 @@ class NcclRoute(GpuRoute):
         root: int,
     ) -> None:
         if array.size:
-            backend.bind(self._nccl.broadcast)(wire.flat(array), self._positions[root])
+            self._call(backend.bind(self._nccl.broadcast), wire.flat(array), self._positions[root])
 
 
 class DirectRoute(GpuRoute):

@@ -22,7 +22,7 @@ from distrt._transport.collectives import wire
 from distrt._transport.connection import IN_TRANSFER, link
 from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.watchdog.handshake import NEW_CAPABILITIES, shake_hands
-from distrt._transport.watchdog.waiting import wait
+from distrt._transport.watchdog.waiting import wait, watched
 
 if TYPE_CHECKING:
     from distrt._transport.collectives.gpu_routes import GpuRoute
@@ -165,10 +165,15 @@ def _nccl_route(
     def together(step: Any) -> tuple[Any, bool]:
         """What `step` gives here, and whether it has worked on all members."""
         try:
-            result, failure = backend.bind(step)(), None
+            with watched("the start of NCCL", group.ranks):
+                result, failure = backend.bind(step)(), None
         except RuntimeError as error:
             result, failure = None, f"{error} on rank {world.rank}; NCCL_DEBUG=INFO says more"
-        failures = list(filter(None, _all_gather_objects(group, descriptor, failure)))
+        # If the others are left blocked in NCCL, the report of the timeout shows this description.
+        waiting_in = (
+            CollectiveDescriptor(f"the start of NCCL: {failure}") if failure else descriptor
+        )
+        failures = list(filter(None, _all_gather_objects(group, waiting_in, failure)))
         if failures and group.index == 0:
             warn(reason=failures[0])
         return result, not failures

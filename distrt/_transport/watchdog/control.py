@@ -42,12 +42,15 @@ class Control:
         self.exited = False
         #: Why the current wait can never end, once another rank has shown that.
         self.verdict: str | None = None
+        #: The headline and the remedy, once a transfer with this rank has failed on another.
+        self.peer_failure: tuple[str, str] | None = None
         #: The ranks that have said that they are ending the job.
         self.claims: set[int] = set()
         self._comm: Any = None
         self._lock = threading.RLock()
         self._stop = threading.Event()
         self._watchdog: threading.Thread | None = None
+        self._poll: Callable[[], None] | None = None
         self._sending: list[Any] = []
         self._receiving: list[Any] = []
         self._sent: list[int] = []
@@ -128,9 +131,23 @@ class Control:
             if peer != world.rank:
                 self._post(peer, self._on_check, world.rank)
 
+    def tell_of_failure(self, peers: tuple[int, ...], headline: str, remedy: str) -> None:
+        """Tell `peers` that their transfer has failed here, so that they stop waiting for it."""
+        for peer in peers:
+            if peer != world.rank:
+                self._post(peer, self._on_failure, headline, remedy)
+
+    def set_poll(self, poll: Callable[[], None] | None) -> None:
+        """Have the watchdog thread call `poll` regularly. An earlier one has ended on return."""
+        with self._lock:
+            self._poll = poll
+
     def _watch(self) -> None:
         while not self._stop.wait(_WATCHDOG_PERIOD):
-            self.serve()
+            with self._lock:
+                self.serve()
+                if self._poll is not None:
+                    self._poll()
 
     def _post(self, peer: int, handler: Callable[..., None], *arguments: Any) -> None:
         with self._lock:
@@ -185,6 +202,9 @@ class Control:
 
     def _on_verdict(self, verdict: str) -> None:
         self.verdict = verdict
+
+    def _on_failure(self, headline: str, remedy: str) -> None:
+        self.peer_failure = (headline, remedy)
 
 
 def flush_output() -> None:

@@ -19,7 +19,13 @@ from distrt._transport.connection import HANDSHAKE, IN_TRANSFER, begin_transfer,
 from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.watchdog.control import AwaitedMessage, control
 from distrt._transport.watchdog.status import Status, current_scope, tabulate
-from distrt._transport.watchdog.waiting import SAME_CALLS, end_diverged_job, status_here, wait
+from distrt._transport.watchdog.waiting import (
+    SAME_CALLS,
+    end_diverged_job,
+    hash_seed_advice,
+    status_here,
+    wait,
+)
 
 # Bits that are combined with "or" over the group.
 FLAG, NEW_CAPABILITIES, _MISMATCH = 1, 2, 4
@@ -85,9 +91,8 @@ def shake_hands(group: Group, descriptor: CollectiveDescriptor, lineage: int, bi
                 bits |= _MISMATCH
     if bits & _MISMATCH:
         report = pickle.dumps((own_status(group, descriptor), lineage))
-        raise DivergenceError(
-            explain_mismatch(group, all_gather_objects(group, descriptor, report))
-        )
+        reports = all_gather_objects(group, descriptor, report)
+        raise DivergenceError(explain_mismatch(group, reports) + hash_seed_advice())
     return bits
 
 

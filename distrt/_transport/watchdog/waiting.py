@@ -1,9 +1,12 @@
 """The polling loop in which a rank waits for others, with its deadlock checks and timeout."""
 
+import contextlib
 import os
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import NoReturn
 
 from distrt._layout.formatting import name_ranks
@@ -64,11 +67,36 @@ def wait(
             else:
                 pause(waited - spin)
             if waited > _LONG_WAIT:
-                long_wait = long_wait or _LongWait(description, ranks, awaited)
+                long_wait = long_wait or _LongWait(description, ranks, awaited, sys._getframe())
                 long_wait.poll(waited)
     finally:
         if awaited is not None:
             link.waited += time.monotonic() - start
+        if long_wait is not None:
+            long_wait.end()
+
+
+@contextlib.contextmanager
+def watched(description: str, ranks: tuple[int, ...]) -> Iterator[None]:
+    """Give a library call that may block on `ranks` the checks and the timeout of `wait`.
+
+    The watchdog thread makes the checks, so the call must release the GIL.
+    """
+    start, thread = time.monotonic(), threading.get_ident()
+    long_wait = None
+
+    def poll() -> None:
+        nonlocal long_wait
+        if (waited := time.monotonic() - start) > _LONG_WAIT:
+            frame = sys._current_frames()[thread]
+            long_wait = long_wait or _LongWait(description, ranks, None, frame)
+            long_wait.poll(waited)
+
+    control.set_poll(poll)
+    try:
+        yield
+    finally:
+        control.set_poll(None)
         if long_wait is not None:
             long_wait.end()
 
@@ -82,23 +110,40 @@ def status_here(description: str, ranks: tuple[int, ...]) -> Status:
     """The status of this thread, which is in the transfer that `description` names."""
     # Take the caller's frame. A reference to this one would be a cycle, which would keep the
     # stack's tensors alive until garbage collection.
-    frame = sys._getframe(1)
+    return _status_at(sys._getframe(1), description, ranks)
+
+
+def _status_at(frame: FrameType, description: str, ranks: tuple[int, ...]) -> Status:
     return Status(description, *user_line(frame), current_scope(), ranks, stack_of(frame))
 
 
+def hash_seed_advice() -> str:
+    """A last line for a report of divergence, if the order of a set could be its cause."""
+    if not link.hash_seeds_differ:
+        return ""
+    return (
+        "\nThese ranks also have different hash seeds, so a loop over a set of strings takes a "
+        "different order on each. Set PYTHONHASHSEED=0 for all of them, as `distrt run` does."
+    )
+
+
 def end_diverged_job(verdict: str) -> NoReturn:
-    end_stuck_job(f"the ranks have diverged: {verdict}", SAME_CALLS)
+    end_stuck_job(f"the ranks have diverged: {verdict}", SAME_CALLS + hash_seed_advice())
 
 
 class _LongWait:
     """Publishes a long wait, probes for deadlock, and warns or times out."""
 
     def __init__(
-        self, description: str, ranks: tuple[int, ...], awaited: AwaitedMessage | None
+        self,
+        description: str,
+        ranks: tuple[int, ...],
+        awaited: AwaitedMessage | None,
+        frame: FrameType,
     ) -> None:
         self._ranks = ranks
         self._awaited = awaited
-        self._status = status_here(f"waits in {description}", ranks)
+        self._status = _status_at(frame, f"waits in {description}", ranks)
         self._next_service = self._next_probe = 0.0
         self._warned = False
         control.status, control.awaited = self._status, awaited
@@ -112,6 +157,8 @@ class _LongWait:
             return
         self._next_service = waited + 0.02
         control.serve()
+        if control.peer_failure is not None:
+            end_stuck_job(*control.peer_failure)
         if control.verdict is not None:
             end_diverged_job(control.verdict)
         if waited > link.timeout:

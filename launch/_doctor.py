@@ -113,6 +113,8 @@ def _check_mpi(report: _Report) -> bool:
         report.problem("launcher", str(error))
         return False
     report.ok("launcher", f"{mpiexec.path}, which matches the library")
+    if warning := _mpi.hidden_site_mpi(library):
+        report.warning("site's MPI", warning)
     for name in ("mpiexec", "mpirun"):
         path = shutil.which(name)
         if path is not None and (family := _mpi.family_of(path)) != library.family:

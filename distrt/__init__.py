@@ -70,7 +70,10 @@ from distrt._ops.memory_formats import MemoryFormat as memory_format
 from distrt._ops.memory_formats import contiguous_format, preserve_format
 from distrt._ops.metadata import *
 from distrt._ops.normalization import *
+from distrt._ops.normalization.weight_norm import _weight_norm, norm_except_dim
 from distrt._ops.products import *
+from distrt._ops.recurrent import *
+from distrt._ops.recurrent.packing import _pack_padded_sequence, _pad_packed_sequence
 from distrt._ops.reductions import *
 from distrt._ops.shaping import *
 from distrt._ops.spatial import (

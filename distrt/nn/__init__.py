@@ -10,6 +10,7 @@ from distrt.nn._losses import *
 from distrt.nn._module import *
 from distrt.nn._norms import *
 from distrt.nn._parameter import *
+from distrt.nn._recurrent import *
 from distrt.nn._spatial import *
 from distrt.nn._stateless import *
 from distrt.nn._transformer import *

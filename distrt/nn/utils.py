@@ -1,5 +1,0 @@
-"""Gradient clipping."""
-
-from distrt.nn._clipping import clip_grad_norm_, clip_grad_value_
-
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]

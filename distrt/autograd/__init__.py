@@ -9,12 +9,16 @@ from distrt.autograd._grad_mode import (
     set_grad_enabled,
 )
 from distrt.autograd.function import Function
+from distrt.autograd.gradcheck import GradcheckError, gradcheck, gradgradcheck
 
 __all__ = [
     "Function",
+    "GradcheckError",
     "backward",
     "enable_grad",
     "grad",
+    "gradcheck",
+    "gradgradcheck",
     "inference_mode",
     "is_grad_enabled",
     "no_grad",

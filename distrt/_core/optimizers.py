@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import itertools
 import weakref
@@ -13,13 +14,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+from distrt._core.hook_tables import Hook, Hooks
 from distrt._core.state import override
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, alias
+from distrt._layout.layout import HOST
 
 if TYPE_CHECKING:
     from distrt._core.distributed.zero_setup import ZeroConfig
     from distrt._ops.layout_copies import Copies
+
+#: The step hooks that apply to all optimizers.
+global_hooks = Hooks()
 
 
 class OptimizerBase:
@@ -29,9 +35,18 @@ class OptimizerBase:
     state: defaultdict[Tensor, dict[str, Any]]
     #: Set by `enable_zero`, and applied to the parameter groups that are added later.
     _zero_setting: ZeroConfig | None = None
+    _optimizer_hooks: Hooks | None = None
+    #: Whether a step with hooks is running, so that `super().step()` must not call them again.
+    _is_in_hooked_step = False
 
     def _all_parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def _hooks_of(self, event: str) -> list[Hook]:
+        return [] if self._optimizer_hooks is None else self._optimizer_hooks.of(event)
+
+    def _has_step_hooks(self) -> bool:
+        return any(self._hooks_of(e) or global_hooks.of(e) for e in ("step_pre", "step_post"))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         clear_gradients(self._all_parameters(), set_to_none)
@@ -41,16 +56,52 @@ class OptimizerBase:
         raise NotImplementedError(f'{type(self).__name__} does not define "step".')
 
 
+def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Call the hooks around a `step` method. As in PyTorch, their `args` start with self."""
+
+    @functools.wraps(step)
+    def hooked(self: OptimizerBase, /, *args: Any, **kwargs: Any) -> Any:
+        args = (self, *args)
+        if self._is_in_hooked_step or not self._has_step_hooks():
+            return step(*args, **kwargs)
+        self._is_in_hooked_step = True
+        try:
+            for hook in global_hooks.of("step_pre") + self._hooks_of("step_pre"):
+                match hook(self, args, kwargs):
+                    case None:
+                        pass
+                    case (new_args, new_kwargs):
+                        args, kwargs = new_args, new_kwargs
+                    case other:
+                        raise RuntimeError(
+                            f"step: a pre-hook returns None or (args, kwargs), not {other!r}."
+                        )
+            result = step(*args, **kwargs)
+            for hook in self._hooks_of("step_post") + global_hooks.of("step_post"):
+                hook(self, args, kwargs)
+            return result
+        finally:
+            del self._is_in_hooked_step
+
+    return hooked
+
+
 class BuiltInOptimizerBase(OptimizerBase):
     """An optimizer whose step a flag on the device can skip, and a graph can record."""
 
+    @with_step_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with override(grad_enabled=True):
-                loss = closure()
-        self._step_unless(None)
-        return loss
+        return _built_in_step(self, closure)
+
+    def _scaled_step(self, overflowed: Copies) -> None:
+        """The step that a gradient scaler takes. One that is skipped calls no hooks.
+
+        It makes the same transfers with hooks and without, since one rank alone may have some.
+        """
+        if self._has_step_hooks() and not overflowed[HOST].item():
+            with_step_hooks(functools.partial(_built_in_step, skip=overflowed))(self)
+        else:
+            self._step_unless(overflowed)
 
     def _step_unless(self, skip: Copies | None, rules: Sequence[Any] | None = None) -> None:
         """Take a step that leaves parameters, state and step counts unchanged if `skip` is true.
@@ -58,6 +109,24 @@ class BuiltInOptimizerBase(OptimizerBase):
         A graph that records the step passes `rules`, one for each parameter group.
         """
         raise NotImplementedError
+
+
+def _built_in_step(
+    optimizer: BuiltInOptimizerBase,
+    closure: Callable[[], Any] | None = None,
+    *,
+    skip: Copies | None = None,
+) -> Any:
+    loss = evaluate_closure(closure)
+    optimizer._step_unless(skip)
+    return loss
+
+
+def evaluate_closure(closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
+    with override(grad_enabled=True):
+        return closure()
 
 
 class Scheduler(Protocol):

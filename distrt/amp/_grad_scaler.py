@@ -148,7 +148,7 @@ class GradScaler:
         verdict.has_stepped = True
         is_plain_call = not args and not kwargs and is_built_in(optimizer, "step")
         if is_plain_call and isinstance(optimizer, BuiltInOptimizerBase):
-            optimizer._step_unless(Copies("step", verdict.overflowed))
+            optimizer._scaled_step(Copies("step", verdict.overflowed))
             return None
         # A custom `step` cannot skip itself, so the flag is read here, which waits for the device.
         return None if verdict.overflowed.item() else optimizer.step(*args, **kwargs)

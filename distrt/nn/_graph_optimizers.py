@@ -1,7 +1,8 @@
 """Steps a graph's optimizers, schedulers and gradient scaler in each call.
 
-On a GPU the built-in ones are recorded and captured too. Any other steps as it does in eager mode.
-Each rank chooses between the two alone, since both make the same transfers.
+On a GPU the built-in ones are recorded and captured too. Any other, and one that has step hooks,
+steps as it does in eager mode. Each rank chooses between the two alone, since both make the same
+transfers.
 """
 
 from __future__ import annotations
@@ -178,7 +179,7 @@ class Stepper:
         return (
             tuple([None if grad is None else grad._spec for grad in grads]),
             tuple([len(group["params"]) for _, group in groups]),
-            tuple([(r.primitive, *r.state, *r.attributes.items(), r.counts_steps) for r in rules]),
+            tuple([rule.structure() for rule in rules]),
         )
 
     def _prepare(self) -> None:
@@ -225,5 +226,6 @@ class Stepper:
 
 def _are_built_in(optimizers: Sequence[OptimizerBase], scaler: GradScaler | None) -> bool:
     return type(scaler) in (type(None), GradScaler, StaticGradScaler) and all(
-        is_built_in(optimizer, name) for optimizer in optimizers for name in ("step", "zero_grad")
+        is_built_in(each, "step") and is_built_in(each, "zero_grad") and not each._has_step_hooks()
+        for each in optimizers
     )

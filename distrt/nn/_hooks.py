@@ -1,14 +1,16 @@
-"""A module's hooks, and the call of a module that has some."""
+"""The call of a module that has hooks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from distrt._core.autograd.grad_layout import check_gradient
-from distrt._core.autograd.hooks import RemovableHandle, claimed
+from distrt._core.autograd.hooks import claimed
 from distrt._core.autograd.tape import Gradients, Node, edge_to
+
+# Stored pickles look for `Hook` and `Hooks` in this module.
+from distrt._core.hook_tables import Function, Hook, Hooks
 from distrt._core.state import state
 from distrt._core.tensor import Tensor, alias
 from distrt._core.tensor.views import refresh
@@ -16,48 +18,9 @@ from distrt._core.tensor.views import refresh
 if TYPE_CHECKING:
     from distrt.nn._module import Module
 
-Function = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Hook:
-    function: Function
-    with_kwargs: bool = False
-    always_call: bool = False
-    #: Whether what a state-dict hook returns takes the place of the dict.
-    may_replace: bool = False
-
-    def __call__(self, *args: Any) -> Any:
-        return self.function(*args)
-
 
 def call_without_module(hook: Function, module: Module, *args: Any) -> Any:
     return hook(*args)
-
-
-class Hooks:
-    """A module's hooks, by the name of their event."""
-
-    def __init__(self) -> None:
-        self._tables: dict[str, dict[object, Hook]] = {}
-
-    def add(self, event: str, hook: Hook, prepend: bool = False) -> RemovableHandle:
-        if not callable(hook.function):
-            raise TypeError(f"A hook must be callable, not {type(hook.function).__name__}.")
-        table = self._tables.setdefault(event, {})
-        earlier = list(table)
-        handle = RemovableHandle(table, hook)
-        if prepend:
-            for key in earlier:
-                table[key] = table.pop(key)
-        return handle
-
-    def all(self) -> list[Hook]:
-        return [hook for table in self._tables.values() for hook in table.values()]
-
-    def of(self, event: str) -> list[Hook]:
-        """The hooks for `event`, in a new list, since a hook may remove itself while it runs."""
-        return list(self._tables.get(event, {}).values())
 
 
 def call_with_hooks(module: Module, hooks: Hooks, args: Any, kwargs: dict[str, Any]) -> Any:

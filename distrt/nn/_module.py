@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 from distrt._core.autograd.hooks import RemovableHandle
 from distrt._core.distributed.local_global import SbpLike
+from distrt._core.hook_tables import Function, Hook, Hooks
 from distrt._core.optimizers import clear_gradients
 from distrt._core.tensor import Tensor
 from distrt._core.trace.origins import module_call
@@ -20,7 +21,7 @@ from distrt._layout.placement import Placement
 from distrt._ops.conversion import parse_to
 from distrt._ops.creation.options import DeviceLike
 from distrt.nn import _conversion, _state_dict
-from distrt.nn._hooks import Function, Hook, Hooks, call_with_hooks, call_without_module
+from distrt.nn._hooks import call_with_hooks, call_without_module
 from distrt.nn._members import Members, Names, join
 from distrt.nn._parameter import Buffer, Parameter
 

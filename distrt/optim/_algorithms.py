@@ -1,4 +1,8 @@
-"""The optimizers. `foreach`, `fused` and `capturable` are hints that change nothing."""
+"""The elementwise optimizers.
+
+`foreach`, `fused`, `capturable` and OneFlow's `contiguous_params` are hints about speed, which
+change no value and are not needed here.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +40,7 @@ class SGD(PrimitiveOptimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
+        contiguous_params: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -55,7 +60,7 @@ class SGD(PrimitiveOptimizer):
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
             raise ValueError("SGD: nesterov=True needs a momentum above 0 and no dampening.")
 
-    def _update_rule(self, group: Group) -> UpdateRule:
+    def _choose_rule(self, group: Group) -> UpdateRule:
         return UpdateRule(
             SgdStep,
             {"momentum_buffer": 0.0} if group["momentum"] else {},
@@ -67,6 +72,9 @@ class SGD(PrimitiveOptimizer):
 
 class Adam(PrimitiveOptimizer):
     """Steps by the running mean of the gradient over the root of its running mean square.
+
+    Both means start at 0, and are scaled up to make up for that unless OneFlow's
+    `do_bias_correction` is False.
 
     >>> w = flow.ones(1, requires_grad=True)
     >>> (100 * w).sum().backward()
@@ -90,6 +98,8 @@ class Adam(PrimitiveOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        do_bias_correction: bool = True,
+        contiguous_params: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -104,6 +114,9 @@ class Adam(PrimitiveOptimizer):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
+        if not do_bias_correction:
+            # Otherwise a group has PyTorch's keys and no more.
+            defaults["do_bias_correction"] = False
         super().__init__(params, defaults)
 
     def _check_settings(self, group: Group) -> None:
@@ -114,7 +127,7 @@ class Adam(PrimitiveOptimizer):
                 f"{type(self).__name__}: betas must be two numbers from 0 to below 1, not {betas}."
             )
 
-    def _update_rule(self, group: Group) -> UpdateRule:
+    def _choose_rule(self, group: Group) -> UpdateRule:
         decay, is_decoupled = group["weight_decay"], group["decoupled_weight_decay"]
         names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
         return UpdateRule(
@@ -122,6 +135,7 @@ class Adam(PrimitiveOptimizer):
             dict.fromkeys(names, 0.0),
             [decay, group["lr"], *group["betas"], group["eps"]],
             _flags(group, penalizes=decay and not is_decoupled, shrinks=decay and is_decoupled),
+            corrects_bias=bool(group.get("do_bias_correction", True)),
         )
 
 
@@ -134,6 +148,9 @@ class AdamW(Adam):
     >>> w.item()
     0.75
     """
+
+    # A state dict that came from Adam must not change the algorithm.
+    _keys_kept_on_load = ("params", "decoupled_weight_decay")
 
     def __init__(
         self,
@@ -149,6 +166,8 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        do_bias_correction: bool = True,
+        contiguous_params: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -163,11 +182,8 @@ class AdamW(Adam):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
+            do_bias_correction=do_bias_correction,
         )
-
-    def _update_rule(self, group: Group) -> UpdateRule:
-        # A state dict that came from Adam must not change the algorithm.
-        return super()._update_rule(group | {"decoupled_weight_decay": True})
 
 
 class RMSprop(PrimitiveOptimizer):
@@ -193,6 +209,8 @@ class RMSprop(PrimitiveOptimizer):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
+        *,
+        contiguous_params: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -208,7 +226,7 @@ class RMSprop(PrimitiveOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _update_rule(self, group: Group) -> UpdateRule:
+    def _choose_rule(self, group: Group) -> UpdateRule:
         needed = {
             "square_avg": True,
             "grad_avg": group["centered"],
@@ -245,6 +263,7 @@ class Adagrad(PrimitiveOptimizer):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        contiguous_params: bool = False,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -259,7 +278,7 @@ class Adagrad(PrimitiveOptimizer):
         }
         super().__init__(params, defaults)
 
-    def _update_rule(self, group: Group) -> UpdateRule:
+    def _choose_rule(self, group: Group) -> UpdateRule:
         return UpdateRule(
             AdagradStep,
             {"sum": float(group["initial_accumulator_value"])},

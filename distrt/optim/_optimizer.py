@@ -14,20 +14,22 @@ from distrt._backends.meta.events import stepping
 from distrt._core.dispatch import deferred_errors
 from distrt._core.distributed import zero
 from distrt._core.distributed.zero_step import ShardedStep
-from distrt._core.optimizers import OptimizerBase, live_optimizers
+from distrt._core.optimizers import live_optimizers, with_step_hooks
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.dtypes import DType
 from distrt._ops.layout_copies import placed
+from distrt.optim._hooks import HookMethods, with_load_hooks, with_state_dict_hooks
 from distrt.optim._parameter_order import given_names, reordered, saved_positions
+from distrt.optim._settings import refuse_clipping
 
 Group = dict[str, Any]
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 
-class Optimizer(OptimizerBase):
+class Optimizer(HookMethods):
     """Keeps groups of parameters with their settings, and each parameter's state.
 
     A subclass defines `step`. State tensors of their parameter's shape follow it when its module
@@ -45,6 +47,9 @@ class Optimizer(OptimizerBase):
     >>> w.item()
     0.75
     """
+
+    #: The keys of a parameter group that `load_state_dict` leaves as they are.
+    _keys_kept_on_load: tuple[str, ...] = ("params",)
 
     def __init__(self, params: Params, defaults: Group) -> None:
         name = type(self).__name__
@@ -67,7 +72,7 @@ class Optimizer(OptimizerBase):
         step = inspect.getattr_static(cls, "step")
         is_custom = inspect.isfunction(step) and not step.__module__.startswith("distrt.")
         if is_custom and not hasattr(step, "_raises_failed_checks"):
-            cls.step = _wrap_custom_step(step)  # type: ignore[method-assign]
+            cls.step = wrap_custom_step(step)  # type: ignore[method-assign]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -75,17 +80,13 @@ class Optimizer(OptimizerBase):
 
     def _check_settings(self, group: Group) -> None:
         """Raise if `group` has a setting that this optimizer cannot work with."""
+        refuse_clipping(self, group)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a dict of "params" and of those settings in which they differ from the defaults."""
         name = type(self).__name__
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError(f'{name}: a parameter group must be a dict with the key "params".')
-        if "clip_grad_max_norm" in param_group:
-            raise NotImplementedError(
-                f"{name}: a parameter group does not clip. Call flow.nn.utils.clip_grad_norm_ "
-                "after backward(), in a graph's build too."
-            )
         given = param_group["params"]
         names: dict[Tensor, str | None] = {}
         for entry in [given] if isinstance(given, Tensor) else _ordered(name, given):
@@ -102,7 +103,7 @@ class Optimizer(OptimizerBase):
             names.setdefault(parameter, label)
         if any(parameter in names for parameter in self._all_parameters()):
             raise ValueError(f"{name}: some parameters appear in more than one parameter group.")
-        settings = self.defaults | param_group
+        settings = self.defaults | param_group | {"params": list(names)}
         self._check_settings(settings)
         if (config := self._zero_setting) is not None:
             whole = [parameter for parameter in names if not zero.manages(parameter)]
@@ -110,11 +111,12 @@ class Optimizer(OptimizerBase):
                 config.check("add_param_group", names[parameter] or "a parameter", parameter)
             config.apply("add_param_group", whole)
         # The caller's dict is the group, so that later changes to it take effect.
-        param_group.update(settings, params=list(names))
+        param_group.update(settings)
         if any(names.values()):
             param_group["param_names"] = list(names.values())
         self.param_groups.append(param_group)
 
+    @with_state_dict_hooks
     def state_dict(self) -> dict[str, Any]:
         """The "state" and the "param_groups", with the parameters numbered in their order.
 
@@ -132,6 +134,7 @@ class Optimizer(OptimizerBase):
             ],
         } | ({"param_dtypes": dtypes} if dtypes else {})
 
+    @with_load_hooks
     @explicit_transfers("loaded values go to the ranks that hold them", "load_state_dict")
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copy in a state dict, with its tensors whole and local, or global in any layout.
@@ -158,7 +161,7 @@ class Optimizer(OptimizerBase):
         if unknown := [key for key in shared if not isinstance(key, str)]:
             raise ValueError(f"load_state_dict: the state {unknown[0]!r} belongs to no parameter.")
         groups = [
-            group | copy.deepcopy(saved) | {"params": group["params"]}
+            group | copy.deepcopy(saved) | {key: group[key] for key in self._keys_kept_on_load}
             for group, saved in zip(self.param_groups, saved_groups, strict=True)
         ]
         for group in groups:
@@ -193,12 +196,12 @@ class Optimizer(OptimizerBase):
         return "\n".join([*lines, ")"])
 
 
-def _wrap_custom_step(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a `step` that is defined outside distrt.
+def wrap_custom_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a `step` that is written with tensor ops, as users' and `Muon`'s are.
 
-    The built-in steps skip themselves after a value check has failed on a GPU. A custom step
+    The foreach steps skip themselves after a value check has failed on a GPU. A custom step
     cannot, so the pending error is raised before it runs. Under ZeRO it sees the parameters as
-    their shards.
+    their shards, and its hooks see them whole.
     """
 
     @functools.wraps(step)
@@ -214,7 +217,7 @@ def _wrap_custom_step(step: Callable[..., Any]) -> Callable[..., Any]:
             return step(self, *map(block.outside, args), **keywords)
 
     checked._raises_failed_checks = True  # type: ignore[attr-defined]
-    return checked
+    return with_step_hooks(checked)
 
 
 def _ordered(name: str, params: Iterable[Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,16 +22,10 @@ from distrt._ops.creation.filled import filled
 from distrt._ops.layout_copies import Copies, placed
 from distrt._ops.optimizer_steps import CountSteps, OptimizerStep
 from distrt.optim._optimizer import Group, Optimizer
+from distrt.optim._settings import check_built_in_settings, refuse_unsupported
 
-_NON_NEGATIVE = (
-    "lr",
-    "eps",
-    "weight_decay",
-    "momentum",
-    "alpha",
-    "lr_decay",
-    "initial_accumulator_value",
-)
+#: A step count so high that Adam's bias correction, `1 - beta ** count`, is exactly 1.
+_UNCORRECTED_COUNT = 1e30
 
 
 class UpdateRule(NamedTuple):
@@ -44,21 +38,28 @@ class UpdateRule(NamedTuple):
     settings: Sequence[float | Tensor]
     attributes: Mapping[str, bool]
     counts_steps: bool = True
+    #: Adam's `do_bias_correction`.
+    corrects_bias: bool = True
+
+    def structure(self) -> Hashable:
+        """All but the settings' values. A recorded step stays valid while this is the same."""
+        flags = (*self.attributes.items(), self.counts_steps, self.corrects_bias)
+        return self.primitive, *self.state, *flags
 
 
 class PrimitiveOptimizer(BuiltInOptimizerBase, Optimizer):
-    """A subclass defines `_update_rule`, which chooses the op and its operands for a group."""
+    """A subclass defines `_choose_rule`, which chooses the op and its operands for a group."""
 
-    def _update_rule(self, group: Group) -> UpdateRule:
+    def _choose_rule(self, group: Group) -> UpdateRule:
         raise NotImplementedError
 
+    def _update_rule(self, group: Group) -> UpdateRule:
+        # A group may have changed since it was added.
+        refuse_unsupported(self, group)
+        return self._choose_rule(group)
+
     def _check_settings(self, group: Group) -> None:
-        name = type(self).__name__
-        for key in _NON_NEGATIVE:
-            if key in self.defaults and not float(group[key]) >= 0:
-                raise ValueError(f"{name}: {key} must be at least 0, not {group[key]}.")
-        if group["differentiable"]:
-            raise NotImplementedError(f"{name}: differentiable=True is not supported.")
+        check_built_in_settings(self, group)
 
     def _step_unless(self, skip: Copies | None, rules: Sequence[UpdateRule] | None = None) -> None:
         if rules is None:
@@ -81,6 +82,10 @@ class PrimitiveOptimizer(BuiltInOptimizerBase, Optimizer):
             if rule.counts_steps:
                 operands.append(columns.pop())
                 counts += operands[-1]
+            if not rule.corrects_bias:
+                specs = [count._spec for count in operands[-1]]
+                constants = {s: filled(s, _UNCORRECTED_COUNT) for s in dict.fromkeys(specs)}
+                operands[-1] = [constants[spec] for spec in specs]
             work.append((rule, [parameters, *columns], operands))
         foreach_update(CountSteps, [counts], [], lambda place: [flags[place]])
         for rule, targets, operands in work:

@@ -81,7 +81,10 @@ class _OptimizerAdapter(StateAdapter):
     def __init__(self, target: Optimizer) -> None:
         super().__init__(target)
         self._parameters = dict(enumerate(target._all_parameters()))
-        self._is_standard = type(target).load_state_dict is Optimizer.load_state_dict
+        # Hooks and overrides must see all of the state.
+        self._is_standard = type(target).load_state_dict is Optimizer.load_state_dict and not (
+            target._hooks_of("load_pre") or target._hooks_of("load_post")
+        )
         self.reads_filled_tensors = not self._is_standard
 
     def required_keys(self, current: dict[Any, Any]) -> list[Any]:

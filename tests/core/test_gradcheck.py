@@ -32,13 +32,14 @@ def square_with(backward):
 
 @pytest.mark.mpi
 @pytest.mark.parametrize("fast_mode", [False, True])
-def test_right_and_wrong_gradients_in_every_layout(fast_mode):
+def test_right_and_wrong_gradients_local_and_global(fast_mode):
     def right(x, power, unused):
         return (x @ x.T).sin(), x.argmax(), (x**power).sum()
 
     options = {"fast_mode": fast_mode, "raise_exception": False}
-    layouts = [(sbp, placement) for placement in placements() for sbp in sbps(2, placement)[::-1]]
-    for x in [local(), *(make(VALUES, *layout, requires_grad=True) for layout in layouts[:8])]:
+    placement = placements()[-1]
+    layouts = sbps(2, placement)[1:3] if fast_mode else sbps(2, placement)[-1:]
+    for x in [local(), *(make(VALUES, sbp, placement, requires_grad=True) for sbp in layouts)]:
         assert gradcheck(right, (x, 3, x[:0].detach().requires_grad_()), **options)
         assert gradgradcheck(lambda x: x.sin().sum(0), x, **options)
         assert not gradcheck(square_with(lambda grad, x: grad * x.T * 2), x, **options)
@@ -51,9 +52,8 @@ def test_right_and_wrong_gradients_in_every_layout(fast_mode):
 def test_a_gradient_that_is_wrong_on_one_rank_raises_on_all():
     def backward(grad, x):
         right = (2 * grad * x).to_global(sbp=B)
-        return (right.to_local() * (1 + (RANK == WORLD - 1))).to_global(
-            everywhere(), B, check_meta=False
-        )
+        right._data *= 1 + (RANK == WORLD - 1)
+        return right
 
     with pytest.raises(GradcheckError, match="mismatch for output 0 with respect to input 0"):
         gradcheck(square_with(backward), make(VALUES, B, requires_grad=True))

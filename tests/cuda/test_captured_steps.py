@@ -211,8 +211,9 @@ def test_loaded_state(launches):
         (sgd, 0),
         (functools.partial(flow.optim.RMSprop, eps=1e-2, momentum=0.9, centered=True), 0),
         (functools.partial(flow.optim.Adagrad, eps=1e-2, lr_decay=0.1), 0),
+        (functools.partial(flow.optim.Adam, eps=1e-2, do_bias_correction=False), 1),
     ],
-    ids=["AdamW", "AdamW under ZeRO", "SGD", "RMSprop", "Adagrad"],
+    ids=["AdamW", "AdamW under ZeRO", "SGD", "RMSprop", "Adagrad", "uncorrected Adam"],
 )
 def test_a_rank_that_does_not_capture_has_the_same_bits(
     launches, monkeypatch, make_optimizer, zero

@@ -17,7 +17,7 @@ from distrt._core.launch import quiet_context
 
 if TYPE_CHECKING:
     from distrt._backends import Array
-    from distrt._core.autograd.tape import Leaf
+    from distrt._core.autograd.tape import Edge, Leaf
     from distrt._core.random import Generator, GeneratorState, Key
     from distrt._core.tasks import Task
     from distrt._core.tensor import Tensor
@@ -90,9 +90,9 @@ class Executor:
         """Return where a backward pass sends the leaves' gradients, or None for their `.grad`."""
         return None
 
-    def scale_seed(self, seed: Tensor) -> Tensor:
-        """Apply the loss scale and the micro-batch's weight to a backward pass's first gradient."""
-        return seed
+    def scale_seeds(self, seeds: Sequence[tuple[Edge, Tensor]]) -> Sequence[tuple[Edge, Tensor]]:
+        """Apply the loss scale and the micro-batch's weight to a backward pass's seeds."""
+        return seeds
 
     def will_set_grad(self, leaf: Leaf, grad: Tensor | None) -> None:
         """Called before the user assigns to a leaf's `.grad`."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from distrt._core.distributed.ddp_reducer import Averagings
     from distrt._core.distributed.lineages import LineageTrace
     from distrt._core.random import Generator, Key
+    from distrt._core.tensor import Tensor
     from distrt._core.trace.origins import Origin
 
 #: The low-precision dtype of each device type that autocast is on for, sorted by type.
@@ -51,6 +52,8 @@ class _State(threading.local):
         self.ddp_averagings: Averagings | None = None
         #: The open `with` blocks of `modes.Mode` objects, the innermost last.
         self.entered_modes: list[override] = []
+        #: While set, collects each mean loss that divides by a tensor, with that count.
+        self.counted_means: list[tuple[Tensor, Tensor]] | None = None
         #: Runs the tasks. A graph replaces it with a recorder while `build` runs.
         self.executor: Executor = EAGER
         #: Set while a graph on several ranks records its optimizers' step.

@@ -60,6 +60,8 @@ class Task:
     #: The source and target layouts, if it is a transfer. Every rank performs a transfer's task,
     #: even one that is in neither placement.
     move: tuple[Layout, Layout] | None = None
+    #: Whether it changes a layout without a transfer: it slices the shard, or changes its device.
+    is_local_move: bool = False
 
     def __post_init__(self) -> None:
         # Transfers add their own spans to the timeline.

@@ -14,12 +14,13 @@ from distrt._graph.record.cache import RecordingCache, RecordingOptions
 from distrt._graph.record.recording import MicroBatch, Recording
 from distrt._graph.replay.forward_backward import ForwardBackward, run_micro_batches
 from distrt._graph.replay.gradients import GradientAccumulator
-from distrt._graph.replay.micro_batches import join_outputs, split_batch
+from distrt._graph.replay.micro_batches import Weighting, join_outputs, split_batch
 from distrt._layout import dtypes
 from distrt._layout.device import DEVICE_TYPES
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import make_spec
 from distrt._ops.creation.filled import filled
+from distrt._ops.losses.means import warn_if_counts_differ
 from distrt.nn._containers import ModuleList
 from distrt.nn._graph_modules import GraphModule, ModuleHolder
 from distrt.nn._graph_optimizers import Stepper
@@ -38,6 +39,10 @@ __all__ = ["Graph", "GraphConfig", "GraphModule"]
 _Run = tuple[Recording, list[Tensor]]
 _NO_STAGES = GraphStages([])
 _REPLAYING: dict[str, Any] = {"grad_enabled": False, "autocast": (), "default_layout": None}
+_OWN_MEAN = (
+    'Otherwise use reduction="sum", and divide by the rows times the whole batch\'s count per row, '
+    "passed as a 0-d tensor."
+)
 
 
 class GraphConfig:
@@ -80,9 +85,10 @@ class GraphConfig:
     def set_gradient_accumulation_steps(self, value: int) -> None:
         """Split each call's batch into micro-batches, and step once for all of them.
 
-        The inputs are split along dimension 0. The gradients are averaged, weighted by rows, and
-        the outputs are joined, so a scalar loss returns with the shape `(value,)`. A graph
-        without an optimizer ignores this option.
+        The inputs are split along dimension 0. The gradients are averaged, weighted by rows, or by
+        the labels that count if the loss is a mean such as `cross_entropy`'s times a constant. The
+        outputs are joined, so a scalar loss returns with the shape `(value,)`. A graph without an
+        optimizer ignores this option.
 
         Args:
             value: The number of micro-batches.
@@ -175,6 +181,7 @@ class Graph(ModuleHolder):
     _stepper: Stepper
     #: The settings, modules and optimizers with which ZeRO was last applied.
     _zero_applied: object
+    _has_warned_of_counts = False
 
     def __init__(self) -> None:
         self.config = GraphConfig()
@@ -302,6 +309,10 @@ class Graph(ModuleHolder):
                 return self._checked_build(*args, **kwargs)
 
         runs = [self._recordings.find(build, arguments, options) for arguments in batches]
+        if any(r.needs_correction for r, _ in runs) and not all(r.samples for r, _ in runs):
+            # One correction cannot serve the gradients of other losses too.
+            options = options._replace(weighting=Weighting.ROWS)
+            runs = [self._recordings.find(build, arguments, options) for arguments in batches]
         if self._optimizers and not all(recording.has_backward for recording, _ in runs):
             raise RuntimeError("nn.Graph: with an optimizer, build must call backward().")
         last = runs[-1][0]
@@ -339,7 +350,10 @@ class Graph(ModuleHolder):
         stepper = self._stepper
         stepper.begin(self._optimizers, scaler)
         adjust = None if scaler is None else self._unscaler(scaler)
-        gradients = GradientAccumulator(adjust, stepper.transient_leaves())
+        samples = [recording.samples for recording, _ in runs if recording.samples]
+        if samples:
+            shares = [each / sum(samples) for each in samples]
+        gradients = GradientAccumulator(adjust, stepper.transient_leaves(), sum(samples) or None)
         shared: dict[ForwardBackward, list[Array]] = {}
         coroutines = []
         for number, ((recording, inputs), share) in enumerate(zip(runs, shares, strict=True)):
@@ -351,6 +365,10 @@ class Graph(ModuleHolder):
         with stepper.collecting_gradients():
             endings = run_micro_batches(coroutines, slots)
             gradients.finish()
+        if not (samples or self._has_warned_of_counts) and len(gradients.counts) == len(runs):
+            self._has_warned_of_counts = warn_if_counts_differ(
+                "nn.Graph", gradients.counts, shares, _OWN_MEAN
+            )
         stepper.unscale()
         return list(zip(*(end() for end in endings), strict=True))
 
@@ -375,8 +393,9 @@ class Graph(ModuleHolder):
         }
         scales_seeds = trains and (self._scaler is not None or self._micro_batches > 1)
         stages = graph_stages.pipeline() if self._micro_batches > 1 else ()
+        weighting = Weighting.COUNTS if self._micro_batches > 1 else Weighting.NONE
         return RecordingOptions(
-            [self, *self._modules()], modes, scales_seeds, stages, graph_stages.key
+            [self, *self._modules()], modes, scales_seeds, weighting, stages, graph_stages.key
         )
 
     def _checked_build(self, /, *args: Any, **kwargs: Any) -> Any:

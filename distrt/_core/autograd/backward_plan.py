@@ -149,7 +149,7 @@ class OpNode(Node):
         out._node = self
         return out
 
-    def signature(self) -> object:
+    def signature(self) -> tuple[type[Op], object, Sequence[Spec | None], Sequence[bool]]:
         return self._plan.signature
 
     def saved_tensors(self) -> Sequence[tuple[Tensor, int]]:

@@ -59,12 +59,12 @@ class _Pass:
         #: The gradients that have reached each node so far, one for each of its outputs.
         self._pending: dict[Node, list[Tensor | None]] = {}
         self._sink_moves = False
-        self._nodes, self._uses = _reachable([edge[0] for edge, _ in seeds])
+        self._nodes, self._uses = reachable([edge[0] for edge, _ in seeds])
         if capture is not None:
             self._leaves: GradientSink = Buckets(lambda leaf, grad: self._observe((leaf, 0), grad))
         elif (given := state.executor.gradient_sink()) is not None:
             self._leaves, self._sink_moves = given, state.executor.moves_gradients
-            seeds = [(edge, state.executor.scale_seed(grad)) for edge, grad in seeds]
+            seeds = state.executor.scale_seeds(seeds)
         elif state.gradient_sink is not None:
             self._leaves = state.gradient_sink
         else:
@@ -174,7 +174,7 @@ def leaf_gradients() -> GradientSink:
 
 def deposit_gradients(roots: Sequence[Node], gradients: Iterable[tuple[Leaf, Tensor]]) -> None:
     """Add to `.grad` what a pass from `roots` has captured. That pass has run the leaves' hooks."""
-    sink = _LeafGradients(state.ddp_averagings, _reachable(roots)[0], runs_hooks=False)
+    sink = _LeafGradients(state.ddp_averagings, reachable(roots)[0], runs_hooks=False)
     with override(in_backward=True):
         for leaf, grad in gradients:
             sink.add(leaf, grad)
@@ -215,7 +215,7 @@ def _deliver(leaf: Leaf, grad: Tensor) -> None:
     deposit(leaf, run_hooks((leaf, 0), grad) if leaf.hooks else grad)
 
 
-def _reachable(roots: Sequence[Node]) -> tuple[list[Node], dict[Node, int]]:
+def reachable(roots: Sequence[Node]) -> tuple[list[Node], dict[Node, int]]:
     """The inner nodes from oldest to newest, and the number of edges into each leaf."""
     uses: dict[Node, int] = {root: 0 for root in roots if isinstance(root, Leaf)}
     inner = [root for root in dict.fromkeys(roots) if root not in uses]

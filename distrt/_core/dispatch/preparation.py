@@ -112,7 +112,8 @@ def _optional_mover(op: str, source: Spec, target: Layout) -> Task | None:
     name = f"{'take' if is_local else 'move'} {source.layout} to {target}"
     effect = Effect.NONE if is_local else Effect.ALWAYS
     move = None if is_local else (source.layout, target)
-    return Task(name, mover(op, source.contiguous(), target), effect, move=move)
+    run = mover(op, source.contiguous(), target)
+    return Task(name, run, effect, move=move, is_local_move=is_local)
 
 
 def cast_task(source: Spec, layout: Layout, dtype: DType) -> Task:

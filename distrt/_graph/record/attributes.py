@@ -53,6 +53,12 @@ class Attributes:
             self._types, self._is_tensor = types, [issubclass(each, Tensor) for each in types]
         return [*holders, *hooks, *tensor_guards(itertools.compress(values, self._is_tensor))]
 
+    @staticmethod
+    def scalars(holders: Sequence[object]) -> list[Tensor]:
+        """Return the attributes that are tensors of one element."""
+        values = (value for holder in holders for value in vars(holder).values())
+        return [value for value in values if isinstance(value, Tensor) and value.numel() == 1]
+
     def read(self) -> list[Any]:
         return [vars(holder).get(name, _Mark.ABSENT) for holder, name in self.assigned]
 

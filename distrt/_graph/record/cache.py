@@ -18,6 +18,7 @@ from distrt._graph.passes.pipelining import Ranks
 from distrt._graph.record.attributes import Attributes
 from distrt._graph.record.recording import Recording
 from distrt._graph.replay.capture import CapturePools
+from distrt._graph.replay.micro_batches import Weighting
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType, default_float
 from distrt._layout.placement import Placement
@@ -50,6 +51,7 @@ class RecordingOptions(NamedTuple):
     #: The fields of the thread's state while `build` runs.
     modes: dict[str, Any]
     scales_seeds: bool
+    weighting: Weighting
     #: The ranks of a pipeline's stages, if micro-batches are to overlap.
     stages: tuple[Ranks, ...]
     #: The graph's settings for single modules.
@@ -89,7 +91,13 @@ class RecordingCache:
                 run = functools.partial(self._run, build, skeleton, options.holders)
                 with override(**options.modes):
                     recording = Recording(
-                        run, inputs, options.scales_seeds, options.stages, self.pools
+                        run,
+                        inputs,
+                        self.attributes.scalars(options.holders),
+                        options.scales_seeds,
+                        options.weighting,
+                        options.stages,
+                        self.pools,
                     )
                 if len(self.attributes.assigned) > len(assigned):
                     continue
@@ -114,6 +122,7 @@ class RecordingCache:
             tuple(options.modes.values()),
             default_float(),
             options.scales_seeds,
+            options.weighting,
             options.stages,
             options.module_settings,
         )

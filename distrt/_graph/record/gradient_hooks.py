@@ -21,13 +21,18 @@ class GradientHookQueue:
 
     def __init__(self) -> None:
         self._waiting: list[Instruction] = []
+        self._counts: list[Instruction] = []
         self._nbytes = 0
         self._is_full = False
+
+    def add_count(self, hook: Instruction) -> None:
+        """Queue the hook for a mean loss's count, which runs before the next gradient's."""
+        self._counts.append(hook)
 
     def add(self, leaf: Leaf, hook: Instruction, is_communicated: bool) -> list[Instruction]:
         """Queue `hook`, and return the hooks that must be emitted now."""
         if not leaf_is_on_device(leaf):
-            return [hook]
+            return self._after_counts([hook])
         self._waiting.append(hook)
         # A full group waits for one more gradient, since a bucket may list a layer's bias before
         # its weight.
@@ -41,4 +46,8 @@ class GradientHookQueue:
 
     def take(self) -> list[Instruction]:
         waiting, self._waiting = self._waiting, []
-        return waiting
+        return self._after_counts(waiting)
+
+    def _after_counts(self, hooks: list[Instruction]) -> list[Instruction]:
+        counts, self._counts = self._counts, []
+        return [*counts, *hooks]

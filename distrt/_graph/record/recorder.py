@@ -18,7 +18,7 @@ import numpy as np
 
 from distrt._backends import Array, backend_of
 from distrt._core.autograd.hooks import claimed
-from distrt._core.autograd.tape import Leaf, Node
+from distrt._core.autograd.tape import Edge, Leaf, Node
 from distrt._core.distributed import zero
 from distrt._core.executor import EAGER, Executor, GradientSink
 from distrt._core.launch import launch
@@ -36,11 +36,13 @@ from distrt._graph.passes.hoisting import KEY, SEED
 from distrt._graph.passes.pipelining import ends_of
 from distrt._graph.program import Instruction, Value
 from distrt._graph.record.gradient_hooks import GradientHookQueue, leaf_is_on_device
-from distrt._graph.replay.gradients import ReadyGradient
+from distrt._graph.replay.gradients import GradientHook, ReadyGradient
+from distrt._graph.replay.micro_batches import Weighting
 from distrt._layout.layout import Layout
 from distrt._layout.spec import Spec, make_spec
 from distrt._layout.world import world
 from distrt._ops.creation.filled import filled
+from distrt._ops.losses.means import means_behind
 from distrt._transport.watchdog.status import user_line
 
 
@@ -67,9 +69,10 @@ class Recorder(Executor):
 
     def __init__(
         self,
-        hook_task: Task | None,
+        hook: GradientHook | None,
         scales_seeds: bool,
         *,
+        weighting: Weighting = Weighting.NONE,
         is_dry_run: bool = True,
         is_pipelined: bool = False,
     ) -> None:
@@ -81,6 +84,12 @@ class Recorder(Executor):
         self.ready_gradients: list[ReadyGradient] = []
         #: For each backward pass, the input that multiplies its first gradient.
         self.seed_scales: list[tuple[Spec, Value | None]] = []
+        #: The spec of the count, and the number of samples, of each mean loss in a micro-batch.
+        self.means: list[tuple[Spec, int]] = []
+        #: Whether a mean's backward divides by its samples, so that its gradients need correcting.
+        self.needs_correction = False
+        #: The tensors that are the same for all micro-batches.
+        self.constants: Sequence[Tensor] = ()
         #: The placeholder for each leaf's `.grad` after backward, and its value.
         self.gradients: dict[Leaf, tuple[Tensor, Value | None]] = {}
         self.written: list[Storage] = []
@@ -88,7 +97,8 @@ class Recorder(Executor):
         self.moves_gradients = self._is_pipelined = is_pipelined
         self._began = Node((), ()).order
         self.implicit_transfer_error: str | None = None
-        self._hook_task, self._scales_seeds, self.is_dry_run = hook_task, scales_seeds, is_dry_run
+        self._hook, self._scales_seeds, self.is_dry_run = hook, scales_seeds, is_dry_run
+        self._weighting = weighting
         self._hook_queue = GradientHookQueue()
         self._values: dict[int, tuple[weakref.ref[Any], Value]] = {}
         self._read: dict[int, weakref.ref[Tensor]] = {}
@@ -265,11 +275,26 @@ class Recorder(Executor):
     def gradient_sink(self) -> GradientSink:
         return self
 
-    def scale_seed(self, seed: Tensor) -> Tensor:
+    def scale_seeds(self, seeds: Sequence[tuple[Edge, Tensor]]) -> Sequence[tuple[Edge, Tensor]]:
         if self.backward_start is None:
             self.backward_start = len(self.instructions)
-        if not self._scales_seeds:
-            return seed
+        if self._weighting is not Weighting.NONE:
+            self._report_counts([edge[0] for edge, _ in seeds])
+        return [(edge, self._scaled(seed)) for edge, seed in seeds] if self._scales_seeds else seeds
+
+    def _report_counts(self, losses: Sequence[Node]) -> None:
+        """Record the hooks that pass on the counts of the mean losses behind `losses`."""
+        assert self._hook is not None
+        means, is_scaled_mean = means_behind(losses, self.constants)
+        if is_scaled_mean and self._weighting is Weighting.COUNTS:
+            means[0].count_every_sample()
+            self.needs_correction = True
+        for mean in means:
+            arguments = [len(self.means), self.value_of(refresh(mean.count)._data)]
+            self.means.append((mean.count._spec, mean.samples))
+            self._hook_queue.add_count(Instruction(self._hook.count_task, arguments))
+
+    def _scaled(self, seed: Tensor) -> Tensor:
         spec = make_spec((), seed.dtype, seed._spec.layout.replicated())
         with override(executor=EAGER):
             scale = filled(spec, 1)
@@ -279,7 +304,7 @@ class Recorder(Executor):
     @explicit_transfers(SUMMED, "backward")
     def add(self, leaf: Leaf, grad: Tensor) -> None:
         """Record the gradient-ready hook for `leaf`. This implements `GradientSink`."""
-        assert self._hook_task is not None
+        assert self._hook is not None
         self.will_read([grad])
         lineage, spec = refresh(grad)._lineage, leaf.specs[0]
         is_communicated = world.size > 1 and bool(
@@ -303,7 +328,7 @@ class Recorder(Executor):
         )
         self.ready_gradients.append(ready)
         arguments = [number, self.value_of(claimed(grad)._data)]
-        hook = Instruction(self._hook_task, arguments, releases_operands=releases_operands)
+        hook = Instruction(self._hook.gradient_task, arguments, releases_operands=releases_operands)
         self.instructions += self._hook_queue.add(leaf, hook, is_communicated)
 
     def _is_unclaimed(self, grad: Tensor) -> bool:

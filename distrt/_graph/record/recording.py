@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 from distrt._backends import Array, backend_for, backend_of
 from distrt._core.autograd.tape import Leaf, version_of
 from distrt._core.state import override, state
-from distrt._core.tasks import Effect, Task
 from distrt._core.tensor import Tensor, pytree, storage_of, wrap
 from distrt._core.tensor.mutation import write
 from distrt._core.tensor.views import refresh
@@ -25,7 +24,7 @@ from distrt._core.trace.reasons import ImplicitTransferError
 from distrt._graph.passes import optimised
 from distrt._graph.passes.pipelining import Phases, Ranks, split_into_phases
 from distrt._graph.passes.weights import prepare_weights_once
-from distrt._graph.program import GRADIENT_READY, Instruction, Program, Value, listing
+from distrt._graph.program import Instruction, Program, Value, listing
 from distrt._graph.record.attributes import tensor_guards
 from distrt._graph.record.recorder import Recorder, mark_written
 from distrt._graph.replay.capture import CapturePools, Runner
@@ -33,6 +32,7 @@ from distrt._graph.replay.epilogue import for_earlier_batches
 from distrt._graph.replay.forward_backward import ForwardBackward
 from distrt._graph.replay.gradients import GradientAccumulator, GradientHook, HookContext
 from distrt._graph.replay.interpreter import Resumable
+from distrt._graph.replay.micro_batches import Weighting
 from distrt._layout.spec import Spec
 from distrt._ops.backward import backward
 from distrt._ops.creation.filled import filled
@@ -82,19 +82,26 @@ class Recording:
         self,
         build: Callable[[list[Tensor]], Any],
         examples: Sequence[Tensor],
+        constants: Sequence[Tensor],
         scales_seeds: bool,
+        weighting: Weighting,
         stages: Sequence[Ranks],
         pools: CapturePools,
     ) -> None:
-        """`stages` has the ranks of each pipeline stage. It is empty or has at least two."""
+        """`constants` are tensors that `build` may read and that no micro-batch changes.
+
+        `stages` has the ranks of each pipeline stage. It is empty or has at least two.
+        """
         self._stages, self._capture_pools = stages, pools
         self._hook = GradientHook()
-        hook_task = Task(GRADIENT_READY, self._hook.on_ready, Effect.ALWAYS)
-        recorder = Recorder(hook_task, scales_seeds, is_pipelined=bool(stages))
+        recorder = Recorder(
+            self._hook, scales_seeds, weighting=weighting, is_pipelined=bool(stages)
+        )
         inputs = [_own_copy(x).requires_grad_(x.requires_grad) for x in examples]
         for tensor in inputs:
             tensor._lineage = 0
         input_values = [recorder.declare(tensor) for tensor in inputs]
+        recorder.constants = [*constants, *(tensor for tensor in inputs if not tensor.ndim)]
         with recorder.watching():
             tensors, self._skeleton = pytree.flatten(build(inputs))
             recorder.will_read(tensors)
@@ -103,16 +110,22 @@ class Recording:
             ]
         self._written_inputs = [index for index, x in enumerate(inputs) if version_of(x)]
         self._input_leaves = [tensor._leaf for tensor in inputs]
+        recorder.constants = ()
         del tensors, inputs
 
         self.has_backward = recorder.backward_end is not None
         self.seed_scales = [spec for spec, _ in recorder.seed_scales]
+        self.needs_correction = recorder.needs_correction
+        #: The samples of the mean, if its gradients are the only ones and need correcting.
+        self.samples: int | None = None
+        if recorder.needs_correction and len(self.seed_scales) == 1:
+            self.samples = recorder.means[0][1]
         self._written = list(dict.fromkeys(recorder.written))
         self.depends_on_peer_shapes = recorder.depends_on_peer_shapes
         self._implicit_transfer_error = recorder.implicit_transfer_error
         self._grads = {leaf: value for leaf, (_, value) in recorder.gradients.items()}
         temporary = dict.fromkeys(filter(recorder.is_temporary, self._grads))
-        self._hook.expect(recorder.ready_gradients, temporary)
+        self._hook.expect(recorder.ready_gradients, temporary, [s for s, _ in recorder.means])
         #: The leaves from outside `build` that get a gradient.
         self.leaves = frozenset(self._grads.keys() - temporary.keys())
         #: Whether `build` writes to any of those gradients after backward.
@@ -222,6 +235,8 @@ class Recording:
         ]
 
         def end() -> Any:
+            correction = micro_batch.gradients.correction
+            own.update({leaf: correction(grad) for leaf, grad in own.items() if grad is not None})
             results = self._end(live_out, own, last, lineage, is_pooled and last)
             with override(grad_enabled=False):
                 for original, shard, history in changed:

@@ -174,7 +174,7 @@ class Runner:
         """
         if task.source is None:
             # Casts, copies and fused kernels. A change of layout may involve the transport.
-            is_capturable = None if task.name.startswith("take") else True
+            is_capturable = None if task.is_local_move else True
         else:
             pool = self._capture_pools.pool(backend, self._pool_name)
             is_capturable = pool is not None and pool.can_capture(*task.source[:2])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,16 @@ from distrt._layout.boxes import nested_pieces
 from distrt._ops.shaping import cat, stack
 
 _explicit = explicit_transfers("a batch is cut into micro-batches, or joined", "nn.Graph")
+
+
+class Weighting(enum.Enum):
+    """How the gradients of a call's micro-batches are weighted."""
+
+    #: The call has a single batch.
+    NONE = enum.auto()
+    ROWS = enum.auto()
+    #: By the labels that count, if the loss is a mean times a constant, and otherwise by rows.
+    COUNTS = enum.auto()
 
 
 @_explicit

@@ -15,6 +15,7 @@ from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.dtypes import DType
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
+from distrt._ops.losses.means import counted_mean
 from distrt._ops.shaping.joining import stack
 
 REDUCTIONS = ("none", "mean", "sum")
@@ -77,8 +78,10 @@ def reduce_losses(
     everywhere = losses._spec.layout.replicated()
     if reduction != "sum" and isinstance(count, Tensor):
         totals = convert(op, apply(MultiSum, losses, count), layout=everywhere)
-        divisor = totals[1] if count.requires_grad else totals.detach()[1]
-        return convert(op, totals[0] / divisor, dtype)
+        if count.requires_grad:
+            return convert(op, totals[0] / totals[1], dtype)
+        mean = counted_mean(totals[0], totals.detach()[1], count.numel(), zero_if_empty=False)
+        return convert(op, mean, dtype)
     total = convert(op, losses.sum(), layout=everywhere)
     if reduction != "sum":
         total = total / (losses._spec.numel if count is None else count)
@@ -95,6 +98,6 @@ def reduce_total(op: str, total: Tensor, dtype: DType, count: Tensor | None) -> 
     if count is None:
         return convert(op, convert(op, total, layout=everywhere), dtype)
     totals = convert(op, stack([total, count.sum(dtype=total.dtype)]), layout=everywhere)
-    divisor = totals.detach()[1]
     # If no sample counts, the mean is NaN, but the gradients must be zero and not 0 * infinity.
-    return convert(op, totals[0].masked_fill(divisor == 0, 0) / divisor, dtype)
+    mean = counted_mean(totals[0], totals.detach()[1], count.numel(), zero_if_empty=True)
+    return convert(op, mean, dtype)

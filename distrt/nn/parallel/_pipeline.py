@@ -28,7 +28,6 @@ from distrt._layout.layout import Layout
 from distrt._layout.sbp import B
 from distrt._layout.schedule import Work, one_forward_one_backward
 from distrt._ops.arguments import checked_count
-from distrt._ops.layout_copies import placed
 from distrt.nn._containers import ModuleList
 from distrt.nn._module import Module
 from distrt.nn.parallel._batch_loss import BatchLoss
@@ -62,8 +61,9 @@ class Pipeline(Module):
             tensor, or a tuple, list or dict of tensors. A tuple is unpacked if the next `forward`
             takes that many arguments.
         loss_fn: `loss_fn(output, target)` returns a micro-batch's mean loss, which is weighted by
-            its number of rows. It may return a pair (sum, count) instead, and the batch's loss is
-            then the total of the sums over the total of the counts.
+            its rows, or by the labels that count if it is a mean such as `cross_entropy`'s times a
+            number. It may return a pair (sum, count) instead, and the batch's loss is then the
+            total of the sums over the total of the counts.
         micro_batches: The number of pieces that `step` cuts a batch into.
 
     Raises:
@@ -186,18 +186,9 @@ class _GradientSums:
             if leaf in self.totals
         ]
 
-    def multiply(self, factor: Tensor) -> None:
-        copies: dict[Layout, Tensor] = {}
+    def correct(self, correction: Callable[[Tensor], Tensor]) -> None:
         for leaf, total in self.totals.items():
-            place = total._spec.layout.replicated()
-            if factor.is_local and total.is_global:
-                raise RuntimeError(
-                    "Pipeline: the parameters are global, so a loss_fn that returns (sum, count) "
-                    "must return global tensors."
-                )
-            if place not in copies:
-                copies[place] = placed("Pipeline", factor, place)
-            self.totals[leaf] = total * copies[place]
+            self.totals[leaf] = correction(total)
 
     def deliver(self) -> None:
         sink = leaf_gradients()
@@ -214,7 +205,9 @@ class _Step:
     ) -> None:
         self._stages, self._loss_fn, self._scaler, self._rows = stages, loss_fn, scaler, rows
         self._trains = state.grad_enabled
-        self._loss, self._sums = BatchLoss(rows), _GradientSums()
+        constants = list(loss_fn.buffers()) if isinstance(loss_fn, Module) else []
+        is_global = any(stage.home and stage.home.placement for stage in stages)
+        self._loss, self._sums = BatchLoss(rows, constants, is_global), _GradientSums()
         #: The cuts that all micro-batches share: after the batch and after shared parameters.
         self._step_cuts: Cuts = {}
         #: The output of the latest forward pass, until the next stage takes it.
@@ -246,9 +239,10 @@ class _Step:
                     self._backward(stage_number, batch)
         check_copies_unwritten("Pipeline", self._stages)
         with override(grad_enabled=False, autocast=(), default_layout=None):
+            loss = self._loss.value()
             if self._trains:
                 self._finish_gradients()
-            return self._loss.value()
+            return loss
 
     def _micro_batches(self, batch: Any, stage: Stage, pieces: Sequence[range]) -> Iterator[Any]:
         """Moves the batch to its stage now, so that taking a micro-batch later moves nothing."""
@@ -273,11 +267,16 @@ class _Step:
         self, number: int, rows: int, inputs: Iterator[Any], targets: Iterator[Any]
     ) -> None:
         stage = self._stages[number]
+
+        def run() -> Any:
+            value, self._activation = self._activation if number else next(inputs), None
+            return _call(stage.module, value)
+
         with stage.using_copies():
-            self._activation = _call(stage.module, self._activation if number else next(inputs))
             if stage is self._stages[-1]:
-                output, self._activation = self._activation, None
-                self._objective = self._loss.add(self._loss_fn(output, next(targets)), rows)
+                self._objective = self._loss.add(lambda: self._loss_fn(run(), next(targets)), rows)
+            else:
+                self._activation = run()
 
     def _send(self, number: int, batch: int, rows: int) -> None:
         receiver = self._stages[number + 1]
@@ -314,7 +313,7 @@ class _Step:
         correction = self._loss.correction()
         with override(in_backward=True):
             if correction is not None:
-                self._sums.multiply(correction)
+                self._sums.correct(correction)
             with gradients_to(self._sums):
                 _propagate(self._sums.pass_back(self._step_cuts))
             self._sums.deliver()

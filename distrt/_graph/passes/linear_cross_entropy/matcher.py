@@ -204,7 +204,7 @@ class _Matcher:
             are_alike = one.task is other.task and one.arguments[1:] == other.arguments[1:]
         else:
             # On a mesh axis of one rank, a gather only takes the shard as it is.
-            converts = one.task.move or one.task.cast or one.task.name.startswith("take")
+            converts = one.task.move or one.task.cast or one.task.is_local_move
             are_alike = bool(converts) and first.kind == second.kind
         return are_alike and all(map(self._are_equal, one.reads, other.reads))
 

@@ -95,6 +95,7 @@ from distrt.amp._autocast import autocast, get_autocast_dtype, is_autocast_enabl
 from distrt.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from distrt.backends._precision import get_float32_matmul_precision, set_float32_matmul_precision
 from distrt.checkpoint._single_file import load, save
+from distrt.utils.tensor import from_torch, to_torch
 
 half, float, double = float16, float32, float64
 short, int, long = int16, int32, int64

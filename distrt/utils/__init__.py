@@ -1,15 +1,15 @@
-"""Data loading, activation checkpointing, and helpers for using global tensors in local code."""
+"""Data loading, activation checkpointing, exchange with PyTorch, and helpers for local code."""
 
 import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from distrt.utils import checkpoint, global_view
+from distrt.utils import checkpoint, global_view, tensor
 
 if TYPE_CHECKING:
     from distrt.utils import data
 
-__all__ = ["checkpoint", "data", "global_view"]
+__all__ = ["checkpoint", "data", "global_view", "tensor"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from distrt import _transport as transport
 from distrt._backends import backend_for
@@ -45,13 +45,17 @@ def from_whole(array: HostArray, layout: Layout, lineage: int = 0) -> Tensor:
     return wrap(perform(upload), spec, lineage)
 
 
-def agreed_digest(op: str, array: HostArray) -> int:
-    """A hash of `array`. Raises on every rank unless all of them hold the same one."""
+def digest(array: HostArray) -> int:
+    """A hash of the bytes of `array`, to be the lineage of a global tensor that is made from it."""
     if world.is_fake:
         return 1
     raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    content = hashlib.sha1(raw.data, usedforsecurity=False).digest()
-    mine = (f"{array.dtype.name} {array.shape}", int.from_bytes(content[:7], "little"))
+    return xxhash.xxh3_64_intdigest(raw.data) >> 8
+
+
+def agreed_digest(op: str, array: HostArray) -> int:
+    """The `digest` of `array`. Raises on every rank unless all of them hold the same one."""
+    mine = (f"{array.dtype.name} {array.shape}", digest(array))
     reports = transport.current.gather_objects(transport.world_group(), _COMPARE, mine)
     for rank, report in enumerate(reports):
         if report != reports[0]:

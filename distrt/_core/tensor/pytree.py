@@ -15,10 +15,13 @@ from distrt._core.tensor import Tensor
 
 def map_tensors(value: Any, convert: Callable[[Tensor], Any]) -> Any:
     """Apply `convert` to each distinct tensor in `value`, once. Containers keep their types."""
-    return _map(value, Tensor, convert, {})
+    return map_instances(value, Tensor, convert, {})
 
 
-def _map(value: Any, leaf: type, convert: Callable[[Any], Any], done: dict[int, Any]) -> Any:
+def map_instances(
+    value: Any, leaf: Any, convert: Callable[[Any], Any], done: dict[int, Any]
+) -> Any:
+    """`map_tensors` for instances of `leaf`. `done` collects the results, by the instances' ids."""
     if isinstance(value, leaf):
         if id(value) not in done:
             done[id(value)] = convert(value)
@@ -26,15 +29,15 @@ def _map(value: Any, leaf: type, convert: Callable[[Any], Any], done: dict[int, 
     if isinstance(value, MutableMapping):
         mapping = copy.copy(value)
         for key, item in value.items():
-            mapping[key] = _map(item, leaf, convert, done)
+            mapping[key] = map_instances(item, leaf, convert, done)
         return mapping
     if isinstance(value, list | tuple):
-        items = [_map(item, leaf, convert, done) for item in value]
+        items = [map_instances(item, leaf, convert, done) for item in value]
         return getattr(type(value), "_make", type(value))(items)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
-            item = _map(getattr(value, field.name), leaf, convert, done)
+            item = map_instances(getattr(value, field.name), leaf, convert, done)
             object.__setattr__(record, field.name, item)
         return record
     return value
@@ -59,7 +62,7 @@ def flatten(value: Any) -> tuple[list[Tensor], Any]:
 
 
 def unflatten(skeleton: Any, tensors: list[Tensor]) -> Any:
-    return _map(skeleton, Hole, lambda hole: tensors[hole.index], {})
+    return map_instances(skeleton, Hole, lambda hole: tensors[hole.index], {})
 
 
 def frozen(skeleton: Any, check: Callable[[Any], None]) -> Hashable:

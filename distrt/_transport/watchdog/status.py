@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,11 @@ import numpy as np
 from distrt._layout.formatting import name_ranks
 
 _PYTHON = os.path.dirname(traceback.__file__) + os.sep
-_LIBRARIES = (
+_LIBRARIES = [
     str(Path(__file__).parents[2]) + os.sep,
     os.path.dirname(np.__file__) + os.sep,
     "<frozen ",
-)
+]
 _describe_scope: Callable[[], str] = str
 
 
@@ -49,10 +49,15 @@ def current_scope() -> str:
     return _describe_scope()
 
 
+def add_library(package: ModuleType) -> None:
+    """Have reports look past the files of `package` for the user's line."""
+    _LIBRARIES.extend(folder + os.sep for folder in package.__path__)
+
+
 def is_the_users(filename: str) -> bool:
-    """Whether the file is outside distrt, NumPy and the standard library."""
+    """Whether the file is outside distrt, the libraries that it runs on and Python's own."""
     is_standard = filename.startswith(_PYTHON) and "-packages" not in filename
-    return not (is_standard or filename.startswith(_LIBRARIES))
+    return not (is_standard or filename.startswith(tuple(_LIBRARIES)))
 
 
 def user_line(frame: FrameType | None) -> tuple[str, str]:

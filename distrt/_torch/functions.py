@@ -108,7 +108,7 @@ def counterpart(function: Any) -> Function | None:
     # PyTorch's Python functions pass on all their defaults, also those that distrt has no use for.
     defaults: dict[str, Any] = {"out": None, "layout": torch.strided}
     if isinstance(function, FunctionType):
-        parameters = inspect.signature(function).parameters.values()
+        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
         defaults |= {each.name: each.default for each in parameters if type(each.default) in _PLAIN}
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from distrt import (
     nn,
     optim,
     sbp,
+    special,
     utils,
 )
 from distrt._backends.cpu.threads import get_num_threads, set_num_threads
@@ -60,6 +61,7 @@ from distrt._ops.activations import (
     threshold,
     threshold_,
 )
+from distrt._ops.complex_numbers import missing_attribute as __getattr__
 from distrt._ops.conversion import *
 from distrt._ops.creation import *
 from distrt._ops.elementwise import *

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 from distrt._backends import Array
 from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Bounds, Op, Result
+from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
@@ -17,6 +19,7 @@ from distrt._layout.spec import Spec
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.indexing.arrays import UnsafeIndex, index_argument
 from distrt._ops.indexing.kernels import store, take
+from distrt._ops.reductions.base import with_gradient
 
 __all__ = ["embedding"]
 
@@ -75,6 +78,20 @@ class EmbeddingBackward(Op):
         return rows.masked_fill((ids == self.padding_idx).unsqueeze(-1), 0)
 
 
+def _occurrences(ids: Tensor, rows: int) -> Tensor:
+    """How often `ids` names each row."""
+    flat = ids.flatten()
+    return flat.new_zeros(rows).index_add(0, flat, flat.new_ones(flat.shape))
+
+
+def _renormalize(weight: Tensor, ids: Tensor, max_norm: float, norm_type: float) -> None:
+    """Scale the rows that `ids` names down to `max_norm`, in place."""
+    with override(grad_enabled=False, autocast=()):
+        is_named = _occurrences(ids, len(weight)).unsqueeze(1) > 0
+        norms = weight.norm(norm_type, 1, keepdim=True)
+        weight.mul_((max_norm / (norms + 1e-7)).where(is_named & (norms > max_norm), 1))
+
+
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -87,15 +104,12 @@ def embedding(
     """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient.
 
     A table that is split by rows gives a partial sum, and one split by columns a split result.
+    `max_norm` shortens the named rows of `weight` itself. The gradient is dense even with `sparse`.
 
     >>> table = flow.tensor([[0.0, 1.0], [2.0, 3.0]])
     >>> flow.nn.functional.embedding(flow.tensor([1, 1, 0]), table).tolist()
     [[2.0, 3.0], [2.0, 3.0], [0.0, 1.0]]
     """
-    if max_norm is not None or scale_grad_by_freq or sparse:
-        raise NotImplementedError(
-            "embedding: max_norm, scale_grad_by_freq and sparse are not supported."
-        )
     table, ids = tensor_argument("embedding", weight, "weight")._spec.computed, input
     index_argument("embedding", ids)
     if table.ndim != 2:
@@ -111,4 +125,10 @@ def embedding(
         pairs = zip(table.layout.sbp, layout.sbp, strict=True)
         sbp = [own if entry._dim is None else B for entry, own in pairs]
         ids = convert("embedding", ids, layout=layout.with_sbp(sbp))
-    return apply(Embedding, weight, ids, padding_idx=padding_idx)
+    if max_norm is not None:
+        _renormalize(weight, ids, max_norm, norm_type)
+    rows: Tensor = apply(Embedding, weight, ids, padding_idx=padding_idx)
+    if not (scale_grad_by_freq and rows.requires_grad):
+        return rows
+    counts = _occurrences(ids, table.shape[0])[ids].unsqueeze(-1)
+    return with_gradient("embedding", rows, rows.detach(), operator.truediv, counts)

@@ -22,6 +22,7 @@ __all__ = [
     "Dropout2d",
     "Dropout3d",
     "Embedding",
+    "EmbeddingBag",
     "Flatten",
     "Identity",
     "Linear",
@@ -86,12 +87,8 @@ class Linear(Module):
         )
 
 
-class Embedding(Module):
-    """A table of vectors, looked up by index. The row `padding_idx` starts as 0 and is not trained.
-
-    >>> flow.nn.Embedding(10, 4)(flow.tensor([[1, 9, 1]])).shape
-    distrt.Size([1, 3, 4])
-    """
+class _Table(Module):
+    """The weight and the options that the embedding layers share."""
 
     def __init__(
         self,
@@ -108,15 +105,16 @@ class Embedding(Module):
         dtype: DType | None = None,
     ) -> None:
         super().__init__()
+        name = type(self).__name__
         if padding_idx is not None:
             if not -num_embeddings <= padding_idx < num_embeddings:
                 raise AssertionError(
-                    f"Embedding: padding_idx={padding_idx} is not one of the {num_embeddings} rows."
+                    f"{name}: padding_idx={padding_idx} is not one of the {num_embeddings} rows."
                 )
             padding_idx %= num_embeddings
         shape = (num_embeddings, embedding_dim)
         if _weight is not None and _weight.shape != shape:
-            raise ValueError(f"Embedding: the weight has shape {_weight._spec.shape}, not {shape}.")
+            raise ValueError(f"{name}: the weight has shape {_weight._spec.shape}, not {shape}.")
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
         self.padding_idx = padding_idx
@@ -133,7 +131,7 @@ class Embedding(Module):
     def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
         """A layer whose table is the matrix `embeddings`, in its memory and its layout."""
         if embeddings.ndim != 2:
-            raise ValueError(f"Embedding: the table must be a matrix, not {embeddings._spec}.")
+            raise ValueError(f"{cls.__name__}: the table must be a matrix, not {embeddings._spec}.")
         rows, columns = embeddings.shape
         return cls(rows, columns, _weight=embeddings, _freeze=freeze, **options)
 
@@ -142,6 +140,18 @@ class Embedding(Module):
         if self.padding_idx is not None:
             with override(grad_enabled=False):
                 self.weight[self.padding_idx] = 0
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
+
+
+class Embedding(_Table):
+    """A table of vectors, looked up by index. The row `padding_idx` starts as 0 and is not trained.
+
+    >>> flow.nn.Embedding(10, 4)(flow.tensor([[1, 9, 1]])).shape
+    distrt.Size([1, 3, 4])
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.embedding(
@@ -154,9 +164,54 @@ class Embedding(Module):
             self.sparse,
         )
 
+
+class EmbeddingBag(_Table):
+    """A table of vectors, of which each bag of indices gives the sum, the mean or the max.
+
+    >>> flow.nn.EmbeddingBag(10, 4)(flow.tensor([1, 9, 1]), flow.tensor([0, 2])).shape
+    distrt.Size([2, 4])
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: DeviceLike | None = None,
+        dtype: DType | None = None,
+        _freeze: bool = False,
+    ) -> None:
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        super().__init__(num_embeddings, embedding_dim, *options, _weight, _freeze, device, dtype)
+        self.mode = mode
+        self.include_last_offset = include_last_offset
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return functional.embedding_bag(
+            input,
+            self.weight,
+            offsets,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.mode,
+            self.sparse,
+            per_sample_weights,
+            self.include_last_offset,
+            self.padding_idx,
+        )
+
     def extra_repr(self) -> str:
-        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
+        return f"{super().extra_repr()}, mode={self.mode!r}"
 
 
 class _Dropout(Module):

@@ -4,8 +4,10 @@
 
 from distrt._ops.activations import *
 from distrt._ops.attention import *
+from distrt._ops.creation.sampling import gumbel_softmax
 from distrt._ops.dropout import *
 from distrt._ops.embedding import *
+from distrt._ops.embedding_bags import *
 from distrt._ops.indexing.gather_scatter import one_hot
 from distrt._ops.indexing.patches import fold, pixel_shuffle, pixel_unshuffle, unfold
 from distrt._ops.losses import *

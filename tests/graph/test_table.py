@@ -26,6 +26,7 @@ READ_VALUES = {
     "one_hot:counted",
     "repeat_interleave:counted",
     "unique",
+    "unique_consecutive",
 }
 #: Rows that step an optimizer, which a graph does itself: see test_training.py.
 STEP = {"Adagrad", "AdamW", "RMSprop", "SGD", "clip_grad_norm_"}

@@ -19,10 +19,43 @@ from tests.ops.row import Row
 
 #: The `full_name` of each OpInfo: the function's path, and then its variant if it has one.
 NAMES = [
+    "as_strided",
+    "atleast_1d",
+    "atleast_2d",
+    "atleast_3d",
+    "block_diag",
     "bucketize",
+    "cross",
+    "cummax",
+    "cummin",
     "histc",
+    "index_reduce.amax",
+    "index_reduce.amin",
+    "index_reduce.mean",
+    "index_reduce.prod",
+    "kthvalue",
+    "linalg.cross",
+    "linalg.inv",
+    "linalg.solve",
+    "linalg.solve_triangular",
+    "logcumsumexp",
+    "nn.functional.embedding",
+    "nn.functional.embedding_bag",
+    "scatter_reduce.amax",
+    "scatter_reduce.amin",
+    "scatter_reduce.mean",
+    "scatter_reduce.prod",
+    "scatter_reduce.sum",
     "searchsorted",
+    "sinc",
+    "split_with_sizes",
+    "unique_consecutive",
+    "unravel_index",
 ]
+#: These samples have the weight first, and the function has it second.
+WEIGHT_FIRST = {"nn.functional.embedding", "nn.functional.embedding_bag"}
+#: The dtypes, and whether they require grad. Some samples exist only without a gradient.
+KINDS = (torch.float32, True), (torch.float32, False), (torch.int64, False)
 LIMIT = int(os.environ.get("DISTRT_TEST_SAMPLES", 6))
 
 
@@ -48,6 +81,8 @@ def as_row(info, sample):
             return next(remaining) if isinstance(leaf, torch.Tensor) else leaf
 
         args, kwargs = tree_unflatten(map(translated, leaves), structure)
+        if info.name in WEIGHT_FIRST:
+            args = args[1], args[0], *args[2:]
         return operator.attrgetter(info.name)(m)(*args, **kwargs)
 
     arrays = [tensor.detach().numpy() for tensor in tensors]
@@ -62,11 +97,9 @@ def test_samples(name):
     info, rng, placement = op_infos()[name], random.Random(f"{name} {WORLD}"), placements()[-1]
     samples = [
         sample
-        for dtype in (torch.float32, torch.int64)
-        if info.supports_dtype(dtype, "cpu")
-        for sample in info.sample_inputs(
-            "cpu", dtype, requires_grad=info.supports_autograd and dtype.is_floating_point
-        )
+        for dtype, requires_grad in KINDS
+        if info.supports_dtype(dtype, "cpu") and (info.supports_autograd or not requires_grad)
+        for sample in info.sample_inputs("cpu", dtype, requires_grad=requires_grad)
     ]
     assert samples
     for sample in rng.sample(samples, min(LIMIT, len(samples))):

@@ -22,10 +22,19 @@ if TYPE_CHECKING:
 #: The ops whose formulas sort. Thrust waits for the stream, and within a capture that fails with a
 #: C++ exception, so these are not even tried.
 SORTING = frozenset(
-    ("sort", "multinomial", "randperm", "index_put", "index_copy", "index_fill", "scatter")
+    (
+        "sort",
+        "multinomial",
+        "randperm",
+        "index_put",
+        "index_copy",
+        "index_fill",
+        "scatter",
+        "scatter_reduce",
+    )
 )
 #: The ops whose formulas read an operand on the host, which no capture allows.
-HOST_READING = frozenset(("grouped_mm_rows", "grouped_mm_inner"))
+HOST_READING = frozenset(("grouped_mm_rows", "grouped_mm_inner", "is_singular", "solve"))
 
 _settings = operator.attrgetter(*(field.name for field in dataclasses.fields(switches.Settings)))
 

@@ -38,7 +38,7 @@ def _plan(
     if plan.is_view:
         assert isinstance(op, ViewOp)
         take = functools.partial(apply, op_type, **dict(attributes))
-        plan.view_step = ViewStep(take, op.put_back, moves=bool(plan.preparations))
+        plan.view_step = ViewStep(take, op.put_back, bool(plan.preparations), op.offset_in)
     return plan
 
 

@@ -164,3 +164,7 @@ class ViewOp(Op):
     def put_back(self, parent: Tensor, view: Tensor) -> Tensor:
         """Return `parent` with `view`'s values in the elements that this op selects."""
         raise NotImplementedError
+
+    def offset_in(self, parent: Spec) -> int:
+        """How many elements of the global tensor's memory the view starts after `parent`."""
+        return 0

@@ -40,6 +40,9 @@ class ViewStep:
     put_back: Callable[[Tensor, Tensor], Tensor] | None
     #: Whether the parent had to be redistributed first, which makes the view's shard a copy.
     moves: bool = False
+    #: The parent's spec -> how far its first element lies before the view's, by its strides. None
+    #: if the two count memory differently, as a local and a global tensor do.
+    offset_in: Callable[[Spec], int] | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -31,6 +31,7 @@ from distrt._ops.creation.filled import (
     full_like,
     ones,
     ones_like,
+    scalar_tensor,
     zeros,
     zeros_like,
 )
@@ -56,6 +57,7 @@ from distrt._ops.creation.random import (
 )
 from distrt._ops.creation.ranges import arange, eye, linspace, logspace
 from distrt._ops.creation.sampling import SamplingMethods, bernoulli, multinomial, normal
+from distrt._ops.creation.windows import hamming_window, hann_window, kaiser_window
 
 __all__ = [
     "BFloat16Tensor",
@@ -81,9 +83,12 @@ __all__ = [
     "full_like",
     "get_default_dtype",
     "get_rng_state",
+    "hamming_window",
+    "hann_window",
     "iinfo",
     "inf",
     "initial_seed",
+    "kaiser_window",
     "linspace",
     "logspace",
     "manual_seed",
@@ -100,6 +105,7 @@ __all__ = [
     "randn",
     "randn_like",
     "randperm",
+    "scalar_tensor",
     "seed",
     "set_default_dtype",
     "set_rng_state",

@@ -16,7 +16,7 @@ from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import integers
-from distrt._ops.creation.limits import check_fits, number_argument
+from distrt._ops.creation.limits import check_fits, get_default_dtype, number_argument
 from distrt._ops.creation.options import (
     Options,
     document_options,
@@ -183,6 +183,16 @@ def full(size: Shape, fill_value: Number | Tensor, **options: Unpack[Options]) -
     dtype = dtypes.DEFAULTS[_KINDS[type(value)]]
     spec = new_spec("full", integers("full", (size,)), dtype, **options)
     return finish(_checked("full", spec, value), options)
+
+
+@document_options
+def scalar_tensor(s: Number | Tensor, **options: Unpack[Options]) -> Tensor:
+    """A tensor with no dimensions, whose dtype is by default floating point whatever `s` is.
+
+    >>> flow.scalar_tensor(2).item()
+    2.0
+    """
+    return full((), s, **(options | {"dtype": options.get("dtype") or get_default_dtype()}))
 
 
 @document_options

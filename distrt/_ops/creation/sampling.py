@@ -237,6 +237,25 @@ def normal(
         return noise + (alias(mean) if isinstance(mean, Tensor) else mean)
 
 
+def gumbel_softmax(
+    logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
+) -> Tensor:
+    """The softmax, at temperature `tau`, of `logits` plus Gumbel noise. `eps` has no effect.
+
+    With `hard`, the result is one-hot but has the gradient of that softmax.
+
+    >>> flow.nn.functional.gumbel_softmax(flow.tensor([0.0, 99.0]), hard=True).tolist()
+    [0.0, 1.0]
+    """
+    x = tensor_argument("gumbel_softmax", logits, "logits")
+    noise = -x.new_empty(x.shape, dtype=dtypes.widened(x.dtype)).exponential_().log()
+    soft = ((x + noise.to(x.dtype)) / tau).softmax(dim)
+    if not hard:
+        return soft
+    one_hot = soft.new_zeros(soft.shape).scatter(dim, soft.argmax(dim, keepdim=True), 1)
+    return one_hot + (soft - soft.detach())
+
+
 class SamplingMethods:
     bernoulli = bernoulli
     bernoulli_ = bernoulli_

@@ -96,6 +96,7 @@ from distrt._ops.elementwise.special import (
     erfinv,
     logaddexp,
     logit,
+    sinc,
     xlogy,
 )
 from distrt._ops.elementwise.ternary import TernaryMethods, addcdiv, addcmul, lerp
@@ -243,6 +244,7 @@ __all__ = [
     "sign",
     "signbit",
     "sin",
+    "sinc",
     "sinh",
     "sqrt",
     "square",

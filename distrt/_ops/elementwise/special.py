@@ -58,6 +58,10 @@ Logit = unary(
     lambda grad, x: (grad / (x.abs() * (1 - x))).masked_fill((x < 0) | (x > 1), math.nan),
     lambda ctx, x: ctx.xp.log(x / (1 - x)),
 )
+Sinc = unary(
+    "sinc",
+    lambda grad, x: grad * ((x * math.pi).cos() - sinc(x)) / x.masked_fill(x == 0, 1),
+)
 
 
 class Logaddexp(Pointwise):
@@ -124,6 +128,15 @@ def logit(input: Tensor, eps: float | None = None) -> Tensor:
     return apply(Logit, input)
 
 
+def sinc(input: Tensor) -> Tensor:
+    """`sin(pi * input) / (pi * input)`, which is 1 at 0.
+
+    >>> flow.sinc(flow.tensor(0.0)).item()
+    1.0
+    """
+    return apply(Sinc, input)
+
+
 def logaddexp(input: Tensor, other: Tensor) -> Tensor:
     """`log(exp(input) + exp(other))`, without overflow.
 
@@ -148,5 +161,6 @@ class SpecialMethods:
     erfc, erfc_ = erfc, inplace(erfc)
     erfinv, erfinv_ = erfinv, inplace(erfinv)
     logit, logit_ = logit, inplace(logit)
+    sinc, sinc_ = sinc, inplace(sinc)
     xlogy, xlogy_ = xlogy, inplace(xlogy)
     logaddexp = logaddexp

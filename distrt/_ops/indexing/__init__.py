@@ -6,6 +6,7 @@ from distrt._ops.indexing.arrays import (
     index_copy,
     index_fill,
     index_select,
+    unravel_index,
 )
 from distrt._ops.indexing.gather_scatter import (
     GatherMethods,
@@ -16,15 +17,23 @@ from distrt._ops.indexing.gather_scatter import (
 )
 from distrt._ops.indexing.masks import MaskMethods, argwhere, masked_scatter, masked_select, nonzero
 from distrt._ops.indexing.patches import PatchMethods, pixel_shuffle, pixel_unshuffle
+from distrt._ops.indexing.scatter_reductions import (
+    ScatterReductionMethods,
+    index_reduce,
+    scatter_reduce,
+)
+from distrt._ops.indexing.strided import StridedMethods, as_strided
 from distrt._ops.indexing.subscripts import SubscriptMethods, index_put
 
 __all__ = [
     "argwhere",
+    "as_strided",
     "gather",
     "index_add",
     "index_copy",
     "index_fill",
     "index_put",
+    "index_reduce",
     "index_select",
     "masked_scatter",
     "masked_select",
@@ -33,9 +42,19 @@ __all__ = [
     "pixel_unshuffle",
     "scatter",
     "scatter_add",
+    "scatter_reduce",
     "take_along_dim",
+    "unravel_index",
 ]
 
 
-class IndexingMethods(ArrayMethods, GatherMethods, MaskMethods, PatchMethods, SubscriptMethods):
+class IndexingMethods(
+    ArrayMethods,
+    GatherMethods,
+    MaskMethods,
+    PatchMethods,
+    ScatterReductionMethods,
+    StridedMethods,
+    SubscriptMethods,
+):
     pass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any, ClassVar
 
@@ -14,7 +15,13 @@ from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import OutOfBoundsError, broadcast_shape, normalize_dim, tensor_argument
+from distrt._ops.arguments import (
+    OutOfBoundsError,
+    broadcast_shape,
+    integers,
+    normalize_dim,
+    tensor_argument,
+)
 from distrt._ops.indexing.kernels import store, take
 from distrt._ops.shaping.joining import with_ndim
 from distrt._ops.shaping.parts import Put, put, put_, scatter_rule
@@ -177,7 +184,7 @@ def same_dtype(op: str, x: Tensor, source: Tensor) -> Tensor:
     return source
 
 
-def _along(op: str, x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int, Tensor]:
+def along(op: str, x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, int, Tensor]:
     """`x` with at least one dimension, `dim` counted from the front, and `index` as a vector."""
     dim = normalize_dim(op, dim, tensor_argument(op, x).ndim)
     if index_argument(op, index).ndim > 1:
@@ -191,24 +198,30 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     >>> flow.tensor([10, 20, 30]).index_select(0, flow.tensor([2, 0])).tolist()
     [30, 10]
     """
-    x, dim, index = _along("index_select", input, dim, index)
+    x, dim, index = along("index_select", input, dim, index)
     result: Tensor = apply(IndexSelect, x, index, dim=dim)
     return result if input.ndim else result.reshape(())
+
+
+def checked_source(op: str, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`source` with at least one dimension. It must have a slice of `x` for each index."""
+    source = with_ndim(same_dtype(op, x, source), 1)
+    wanted = indexed_shape(op, x._spec, dim, [index._spec])
+    if source._spec.shape != wanted:
+        raise RuntimeError(
+            f"{op}: for {len(index)} indices into dimension {dim} of {x._spec.shape}, the "
+            f"source must have the shape {wanted}, not {source._spec.shape}."
+        )
+    return source
 
 
 def _write_along(
     op_type: type[IndexPut], input: Tensor, dim: int, index: Tensor, value: Any, *, in_place: bool
 ) -> Tensor:
     op = op_type.name + "_" * in_place
-    x, dim, index = _along(op, input, dim, index)
+    x, dim, index = along(op, input, dim, index)
     if op_type is not IndexFill:
-        value = with_ndim(same_dtype(op, x, value), 1)
-        wanted = indexed_shape(op, x._spec, dim, [index._spec])
-        if value._spec.shape != wanted:
-            raise RuntimeError(
-                f"{op}: for {len(index)} indices into dimension {dim} of {x._spec.shape}, the "
-                f"source must have the shape {wanted}, not {value._spec.shape}."
-            )
+        value = checked_source(op, x, dim, index, value)
     elif isinstance(value, Tensor) and value.ndim:
         raise RuntimeError(f"{op}: the value must be 0-d, not of shape {value._spec.shape}.")
     if in_place:
@@ -266,6 +279,22 @@ def index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | Number) -
 def index_fill_(input: Tensor, dim: int, index: Tensor, value: Tensor | Number) -> Tensor:
     """The in-place form of `index_fill`."""
     return _write_along(IndexFill, input, dim, index, value, in_place=True)
+
+
+def unravel_index(indices: Tensor, shape: int | Sequence[int]) -> tuple[Tensor, ...]:
+    """For each dimension of `shape`, the coordinates of these positions in its row-major order.
+
+    >>> [each.item() for each in flow.unravel_index(flow.tensor(7), (2, 4))]
+    [1, 3]
+    """
+    op = "unravel_index"
+    sizes = integers(op, [shape])
+    if tensor_argument(op, indices, "indices").dtype._kind is not dtypes.Kind.INTEGER:
+        raise TypeError(f"{op}: the indices must be integers, not {indices.dtype}.")
+    if min(sizes, default=0) < 0:
+        raise ValueError(f"{op}: the shape {sizes} has a negative size.")
+    flat = indices.long()
+    return tuple(flat // math.prod(sizes[dim + 1 :]) % size for dim, size in enumerate(sizes))
 
 
 class ArrayMethods:

@@ -34,7 +34,7 @@ def _index_factors(x: Spec, index: Spec, dim: int) -> list[Hashable]:
     ]
 
 
-def _coordinates(ctx: KernelContext, operand: int, index: Array, dim: int) -> list[Array]:
+def coordinates_of(ctx: KernelContext, operand: int, index: Array, dim: int) -> list[Array]:
     """For each dimension, the global index of the elements that the operand `index` names."""
     coordinates = []
     for each in range(index.ndim):
@@ -70,7 +70,7 @@ class UnsafeGather(Op):
         return Rule([range(x.ndim), factors], [factors], linear=FIRST)
 
     def kernel(self, ctx: KernelContext, x: Array, index: Array) -> Array:
-        return take(ctx, x, 0, _coordinates(ctx, 1, index, self.dim))
+        return take(ctx, x, 0, coordinates_of(ctx, 1, index, self.dim))
 
     def grad_x(self, grad: Tensor, index: Tensor, specs: Sequence[Spec]) -> Tensor:
         return apply(GatherBackward, grad, index, dim=self.dim, like=specs[0])
@@ -102,7 +102,7 @@ class GatherBackward(Op):
 
     def kernel(self, ctx: KernelContext, part: Array, index: Array) -> Array:
         zeros = ctx.xp.zeros(ctx.shape, ctx.dtype)
-        return store(ctx, zeros, 0, _coordinates(ctx, 1, index, self.dim), part, adds=True)
+        return store(ctx, zeros, 0, coordinates_of(ctx, 1, index, self.dim), part, adds=True)
 
     def grad_part(self, grad: Tensor, index: Tensor) -> Tensor:
         return apply(UnsafeGather, grad, index, dim=self.dim)
@@ -124,7 +124,7 @@ class UnsafeScatter(Put):
         return Rule([dims, shared, shared], [dims], linear=self.linear(source))
 
     def kernel(self, ctx: KernelContext, x: Array, source: Array, index: Array) -> Array:
-        coordinates = _coordinates(ctx, 2, index, self.dim)
+        coordinates = coordinates_of(ctx, 2, index, self.dim)
         return store(ctx, self.target(x), 0, coordinates, source, adds=self.adds)
 
     def grad_x(self, grad: Tensor, index: Tensor) -> Tensor:
@@ -185,10 +185,10 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
     return apply(TakeAlongDim, input.expand(shape), indices.expand(shape), dim=dim)
 
 
-def _scatter(
-    op_type: type[Scatter], input: Tensor, dim: int, index: Tensor, source: Any, *, in_place: bool
-) -> Tensor:
-    op = op_type.name + "_" * in_place
+def scatter_operands(
+    op: str, input: Tensor, dim: int, index: Tensor, source: Any
+) -> tuple[Tensor, int, Tensor, Any]:
+    """The checked arguments, with at least one dimension, and the source cut to the index."""
     dim = normalize_dim(op, dim, tensor_argument(op, input).ndim)
     x, index = with_ndim(input, 1), _index_for(op, input, index)
     if isinstance(source, Tensor):
@@ -196,6 +196,14 @@ def _scatter(
         if source._spec.shape != index._spec.shape:
             _check_fit(op, source._spec, index._spec, None, "source")
             source = source[tuple(slice(size) for size in index.shape)]
+    return x, dim, index, source
+
+
+def _scatter(
+    op_type: type[Scatter], input: Tensor, dim: int, index: Tensor, source: Any, *, in_place: bool
+) -> Tensor:
+    op = op_type.name + "_" * in_place
+    x, dim, index, source = scatter_operands(op, input, dim, index, source)
     if in_place:
         put_(op, op_type, x, source, index, dim=dim)
         return input

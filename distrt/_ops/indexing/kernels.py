@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from distrt._backends import Array
 from distrt._backends.context import KernelContext
@@ -61,8 +62,13 @@ def store(
     value: Array,
     *,
     adds: bool,
+    combine: Any = None,
 ) -> Array:
-    """Write or add `value` into `target`, the output's shard. The last of repeated writes wins."""
+    """Write or add `value` into `target`, the output's shard. The last of repeated writes wins.
+
+    With the ufunc `combine`, the values are reduced into their elements instead. That takes an
+    index for every dimension.
+    """
     if target.size == 0:
         return target
     xp = ctx.xp
@@ -88,7 +94,9 @@ def store(
         local, value = keep(xp.broadcast_to(mine, picked or 1).reshape(count))
     if local[0].size == 0:
         return target
-    if not adds:
+    if combine is not None:
+        _combine_at(ctx, combine, target, local, value)
+    elif not adds:
         # NumPy writes in order, but a GPU does not.
         if value.ndim and not ctx.backend.on_host:
             local, value = keep(_last_of_each(ctx, _flat(ctx, local, sizes)))
@@ -101,6 +109,29 @@ def store(
     else:
         ctx.backend.add_at(target, (*leading, *local), value)
     return target
+
+
+def _combine_at(
+    ctx: KernelContext, ufunc: Any, target: Array, indices: Sequence[Array], values: Array
+) -> None:
+    """`ufunc.at`. CuPy's has no product and few dtypes, so a GPU sorts and scans the values."""
+    if ctx.backend.on_host:
+        ufunc.at(target, tuple(indices), values)
+        return
+    xp, keys = ctx.xp, _flat(ctx, indices, target.shape)
+    order = xp.argsort(keys, kind="stable")
+    keys, values = keys[order], values[order]
+    for step in doubling_steps(keys.size):
+        combined = ufunc(values[:-step], values[step:])
+        values[step:] = xp.where(keys[:-step] == keys[step:], combined, values[step:])
+    last = _last_of_each(ctx, keys)
+    cells = tuple(index[order[last]] for index in indices)
+    target[cells] = ufunc(target[cells], values[last])
+
+
+def doubling_steps(length: int) -> list[int]:
+    """The powers of two below `length`: the distances of a scan in logarithmically many passes."""
+    return [1 << bit for bit in range(max(length - 1, 0).bit_length())]
 
 
 def _flat(ctx: KernelContext, indices: Sequence[Array], sizes: Sequence[int]) -> Array:

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from distrt._ops.products.cross import CrossMethods, cross
 from distrt._ops.products.einsums import einsum, tensordot
 from distrt._ops.products.matrices import (
     MatrixMethods,
@@ -13,14 +14,17 @@ from distrt._ops.products.matrices import (
     mv,
     outer,
 )
+from distrt._ops.products.solvers import SolverMethods, inverse
 
 __all__ = [
     "addmm",
     "addmv",
     "baddbmm",
     "bmm",
+    "cross",
     "dot",
     "einsum",
+    "inverse",
     "matmul",
     "mm",
     "mv",
@@ -29,5 +33,5 @@ __all__ = [
 ]
 
 
-class ProductMethods(MatrixMethods):
+class ProductMethods(CrossMethods, MatrixMethods, SolverMethods):
     pass

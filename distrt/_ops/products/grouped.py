@@ -11,40 +11,20 @@ from collections.abc import Iterator, Sequence
 from distrt._backends import Array
 from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
-from distrt._core.dispatch.op import Bounds, Op, Result
+from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
-from distrt._layout.rule import EITHER, WHOLE, Rule
+from distrt._layout.rule import EITHER, Rule
 from distrt._layout.sbp import Sbp
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import tensor_argument
+from distrt._ops.offsets import CheckOffsets, checked_offsets
 from distrt._ops.products.matrices import Bmm
 
 
-class GroupedMmOffsets(Op):
-    """A copy of `offs`, checked to ascend within `length`. `steps` holds its differences."""
-
+class GroupedMmOffsets(CheckOffsets):
     name = "grouped_mm"
-    length: int
-
-    def infer(self, offs: Spec, steps: Spec) -> Result:
-        return Result(offs.shape, offs.dtype)
-
-    def rule(self, offs: Spec, steps: Spec) -> Rule:
-        return WHOLE
-
-    def bounds(self, offs: Spec, steps: Spec) -> Sequence[Bounds]:
-        outside = f"an offset is {{}}, but the grouped dimension has size {self.length}."
-        descending = "offs must not decrease, but it has a step of {}."
-        allowed = range(self.length + 1)
-        return [
-            Bounds(0, allowed, outside, error=RuntimeError),
-            Bounds(1, allowed, descending, error=RuntimeError),
-        ]
-
-    def kernel(self, ctx: KernelContext, offs: Array, steps: Array) -> Array:
-        return offs.copy()
 
 
 class GroupedMmRows(Op):
@@ -128,7 +108,7 @@ def _multiply(ctx: KernelContext, a: Array, b: Array, out: Array) -> None:
         backend.matmul(a, b, out)
 
 
-def _checked_offsets(offs: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+def _group_ends(offs: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     if offs is None:
         raise RuntimeError("grouped_mm: a 2-d operand needs offs, the end of each of its groups.")
     if tensor_argument("grouped_mm", offs, "offs").dtype is not dtypes.int32 or offs.ndim != 1:
@@ -139,7 +119,7 @@ def _checked_offsets(offs: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
                 f"grouped_mm: offs has {len(offs)} groups, but there are {len(stack)} matrices."
             )
     length = b.shape[1] if a.ndim == 3 else a.shape[0 if b.ndim == 3 else 1]
-    return apply(GroupedMmOffsets, offs, offs.diff(), length=length)
+    return checked_offsets(GroupedMmOffsets, offs, length)
 
 
 def grouped_mm(
@@ -184,7 +164,7 @@ def grouped_mm(
         if offs is not None:
             raise RuntimeError(f"{op}: two 3-d operands take no offs.")
         return apply(GroupedMmBatch, a, b, None)
-    offs = _checked_offsets(offs, a, b)
+    offs = _group_ends(offs, a, b)
     if b.ndim == 3:
         return apply(GroupedMmRows, a, b, offs)
     if a.ndim == 2:

@@ -1,7 +1,14 @@
 """Reductions, scans and sorting."""
 
 from distrt._ops.reductions.bins import BinMethods, bucketize, histc, searchsorted
-from distrt._ops.reductions.counting import CountingMethods, bincount, isin, median, unique
+from distrt._ops.reductions.counting import (
+    CountingMethods,
+    bincount,
+    isin,
+    median,
+    unique,
+    unique_consecutive,
+)
 from distrt._ops.reductions.extremes import (
     ExtremeMethods,
     all,
@@ -22,8 +29,14 @@ from distrt._ops.reductions.norms import (
     norm,
     pairwise_distance,
 )
+from distrt._ops.reductions.running_extremes import (
+    RunningExtremeMethods,
+    cummax,
+    cummin,
+    logcumsumexp,
+)
 from distrt._ops.reductions.scans import ScanMethods, cumprod, cumsum, diff, prod
-from distrt._ops.reductions.sorting import SortMethods, argsort, sort, topk
+from distrt._ops.reductions.sorting import SortMethods, argsort, kthvalue, sort, topk
 from distrt._ops.reductions.statistics import StatisticsMethods, std, std_mean, var, var_mean
 from distrt._ops.reductions.sums import SumMethods, count_nonzero, mean, nanmean, nansum, sum
 
@@ -40,12 +53,16 @@ __all__ = [
     "cdist",
     "cosine_similarity",
     "count_nonzero",
+    "cummax",
+    "cummin",
     "cumprod",
     "cumsum",
     "diff",
     "dist",
     "histc",
     "isin",
+    "kthvalue",
+    "logcumsumexp",
     "logsumexp",
     "max",
     "mean",
@@ -63,6 +80,7 @@ __all__ = [
     "sum",
     "topk",
     "unique",
+    "unique_consecutive",
     "var",
     "var_mean",
 ]
@@ -73,6 +91,7 @@ class ReductionMethods(
     CountingMethods,
     ExtremeMethods,
     NormMethods,
+    RunningExtremeMethods,
     ScanMethods,
     SortMethods,
     StatisticsMethods,

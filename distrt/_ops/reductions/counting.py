@@ -1,4 +1,4 @@
-"""`bincount`, `unique`, `isin` and `median`."""
+"""`bincount`, `unique`, `unique_consecutive`, `isin` and `median`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from distrt._core.dispatch.op import Number
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
-from distrt._ops.arguments import integer, numpy_keywords, tensor_argument
+from distrt._ops.arguments import existing_dim, integer, numpy_keywords, tensor_argument
 from distrt._ops.reductions.base import one_dim, reduce_partial, with_gradient
 from distrt._ops.reductions.selection import Selection
 
@@ -58,12 +58,43 @@ def unique(
         raise NotImplementedError(f"{op}: dim={dim} is not supported, only None.")
     x = tensor_argument(op, input).detach()
     values, order = convert(op, x, layout=x._spec.layout.replicated()).flatten().sort()
-    is_first = values != values.roll(1)
-    is_first[:1] = True
-    places = is_first.cumsum(0) - 1
-    results = [values[is_first]]
+    distinct, places = _runs(values)
+    results = [distinct]
     if return_inverse:
         results.append(places.scatter(0, order, places).reshape(input.shape))
+    if return_counts:
+        results.append(bincount(places))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _runs(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The first of each run of equal slices along dimension 0, and the run of each slice."""
+    is_first = (x != x.roll(1, 0)).unsqueeze(-1).flatten(1).any(1)
+    is_first[:1] = True
+    return x[is_first], is_first.cumsum(0) - 1
+
+
+def unique_consecutive(
+    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    """One of each run of equal elements, or of equal slices along `dim`.
+
+    If asked, also the run that each one belongs to, and the lengths of the runs.
+
+    >>> flow.tensor([3, 3, 1, 3]).unique_consecutive().tolist()
+    [3, 1, 3]
+    """
+    op = "unique_consecutive"
+    x = tensor_argument(op, input).detach()
+    x = convert(op, x, layout=x._spec.layout.replicated())
+    if dim is None:
+        distinct, places = _runs(x.flatten())
+    else:
+        distinct, places = _runs(x.movedim(existing_dim(op, x, dim), 0))
+        distinct = distinct.movedim(0, dim).contiguous()
+    results = [distinct]
+    if return_inverse:
+        results.append(places.reshape(input.shape) if dim is None else places)
     if return_counts:
         results.append(bincount(places))
     return results[0] if len(results) == 1 else tuple(results)
@@ -130,3 +161,4 @@ class CountingMethods:
     bincount = bincount
     median = median
     unique = unique
+    unique_consecutive = unique_consecutive

@@ -121,7 +121,24 @@ def topk(
     return _first_sorted("topk", input, integer("topk", "k", k), dim, largest)
 
 
+@numpy_keywords
+def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Selection:
+    """The `k`th smallest `values` along `dim`, counted from 1, and their `indices`.
+
+    >>> flow.tensor([5, 1, 3]).kthvalue(2).values.item()
+    3
+    """
+    if (k := integer("kthvalue", "k", k)) < 1:
+        raise RuntimeError(f"kthvalue: k must be at least 1, not {k}.")
+    smallest = _first_sorted("kthvalue", input, k, dim, descending=False)
+    if not input.ndim:
+        return smallest
+    last = (each.narrow(dim, k - 1, 1) if keepdim else each.select(dim, k - 1) for each in smallest)
+    return Selection(*(each.clone() for each in last))
+
+
 class SortMethods:
+    kthvalue = kthvalue
     sort = sort
     argsort = argsort
     topk = topk

@@ -10,7 +10,16 @@ from distrt._ops.shaping.axes import (
     transpose,
     unsqueeze,
 )
-from distrt._ops.shaping.joining import cat, hstack, stack, vstack
+from distrt._ops.shaping.joining import (
+    atleast_1d,
+    atleast_2d,
+    atleast_3d,
+    block_diag,
+    cat,
+    hstack,
+    stack,
+    vstack,
+)
 from distrt._ops.shaping.matrices import (
     MatrixMethods,
     diag,
@@ -34,6 +43,7 @@ from distrt._ops.shaping.splitting import (
     chunk,
     hsplit,
     split,
+    split_with_sizes,
     tensor_split,
     unbind,
     vsplit,
@@ -53,6 +63,10 @@ moveaxis = movedim
 swapdims = transpose
 
 __all__ = [
+    "atleast_1d",
+    "atleast_2d",
+    "atleast_3d",
+    "block_diag",
     "broadcast_tensors",
     "broadcast_to",
     "cat",
@@ -77,6 +91,7 @@ __all__ = [
     "roll",
     "select",
     "split",
+    "split_with_sizes",
     "squeeze",
     "stack",
     "swapaxes",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
@@ -70,6 +71,62 @@ def with_ndim(x: Tensor, ndim: int) -> Tensor:
     while x.ndim < ndim:
         x = unsqueeze(x, 0)
     return x
+
+
+def _each(op: str, widen: Callable[[Tensor], Tensor], tensors: Sequence[Any]) -> Any:
+    """`widen` of the only tensor, or a tuple for several tensors or a sequence of them."""
+    if len(tensors) == 1 and isinstance(tensors[0], Tensor):
+        return widen(tensors[0])
+    if len(tensors) == 1 and isinstance(tensors[0], list | tuple):
+        tensors = tensors[0]
+    return tuple(widen(tensor_argument(op, tensor, "each element")) for tensor in tensors)
+
+
+def atleast_1d(*tensors: Tensor | Sequence[Tensor]) -> Any:
+    """Each tensor with at least one dimension.
+
+    >>> flow.atleast_1d(flow.tensor(2)).tolist()
+    [2]
+    """
+    return _each("atleast_1d", lambda x: with_ndim(x, 1), tensors)
+
+
+def atleast_2d(*tensors: Tensor | Sequence[Tensor]) -> Any:
+    """Each tensor with at least two dimensions. A vector becomes a row.
+
+    >>> flow.atleast_2d(flow.ones(3)).shape
+    distrt.Size([1, 3])
+    """
+    return _each("atleast_2d", lambda x: with_ndim(x, 2), tensors)
+
+
+def atleast_3d(*tensors: Tensor | Sequence[Tensor]) -> Any:
+    """Each tensor with at least three dimensions. The third is added at the end.
+
+    >>> flow.atleast_3d(flow.ones(3)).shape
+    distrt.Size([1, 3, 1])
+    """
+    return _each("atleast_3d", lambda x: x if x.ndim > 2 else with_ndim(x, 2)[..., None], tensors)
+
+
+def block_diag(*tensors: Tensor) -> Tensor:
+    """A matrix with `tensors` along its diagonal, and zeros elsewhere. A vector is a row.
+
+    >>> flow.block_diag(flow.ones(2), flow.ones(1)).tolist()
+    [[1.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
+    """
+    blocks = [with_ndim(block, 2) for block in _listed("block_diag", tensors)]
+    if (ndim := max(block.ndim for block in blocks)) > 2:
+        raise RuntimeError(f"block_diag: a block can have at most 2 dimensions, not {ndim}.")
+    rows, before, after = [], 0, sum(block.shape[1] for block in blocks)
+    for block in blocks:
+        height, width = block.shape
+        after -= width
+        rows.append(
+            cat([block.new_zeros(height, before), block, block.new_zeros(height, after)], 1)
+        )
+        before += width
+    return cat(rows)
 
 
 def hstack(tensors: Sequence[Tensor]) -> Tensor:

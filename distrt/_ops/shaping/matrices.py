@@ -72,6 +72,9 @@ class Diagonal(ViewOp):
     def grad_x(self, grad: Tensor, specs: Sequence[Spec]) -> Tensor:
         return self.embedded(grad, specs[0].shape)
 
+    def offset_in(self, parent: Spec) -> int:
+        return abs(self.offset) * parent.strides[-1 if self.offset > 0 else -2]
+
     def embedded(self, values: Tensor, shape: Sequence[int]) -> Tensor:
         """Zeros of `shape`, with `values` on this diagonal."""
         return self.put_back(values.new_zeros(shape), values)

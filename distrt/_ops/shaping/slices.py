@@ -264,7 +264,12 @@ def sliced(x: Tensor, window: Window, starts: Sequence[int]) -> Tensor:
     def put_back(parent: Tensor, values: Tensor) -> Tensor:
         return put(PutSlice, parent, values, *starts, window=window)
 
-    link(view, x, ViewStep(lambda parent: sliced(parent, window, starts), put_back, moves))
+    def offset_in(parent: Spec) -> int:
+        cut = [dim for entry, dim in _dimensions(window) if dim is not None and entry != ALL]
+        return sum(start * parent.strides[dim] for start, dim in zip(starts, cut, strict=True))
+
+    step = ViewStep(lambda parent: sliced(parent, window, starts), put_back, moves, offset_in)
+    link(view, x, step)
     return view
 
 

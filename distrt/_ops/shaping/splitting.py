@@ -50,6 +50,11 @@ def _split_method(input: Tensor, split_size: int | Sequence[int], dim: int = 0) 
     return split(input, split_size, dim)
 
 
+def split_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> Pieces:
+    """`flow.split` into pieces of the listed lengths."""
+    return split(input, list(split_sizes), dim)
+
+
 def _count(op: str, count: object) -> int:
     number = integer(op, "the number of pieces", count)
     if number <= 0:
@@ -149,6 +154,7 @@ def _iterate_backwards(input: Tensor) -> Tensor:
 
 class SplitMethods:
     split = _split_method
+    split_with_sizes = split_with_sizes
     chunk = chunk
     tensor_split = tensor_split
     hsplit = hsplit

@@ -15,10 +15,11 @@ from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Result, ViewOp
 from distrt._core.tensor import Tensor
 from distrt._layout import strides
-from distrt._layout.dtypes import DType
+from distrt._layout.dtypes import DType, checked
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import broadcast_shape, integers, normalize_dim, tensor_argument
+from distrt._ops.shaping.bits import view_dtype
 
 
 class Reshape(ViewOp):
@@ -145,14 +146,22 @@ def _viewable(x: Spec, shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def view(input: Tensor, *sizes: Any, size: Sequence[int] | None = None) -> Tensor:
+def view(
+    input: Tensor, *sizes: Any, size: Sequence[int] | None = None, dtype: DType | None = None
+) -> Tensor:
     """`reshape`, but an error where the global tensor's strides would call for a copy.
+
+    Given a dtype in place of a shape, it reads the same bytes as that dtype.
 
     >>> flow.ones(6).view(2, -1).shape
     distrt.Size([2, 3])
     """
     if sizes and isinstance(sizes[0], DType):
-        raise NotImplementedError("view: reading memory as another dtype is not supported.")
+        dtype, sizes = sizes[0], sizes[1:]
+    if dtype is not None:
+        if sizes or size is not None:
+            raise TypeError("view: give either a shape or a dtype.")
+        return view_dtype(input, checked("view", dtype))
     return apply(Reshape, input, shape=_viewable(input._spec, _sizes("view", sizes, size)))
 
 

@@ -74,4 +74,17 @@ ROWS = [
         floats(3),
         autocast="float32",
     ),
+    Row(
+        "unique_consecutive",
+        lambda m, x: (
+            *m.unique_consecutive(x, True, True),
+            *x.unique_consecutive(return_inverse=True, return_counts=True, dim=-1),
+            x[:0].unique_consecutive(),
+        ),
+        np.array([[1, 1, 2, 2, 1], [1, 1, 2, 3, 3]]),
+    ),
+    Row(
+        "kthvalue", lambda m, x: (*m.kthvalue(x, 2), *x.kthvalue(4, 0, keepdim=True)), floats(5, 3)
+    ),
+    Row("unravel_index", lambda m, x: m.unravel_index(x, (2, 3, 4)), ints(5, low=0, high=24)),
 ]

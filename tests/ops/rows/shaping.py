@@ -225,4 +225,16 @@ ROWS = [
         ints(3, 2, dtype=np.int8),
         floats(3, 2, dtype=ml_dtypes.bfloat16),
     ),
+    Row(
+        "atleast_1d",
+        lambda m, x: (
+            m.atleast_1d(x[0, 0]),
+            *m.atleast_2d(x[0], x),
+            *m.atleast_3d([x[0, 0], x[0], x]),
+        ),
+        floats(5, 3),
+        covers=["atleast_2d", "atleast_3d"],
+    ),
+    Row("block_diag", lambda m, a, b: m.block_diag(a, b, b[0]), floats(5, 3), floats(2)),
+    Row("split_with_sizes", lambda m, x: x.split_with_sizes((2, 3)), floats(5, 3)),
 ]

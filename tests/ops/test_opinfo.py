@@ -47,6 +47,7 @@ NAMES = [
     "scatter_reduce.prod",
     "scatter_reduce.sum",
     "searchsorted",
+    "scalar_tensor",
     "sinc",
     "split_with_sizes",
     "unique_consecutive",
@@ -56,6 +57,9 @@ NAMES = [
 WEIGHT_FIRST = {"nn.functional.embedding", "nn.functional.embedding_bag"}
 #: The dtypes, and whether they require grad. Some samples exist only without a gradient.
 KINDS = (torch.float32, True), (torch.float32, False), (torch.int64, False)
+#: Which of equal integers `kthvalue` picks is unspecified. `logcumsumexp` has samples of 10,000,
+#: at which float32 leaves its gradient three digits.
+FLOAT64_ONLY = {"kthvalue", "logcumsumexp"}
 LIMIT = int(os.environ.get("DISTRT_TEST_SAMPLES", 6))
 
 
@@ -97,7 +101,7 @@ def test_samples(name):
     info, rng, placement = op_infos()[name], random.Random(f"{name} {WORLD}"), placements()[-1]
     samples = [
         sample
-        for dtype, requires_grad in KINDS
+        for dtype, requires_grad in ([(torch.float64, True)] if name in FLOAT64_ONLY else KINDS)
         if info.supports_dtype(dtype, "cpu") and (info.supports_autograd or not requires_grad)
         for sample in info.sample_inputs("cpu", dtype, requires_grad=requires_grad)
     ]

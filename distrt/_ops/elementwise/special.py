@@ -61,6 +61,7 @@ Logit = unary(
 Sinc = unary(
     "sinc",
     lambda grad, x: grad * ((x * math.pi).cos() - sinc(x)) / x.masked_fill(x == 0, 1),
+    lambda ctx, x: ctx.xp.where(x == 0, ctx.dtype.type(1), ctx.xp.sin(x * math.pi) / (x * math.pi)),
 )
 
 

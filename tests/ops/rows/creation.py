@@ -39,6 +39,22 @@ def like(m, x):
     )
 
 
+def windows(m, x):
+    at = beside(x)
+    return (
+        m.hann_window(5, **at),
+        m.hann_window(1, **at),
+        m.hamming_window(4, False, dtype=m.float64, **at),
+        m.kaiser_window(6, True, 5.0, **at),
+    )
+
+
+def gumbel(m, x):
+    """The noise is small beside these logits, and does not change what a row adds up to."""
+    softmax = m.nn.functional.gumbel_softmax
+    return softmax(x * 1e5, hard=True, dim=0), softmax(x, tau=2).sum(1)
+
+
 def ranges(m, x):
     at = beside(x)
     return (
@@ -144,4 +160,7 @@ ROWS = [
     ),
     Row("rand", supports, floats(5, 3), constant=True, covers=DRAWS),
     Row("dropout", dropouts, floats(5, 3), covers=("dropout1d", "dropout2d", "dropout3d")),
+    Row("hann_window", windows, bools(5), covers=("hamming_window", "kaiser_window")),
+    Row("scalar_tensor", lambda m, x: m.scalar_tensor(2, **beside(x)), bools()),
+    Row("gumbel_softmax", gumbel, floats(5, 3), constant=True),
 ]

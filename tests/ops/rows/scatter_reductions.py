@@ -27,6 +27,7 @@ def bags(m, ids, table, sizes, weights):
         bag(ids, table, offsets),
         bag(ids, table, offsets, mode="sum", per_sample_weights=weights),
         bag(ids.reshape(2, 3), table, mode="max", padding_idx=1),
+        m.nn.EmbeddingBag.from_pretrained(table.detach(), mode="max")(ids, offsets),
     )
 
 

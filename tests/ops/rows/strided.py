@@ -6,13 +6,15 @@ from tests.ops.row import Row, floats, ints
 
 
 def windows(m, x):
-    part = x[1:, 1]
+    # PyTorch loses the gradient of elements that lie outside the input, so this part has none.
+    part = x.detach()[1:, 1]
     return (
         m.as_strided(x, (3, 2, 2), (2, 1, 3)),
         x.T.as_strided((4,), (3,), 2),
         part.as_strided((2, 2), (3, 1)),
         part.as_strided((), (), part.storage_offset() - 1),
-        x.diagonal(-1).as_strided((2,), (1,)),
+        x.diagonal(-1).as_strided((2,), (8,)),
+        x[2:].as_strided((2, 2), (1, 2), 7),
     )
 
 

@@ -50,4 +50,11 @@ ROWS = [
         floats(5, 3),
         positive(3),
     ),
+    Row(
+        "sinc",
+        lambda m, x: (m.special.sinc(x), x.clone().sinc_()),
+        np.array([0, 0.5, -1, 2.25], np.float32),
+        twice=False,
+        covers=["sinc_"],
+    ),
 ]

@@ -27,7 +27,11 @@ _SESSION = re.compile(
 def for_mpiexec(one_host: bool) -> dict[str, str]:
     """mpiexec's own environment. The ranks that it starts on this host inherit all of it."""
     held = withheld(one_host)
-    return {k: v for k, v in os.environ.items() if not _RANK.fullmatch(k) and k not in held}
+    environment = {k: v for k, v in os.environ.items() if not _RANK.fullmatch(k) and k not in held}
+    if not one_host:
+        # mpiexec may reach the hosts through srun, and MPICH aborts if that offers PMIx as well.
+        environment["SLURM_MPI_TYPE"] = "none"
+    return environment
 
 
 def withheld(one_host: bool) -> dict[str, str]:

@@ -34,6 +34,19 @@ def test_another_mpi_on_path_is_passed_over_with_a_warning(launcher):
     assert f"{other} belongs to" in done.stdout
 
 
+def test_a_site_mpi_that_the_bundled_one_hides_is_named_with_its_setting(launcher):
+    if os.environ.get("MPI4PY_LIBMPI"):
+        pytest.skip("the library has been chosen")
+    for name in ("bin", "lib"):
+        (launcher.folder / name).mkdir()
+    fake_mpiexec(launcher.folder / "bin", matching=True)
+    (library := launcher.folder / "lib" / "libmpi.so").touch()
+    path = [os.path.dirname(sys.executable), str(launcher.folder / "bin"), os.environ["PATH"]]
+    done = launcher.run(program=DOCTOR, env={"PATH": os.pathsep.join(path)})
+    assert done.returncode == 0, done.stdout
+    assert "warning  site's MPI" in done.stdout and f"MPI4PY_LIBMPI={library}" in done.stdout
+
+
 def test_a_chosen_launcher_of_another_mpi_is_refused(launcher):
     launcher.script("print('ran')")
     env = {"DISTRT_MPIEXEC": fake_mpiexec(launcher.folder, matching=False)}

@@ -77,8 +77,17 @@ def _program() -> list[str]:
 
 def prepare_library(mpi: Any) -> None:
     """Deal with the pairs of launcher and library that would abort the process inside MPI_Init."""
-    if mpi.get_vendor()[0] != "MPICH":
-        return
+    vendor = mpi.get_vendor()[0]
+    if vendor == "MPICH":
+        _prepare_mpich(mpi)
+    elif vendor == "Open MPI" and _any_set("SLURM_STEP_NUM_TASKS") and not _any_set("PMIX_RANK"):
+        # Some builds of Open MPI 4 also speak Slurm's PMI, and the library does not say which.
+        warnings.warn(
+            f"srun does not offer PMIx. If {_library(mpi)} aborts, {_MISMATCH}", stacklevel=1
+        )
+
+
+def _prepare_mpich(mpi: Any) -> None:
     build = mpi.Get_library_version().lower()
     only_pmix = _any_set("PMIX_RANK", "PMIX_NAMESPACE", "OMPI_COMM_WORLD_SIZE") and not _any_set(
         *CONNECTION, "PMI_RANK"

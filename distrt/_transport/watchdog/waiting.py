@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import NoReturn
 
 from distrt._layout.formatting import name_ranks
@@ -67,7 +66,7 @@ def wait(
             else:
                 pause(waited - spin)
             if waited > _LONG_WAIT:
-                long_wait = long_wait or _LongWait(description, ranks, awaited, sys._getframe())
+                long_wait = long_wait or _LongWait(status_here(description, ranks), awaited)
                 long_wait.poll(waited)
     finally:
         if awaited is not None:
@@ -88,8 +87,10 @@ def watched(description: str, ranks: tuple[int, ...]) -> Iterator[None]:
     def poll() -> None:
         nonlocal long_wait
         if (waited := time.monotonic() - start) > _LONG_WAIT:
-            frame = sys._current_frames()[thread]
-            long_wait = long_wait or _LongWait(description, ranks, None, frame)
+            if long_wait is None:
+                frame = sys._current_frames()[thread]
+                status = Status(description, *user_line(frame), group=ranks, stack=stack_of(frame))
+                long_wait = _LongWait(status, None)
             long_wait.poll(waited)
 
     control.set_poll(poll)
@@ -110,10 +111,7 @@ def status_here(description: str, ranks: tuple[int, ...]) -> Status:
     """The status of this thread, which is in the transfer that `description` names."""
     # Take the caller's frame. A reference to this one would be a cycle, which would keep the
     # stack's tensors alive until garbage collection.
-    return _status_at(sys._getframe(1), description, ranks)
-
-
-def _status_at(frame: FrameType, description: str, ranks: tuple[int, ...]) -> Status:
+    frame = sys._getframe(1)
     return Status(description, *user_line(frame), current_scope(), ranks, stack_of(frame))
 
 
@@ -134,16 +132,11 @@ def end_diverged_job(verdict: str) -> NoReturn:
 class _LongWait:
     """Publishes a long wait, probes for deadlock, and warns or times out."""
 
-    def __init__(
-        self,
-        description: str,
-        ranks: tuple[int, ...],
-        awaited: AwaitedMessage | None,
-        frame: FrameType,
-    ) -> None:
+    def __init__(self, status: Status, awaited: AwaitedMessage | None) -> None:
+        description, ranks = status.activity, status.group
         self._ranks = ranks
         self._awaited = awaited
-        self._status = _status_at(frame, f"waits in {description}", ranks)
+        self._status = status._replace(activity=f"waits in {description}")
         self._next_service = self._next_probe = 0.0
         self._warned = False
         control.status, control.awaited = self._status, awaited

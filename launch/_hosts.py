@@ -3,7 +3,7 @@
 import json
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from ._errors import LaunchError
@@ -59,7 +59,7 @@ def _collect(entries: Iterable[tuple[str, str]], source: str) -> Slots:
     return slots
 
 
-def assign_ranks(slots: Slots, ranks: int | None) -> dict[str, int]:
+def assign_ranks(slots: Mapping[str, int | None], ranks: int | None) -> dict[str, int]:
     """Fill the hosts in order, or share the ranks evenly if no host has a count."""
     if ranks is not None and all(count is None for count in slots.values()):
         each, extra = divmod(ranks, len(slots))

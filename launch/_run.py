@@ -6,6 +6,8 @@ from pathlib import Path
 
 from . import _hosts, _job, _mpi, _probe
 from ._arguments import add_program, number, program_of
+from ._attempt import Job
+from ._errors import LaunchError
 from ._trace import Trace
 
 _USAGE = "distrt run [options] (script.py | -m module) [arguments]"
@@ -39,6 +41,12 @@ def _parser() -> argparse.ArgumentParser:
         help="run a failed job again, at most K times (default: 0)",
     )
     parser.add_argument(
+        "--min-ranks",
+        metavar="M",
+        type=number(int, "a whole number of at least 1", lambda value: value >= 1),
+        help="go on without hosts that do not answer, if the rest have M slots (default: N)",
+    )
+    parser.add_argument(
         "--timeout",
         metavar="S",
         type=number(float, "seconds above 0", lambda value: value > 0),
@@ -48,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         "--grace",
         metavar="S",
         type=number(float, "0 or more seconds", lambda value: value >= 0),
-        default=_job.Job.grace,
+        default=Job.grace,
         help="seconds between asking ranks to stop and killing them (default: %(default)g)",
     )
     parser.add_argument(
@@ -73,25 +81,31 @@ def main(arguments: list[str]) -> int:
     program = program_of(parser, options, arguments)
 
     if options.hosts is not None:
-        hosts = _hosts.assign_ranks(_hosts.parse_hosts(options.hosts), options.ranks)
+        listed = _hosts.parse_hosts(options.hosts)
     elif options.hostfile is not None:
-        hosts = _hosts.assign_ranks(_hosts.read_hostfile(options.hostfile), options.ranks)
+        listed = _hosts.read_hostfile(options.hostfile)
     else:
-        hosts = {"localhost": options.ranks or _probe.ask("gpus") or 1}
+        listed = {"localhost": options.ranks or _probe.ask("gpus") or 1}
+    hosts = _hosts.assign_ranks(listed, options.ranks)
+    ranks = sum(hosts.values())
+    if (min_ranks := options.min_ranks or ranks) > ranks:
+        raise LaunchError(f"--min-ranks is {min_ranks}, but the job's size is {ranks}. Lower it.")
 
     library = _mpi.find_library()
     if len(hosts) > 1 and (warning := _mpi.hidden_site_mpi(library)):
         print(f"distrt: {warning}", file=sys.stderr)
     return _job.run(
-        _job.Job(
+        Job(
             program=program,
-            hosts=hosts,
+            slots={host: count or hosts.get(host, 1) for host, count in listed.items()},
+            ranks=ranks,
+            min_ranks=min_ranks,
             mpiexec=_mpi.find_mpiexec(library),
             timeout=options.timeout,
             grace=options.grace,
             max_restarts=options.max_restarts,
             log_dir=options.log_dir,
             tag_output=options.tag_output,
-            trace=options.trace and Trace(options.trace, sum(hosts.values())),
+            trace=options.trace and Trace(options.trace, ranks),
         )
     )

@@ -2,6 +2,10 @@
 
 An mpiexec kills every rank as soon as one of its processes dies. A supervisor therefore stays,
 and keeps the connection to mpiexec's process manager open, until the launcher hangs up.
+
+It forks first, and its work is done by the child, in a session of its own. mpiexec's signals reach
+only the parent, so they are never taken for a request to stop. If either process is killed, the
+other ends the rank and cleans up after it.
 """
 
 import contextlib
@@ -20,7 +24,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from . import _processes, _runner, _wire
+from . import _processes, _runner, _shared_memory, _signals, _wire
 from ._errors import LaunchError
 
 _RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
@@ -53,17 +57,19 @@ class _Supervisor:
         self._alone = threading.Event()  # the rank's descendants are gone as well
         self._reported: set[str] = set()
         self._waiting = ""
-        self._trace: IO[bytes] | None = None
+        self._dismissed = threading.Event()
 
-    def run(self, start: _wire.Message) -> None:
+    def run(self, start: _wire.Message, lifeline: _wire.Channel, parent: int) -> None:
         child = self._start(start)
         pipes = {_wire.STDOUT: child.stdout, _wire.STDERR: child.stderr}
         flush_after = (
             _POLL_SECONDS if start["environment"]["WORLD_SIZE"] == "1" else _OPEN_LINE_SECONDS
         )
         relays = [_spawn(self._relay, *item, flush_after) for item in pipes.items() if item[1]]
-        listener = _spawn(self._handle_messages, child.pid)
-        watcher = _spawn(self._watch_reports)
+        _spawn(self._handle_messages, child.pid)
+        _spawn(self._end_with_launcher, lifeline, child.pid)
+        _spawn(self._end_with_parent, parent, child.pid)
+        watcher = _spawn(self._watch_rank, child.pid)
 
         while (reaped := os.wait())[0] != child.pid:  # adopted orphans are reaped here too
             pass
@@ -75,17 +81,15 @@ class _Supervisor:
         for thread in (watcher, *relays):
             thread.join()
         self._send_reports()
-        with contextlib.suppress(OSError):  # an open file survives the rmtree below
-            self._trace = self._file(_runner.TRACE).open("rb")
-        self._channel.send(
-            "ended",
-            code=child.returncode,
-            age=time.time() - ended,
-            finished=self._file(_runner.FINISHED).exists(),
-            waiting=self._waiting,
-        )
-        shutil.rmtree(self._reports, ignore_errors=True)
-        listener.join()
+        if not self._dismissed.is_set():
+            self._channel.send(
+                "ended",
+                code=child.returncode,
+                age=time.time() - ended,
+                finished=self._file(_runner.FINISHED).exists(),
+                waiting=self._waiting,
+            )
+        self._dismissed.wait()
 
     def _start(self, start: _wire.Message) -> subprocess.Popen[bytes]:
         streams: dict[int, int | None] = {
@@ -123,7 +127,7 @@ class _Supervisor:
         while (message := self._channel.receive()) is not None:
             match message["kind"]:
                 case "release":
-                    return
+                    break
                 case "clock":
                     self._channel.send(**message, time=time.perf_counter())
                 case "send_trace":
@@ -131,20 +135,31 @@ class _Supervisor:
                 case "signal":
                     self._waiting = self._waiting or self._read(_runner.WAITING).strip()
                     self._signal(pid, message["number"])
-        # The launcher has died. The first supervisor to leave makes mpiexec kill the others, so
-        # each stays until all have had the time to end their ranks' descendants.
+        self._dismiss(pid)
+
+    def _end_with_launcher(self, lifeline: _wire.Channel, pid: int) -> None:
+        """A host that is cut off must not go on writing, since the job may restart without it."""
+        lifeline.wait_until_unreachable()
+        self._dismiss(pid)
+        self._channel.hang_up()  # frees the threads that are blocked in sending
+
+    def _end_with_parent(self, parent: int, pid: int) -> None:
+        os.read(parent, 1)
+        self._dismiss(pid)
+
+    def _dismiss(self, pid: int) -> None:
+        self._dismissed.set()
         self._signal(pid, signal.SIGKILL)
-        time.sleep(1.5)
 
     def _send_trace(self) -> None:
-        if self._trace is not None:
-            with contextlib.suppress(OSError), self._trace as file:
-                while data := file.read(1 << 18):
-                    self._channel.send_frame(_wire.TRACE, data)
+        with contextlib.suppress(OSError), self._file(_runner.TRACE).open("rb") as file:
+            while data := file.read(1 << 18):
+                self._channel.send_frame(_wire.TRACE, data)
         self._channel.send("traced")
 
     def _signal(self, pid: int, number: int) -> None:
         if not self._exited.is_set():
+            _shared_memory.note(pid, self._reports)
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
@@ -172,8 +187,10 @@ class _Supervisor:
             if finished:
                 return
 
-    def _watch_reports(self) -> None:
+    def _watch_rank(self, pid: int) -> None:
         while not self._exited.wait(_POLL_SECONDS):
+            if _shared_memory.has_changed_lately():
+                _shared_memory.note(pid, self._reports)
             self._send_reports()
 
     def _send_reports(self) -> None:
@@ -205,28 +222,47 @@ class _Supervisor:
             return ""
 
 
-def _main() -> None:
+def _supervise(reports: Path, parent: int) -> None:
+    """`parent` is a pipe that closes when the parent process dies."""
     rank = int(_from_mpiexec(_RANK))
-    channel = _wire.connect(os.environ.pop(_wire.VARIABLE))
+    connection_info = os.environ.pop(_wire.VARIABLE)
+    lifeline, channel = _wire.connect(connection_info), _wire.connect(connection_info)
 
     # A scheduler signals every process of a job. The launcher decides what follows.
     def pass_on(number: int, frame: object) -> None:
         _spawn(channel.send, "signalled", number=number)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in _signals.STOP:
         signal.signal(number, pass_on)
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda number, frame: None)
 
     channel.send("hello", rank=rank, host=socket.gethostname())
+    _spawn(channel.send_heartbeats)
     start = channel.receive()
     if start is not None and start["kind"] == "start":
-        with tempfile.TemporaryDirectory(prefix="distrt-", ignore_cleanup_errors=True) as reports:
-            _Supervisor(channel, rank, Path(reports)).run(start)
+        _Supervisor(channel, rank, reports).run(start, lifeline, parent)
+
+
+def _main() -> int:
+    for number in (*_signals.STOP, *_signals.RELAYED):
+        signal.signal(number, lambda number, frame: None)  # a rank would inherit SIG_IGN
+    reports = Path(tempfile.mkdtemp(prefix="distrt-"))
+    reader, writer = os.pipe()
+    _processes.adopt_orphans()
+    try:
+        if child := os.fork():
+            return int(os.waitpid(child, 0)[1] != 0)
+        os.setsid()
+        os.close(writer)
+        _supervise(reports, reader)
+        return 0
+    finally:
+        _processes.end_descendants()
+        _shared_memory.remove_noted(reports)
+        shutil.rmtree(reports, ignore_errors=True)
 
 
 if __name__ == "__main__":
     try:
-        _main()
+        sys.exit(_main())
     except (LaunchError, OSError) as error:
         sys.exit(f"distrt: cannot start a rank on {socket.gethostname()}: {error}")

@@ -2,6 +2,10 @@
 
 Both ends first prove that they know the job's secret. After that a frame is a JSON message, or
 bytes that a rank wrote to one of its output streams or to its trace.
+
+A host that loses its power or its network closes no connection, so both ends watch for silence. The
+launcher expects a supervisor's heartbeats. A supervisor cannot expect the launcher's, which Ctrl-Z
+may have stopped. It keeps a second, idle connection, on which TCP probes the launcher's host.
 """
 
 import contextlib
@@ -9,8 +13,10 @@ import json
 import os
 import secrets
 import socket
+import struct
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -26,6 +32,11 @@ VARIABLE = "DISTRT_LAUNCHER"
 STDOUT, STDERR, TRACE = 1, 2, 3
 _MESSAGE = 0
 _HANDSHAKE_SECONDS = 60
+_HEARTBEAT_SECONDS = 2
+#: After this long the launcher takes a host for lost.
+SILENCE_SECONDS = 30
+# A supervisor gives up sooner, so its rank has ended before the job starts again.
+_UNREACHABLE_SECONDS = 20
 
 
 class Channel:
@@ -33,13 +44,11 @@ class Channel:
 
     def __init__(self, link: socket.socket) -> None:
         link.settimeout(None)
-        if link.family != socket.AF_UNIX:
-            # A host that loses power closes nothing: notice within about two minutes.
-            link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        #: Whether `receive` gave up on the other end, rather than saw it close.
+        self.fell_silent = False
+        self._is_tcp = link.family != socket.AF_UNIX
+        if self._is_tcp:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if sys.platform == "linux":
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
         self._socket = link
         self._frames = Connection(os.dup(link.fileno()))
         self._sending = threading.Lock()
@@ -72,12 +81,34 @@ class Channel:
         while True:
             try:
                 frame = self._frames.recv_bytes()
-            except (EOFError, OSError):
+            except (EOFError, OSError) as error:
+                self.fell_silent = isinstance(error, BlockingIOError)
                 return None
             if frame[0] == _MESSAGE:
                 return json.loads(frame[1:])
             if on_output is not None:
                 on_output(frame[0], frame[1:])
+
+    def send_heartbeats(self) -> None:
+        while self._is_tcp:
+            self.send("heartbeat")
+            time.sleep(_HEARTBEAT_SECONDS)
+
+    def expect_heartbeats(self) -> None:
+        """From now on, `receive` gives up when nothing has come for `SILENCE_SECONDS`."""
+        if self._is_tcp:
+            timeval = struct.pack("ll", SILENCE_SECONDS, 0)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+
+    def wait_until_unreachable(self) -> None:
+        """On an idle connection, wait until the other end closes it or its host stops answering."""
+        if self._is_tcp and sys.platform == "linux":
+            probes = _UNREACHABLE_SECONDS // _HEARTBEAT_SECONDS - 1
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _HEARTBEAT_SECONDS)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, _HEARTBEAT_SECONDS)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, probes)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.receive()
 
     def send_descriptors(self, descriptors: list[int]) -> None:
         with self._sending, contextlib.suppress(OSError):

@@ -51,8 +51,8 @@ class Launcher:
             assert time.monotonic() < deadline
             time.sleep(0.02)
 
-    def finish(self, process, typed=None, patience=0):
-        stdout, stderr = process.communicate(typed, timeout=90)
+    def finish(self, process, typed=None, patience=0, timeout=90):
+        stdout, stderr = process.communicate(typed, timeout=timeout)
         assert not self.end_survivors(patience), stderr
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 

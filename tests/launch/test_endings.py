@@ -1,6 +1,8 @@
-"""Failures, signals and restarts. Every run also checks that no process is left."""
+"""Failures, signals and what a job leaves behind. Every run also checks that no process is left."""
 
 import signal
+import uuid
+from pathlib import Path
 
 import psutil
 import pytest
@@ -196,14 +198,37 @@ def test_no_process_outlives_a_sigkill(launcher, victim):
     assert done.returncode != 0
 
 
-@pytest.mark.parametrize(("restarts", "status"), [(1, 4), (5, 0)])
-def test_a_failed_job_is_run_again(launcher, restarts, status):
-    launcher.script("""
-        count = int(os.environ["DISTRT_RESTART_COUNT"])
-        if rank == 1:
-            print(count)
-            sys.exit(4 if count < 2 else 0)
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "os.kill(os.getpid(), signal.SIGKILL)",
+        "os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)",
+        "MPI.COMM_WORLD.Abort(9)",
+    ],
+)
+def test_a_job_removes_its_own_files_from_dev_shm_and_no_others(launcher, ending):
+    launcher.script(f"""
+        import mmap
+        with open(sys.argv[1], "rb") as file:
+            dataset = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        import distrt as flow
+        from mpi4py import MPI
+        Path(sys.argv[2]).touch()
+        Path(f"maps-{{rank}}").write_text(Path("/proc/self/maps").read_text())
+        flow.comm.barrier()
+        {ending}
     """)
-    done = launcher.run("-n", 2, "--max-restarts", restarts, "job.py")
-    assert done.returncode == status
-    assert done.stdout.split() == ["0", "1", "2"][: restarts + 1]
+    dataset, other_job = (Path("/dev/shm", n + uuid.uuid4().hex) for n in ("data", "mpich_shm_"))
+    try:
+        dataset.write_text("samples")
+        assert launcher.run("-n", 2, "job.py", dataset, other_job).returncode != 0
+        words = [
+            word for maps in launcher.folder.glob("maps-*") for word in maps.read_text().split()
+        ]
+        mapped = {Path(word) for word in words if word.startswith("/dev/shm/")}
+        assert len(mapped) > 1
+        assert {path for path in mapped if path.exists()} == {dataset}
+        assert other_job.exists()
+    finally:
+        dataset.unlink(missing_ok=True)
+        other_job.unlink(missing_ok=True)

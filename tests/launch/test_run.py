@@ -125,6 +125,7 @@ def test_a_reader_that_leaves_ends_the_job_quietly(launcher):
         (["-n", "0", "job.py"], "at least 1, got '0'"),
         (["--timeout", "nan", "job.py"], "seconds above 0"),
         (["--grace", "soon", "job.py"], "0 or more seconds"),
+        (["-n", "2", "--min-ranks", "3", "job.py"], "--min-ranks is 3, but the job's size is 2"),
         (["--hosts", "a", "--hostfile", "b", "job.py"], "not allowed with"),
         (["--hostfile", "missing", "job.py"], "cannot read the host file missing"),
         (["--log-dir", "job.py", "job.py"], "cannot write logs to job.py"),

@@ -4,6 +4,7 @@ A child process of a rank reports its parent's rank, but cannot communicate.
 """
 
 import atexit
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -56,6 +57,10 @@ def start() -> None:
     launched_size = None if inherited else launchers.launched_size()
     launchers.refuse_torchrun(1 if inherited else _size_of_running_mpi() or launched_size)
     _connect(launched_size)
+    if link.report_dir is not None:
+        # From this `distrt run` learns what MPI has put in /dev/shm, however soon the rank dies.
+        with contextlib.suppress(OSError), open(link.report_dir / "mapped.txt", "ab") as notes:
+            notes.write(Path("/proc/self/maps").read_bytes())
 
     owner = {
         "pid": os.getpid(),

@@ -26,6 +26,7 @@ _ADOPT = transport.CollectiveDescriptor(
 )
 #: A saved state: the seed, the local draws, whether a global seed follows, and the global draws.
 _SAVED = struct.Struct("<QQ?QQ")
+STATE_BYTES = _SAVED.size
 
 
 class Key(NamedTuple):
@@ -49,6 +50,15 @@ def _seeded(seed: int) -> GeneratorState:
 
 def _fresh_seed() -> int:
     return int.from_bytes(os.urandom(7), "little")
+
+
+def is_packed_state(packed: bytes) -> bool:
+    """Whether `Generator.get_state` can have given these bytes. No count of draws reaches 2**48."""
+    if len(packed) != STATE_BYTES:
+        return False
+    _, local_draws, is_shared, shared, global_draws = fields = _SAVED.unpack(packed)
+    has_seed = is_shared or not (shared or global_draws)
+    return _SAVED.pack(*fields) == packed and has_seed and max(local_draws, global_draws) < 2**48
 
 
 class Generator:

@@ -7,13 +7,15 @@ from typing import Any
 
 from distrt._core.distributed import zero
 from distrt._core.tensor import Tensor
+from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec, make_spec
+from distrt.checkpoint._parameter_names import ParameterNames
 from distrt.checkpoint._values import Keys, leaves
 from distrt.nn._module import Module
 from distrt.nn._state_dict import overrides_loading
 from distrt.nn.graph import Graph
 from distrt.nn.parallel import DistributedDataParallel
-from distrt.optim._optimizer import Optimizer
+from distrt.optim._optimizer import Optimizer, restored_dtype
 
 
 class StateAdapter:
@@ -27,6 +29,10 @@ class StateAdapter:
     is_strict = False
     #: Whether `load_state_dict` reads the tensors that are filled in place, so must run after that.
     reads_filled_tensors = True
+    #: Whether `load_state_dict` may accept a tensor of another shape or kind than the object's.
+    converts_values = False
+    #: Whether `load_state_dict` undoes its own changes if it raises. It is never undone later.
+    rolls_back_itself = False
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -42,8 +48,13 @@ class StateAdapter:
         """Whether the checkpoint must have this entry. Entries with integer keys are optional."""
         return (not keys or isinstance(keys[-1], str)) and _has_tensors(current)
 
-    def fills_in_place(self, keys: Keys, current: Tensor) -> bool:
-        return True
+    def matched(self, saved: Any, keys: Keys, names: ParameterNames) -> Any:
+        """The saved state dict, rearranged to fit. Here `keys` lead to the object itself."""
+        return saved
+
+    def spec_of_copy(self, keys: Keys, saved: DType, current: Spec) -> Spec | None:
+        """The spec of a tensor to load in place of one that the object has. None fills that one."""
+        return None
 
     def spec_for(self, keys: Keys, saved: Spec) -> Spec:
         """The spec of a tensor that the object does not have yet."""
@@ -60,13 +71,19 @@ def _has_tensors(value: object) -> bool:
 class _ModuleAdapter(StateAdapter):
     def __init__(self, target: Module) -> None:
         super().__init__(target)
-        # Hooks and overrides may rename or excuse keys.
-        self.is_strict = type(target).load_state_dict is Module.load_state_dict and not any(
-            module._hooks_of("load_pre")
-            or module._hooks_of("load_post")
-            or overrides_loading(module)
-            for module in target.modules()
+        # Pre-hooks and overrides may rename, drop or convert entries. They must see the saved
+        # values apart from the module's own, so nothing is filled in place.
+        self.converts_values = self.rolls_back_itself = (
+            type(target).load_state_dict is not Module.load_state_dict
+        ) or any(overrides_loading(m) or m._hooks_of("load_pre") for m in target.modules())
+        self.reads_filled_tensors = not self.converts_values
+        # Post-hooks may excuse keys.
+        self.is_strict = not self.converts_values and not any(
+            module._hooks_of("load_post") for module in target.modules()
         )
+
+    def spec_of_copy(self, keys: Keys, saved: DType, current: Spec) -> Spec | None:
+        return current.contiguous().with_dtype(saved) if self.converts_values else None
 
     def required_keys(self, current: dict[Any, Any]) -> list[Any]:
         return list(current) if self.is_strict else []
@@ -86,6 +103,13 @@ class _OptimizerAdapter(StateAdapter):
             target._hooks_of("load_pre") or target._hooks_of("load_post")
         )
         self.reads_filled_tensors = not self._is_standard
+        #: The saved state dict's "param_dtypes".
+        self._dtypes: dict[int, str] = {}
+
+    def matched(self, saved: Any, keys: Keys, names: ParameterNames) -> Any:
+        saved = names.matched(saved, keys, self.target)
+        self._dtypes = saved.get("param_dtypes", {})
+        return saved
 
     def required_keys(self, current: dict[Any, Any]) -> list[Any]:
         return ["state", "param_groups"]
@@ -93,8 +117,13 @@ class _OptimizerAdapter(StateAdapter):
     def needs(self, keys: Keys, current: object) -> bool:
         return keys in (("state",), ("param_groups",))
 
-    def fills_in_place(self, keys: Keys, current: Tensor) -> bool:
-        return not self._is_standard or self._is_large(keys, current._spec)
+    def spec_of_copy(self, keys: Keys, saved: DType, current: Spec) -> Spec | None:
+        parameter, dtype = self._parameter(keys), current.dtype
+        if parameter is not None and keys[1] in self._dtypes and current.shape == parameter.shape:
+            dtype = restored_dtype(saved, parameter, self._dtypes[keys[1]])
+        if dtype is current.dtype and (not self._is_standard or self._is_large(keys, current)):
+            return None
+        return current.contiguous().with_dtype(dtype)
 
     def spec_for(self, keys: Keys, saved: Spec) -> Spec:
         parameter = self._parameter(keys)
@@ -103,7 +132,7 @@ class _OptimizerAdapter(StateAdapter):
         layout = zero.optimizer_spec(parameter).layout
         if keys[2] == "step" or saved.shape != parameter._spec.shape:
             return saved.with_layout(layout.replicated())
-        dtype = parameter.dtype if saved.dtype.is_floating_point else saved.dtype
+        dtype = restored_dtype(saved.dtype, parameter, self._dtypes.get(keys[1]))
         return make_spec(saved.shape, dtype, layout)
 
     def load_state_dict(self, values: Any) -> None:

@@ -17,6 +17,7 @@ from distrt._layout.digest import digest
 from distrt._layout.world import world
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _KINDS = (OSError, TypeError, KeyError, ValueError, MemoryError, RuntimeError)
 
@@ -84,19 +85,20 @@ def collective_step(op: str, name: str) -> Iterator[Step]:
     step.reports = [report for report, _ in outcomes]
 
 
-def consume_all(items: Iterator[T], consume: Callable[[Iterator[T]], None]) -> None:
-    """Call `consume(items)`, then exhaust `items` even if that raised.
+def consume_all(items: Iterator[T], consume: Callable[[Iterator[T]], R]) -> R:
+    """Return `consume(items)`, and exhaust `items` even if that raised.
 
     Producing an item may communicate, so every rank must produce all of them.
     """
     try:
-        consume(items)
+        result = consume(items)
     except Exception:
         for _ in items:
             pass
         raise
     for _ in items:
         pass
+    return result
 
 
 def require_same_tensors(op: str, tensors: Mapping[str, Tensor]) -> None:

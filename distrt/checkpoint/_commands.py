@@ -79,7 +79,8 @@ def merge(op: str, folder: Path, destination: Path, only: str | None) -> int:
             is_own = os.path.realpath(destination) in map(os.path.realpath, own)
             require(not is_own, "it is a file of the checkpoint")
         encoder = Encoder(op)
-        tree = encoder.encode(mapped(index.state if only is None else index.state[only], _on_cpu))
+        value = index.state if only is None else index.state[only]
+        members = encoder.members("value", mapped(value, _on_cpu))
         sources = {name: index.tensors[found.name] for name, found in encoder.tensors.items()}
         firsts: dict[str, str] = {}
         ties = {
@@ -98,7 +99,7 @@ def merge(op: str, folder: Path, destination: Path, only: str | None) -> int:
         buffer = np.empty(_SLAB_BYTES, np.uint8)
         entries = [safetensors.Entry(name, t.dtype, t.shape) for name, t in sources.items()]
         with file_errors(op, destination):
-            safetensors.write(destination, tree, safetensors.in_file_order(entries), ties, slabs)
+            safetensors.write(destination, members, safetensors.in_file_order(entries), ties, slabs)
     return len(entries)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import math
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ from distrt._layout.dtypes import DType
 VERSION = 1
 #: NumPy's limit.
 _MOST_DIMENSIONS = 64
+#: What follows `document_prefix`. A newer version may go on differently after its number.
+_FIRST_LINE = re.compile(rb'"version": (\d{1,18})(?:, "checksum": "([0-9a-f]{16})",\n)?')
 
 T = TypeVar("T")
 
@@ -62,18 +65,22 @@ def encode_document(kind: str, members: Mapping[str, Any]) -> str:
 
 
 def decode_document(kind: str, text: bytes) -> dict[str, Any]:
-    document = parse(text)
-    require(document.get("format") == kind, f'its "format" is not "{kind}"')
-    version = count(document.get("version"), "the version")
+    """Check the first line and the checksum, so that damage costs no parsing, and then parse."""
+    prefix = document_prefix(kind).encode()
+    require(text.startswith(prefix), f'its "format" is not "{kind}"')
+    first_line = _FIRST_LINE.match(text, len(prefix))
+    if first_line is None:
+        raise FormatError("its first line is cut short or damaged")
+    version = int(first_line[1])
     if version > VERSION:
         raise NewerVersionError(
             f"it has format version {version}, which is newer than this distrt's {VERSION}. "
             "Upgrade distrt"
         )
     require(version > 0, "there is no format version 0")
-    is_intact = document.get("checksum") == checksum(text.partition(b"\n")[2])
+    is_intact = first_line[2] == checksum(memoryview(text)[first_line.end() :]).encode()
     require(is_intact, "its checksum is wrong, so it has been altered")
-    return document
+    return parse(text)
 
 
 def parse(text: bytes) -> dict[str, Any]:

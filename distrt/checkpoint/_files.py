@@ -74,10 +74,11 @@ class InputFile(contextlib.AbstractContextManager["InputFile"]):
 
 
 class OutputFile(contextlib.AbstractContextManager["OutputFile"]):
-    """A new file, which is on the disk once its `with` block has ended without an error."""
+    """A file that is on the disk once its `with` block has ended without an error."""
 
-    def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    def __init__(self, path: Path, *, create: bool = True) -> None:
+        flags = os.O_CREAT | os.O_EXCL if create else 0
+        self._descriptor = os.open(path, os.O_WRONLY | flags, 0o666)
         self._unflushed = 0
 
     def write(self, data: bytes | memoryview) -> None:
@@ -119,6 +120,18 @@ def sync_folder(folder: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def refresh_folder(folder: Path) -> None:
+    """Make this host see what other hosts have created in `folder`, and the folder itself.
+
+    An NFS client remembers for up to a minute what a name stood for, or that it did not exist. It
+    asks the server again once the directory has been opened.
+    """
+    with contextlib.suppress(OSError):
+        if not folder.exists() and folder != folder.parent:
+            refresh_folder(folder.parent)
+        os.listdir(folder)
 
 
 def remove(path: Path) -> None:

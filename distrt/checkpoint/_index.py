@@ -25,7 +25,7 @@ from distrt.checkpoint._documents import (
 from distrt.checkpoint._files import InputFile
 from distrt.checkpoint._grid import BLOCK_BYTES, Grid
 from distrt.checkpoint._random_state import RandomState
-from distrt.checkpoint._values import decode
+from distrt.checkpoint._values import Keys, decode_by_keys, decode_value
 
 FORMAT = "distrt-checkpoint"
 INDEX_NAME = "index.json"
@@ -71,28 +71,22 @@ class Index:
     tensors: dict[str, StoredTensor]
     files: list[ShardFile]
     random: RandomState
+    #: Each rank's own value of the entries that `_per_rank.py` describes, by their keys.
+    per_rank: dict[Keys, list[Any]]
+    #: The names and the shape of each parameter of an optimizer, by the optimizer's keys.
+    optimizers: dict[Keys, list[Any]]
 
 
 def index_text(
-    state: Any,
-    tensors: list[StoredTensor],
-    ties: Mapping[str, str],
-    files: list[ShardFile],
-    random: RandomState,
+    members: Mapping[str, Any], tensors: list[StoredTensor], files: list[ShardFile]
 ) -> bytes:
-    """Return the contents of index.json. `state` is the result of `Encoder.encode`."""
+    """Return the contents of index.json. `members` has all of them but "files" and "tensors"."""
     entries = {
         name: {"dtype": dtype._name, "shape": grid.shape, "cuts": grid.cuts, "blocks": blocks}
         for name, dtype, grid, blocks in tensors
     }
-    members = {
-        "files": [file._asdict() for file in files],
-        "random": random._asdict(),
-        "state": state,
-        "ties": ties,
-        "tensors": entries,
-    }
-    text = encode_document(FORMAT, members).encode()
+    listed = [file._asdict() for file in files]
+    text = encode_document(FORMAT, {"files": listed, **members, "tensors": entries}).encode()
     _check_size(len(text))
     return text
 
@@ -101,11 +95,19 @@ def _check_size(size: int) -> None:
     require(size <= _LARGEST_INDEX, f"an index has at most {_LARGEST_INDEX} bytes, not {size}")
 
 
-def read_index(folder: Path) -> Index:
+def _read_document(folder: Path) -> tuple[dict[str, Any], list[ShardFile]]:
     with InputFile(folder / INDEX_NAME) as file:
         _check_size(file.size)
         document = decode_document(FORMAT, file.read(file.size))
-    files = [_file(entry) for entry in expect(document.get("files"), list, '"files"')]
+    return document, [_file(entry) for entry in expect(document.get("files"), list, '"files"')]
+
+
+def read_file_list(folder: Path) -> list[ShardFile]:
+    return _read_document(folder)[1]
+
+
+def read_index(folder: Path) -> Index:
+    document, files = _read_document(folder)
     require(len({file.name for file in files}) == len(files), "it lists a file twice")
     ends = [0] * len(files)
     tensors = {
@@ -116,10 +118,19 @@ def read_index(folder: Path) -> Index:
         require(size == end, f"it gives {name} {size} bytes, but blocks of {end} bytes")
     ties = read_ties(document, tensors)
     tensors |= {name: tensors[first] for name, first in ties.items()}
-    state = decode(document.get("state"), tensors)
+    state = decode_value(document, "state", tensors)
     require(isinstance(state, dict), '"state" must be a dict')
     random = RandomState.read(document.get("random"))
-    return Index(document["version"], document["checksum"], state, tensors, files, random)
+    per_rank = decode_by_keys(document, "per_rank", list, tensors)
+    for values in per_rank.values():
+        row(values, len(random.ranks), 'an entry of "per_rank"')
+    optimizers = decode_by_keys(document, "optimizers", list)
+    for parameter in itertools.chain(*optimizers.values()):
+        names, _ = row(parameter, 2, "an optimizer's parameter")
+        for name in expect(names, list, "a parameter's names"):
+            expect(name, str, "a parameter's name")
+    version, checksum = document["version"], document["checksum"]
+    return Index(version, checksum, state, tensors, files, random, per_rank, optimizers)
 
 
 def read_ties(document: Mapping[str, Any], names: Container[str]) -> dict[str, str]:

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 from distrt import _transport as transport
-from distrt._backends import Array, backend_for
 from distrt._core.random import default_generator
 from distrt._core.tasks import refuse_while_recording
-from distrt._core.tensor.mutation import overwrite
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.sbp import P
 from distrt._layout.world import world
 from distrt.checkpoint._collective import collective_step
 from distrt.checkpoint._files import PathLike, path_argument
-from distrt.checkpoint._load_plan import OP, LoadPlan, ObjectLoad, ReadItem
-from distrt.checkpoint._reader import Reader
+from distrt.checkpoint._filling import fill_in_place, read_item, require_consistent
+from distrt.checkpoint._load_plan import OP, LoadPlan, ObjectLoad
+from distrt.checkpoint._per_rank import warn_of_shared_states
 from distrt.checkpoint._storage import current_storage
 
 State = TypeVar("State", bound=MutableMapping[Any, Any])
@@ -26,10 +24,11 @@ State = TypeVar("State", bound=MutableMapping[Any, Any])
 
 @explicit_transfers("saving or loading brings the values to where they are needed")
 def load(path: PathLike, state: State) -> State:
-    """Load a checkpoint into `state`, and restore the random state. All ranks call it.
+    """Load a checkpoint into `state`. All ranks call it.
 
     The layouts and the number of ranks may differ from those that saved it. A checkpoint that is
-    damaged or does not fit raises on every rank before anything has changed.
+    damaged or does not fit raises on every rank before anything has changed. The random state is
+    restored too, if `state` names every saved top-level entry that holds a tensor.
 
     Args:
         path: The checkpoint's folder, on a file system that all ranks share.
@@ -42,7 +41,8 @@ def load(path: PathLike, state: State) -> State:
 
     Raises:
         FileNotFoundError: If there is no checkpoint at `path`.
-        RuntimeError: If the checkpoint is damaged, or its keys, shapes or dtypes do not fit.
+        RuntimeError: If the checkpoint is damaged, if its keys, shapes or dtypes do not fit, or if
+            entries that share memory were saved with different values.
         TypeError: If `state` is not a dict.
 
     Example:
@@ -73,65 +73,36 @@ def load(path: PathLike, state: State) -> State:
         with collective_step(OP, "verifying the blocks"):
             for item in plan.new:
                 if item.target._data is not None:
-                    _read(reader, item, item.target._data)
-            for stored, target in plan.existing:
+                    read_item(reader, item, item.target._data)
+            for stored, target, _ in plan.existing:
                 if target._spec.box is not None and target._spec.layout.is_first(P, world.rank):
                     reader.verify(stored, target._spec.box)
+        if reader.reads_values:
+            for items in plan.aliases():
+                require_consistent(reader, items)
 
-        _load_objects_or_roll_back(
-            [item for item in plan.object_loads if not item.needs_filled_tensors]
-        )
+        early = [item for item in plan.object_loads if not item.needs_filled_tensors]
+        _load_objects_or_roll_back(sorted(early, key=lambda item: item.before is None))
         with collective_step(OP, "filling the tensors"):
-            _fill_in_place(reader, plan.existing)
+            fill_in_place(reader, plan.existing)
         for pending in plan.object_loads:
             if pending.needs_filled_tensors:
                 _load_object(pending)
-    default_generator._state = reader.index.random.for_rank(world.rank)
+    if plan.is_whole:
+        default_generator._state = reader.index.random.for_rank(world.rank)
     state.update(plan.values)
+    plan.parameter_names.remember()
+    warn_of_shared_states(OP, plan.shared_states)
     return state
 
 
 def _require_one_checkpoint(reports: Sequence[tuple[str, str]]) -> None:
-    for rank, (checksum, folder) in enumerate(reports):
-        if checksum != reports[0][0]:
+    for rank, (found, folder) in enumerate(reports):
+        if found != reports[0][0]:
             raise RuntimeError(
                 f"{OP}: rank 0 finds one checkpoint in {reports[0][1]} and rank {rank} another in "
                 f"{folder}. All ranks must name one folder, on a file system that they share."
             )
-
-
-def _read(reader: Reader, item: ReadItem, shard: Array) -> None:
-    spec = item.target._spec
-    assert spec.box is not None
-    backend = backend_for(spec.layout.device)
-    if spec.layout.is_first(P, world.rank):
-        reader.fill(item.stored, spec.box, backend, shard)
-    else:
-        backend.bind(shard.fill)(0)
-
-
-def _fill_in_place(reader: Reader, items: Sequence[ReadItem]) -> None:
-    """Overwrite the program's tensors.
-
-    Writing to a view may communicate, so a rank whose read fails still visits every item.
-    """
-    errors: list[Exception] = []
-    sources: dict[int, str] = {}
-
-    def read(item: ReadItem, shard: Array) -> None:
-        if errors or sources.get(id(shard)) == item.stored.name:
-            return
-        try:
-            _read(reader, item, shard)
-        except (OSError, RuntimeError) as error:
-            errors.append(error)
-        if item.target._view is None:
-            sources[id(shard)] = item.stored.name
-
-    for item in items:
-        overwrite(OP, item.target, functools.partial(read, item))
-    if errors:
-        raise errors[0]
 
 
 def _load_object(item: ObjectLoad) -> None:
@@ -160,6 +131,7 @@ def _load_objects_or_roll_back(items: Sequence[ObjectLoad]) -> None:
             raise
         except RuntimeError:
             for done in reversed(items[: position + 1]):
-                with contextlib.suppress(RuntimeError):
-                    _load_object(done._replace(values=done.before))
+                if done.before is not None:
+                    with contextlib.suppress(RuntimeError):
+                        _load_object(done._replace(values=done.before))
             raise

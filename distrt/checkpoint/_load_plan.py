@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from distrt._backends import backend_for
 from distrt._backends.cuda import gpu_count
 from distrt._core.tensor import Tensor, wrap
+from distrt._core.tensor.storage import Memory
+from distrt._core.tensor.tensor import storage_of
 from distrt._layout import sbp, strides
 from distrt._layout.device import Device
 from distrt._layout.layout import global_layout, local_layout
 from distrt._layout.placement import Placement
 from distrt._layout.spec import Spec, make_spec
+from distrt._layout.world import world
 from distrt.checkpoint._adapters import StateAdapter, adapter_for, parts_of
 from distrt.checkpoint._index import Index, StoredTensor
+from distrt.checkpoint._parameter_names import ParameterNames
 from distrt.checkpoint._values import (
     Keys,
     Reference,
@@ -35,6 +39,8 @@ class ReadItem(NamedTuple):
 
     stored: StoredTensor
     target: Tensor
+    #: The keys that lead to `target`, for errors.
+    name: str = ""
 
 
 class ObjectLoad(NamedTuple):
@@ -43,7 +49,7 @@ class ObjectLoad(NamedTuple):
     name: str
     adapter: StateAdapter
     values: Any
-    #: The object's state dict before the load, for rolling back.
+    #: The object's state dict before the load, for rolling back. None if it does that itself.
     before: Any
     #: Whether `values` has tensors that must have been filled in place first.
     needs_filled_tensors: bool
@@ -77,6 +83,11 @@ class LoadPlan:
         self._made: dict[tuple[str, Spec], Tensor] = {}
         #: The stored tensor that each of the program's shards gets, by the shard's id.
         self._sources: dict[int, str] = {}
+        #: The program's tensors by their memory, each with the object that may rebind it, if any.
+        self._by_memory: dict[Memory, list[tuple[ReadItem, StateAdapter | None]]] = {}
+        self.parameter_names = ParameterNames(index, dict(state))
+        #: Entries that each rank saved for itself, and that now all get from rank 0.
+        self.shared_states: list[Keys] = []
 
         top = _Location(())
         for key in state:
@@ -88,6 +99,19 @@ class LoadPlan:
             for key, saved in index.state.items()
             if key in state or not any(isinstance(leaf, Reference) for leaf in leaves(saved))
         }
+        #: Whether nothing that was saved is left out.
+        self.is_whole = len(self.values) == len(index.state)
+
+    def aliases(self) -> Iterator[list[ReadItem]]:
+        """Each set of tensors that share memory and get more than one stored tensor.
+
+        Within one object that has its own way of loading, that is the object's concern.
+        """
+        for entries in self._by_memory.values():
+            items, owners = zip(*entries, strict=True)
+            has_one_owner = None not in owners and len(set(owners)) == 1
+            if len({item.stored.name for item in items}) > 1 and not has_one_owner:
+                yield list(items)
 
     def _refuse(self, problem: str) -> NoReturn:
         raise RuntimeError(f"{OP}: the checkpoint in {self._folder} {problem}.")
@@ -95,6 +119,7 @@ class LoadPlan:
     def _value(self, saved: Any, current: Any, place: _Location) -> Any:
         if has_state(current):
             return self._object(saved, current, place)
+        saved = self._own(saved, place)
         if isinstance(saved, Reference):
             if place.adapter is None and _is_filled(current) and not isinstance(current, Tensor):
                 self._refuse(f"has a tensor as {place}, not a {type(current).__name__}")
@@ -105,6 +130,16 @@ class LoadPlan:
             return saved
         known = dict(children(current))
         return rebuilt(saved, lambda key, item: self._value(item, known.get(key), place / key))
+
+    def _own(self, saved: Any, place: _Location) -> Any:
+        """This rank's own value in place of rank 0's, if the checkpoint has one."""
+        values = self._index.per_rank.get(place.keys)
+        if values is None:
+            return saved
+        if len(values) == world.size:
+            return values[world.rank]
+        self.shared_states.append(place.keys)
+        return saved
 
     def _check_container(self, saved: Any, current: Any, place: _Location) -> None:
         """Raise if a tensor or an object in `current` would be left without a value."""
@@ -133,9 +168,13 @@ class LoadPlan:
         if isinstance(current, dict):
             allowed = current if adapter.is_strict else saved
             self._check_keys(saved, target, place, adapter.required_keys(current), allowed)
+        try:
+            saved = adapter.matched(saved, place.keys, self.parameter_names)
+        except ValueError as error:
+            self._refuse(f"does not fit {place}: {str(error).removesuffix('.')}")
         values = self._value(saved, current, place)
         needs_filled_tensors = adapter.reads_filled_tensors and _is_filled(current)
-        before = mapped(current, lambda leaf: leaf)
+        before = None if adapter.rolls_back_itself else mapped(current, lambda leaf: leaf)
         self.object_loads.append(
             ObjectLoad(dotted(place.keys), adapter, values, before, needs_filled_tensors)
         )
@@ -164,13 +203,21 @@ class LoadPlan:
                 reference, spec if adapter is None else adapter.spec_for(place.inner, spec)
             )
         spec = current._spec
+        fits = stored.shape == spec.shape and stored.dtype._kind <= spec.dtype._kind
+        if adapter is not None and adapter.converts_values and not fits:
+            return self._new(reference, _spec_as_saved(reference, stored))
         if stored.shape != spec.shape:
             self._refuse(f"has {place} with the shape {stored.shape}, not {spec.shape}")
         if stored.dtype._kind > spec.dtype._kind:
             self._refuse(f"has {place} as {stored.dtype}, which {spec.dtype} cannot hold")
-        if adapter is not None and not adapter.fills_in_place(place.inner, current):
-            return self._new(reference, spec.contiguous())
-        if strides.overlaps_itself(spec.shape, spec.strides):
+        item = ReadItem(stored, current, str(place))
+        is_expanded = strides.overlaps_itself(spec.shape, spec.strides)
+        if not is_expanded:
+            owner = None if adapter is None or adapter.is_strict else adapter
+            self._by_memory.setdefault(storage_of(current).memory, []).append((item, owner))
+        if adapter is not None and (copy := adapter.spec_of_copy(place.inner, stored.dtype, spec)):
+            return self._new(reference, copy)
+        if is_expanded:
             raise RuntimeError(
                 f"{OP}: {place} was expanded to {spec.shape}, so several of its elements share one "
                 "memory location. Clone it before loading into it."
@@ -180,7 +227,7 @@ class LoadPlan:
         if source != stored.name and adapter is not None:
             # Two entries share memory now and did not when they were saved. The object decides.
             return self._new(reference, spec.contiguous())
-        self.existing.append(ReadItem(stored, current))
+        self.existing.append(item)
         return current
 
     def _new(self, reference: Reference, spec: Spec) -> Tensor:

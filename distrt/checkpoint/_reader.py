@@ -13,7 +13,7 @@ from distrt._backends import Array, Backend
 from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import Box, box_shape, overlap
 from distrt.checkpoint._documents import checksum, file_errors, require
-from distrt.checkpoint._files import InputFile, bytes_of
+from distrt.checkpoint._files import InputFile, bytes_of, refresh_folder
 from distrt.checkpoint._grid import BLOCK_BYTES, part_of
 from distrt.checkpoint._index import INDEX_NAME, StoredTensor, read_index
 
@@ -23,9 +23,13 @@ _MOST_OPEN_FILES = 128
 class Reader(contextlib.AbstractContextManager["Reader"]):
     """Checks every block that it reads. It never communicates."""
 
+    #: Whether `fill` gives real values.
+    reads_values = True
+
     def __init__(self, op: str, folder: Path) -> None:
         self._op = op
         self._folder = folder
+        refresh_folder(folder)
         with file_errors(op, folder):
             require(not folder.is_file(), "it is a file, not a folder. Open it with flow.load")
         with file_errors(op, folder / INDEX_NAME):

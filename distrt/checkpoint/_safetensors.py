@@ -23,7 +23,7 @@ from distrt.checkpoint import _documents as documents
 from distrt.checkpoint._documents import FormatError, count, expect, require, row
 from distrt.checkpoint._files import InputFile, bytes_of, replacing
 from distrt.checkpoint._index import read_ties
-from distrt.checkpoint._values import Reference, decode
+from distrt.checkpoint._values import Reference, decode_value
 
 _FORMAT = "distrt-file"
 #: The limit of the safetensors library.
@@ -73,15 +73,15 @@ def in_file_order(entries: Iterable[Entry]) -> list[Entry]:
 
 def write(
     path: Path,
-    tree: Any,
+    members: Mapping[str, Any],
     entries: list[Entry],
     ties: Mapping[str, str],
     parts: Callable[[Entry], Iterable[HostArray]],
 ) -> None:
-    """`parts` gives a tensor's elements, in order, as C-contiguous arrays."""
+    """`members` is from `Encoder`. `parts` gives a tensor's elements as C-contiguous arrays."""
     checksums = {entry.name: entry.hasher().hexdigest() for entry in entries}
     # The header is written again once the checksums are known. Its length stays the same.
-    placeholder = _header_bytes(tree, entries, ties, checksums)
+    placeholder = _header_bytes(members, entries, ties, checksums)
     with replacing(path) as file:
         file.write(placeholder)
         for entry in entries:
@@ -92,15 +92,16 @@ def write(
                 del part
             checksums[entry.name] = hasher.hexdigest()
         file.rewind()
-        file.write(_header_bytes(tree, entries, ties, checksums))
+        file.write(_header_bytes(members, entries, ties, checksums))
 
 
 def _header_bytes(
-    tree: Any, entries: list[Entry], ties: Mapping[str, str], checksums: Mapping[str, str]
+    members: Mapping[str, Any],
+    entries: list[Entry],
+    ties: Mapping[str, str],
+    checksums: Mapping[str, str],
 ) -> bytes:
-    document = documents.encode_document(
-        _FORMAT, {"value": tree, "ties": ties, "checksums": checksums}
-    )
+    document = documents.encode_document(_FORMAT, {**members, "ties": ties, "checksums": checksums})
     # Hugging Face's loaders look for "format".
     header: dict[str, Any] = {"__metadata__": {"format": "pt", "distrt": document}}
     end = 0
@@ -144,7 +145,7 @@ def read_header(file: InputFile, path: Path) -> Header:
         checksum = expect(checksums.get(name), str, f"the checksum of {name!r}")
         entries[name] = entry._replace(checksum=checksum)
     entries |= {name: entries[first] for name, first in read_ties(document, entries).items()}
-    return Header(decode(document.get("value"), entries), entries)
+    return Header(decode_value(document, "value", entries), entries)
 
 
 def _refuse_pickle(start: bytes, path: Path) -> None:

@@ -79,7 +79,7 @@ def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
         writer = checked_rank(op, "global_dst_rank", global_dst_rank)
     with _step(op, f"collecting the values for rank {writer}", is_collective):
         encoder = Encoder(op)
-        tree = encoder.encode(obj)
+        members = encoder.members("value", obj)
         if world.rank == writer:
             # A bad path raises on all ranks before any tensor is gathered.
             path_argument(op, path)
@@ -96,7 +96,7 @@ def save(obj: Any, path: PathLike, global_dst_rank: int | None = None) -> None:
     def write(wholes: Iterator[Tensor]) -> None:
         storage = current_storage()
         if storage.acts_for(writer):
-            storage.write_file(op, path, tree, entries, ties, lambda _: _parts(next(wholes)))
+            storage.write_file(op, path, members, entries, ties, lambda _: _parts(next(wholes)))
 
     with _step(op, "writing the file", is_collective), override(grad_enabled=False):
         consume_all((_whole_on(writer, tensors[entry.name]) for entry in entries), write)

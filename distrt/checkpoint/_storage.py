@@ -25,7 +25,7 @@ from distrt.checkpoint._index import INDEX_NAME, StoredTensor
 from distrt.checkpoint._reader import Reader
 from distrt.checkpoint._safetensors import Entry, Header
 from distrt.checkpoint._tensor_files import TensorFiles
-from distrt.checkpoint._values import decode
+from distrt.checkpoint._values import decode_value
 
 #: Reads one tensor of an open file onto a device.
 ReadTensor = Callable[[Entry, Backend], Array]
@@ -60,14 +60,14 @@ class Storage:
         self,
         op: str,
         path: PathLike,
-        tree: Any,
+        members: Mapping[str, Any],
         entries: list[Entry],
         ties: Mapping[str, str],
         parts: Callable[[Entry], Iterable[HostArray]],
     ) -> None:
         destination = path_argument(op, path)
         with file_errors(op, destination):
-            safetensors.write(destination, tree, entries, ties, parts)
+            safetensors.write(destination, members, entries, ties, parts)
 
     def open_file(
         self, op: str, path: Path, stack: contextlib.ExitStack
@@ -79,6 +79,8 @@ class Storage:
 
 class _FakeReader(Reader):
     """Reads the index of a real checkpoint, but none of its blocks."""
+
+    reads_values = False
 
     def verify(self, stored: StoredTensor, box: Box) -> None:
         pass
@@ -129,7 +131,7 @@ class FakeStorage(Storage):
         self,
         op: str,
         path: PathLike,
-        tree: Any,
+        members: Mapping[str, Any],
         entries: list[Entry],
         ties: Mapping[str, str],
         parts: Callable[[Entry], Iterable[HostArray]],
@@ -138,7 +140,9 @@ class FakeStorage(Storage):
         if path is not None:
             by_name = {entry.name: entry for entry in entries}
             by_name |= {name: by_name[first] for name, first in ties.items()}
-            header = Header(decode(json.loads(json.dumps(tree)), by_name), by_name)
+            header = Header(
+                decode_value(json.loads(json.dumps(members)), "value", by_name), by_name
+            )
             self._files[path_argument(op, path).resolve()] = header
 
     def open_file(

@@ -9,7 +9,7 @@ from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import Box
 from distrt.checkpoint import _safetensors as safetensors
 from distrt.checkpoint._documents import expect, file_errors, parse, require
-from distrt.checkpoint._files import InputFile
+from distrt.checkpoint._files import InputFile, refresh_folder
 from distrt.checkpoint._safetensors import Entry, Header
 from distrt.checkpoint._values import Reference
 
@@ -60,6 +60,8 @@ class TensorFiles:
 
 def _is_index(op: str, path: Path) -> bool:
     with file_errors(op, path):
+        if not path.exists():
+            refresh_folder(path.parent)
         require(not path.is_dir(), "it is a folder. Use flow.checkpoint.load")
         with InputFile(path) as file:
             # A safetensors file of any name starts with a length, whose high bytes are zero.

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import base64
+import copy
 import dataclasses
 import math
 import reprlib
 from collections import OrderedDict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,13 @@ def children(value: object) -> Iterable[tuple[Any, Any]]:
     return enumerate(value) if isinstance(value, list | tuple) else ()
 
 
+def item_at(value: Any, keys: Keys) -> Any:
+    """What `keys` lead to, or None."""
+    for key in keys:
+        value = dict(children(value)).get(key)
+    return value
+
+
 def leaves(value: object) -> Iterator[Any]:
     """Everything in `value` that is not a container, even if it contains itself."""
     waiting, seen = [value], set()
@@ -81,7 +89,7 @@ def leaves(value: object) -> Iterator[Any]:
 def rebuilt(value: Any, change: Callable[[Any, Any], Any]) -> Any:
     """A container like `value`, with `change(key, item)` for each item."""
     if isinstance(value, dict):
-        result = value.copy()
+        result = copy.copy(value)
         for key, item in value.items():
             result[key] = change(key, item)
         return result
@@ -99,11 +107,24 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
 class Encoder:
     """Turns a value into JSON data, and collects its tensors."""
 
-    def __init__(self, op: str, *, takes_objects: bool = False) -> None:
+    #: Whether an object with a `state_dict()` stands for that dict.
+    _takes_objects = False
+
+    def __init__(self, op: str) -> None:
         self._op = op
-        self._takes_objects = takes_objects
         #: Tensors, or references to stored ones, by the names that they were given.
         self.tensors: dict[str, Any] = {}
+        #: The versions of the modules in each state dict, which it holds in an attribute.
+        self._versions: dict[Keys, dict[str, Any]] = {}
+
+    def members(self, name: str, value: Any) -> dict[str, Any]:
+        """`value` as a document's member of this name, and the members that go with it."""
+        members = {name: self.encode(value)}
+        return members | self.by_keys("versions", self._versions)
+
+    def by_keys(self, name: str, values: Mapping[Keys, Any]) -> dict[str, Any]:
+        """A member that says something about some entries of the value. It is absent if empty."""
+        return {name: self.encode(dict(values), (name,))} if values else {}
 
     def encode(self, value: Any, keys: Keys = ()) -> Any:
         if len(keys) > DEEPEST:
@@ -125,6 +146,8 @@ class Encoder:
         if isinstance(value, Tensor | Reference):
             return {"tensor": self._named(value, keys)}
         if kind in _DICTS.values():
+            if metadata := getattr(value, "_metadata", None):
+                self._versions[keys] = {name: of.get("version") for name, of in metadata.items()}
             return {_TAGS[kind]: [self._pair(key, item, keys) for key, item in value.items()]}
         if kind is list or kind in _TUPLES.values():
             items = [self.encode(item, (*keys, position)) for position, item in enumerate(value)]
@@ -168,9 +191,31 @@ def _reference_to(tensor: Tensor) -> Reference:
 def _remedy(value: object) -> str:
     if has_state(value):
         return "save its state_dict() instead"
+    if callable(getattr(value, "get_state", None)):
+        return "save its get_state() instead"
     if isinstance(value, np.ndarray):
         return "convert it with flow.from_numpy() or .tolist()"
     return "use tensors, None, bools, numbers, strings, bytes, and lists, tuples and dicts of them"
+
+
+def decode_value(document: Mapping[str, Any], name: str, names: Container[str]) -> Any:
+    """The value that `Encoder.members` was given. `names` are those of the stored tensors."""
+    value = decode(document.get(name), names)
+    for keys, versions in decode_by_keys(document, "versions", dict).items():
+        state_dict = expect(item_at(value, keys), OrderedDict, "a module's state dict")
+        vars(state_dict)["_metadata"] = {name: {"version": v} for name, v in versions.items()}
+    return value
+
+
+def decode_by_keys(
+    document: Mapping[str, Any], name: str, kind: type, names: Container[str] = ()
+) -> dict[Keys, Any]:
+    """The values, each of type `kind`, that `Encoder.by_keys` was given."""
+    values = expect(decode(document.get(name, {"dict": []}), names), dict, f'"{name}"')
+    for keys, value in values.items():
+        expect(keys, tuple, f'a key of "{name}"')
+        expect(value, kind, f'an entry of "{name}"')
+    return values
 
 
 def decode(node: Any, names: Container[str], depth: int = 0) -> Any:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import tracemalloc
+import warnings
 from collections import OrderedDict
 
 import numpy as np
@@ -57,6 +58,19 @@ def same_error(kind, match):
     with pytest.raises(kind, match=match) as caught:
         yield caught
     assert len(set(from_all_ranks((type(caught.value), str(caught.value))))) == 1
+
+
+@contextlib.contextmanager
+def warnings_of(texts):
+    """The block gives exactly one warning for each of `texts`, which points at the test."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    caught = [warning for warning in caught if warning.category is UserWarning]
+    assert len(caught) == len(texts), [str(warning.message) for warning in caught]
+    for warning, text in zip(caught, texts, strict=True):
+        assert text in str(warning.message)
+        assert "tests/checkpoint/test_" in warning.filename
 
 
 def names_in(folder):

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import distrt as flow
+from distrt.checkpoint import _folder
 from tests.checkpoint.support import (
     Holder,
     exactly,
@@ -137,7 +138,8 @@ def test_two_jobs_do_not_save_into_one_folder_at_once(folder):
 
 
 @several_ranks
-def test_ranks_that_see_different_folders(folder):
+def test_ranks_that_see_different_folders(folder, monkeypatch):
+    monkeypatch.setattr(_folder, "_FINDING_SECONDS", 0)
     mine = folder / ("other" if RANK == LAST else "one")
     with same_error(RuntimeError, f"not the folder that rank 0 sees.*on rank {LAST}"):
         flow.checkpoint.save(mine, numbered(1))
@@ -307,3 +309,40 @@ def test_a_data_parallel_module_that_does_not_fit_changes_nothing(folder, layers
     state = wrapped(layers)
     with unchanged(state), same_error(RuntimeError, message):
         flow.checkpoint.load(folder, state)
+
+
+def test_entries_that_share_memory_must_have_been_saved_alike(folder):
+    def linear(value):
+        model = flow.distribute(flow.nn.Linear(3, 3), flow.placement.all("cpu"), {"weight": S(0)})
+        flow.nn.init.constant_(model.weight, value)
+        flow.nn.init.zeros_(model.bias)
+        return model
+
+    model = linear(0)
+    flow.checkpoint.save(folder, {"model": linear(1), "average": linear(2).state_dict()})
+    for average in (model.state_dict(), model, Holder(**model.state_dict())):
+        state = {"model": model, "average": average}
+        with unchanged(state), same_error(RuntimeError, "'model.weight' and 'average.weight'"):
+            flow.checkpoint.load(folder, state)
+    flow.checkpoint.save(folder, {"model": linear(1), "average": linear(1).state_dict()})
+    flow.checkpoint.load(folder, {"model": model, "average": model.state_dict()})
+    assert model.weight.sum().item() == 9
+
+    flow.checkpoint.save(folder, {"model": flow.nn.Sequential(linear(1), linear(2))})
+    with same_error(RuntimeError, "'model.0.weight' and 'model.1.weight' share memory"):
+        flow.checkpoint.load(folder, {"model": flow.nn.Sequential(model, model)})
+
+
+@pytest.mark.parametrize("ranks", [list(range(WORLD)), [LAST]], ids=["all", "last"])
+@pytest.mark.parametrize("sbp", [B, S(0), P], ids=str)
+def test_views_must_agree_where_they_overlap(folder, ranks, sbp):
+    base = make(np.zeros(6), sbp, flow.placement("cpu", ranks))
+    state = {"left": base[:2], "middle": base[2:5], "right": base[4:]}
+    saved = {"left": flow.ones(2), "middle": flow.arange(3.0), "right": flow.tensor([7.0, 8.0])}
+    flow.checkpoint.save(folder, saved)
+    with same_error(RuntimeError, "'middle' and 'right' share memory"):
+        flow.checkpoint.load(folder, state)
+    assert base.tolist() == [0] * 6
+    flow.checkpoint.save(folder, saved | {"right": flow.tensor([2.0, 8.0])})
+    flow.checkpoint.load(folder, state)
+    assert base.tolist() == [1, 1, 0, 1, 2, 8]

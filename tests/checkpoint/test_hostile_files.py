@@ -76,6 +76,15 @@ def test_fuzzed_indexes(folder):
         assert error_of(load, index)
 
 
+def test_an_index_with_a_wrong_checksum_is_not_parsed(folder, monkeypatch):
+    flow.checkpoint.save(folder, {})
+    index = folder / "index.json"
+    index.write_text(index.read_text()[:-2] + ', "junk": [[], []]}')
+    monkeypatch.setattr(json, "loads", None)
+    with pytest.raises(RuntimeError, match="its checksum is wrong"):
+        flow.checkpoint.load(folder, {})
+
+
 def split_file(path):
     data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")

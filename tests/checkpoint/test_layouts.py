@@ -18,6 +18,7 @@ from tests.checkpoint.support import (
     peak_of,
     read_members,
     shard_files,
+    warnings_of,
 )
 from tests.cuda.conftest import cuda  # noqa: F401
 from tests.layouts import RANK, WORLD, B, P, S, everywhere, make, placements, sbps, transfers
@@ -116,7 +117,9 @@ def test_ranks_without_a_shard_do_not_take_different_tensors_for_tied(folder):
 
 
 def test_plain_values_and_local_tensors_are_those_of_rank_0(folder):
-    flow.checkpoint.save(folder, PLAIN | {"rank": RANK, "local": flow.full((2,), RANK + 5)})
+    saved = PLAIN | {"rank": RANK, "local": flow.full((2,), RANK + 5), "alike": flow.ones(2)}
+    with warnings_of(["differ in 'local', 'rank', and a load"] * (WORLD > 1)):
+        flow.checkpoint.save(folder, saved)
     state = {"rank": -1, "local": flow.zeros(2)}
     assert flow.checkpoint.load(folder, state) is state
     assert (state.pop("rank"), state.pop("local").tolist()) == (0, [5, 5])

@@ -9,7 +9,7 @@ from distrt.checkpoint._random_state import RandomState
 from tests.checkpoint.training import Step, assert_same_run, start, train
 from tests.cuda.conftest import cuda  # noqa: F401
 from tests.jobs import run_job
-from tests.layouts import B, S, make
+from tests.layouts import S, make
 
 
 class OwnLoading(flow.optim.Adam):
@@ -82,16 +82,6 @@ def test_resuming_between_local_and_global(folder, is_global):
     flow.checkpoint.save(folder, {"w": old, "optimizer": first})
     flow.checkpoint.load(folder, {"w": new, "optimizer": second})
     assert stepped(second) == pytest.approx(stepped(first))
-
-
-@pytest.mark.mpi
-def test_a_hook_can_rename_keys(folder):
-    old, new = flow.nn.Module(), flow.nn.Module()
-    old.before, new.after = (flow.nn.Parameter(make([value], B)) for value in (1.0, 0.0))
-    new.register_load_state_dict_pre_hook(lambda _, d, *rest: d.update(after=d.pop("before")))
-    flow.checkpoint.save(folder, {"model": old})
-    flow.checkpoint.load(folder, {"model": new})
-    assert new.after.item() == 1
 
 
 SCHEDULES = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, cast
 
@@ -18,6 +19,8 @@ from distrt.nn._module import Module
 from distrt.nn.parallel._broadcast import broadcast, broadcast_in_buckets
 
 _OP = "DistributedDataParallel"
+#: A checkpoint expects the buffers of these modules to differ from rank to rank.
+wrapped_modules = weakref.WeakValueDictionary[int, Module]()
 
 
 class DistributedDataParallel(Module):
@@ -94,6 +97,7 @@ class DistributedDataParallel(Module):
 
     def _wrap(self, module: Module, broadcast_buffers: bool, reducer: Reducer) -> None:
         object.__setattr__(self, "__dict__", vars(module))
+        wrapped_modules[id(module)] = module
         self.module, self.broadcast_buffers, self._replicas = module, broadcast_buffers, reducer
         self.require_forward_param_sync = True
         reducer.adopt(list(module.parameters()), from_others=True)

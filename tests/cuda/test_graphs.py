@@ -154,6 +154,26 @@ def test_a_change_between_calls_takes_effect(launches, model, change):
     assert compare(launches, model, between=between, steps=11, scale=16).launches == 3
 
 
+def test_betas_that_change_at_every_step_stay_captured(launches, model):
+    def between(trainer, step):
+        if step == 0:
+            trainer.cycle = flow.optim.lr_scheduler.OneCycleLR(trainer.optimizer, 0.05, 8)
+        trainer.cycle.step()
+
+    assert compare(launches, model, between=between, make_optimizer=adamw).launches == 2
+
+
+def test_a_step_hook_that_is_added_after_the_capture_is_called(launches, model):
+    calls = []
+
+    def between(trainer, step):
+        if step == 5:
+            trainer.optimizer.register_step_post_hook(lambda *_: calls.append(trainer.is_graph))
+
+    compare(launches, model, between=between, scale=16)
+    assert calls == [False, False, True, True]
+
+
 def test_a_copy_trains_by_itself(launches, model):
     class Train(flow.nn.Graph):
         def __init__(self):

@@ -57,3 +57,16 @@ def test_gradients_and_state_move_with_a_module(cuda, sbp):
     assert state["step"].item() == 2
     layer.load_state_dict({"weight": flow.ones(3, 2), "bias": flow.ones(3)})
     assert layer.bias.is_cuda and layer.cpu().bias.tolist() == [1, 1, 1]
+
+
+@pytest.mark.mpi
+def test_muon_agrees_with_the_cpu_within_bfloat16_rounding(cuda):
+    def stepped(device):
+        rng, placement = np.random.default_rng(0), flow.placement.all(device)
+        weights = [make(np.zeros((9, 5), "f"), S(dim), placement) for dim in (0, 1)]
+        for weight in weights:
+            weight.grad = make(rng.normal(size=(9, 5)).astype("f"), weight.sbp, placement)
+        flow.optim.Muon(weights, lr=1.0).step()
+        return [weight.numpy() for weight in weights]
+
+    np.testing.assert_allclose(stepped("cuda"), stepped("cpu"), atol=0.06)

@@ -1,14 +1,16 @@
-"""The checks at the start of an epoch: the ranks' loaders agree, and the shuffle is a new one."""
+"""The checks as an epoch starts: the ranks' loaders and data agree, and the shuffle is new."""
 
 from __future__ import annotations
 
 import warnings
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from distrt._core.random import Generator
 from distrt.checkpoint._collective import collective_step
 from distrt.utils.data._datasets import Subset, nested_datasets
+from distrt.utils.data._global_batch import BatchMetadata
 from distrt.utils.data._index_jobs import sampler_of, seed_sources
 from distrt.utils.data._progress import Progress
 from distrt.utils.data._rng import fingerprint
@@ -70,6 +72,25 @@ def _difference(name: str, first: object, other: object, rank: int) -> str:
     return (
         f"{_OP}: the {name} is {first} on rank 0 and {other} on rank {rank}. With a placement, all "
         "ranks make the same loader over the whole dataset, and iterate over it together."
+    )
+
+
+def warn_if_datasets_differ(reports: Sequence[BatchMetadata]) -> None:
+    """Warn if the ranks have read different values at the same index.
+
+    A dataset with a random generator of its own differs from itself too, which proves nothing.
+    """
+    found = {rank: each.common for rank, each in enumerate(reports) if each.common is not None}
+    if len(set(found.values())) < 2 or any(report.is_unrepeatable for report in reports):
+        return
+    first = min(found)
+    other = next(rank for rank in found if found[rank] != found[first])
+    warnings.warn(
+        f"{_OP}: the ranks' datasets differ: ranks {first} and {other} have different samples at "
+        "the same index, so an epoch may repeat some samples and miss others. With a placement, "
+        "all ranks need the whole dataset in the same order, and the loader shares it out. Sort "
+        "lists of files, and shuffle with shuffle=True or with the same seed on all ranks.",
+        stacklevel=5,
     )
 
 

@@ -59,6 +59,8 @@ class IndexJob(NamedTuple):
     source: int
     #: The value of `Progress.checksum` once this batch has been returned.
     checksum: int
+    #: The indices and keys of samples that every rank reads, to compare the ranks' datasets.
+    common: Sequence[tuple[Any, int]] = ()
 
 
 class StreamJob(NamedTuple):
@@ -78,6 +80,10 @@ class LocalBatch(NamedTuple):
     count: int  # type: ignore[assignment]
     #: A fingerprint of the whole batch, by which ranks check that they are loading the same one.
     source: int
+    #: A fingerprint of the job's common samples, if it has any and this rank could read them.
+    common: int | None = None
+    #: Whether this rank read a common sample twice, and got different values.
+    is_unrepeatable: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +135,8 @@ class Fetcher:
         self._rngs: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         is_joined = self.coords and self.collate is not default_collate
         self._validator = CollateValidator(self.collate) if is_joined else None
+        #: A fingerprint of the first sample of the current job, if that is also a common sample.
+        self._first: int | None = None
         self._draws = not only_looks_up(self.dataset)
 
     def start_worker(self, worker: int, num_workers: int) -> None:
@@ -150,8 +158,10 @@ class Fetcher:
             with plain_modes():
                 if isinstance(job, StreamJob):
                     return self._from_stream(job, allocate)
+                self._first = None
                 batch = self._by_index(job, allocate) if job.indices else None
-                return LocalBatch(batch, len(job.indices), job.count, job.source)
+                loaded = LocalBatch(batch, len(job.indices), job.count, job.source)
+                return self._with_common(job, loaded) if job.common else loaded
         except StopIteration as error:
             # The caller would mistake StopIteration for the end of the epoch.
             raise RuntimeError("DataLoader: loading a batch raised StopIteration.") from error
@@ -168,23 +178,37 @@ class Fetcher:
             rows = _take(dataset, indices, allocate) if is_table else []
             return rows or self._collated([dataset[index] for index in indices], allocate)
         with ForkedRngs() if self._worker is None else contextlib.nullcontext():
-            if self.is_batched and getattr(dataset, "__getitems__", None):
-                seed_rngs(job.seed, job.keys[0])
-                samples = dataset.__getitems__(indices)
-            elif self._draws:
-                samples = []
-                for index, key in zip(indices, job.keys, strict=True):
-                    seed_rngs(job.seed, key)
-                    samples.append(dataset[index])
-            else:
-                seed_rngs(job.seed, job.keys[-1])
-                samples = [dataset[index] for index in indices]
+            samples = self._samples(dataset, indices, job.keys, job.seed)
+            if job.common and job.keys[0] == job.common[0][1] and type(samples) is list:
+                self._first = fingerprint(samples[0])
             batch = self._collated(samples, allocate)
         # `__getitems__` may have made the batch itself, for a `collate_fn` that passes it on.
         is_ready_made = batch is samples and hasattr(dataset, "__getitems__")
         if type(samples) is list and len(samples) == len(indices) and not is_ready_made:
             self._validate_collated(samples, batch, job.count)
         return batch
+
+    def _samples(self, dataset: Any, indices: list[Any], keys: list[int], seed: int) -> Any:
+        if self.is_batched and getattr(dataset, "__getitems__", None):
+            seed_rngs(seed, keys[0])
+            return dataset.__getitems__(indices)
+        if not self._draws:
+            seed_rngs(seed, keys[-1])
+            return [dataset[index] for index in indices]
+        samples = []
+        for index, key in zip(indices, keys, strict=True):
+            seed_rngs(seed, key)
+            samples.append(dataset[index])
+        return samples
+
+    def _with_common(self, job: IndexJob, loaded: LocalBatch) -> LocalBatch:
+        """Read the common samples too. One that is really bad raises on the rank that needs it."""
+        indices, keys = map(list, zip(*job.common, strict=True))
+        with ForkedRngs(), contextlib.suppress(Exception):
+            samples = self._samples(self.dataset, indices, keys, job.seed)
+            varies = self._first is not None and self._first != fingerprint(samples[0])
+            return loaded._replace(common=fingerprint(samples), is_unrepeatable=varies)
+        return loaded
 
     def _from_stream(self, job: StreamJob, allocate: Allocate) -> LocalBatch | None:
         if job.restarts:

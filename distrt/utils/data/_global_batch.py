@@ -44,6 +44,9 @@ class BatchMetadata(NamedTuple):
     source: int
     #: None on a rank without samples.
     tree: TreeSpec | None
+    #: These two come from the `LocalBatch` too.
+    common: int | None = None
+    is_unrepeatable: bool = False
 
 
 class BatchAssembler:
@@ -78,10 +81,13 @@ class BatchAssembler:
         """Return the metadata to all-gather, and the batch's fields for `join`."""
         if loaded is None:
             return BatchMetadata(0, 0, None), {}
-        if not loaded.rows:
-            return BatchMetadata(loaded.count, loaded.source, None), {}
-        tree, values = flatten_batch(loaded.batch, self._describe, self._is_default)
-        return BatchMetadata(loaded.count, loaded.source, tree), values
+        tree: TreeSpec | None = None
+        values: dict[Path, Any] = {}
+        if loaded.rows:
+            tree, values = flatten_batch(loaded.batch, self._describe, self._is_default)
+        return BatchMetadata(
+            loaded.count, loaded.source, tree, loaded.common, loaded.is_unrepeatable
+        ), values
 
     def _describe(self, tensor: Tensor) -> TensorField:
         if tensor.is_global:
@@ -95,7 +101,7 @@ class BatchAssembler:
     def agreed_count(self, reports: list[BatchMetadata]) -> int:
         """The number of samples in the batch, or 0 at the end of the epoch."""
         first, *others = self._placement._ranks
-        count, source, _ = reports[first]
+        count, source = reports[first][:2]
         for rank in others:
             if reports[rank][:2] != (count, source):
                 other = reports[rank].count

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from distrt._core.random import Generator, default_generator
 from distrt._core.tensor import Tensor
+from distrt.utils.data._datasets import only_looks_up
 from distrt.utils.data._fetcher import IndexJob, ShardCoords, own_rows, plain_modes
 from distrt.utils.data._progress import Progress
 from distrt.utils.data._rng import PrivateRngs, derive, fingerprint
@@ -26,6 +27,7 @@ from distrt.utils.data._samplers import (
 if TYPE_CHECKING:
     from distrt.utils.data._loader import DataLoader
 
+_MOST_COMPARED = 8
 #: Samplers that make no draws from the global RNGs after `__iter__` has returned.
 _SELF_CONTAINED = (
     DistributedSampler,
@@ -126,6 +128,9 @@ def index_jobs(
         rngs = contextlib.nullcontext()
 
     sample_seed = derive(seed, start.epoch, "samples")
+    # Ranks that share out a batch compare samples of the first: only one, if the user's code runs.
+    is_shared_out = any(parts > 1 for parts, _ in coords or ())
+    compared = (_MOST_COMPARED if only_looks_up(loader.dataset) else 1) if is_shared_out else 0
     while True:
         with rngs, plain_modes():
             group = next(groups, None)
@@ -134,7 +139,10 @@ def index_jobs(
         rows = slice(0) if coords is None else own_rows(len(group), coords)
         all_keys = keys.of(group)
         source = hash(tuple(all_keys))
-        yield IndexJob(sample_seed, group[rows], all_keys[rows], len(group), source, keys.checksum)
+        common, compared = list(zip(group[:compared], all_keys, strict=False)), 0
+        yield IndexJob(
+            sample_seed, group[rows], all_keys[rows], len(group), source, keys.checksum, common
+        )
 
 
 def _indices_after(sampler: Any, done: int, keys: _Keys) -> Iterator[Any]:

@@ -16,6 +16,7 @@ from distrt._layout.layout import global_layout
 from distrt._ops.pinned_memory import pin_memory
 from distrt.checkpoint._collective import collective_step
 from distrt.utils.data._collate import default_collate
+from distrt.utils.data._epoch_checks import warn_if_datasets_differ
 from distrt.utils.data._fetcher import Fetcher, LocalBatch
 from distrt.utils.data._global_batch import BatchAssembler
 from distrt.utils.data._index_jobs import index_jobs, replicas_of
@@ -185,6 +186,7 @@ class LoaderIterator:
         count = assembler.agreed_count(step.reports)
         if not count:
             return 0, None
+        warn_if_datasets_differ(step.reports)
         lineage = hash((self._seed, self._reached.epoch, self._reached.batches))
         return count, assembler.join(step.reports, values, lineage)
 

@@ -37,7 +37,9 @@ def test_a_rank_loads_only_what_it_holds_and_no_data_moves():
             rows, labels = zip(*batches, strict=True)
             assert lists(rows) == [GRID[:6].tolist(), GRID[6:].tolist()]
             assert lists(labels) == [[0, 1, 2, 3, 4, 5], [6]]
-            assert dataset.loaded == [i for batch in labels for i in batch.to_local().tolist()]
+            first, second = (batch.to_local().tolist() for batch in labels)
+            # A rank that holds only a part of the first batch also reads the common sample.
+            assert dataset.loaded == first + [0] * (0 < len(first) < 6) + second
             assert rows[1].sbp == sbp and rows[1].placement == placement
             assert labels[1].sbp == tuple(B if entry == S(1) else entry for entry in sbp)
 
@@ -85,6 +87,30 @@ def test_pieces_of_any_length_are_joined():
 def test_replicas_that_differ_take_the_first_ranks_values():
     (batch,) = DataLoader([RANK, RANK], 2, placement=everywhere(), sbp=B)
     assert batch.to_local().tolist() == [0, 0]
+
+
+@several
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", ["list", "tensors", "computed"])
+def test_datasets_that_differ_between_ranks_warn_once_an_epoch(kind, workers):
+    order = np.roll(np.arange(16), RANK == WORLD - 1)
+    dataset = {
+        "list": order.tolist(),
+        "tensors": data.TensorDataset(flow.tensor(order)),
+        "computed": Computed(16, lambda index: (order[index], np.random.rand())),
+    }[kind]
+    loader = DataLoader(dataset, 4, shuffle=True, num_workers=workers, placement=everywhere())
+    with pytest.warns(UserWarning, match=f"datasets differ: ranks 0 and {WORLD - 1}") as caught:
+        assert len([*loader, *loader]) == 8
+    assert [each.filename for each in caught if each.category is UserWarning] == [__file__] * 2
+
+
+@pytest.mark.filterwarnings("error:.*datasets differ")
+def test_random_samples_are_not_taken_for_datasets_that_differ():
+    own = np.random.default_rng(RANK)
+    for make in (with_draws, lambda index: own.random()):
+        dataset = data.Subset(Computed(8, make), range(1, 7))
+        assert len(list(DataLoader(dataset, 4, placement=everywhere()))) == 2
 
 
 def test_whole_batches_are_split_and_do_not_share_the_datasets_memory():

@@ -1,8 +1,28 @@
-"""Formats ranks, sizes and times for error messages and reports."""
+"""Formats names, ranks, sizes and times for error messages and reports."""
 
 from collections.abc import Iterable
 
 GAP = "..."
+
+
+def printable(text: str) -> str:
+    """Escape control characters, which would command a terminal and are not allowed in XML."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def is_torch_tensor(kind: type) -> bool:
+    """Whether `kind` is one of PyTorch's own tensor classes. This does not import PyTorch."""
+    return kind.__module__.partition(".")[0] == "torch" and hasattr(kind, "__torch_function__")
+
+
+def type_name(kind: type, advice: str = "") -> str:
+    """The end of an error about a value that is not a tensor: its type, and then what to do."""
+    if is_torch_tensor(kind):
+        return (
+            "a torch.Tensor. That is PyTorch's, and distrt needs a distrt.Tensor: "
+            "convert it with flow.from_torch(tensor)."
+        )
+    return f"{kind.__name__}. {advice}".rstrip()
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -49,6 +49,8 @@ class CountSteps(Op):
     This is a separate op because a count is replicated, however its parameter is split.
     """
 
+    writes_operands = True
+
     def infer(self, count: Spec, skip: Spec | None) -> Result:
         return Result(count.shape, count.dtype)
 
@@ -119,6 +121,7 @@ class OptimizerStep(Op):
 class SgdStep(OptimizerStep):
     """The state is the momentum buffer, if any. Dampening needs the count."""
 
+    writes_operands = True
     settings = 3
 
     nesterov: bool
@@ -139,6 +142,7 @@ class SgdStep(OptimizerStep):
 class AdamStep(OptimizerStep):
     """The state is the two moments, and for AMSGrad the greatest second moment so far."""
 
+    writes_operands = True
     settings = 4
 
     #: Whether to shrink the parameter by `lr * weight_decay`, as AdamW does.
@@ -197,6 +201,8 @@ class AdagradStep(OptimizerStep):
 class ScaleGrad(Op):
     """Multiplies a gradient by a 0-d factor, in place."""
 
+    writes_operands = True
+
     def infer(self, grad: Spec, factor: Spec) -> Result:
         return Result(grad.shape, grad.dtype)
 
@@ -210,6 +216,8 @@ class ScaleGrad(Op):
 
 class ClipGradValue(Op):
     """Clamps a gradient to the range from `-limit` to `limit`, in place."""
+
+    writes_operands = True
 
     def infer(self, grad: Spec, limit: Spec) -> Result:
         if not grad.dtype.is_floating_point:

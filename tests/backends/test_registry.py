@@ -12,6 +12,7 @@ from distrt._backends.registry import KernelRegistry, registry
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._layout.rule import Rule
+from tests.graph.graphs import graph_of
 
 
 class Doubling(Op):
@@ -64,3 +65,21 @@ def test_every_registered_path_names_a_function():
         module, name = f"distrt._backends.{factory.device_type}.tuned.{factory.path}".rsplit(".", 1)
         assert callable(getattr(importlib.import_module(module), name)), factory
         assert factory.device_type == "cpu" or factory.family in FAMILIES
+
+
+class Gelu(Doubling):
+    """An op of one's own, with the name and the field of a built-in one."""
+
+    approximate: str = "none"
+
+    def kernel(self, ctx, x):
+        return x * x * x
+
+
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_an_op_of_ones_own_named_gelu_computes_its_own_formula(in_graph):
+    def cubes(x):
+        return apply(Gelu, x @ flow.eye(128), approximate="none") + 0
+
+    run = graph_of(cubes) if in_graph else cubes
+    assert (run(flow.full((128, 128), 2.0)) == 8).all()

@@ -10,7 +10,6 @@ import pytest
 
 import distrt as flow
 from distrt._backends.cuda import capture, switches
-from distrt._core.dispatch.op import Op
 from distrt._core.distributed import buckets
 from distrt._core.tasks import Task, perform
 from distrt._core.tensor import wrap
@@ -347,13 +346,6 @@ def test_constants_are_uploaded_once(launches):
 def test_work_between_segments(launches, middle):
     repeated(lambda x: [(middle(y := x.sin() + 1).exp() + y).tanh()])
     assert launches
-
-
-def test_sorting_ops_have_these_names():
-    def names(op):
-        return {getattr(op, "name", None)}.union(*map(names, op.__subclasses__()))
-
-    assert names(Op) >= capture.SORTING | capture.HOST_READING
 
 
 def test_a_setting_that_kernels_read_is_captured_anew(launches, monkeypatch):

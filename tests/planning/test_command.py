@@ -277,3 +277,20 @@ def test_bad_command_lines(command, words, message):
 def test_the_demo(plan):
     result = plan("-n", 4, ROOT / "scripts" / "examples" / "demo.py", "--parallel=both")
     assert result["steps"] == 3 and result["fits"] and result["groups"][0]["transfers"]
+
+
+def test_an_op_of_ones_own_is_not_planned_as_its_namesake(plan):
+    source = """
+    import distrt as flow
+    from distrt._core.dispatch.dispatcher import apply
+    from distrt._core.dispatch.op import Result
+    from tests.backends.test_registry import Gelu
+
+    ScaleGrad = type("ScaleGrad", (Gelu,), {})
+    Lt = type("Lt", (Gelu,), {"infer": lambda self, x: Result(x.shape, flow.bool)})
+    assert apply(Gelu, flow.full((2,), 2.0)).tolist() == [8, 8]
+    x = flow.empty(2**20, device="cuda")
+    results = [apply(op, x) for op in (Gelu, ScaleGrad, Lt)]
+    """
+    source = f"\n    import sys; sys.path.append({str(ROOT)!r}){source}"
+    assert plan("-n", 1, "job.py", source=source)["peak_bytes"] == 13 * MIB

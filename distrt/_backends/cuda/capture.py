@@ -19,23 +19,6 @@ from distrt._backends.graph_pool import CaptureError, GraphPool
 if TYPE_CHECKING:
     from distrt._backends.context import KernelContext
 
-#: The ops whose formulas sort. Thrust waits for the stream, and within a capture that fails with a
-#: C++ exception, so these are not even tried.
-SORTING = frozenset(
-    (
-        "sort",
-        "multinomial",
-        "randperm",
-        "index_put",
-        "index_copy",
-        "index_fill",
-        "scatter",
-        "scatter_reduce",
-    )
-)
-#: The ops whose formulas read an operand on the host, which no capture allows.
-HOST_READING = frozenset(("grouped_mm_rows", "grouped_mm_inner", "is_singular", "solve"))
-
 _settings = operator.attrgetter(*(field.name for field in dataclasses.fields(switches.Settings)))
 
 
@@ -127,7 +110,7 @@ class CudaGraphPool(GraphPool):
     def can_capture(self, op: Any, ctx: KernelContext) -> bool | None:
         if self._backend.tuned_kernel(op, ctx) is not None:
             return True
-        return False if op.name in SORTING | HOST_READING else None
+        return False if op.waits_for_device else None
 
 
 class _Graph:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -27,29 +26,13 @@ from distrt._layout.spec import Spec
 if TYPE_CHECKING:
     from distrt._backends.meta.backend import MetaBackend
 
-#: These write their first operands and return them, as do the ops with `in_place` set.
-_IN_PLACE = frozenset({"adam_step", "sgd_step", "count_steps", "scale_grad", "clip_grad_value"})
-
-#: These predicates are evaluated on the placeholder value, so that a script gets past `if not
-#: loss.isfinite()` and `assert loss < 100`. Any other op that returns bools passes on the guess for
-#: its first operand.
-_PREDICATES: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{name: getattr(np, name) for name in ("isfinite", "isinf", "isnan", "isclose")},
-    **{
-        f"{family}_{name}": getattr(np, f"logical_{name}")
-        for family in ("logical", "bitwise")
-        for name in ("not", "and", "or", "xor")
-    },
-}
-
 
 def build_kernel(
     backend: MetaBackend, op: Any, ctx: KernelContext, real: Callable[[], Kernel]
 ) -> Kernel:
     """The meta kernel of `op`. It calls the kernel that `real` builds if the operands are real."""
     real = functools.cache(real)
-    if op.selects and (op.name != "reshape" or op.infer(*ctx.operands).is_view):
+    if op.selects and (not op.may_copy or op.infer(*ctx.operands).is_view):
         return _viewer(backend, ctx.outputs[0], real)
     fake = fake_kernel(backend, op, ctx)
     if not _may_compute(ctx):
@@ -97,7 +80,7 @@ def _viewer(backend: MetaBackend, spec: Spec, real: Callable[[], Kernel]) -> Ker
 def fake_kernel(backend: MetaBackend, op: Any, ctx: KernelContext) -> Kernel:
     """A kernel that only allocates, and tells the listeners that it ran."""
     outputs = ctx.outputs
-    is_in_place = op.name in _IN_PLACE or getattr(op, "in_place", False)
+    is_in_place = op.writes_operands or getattr(op, "in_place", False)
     scratch = 0 if is_in_place else temporary_bytes(op, ctx)
     gives_bools = outputs[0].dtype is dtypes.bool_ and math.prod(ctx.shape) > 0
 
@@ -130,8 +113,7 @@ def fused(backend: MetaBackend, stages: Sequence[Stage]) -> Kernel:
         ]
         # Only the normalisation or the product is timed. The other stages share its passes over
         # memory.
-        norms = (stage for stage in stages if stage.op and stage.op.name.startswith("batch_norm"))
-        main = next(norms, stages[0])
+        main = next(stage for stage in stages if stage.op and not stage.op.is_elementwise)
         if backend.on_host and stages[-1].op is None:
             # A product's operands are widened, and its float32 result is the cast's.
             Block(temporary_bytes(main.op, main.ctx) - results[-1].nbytes, backend.device_type)
@@ -175,9 +157,10 @@ def generated(backend: MetaBackend, group: Group, reused: Mapping[int, int]) -> 
 
 
 def _guess_bool(op: Any, shards: Sequence[Any]) -> bool:
-    if op.name not in _PREDICATES:
+    """Evaluate a predicate on the placeholders. Other ops pass on their first operand's guess."""
+    if op.numpy_name is None:
         return bool_guess_of(shards[0])
-    return bool(_PREDICATES[op.name](*map(_guess, shards)))
+    return bool(getattr(np, op.numpy_name)(*map(_guess, shards)))
 
 
 def _guess(operand: Any) -> Any:

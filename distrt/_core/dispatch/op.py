@@ -81,8 +81,18 @@ class Op:
     #: Whether the output only selects elements of the first operand, as a view does. Such an op
     #: takes a ZeRO-3 parameter as it is stored, and its output is gathered on use instead.
     selects: ClassVar[bool] = False
+    #: Whether such an op copies the elements unless its `Result` is a view.
+    may_copy: ClassVar[bool] = False
     #: Whether each element of the output comes from one element of each operand.
     is_elementwise: ClassVar[bool] = False
+    #: Whether the kernel writes its first operands and returns them, and so allocates nothing.
+    writes_operands: ClassVar[bool] = False
+    #: Whether the formula makes the host wait for the GPU, as CuPy's sorting and reading a value
+    #: do. It is then kept out of CUDA graphs, since a trial capture may fail with a C++ exception.
+    waits_for_device: ClassVar[bool] = False
+    #: NumPy's function for an op that gives bools. A plan evaluates it on placeholder values, so
+    #: that a script gets past `if not loss.isfinite()` and `assert loss < 100`.
+    numpy_name: ClassVar[str | None] = None
 
     if TYPE_CHECKING:
         # Without this, mypy does not see that the class itself can be a cache key.

@@ -21,9 +21,10 @@ from distrt._graph.passes.batched_products import can_stack, is_product
 from distrt._graph.passes.pipelining import aliases_of_written
 from distrt._graph.program import Instruction, Value
 from distrt._layout.dtypes import DType
+from distrt._ops.spatial.convolution_ops import Convolution, TransposedConvolution
 
 #: The ops whose second operand is a filter.
-_CONVOLUTIONS = ("convolution", "transposed_convolution")
+_CONVOLUTIONS = (Convolution, TransposedConvolution)
 
 
 class _Copy(NamedTuple):
@@ -116,7 +117,7 @@ def _laid_out_by(instruction: Instruction) -> _Copy | None:
 
 def _filter_of(instruction: Instruction) -> Value | None:
     source = instruction.task.source
-    return instruction.arguments[1] if source and source[0].name in _CONVOLUTIONS else None
+    return instruction.arguments[1] if source and type(source[0]) in _CONVOLUTIONS else None
 
 
 def _is_reordered(weight: Value) -> bool:

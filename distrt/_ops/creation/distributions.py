@@ -79,6 +79,8 @@ class Randint(Distribution):
 
 
 class Randperm(Source):
+    waits_for_device = True
+
     def kernel(self, ctx: KernelContext, seed: int, draw: int) -> Array:
         # Any element's place depends on all the others, so each rank sorts all of them.
         whole = make_spec(self.spec.shape, dtypes.int64, self.spec.layout.replicated())

@@ -60,6 +60,8 @@ class MultinomialCheck(Op):
 
 
 class Multinomial(Op):
+    waits_for_device = True
+
     count: int
     replacement: bool
 

@@ -15,6 +15,7 @@ from distrt._core.dispatch.op import Autocast, Number, Op, Result
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes, strides
 from distrt._layout.dtypes import DType, Kind
+from distrt._layout.formatting import is_torch_tensor
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec, common_dtype
 from distrt._ops.arguments import broadcast_shape
@@ -27,8 +28,8 @@ FLOATS: Collection[Kind] = (Kind.FLOAT,)
 NUMBERS: Collection[Kind] = (Kind.INTEGER, Kind.FLOAT)
 BITS: Collection[Kind] = (Kind.BOOL, Kind.INTEGER)
 
-# Arrays are accepted so that the op can refuse them. After NotImplemented, NumPy would silently
-# gather the tensor and do the operation itself.
+# Arrays are accepted, as are PyTorch's tensors, so that the op can refuse them. After
+# NotImplemented, NumPy would silently gather the tensor and do the operation itself.
 _OPERAND_TYPES = (Tensor, float, int, np.generic, np.ndarray)
 
 
@@ -131,14 +132,17 @@ def binary(name: str, formula: str, base: type[Pointwise], **members: Any) -> ty
     def kernel(self: Op, ctx: KernelContext, a: Array, b: Array) -> Array:
         return getattr(ctx.xp, formula)(a, b)
 
-    return type(name.title(), (base,), {"name": name, "kernel": kernel, **members})
+    members |= {"name": name, "kernel": kernel, "numpy_name": formula}
+    return type(name.title(), (base,), members)
 
 
 def operator(function: Callable[[Tensor, Any], Tensor]) -> Operator:
     """Wrap `function` as a Python operator, which returns NotImplemented for unknown types."""
 
     def run(input: Tensor, other: Operand) -> Tensor:
-        return function(input, other) if isinstance(other, _OPERAND_TYPES) else NotImplemented
+        if isinstance(other, _OPERAND_TYPES) or is_torch_tensor(type(other)):
+            return function(input, other)
+        return NotImplemented
 
     return run
 
@@ -147,6 +151,8 @@ def reflected(function: Callable[[Any, Tensor], Tensor]) -> Operator:
     """Like `operator`, for a tensor on the right."""
 
     def run(input: Tensor, other: Operand) -> Tensor:
-        return function(other, input) if isinstance(other, _OPERAND_TYPES) else NotImplemented
+        if isinstance(other, _OPERAND_TYPES) or is_torch_tensor(type(other)):
+            return function(other, input)
+        return NotImplemented
 
     return run

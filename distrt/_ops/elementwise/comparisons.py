@@ -11,6 +11,7 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.mutation import inplace
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
+from distrt._layout.formatting import type_name
 from distrt._layout.spec import NUMBER_SPECS, Spec, common_dtype
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.elementwise.base import Operand, Predicate, binary, operator
@@ -24,6 +25,7 @@ Ge = binary("ge", "greater_equal", Predicate)
 
 
 class Isnan(Predicate):
+    numpy_name = "isnan"
     computes = True
 
     def kernel(self, ctx: KernelContext, x: Array) -> Array:
@@ -31,6 +33,7 @@ class Isnan(Predicate):
 
 
 class Isinf(Predicate):
+    numpy_name = "isinf"
     computes = True
 
     def kernel(self, ctx: KernelContext, x: Array) -> Array:
@@ -38,6 +41,7 @@ class Isinf(Predicate):
 
 
 class Isfinite(Predicate):
+    numpy_name = "isfinite"
     computes = True
 
     def kernel(self, ctx: KernelContext, x: Array) -> Array:
@@ -45,6 +49,7 @@ class Isfinite(Predicate):
 
 
 class Isclose(Predicate):
+    numpy_name = "isclose"
     computes = True
 
     equal_nan: bool
@@ -218,7 +223,7 @@ def _spec_of(operand: Operand) -> Spec:
     kind = dtypes.kind_of_number(type(operand))
     if kind is None:
         raise TypeError(
-            f"result_type: expected a tensor or a number, not {type(operand).__name__}."
+            f"result_type: expected a tensor or a number, not {type_name(type(operand))}"
         )
     return NUMBER_SPECS[kind]
 

@@ -27,6 +27,7 @@ BitwiseXor = binary("bitwise_xor", "bitwise_xor", Pointwise, kinds=BITS)
 
 
 class LogicalNot(Predicate):
+    numpy_name = "logical_not"
     computes = True
 
     def kernel(self, ctx: KernelContext, x: Array) -> Array:
@@ -34,6 +35,7 @@ class LogicalNot(Predicate):
 
 
 class BitwiseNot(Pointwise):
+    numpy_name = "logical_not"
     kinds = BITS
 
     def kernel(self, ctx: KernelContext, x: Array) -> Array:

@@ -131,6 +131,7 @@ class UnsafeIndexPut(Put):
 
 
 class IndexPut(UnsafeIndexPut):
+    waits_for_device = True
     wraps: ClassVar[bool] = True
 
     def bounds(self, x: Spec, value: Spec, *indices: Spec) -> Sequence[Bounds]:
@@ -146,7 +147,7 @@ class IndexAccumulate(IndexPut):
 
 
 class IndexAdd(IndexAccumulate):
-    wraps = False
+    wraps = waits_for_device = False
 
 
 class IndexCopy(IndexPut):

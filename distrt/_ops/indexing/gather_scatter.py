@@ -135,11 +135,14 @@ class UnsafeScatter(Put):
 
 
 class Scatter(UnsafeScatter):
+    waits_for_device = True
+
     def bounds(self, x: Spec, source: Spec, index: Spec) -> Sequence[Bounds]:
         return [index_bounds(2, self.dim, x.shape[self.dim], wraps=False)]
 
 
 class ScatterAdd(Scatter):
+    waits_for_device = False
     adds = computes = True
 
 

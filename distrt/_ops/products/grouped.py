@@ -33,6 +33,8 @@ class GroupedMmRows(Op):
     A rank that holds only some of the matrices leaves the other groups zero: a partial sum.
     """
 
+    waits_for_device = True
+
     # `_multiply` widens half precision, one group at a time.
     computes = False
 
@@ -58,6 +60,7 @@ class GroupedMmRows(Op):
 class GroupedMmInner(Op):
     """A stack with one matrix for each group: that group's columns of `a` times its rows of `b`."""
 
+    waits_for_device = True
     computes = False
     #: The sbp that the result should have, if that costs no transfer.
     sbp: tuple[Sbp, ...]

@@ -63,6 +63,8 @@ class SolveTriangular(Solver):
 class IsSingular(Op):
     """1 for each matrix whose LU factorisation has a zero pivot, and 0 for the others."""
 
+    waits_for_device = True
+
     def infer(self, a: Spec) -> Result:
         return Result(a.shape[:-2], dtypes.int64)
 
@@ -76,6 +78,8 @@ class IsSingular(Op):
 
 class Solve(Solver):
     """A general system, which LAPACK solves on the host."""
+
+    waits_for_device = True
 
     def bounds(self, a: Spec, b: Spec, is_singular: Spec) -> Sequence[Bounds]:
         return [Bounds(2, range(1), "the matrix is singular.", error=RuntimeError)]

@@ -26,6 +26,8 @@ class Sort(Op):
     NaN counts as the largest value. If there are `labels`, they stand in for the indices.
     """
 
+    waits_for_device = True
+
     dim: int
     k: int
     descending: bool

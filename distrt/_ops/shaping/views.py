@@ -25,6 +25,8 @@ from distrt._ops.shaping.bits import view_dtype
 class Reshape(ViewOp):
     """A view if the global tensor's strides allow one, and otherwise a copy."""
 
+    may_copy = True
+
     shape: tuple[int, ...]
 
     def infer(self, x: Spec) -> Result:

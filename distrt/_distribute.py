@@ -12,6 +12,7 @@ from distrt._core.distributed.local_global import SbpLike
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace.origins import explicit_transfers
+from distrt._layout.formatting import type_name
 from distrt._layout.layout import Layout, parse_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
@@ -69,7 +70,7 @@ def distribute(
             check_ranks_alike("distribute", [f"a tensor of shape {x._spec.shape}"])
         return _to(parse_layout("distribute", placement, sbp, x._spec.shape), x)
     if not isinstance(x, Module):
-        raise TypeError(f"distribute: expected a tensor or a module, not {type(x).__name__}.")
+        raise TypeError(f"distribute: expected a tensor or a module, not {type_name(type(x))}")
     layouts = chosen_layouts(x, placement, sbp)
     default = parse_layout("distribute", placement, B, None)
 
@@ -98,8 +99,9 @@ def chosen_layouts(
     layouts: dict[Tensor, Layout] = {}
     deciding_names: dict[Tensor, str] = {}
     decided = set()
+    indices = _NameIndex(parameters), _NameIndex(buffers)
     for pattern in sorted(sbps, key=_literal_length, reverse=True):
-        for name, tensor in _matches(pattern, parameters, buffers):
+        for name, tensor in _matches(pattern, *indices):
             if name in decided:
                 continue
             decided.add(name)
@@ -119,11 +121,29 @@ def _literal_length(pattern: object) -> int:
     return len(re.sub(r"\[.+?\]|[*?]", "", pattern))
 
 
-def _matches(pattern: str, parameters: Named, buffers: Named) -> Named:
-    for candidates in (parameters, buffers):
-        if found := [item for item in candidates if fnmatchcase(item[0], pattern)]:
-            return found
-    names = [name for name, _ in parameters]
+class _NameIndex:
+    """Finds the tensors whose names match a glob pattern, without trying every name."""
+
+    def __init__(self, named: Named) -> None:
+        self.named = named
+        #: The entries whose names have a given part between their dots.
+        self._by_part: dict[str, list[tuple[str, Tensor]]] = {}
+        for entry in named:
+            for part in set(entry[0].split(".")):
+                self._by_part.setdefault(part, []).append(entry)
+
+    def matching(self, pattern: str) -> Named:
+        # A name can match only if it has each of the pattern's parts that hold no wildcard.
+        parts = re.sub(r"\[.*\]|\?", "*", pattern, flags=re.DOTALL).split(".")
+        having = [self._by_part.get(part, []) for part in parts if "*" not in part]
+        candidates = min([self.named, *having], key=len)
+        return [entry for entry in candidates if fnmatchcase(entry[0], pattern)]
+
+
+def _matches(pattern: str, parameters: _NameIndex, buffers: _NameIndex) -> Named:
+    if found := parameters.matching(pattern) or buffers.matching(pattern):
+        return found
+    names = [name for name, _ in parameters.named]
     listed = ", ".join(names[:8] + ["..."] * (len(names) > 8)) or "none"
     raise ValueError(
         f"distribute: the pattern {pattern!r} matches no parameter or buffer. "

@@ -25,6 +25,7 @@ from distrt._core.trace.origins import tracking
 from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
+from distrt._layout.formatting import type_name
 from distrt._layout.layout import local_layout
 from distrt._layout.spec import make_spec
 from distrt._layout.world import world
@@ -511,7 +512,7 @@ def _peer(op: str, name: str, rank: int) -> int:
 
 def _check_local(op: str, tensor: object, like: Tensor | None = None) -> None:
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{op}: expected a tensor, not {type(tensor).__name__}.")
+        raise TypeError(f"{op}: expected a tensor, not {type_name(type(tensor))}")
     if tensor.is_global:
         raise RuntimeError(
             f"{op}: expected a local tensor, but this one is global. Move it with .to_global(), "
@@ -526,7 +527,7 @@ def _check_local(op: str, tensor: object, like: Tensor | None = None) -> None:
 
 def _check_list(op: str, name: str, tensors: object, like: Tensor | None = None) -> list[Tensor]:
     if not isinstance(tensors, list | tuple):
-        raise TypeError(f"{op}: {name} must be a list of tensors, not {type(tensors).__name__}.")
+        raise TypeError(f"{op}: {name} must be a list of tensors, not {type_name(type(tensors))}")
     if len(tensors) != world.size:
         raise ValueError(
             f"{op}: {name} must have one tensor per rank, {world.size}, but has {len(tensors)}."

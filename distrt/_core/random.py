@@ -64,6 +64,8 @@ def is_packed_state(packed: bytes) -> bool:
 class Generator:
     """A stream of random numbers of its own, for the `generator=` argument of the random ops.
 
+    The numbers are the same on every device, so `device` has no effect.
+
     >>> first, second = flow.Generator().manual_seed(1), flow.Generator().manual_seed(1)
     >>> flow.rand(3, generator=first).tolist() == flow.rand(3, generator=second).tolist()
     True
@@ -73,7 +75,6 @@ class Generator:
     _restarts = 0
 
     def __init__(self, device: object = "cpu") -> None:
-        # The numbers are the same on every device, so any generator serves any of them.
         del device
         self._state = _seeded(_fresh_seed())
 

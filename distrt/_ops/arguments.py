@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from distrt._core.tensor import Tensor
+from distrt._layout.formatting import type_name
 from distrt._layout.world import world
 
 Dims = int | Sequence[int] | None
@@ -48,7 +49,7 @@ numpy_keywords = keyword_aliases(axis="dim", keepdims="keepdim")
 
 def tensor_argument(op: str, value: object, name: str = "input") -> Tensor:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{op}: {name} must be a tensor, not {type(value).__name__}.")
+        raise TypeError(f"{op}: {name} must be a tensor, not {type_name(type(value))}")
     return value
 
 

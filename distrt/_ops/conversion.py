@@ -85,6 +85,9 @@ def to(
     distrt.int64
     """
     device, dtype = parse_to("to", *args, **kwargs)
+    # After the device and the dtype, PyTorch's positional arguments are `non_blocking` and `copy`.
+    flags = [argument for argument in args if isinstance(argument, bool)]
+    copy = copy or flags[1:] == [True]
     if memory_format is not None and wants_contiguous("to", memory_format):
         input = contiguous(input)
     layout = input._spec.layout
@@ -92,26 +95,30 @@ def to(
         layout = layout.reduced()
     if device is None:
         return convert("to", input, dtype, layout, copy=copy)
-    flags = [argument for argument in args if isinstance(argument, bool)]
     with upload_mode(flags[0] if flags else kwargs.get("non_blocking", False)):
         return convert("to", input, dtype, on_device(layout, device), copy=copy)
 
 
-def cpu(input: Tensor) -> Tensor:
+def cpu(input: Tensor, memory_format: MemoryFormat | None = None) -> Tensor:
     """`input.to("cpu")`.
 
     >>> flow.ones(2).cpu().device
     device(type='cpu')
     """
-    return to(input, CPU)
+    return to(input, CPU, memory_format=memory_format)
 
 
-def cuda(input: Tensor, device: DeviceLike | None = None, non_blocking: bool = False) -> Tensor:
+def cuda(
+    input: Tensor,
+    device: DeviceLike | None = None,
+    non_blocking: bool = False,
+    memory_format: MemoryFormat | None = None,
+) -> Tensor:
     """On the GPU `device`, or on this rank's own."""
     target = Device("cuda" if device is None else device)
     if target.type != "cuda":
         raise RuntimeError(f"cuda: {device!r} is not a GPU.")
-    return to(input, target, non_blocking=non_blocking)
+    return to(input, target, non_blocking=non_blocking, memory_format=memory_format)
 
 
 def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
@@ -161,8 +168,10 @@ def copy_(input: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
     return write("copy_", input, src)
 
 
-def _cast_to(dtype: DType) -> Callable[[Tensor], Tensor]:
-    def cast(input: Tensor) -> Tensor:
+def _cast_to(dtype: DType) -> Callable[..., Tensor]:
+    def cast(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+        if memory_format is not None and wants_contiguous("to", memory_format):
+            input = contiguous(input)
         return convert("to", input, dtype)
 
     cast.__doc__ = f"`input.to({dtype})`."
@@ -174,10 +183,18 @@ def _type_as(input: Tensor, other: Tensor) -> Tensor:
     return to(input, tensor_argument("type_as", other, "other"))
 
 
-def _type(input: Tensor, dtype: DType | TypedConstructor, non_blocking: bool = False) -> Tensor:
+def _type(
+    input: Tensor,
+    dtype: DType | TypedConstructor,
+    non_blocking: bool = False,
+    *,
+    memory_format: MemoryFormat | None = None,
+) -> Tensor:
     """`input.to(dtype)`. A class such as `flow.LongTensor` stands for its dtype, on the CPU."""
     if isinstance(dtype, TypedConstructor):
-        return to(input, CPU, dtype._dtype)
+        return to(input, CPU, dtype._dtype, memory_format=memory_format)
+    if wants_contiguous("type", memory_format):
+        input = contiguous(input)
     return convert("type", input, dtypes.checked("type", dtype))
 
 

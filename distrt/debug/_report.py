@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from distrt._core.trace.events import Transfer
 from distrt._layout import sbp as sbps
-from distrt._layout.formatting import format_bytes, format_seconds
+from distrt._layout.formatting import format_bytes, format_seconds, printable
 from distrt._layout.layout import Layout
 
 _WIDTH = 100
@@ -97,7 +97,7 @@ def render(rows: Rows, title: str = "") -> str:
     for key, totals in _with_modules_merged(counted).items():
         by_line.setdefault((key.filename, key.lineno), {})[key] = totals
 
-    text = textwrap.wrap(f"{title}{': ' if title else ''}{_summary(counted)}", _WIDTH)
+    text = textwrap.wrap(f"{printable(title)}{': ' if title else ''}{_summary(counted)}", _WIDTH)
     if by_line:
         text += ["", f"{_HEADING}line, and what it moves"]
     for line in sorted(by_line, key=lambda line: _largest_first(_sum(by_line[line].values()))):
@@ -122,7 +122,8 @@ def _summary(rows: Rows) -> str:
 
 
 def _paragraph(filename: str, lineno: int, rows: Rows) -> Iterator[str]:
-    place, code = _place(filename, lineno), linecache.getline(filename, lineno).strip()
+    place = _place(printable(filename), lineno)
+    code = printable(linecache.getline(filename, lineno).strip())
     yield ""
     parts = [f"{place}  {code}"] if len(place) + 2 + len(code) <= _ROOM else [place, code]
     yield (_figures(_sum(rows.values())) + parts[0]).rstrip()
@@ -146,7 +147,7 @@ def _description(key: Key) -> Iterator[str]:
     if key.layouts and len(one_line := f"{what}: {key.layouts}") <= _ROOM - 2:
         heads = [one_line]
     mark = "- " if key.explicit else "! "
-    for sentence in filter(None, (*heads, inside, key.reason)):
+    for sentence in map(printable, filter(None, (*heads, inside, key.reason))):
         yield from textwrap.wrap(sentence, _ROOM, initial_indent=mark, subsequent_indent="  ")
         mark = "  "
 

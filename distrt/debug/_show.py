@@ -8,6 +8,7 @@ import sys
 from types import FrameType
 
 from distrt._core.tensor import Tensor
+from distrt._layout.formatting import type_name
 from distrt.debug._show_drawing import Figure, as_svg, as_text
 from distrt.debug._show_modules import module_figure
 from distrt.debug._show_tensors import tensor_figure
@@ -61,7 +62,7 @@ def show(x: Tensor | Module, *, draw: bool = True) -> Picture:
     elif isinstance(x, Module):
         picture = Picture(module_figure(x))
     else:
-        raise TypeError(f"show: expected a tensor or a module, not {type(x).__name__}.")
+        raise TypeError(f"show: expected a tensor or a module, not {type_name(type(x))}")
     if draw and not _will_be_echoed(sys._getframe().f_back):
         _draw(picture)
     return picture

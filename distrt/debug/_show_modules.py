@@ -13,7 +13,7 @@ import numpy as np
 from distrt._core.distributed import zero
 from distrt._core.tensor import Tensor
 from distrt._layout import sbp as sbps
-from distrt._layout.formatting import GAP, format_bytes, rank_list
+from distrt._layout.formatting import GAP, format_bytes, printable, rank_list
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
 from distrt.debug._show_drawing import Cell, Figure, Grid, Row, width_for
@@ -66,12 +66,12 @@ def module_figure(module: Module) -> Figure:
     first_names: dict[Tensor, str] = {}
     homes: dict[object, list[_Entry]] = {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
-        spec = parameter._spec
+        name, spec = printable(name), parameter._spec
         tied_to = first_names.get(parameter, "")
         first_names.setdefault(parameter, name)
         entry = _Entry(tuple(name.split(".")), spec, zero.stage_of(parameter), tied_to)
         homes.setdefault(spec.layout.placement or spec.layout.device, []).append(entry)
-    title = type(module).__name__
+    title = printable(type(module).__name__)
     if not homes:
         return [f"{title} has no parameters."]
 

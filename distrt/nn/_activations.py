@@ -77,8 +77,10 @@ class ReLU6(_MayBeInplace):
     [0.0, 6.0]
     """
 
+    min_val, max_val = 0.0, 6.0
+
     def forward(self, input: Tensor) -> Tensor:
-        return activations.relu6(input, self.inplace)
+        return activations.hardtanh(input, self.min_val, self.max_val, self.inplace)
 
 
 class LeakyReLU(_MayBeInplace):

@@ -73,6 +73,8 @@ def clip_grad_value_(
 ) -> None:
     """Clamp every gradient element to the range from `-clip_value` to `clip_value`.
 
+    `foreach` is a hint that changes nothing.
+
     >>> w = flow.zeros(2, requires_grad=True)
     >>> w.grad = flow.tensor([0.5, -4.0])
     >>> flow.nn.utils.clip_grad_value_(w, 1.0)

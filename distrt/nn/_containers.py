@@ -7,6 +7,7 @@ from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Va
 from typing import Any, Self
 
 from distrt._core.tensor import Tensor
+from distrt._layout.formatting import printable
 from distrt.nn._members import Members
 from distrt.nn._module import Module
 from distrt.nn._parameter import Parameter
@@ -38,14 +39,14 @@ class _HoldsParameters(_Container):
 
     def extra_repr(self) -> str:
         return "\n".join(
-            f"({name}): {None if item is None else item._spec}"
+            f"({printable(name)}): {None if item is None else item._spec}"
             for name, item in self._items().items()
         )
 
 
 class _List(_Container):
     def _name_at(self, index: int) -> str:
-        names = list(self._items())
+        names = self._items().names()
         if not -len(names) <= operator.index(index) < len(names):
             raise IndexError(f"index {index} is out of range for {len(names)} items.")
         return names[index]
@@ -60,7 +61,7 @@ class _List(_Container):
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return self._part(list(self._items().items())[index])
+            return self._part([(name, vars(self)[name]) for name in self._items().names()[index]])
         return vars(self)[self._name_at(index)]
 
     def _part(self, named: list[tuple[str, Any]]) -> _List:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -67,6 +68,7 @@ def convert_module(
     With `makes_global`, the ranks first check that they have the same local tensors. With
     `are_whole` they compare shapes too, since the tensors are whole copies and not pieces.
     """
+    _warn_of_apply(op, module)
     parameters = {tensor: name for name, tensor in module.named_parameters()}
     names = {tensor: name for name, tensor in module.named_buffers()} | parameters
     optimizers = live_optimizers.with_state_for(list(parameters))
@@ -100,6 +102,17 @@ def convert_module(
     for owner in module.modules():
         for name, buffer in owner._buffers.items():
             owner._buffers[name] = buffers.get(buffer, buffer)
+
+
+def _warn_of_apply(op: str, module: Module) -> None:
+    for kind in dict.fromkeys(map(type, module.modules())):
+        if hasattr(kind, "_apply"):
+            warnings.warn(
+                f"{op}: {kind.__name__} defines _apply, which PyTorch calls to convert a module's "
+                "other tensors, and distrt does not. Register them with register_buffer, with "
+                "persistent=False to keep them out of the state dict.",
+                stacklevel=5,
+            )
 
 
 def _commits(op: str, entry: _Entry, target: Tensor, result: Tensor) -> list[Callable[[], None]]:

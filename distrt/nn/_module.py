@@ -17,6 +17,7 @@ from distrt._core.trace.origins import module_call
 from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
+from distrt._layout.formatting import printable
 from distrt._layout.placement import Placement
 from distrt._ops.conversion import parse_to
 from distrt._ops.creation.options import DeviceLike
@@ -159,7 +160,7 @@ class Module:
 
     def __copy__(self) -> Self:
         result = object.__new__(type(self))
-        names = Names(*(dict(kind) for kind in self._names()))
+        names = Names(*self._names())
         vars(result).update(
             vars(self), _member_names=names, _unsaved_buffers=set(self._unsaved_buffers)
         )
@@ -470,7 +471,7 @@ class Module:
 
     def __repr__(self) -> str:
         lines = self.extra_repr().splitlines()
-        lines += [f"({name}): {child!r}" for name, child in self._modules.items()]
+        lines += [f"({printable(name)}): {child!r}" for name, child in self._modules.items()]
         body = "\n".join(lines)
         if len(lines) > 1 or self._modules:
             body = f"\n{textwrap.indent(body, '  ')}\n"

@@ -10,6 +10,7 @@ from distrt._core.state import override
 from distrt._core.tensor import Tensor, alias
 from distrt._core.tensor.mutation import write
 from distrt._core.trace.origins import explicit_transfers
+from distrt._layout.formatting import type_name
 from distrt._ops.layout_copies import placed
 from distrt.nn._parameter import Parameter
 
@@ -179,7 +180,7 @@ class _Loader:
 
     def _fits(self, key: str, value: object, target: Tensor) -> bool:
         if not isinstance(value, Tensor):
-            self.errors.append(f"{key} must be a tensor, not {type(value).__name__}.")
+            self.errors.append(f"{key} must be a tensor, not {type_name(type(value))}")
             return False
         if value._spec.shape != target._spec.shape:
             hint = " A local tensor must be whole." if value.is_local and target.is_global else ""

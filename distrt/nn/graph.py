@@ -18,6 +18,7 @@ from distrt._graph.replay.micro_batches import Weighting, join_outputs, split_ba
 from distrt._layout import dtypes
 from distrt._layout.device import DEVICE_TYPES
 from distrt._layout.dtypes import DType
+from distrt._layout.formatting import printable
 from distrt._layout.spec import make_spec
 from distrt._ops.creation.filled import filled
 from distrt._ops.losses.means import warn_if_counts_differ
@@ -476,4 +477,4 @@ class Graph(ModuleHolder):
         recording = self._recordings.latest() if "_recordings" in vars(self) else None
         if recording is None:
             return f"{type(self).__name__}(not recorded yet)"
-        return "\n  ".join([f"{type(self).__name__}:", *recording.listing()])
+        return "\n  ".join(map(printable, [f"{type(self).__name__}:", *recording.listing()]))

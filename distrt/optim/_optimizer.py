@@ -20,6 +20,7 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.dtypes import DType
+from distrt._layout.formatting import type_name
 from distrt._ops.layout_copies import placed
 from distrt.optim._hooks import HookMethods, with_load_hooks, with_state_dict_hooks
 from distrt.optim._parameter_order import given_names, reordered, saved_positions
@@ -92,7 +93,7 @@ class Optimizer(HookMethods):
         for entry in [given] if isinstance(given, Tensor) else _ordered(name, given):
             label, parameter = entry if isinstance(entry, tuple) else (None, entry)
             if not isinstance(parameter, Tensor):
-                raise TypeError(f"{name}: can only optimize tensors, not {type(entry).__name__}.")
+                raise TypeError(f"{name}: can only optimize tensors, not {type_name(type(entry))}")
             if not parameter.is_leaf:
                 raise ValueError(
                     f"{name}: can't optimize a non-leaf tensor ({parameter._spec}). Convert it "

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 from collections import OrderedDict
 
 import numpy as np
@@ -247,3 +248,50 @@ def test_containers_refuse_bad_items_and_keep_their_own():
     named = nn.ParameterDict({"b": flow.ones(1), "a": flow.ones(2)})
     assert named.pop("b").shape == (1,) and "b" not in named and named.get("b") is None
     assert list(nn.ParameterDict(named).state_dict()) == ["a"]
+
+
+def test_indexing_a_list_does_not_walk_it_and_follows_its_changes(monkeypatch):
+    layers = nn.Sequential({name: nn.Identity() for name in "abc"})
+    changes = [
+        lambda: layers.append(nn.Identity()),
+        lambda: delattr(layers, "a"),
+        lambda: layers.add_module("a", nn.Identity()),
+        lambda: setattr(layers, "b", nn.Parameter()),
+        lambda: copy.copy(layers).append(nn.Identity()),
+        lambda: layers.insert(1, nn.Identity()),
+        lambda: layers.pop(0),
+    ]
+    for change in changes:
+        change()
+        expected = list(layers)
+        assert layers[-1] is expected[-1]
+        with monkeypatch.context() as patch:
+            patch.setattr(type(layers._member_names.modules), "__iter__", None, raising=False)
+            assert [layers[index] for index in range(len(layers))] == expected
+
+
+def test_distribute_tries_a_pattern_only_on_names_that_may_match(monkeypatch):
+    tried, module = [], sys.modules["distrt._distribute"]
+    match = module.fnmatchcase
+    monkeypatch.setattr(module, "fnmatchcase", lambda *pair: tried.append(pair) or match(*pair))
+    model = nn.ModuleDict({"h": nn.ModuleList(nn.Linear(2, 2) for _ in range(30))})
+    forms = ["h.{}.weight", "*.{}.w*", "[h.].{}.weigh?"]
+    patterns = {forms[n % 3].format(n): flow.sbp.split(n % 2) for n in range(30)}
+    flow.distribute(model, flow.placement.all("cpu"), patterns)
+    assert [layer.weight.sbp[0] for layer in model["h"]] == list(patterns.values())
+    assert len(tried) == 60
+
+
+def test_settings_that_pytorch_reads_at_each_call_are_read():
+    def run(m):
+        layers = m.nn.Sequential(m.nn.ZeroPad2d(1), m.nn.ReLU6())
+        layers[0].value, layers[1].min_val, layers[1].max_val = -5.0, -1.0, 2.0
+        return layers(m.full((1, 1), 9.0)).tolist()
+
+    assert run(flow) == run(torch)
+
+
+def test_an_override_of_apply_is_not_ignored_silently():
+    model = nn.Sequential(type("Cached", (nn.Module,), {"_apply": lambda self, fn: self})())
+    with pytest.warns(UserWarning, match="Cached defines _apply.*register_buffer"):
+        model.half()

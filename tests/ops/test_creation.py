@@ -147,3 +147,36 @@ def test_a_rank_allocates_little_more_than_its_shard(create):
     finally:
         tracemalloc.stop()
     assert peak < 1.3 * x.to_local().numel() * 4 + (2 << 20)
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("construct", [flow.Tensor, flow.DoubleTensor])
+def test_a_constructor_with_a_device_copies_the_shard_of_a_global_tensor(construct):
+    for ranks in (flow.placement.all("cpu"), flow.placement("cpu", [0])):
+        x = flow.arange(3.0, placement=ranks, sbp=flow.sbp.split(0))
+        local = construct(x, device="cpu")
+        assert local.is_local and local.tolist() == x.to_local().tolist()
+        local.zero_()
+        assert construct(x).is_global and x.tolist() == [0, 1, 2]
+
+
+def test_conversions_take_a_memory_format_and_a_positional_copy():
+    x = flow.ones(2, 3).t()
+    for name in [
+        "bool",
+        "byte",
+        "char",
+        "short",
+        "int",
+        "long",
+        "half",
+        "bfloat16",
+        "float",
+        "double",
+        "cpu",
+    ]:
+        assert getattr(x, name)(memory_format=flow.contiguous_format).stride() == (2, 1)
+        assert getattr(x, name)(memory_format=flow.preserve_format).stride() == (1, 3)
+    assert x.type(flow.int64, memory_format=flow.contiguous_format).stride() == (2, 1)
+    x.to(flow.float32, False, True).zero_()
+    assert x.all() and x.to(flow.float32, True, False) is x

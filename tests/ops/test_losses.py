@@ -209,3 +209,14 @@ def test_the_modules_pass_their_options_on():
     for (ours, *inputs), (theirs, *same) in zip(*map(module_cases, (flow, torch)), strict=True):
         np.testing.assert_allclose(ours(*inputs).numpy(), theirs(*same), rtol=1e-5, err_msg=ours)
         assert list(ours.state_dict()) == list(theirs.state_dict())
+
+
+def test_cross_entropy_keeps_the_logits_for_backward_and_notices_a_write():
+    x, labels = flow.zeros(1, 2, requires_grad=True), flow.tensor([0])
+    logits = x * 1
+    losses = [flow.nn.functional.cross_entropy(each, labels) for each in (logits, logits.clone())]
+    logits.zero_()
+    with pytest.raises(RuntimeError, match="clone the tensor before writing"):
+        losses[0].backward()
+    losses[1].backward()
+    assert x.grad.tolist() == [[-0.5, 0.5]]

@@ -9,13 +9,14 @@ from distrt._core.dispatch.preparation import preparation
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.views import refresh
+from distrt._layout.formatting import type_name
 from distrt._layout.spec import Spec
 
 
 def check_gradient(op: str, grad: object, spec: Spec, *, may_be_broadcast: bool = False) -> None:
     """Raise unless `grad`, which a user supplied, can be the gradient of a tensor of `spec`."""
     if not isinstance(grad, Tensor):
-        raise TypeError(f"{op}: a gradient must be a tensor, not {type(grad).__name__}.")
+        raise TypeError(f"{op}: a gradient must be a tensor, not {type_name(type(grad))}")
     given = grad._spec
     fits = given.shape == spec.shape
     if may_be_broadcast and given.ndim >= spec.ndim:

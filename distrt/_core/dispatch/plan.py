@@ -27,6 +27,7 @@ from distrt._core.trace.reasons import OperandMove
 from distrt._layout import dtypes
 from distrt._layout.digest import digest
 from distrt._layout.dtypes import DType
+from distrt._layout.formatting import type_name
 from distrt._layout.layout import HOST, Layout
 from distrt._layout.rule import BoundRule
 from distrt._layout.sbp import B, P
@@ -188,10 +189,8 @@ def _spec_of(op: Op, operand: Spec | type) -> Spec | None:
         return None
     kind = dtypes.kind_of_number(operand)
     if kind is None:
-        raise TypeError(
-            f"{op.name}: expected a tensor or a number, not {operand.__name__}. "
-            "Convert it with flow.tensor."
-        )
+        found = type_name(operand, "Convert it with flow.tensor.")
+        raise TypeError(f"{op.name}: expected a tensor or a number, not {found}")
     return NUMBER_SPECS[kind]
 
 

@@ -123,7 +123,7 @@ def inplace(
             old._node, old._output = target._node, target._output
             args = tuple(old if arg is target else arg for arg in args)
             kwargs = {key: old if arg is target else arg for key, arg in kwargs.items()}
-        elif target._spec.gather_axis is not None:
+        elif isinstance(target, Tensor) and target._spec.gather_axis is not None:
             old = as_stored(target)
         with override(autocast=()):
             result = function(old, *args, **kwargs)

@@ -18,6 +18,7 @@ from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor.storage import Memory, Storage, View
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
+from distrt._layout.formatting import type_name
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import Sbp
 from distrt._layout.spec import Size, Spec
@@ -165,7 +166,7 @@ class Tensor(TensorMethods):
     def grad(self, value: Tensor | None) -> None:
         if value is not None:
             if not isinstance(value, Tensor):
-                raise TypeError(f"grad must be a tensor or None, not {type(value).__name__}.")
+                raise TypeError(f"grad must be a tensor or None, not {type_name(type(value))}")
             if _unsharded(value._spec) != _unsharded(self._spec):
                 raise RuntimeError(
                     f"grad: a tensor that is {self._spec} cannot have a gradient that is "
@@ -188,7 +189,7 @@ class Tensor(TensorMethods):
     @data.setter
     def data(self, value: Tensor) -> None:
         if not isinstance(value, Tensor):
-            raise TypeError(f"data must be a tensor, not {type(value).__name__}.")
+            raise TypeError(f"data must be a tensor, not {type_name(type(value))}")
         if self._node is not None and not value.dtype.is_floating_point:
             raise RuntimeError(f"data: a tensor that requires grad cannot become {value.dtype}.")
         undoes_zero = zero.manages(self) and _sbp(value) != _sbp(self)

@@ -125,13 +125,16 @@ def _construct(
     """A tensor from either sizes or data."""
     options["dtype"] = options.get("dtype") or default
     if len(arguments) == 1 and not isinstance(arguments[0], Size):
-        kind = dtypes.kind_of_number(type(arguments[0]))
+        data = arguments[0]
+        kind = dtypes.kind_of_number(type(data))
         if kind is None:
-            return _from_data(op, arguments[0], like, options)
+            # As in OneFlow, `Tensor(x, device=...)` copies this rank's shard of a global tensor.
+            is_local = like is None and options.get("device") and state.default_layout is None
+            if is_local and isinstance(data, Tensor) and data.is_global:
+                data = alias(data).to_local()
+            return _from_data(op, data, like, options)
         if kind is not Kind.INTEGER:
-            raise TypeError(
-                f"{op}: expected sizes or a sequence, not {arguments[0]!r}. Use flow.tensor."
-            )
+            raise TypeError(f"{op}: expected sizes or a sequence, not {data!r}. Use flow.tensor.")
     sizes = arguments or (0,)
     return empty(*sizes, **options) if like is None else like.new_empty(*sizes, **options)
 

@@ -15,7 +15,7 @@ from distrt._core.tensor.mutation import write
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import integers
+from distrt._ops.arguments import integers, tensor_argument
 from distrt._ops.creation.limits import check_fits, get_default_dtype, number_argument
 from distrt._ops.creation.options import (
     Options,
@@ -225,6 +225,7 @@ def fill_(input: Tensor, value: Number | Tensor) -> Tensor:
     >>> flow.ones(2).fill_(7).tolist()
     [7.0, 7.0]
     """
+    tensor_argument("fill_", input)
     if not isinstance(value, Tensor):
         return write("fill_", input, _checked("fill_", input._spec.contiguous(), value))
     if value.ndim:
@@ -241,7 +242,7 @@ def zero_(input: Tensor) -> Tensor:
     >>> flow.ones(2).zero_().tolist()
     [0.0, 0.0]
     """
-    return write("zero_", input, filled(input._spec.contiguous(), 0))
+    return write("zero_", tensor_argument("zero_", input), filled(input._spec.contiguous(), 0))
 
 
 class FillMethods:

@@ -14,6 +14,7 @@ from distrt._core.dispatch.op import Number
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType, Kind
+from distrt._layout.formatting import type_name
 
 pi, e, inf, nan = math.pi, math.e, math.inf, math.nan
 
@@ -105,7 +106,7 @@ def number_argument(op: str, name: str, value: Any) -> Number:
         value = value.item()
     kind = dtypes.kind_of_number(type(value))
     if kind is None:
-        raise TypeError(f"{op}: {name} must be a number, not {type(value).__name__}.")
+        raise TypeError(f"{op}: {name} must be a number, not {type_name(type(value))}")
     return (bool, int, float)[kind](value)
 
 

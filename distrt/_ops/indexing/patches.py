@@ -14,7 +14,7 @@ from distrt._core.dispatch.op import Op, Result, ViewOp
 from distrt._core.tensor import Tensor
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
-from distrt._ops.arguments import existing_dim, integer, tensor_argument
+from distrt._ops.arguments import integer, normalize_dim, tensor_argument
 from distrt._ops.conversion import Contiguous
 from distrt._ops.indexing.arrays import IndexBackward, UnsafeIndexPut
 from distrt._ops.shaping.padding import pad
@@ -77,7 +77,10 @@ def windows(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     [[0, 1, 2], [2, 3, 4]]
     """
     size, step = integer("unfold", "size", size), integer("unfold", "step", step)
-    return apply(Unfold, input, dim=existing_dim("unfold", input, dimension), size=size, step=step)
+    dim = normalize_dim("unfold", dimension, tensor_argument("unfold", input).ndim)
+    if input.ndim == 0:
+        return windows(input.unsqueeze(0), 0, size, step)[0]
+    return apply(Unfold, input, dim=dim, size=size, step=step)
 
 
 def _sliding(

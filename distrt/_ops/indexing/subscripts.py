@@ -18,6 +18,7 @@ from distrt._core.dispatch.op import Number
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
+from distrt._layout.formatting import type_name
 from distrt._layout.layout import HOST
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.indexing.arrays import (
@@ -194,10 +195,8 @@ def _value(x: Tensor, value: Any) -> Tensor | Number:
         is_local = x.is_local and value.is_local
         return convert("setitem", value, layout=x._spec.layout) if is_local else value
     if dtypes.kind_of_number(type(value)) is None:
-        raise TypeError(
-            f"setitem: cannot assign a {type(value).__name__} to a tensor. "
-            "Convert it with flow.tensor."
-        )
+        found = type_name(type(value), "Convert it with flow.tensor.")
+        raise TypeError(f"setitem: can assign a tensor or a number, not {found}")
     return value
 
 
@@ -256,7 +255,7 @@ def index_put(
 
 def _contains(x: Tensor, element: Tensor | Number) -> bool:
     if not isinstance(element, Tensor) and dtypes.kind_of_number(type(element)) is None:
-        raise RuntimeError(f"in: expected a tensor or a number, not {type(element).__name__}.")
+        raise RuntimeError(f"in: expected a tensor or a number, not {type_name(type(element))}")
     return bool((x == element).any())
 
 

@@ -257,12 +257,14 @@ class ZeroPad2d(Module):
     [[0.0, 1.0], [0.0, 0.0]]
     """
 
+    value = 0.0
+
     def __init__(self, padding: int | Sequence[int]) -> None:
         super().__init__()
         self.padding = tuple(padding) if isinstance(padding, Sequence) else (padding,) * 4
 
     def forward(self, input: Tensor) -> Tensor:
-        return pad(input, self.padding)
+        return pad(input, self.padding, value=self.value)
 
     def extra_repr(self) -> str:
         return str(self.padding)

@@ -27,6 +27,7 @@ ROWS = [
         lambda m, x: (x.unfold(0, 3, 1), x.unfold(-1, 2, 2), x.T.unfold(1, 2, 3).unfold(0, 3, 1)),
         floats(5, 3),
     ),
+    Row("unfold:0-d", lambda m, x: (x.unfold(0, 1, 1), x.unfold(-1, 0, 2)), floats()),
     Row("unfold:write", written_through_windows, floats(5, 3), floats(2)),
     Row(
         "unfold:patches",

@@ -5,8 +5,9 @@ Tensors are stored as checksummed blocks, so a rank reads only the blocks that o
 docs/checkpoints.md specifies the format.
 """
 
+from distrt.checkpoint._background import SaveHandle
 from distrt.checkpoint._folder import exists
 from distrt.checkpoint._load import load
 from distrt.checkpoint._save import save
 
-__all__ = ["exists", "load", "save"]
+__all__ = ["SaveHandle", "exists", "load", "save"]

@@ -12,6 +12,7 @@ from distrt._core.tasks import refuse_while_recording
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.sbp import P
 from distrt._layout.world import world
+from distrt.checkpoint._background import wait_for_background_save
 from distrt.checkpoint._collective import collective_step
 from distrt.checkpoint._files import PathLike, path_argument
 from distrt.checkpoint._filling import fill_in_place, read_item, require_consistent
@@ -54,6 +55,7 @@ def load(path: PathLike, state: State) -> State:
         (7, [1.0, 1.0])
     """
     refuse_while_recording(OP)
+    wait_for_background_save()
     with contextlib.ExitStack() as stack:
         with collective_step(OP, "reading the index") as step:
             folder = path_argument(OP, path)

@@ -9,6 +9,8 @@ from distrt._core.dispatch import deferred_errors
 from distrt._core.random import default_generator
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.trace.origins import explicit_transfers
+from distrt.checkpoint import _background as background
+from distrt.checkpoint._background import SaveHandle
 from distrt.checkpoint._collective import collective_step, find_ties, require_same_tensors
 from distrt.checkpoint._files import PathLike, path_argument
 from distrt.checkpoint._parameter_names import describe_optimizers
@@ -20,7 +22,7 @@ from distrt.checkpoint._writer import Writer
 
 
 @explicit_transfers("saving or loading brings the values to where they are needed")
-def save(path: PathLike, state: Mapping[Any, Any]) -> None:
+def save(path: PathLike, state: Mapping[Any, Any], wait: bool = True) -> SaveHandle | None:
     """Save `state` and the random state as a checkpoint. All ranks call it.
 
     Each rank writes its own shards of global tensors. Local tensors and plain values are taken
@@ -32,6 +34,11 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
         path: A folder on a file system that all ranks share. It is created if it is missing.
         state: A dict of tensors, plain values and objects that have a `state_dict()`, such as
             modules, optimizers and loaders. They may be nested in dicts, lists and tuples.
+        wait: If False, return once each rank has copied what it writes into host memory, and write
+            in the background. The next save, a load and the end of the job wait for that.
+
+    Returns:
+        None, or with `wait=False` a handle, whose `wait()` raises any error in writing.
 
     Raises:
         TypeError: If `state` is not a dict, or holds a value that cannot be stored.
@@ -48,6 +55,7 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
     """
     refuse_while_recording(OP)
     deferred_errors.raise_pending()
+    background.wait_for_background_save()
     with collective_step(OP, "collecting the state") as step:
         folder = path_argument(OP, path)
         if not isinstance(state, Mapping):
@@ -60,11 +68,17 @@ def save(path: PathLike, state: Mapping[Any, Any]) -> None:
         members |= encoder.by_keys("optimizers", describe_optimizers(dict(state)))
         step.report = default_generator._state
     if current_storage().save_in_memory(folder, state):
-        return
+        return None if wait else SaveHandle()
     require_same_tensors(OP, encoder.tensors)
     per_rank, differing = encoder.compare_ranks(members["state"])
     ties = find_ties(OP, encoder.tensors)
     members |= per_rank | {"random": RandomState.of(step.reports)._asdict(), "ties": ties}
     plan = SavePlan({name: t for name, t in encoder.tensors.items() if name not in ties})
-    Writer(folder, plan, members).run(plan.own_blocks(encoder.tensors))
+    blocks, handle = plan.own_blocks(encoder.tensors), None
+    if wait:
+        Writer(folder, plan, members).run(blocks)
+    else:
+        # The program may change its working directory meanwhile.
+        handle = background.start(Writer(folder.absolute(), plan, members), blocks)
     warn_of_differences(OP, differing)
+    return handle

@@ -3,14 +3,16 @@
     distrt run -n 2 scripts/bench/checkpoint.py [--mib 1024] [--folder DIR]
 
 Both sides sync their files to the disk and overwrite their last save. Loads come from the page
-cache. Only distrt computes and verifies checksums.
+cache. Only distrt computes and verifies checksums. A background save is compared with a plain one.
 """
 
 from __future__ import annotations
 
 import argparse
+import statistics
 import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -50,6 +52,26 @@ def compare(folder: Path, count: int, rounds: int, targets: Targets) -> None:
         seconds = race(contenders, rounds)
         label = f"{work} {16 * count} MiB"
         targets.speedup(label, seconds["ours"], "PyTorch", seconds["theirs"], at_least=1.0)
+    compare_background(folder / "ours", ours, rounds, targets)
+
+
+def compare_background(
+    folder: Path, state: dict[str, flow.Tensor], rounds: int, targets: Targets
+) -> None:
+    """How long the call of `save` holds up the slowest rank, with and without waiting."""
+
+    def held_up(wait: bool) -> float:
+        COMM.Barrier()
+        start = time.perf_counter()
+        handle = flow.checkpoint.save(folder, state, wait=wait)
+        seconds = time.perf_counter() - start
+        if handle is not None:
+            handle.wait()
+        return max(COMM.allgather(seconds))
+
+    times = [(held_up(False), held_up(True)) for _ in range(rounds)]
+    background, plain = map(statistics.median, zip(*times, strict=True))
+    targets.overhead("save in the background", background, "waiting", plain, at_most=0.333)
 
 
 def main() -> int:

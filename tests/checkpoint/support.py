@@ -1,11 +1,14 @@
 """What the tests of checkpoints share."""
 
 import contextlib
+import errno
 import json
 import math
+import os
 import tracemalloc
 import warnings
 from collections import OrderedDict
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ import pytest
 import distrt as flow
 from distrt import _transport as transport
 from distrt.checkpoint._documents import encode_document
-from tests.layouts import RANK
+from tests.layouts import RANK, WORLD, P, S, make
 
 PLAIN = {
     "nothing": None,
@@ -71,6 +74,29 @@ def warnings_of(texts):
     for warning, text in zip(caught, texts, strict=True):
         assert text in str(warning.message)
         assert "tests/checkpoint/test_" in warning.filename
+
+
+def numbered(number):
+    values = np.full((WORLD, 300), float(number))
+    return {"a": make(values, S(0)), "sum": make(values, P), "number": number}
+
+
+def number_in(folder):
+    state = flow.checkpoint.load(folder, numbered(-1))
+    assert exactly(state) == exactly(numbered(state["number"]))
+    return state["number"]
+
+
+def failing(function, rank, after=0):
+    """On `rank`, the os function reports a full disk once it has been called `after` times."""
+    real, left = getattr(os, function), iter(range(after))
+
+    def call(*arguments):
+        if rank == RANK and next(left, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(*arguments)
+
+    return mock.patch.object(os, function, call)
 
 
 def names_in(folder):

@@ -7,7 +7,6 @@ import os
 import re
 import resource
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,8 +16,11 @@ from distrt.checkpoint import _folder
 from tests.checkpoint.support import (
     Holder,
     exactly,
+    failing,
     flip_byte,
     names_in,
+    number_in,
+    numbered,
     on_rank_0,
     same_error,
     shard_files,
@@ -32,17 +34,6 @@ LAST = WORLD - 1
 several_ranks = pytest.mark.skipif(WORLD == 1, reason="the ranks must differ")
 
 
-def numbered(number):
-    values = np.full((WORLD, 300), float(number))
-    return {"a": make(values, S(0)), "sum": make(values, P), "number": number}
-
-
-def number_in(folder):
-    state = flow.checkpoint.load(folder, numbered(-1))
-    assert exactly(state) == exactly(numbered(state["number"]))
-    return state["number"]
-
-
 @contextlib.contextmanager
 def unchanged(state):
     def snapshot():
@@ -54,18 +45,6 @@ def unchanged(state):
     before = snapshot()
     yield
     assert snapshot() == before
-
-
-def failing(function, rank, after=0):
-    """On `rank`, the os function reports a full disk once it has been called `after` times."""
-    real, left = getattr(os, function), iter(range(after))
-
-    def call(*arguments):
-        if rank == RANK and next(left, None) is None:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        return real(*arguments)
-
-    return mock.patch.object(os, function, call)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import itertools
 import json
 import random
 
+import pytest
+
 from tests.jobs import run_job
 
 PRELUDE = """
@@ -46,7 +48,8 @@ PRELUDE = """
 """
 
 
-def test_one_rank_killed_at_every_point_of_a_first_save_and_of_an_overwrite(tmp_path):
+@pytest.mark.parametrize("mode", ["plain", "background"])
+def test_one_rank_killed_at_every_point_of_a_first_save_and_of_an_overwrite(tmp_path, mode):
     source = """
     import itertools, shutil
 
@@ -58,7 +61,8 @@ def test_one_rank_killed_at_every_point_of_a_first_save_and_of_an_overwrite(tmp_
                 flow.checkpoint.save(folder, numbered(before))
             if not os.fork():
                 die_at(point)
-                flow.checkpoint.save(folder, numbered(2))
+                if handle := flow.checkpoint.save(folder, numbered(2), sys.argv[2] == "plain"):
+                    handle.wait()
                 os._exit(0)
             status = os.waitstatus_to_exitcode(os.wait()[1])
             assert status in (0, -signal.SIGKILL)
@@ -69,7 +73,7 @@ def test_one_rank_killed_at_every_point_of_a_first_save_and_of_an_overwrite(tmp_
                 break
         print(json.dumps(found))
     """
-    job = run_job(PRELUDE + source, 1, launcher="python", args=[tmp_path / "checkpoint"])
+    job = run_job(PRELUDE + source, 1, launcher="python", args=[tmp_path / "checkpoint", mode])
     assert job.returncode == 0, job.output
     for before, found in zip((None, 1), map(json.loads, job.stdout.splitlines()), strict=True):
         old = found.index(2)

@@ -10,7 +10,7 @@ from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._layout.spec import Spec, make_spec
 from distrt.checkpoint._parameter_names import ParameterNames
-from distrt.checkpoint._values import Keys, leaves
+from distrt.checkpoint._values import Keys, children, leaves
 from distrt.nn._module import Module
 from distrt.nn._state_dict import overrides_loading
 from distrt.nn.graph import Graph
@@ -108,7 +108,7 @@ class _OptimizerAdapter(StateAdapter):
 
     def matched(self, saved: Any, keys: Keys, names: ParameterNames) -> Any:
         saved = names.matched(saved, keys, self.target)
-        self._dtypes = saved.get("param_dtypes", {})
+        self._dtypes = dict(children(saved)).get("param_dtypes", {})
         return saved
 
     def required_keys(self, current: dict[Any, Any]) -> list[Any]:

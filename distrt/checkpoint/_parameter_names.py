@@ -67,6 +67,14 @@ def describe_optimizers(state: Any) -> dict[Keys, list[Any]]:
     return described
 
 
+def _has_standard_form(saved: Any) -> bool:
+    """A subclass may save its state in a form of its own."""
+    match saved:
+        case {"state": dict(), "param_groups": list(groups)}:
+            return all(isinstance(g, dict) and isinstance(g.get("params"), list) for g in groups)
+    return False
+
+
 class ParameterNames:
     """Matches the optimizers of the state that is being loaded to those of a checkpoint."""
 
@@ -80,6 +88,8 @@ class ParameterNames:
 
     def matched(self, saved: Any, keys: Keys, optimizer: Optimizer) -> Any:
         """The saved state dict of the optimizer at `keys`, in the order that it has now."""
+        if not _has_standard_form(saved):
+            return saved
         parameters = list(optimizer._all_parameters())
         given = given_names(saved["param_groups"])
         if len(given) != len(parameters):

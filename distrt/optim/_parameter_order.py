@@ -43,7 +43,9 @@ def reordered(state_dict: Mapping[str, Any], groups: Groups, positions: list[int
     saved_members = _by_group(sorted(positions), saved_groups)
     order = saved_positions([*map(frozenset, saved_members)], [*map(frozenset, members)])
     if [len(saved_members[saved]) for saved in order] != [*map(len, members)]:
-        return state_dict
+        order = sorted(order)
+        if [*map(len, saved_members)] != [*map(len, members)]:
+            return state_dict
     if order != sorted(order) and any("initial_lr" in group for group in saved_groups):
         raise ValueError(
             f"load_state_dict: the optimizer has the saved parameter groups in the order {order}, "
@@ -51,7 +53,7 @@ def reordered(state_dict: Mapping[str, Any], groups: Groups, positions: list[int
         )
     numbers = [number for group in saved_groups for number in group["params"]]
     renumbered = {numbers[saved]: position for position, saved in enumerate(positions)}
-    result = dict(state_dict, param_groups=[])
+    result: dict[str, Any] = dict(state_dict, param_groups=[])
     for name in {"state", "param_dtypes"} & result.keys():
         result[name] = {renumbered.get(key, key): value for key, value in result[name].items()}
     for saved, own in zip(order, _by_group(sorted(positions), groups), strict=True):

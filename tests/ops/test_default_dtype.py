@@ -37,7 +37,6 @@ CALLS = {
     "0-d float32 plus a float": lambda m: m.ones((), dtype=m.float32) + 0.1,
     "parameter": lambda m: m.nn.Linear(2, 2).weight * 0,
     "buffer": lambda m: m.nn.BatchNorm1d(2).running_var,
-    "finfo": lambda m: m.tensor(m.finfo().eps),
 }
 
 

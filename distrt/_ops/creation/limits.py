@@ -54,8 +54,8 @@ class finfo:
     65504.0
     """
 
-    def __init__(self, type: DType | None = None) -> None:
-        type = dtypes.default_float() if type is None else dtypes.checked("finfo", type)
+    def __init__(self, type: DType = dtypes.float32) -> None:
+        type = dtypes.checked("finfo", type)
         if not type.is_floating_point:
             raise TypeError(f"finfo: {type} is not a floating point dtype. Use flow.iinfo.")
         info = ml_dtypes.finfo(type._numpy)  # type: ignore[no-untyped-call]

@@ -157,7 +157,8 @@ class Graph(ModuleHolder):
 
     A subclass calls `super().__init__()`, assigns its modules and defines `build`. For training,
     `build` calls `backward()`, and each call of the graph steps the optimizers once. The Python
-    code in `build` runs only while it is recorded. `print(graph)` lists the instructions.
+    code in `build` runs only while it is recorded, which happens again when a Python value that it
+    reads has changed. `print(graph)` lists the instructions.
 
     Attributes:
         config: The graph's `GraphConfig`: autocast, gradient accumulation and ZeRO.
@@ -309,11 +310,7 @@ class Graph(ModuleHolder):
             with graph_stages.applied():
                 return self._checked_build(*args, **kwargs)
 
-        runs = [self._recordings.find(build, arguments, options) for arguments in batches]
-        if any(r.needs_correction for r, _ in runs) and not all(r.samples for r, _ in runs):
-            # One correction cannot serve the gradients of other losses too.
-            options = options._replace(weighting=Weighting.ROWS)
-            runs = [self._recordings.find(build, arguments, options) for arguments in batches]
+        runs = self._recordings.find(build, batches, options)
         if self._optimizers and not all(recording.has_backward for recording, _ in runs):
             raise RuntimeError("nn.Graph: with an optimizer, build must call backward().")
         last = runs[-1][0]

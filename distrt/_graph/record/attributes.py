@@ -35,6 +35,9 @@ class Attributes:
         self._types: list[type] = []
         self._is_tensor: list[bool] = []
 
+    def assigned_ids(self) -> set[tuple[int, str]]:
+        return {(id(holder), name) for holder, name in self.assigned}
+
     def guards(self, holders: Sequence[object]) -> list[object]:
         """Return a list that changes if a tensor, a hook or a holder is replaced.
 
@@ -42,7 +45,7 @@ class Attributes:
         """
         spaces = list(map(vars, holders))
         hooks = [found.all() for space in spaces if (found := space.get("_module_hooks"))]
-        if skipped := {(id(holder), name) for holder, name in self.assigned}:
+        if skipped := self.assigned_ids():
             spaces = [
                 {name: value for name, value in space.items() if (id(holder), name) not in skipped}
                 for holder, space in zip(holders, spaces, strict=True)
@@ -96,7 +99,7 @@ class Attributes:
         finally:
             for tensor, lineage in zip(tensors, lineages, strict=True):
                 tensor._lineage = lineage
-            known = {(id(holder), name) for holder, name in self.assigned}
+            known = self.assigned_ids()
             for holder, found in zip(holders, before, strict=True):
                 for name in {**found, **vars(holder)}:
                     old, new = found.get(name, _Mark.ABSENT), vars(holder).get(name)

@@ -2,45 +2,30 @@
 
 from __future__ import annotations
 
-import enum
 import functools
-import numbers
+import warnings
 from collections.abc import Callable, Hashable, Sequence
-from types import BuiltinFunctionType, EllipsisType, FunctionType, NoneType
+from types import BuiltinFunctionType, EllipsisType, FunctionType
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from distrt import _transport as transport
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, pytree
 from distrt._graph.passes.pipelining import Ranks
 from distrt._graph.record.attributes import Attributes
+from distrt._graph.record.python_values import PythonValues
 from distrt._graph.record.recording import Recording
+from distrt._graph.record.snapshot import IMMUTABLE
 from distrt._graph.replay.capture import CapturePools
 from distrt._graph.replay.micro_batches import Weighting
-from distrt._layout.device import Device
-from distrt._layout.dtypes import DType, default_float
-from distrt._layout.placement import Placement
-from distrt._layout.sbp import Sbp
+from distrt._layout.dtypes import default_float
 
 #: The least recently used recording is evicted beyond this many.
 _MOST_RECORDINGS = 64
 _COMPARE = transport.CollectiveDescriptor("nn.Graph: comparing the ranks' local inputs")
-_PLAIN = (
-    *(
-        NoneType,
-        EllipsisType,
-        numbers.Number,
-        np.generic,
-        str,
-        bytes,
-        range,
-        enum.Enum,
-        pytree.Hole,
-    ),
-    *(DType, Device, Placement, Sbp, type, FunctionType, BuiltinFunctionType),
-)
+_PLAIN = (*IMMUTABLE, EllipsisType, pytree.Hole, type, FunctionType, BuiltinFunctionType)
+#: A graph warns when this many calls in a row have recorded again for the same tensor inputs.
+_REPEATS_WORTH_A_WARNING = 4
 
 
 class RecordingOptions(NamedTuple):
@@ -67,18 +52,51 @@ class RecordingCache:
         self._entries: dict[Hashable, tuple[Recording, list[object]]] = {}
         #: Whether `build` makes global tensors of local ones, so that all ranks' shapes matter.
         self._depends_on_peer_shapes = False
+        self._values = PythonValues()
+        #: The latest call's input specs and changed value, and how many calls in a row have had the
+        #: same ones and have recorded.
+        self._latest: object = None
+        self._repeats = 0
+        self._has_recorded = False
 
     def latest(self) -> Recording | None:
         return next(reversed(self._entries.values()))[0] if self._entries else None
 
     def find(
-        self, build: Callable[..., Any], arguments: Any, options: RecordingOptions
-    ) -> tuple[Recording, list[Tensor]]:
-        """Return the recording for `(args, kwargs)`, made now if necessary, and its inputs.
+        self, build: Callable[..., Any], batches: Sequence[Any], options: RecordingOptions
+    ) -> list[tuple[Recording, list[Tensor]]]:
+        """Return the recording, made now if necessary, and the inputs for each `(args, kwargs)`.
 
-        A replay of the recording gives a pair: what `build` returns, and the values for
+        A replay of a recording gives a pair: what `build` returns, and the values for
         `attributes.write`.
         """
+        if self._values.update(options.holders, self.attributes.assigned_ids()):
+            self._entries.clear()
+        self._has_recorded = False
+        runs = [self._find(build, arguments, options) for arguments in batches]
+        if any(r.needs_correction for r, _ in runs) and not all(r.samples for r, _ in runs):
+            # One correction cannot serve the gradients of other losses too.
+            options = options._replace(weighting=Weighting.ROWS)
+            runs = [self._find(build, arguments, options) for arguments in batches]
+        self._warn_of_repeats([tensor._spec for tensor in runs[0][1]])
+        return runs
+
+    def _warn_of_repeats(self, specs: object) -> None:
+        previous, self._latest = self._latest, (specs, self._values.changed)
+        earlier = self._repeats if previous == self._latest else 0
+        self._repeats = earlier + 1 if self._has_recorded else 0
+        if self._repeats == _REPEATS_WORTH_A_WARNING:
+            cause = self._values.changed or "a plain argument, or a tensor that the graph holds,"
+            warnings.warn(
+                f"nn.Graph: {cause} changes at every call, so every call records build again, "
+                "which is slower than eager mode. Pass the value as a tensor argument, or keep it "
+                "in a tensor and write to that in place.",
+                stacklevel=5,
+            )
+
+    def _find(
+        self, build: Callable[..., Any], arguments: Any, options: RecordingOptions
+    ) -> tuple[Recording, list[Tensor]]:
         while True:
             assigned = self.attributes.read()
             inputs, skeleton = pytree.flatten((arguments, assigned))
@@ -88,17 +106,7 @@ class RecordingCache:
             if recording is None or seen != guards or not recording.is_current():
                 recording = None
                 self.pools.release()
-                run = functools.partial(self._run, build, skeleton, options.holders)
-                with override(**options.modes):
-                    recording = Recording(
-                        run,
-                        inputs,
-                        self.attributes.scalars(options.holders),
-                        options.scales_seeds,
-                        options.weighting,
-                        options.stages,
-                        self.pools,
-                    )
+                recording = self._record(build, skeleton, inputs, options)
                 if len(self.attributes.assigned) > len(assigned):
                     continue
                 if recording.depends_on_peer_shapes and not self._depends_on_peer_shapes:
@@ -108,6 +116,28 @@ class RecordingCache:
             if len(self._entries) > _MOST_RECORDINGS:
                 del self._entries[next(iter(self._entries))]
             return recording, inputs
+
+    def _record(
+        self,
+        build: Callable[..., Any],
+        skeleton: Any,
+        inputs: list[Tensor],
+        options: RecordingOptions,
+    ) -> Recording:
+        self._has_recorded = True
+        try:
+            with override(**options.modes):
+                return Recording(
+                    functools.partial(self._run, build, skeleton, options.holders),
+                    inputs,
+                    self.attributes.scalars(options.holders),
+                    options.scales_seeds,
+                    options.weighting,
+                    options.stages,
+                    self.pools,
+                )
+        finally:
+            self._values.accept_changes(self.attributes.assigned_ids())
 
     def _key(self, skeleton: Any, inputs: Sequence[Tensor], options: RecordingOptions) -> Hashable:
         others = []
@@ -125,13 +155,15 @@ class RecordingCache:
             options.weighting,
             options.stages,
             options.module_settings,
+            self._values.key,
         )
 
     def _run(
         self, build: Callable[..., Any], skeleton: Any, holders: Sequence[Any], inputs: list[Tensor]
     ) -> Any:
         (args, kwargs), assigned = pytree.unflatten(skeleton, inputs)
-        found = self.attributes.dry_run(holders, assigned, lambda: build(*args, **kwargs))
+        with self._values.warning_of_draws():
+            found = self.attributes.dry_run(holders, assigned, lambda: build(*args, **kwargs))
         pytree.frozen(pytree.flatten(found)[1], _check_plain)
         return found
 

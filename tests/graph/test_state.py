@@ -58,6 +58,34 @@ def test_a_step_that_keeps_state(step):
         assert model.state_dict()[name].tolist() == value.tolist()
 
 
+ALIASING = {
+    "written buffer": lambda m, x: m.plain.add_(1)[:2] * x,
+    "written input": lambda m, x: x.add_(1) * m.plain[:2],
+}
+
+
+@pytest.mark.mpi
+@pytest.mark.parametrize("name", ALIASING)
+@pytest.mark.parametrize("rows", [slice(0, 2), slice(2, 4)])
+def test_an_input_may_alias_what_the_graph_holds(name, rows):
+    eager, model = stateful(), stateful()
+    eager.plain, model.plain = (make([1.0, 2.0, 3.0, 4.0], S(0)) for _ in range(2))
+    graph, x = graph_of(lambda x: ALIASING[name](model, x), model), model.plain[rows]
+    for _ in range(3):
+        assert graph(x).tolist() == ALIASING[name](eager, eager.plain[rows]).tolist()
+    assert model.plain.tolist() == eager.plain.tolist() and graph.builds == 2
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: x.reshape(-1).add_(1), lambda x: x.add_(1).t().reshape(-1).mul_(2)]
+)
+def test_the_strides_of_a_written_input_decide_what_is_a_view(step):
+    graph = graph_of(step)
+    for arrange in (flow.clone, flow.t, flow.t, flow.clone):
+        ours, theirs = (arrange(flow.arange(4.0).reshape(2, 2)) for _ in range(2))
+        assert (graph(ours).tolist(), ours.tolist()) == (step(theirs).tolist(), theirs.tolist())
+
+
 def test_a_build_that_raises_assigns_nothing():
     model = stateful()
     with pytest.raises(RuntimeError, match="cannot record"):

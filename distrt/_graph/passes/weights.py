@@ -3,7 +3,7 @@
 A recording casts a weight wherever it is used, and cuDNN's kernels reorder a filter in forward and
 again in backward. After this pass all those uses read one copy. The copies have fixed addresses, so
 that CUDA graphs can read them, and each call begins by rewriting them. A weight that the program
-itself writes gets no copy, so no copy is ever stale.
+itself writes gets no copy, and nothing reads one in place of a weight that a hook may have changed.
 
 The copies of weights that multiply the same input are adjacent, for `batched_products.py`.
 """
@@ -19,7 +19,7 @@ from distrt._core.dispatch.autocast import empty_weight, is_device_filter
 from distrt._core.tasks import Task
 from distrt._graph.passes.batched_products import can_stack, is_product
 from distrt._graph.passes.pipelining import aliases_of_written
-from distrt._graph.program import Instruction, Value
+from distrt._graph.program import GRADIENT_READY, Instruction, Value
 from distrt._layout.dtypes import DType
 from distrt._ops.spatial.convolution_ops import Convolution, TransposedConvolution
 
@@ -43,11 +43,13 @@ def prepare_weights_once(
     epilogue: Sequence[Instruction],
     has_backward: bool,
     repeats: bool,
+    *,
+    has_hooks: bool,
 ) -> tuple[list[Instruction], list[Instruction]]:
     """Return the instructions that write the copies, and what is left of `forward_backward`.
 
     `repeats` says that `forward_backward` may run several times in a call. `epilogue` runs after
-    the last of those.
+    the last of those. `has_hooks` says that a finished gradient may run code that changes weights.
     """
     readers: dict[Value, list[Instruction]] = {}
     for each in (*forward_backward, *epilogue):
@@ -56,6 +58,8 @@ def prepare_weights_once(
 
     uses: dict[_Copy, list[Instruction]] = {}
     for each in forward_backward:
+        if has_hooks and each.task.name == GRADIENT_READY:
+            break
         if copy := _cast_by(each, readers) or _laid_out_by(each):
             uses.setdefault(copy, []).append(each)
     changing = set().union(*aliases_of_written(forward_backward).values()) if uses else set()

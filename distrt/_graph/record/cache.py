@@ -19,6 +19,7 @@ from distrt._graph.record.snapshot import IMMUTABLE
 from distrt._graph.replay.capture import CapturePools
 from distrt._graph.replay.micro_batches import Weighting
 from distrt._layout.dtypes import default_float
+from distrt._layout.spec import Spec
 
 #: The least recently used recording is evicted beyond this many.
 _MOST_RECORDINGS = 64
@@ -52,6 +53,8 @@ class RecordingCache:
         self._entries: dict[Hashable, tuple[Recording, list[object]]] = {}
         #: Whether `build` makes global tensors of local ones, so that all ranks' shapes matter.
         self._depends_on_peer_shapes = False
+        #: Whether `build` writes to an input that is not contiguous, so that its strides matter.
+        self._depends_on_strides = False
         self._values = PythonValues()
         #: The latest call's input specs and changed value, and how many calls in a row have had the
         #: same ones and have recorded.
@@ -97,39 +100,51 @@ class RecordingCache:
     def _find(
         self, build: Callable[..., Any], arguments: Any, options: RecordingOptions
     ) -> tuple[Recording, list[Tensor]]:
+        # A replay works on copies of its inputs. If that would hide a write from an alias, such as
+        # a buffer, the recording refers to the input itself, as it does to that buffer.
+        bound: list[Tensor] = []
         while True:
             assigned = self.attributes.read()
-            inputs, skeleton = pytree.flatten((arguments, assigned))
-            key = self._key(skeleton, inputs, options)
-            guards = self.attributes.guards(options.holders)
+            tensors, skeleton = pytree.flatten((arguments, assigned))
+            fixed = [x if any(x is each for each in bound) else None for x in tensors]
+            inputs = [x for x, given in zip(tensors, fixed, strict=True) if given is None]
+            key = self._key(skeleton, fixed, inputs, options)
+            # The entry keeps the bound tensors alive, since its key has their ids.
+            guards = [*self.attributes.guards(options.holders), *bound]
             recording, seen = self._entries.pop(key, (None, None))
             if recording is None or seen != guards or not recording.is_current():
                 recording = None
                 self.pools.release()
-                recording = self._record(build, skeleton, inputs, options)
-                if len(self.attributes.assigned) > len(assigned):
-                    continue
+                run = functools.partial(self._run, build, skeleton, fixed, options.holders)
+                recording = self._record(run, inputs, options)
                 if recording.depends_on_peer_shapes and not self._depends_on_peer_shapes:
                     self._depends_on_peer_shapes = True
-                    key = self._key(skeleton, inputs, options)
+                    key = self._key(skeleton, fixed, inputs, options)
+            if not self._depends_on_strides and recording.writes_to_strided(inputs):
+                self._depends_on_strides = True
+                continue
+            if len(self.attributes.assigned) > len(assigned):
+                continue
             self._entries[key] = (recording, guards)
             if len(self._entries) > _MOST_RECORDINGS:
                 del self._entries[next(iter(self._entries))]
-            return recording, inputs
+            if not (aliases := recording.hidden_aliases(inputs)):
+                return recording, inputs
+            bound += aliases
+
+    def _input_specs(self, inputs: Sequence[Tensor]) -> list[Spec]:
+        return [x._spec if self._depends_on_strides else x._spec.contiguous() for x in inputs]
 
     def _record(
-        self,
-        build: Callable[..., Any],
-        skeleton: Any,
-        inputs: list[Tensor],
-        options: RecordingOptions,
+        self, run: Callable[..., Any], inputs: list[Tensor], options: RecordingOptions
     ) -> Recording:
         self._has_recorded = True
         try:
             with override(**options.modes):
                 return Recording(
-                    functools.partial(self._run, build, skeleton, options.holders),
+                    run,
                     inputs,
+                    self._input_specs(inputs),
                     self.attributes.scalars(options.holders),
                     options.scales_seeds,
                     options.weighting,
@@ -139,14 +154,22 @@ class RecordingCache:
         finally:
             self._values.accept_changes(self.attributes.assigned_ids())
 
-    def _key(self, skeleton: Any, inputs: Sequence[Tensor], options: RecordingOptions) -> Hashable:
+    def _key(
+        self,
+        skeleton: Any,
+        fixed: Sequence[Tensor | None],
+        inputs: Sequence[Tensor],
+        options: RecordingOptions,
+    ) -> Hashable:
         others = []
         if self._depends_on_peer_shapes:
             own = tuple(tensor._spec.shape for tensor in inputs)
             others = transport.current.gather_objects(transport.world_group(), _COMPARE, own)
         return (
             pytree.frozen(skeleton, _check_plain),
-            tuple((tensor._spec.contiguous(), tensor.requires_grad) for tensor in inputs),
+            tuple(map(id, fixed)),
+            tuple(self._input_specs(inputs)),
+            tuple(tensor.requires_grad for tensor in inputs),
             tuple(others),
             tuple(getattr(holder, "training", None) for holder in options.holders),
             tuple(options.modes.values()),
@@ -159,9 +182,16 @@ class RecordingCache:
         )
 
     def _run(
-        self, build: Callable[..., Any], skeleton: Any, holders: Sequence[Any], inputs: list[Tensor]
+        self,
+        build: Callable[..., Any],
+        skeleton: Any,
+        fixed: Sequence[Tensor | None],
+        holders: Sequence[Any],
+        inputs: list[Tensor],
     ) -> Any:
-        (args, kwargs), assigned = pytree.unflatten(skeleton, inputs)
+        copies = iter(inputs)
+        tensors = [next(copies) if tensor is None else tensor for tensor in fixed]
+        (args, kwargs), assigned = pytree.unflatten(skeleton, tensors)
         with self._values.warning_of_draws():
             found = self.attributes.dry_run(holders, assigned, lambda: build(*args, **kwargs))
         pytree.frozen(pytree.flatten(found)[1], _check_plain)

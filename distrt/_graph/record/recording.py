@@ -82,14 +82,16 @@ class Recording:
         self,
         build: Callable[[list[Tensor]], Any],
         examples: Sequence[Tensor],
+        specs: Sequence[Spec],
         constants: Sequence[Tensor],
         scales_seeds: bool,
         weighting: Weighting,
         stages: Sequence[Ranks],
         pools: CapturePools,
     ) -> None:
-        """`constants` are tensors that `build` may read and that no micro-batch changes.
+        """`build` sees copies of `examples`, which have the strides of `specs`.
 
+        `constants` are tensors that it may read and that are the same for all micro-batches.
         `stages` has the ranks of each pipeline stage. It is empty or has at least two.
         """
         self._stages, self._capture_pools = stages, pools
@@ -97,9 +99,10 @@ class Recording:
         recorder = Recorder(
             self._hook, scales_seeds, weighting=weighting, is_pipelined=bool(stages)
         )
-        inputs = [_own_copy(x).requires_grad_(x.requires_grad) for x in examples]
-        for tensor in inputs:
-            tensor._lineage = 0
+        inputs = [
+            wrap(_own_copy(x)._data, spec, 0).requires_grad_(x.requires_grad)
+            for x, spec in zip(examples, specs, strict=True)
+        ]
         input_values = [recorder.declare(tensor) for tensor in inputs]
         recorder.constants = [*constants, *(tensor for tensor in inputs if not tensor.ndim)]
         with recorder.watching():
@@ -133,6 +136,8 @@ class Recording:
         recorder.gradients.clear()
         read = recorder.tensors_read()
         self._guarded, self._guards = list(map(weakref.ref, read)), tensor_guards(read)
+        self._memory_read = {storage_of(tensor).memory for tensor in read}
+        self._memory_written = {storage.memory for storage in self._written}
         self._changed = [(index, input_values[index]) for index in self._written_inputs]
         self._compile(
             recorder, _present(input_values), _present([v for _, v in recorder.seed_scales])
@@ -146,7 +151,11 @@ class Recording:
             raise RuntimeError("nn.Graph: build may use .grad only after its last backward().")
         backward = set(forward_backward[recorder.backward_start or 0 :])
         preparing, forward_backward = prepare_weights_once(
-            forward_backward, epilogue, self.has_backward, bool(self.seed_scales)
+            forward_backward,
+            epilogue,
+            self.has_backward,
+            bool(self.seed_scales),
+            has_hooks=any(leaf.after_accumulation for leaf in self.leaves),
         )
         phases = Phases([], [], forward_backward, [], may_overlap=False)
         if self._stages:
@@ -203,6 +212,19 @@ class Recording:
             self._guarded = list(itertools.compress(self._guarded, alive))
             self._guards = list(itertools.compress(self._guards, alive))
         return tensor_guards(tensors) == self._guards
+
+    def writes_to_strided(self, inputs: Sequence[Tensor]) -> bool:
+        return not all(inputs[index]._spec.is_contiguous for index in self._written_inputs)
+
+    def hidden_aliases(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the inputs that share memory with a tensor outside, while either is written."""
+        return [
+            tensor
+            for index, tensor in enumerate(inputs)
+            if tensor._storage is not None
+            and tensor._storage.memory
+            in (self._memory_read if index in self._written_inputs else self._memory_written)
+        ]
 
     def begin(
         self, inputs: Sequence[Tensor], seed_scales: Sequence[Tensor], micro_batch: MicroBatch

@@ -147,3 +147,18 @@ def test_recordings_for_other_shapes_share_the_copies(monkeypatch):
         x = flow.randn(rows, 7)
         assert_same(graph(x), build(x))
     assert shapes.count(SHAPE) == 1
+
+
+def test_a_weight_that_a_hook_has_stepped_is_cast_again():
+    def step(layer, x):
+        low(layer)(x).float().sum().backward()
+        with flow.no_grad():
+            y = low(layer)(x).float()
+        (y * x).sum().backward()
+        return y
+
+    layer = flow.nn.Linear(*SHAPE)
+    twin, x = copy.deepcopy(layer), flow.ones(2, 7, requires_grad=True)
+    for each in (layer, twin):
+        each.weight.register_post_accumulate_grad_hook(lambda p: (p.data.add_(1), None)[1])
+    assert_same(graph_of(lambda x: step(layer, x), layer)(x), step(twin, x))

@@ -74,8 +74,10 @@ class Mpiexec:
         ):
             words += ["--mca", "mpi_yield_when_idle", "1"]
         if not one_host:
-            if not any(name.endswith("_launch_agent") for name in environment):
-                words += ["--launch-agent", " ".join([*block_sigterm, self.daemon])]
+            agent = " ".join([*block_sigterm, self.daemon])
+            fits = agent.split()[:-1] == block_sigterm  # Open MPI splits it at every space
+            if fits and not any(name.endswith("_launch_agent") for name in environment):
+                words += ["--launch-agent", agent]
             for name in passed_on:
                 if name.isidentifier() and not name.startswith(_OPEN_MPI_VARIABLES):
                     words += ["-x", name]

@@ -125,11 +125,11 @@ class Outcome:
         failures = list(self._failures)
         status = self._mpiexec_status()
         if self._lost_at is not None:
-            reason = "MPI aborted the job, or a host went away"
-            if self.silent_hosts:
-                reason = f"{', '.join(self.silent_hosts)} went silent"
+            reason, text = "MPI aborted the job, or a host went away", transcript
+            if self.silent_hosts:  # mpiexec knows nothing about it
+                reason, text = f"{', '.join(self.silent_hosts)} went silent", ""
             summary = f"{reason}: lost {rank_list(self.lost)}"
-            failures.append(_Failure(self._lost_at, status, None, summary, transcript))
+            failures.append(_Failure(self._lost_at, status, None, summary, text))
         failures.sort(key=lambda failure: failure.time)
         stopped_at = self.stopped_at or 0.0
         number = self.stop_signal

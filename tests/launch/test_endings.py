@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from distrt_launch import _mpi
+
 SAVES_ON_SIGTERM = """
     def save(*_):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -125,7 +127,9 @@ def test_an_mpi_abort_gives_its_status(launcher):
     """)
     done = launcher.run("-n", 2, "job.py")
     assert done.returncode == 9
-    assert "MPI aborted the job" in done.stderr
+    # Under Open MPI the rank exits by itself, before mpiexec ends the others.
+    is_mpich = _mpi.find_library().family == _mpi.MPICH
+    assert ("MPI aborted the job" if is_mpich else "rank 1 exited with status 9") in done.stderr
 
 
 def test_timeout_limits_the_wait_for_a_slow_rank(launcher):

@@ -1,5 +1,6 @@
 """Starting a failed job again: on one host, and on hosts that are loopback addresses."""
 
+import os
 import signal
 
 import pytest
@@ -118,6 +119,21 @@ def test_a_host_that_is_down_at_first_joins_at_the_next_start(launcher, start):
     process = start("--hosts", "localhost,127.0.0.2", "--max-restarts", 1, "--min-ranks", 1)
     done = launcher.finish(process)
     assert (done.returncode, done.stdout.split()) == (0, ["1", "2", "2"]), done.stderr
+
+
+def test_a_job_on_several_hosts_names_the_site_mpi_that_it_does_not_use(
+    launcher, start, monkeypatch
+):
+    launcher.script("")
+    site = launcher.folder / "site"
+    for path in (site / "bin/mpiexec", site / "lib/libmpi.so"):
+        path.parent.mkdir(parents=True)
+        path.touch(0o755)
+    monkeypatch.setenv("PATH", f"{site / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.delenv("MPI4PY_LIBMPI", raising=False)
+    done = launcher.finish(start("--hosts", "localhost,127.0.0.2"))
+    assert done.returncode == 0
+    assert f"set MPI4PY_LIBMPI={site / 'lib/libmpi.so'}" in done.stderr
 
 
 def test_what_describes_this_host_stays_here(launcher, start):

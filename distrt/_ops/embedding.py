@@ -127,8 +127,8 @@ def embedding(
         ids = convert("embedding", ids, layout=layout.with_sbp(sbp))
     if max_norm is not None:
         _renormalize(weight, ids, max_norm, norm_type)
-    rows: Tensor = apply(Embedding, weight, ids, padding_idx=padding_idx)
-    if not (scale_grad_by_freq and rows.requires_grad):
-        return rows
+    out: Tensor = apply(Embedding, weight, ids, padding_idx=padding_idx)
+    if not (scale_grad_by_freq and out.requires_grad):
+        return out
     counts = _occurrences(ids, table.shape[0])[ids].unsqueeze(-1)
-    return with_gradient("embedding", rows, rows.detach(), operator.truediv, counts)
+    return with_gradient("embedding", out, out.detach(), operator.truediv, counts)

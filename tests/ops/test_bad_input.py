@@ -42,7 +42,6 @@ CALLS = {
     "scatter_add_: .*float": lambda m, x, i: x.scatter_add_(1, i[:, None], 1.0),
     "scatter_reduce: index 3": lambda m, x, i: x.scatter_reduce_(1, i[:, None] + 1, x + 1, "amax"),
     r"searchsorted: .*\(5,\)": lambda m, x, i: m.searchsorted(x, i),
-    "solve: .*singular": lambda m, x, i: m.linalg.inv(x[:3] * 0),
     "sum: dim is given twice": lambda m, x, i: x.sum(dim=0, axis=1),
     "sum: keepdim .*str": lambda m, x, i: x.sum(0, keepdim="yes"),
     "topk: k .*1.5": lambda m, x, i: x.topk(1.5),

@@ -165,3 +165,10 @@ def test_grouped_mm_refuses_bad_offsets(offs, message):
     a, b = make(np.ones((4, 2), np.float32), S(0)), make(np.ones((2, 2, 3), np.float32), B)
     with pytest.raises(RuntimeError, match=message):
         flow.nn.functional.grouped_mm(a, b, offs=make(np.array(offs, np.int32), S(0)))
+
+
+@pytest.mark.mpi
+def test_one_singular_matrix_is_an_error_on_every_rank():
+    matrices = make(np.stack([np.eye(2), np.ones((2, 2))]), S(0))
+    with pytest.raises(flow.linalg.LinAlgError, match="singular"):
+        flow.linalg.inv(matrices)

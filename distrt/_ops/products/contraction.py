@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from distrt._backends import Array, Kernel
 from distrt._backends.context import KernelContext
@@ -86,7 +86,7 @@ class Arrangement(NamedTuple):
 class Product(Op):
     """`a` times `b`, summed over the labels that the result lacks, plus `bias` if given."""
 
-    autocast = Autocast.LOW
+    autocast: ClassVar[Autocast | None] = Autocast.LOW
 
     def terms(self, a: Spec, b: Spec) -> Terms:
         """The labels for these operands. Raises if their shapes do not fit."""

@@ -18,6 +18,10 @@ from distrt._layout.spec import Spec
 from distrt._ops.arguments import broadcast_shape, flag, tensor_argument
 
 
+class LinAlgError(RuntimeError):
+    """A matrix is singular."""
+
+
 class Solver(Op):
     """Base class of the ops that find the `x` for which `a @ x == b`."""
 
@@ -82,7 +86,7 @@ class Solve(Solver):
     waits_for_device = True
 
     def bounds(self, a: Spec, b: Spec, is_singular: Spec) -> Sequence[Bounds]:
-        return [Bounds(2, range(1), "the matrix is singular.", error=RuntimeError)]
+        return [Bounds(2, range(1), "the matrix is singular.", error=LinAlgError)]
 
     def kernel(self, ctx: KernelContext, a: Array, b: Array, is_singular: Array) -> Array:
         backend = ctx.backend

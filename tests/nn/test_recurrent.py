@@ -109,6 +109,18 @@ def test_dropout_is_between_the_layers_and_only_in_training():
     assert not layer.eval()(x)[0].equal(output)
 
 
+@pytest.mark.mpi
+def test_zero_gathers_the_weights_once_for_all_steps():
+    layer = flow.nn.LSTM(2, 32, batch_first=True).to_global(everywhere(), B)
+    flow.nn.parallel.enable_zero(layer, flow.optim.SGD(layer.parameters(), lr=1), stage=3)
+    counts = []
+    for steps in 2, 5:
+        with transfers() as moved:
+            layer(make(normal(4, steps, 2), S(0)))[0].sum().backward()
+        counts.append(len(moved))
+    assert counts[0] == counts[1]
+
+
 def normalized_gru(nn):
     layer = nn.utils.weight_norm(nn.GRU(2, 3, batch_first=True), "weight_hh_l0")
     return nn.utils.weight_norm(layer, "weight_ih_l0", None)

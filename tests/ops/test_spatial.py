@@ -173,6 +173,12 @@ def test_batch_variance_survives_a_large_mean(dtype, offset):
             np.testing.assert_allclose(variance.numpy(), expected, rtol=1e-5)
 
 
+def test_grid_sample_reads_nothing_outside_the_image():
+    image, grid = flow.tensor([[[[np.inf, 1.0]]]]), flow.tensor([[[[-9.0, 0.0], [1e30, -1e30]]]])
+    for mode in "bilinear", "nearest", "bicubic":
+        assert F.grid_sample(image, grid, mode).tolist() == [[[[0.0, 0.0]]]]
+
+
 @pytest.mark.parametrize("name", ["batch_norm", "max_pool2d", "group_norm"])
 def test_a_result_may_be_written_before_backward(name):
     arguments = {"batch_norm": (None, None, None, None, True)}.get(name, (2,))

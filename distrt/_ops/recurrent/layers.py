@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
 from distrt._ops import dropout as dropouts
 from distrt._ops.arguments import checked_count, tensor_argument
+from distrt._ops.conversion import Contiguous
 from distrt._ops.products.linear import linear
 from distrt._ops.recurrent.cells import GRU, LSTM, RNN_RELU, RNN_TANH, Cell, State, Weights, lowered
 from distrt._ops.recurrent.packing import checked_batch_sizes
@@ -32,6 +34,10 @@ def _scan(
     cell: Cell, steps: Sequence[Tensor], state: State, weights: Weights
 ) -> tuple[list[Tensor], State]:
     """The output of each step, and the last state. A step with fewer rows advances only those."""
+    # ZeRO-3 gathers a parameter at each use, so the steps share one gathered copy.
+    used = {"w_hh": weights.w_hh, "b_hh": weights.b_hh, "w_hr": weights.w_hr}
+    copies = {name: apply(Contiguous, each) for name, each in used.items() if each is not None}
+    weights = weights._replace(**copies)
     outputs = []
     for from_input in steps:
         rows = len(from_input)

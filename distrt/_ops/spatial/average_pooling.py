@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.tensor import Tensor
+from distrt._layout import dtypes
 from distrt._ops.reductions.base import require_floats
+from distrt._ops.shaping.parts import replicated_constant
 from distrt._ops.spatial.pooling import OutputSize, adaptive_windows, pool_windows
 from distrt._ops.spatial.resampling import Resample, Terms
 from distrt._ops.spatial.windows import Sizes, Sliding, Windows, spatial_size
@@ -30,18 +35,29 @@ class Mean:
         return self.windows.count(size)
 
     def terms(self, size: int) -> list[Terms]:
-        return [
-            [(position, 1 / self._divisor(index, members, size)) for position in members]
-            for index, members in enumerate(self.windows.members(size))
-        ]
+        pairs = zip(self.windows.members(size), self.divisors(size), strict=True)
+        return [[(position, 1 / divisor) for position in members] for members, divisor in pairs]
 
-    def _divisor(self, index: int, members: range, size: int) -> int:
-        window = self.windows
+    def divisors(self, size: int) -> list[int]:
+        window, indices = self.windows, range(self.count(size))
         if self.divisor is not None:
-            return self.divisor
+            return [self.divisor for _ in indices]
         if self.counts_padding and isinstance(window, Sliding):
-            return min(window.kernel, window.before + size + window.after - index * window.stride)
-        return len(members)
+            padded = window.before + size + window.after
+            return [min(window.kernel, padded - index * window.stride) for index in indices]
+        return list(map(len, window.members(size)))
+
+
+def window_means(op: str, input: Tensor, filters: tuple[Mean, ...]) -> Tensor:
+    """`filters` over the last dimensions. As in PyTorch, int64 means are rounded towards zero."""
+    sizes = input._spec.shape[-len(filters) :]
+    if input.dtype is not dtypes.int64:
+        require_floats(op, input)
+        return apply(AveragePool, input, filters=filters, sizes=sizes)
+    summing = tuple(replace(each, divisor=1) for each in filters)
+    sums: Tensor = apply(Resample, input, filters=summing, sizes=sizes)
+    divisors = functools.reduce(np.multiply, np.ix_(*map(Mean.divisors, filters, sizes)))
+    return sums.div(replicated_constant(input, divisors), rounding_mode="trunc")
 
 
 def _average(
@@ -56,13 +72,12 @@ def _average(
 ) -> Tensor:
     op = f"avg_pool{ndim}d"
     sizes = spatial_size(op, input, ndim)
-    require_floats(op, input)
     if divisor == 0:
         raise RuntimeError(f"{op}: divisor_override must not be 0.")
     windows = pool_windows(op, sizes, kernel_size, stride, padding, 1, ceil_mode)
     divisors = [None] * ndim if divisor is None else [operator.index(divisor), *[1] * (ndim - 1)]
     filters = tuple(map(Mean, windows, [bool(count_include_pad)] * ndim, divisors))
-    return apply(AveragePool, input, filters=filters, sizes=sizes)
+    return window_means(op, input, filters)
 
 
 def adaptive_average(op: str, ndim: int, input: Tensor, output_size: OutputSize) -> Tensor:

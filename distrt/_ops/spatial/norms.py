@@ -17,7 +17,7 @@ from distrt._ops.arguments import checked_count, tensor_argument
 from distrt._ops.normalization.norms import LayerNorm
 from distrt._ops.reductions.base import reduce_partial, require_floats
 from distrt._ops.reductions.blockwise import is_split_along
-from distrt._ops.spatial.average_pooling import AveragePool, Mean
+from distrt._ops.spatial.average_pooling import Mean, window_means
 from distrt._ops.spatial.batch_norm_ops import BatchNorm, BatchNormElemt
 from distrt._ops.spatial.batch_statistics import (
     RunningStatistics,
@@ -202,9 +202,7 @@ def local_response_norm(
     op = "local_response_norm"
     if tensor_argument(op, input).ndim < 3:
         raise ValueError(f"{op}: expected a shape (N, C, L, ...), not {input._spec.shape}.")
-    require_floats(op, input)
     size = checked_count(op, "size", size)
     mean = Mean(Sliding(size, before=size // 2, after=(size - 1) // 2), counts_padding=True)
-    squares = (input * input).movedim(1, -1)
-    nearby: Tensor = apply(AveragePool, squares, filters=(mean,), sizes=(input.shape[1],))
-    return input / (nearby.movedim(-1, 1) * alpha + k) ** beta
+    nearby = window_means(op, (input * input).movedim(1, -1), (mean,)).movedim(-1, 1)
+    return input / (nearby * alpha + k) ** beta

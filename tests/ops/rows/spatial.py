@@ -185,6 +185,7 @@ POOLS = [
         floats(3, 2, 5, 4),
         covers=["adaptive_avg_pool2d"],
     ),
+    row("avg_pool2d:int", lambda f, x: f.avg_pool2d(x, 3, 2, 1, True, False), ints(3, 2, 4, 5)),
     row("avg_pool2d:infinite", lambda f, x: f.avg_pool2d(x, 3, 1, 1), AWKWARD),
     row(
         "avg_pool1d",

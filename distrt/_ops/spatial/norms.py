@@ -203,6 +203,8 @@ def local_response_norm(
     if tensor_argument(op, input).ndim < 3:
         raise ValueError(f"{op}: expected a shape (N, C, L, ...), not {input._spec.shape}.")
     size = checked_count(op, "size", size)
+    if not input.numel():
+        return input
     mean = Mean(Sliding(size, before=size // 2, after=(size - 1) // 2), counts_padding=True)
     nearby = window_means(op, (input * input).movedim(1, -1), (mean,)).movedim(-1, 1)
     return input / (nearby * alpha + k) ** beta

@@ -12,11 +12,6 @@ def weights(gates, inputs, hidden):
     return small(rows, inputs), small(rows, hidden), small(rows), small(rows)
 
 
-def packed(m, x, h, *params):
-    sizes = m.tensor([3, 2, 1])
-    return m.gru(x, sizes, h, params, False, 1, 0.0, False, True)
-
-
 def projected(m, x, h, c, *params):
     # PyTorch warns that oneDNN has no projections.
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
@@ -31,7 +26,12 @@ ROWS = [
         *(small(12, 2), small(12, 2), small(12), small(12), small(2, 3)),
         autocast="low",
     ),
-    Row("gru", packed, small(6, 2), small(2, 3, 2), *weights(3, 2, 2)[:2] * 2, autocast="low"),
+    Row(
+        "gru",
+        lambda m, x, h, *params: m.gru(x, h, params, False, 1, 0.0, False, True, False),
+        *(small(2, 3, 2), small(2, 3, 2), *weights(3, 2, 2)[:2] * 2),
+        autocast="low",
+    ),
     Row(
         "rnn_tanh",
         lambda m, x, h, *params: (

@@ -81,6 +81,12 @@ class GraphConfig:
         """
         if not dtypes.checked("enable_amp", dtype)._is_half:
             raise ValueError(f"enable_amp: dtype must be float16 or bfloat16, not {dtype}.")
+        if isinstance(mode, DType):
+            warnings.warn(
+                f"enable_amp: the first argument only switches autocast on, so {dtype} is used. "
+                f"Write enable_amp(dtype={mode}).",
+                stacklevel=2,
+            )
         self._low_precision = dtype if mode else None
 
     def set_gradient_accumulation_steps(self, value: int) -> None:
@@ -314,6 +320,13 @@ class Graph(ModuleHolder):
         if self._optimizers and not all(recording.has_backward for recording, _ in runs):
             raise RuntimeError("nn.Graph: with an optimizer, build must call backward().")
         last = runs[-1][0]
+        has_training_options = self._scaler is not None or self.config._accumulation_steps > 1
+        if has_training_options and last.has_backward and not self._optimizers:
+            warnings.warn(
+                "nn.Graph: gradient accumulation and the gradient scaler have no effect in a graph "
+                "without an optimizer. Call add_optimizer.",
+                stacklevel=3,
+            )
         if any(r is not last and r.writes_gradients and r.leaves - last.leaves for r, _ in runs):
             raise RuntimeError(
                 "nn.Graph: build changes gradients after backward(), as clipping does, and would "

@@ -220,3 +220,13 @@ def test_memory_is_reused():
     tracemalloc.stop()
     # The copy of the input, and a flip with its operand.
     assert peak < 3.5 * x.numel() * 4
+
+
+def test_settings_without_effect_warn():
+    layer = nn.Linear(2, 2)
+    graph = graph_of(lambda x: layer(x).sum().backward(), layer)
+    graph.config.set_gradient_accumulation_steps(2)
+    with pytest.warns(UserWarning, match="Call add_optimizer"):
+        graph(flow.ones(2, 2))
+    with pytest.warns(UserWarning, match=r"enable_amp\(dtype=distrt.bfloat16\)"):
+        graph.config.enable_amp(flow.bfloat16)

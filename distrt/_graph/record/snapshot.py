@@ -200,6 +200,7 @@ class Snapshot:
 
     def _watch_object(self, path: Path, value: Any) -> None:
         self._queue_classes(value)
+        kind: type = type(value)
         own = getattr(value, "__dict__", {})
         is_dynamic, is_holder = "getattr" in self.names, id(value) in self._holder_ids
 
@@ -210,7 +211,7 @@ class Snapshot:
                 return False
             return name in self.names or _is_module(type(item)) or (is_dynamic and name[:1] != "_")
 
-        for space in value._guarded_dicts() if _is_module(type(value)) else [own]:
+        for space in value._guarded_dicts() if _is_module(kind) else [own]:
             if space is own:
                 self._watch_names(path, own, [name for name in own if is_watched(name, own[name])])
             else:
@@ -218,9 +219,10 @@ class Snapshot:
                 self._watch_names((*path, id(space)), space, space)
         if hooks := own.get("_module_hooks"):
             self._queue += [((*path, id(hook)), hook.function) for hook in hooks.all()]
-        for name, is_users in _slots(type(value)):
+        for name, is_users in _slots(kind):
             # A data-parallel wrapper has its module in a slot, beside state that replays change.
-            if (is_users and name in self.names) or _is_module(type(getattr(value, name, None))):
+            content: type = type(getattr(value, name, None))
+            if (is_users and name in self.names) or _is_module(content):
                 self._watch((*path, name), lambda name: getattr(value, name, None), name)
 
     def _queue_classes(self, value: object) -> None:

@@ -143,10 +143,10 @@ class Snapshot:
 
     def _describe(self, path: Path, value: Any) -> Hashable:
         """Return what to compare of `value` itself, and queue its parts."""
-        kind = type(value)
-        if _is_immutable(kind):
+        kind: Any = type(value)
+        if isinstance(value, IMMUTABLE):
             return kind, value
-        if kind is tuple and all(map(_is_immutable, map(type, value))):
+        if kind is tuple and all(isinstance(item, IMMUTABLE) for item in value):
             return tuple(map(type, value)), value
         if id(value) in self._seen:
             first = self._seen[id(value)][0]
@@ -168,7 +168,7 @@ class Snapshot:
         elif isinstance(value, ModuleType):
             if not _is_library(value.__name__):
                 self._watch_names(path, vars(value), self.names.intersection(vars(value)))
-        elif id(value) in self._holder_ids or _is_module(kind):
+        elif id(value) in self._holder_ids or _is_module(value):
             self._watch_object(path, value)
         elif _has_plain_attributes(kind):
             self._watch_object(path, value)
@@ -190,7 +190,7 @@ class Snapshot:
         else:
             for index in range(len(container)):
                 self._watch((*path, index), container.__getitem__, index)
-        return type(container), len(container)
+        return type(container).__name__, len(container)
 
     def _watch_names(self, path: Path, space: Mapping[str, Any], names: Iterable[str]) -> None:
         # A new name may hide a class's attribute, or be what `hasattr` looks for.
@@ -200,7 +200,7 @@ class Snapshot:
 
     def _watch_object(self, path: Path, value: Any) -> None:
         self._queue_classes(value)
-        kind: type = type(value)
+        kind: Any = type(value)
         own = getattr(value, "__dict__", {})
         is_dynamic, is_holder = "getattr" in self.names, id(value) in self._holder_ids
 
@@ -209,9 +209,9 @@ class Snapshot:
                 name in _COVERED or isinstance(item, Tensor) or (id(value), name) in self._skipped
             ):
                 return False
-            return name in self.names or _is_module(type(item)) or (is_dynamic and name[:1] != "_")
+            return name in self.names or _is_module(item) or (is_dynamic and name[:1] != "_")
 
-        for space in value._guarded_dicts() if _is_module(kind) else [own]:
+        for space in value._guarded_dicts() if _is_module(value) else [own]:
             if space is own:
                 self._watch_names(path, own, [name for name in own if is_watched(name, own[name])])
             else:
@@ -221,8 +221,7 @@ class Snapshot:
             self._queue += [((*path, id(hook)), hook.function) for hook in hooks.all()]
         for name, is_users in _slots(kind):
             # A data-parallel wrapper has its module in a slot, beside state that replays change.
-            content: type = type(getattr(value, name, None))
-            if (is_users and name in self.names) or _is_module(content):
+            if (is_users and name in self.names) or _is_module(getattr(value, name, None)):
                 self._watch((*path, name), lambda name: getattr(value, name, None), name)
 
     def _queue_classes(self, value: object) -> None:
@@ -289,14 +288,8 @@ def _globals_in(code: CodeType) -> frozenset[str]:
     return frozenset(own).union(*inner)
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_immutable(kind: type) -> bool:
-    return issubclass(kind, IMMUTABLE)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_module(kind: type) -> bool:
-    return hasattr(kind, "_guarded_dicts")
+def _is_module(value: object) -> bool:
+    return hasattr(type(value), "_guarded_dicts")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -32,6 +33,12 @@ from distrt.checkpoint._writer import Checksums, Writer
 _RECEIPT = "distrt-receipt"
 
 
+@functools.lru_cache(maxsize=1)
+def _staging_buffer(size: int) -> HostArray:
+    """Kept for the next save, since the page faults of new memory cost more than the copy."""
+    return np.empty(size, np.uint8)
+
+
 class _BackgroundSave:
     """Takes a copy of this rank's blocks, begins the save, and starts the thread."""
 
@@ -50,8 +57,7 @@ class _BackgroundSave:
     # On the main thread
 
     def _copy(self, blocks: Iterator[HostArray]) -> list[HostArray]:
-        # One large allocation gets huge pages, which makes the first write to it much faster.
-        rest, copies = np.empty(self._writer.plan.sizes[world.rank], np.uint8), []
+        rest, copies = _staging_buffer(self._writer.plan.sizes[world.rank]), []
         for block in blocks:
             copy, rest = rest[: block.nbytes], rest[block.nbytes :]
             copy[:] = bytes_of(block)

@@ -7,6 +7,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 import distrt as flow
 from distrt import nn
@@ -131,6 +132,14 @@ def test_a_module_may_name_further_dictionaries():
     assert graph(flow.ones(1)).item() == 1
     model._settings["factor"] = 2.0
     assert graph(flow.ones(1)).item() == 2
+
+
+def test_the_values_of_a_pytorch_module():
+    model = flow.from_torch(torch.nn.Sequential(torch.nn.Dropout(0.0)))
+    graph, x = Outer(model), flow.ones(1)
+    assert [graph(x).item(), graph(x).item(), graph.builds] == [1, 1, 1]
+    model[0].p = 1.0
+    assert [graph(x).item(), graph(x).item(), graph.builds] == [0, 0, 2]
 
 
 def test_what_only_the_loop_uses_or_only_build_changes_records_nothing(monkeypatch):

@@ -307,19 +307,18 @@ def _has_plain_attributes(kind: type) -> bool:
     """Whether to look inside: not in a tensor, an optimizer, a logger, a lock and their like."""
     if issubclass(kind, _NAMESPACES):
         return True
-    is_ours = any(cls.__module__.partition(".")[0] == "distrt" for cls in kind.__mro__)
-    return not is_ours and is_the_users(_file_of(kind.__module__))
+    if any(_package_of(cls.__module__) in ("distrt", "numpy") for cls in kind.__mro__):
+        return False
+    return _package_of(kind.__module__) not in sys.stdlib_module_names
 
 
-def _file_of(module: str) -> str:
-    """A module's file. That of a built-in one counts as the standard library's."""
-    if module in sys.builtin_module_names:
-        return random.__file__
-    return getattr(sys.modules.get(module), "__file__", None) or ""
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _is_library(module: str) -> bool:
-    return _is_library_file(_file_of(module))
+    filename = getattr(sys.modules.get(module), "__file__", None) or ""
+    return _package_of(module) in sys.stdlib_module_names or _is_library_file(filename)
 
 
 def _is_library_file(filename: str) -> bool:

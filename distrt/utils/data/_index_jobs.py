@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from distrt._core.random import Generator, default_generator
 from distrt._core.tensor import Tensor
+from distrt._layout.world import world
 from distrt.utils.data._datasets import only_looks_up
 from distrt.utils.data._fetcher import IndexJob, ShardCoords, own_rows, plain_modes
 from distrt.utils.data._progress import Progress
@@ -129,7 +130,7 @@ def index_jobs(
 
     sample_seed = derive(seed, start.epoch, "samples")
     # Ranks that share out a batch compare samples of the first: only one, if the user's code runs.
-    is_shared_out = any(parts > 1 for parts, _ in coords or ())
+    is_shared_out = not world.is_fake and any(parts > 1 for parts, _ in coords or ())
     compared = (_MOST_COMPARED if only_looks_up(loader.dataset) else 1) if is_shared_out else 0
     while True:
         with rngs, plain_modes():

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from distrt_launch import _mpi
 from tests.jobs import run_job
 
 SIZE = "import distrt as flow; print(flow.env.get_world_size())"
@@ -24,6 +25,8 @@ TORCHRUN = {**WORKER, "TORCHELASTIC_RUN_ID": "none"}
     ids=lambda env: next(iter(env)),
 )
 def test_a_launcher_that_does_not_match_the_library_is_an_error(env):
+    if "PMIX_RANK" in env and _mpi.find_library().family == _mpi.OPEN_MPI:
+        pytest.skip("Open MPI speaks PMIx")
     job = run_job("import distrt", 1, launcher="python", env=env)
     assert job.returncode == 1
     for words in ("the launcher does not match the MPI library", "MPI4PY_LIBMPI", "--mpi=pmi2"):

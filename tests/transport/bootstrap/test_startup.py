@@ -5,6 +5,7 @@ import os
 import pytest
 
 import distrt as flow
+from distrt_launch import _mpi
 from tests.jobs import launch_command, run_job
 
 
@@ -63,7 +64,9 @@ def test_descendants_know_the_rank_and_cannot_communicate():
     assert job.stderr.count("this process is a child of a rank") == 6, job.output
 
 
-def test_a_rank_can_launch_a_job_of_its_own(tmp_path):
+def test_a_rank_can_launch_a_job_of_its_own():
+    if _mpi.find_library().family == _mpi.OPEN_MPI:
+        pytest.skip("Open MPI's mpiexec does not run inside another")
     source = """
         import os, subprocess, sys
         import distrt as flow

@@ -126,6 +126,8 @@ def transfers():
         spy("start_all_reduce", lambda array, *_: array.nbytes, "all_reduce"),
         spy("all_gather", lambda piece, out, counts: out.nbytes),
         spy("reduce_scatter", lambda parts: sum(part.nbytes for part in parts)),
+        spy("start_all_gather", lambda piece, out, *_: out.nbytes, "all_gather"),
+        spy("start_reduce_scatter", lambda each, *_: sum(p.nbytes for p in each), "reduce_scatter"),
         spy("exchange", lambda sends, receives: sum(array.nbytes for _, array in receives)),
     ):
         yield found

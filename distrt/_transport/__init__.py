@@ -16,7 +16,7 @@ collective. This is the only package that imports mpi4py.
 from distrt._transport.bootstrap.startup import start
 from distrt._transport.fake import FakeTransport
 from distrt._transport.groups import CollectiveDescriptor, Group, group, world_group
-from distrt._transport.interface import Header, Reduction, Transport
+from distrt._transport.interface import Header, Transport, Work
 from distrt._transport.mpi import MpiTransport
 from distrt._transport.watchdog.handshake import DivergenceError
 from distrt._transport.watchdog.status import set_scope_describer
@@ -26,8 +26,8 @@ __all__ = [
     "DivergenceError",
     "Group",
     "Header",
-    "Reduction",
     "Transport",
+    "Work",
     "current",
     "group",
     "set_scope_describer",

@@ -117,16 +117,45 @@ class FakeTransport(Transport):
         array: Array,
         channel: str = "",
         epoch: int = 0,
-    ) -> _FinishedReduction:
+    ) -> _FinishedWork:
         needed = min(array.nbytes, SLAB_BYTES) * (group.size - 1) // group.size
         if backend.on_host and needed > sum(block.allocation.nbytes for block in self._spare):
             self._spare.clear()
             self._spare.append(Block(needed, "cpu"))
-        return _FinishedReduction()
+        return _FinishedWork()
 
-    def progress(
+    def start_reduce_scatter(
         self,
-    ) -> None:
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        lineage: int,
+        backend: Backend,
+        parts: list[Array],
+        out: Array,
+        channel: str = "",
+        epoch: int = 0,
+    ) -> _FinishedWork:
+        mark_unknown(out, bool_guess_of(parts[group.index]))
+        if group.size > 2:
+            Block(out.nbytes * (group.size - 2), backend.device.type)
+        return _FinishedWork()
+
+    def start_all_gather(
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        lineage: int,
+        backend: Backend,
+        piece: Array,
+        out: Array,
+        counts: Sequence[int],
+        channel: str = "",
+        epoch: int = 0,
+    ) -> _FinishedWork:
+        self.all_gather(group, descriptor, lineage, backend, piece, out, counts)
+        return _FinishedWork()
+
+    def progress(self) -> None:
         pass
 
     def send(self, peer: int, backend: Backend, array: Array, header: Header) -> None:
@@ -155,7 +184,7 @@ class FakeTransport(Transport):
         return "nccl"
 
 
-class _FinishedReduction:
+class _FinishedWork:
     has_succeeded = True
 
     def finish(self) -> None:

@@ -36,17 +36,17 @@ class Header(NamedTuple):
     is_public: bool = True
 
 
-class Reduction(Protocol):
-    """The handle of an asynchronous all-reduce."""
+class Work(Protocol):
+    """The handle of an asynchronous collective."""
 
     @property
     def has_succeeded(self) -> bool:
-        """Whether the array holds the sum already. This depends on timing."""
+        """Whether the result is in place already. This depends on timing."""
 
     def finish(self) -> None:
-        """Wait until the array holds the sum. On a GPU, the current stream waits for it.
+        """Wait until the result is in place. On a GPU, the current stream waits for it.
 
-        After a DivergenceError the array is unchanged.
+        After a DivergenceError no array has changed.
         """
 
 
@@ -153,12 +153,47 @@ class Transport(abc.ABC):
         array: Array,
         channel: str = "",
         epoch: int = 0,
-    ) -> Reduction:
+    ) -> Work:
         """Start an in-place `all_reduce`, without waiting for the other members.
 
-        Leave `array` alone until the reduction has finished. The reductions on one `channel` run
-        in order, so all members must start them in the same order. `epoch` numbers the training
+        Leave `array` alone until the work has finished. The collectives on one `channel` run in
+        order, so all members must start them in the same order. `epoch` numbers the training
         step, so that ranks which aborted a step at different points can resynchronise.
+        """
+
+    @abc.abstractmethod
+    def start_reduce_scatter(
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        lineage: int,
+        backend: Backend,
+        parts: list[Array],
+        out: Array,
+        channel: str = "",
+        epoch: int = 0,
+    ) -> Work:
+        """Start a `reduce_scatter` into `out`, in the manner of `start_all_reduce`.
+
+        `out` has the shape of this member's part, and overlaps no part. Parts are only read.
+        """
+
+    @abc.abstractmethod
+    def start_all_gather(
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        lineage: int,
+        backend: Backend,
+        piece: Array,
+        out: Array,
+        counts: Sequence[int],
+        channel: str = "",
+        epoch: int = 0,
+    ) -> Work:
+        """Start an `all_gather`, in the manner of `start_all_reduce`.
+
+        `piece` is copied into `out` before this returns, so it may then be overwritten.
         """
 
     @abc.abstractmethod

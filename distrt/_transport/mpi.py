@@ -130,6 +130,8 @@ class MpiTransport(Transport):
 
     route_name = staticmethod(routing.route_name)
     start_all_reduce = staticmethod(async_reduce.start_all_reduce)
+    start_reduce_scatter = staticmethod(async_reduce.start_reduce_scatter)
+    start_all_gather = staticmethod(async_reduce.start_all_gather)
     progress = staticmethod(async_reduce.progress)
     send = staticmethod(point_to_point.send)
     receive = staticmethod(point_to_point.receive)

@@ -58,7 +58,7 @@ class _Bucket:
 
 class _InFlight(NamedTuple):
     #: None on a rank outside the placement.
-    reduction: transport.Reduction | events.Background | None
+    reduction: transport.Work | events.Background | None
     leaves: Sequence[Leaf]
     totals: list[Tensor]
 
@@ -151,7 +151,7 @@ class Buckets:
     def _start(self, key: object) -> None:
         plan, leaves, flat, lineages = self._close(key)
         group, lineage = plan.group, hash(tuple(lineages))
-        reduction: transport.Reduction | events.Background | None = None
+        reduction: transport.Work | events.Background | None = None
         if group is not None:
             if group not in self._epochs:
                 self._epochs[group] = counters.next_backward_pass(group)

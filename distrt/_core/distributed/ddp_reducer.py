@@ -143,7 +143,7 @@ def require_local(spec: Spec, name: str = "a parameter") -> None:
 
 
 class _InFlight(NamedTuple):
-    reduction: transport.Reduction | events.Background
+    reduction: transport.Work | events.Background
     bucket: _Bucket
     flat: Array
     #: Which members this rank has used.
@@ -261,7 +261,7 @@ class _Averaging:
         ]
         backend = backend_for(bucket.specs[0].layout.device)
         flat = launch(backend.bind(_pack), backend, bucket, addends, used)
-        reduction: transport.Reduction | events.Background
+        reduction: transport.Work | events.Background
         reduction = transport.current.start_all_reduce(
             transport.world_group(), bucket.descriptor, 0, backend, flat, reducer.name, self._epoch
         )

@@ -168,16 +168,16 @@ class Timing:
         for listener in tuple(tracking.listeners):
             listener(event)
 
-    def in_background(self, reduction: transport.Reduction) -> Background:
+    def in_background(self, reduction: transport.Work) -> Background:
         """Report a reduction that has just started. Only the wait for its end counts as blocked."""
         self._began = time.perf_counter()
         return Background(reduction, self)
 
 
 class Background:
-    """A `Reduction` that is reported when it is finished."""
+    """A `Work` that is reported when it is finished."""
 
-    def __init__(self, reduction: transport.Reduction, timing: Timing) -> None:
+    def __init__(self, reduction: transport.Work, timing: Timing) -> None:
         self._reduction, self._timing = reduction, timing
 
     @property

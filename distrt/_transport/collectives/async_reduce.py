@@ -75,7 +75,7 @@ _channels = _Channels()
 
 
 class AsyncAllReduce:
-    """A `Reduction` in flight. If nobody finishes it, it still ends before its successor."""
+    """A `Work` in flight. If nobody finishes it, it still ends before its successor."""
 
     def __init__(
         self,
@@ -84,8 +84,10 @@ class AsyncAllReduce:
         lineage: int,
         tag: int,
         epoch: int,
-        array: Array,
+        array: Any,
+        nbytes: int,
     ) -> None:
+        self._nbytes = nbytes
         self._group, self._descriptor, self._lineage = group, descriptor, lineage
         self._tag, self._epoch, self._array = tag, epoch, array
         self._rounds: Rounds | None = None
@@ -157,21 +159,21 @@ class AsyncAllReduce:
         yield self._post([message] * self._group.size, gathered)
         return gathered
 
-    def _run(self, backend: Backend) -> Rounds:
+    def _run(self, backend: Backend, body: Any) -> Rounds:
         """The whole reduction, as a generator of the rounds to wait for."""
         own = _NO_CAPABILITIES if backend.on_host else routing.capabilities_of(backend)
         messages = yield from self._shake_hands(own)
         if self._failure is not None:
             return
         if self._side_work is None:
-            yield from self._sum(backend, self._array)
+            yield from body(self, None)
             return
-        group, flat = self._group, self._array
+        group = self._group
         capabilities = tuple([Capabilities(each.gpu, each.bits) for each in messages])
         if routing.suits_nccl(capabilities):
             yield from self._rendezvous()
         route = routing.choose(group, self._descriptor, backend, capabilities)
-        yield from self._side_work.run(route.sum(group, backend, self._post_arrays, flat, flat))
+        yield from self._side_work.run(body(self, route))
 
     def _rendezvous(self) -> Rounds:
         """A barrier that all members leave together, without yielding after it has succeeded.
@@ -216,7 +218,7 @@ class AsyncAllReduce:
             self._epoch,
             descriptor.digest,
             self._lineage,
-            self._array.nbytes,
+            self._nbytes,
             *capabilities,
         )
         # A member at an earlier epoch fails its reduction. The others repeat the handshake until
@@ -290,14 +292,88 @@ def start_all_reduce(
     epoch: int = 0,
 ) -> AsyncAllReduce:
     """Implements `Transport.start_all_reduce`."""
+    flat = wire.flat(array)
+
+    def body(work: AsyncAllReduce, route: Any) -> Rounds:
+        if route is None:
+            return work._sum(backend, flat)
+        return route.sum(group, backend, work._post_arrays, flat, flat)
+
+    return _start(group, descriptor, lineage, backend, channel, epoch, flat, flat.nbytes, body)
+
+
+def start_reduce_scatter(
+    group: Group,
+    descriptor: CollectiveDescriptor,
+    lineage: int,
+    backend: Backend,
+    parts: list[Array],
+    out: Array,
+    channel: str = "",
+    epoch: int = 0,
+) -> AsyncAllReduce:
+    """Implements `Transport.start_reduce_scatter`."""
+    if group.size == 1:
+        backend.bind(out.__setitem__)(..., parts[0])
+
+    def body(work: AsyncAllReduce, route: Any) -> Rounds:
+        if route is not None:
+            yield from route._collect_and_add(group, backend, work._post_arrays, parts, out)
+            return
+        addends = [out, *[summation.empty_like(backend, out) for _ in range(group.size - 2)]]
+        addends.insert(group.index, parts[group.index])
+        yield work._post(list(map(wire.as_bytes, parts)), list(map(wire.as_bytes, addends)))
+        backend.add_up(addends, out)
+
+    nbytes = sum(part.nbytes for part in parts)
+    return _start(group, descriptor, lineage, backend, channel, epoch, (parts, out), nbytes, body)
+
+
+def start_all_gather(
+    group: Group,
+    descriptor: CollectiveDescriptor,
+    lineage: int,
+    backend: Backend,
+    piece: Array,
+    out: Array,
+    counts: Sequence[int],
+    channel: str = "",
+    epoch: int = 0,
+) -> AsyncAllReduce:
+    """Implements `Transport.start_all_gather`."""
+    bounds = wire.boundaries(counts)
+    places = [wire.flat(out)[bounds[i] : bounds[i + 1]] for i in range(group.size)]
+    own = places[group.index]
+    backend.bind(own.__setitem__)(..., wire.flat(piece))
+
+    def body(work: AsyncAllReduce, route: Any) -> Rounds:
+        if route is not None:
+            yield from route._all_gatherv(group, backend, work._post_arrays, own, places)
+        else:
+            yield work._post([wire.as_bytes(own)] * group.size, list(map(wire.as_bytes, places)))
+
+    return _start(group, descriptor, lineage, backend, channel, epoch, out, out.nbytes, body)
+
+
+def _start(
+    group: Group,
+    descriptor: CollectiveDescriptor,
+    lineage: int,
+    backend: Backend,
+    channel: str,
+    epoch: int,
+    arrays: Any,
+    nbytes: int,
+    body: Any,
+) -> AsyncAllReduce:
     tag = ASYNC_CHANNEL_TAGS[digest(channel) % len(ASYNC_CHANNEL_TAGS)]
-    reduction = AsyncAllReduce(group, descriptor, lineage, tag, epoch, wire.flat(array))
+    reduction = AsyncAllReduce(group, descriptor, lineage, tag, epoch, arrays, nbytes)
     if group.size > 1:
         if link.refusal is not None or group.index < 0:
             handshake.refuse(group, descriptor)
         if not backend.on_host:
-            reduction._side_work = SideStreamWork(backend, array)
-        reduction._rounds = reduction._run(backend)
+            reduction._side_work = SideStreamWork(backend, arrays)
+        reduction._rounds = reduction._run(backend, body)
         _channels.queues.setdefault(tag, deque()).append(reduction)
         progress()
     return reduction

@@ -10,7 +10,14 @@ from distrt._backends import cpu_backend
 from distrt._layout.world import world
 from distrt._transport import CollectiveDescriptor, DivergenceError
 from distrt._transport.collectives import async_reduce
-from tests.transport.collectives.test_transfers import DESCRIPTOR, cases, same, values
+from tests.transport.collectives.test_transfers import (
+    DESCRIPTOR,
+    DTYPES,
+    cases,
+    my_groups,
+    same,
+    values,
+)
 
 pytestmark = pytest.mark.mpi
 
@@ -40,6 +47,24 @@ def test_the_bits_are_those_of_the_blocking_sum(monkeypatch, slab):
     for reduction, array, expected in started:
         reduction.finish()
         assert same(array, expected)
+
+
+def test_gathers_and_reduce_scatters_give_what_the_blocking_ones_do():
+    for group in my_groups():
+        for dtype in DTYPES:
+            call = (group, DESCRIPTOR, 0, cpu_backend)
+            parts = [values(world.rank, ((rank + 2) % 3, 5), dtype) for rank in group.ranks]
+            own, counts = parts[group.index], [part.size for part in parts]
+            total, whole = np.empty_like(own), np.empty(sum(counts), dtype)
+            started = [
+                transport.current.start_reduce_scatter(*call, parts, total, "test"),
+                transport.current.start_all_gather(*call, own, whole, counts, "test"),
+            ]
+            transport.current.all_gather(*call, own, expected := np.empty_like(whole), counts)
+            for work in started:
+                work.finish()
+            assert same(whole, expected)
+            assert same(total, transport.current.reduce_scatter(*call, parts))
 
 
 def test_starting_waits_for_nobody_and_progress_alone_completes_it():

@@ -10,7 +10,7 @@ from typing import overload
 
 from distrt._core.distributed.local_global import SbpLike
 from distrt._core.tensor import Tensor
-from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.conversion import convert_member
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.formatting import type_name
 from distrt._layout.layout import Layout, parse_layout
@@ -83,8 +83,8 @@ def distribute(
 
 
 def _to(layout: Layout, tensor: Tensor) -> Tensor:
-    if tensor.is_global:
-        return convert("distribute", tensor, layout=layout)
+    if tensor.is_global or tensor.is_meta:
+        return convert_member("distribute", tensor, layout=layout)
     return placed("distribute", tensor, layout)
 
 

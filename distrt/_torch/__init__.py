@@ -9,6 +9,9 @@ autocast, layouts, graphs and plans are all distrt's, and PyTorch's kernels neve
 - `scope.py` has the state of one such call: where new tensors go, grad mode and autocast.
 - `autograd.py` runs PyTorch's custom `Function`s and its `checkpoint` as distrt's.
 - `modules.py` pairs each PyTorch module with a distrt module, and `export.py` copies it back.
+- `tensors.py` takes its parameters and buffers over, and `state_dicts.py` runs its state-dict code.
+- `pretrained.py` fills it from a hub folder, whose tensors `stored.py` reads in parts.
+- `transformers_api.py` has every use of transformers and peft.
 - `private_api.py` has every use of PyTorch's private names.
 """
 
@@ -17,7 +20,7 @@ from __future__ import annotations
 import torch
 
 from distrt._core.tensor import Tensor
-from distrt._torch import autograd
+from distrt._torch import autograd, transformers_api
 from distrt._torch.export import export_module
 from distrt._torch.modules import TorchModule, convert_module
 from distrt._torch.wrapper import share_with_distrt, share_with_pytorch
@@ -28,6 +31,7 @@ autograd.intercept()
 
 def from_torch(source: object) -> Module | Tensor:
     if isinstance(source, torch.nn.Module):
+        transformers_api.complete(source)
         return convert_module(source)
     if isinstance(source, torch.Tensor):
         return share_with_distrt(source)

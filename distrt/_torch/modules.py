@@ -10,20 +10,25 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
 import torch
 
-from distrt._core.tensor import Tensor, pytree, storage_of
+from distrt._core.hook_tables import Hook
+from distrt._core.tensor import Tensor, pytree
 from distrt._core.trace.origins import module_call
-from distrt._torch import private_api
+from distrt._layout.layout import Layout
+from distrt._torch import pretrained, private_api, state_dicts
 from distrt._torch.dispatch import call_distrt, call_pytorch, layout_for
 from distrt._torch.scope import thread
-from distrt._torch.wrapper import WrapperTensor, point_at, share_with_distrt, wrap
+from distrt._torch.tensors import take_tensor
+from distrt._torch.wrapper import WrapperTensor, wrap
+from distrt.checkpoint._files import PathLike
 from distrt.nn._members import Members, join
 from distrt.nn._module import Module
 from distrt.nn._parameter import Parameter
+from distrt.nn._state_dict import IncompatibleKeys
 
 #: The methods that a distrt module has only if its PyTorch module has them.
 _OPTIONAL_METHODS = (
@@ -63,9 +68,57 @@ class TorchModule(Module):
         def inputs() -> Iterator[Tensor]:
             yield from pytree.flatten((args, kwargs))[0]
 
-        layout = layout_for(itertools.chain(self.parameters(), self.buffers(), inputs()))
+        layout = self._default_layout(inputs())
         result = call_pytorch(function, *_to_pytorch((args, kwargs)), layout, by_user=True)
         return _to_distrt(result)
+
+    def _default_layout(self, inputs: Iterable[Tensor] = ()) -> Layout:
+        return layout_for(itertools.chain(self.parameters(), self.buffers(), inputs))
+
+    # Values
+
+    def load_pretrained(self, name: PathLike, *, strict: bool = True) -> IncompatibleKeys:
+        """Fill the parameters and buffers from a model on the Hugging Face hub, or from its folder.
+
+        All ranks call it. Each reads only its own parts of the safetensors files, and casts them to
+        the tensors' dtypes. For a model of transformers, keys and weights are converted as in its
+        `from_pretrained`. Stored tensors that the model has no place for give a warning.
+
+        Args:
+            name: A repository on the hub, or a folder that every rank can read.
+            strict: If false, tensors that the files lack stay as they are, and nothing warns.
+
+        Returns:
+            The `missing_keys` and the `unexpected_keys`.
+
+        Raises:
+            FileNotFoundError: There is no such model, or it has no safetensors files.
+            RuntimeError: The files are damaged or do not fit. The module is unchanged.
+
+        Example:
+            >>> import tempfile, torch
+            >>> model = flow.from_torch(torch.nn.Linear(2, 1, bias=False, device="meta"))
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     flow.save({"weight": flow.ones(1, 2)}, f"{folder}/model.safetensors")
+            ...     model.load_pretrained(folder)
+            <All keys matched successfully>
+        """
+        return pretrained.load_pretrained(self, name, strict)
+
+    def _loadable(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return state_dicts.with_distrt_tensors(values)
+
+    def _hooks_of(self, event: str) -> list[Hook]:
+        theirs = [] if event == "load_pre" else state_dicts.hooks_of(self, event)
+        return theirs + super()._hooks_of(event)
+
+    @property
+    def _load_from_state_dict(self) -> Any:  # type: ignore[override]
+        original = self._torch_module
+        has_hooks = private_api.state_dict_hooks(original, "load_pre")
+        if has_hooks or _overrides(type(original), private_api.LOAD):
+            return functools.partial(state_dicts.load_own, self)
+        return super()._load_from_state_dict
 
     # Attributes that are not members are the PyTorch module's.
 
@@ -100,7 +153,7 @@ class TorchModule(Module):
         return repr(self._torch_module)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new, (type(self._torch_module),), vars(self)
+        return empty_module, (type(self._torch_module),), vars(self)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -122,16 +175,22 @@ def _class_for(torch_class: type) -> type[TorchModule]:
 
         return method
 
-    methods = {
-        name: passing_on(name)
-        for name in _OPTIONAL_METHODS
-        if getattr(torch_class, name, None) is not getattr(torch.nn.Module, name, None)
+    methods = {name: passing_on(name) for name in _OPTIONAL_METHODS} | {
+        private_api.SAVE: state_dicts.save_own,
+        "state_dict": state_dicts.state_dict,
+        "load_state_dict": state_dicts.load_state_dict,
     }
-    return type(torch_class.__name__, (TorchModule,), methods)
+    own = {name: method for name, method in methods.items() if _overrides(torch_class, name)}
+    version = getattr(torch_class, private_api.VERSION)
+    return type(torch_class.__name__, (TorchModule,), {**own, "_version": version})
 
 
-def _new(torch_class: type) -> TorchModule:
-    """An empty module. Pickles name this function."""
+def _overrides(torch_class: type, name: str) -> bool:
+    return getattr(torch_class, name, None) is not getattr(torch.nn.Module, name, None)
+
+
+def empty_module(torch_class: type) -> TorchModule:
+    """A module without attributes. Pickles name this function, so it must stay importable."""
     return object.__new__(_class_for(torch_class))
 
 
@@ -164,7 +223,8 @@ class MembersView(MutableMapping[str, Any]):
 
     @property
     def _names(self) -> dict[str, None]:
-        return getattr(self.owner._member_names, self._kind)
+        # A copy's owner is still empty while its PyTorch module runs `__setstate__`.
+        return getattr(vars(self.owner).get("_member_names"), self._kind, {})
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._names:
@@ -196,6 +256,10 @@ class MembersView(MutableMapping[str, Any]):
 
     def copy(self) -> dict[str, Any]:
         return dict(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles name this class and these two arguments, and hold nothing else of a view."""
+        return MembersView, (self.owner, self._kind)
 
 
 def _link(torch_module: torch.nn.Module, owner: Module) -> None:
@@ -250,14 +314,14 @@ class _Converter:
     def member(self, kind: str, value: Any, path: str) -> Any:
         if value is not None and id(value) not in self._done:
             is_module = kind == "modules"
-            found = self._module(value, path) if is_module else _take_tensor(kind, value, path)
+            found = self._module(value, path) if is_module else take_tensor(kind, value, path)
             self._done[id(value)] = found
         return self._done.get(id(value))
 
     def _module(self, torch_module: torch.nn.Module, path: str) -> Module:
         if (owner := _owner_of(torch_module)) is not None:
             return owner
-        module = _new(type(torch_module))
+        module = empty_module(type(torch_module))
         Module.__init__(module)
         del vars(module)["training"]
         vars(module)["_torch_module"] = torch_module
@@ -282,22 +346,3 @@ class _Converter:
     def _wrapper_if_taken(self, value: Any) -> Any:
         taken = self._done.get(id(value))
         return wrap(taken) if isinstance(taken, Tensor) else value
-
-
-def _take_tensor(kind: str, value: torch.Tensor, path: str) -> Tensor:
-    if isinstance(value, WrapperTensor):
-        tensor = value.inner
-        # PyTorch code has made a parameter. `functional_call` also puts computed tensors there.
-        if kind == "parameters" and tensor.is_leaf and not isinstance(tensor, Parameter):
-            point_at(value, Parameter(tensor, tensor.requires_grad))
-        return value.inner
-    if kind == "buffers" and thread.scope is not None:
-        return thread.scope.copy_of(value)
-    try:
-        tensor = share_with_distrt(value)
-    except (BufferError, RuntimeError, ValueError) as error:
-        raise type(error)(f"from_torch: cannot take {path}: {error}") from None
-    # PyTorch gives the memory up, so distrt sees every write to it.
-    storage_of(tensor).memory.is_foreign = False
-    with private_api.no_torch_function():
-        return Parameter(tensor, value.requires_grad) if kind == "parameters" else tensor

@@ -21,10 +21,23 @@ MEMBERS = {"parameters": "_parameters", "buffers": "_buffers", "modules": "_modu
 NON_PERSISTENT = "_non_persistent_buffers_set"
 #: If a module has this attribute, calling the module calls it in place of `call_with_hooks`.
 CALL_OVERRIDE = "_compiled_call_impl"
+#: The methods that save and load a module's own entries, and the version that they are told.
+SAVE, LOAD, VERSION = "_save_to_state_dict", "_load_from_state_dict", "_version"
+#: The attributes with a module's state-dict hooks, by distrt's name for the event.
+_STATE_DICT_HOOKS = {
+    "state_dict_pre": "_state_dict_pre_hooks",
+    "state_dict_post": "_state_dict_hooks",
+    "load_pre": "_load_state_dict_pre_hooks",
+    "load_post": "_load_state_dict_post_hooks",
+}
 
 
 def members_of(module: torch.nn.Module, kind: str) -> MutableMapping[str, Any]:
     return vars(module)[MEMBERS[kind]]
+
+
+def state_dict_hooks(module: torch.nn.Module, event: str) -> list[Callable[..., Any]]:
+    return list(vars(module)[_STATE_DICT_HOOKS[event]].values())
 
 
 def call_with_hooks(module: torch.nn.Module) -> Callable[..., Any]:

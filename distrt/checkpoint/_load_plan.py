@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from distrt._backends import backend_for
 from distrt._backends.cuda import gpu_count
-from distrt._core.tensor import Tensor, wrap
+from distrt._core.tensor import Tensor, meta, wrap
 from distrt._core.tensor.storage import Memory
 from distrt._core.tensor.tensor import storage_of
 from distrt._layout import sbp, strides
@@ -222,7 +222,7 @@ class LoadPlan:
                 f"{OP}: {place} was expanded to {spec.shape}, so several of its elements share one "
                 "memory location. Clone it before loading into it."
             )
-        shard = current._data
+        shard = meta.missing_shard(current) if current.is_meta else current._data
         source = stored.name if shard is None else self._sources.setdefault(id(shard), stored.name)
         if source != stored.name and adapter is not None:
             # Two entries share memory now and did not when they were saved. The object decides.

@@ -15,9 +15,9 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.mutation import overwrite
 from distrt._layout.sbp import P
 from distrt._layout.world import world
+from distrt.checkpoint import _hub
 from distrt.checkpoint._safetensors import Entry
 from distrt.checkpoint._tensor_files import TensorFiles
-from distrt.models import _hub
 from distrt.nn import Module
 
 _OP, _CONFIG = "from_pretrained", "config.json"

@@ -9,8 +9,8 @@ from pathlib import Path
 from distrt import nn
 from distrt._core.tensor import Tensor
 from distrt._layout.world import world
+from distrt.checkpoint import _hub
 from distrt.checkpoint._single_file import load
-from distrt.models import _hub
 
 _WEIGHTS = "model.safetensors"
 #: How many times wider a block's output is than its middle.

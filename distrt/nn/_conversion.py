@@ -18,7 +18,7 @@ from distrt._core.distributed.local_global import SbpLike, to_global, to_local
 from distrt._core.optimizers import live_optimizers
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, alias, rebind
-from distrt._core.tensor.conversion import convert, on_device
+from distrt._core.tensor.conversion import convert, convert_member, on_device
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
@@ -183,7 +183,8 @@ def cast(module: Module, device: Device | None, dtype: DType | None, everything:
 
         def conversion(source: Tensor) -> Tensor:
             layout = source._spec.layout
-            return convert("to", source, wanted, on_device(layout, device) if device else layout)
+            layout = on_device(layout, device) if device else layout
+            return convert_member("to", source, wanted, layout)
 
         return conversion
 
@@ -202,6 +203,9 @@ def make_global(module: Module, placement: Placement | None, sbp: SbpLike | None
             # A local tensor's shape may differ by rank, so the ranks check it together.
             tensor._spec.shape if tensor.is_global else None,
         )
+        # Local pieces would have to tell each other their shapes.
+        if tensor.is_meta and (tensor.is_global or layout is layout.replicated()):
+            return functools.partial(convert_member, "to_global", layout=layout)
         return functools.partial(to_global, placement=layout.placement, sbp=layout.sbp)
 
     convert_module("to_global", module, choose, makes_global=True)

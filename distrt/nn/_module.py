@@ -172,6 +172,10 @@ class Module:
         """The module that loads this one's state: itself, unless it only wraps another."""
         return self
 
+    def _loadable(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy of a state dict, in the form in which this module loads it."""
+        return dict(values)
+
     def named_children(self) -> Iterator[tuple[str, Module]]:
         seen = set()
         for name, child in self._modules.items():

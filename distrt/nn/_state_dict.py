@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distrt._core.state import override
-from distrt._core.tensor import Tensor, alias
+from distrt._core.tensor import Tensor, alias, rebind
+from distrt._core.tensor.conversion import convert_member
 from distrt._core.tensor.mutation import write
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.formatting import type_name
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
 _EXTRA = "_extra_state"
 #: The key under which a module's metadata carries the `assign` argument, as in PyTorch.
 _ASSIGN = "assign_to_params_buffers"
-_explicit = explicit_transfers("loaded values go to the ranks that hold them", "load_state_dict")
+explicit_loading = explicit_transfers(
+    "loaded values go to the ranks that hold them", "load_state_dict"
+)
 
 
 class IncompatibleKeys(NamedTuple):
@@ -106,13 +109,13 @@ def _belongs_to_child(module: Module, key: str) -> bool:
     return bool(dot) and name in module._modules
 
 
-@_explicit
+@explicit_loading
 def load(module: Module, values: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     if not isinstance(values, Mapping):
         raise TypeError(f"load_state_dict: expected a dict, not {type(values).__name__}.")
     keys = IncompatibleKeys([], [])
     # Hooks may edit the dict, and the caller's must stay as it is.
-    loader = _Loader(dict(values), strict, keys, [])
+    loader = _Loader(module._unwrapped()._loadable(values), strict, keys, [])
     try:
         owners = loader.visit(module, "", getattr(values, "_metadata", None) or {}, assign)
         keys.unexpected_keys.extend(key for key in loader.values if key not in loader.expected)
@@ -193,7 +196,8 @@ class _Loader:
 
     def _call_override(self, module: Module, prefix: str, metadata: dict[str, Any]) -> None:
         for name, tensor in _saved_tensors(module).items():
-            self._backups.append((module, name, tensor, alias(tensor).clone()))
+            old = convert_member("load_state_dict", alias(tensor), copy=True)
+            self._backups.append((module, name, tensor, old))
             # Earlier modules that are tied to this one load first, as in PyTorch.
             for fill in self._pending.pop(tensor, ()):
                 _fill(*fill)
@@ -213,13 +217,15 @@ class _Loader:
     def roll_back(self) -> None:
         for module, name, tensor, old in reversed(self._backups):
             setattr(module, name, tensor)
-            if tensor._spec is old._spec:
+            if old.is_meta:
+                rebind(tensor, old)
+            elif tensor._spec is old._spec:
                 _fill(module, name, old, assign=False)
             else:
                 tensor.data = old
 
 
-@_explicit
+@explicit_loading
 def _fill(module: Module, name: str, value: Any, assign: bool) -> None:
     with override(grad_enabled=False, autocast=(), default_layout=None):
         if name == _EXTRA:

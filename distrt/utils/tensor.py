@@ -31,6 +31,9 @@ def from_torch(source: Any, /) -> Any:
     tensors with the same names, ties and `requires_grad`, and children become modules of the same
     kind. Other attributes, such as `config` and `generate`, are still the PyTorch module's.
 
+    Tensors on the meta device give tensors without values, which take no memory. Distribute the
+    module, and then fill them with its `load_pretrained(hub_name_or_folder)`.
+
     Args:
         source: A `torch.nn.Module` or a `torch.Tensor`.
 

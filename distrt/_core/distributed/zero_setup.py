@@ -10,7 +10,7 @@ from distrt._core.distributed.zero_gather import split_along
 from distrt._core.optimizers import live_optimizers
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, alias, leaf_of, rebind
-from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.conversion import convert, convert_member
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.layout import Layout
 from distrt._layout.sbp import B, P
@@ -84,7 +84,7 @@ Zero = ZeroConfig
 
 def _convert(op: str, parameter: Tensor, spec: Spec, partition: zero.Partition | None) -> None:
     # Rebinding tells a graph that has recorded the parameter to record again.
-    rebind(parameter, convert(op, alias(parameter), layout=spec.layout))
+    rebind(parameter, convert_member(op, alias(parameter), layout=spec.layout))
     parameter._spec = parameter._spec.gathered_along(spec.gather_axis)
     zero.set_partition(parameter, partition)
     if parameter.grad is not None:

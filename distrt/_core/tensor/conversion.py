@@ -13,13 +13,13 @@ from distrt._core.dispatch.autocast import autocast_specs
 from distrt._core.dispatch.op import Autocast
 from distrt._core.dispatch.preparation import preparation
 from distrt._core.state import override, state
-from distrt._core.tensor import Tensor, wrap
+from distrt._core.tensor import Tensor, meta, wrap
 from distrt._core.tensor.views import refresh
 from distrt._layout import dtypes
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import Layout, global_layout, local_layout
-from distrt._layout.spec import Spec
+from distrt._layout.spec import Spec, make_spec
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -63,6 +63,24 @@ def convert(
     if tensor._node is not None and state.grad_enabled and dtype.is_floating_point:
         result._node = LambdaNode(op, (edge_to(tensor),), result._spec, gradient)
     return result
+
+
+def convert_member(
+    op: str,
+    tensor: Tensor,
+    dtype: DType | None = None,
+    layout: Layout | None = None,
+    *,
+    copy: bool = False,
+) -> Tensor:
+    """`convert` for a parameter or a buffer. A meta tensor gives another, so nothing moves."""
+    if not tensor.is_meta:
+        return convert(op, tensor, dtype, layout, copy=copy)
+    source = tensor._spec
+    spec = make_spec(source.shape, dtype or source.dtype, layout or source.layout)
+    if spec.layout.sbp == source.layout.sbp:
+        spec = spec.gathered_along(source.gather_axis)
+    return meta.make_meta(wrap(None, spec), meta.MissingShard(meta.missing_shard(tensor).name))
 
 
 def on_device(layout: Layout, device: Device) -> Layout:

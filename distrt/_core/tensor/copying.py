@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from distrt._backends import backend_for
-from distrt._core.dispatch.preparation import preparation
 from distrt._core.distributed import zero
-from distrt._core.tensor import Tensor, alias, become, wrap
+from distrt._core.state import override
+from distrt._core.tensor import Tensor, alias, become, meta, wrap
+from distrt._core.tensor.conversion import convert_member
 from distrt._core.tensor.views import ancestry, refresh
 from distrt._layout import dtypes
 from distrt._layout.device import Device
@@ -36,7 +37,7 @@ def _readable(op: str, tensor: Tensor) -> Tensor:
 
 
 def shallow_copy(tensor: Tensor) -> Tensor:
-    result = become(object.__new__(type(tensor)), alias(tensor))
+    result = become(object.__new__(meta.ordinary_class(tensor)), alias(tensor))
     result.requires_grad = tensor.requires_grad
     zero.copy_partition(tensor, result)
     vars(result).update(vars(tensor))
@@ -44,11 +45,10 @@ def shallow_copy(tensor: Tensor) -> Tensor:
 
 
 def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
-    spec = _readable("deepcopy", tensor)._spec
-    step = preparation("deepcopy", spec, spec.dtype, spec.layout)
-    dense = zero.inherit(step.dense_spec, spec)
-    values = wrap(step.shard(tensor, copy=True), dense, tensor._lineage)
-    result = memo[id(tensor)] = become(object.__new__(type(tensor)), values)
+    with override(grad_enabled=False):
+        values = convert_member("deepcopy", _readable("deepcopy", tensor), copy=True)
+    values._lineage = tensor._lineage
+    result = memo[id(tensor)] = become(object.__new__(meta.ordinary_class(tensor)), values)
     result.requires_grad = tensor.requires_grad
     zero.copy_partition(tensor, result)
     result.grad = copy.deepcopy(tensor.grad, memo)

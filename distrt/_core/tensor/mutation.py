@@ -21,7 +21,7 @@ from distrt._core.dispatch.plan import common_layout
 from distrt._core.dispatch.preparation import preparation
 from distrt._core.state import override, state
 from distrt._core.tasks import Effect, Task, refuse_while_recording
-from distrt._core.tensor import Tensor, bare_alias, storage_of, wrap
+from distrt._core.tensor import Tensor, bare_alias, meta, storage_of, wrap
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.storage import View, ViewStep
 from distrt._core.tensor.views import ancestry, refresh
@@ -65,6 +65,8 @@ def overwrite(op: str, target: Tensor, fill: Callable[[Array], object]) -> None:
     """Let `fill` write into this rank's shard, if it has one. Autograd does not record it."""
     refuse_while_recording(op, "writes a shard directly", "Call it outside build.")
     chain = _writable(op, target)
+    if target.is_meta:
+        meta.allocate(target)
     if target._data is not None:
         fill(target._data)
     _publish(op, target, chain, target._lineage)
@@ -227,7 +229,12 @@ def _store(op: str, target: Tensor, value: Tensor) -> None:
     spec, shard = target._spec, value._data
     if value._spec.dtype is not spec.dtype or value._spec.layout is not spec.layout:
         shard = preparation(op, value._spec, spec.dtype, spec.layout).shard(value)
-    if shard is not target._data:
+    try:
+        is_stored = shard is target._data
+    except meta.NoValuesError:
+        meta.allocate(target)
+        is_stored = target._data is None
+    if not is_stored:
         _copy_shard(target, shard)
 
 

@@ -21,7 +21,7 @@ def describe(tensor: Tensor) -> str:
         details += [f"shape={spec.shape}", f"placement={layout.placement}", f"sbp={layout.sbp}"]
     elif tensor.is_cuda:
         details.append(f"device='{layout.device}'")
-    if layout.placement is None and spec.numel == 0 and spec.ndim != 1:
+    if layout.placement is None and (tensor.is_meta or (spec.numel == 0 and spec.ndim != 1)):
         details.append(f"shape={spec.shape}")
     if spec.dtype not in dtypes.DEFAULTS.values():
         details.append(f"dtype={spec.dtype}")
@@ -34,6 +34,8 @@ def describe(tensor: Tensor) -> str:
 
 def _values(tensor: Tensor) -> str:
     spec, layout = tensor._spec, tensor._spec.layout
+    if tensor.is_meta:
+        return "<no values yet>"
     if spec.box is None:
         return f"<no data on rank {world.rank}>"
     if any(view.is_stale and view.step.moves for _, view in ancestry(tensor)):

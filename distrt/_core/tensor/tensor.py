@@ -15,6 +15,7 @@ from distrt._core.autograd.tape import Leaf, Node, leaf_of, version_of
 from distrt._core.distributed import zero
 from distrt._core.state import state
 from distrt._core.tasks import refuse_while_recording
+from distrt._core.tensor.meta import NoValuesError, make_meta, missing_shard, share_shard
 from distrt._core.tensor.storage import Memory, Storage, View
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
@@ -75,6 +76,9 @@ class Tensor(TensorMethods):
     _output: int
     #: The holder of `.grad`, which outlasts changes of `requires_grad`.
     _leaf: Leaf | None
+
+    #: Whether it has no values yet, because it was made on PyTorch's meta device.
+    is_meta = False
 
     @property
     def shape(self) -> Size:
@@ -223,6 +227,8 @@ def _sbp(tensor: Tensor) -> tuple[Sbp, ...]:
 
 def _is_same_view(first: Tensor, second: Tensor) -> bool:
     """Whether both are the same shard, as after `p.data -= x`. All ranks get the same answer."""
+    if first.is_meta or second.is_meta:
+        return False
     is_alike = first._spec is second._spec and first._data is second._data
     return is_alike and storage_of(first).memory is storage_of(second).memory
 
@@ -241,8 +247,9 @@ def wrap(data: Array, spec: Spec, lineage: int = 0) -> Tensor:
 def become(tensor: T, other: Tensor) -> T:
     """Give `tensor`, which may be uninitialised, all fields of `other`, which is used up."""
     for field in Tensor.__slots__:
-        if not field.startswith("__"):
+        if not field.startswith("__") and field != "_data":
             setattr(tensor, field, getattr(other, field))
+    share_shard(tensor, other)
     return tensor
 
 
@@ -268,7 +275,10 @@ def alias(tensor: Tensor) -> Tensor:
 
 def bare_alias(tensor: Tensor) -> Tensor:
     """A cheaper `alias` that must only be read, such as the tape saves of an op's output."""
-    result = wrap(tensor._data, tensor._spec, tensor._lineage)
+    try:
+        result = wrap(tensor._data, tensor._spec, tensor._lineage)
+    except NoValuesError:
+        result = make_meta(wrap(None, tensor._spec), missing_shard(tensor))
     result._storage = storage_of(tensor)
     return result
 
@@ -279,7 +289,7 @@ def rebind(tensor: Tensor, values: Tensor) -> None:
     source = alias(values)
     tensor._storage = Storage(storage_of(source).memory, version_of(tensor))
     tensor._replacements = 0
-    tensor._data = source._data
+    share_shard(tensor, source)
     tensor._lineage = source._lineage
     tensor._view = source._view
     zero.replace_spec(tensor, source._spec)

@@ -10,7 +10,7 @@ from distrt._core.optimizers import OptimizerBase
 from distrt._core.state import override
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, alias, rebind
-from distrt._core.tensor.conversion import convert
+from distrt._core.tensor.conversion import convert_member
 from distrt._core.trace.origins import explicit_transfers
 from distrt.nn._module import Module
 
@@ -107,4 +107,4 @@ def _gather_buffers(module: Module, axis: int) -> None:
         for buffer in module.buffers():
             if _was_created_split(buffer, axis):
                 layout = buffer._spec.layout.whole_along(axis % len(buffer.sbp))
-                rebind(buffer, convert(_OP, alias(buffer), layout=layout))
+                rebind(buffer, convert_member(_OP, alias(buffer), layout=layout))

@@ -4,9 +4,12 @@ The module's own Python code runs, but each tensor that it sees is a `WrapperTen
 tensor. A `TorchFunctionMode` sends each call to distrt's function of the same name. So autograd,
 autocast, layouts, graphs and plans are all distrt's, and PyTorch's kernels never run.
 
-- `wrapper.py` has the tensor subclass, and `functions.py` the table of functions.
+- `wrapper.py` has the tensor subclass, and `functions.py` the table of functions. `adapters.py`
+  adds those that distrt has under another name or with other arguments.
 - `dispatch.py` has the mode, and the calls from either library into the other.
 - `scope.py` has the state of one such call: where new tensors go, grad mode and autocast.
+- `operators.py` runs the ATen operators that PyTorch's C++ code calls.
+- `generators.py` makes PyTorch's seeds and generators act on distrt's draws.
 - `autograd.py` runs PyTorch's custom `Function`s and its `checkpoint` as distrt's.
 - `modules.py` pairs each PyTorch module with a distrt module, and `export.py` copies it back.
 - `tensors.py` takes its parameters and buffers over, and `state_dicts.py` runs its state-dict code.

@@ -66,6 +66,11 @@ class _Context:
 def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not _is_for_distrt(args):
         return original(*args, **kwargs)
+    if function is private_api.BackwardHookFunction:
+        raise NotImplementedError(
+            "distrt cannot run a backward hook that was registered on a PyTorch module. Register "
+            "it on the module that from_torch returns, or on one of its children."
+        )
     takes_ctx = function.setup_context is torch.autograd.Function.setup_context
     if kwargs:
         bound = inspect.signature(function.forward).bind(*[None] * takes_ctx, *args, **kwargs)

@@ -29,7 +29,7 @@ _ERRORS = (TypeError, ValueError, IndexError, RuntimeError)
 _TAKE_HOOKS = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
 
 
-class _DistrtMode(TorchFunctionMode):
+class DistrtMode(TorchFunctionMode):
     """PyTorch calls this in place of each of its functions, those that create tensors included."""
 
     def __init__(self, scope: Scope) -> None:
@@ -40,7 +40,7 @@ class _DistrtMode(TorchFunctionMode):
     ) -> Any:
         scope, target = self._scope, counterpart(function)
         try:
-            if target is None:
+            if target is None or private_api.is_transformed():
                 return self._without_counterpart(function, types, args, kwargs or {})
             scope.follow_pytorch()
             arguments = scope.unwrap(args)
@@ -54,16 +54,17 @@ class _DistrtMode(TorchFunctionMode):
             raise
 
     def _without_counterpart(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """Let PyTorch do what needs no kernel of its own. `WrapperTensor` refuses the rest."""
+        """Let PyTorch break the call down, into other functions or for `operators.py`."""
         if isinstance(function, FunctionType):
             # It is written in Python, with other functions.
             with self:
                 return redispatch_function(function, types, args, kwargs)
-        args, kwargs = _convert(
-            (args, kwargs), torch.Tensor, lambda each: wrap(self._scope.copy_of(each))
-        )
+        args, kwargs = _convert((args, kwargs), torch.Tensor, self._wrapped)
         with private_api.no_torch_function():
             return function(*args, **kwargs)
+
+    def _wrapped(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if private_api.is_of_transform(tensor) else wrap(self._scope.copy_of(tensor))
 
 
 def _name_the_call(error: Exception, function: Any) -> None:
@@ -86,7 +87,7 @@ def _convert(value: Any, kind: Any, convert: Function) -> Any:
     return converted if found else value
 
 
-def _convert_call(args: Any, kwargs: dict[str, Any], kind: Any, convert: Function) -> Any:
+def convert_call(args: Any, kwargs: dict[str, Any], kind: Any, convert: Function) -> Any:
     return _convert(args, kind, convert), {k: _convert(kwargs[k], kind, convert) for k in kwargs}
 
 
@@ -112,8 +113,8 @@ def call_pytorch(
         return wrap(tensor)
 
     with scope.entered(obeys_pytorch=by_user):
-        args, kwargs = _convert_call(args, kwargs, Tensor | torch.Tensor, wrapped)
-        with _DistrtMode(scope):
+        args, kwargs = convert_call(args, kwargs, Tensor | torch.Tensor, wrapped)
+        with DistrtMode(scope):
             result = function(*args, **kwargs)
         return _convert(result, torch.Tensor, scope.copy_of)
 
@@ -123,9 +124,9 @@ def call_distrt(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     scope = thread.scope
     if scope is None:
         run = functools.partial(call_distrt, function, args, kwargs)
-        return _in_own_scope(run, args, kwargs)
+        return in_own_scope(run, args, kwargs)
     scope.follow_pytorch()
-    args, kwargs = _convert_call(args, kwargs, torch.Tensor, scope.copy_of)
+    args, kwargs = convert_call(args, kwargs, torch.Tensor, scope.copy_of)
     return _convert(function(*args, **kwargs), Tensor, wrap)
 
 
@@ -143,7 +144,7 @@ def wrapped_in(value: Any) -> list[Tensor]:
     return list(found.values())
 
 
-def _in_own_scope(run: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def in_own_scope(run: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
     with Scope(layout_for(wrapped_in((args, kwargs)))).entered(obeys_pytorch=True):
         return run()
 
@@ -153,6 +154,6 @@ def call_outside_module(function: Any, types: Any, args: Any, kwargs: dict[str, 
 
     def run() -> Any:
         assert thread.scope is not None
-        return _DistrtMode(thread.scope).__torch_function__(function, types, args, kwargs)
+        return DistrtMode(thread.scope).__torch_function__(function, types, args, kwargs)
 
-    return _in_own_scope(run, args, kwargs)
+    return in_own_scope(run, args, kwargs)

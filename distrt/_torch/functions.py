@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
@@ -15,12 +15,10 @@ import torch
 
 import distrt as flow
 from distrt._core.tensor import Tensor
-from distrt._layout.dtypes import DType
-
-Function = Callable[..., Any]
+from distrt._torch.adapters import ADAPTERS, Function
 
 _NAMESPACES: list[tuple[Any, Any]] = [
-    (torch.special, flow),
+    (torch.special, flow.special),
     (torch, flow),
     (torch.Tensor, Tensor),
     (torch.nn.functional, flow.nn.functional),
@@ -36,54 +34,6 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 _PLAIN = (type(None), bool, int, float, str)
 
 
-def _to(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`Tensor.to` without the device, which is distrt's to choose."""
-    for each in args:
-        if isinstance(each, Tensor | DType):
-            kwargs["dtype"] = each if isinstance(each, DType) else each.dtype
-    flags = [each for each in args if isinstance(each, bool)]
-    return input.to(copy=kwargs.pop("copy", flags[1:] == [True]), **kwargs)
-
-
-def _type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tensor | str:
-    """`Tensor.type`, which also takes and returns the names of classes such as `FloatTensor`."""
-    classes = {name: each._dtype for name, each in vars(flow).items() if hasattr(each, "_dtype")}
-    if dtype is None:
-        return next(f"torch.{name}" for name in classes if classes[name] is input.dtype)
-    if not isinstance(dtype, DType):
-        dtype = classes[getattr(dtype, "__name__", dtype).rpartition(".")[2]]
-    return input.to(dtype)
-
-
-def _stay(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return input
-
-
-def _as_tensor(data: Any, dtype: DType | None = None, device: object = None) -> Tensor:
-    return flow.as_tensor(data, dtype)
-
-
-def _assert(condition: Tensor, message: str = "") -> None:
-    """PyTorch's assertion on the device. A graph cannot read the condition, and leaves it out."""
-    if not torch.compiler.is_compiling() and not condition:
-        raise RuntimeError(message or "An assertion on a tensor has failed.")
-
-
-#: The functions that distrt's namesakes do not fit, and those that have another name in distrt.
-_EXCEPTIONS: dict[Any, Function] = {
-    torch.Tensor.to: _to,
-    torch.Tensor.type: _type,
-    torch.Tensor.cpu: _stay,
-    torch.Tensor.cuda: _stay,
-    torch.Tensor.pin_memory: _stay,
-    torch.as_tensor: _as_tensor,
-    torch.asarray: _as_tensor,
-    torch.special.expit: flow.sigmoid,
-    torch.scalar_tensor: functools.partial(flow.full, ()),
-    torch._assert_async: _assert,
-}
-
-
 def _namesakes() -> Iterator[tuple[Any, Function]]:
     for theirs, ours in _NAMESPACES:
         for name in set(dir(ours)).intersection(dir(theirs)) - _ABOUT_DEVICES:
@@ -96,7 +46,7 @@ def _namesakes() -> Iterator[tuple[Any, Function]]:
                 yield source, target
 
 
-_TABLE = dict(_namesakes()) | _EXCEPTIONS
+_TABLE = dict(_namesakes()) | ADAPTERS
 
 
 @functools.cache

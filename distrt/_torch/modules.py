@@ -20,7 +20,7 @@ from distrt._core.tensor import Tensor, pytree
 from distrt._core.trace.origins import module_call
 from distrt._layout.layout import Layout
 from distrt._torch import pretrained, private_api, state_dicts
-from distrt._torch.dispatch import call_distrt, call_pytorch, layout_for
+from distrt._torch.dispatch import call_distrt, call_pytorch, layout_for, wrapped_in
 from distrt._torch.scope import thread
 from distrt._torch.tensors import take_tensor
 from distrt._torch.wrapper import WrapperTensor, wrap
@@ -56,11 +56,18 @@ class TorchModule(Module):
     def _called_by_pytorch(self, /, *args: Any, **kwargs: Any) -> Any:
         """Every call of the PyTorch module comes here, also those that its parent makes."""
         if thread.scope is None:
+            if not self._involves_distrt(args, kwargs):
+                return private_api.call_with_hooks(self._torch_module)(*args, **kwargs)
             # The program has kept the module that it gave to `from_torch`, and is calling that.
             return self._run(self._called_by_pytorch, *args, **kwargs)
         if self._module_hooks is None and "forward" not in vars(self):
             return private_api.call_with_hooks(self._torch_module)(*args, **kwargs)
         return call_distrt(super().__call__, args, kwargs)
+
+    def _involves_distrt(self, *arguments: Any) -> bool:
+        """Models that were never converted may share a module without state, such as a `GELU`."""
+        given = pytree.flatten(arguments)[0] or wrapped_in(arguments)
+        return bool([*self.parameters(), *self.buffers(), *given])
 
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call PyTorch code, which makes its tensors where this module's are."""
@@ -148,6 +155,9 @@ class TorchModule(Module):
     def train(self, mode: bool = True) -> Self:
         self._torch_module.train(mode)
         return self
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Does nothing, since PyTorch's compiler would make PyTorch's kernels. See `nn.Graph`."""
 
     def __repr__(self) -> str:
         return repr(self._torch_module)
@@ -319,6 +329,11 @@ class _Converter:
         return self._done.get(id(value))
 
     def _module(self, torch_module: torch.nn.Module, path: str) -> Module:
+        if isinstance(torch_module, torch.jit.ScriptModule):
+            raise TypeError(
+                f"from_torch: {path or 'the module'} is a TorchScript module, which keeps its "
+                "parameters in C++. Pass the module that it was made from."
+            )
         if (owner := _owner_of(torch_module)) is not None:
             return owner
         module = empty_module(type(torch_module))

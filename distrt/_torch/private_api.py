@@ -4,16 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 import torch
+import torch._decomp
 import torch.utils.checkpoint
+from torch.utils._pytree import tree_leaves
 
-#: `(subclass, shape, dtype=...)` gives a tensor that has metadata but no memory.
+#: `(subclass, shape, strides, dtype=...)` gives a tensor that has metadata but no memory.
 make_wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 #: Inside this context manager, PyTorch calls neither modes nor subclasses' `__torch_function__`.
 no_torch_function: Callable[[], Any] = torch._C.DisableTorchFunction
+#: Inside this one, PyTorch calls them again.
+torch_function: Callable[[], Any] = torch._C._EnableTorchFunction
+#: Whether the caller is inside `torch.vmap`, or another transform of `torch.func`.
+is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
+#: Whether a tensor is one that such a transform has put around another.
+is_of_transform: Callable[[Any], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+#: The `Function` through which a module's backward hooks get their gradients.
+BackwardHookFunction = torch.nn.modules._functions.BackwardHookFunction
 
 #: The attributes in which a module keeps its members, by the kind of member.
 MEMBERS = {"parameters": "_parameters", "buffers": "_buffers", "modules": "_modules"}
@@ -45,6 +56,12 @@ def call_with_hooks(module: torch.nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
+def copy_metadata(wrapper: torch.Tensor, source: torch.Tensor) -> None:
+    """Give a wrapper the shape, strides and dtype of another."""
+    with no_torch_function(), torch._C._DisableTorchDispatch():
+        wrapper.data = source
+
+
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Make `isinstance(tensor, torch.nn.Parameter)` true for an instance of a subclass."""
     vars(tensor)["_is_param"] = True
@@ -58,6 +75,46 @@ def compiling(is_compiling: bool) -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = previous
+
+
+def bindings_of(operator: Any) -> list[Any]:
+    """The Python functions and methods that take the same arguments as an ATen operator."""
+    namespace, name = operator._schema.name.split("::")
+    C: Any = torch._C
+    owners = (C._VariableFunctions, C.TensorBase, C._nn, C._linalg, C._special)
+    return [getattr(each, name) for each in owners if namespace == "aten" and hasattr(each, name)]
+
+
+def decomposition_of(operator: Any) -> Callable[..., Any] | None:
+    """PyTorch's own definition of an operator in Python, in terms of other functions."""
+    return torch._decomp.decomposition_table.get(operator)
+
+
+def written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments of a call that an operator writes to."""
+    declared = operator._schema.arguments
+    given = dict(zip([each.name for each in declared], args, strict=False), **kwargs)
+    return tree_leaves([given.get(each.name) for each in declared if each.is_write])
+
+
+def gradient_hooks_of(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """The dicts of `register_hook` and `register_post_accumulate_grad_hook`, or None for each."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def swap_default_generator(generator: Any) -> Any:
+    """Set the generator that `torch.manual_seed` acts on, and return the previous one."""
+    previous = torch.default_generator
+    torch.default_generator = vars(torch.random)["default_generator"] = generator
+    return previous
+
+
+def without_compilers() -> contextlib.AbstractContextManager[Any]:
+    """Inside this, what `torch.compile` has wrapped runs as it was written."""
+    # Importing the compiler takes seconds, and nothing can be wrapped until that has happened.
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 def intercept_function_apply(handler: Callable[..., Any]) -> None:

@@ -14,6 +14,7 @@ from distrt._core.state import override, state
 from distrt._core.tensor import Tensor, host, storage_of
 from distrt._layout.layout import HOST, Layout
 from distrt._torch import private_api
+from distrt._torch.generators import distrt_as_default, generator_for
 from distrt._torch.wrapper import (
     TORCH_DTYPES,
     WrapperTensor,
@@ -51,6 +52,8 @@ class Scope:
         self.device_types = sorted({"cpu", layout.device.type})
         #: By the id of the PyTorch tensor.
         self._copies: dict[int, _Copy] = {}
+        #: What an operator last raised. TorchScript's interpreter drops the message.
+        self.operator_error: Exception | None = None
 
     # Grad mode and autocast
 
@@ -71,10 +74,18 @@ class Scope:
                 override(default_layout=self.layout, grad_enabled=records, autocast=state.autocast),
                 torch.set_grad_enabled(records),
                 private_api.compiling(state.executor.is_dry_run),
+                private_api.without_compilers(),
+                # TorchScript's fused kernels would read the memory that wrappers do not have.
+                torch.jit.optimized_execution(False),
+                distrt_as_default(),
             ):
                 self._set_pytorch_autocast(outer if obeys_pytorch and any(outer) else self._seen)
                 yield
                 self._write_back()
+        except RuntimeError as error:
+            if self.operator_error and "TorchScript interpreter" in str(error):
+                raise self.operator_error from error
+            raise
         finally:
             thread.scope = previous
             self._set_pytorch_autocast(outer)
@@ -118,13 +129,17 @@ class Scope:
             return distrt_dtype(value)
         if isinstance(value, tuple):
             return self.unwrap(tuple(value))
+        if issubclass(kind, torch.Generator):
+            return generator_for(value)
         return self.copy_of(value) if isinstance(value, torch.Tensor) else value
 
-    def copy_of(self, original: torch.Tensor, *, compares_ranks: bool = False) -> Tensor:
+    def copy_of(
+        self, original: torch.Tensor, *, compares_ranks: bool = False, is_kept: bool = True
+    ) -> Tensor:
         """The distrt tensor for an ordinary PyTorch tensor, which all ranks must hold alike.
 
-        It is one copy for the whole call, so that writes to it last. The ranks compare their values
-        at once with `compares_ranks`, and otherwise when a result next moves.
+        If it `is_kept`, it is one copy for the whole call, so that writes to it last. The ranks
+        compare their values at once with `compares_ranks`, and otherwise when a result next moves.
         """
         if isinstance(original, WrapperTensor):
             return original.inner
@@ -143,7 +158,8 @@ class Scope:
         if self.layout.placement is not None:
             lineage = host.agreed_digest(_GIVEN, values) if compares_ranks else host.digest(values)
         tensor = host.from_whole(values, self.layout, lineage)
-        self._copies[id(original)] = _Copy(weakref.ref(original), tensor)
+        if is_kept:
+            self._copies[id(original)] = _Copy(weakref.ref(original), tensor)
         return tensor
 
     def _write_back(self) -> None:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from distrt._core.tensor import Tensor, meta, storage_of, wrap
 from distrt._layout.layout import HOST
 from distrt._layout.spec import make_spec
 from distrt._torch import private_api
+from distrt._torch.dispatch import call_pytorch, layout_for
 from distrt._torch.scope import thread
 from distrt._torch.wrapper import WrapperTensor, distrt_dtype, point_at, share_with_distrt
 from distrt.nn._parameter import Parameter
@@ -29,7 +34,10 @@ def take_tensor(kind: str, value: torch.Tensor, path: str) -> Tensor:
     # PyTorch gives the memory up, so distrt sees every write to it.
     storage_of(tensor).memory.is_foreign = False
     with private_api.no_torch_function():
-        return Parameter(tensor, value.requires_grad) if kind == "parameters" else tensor
+        if kind == "parameters":
+            tensor = Parameter(tensor, value.requires_grad)
+            _take_gradient_state(tensor, value)
+    return tensor
 
 
 def _shared(value: torch.Tensor, path: str) -> Tensor:
@@ -38,3 +46,23 @@ def _shared(value: torch.Tensor, path: str) -> Tensor:
             return share_with_distrt(value)
         spec = make_spec(value.shape, distrt_dtype(value.dtype), HOST)
     return meta.make_meta(wrap(None, spec), meta.MissingShard(path))
+
+
+def _take_gradient_state(parameter: Tensor, original: torch.Tensor) -> None:
+    """Give a new parameter the gradient and the hooks of the PyTorch parameter that it replaces."""
+    if original.grad is not None:
+        parameter.grad = share_with_distrt(original.grad).clone()
+    before, after = private_api.gradient_hooks_of(original)
+    if before:
+        parameter.register_hook(functools.partial(_run_hooks, before))
+    if after:
+        parameter.register_post_accumulate_grad_hook(functools.partial(_run_hooks, after))
+
+
+def _run_hooks(hooks: dict[int, Callable[..., Any]], tensor: Tensor) -> Any:
+    """`hooks` is PyTorch's own dict, so the handles that it gave out still remove them."""
+    replaced = None
+    for hook in list(hooks.values()):
+        if (result := call_pytorch(hook, (tensor,), {}, layout_for([tensor]))) is not None:
+            tensor = replaced = result
+    return replaced

@@ -31,8 +31,8 @@ class WrapperTensor(torch.Tensor):
     """
 
     inner: Tensor
-    #: The shape and dtype that PyTorch's C++ code sees.
-    made_for: tuple[tuple[int, ...], DType]
+    #: The shape, strides and dtype that PyTorch's C++ code sees.
+    made_for: tuple[tuple[int, ...], tuple[int, ...], DType]
 
     # Models read these most, and here they skip `__torch_function__`.
 
@@ -61,7 +61,9 @@ class WrapperTensor(torch.Tensor):
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """PyTorch comes here when it is about to run a kernel of its own."""
-        raise NotImplementedError(f"distrt has no function for PyTorch's operator {operator}.")
+        from distrt._torch.operators import call_operator
+
+        return call_operator(operator, args, kwargs or {})
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         if COPY_WITH in memo:
@@ -82,12 +84,17 @@ _wrappers: weakref.WeakValueDictionary[int, WrapperTensor] = weakref.WeakValueDi
 def wrap(tensor: Tensor) -> WrapperTensor:
     spec = tensor._spec
     wrapper = _wrappers.get(id(tensor))
-    if wrapper is None or wrapper.made_for != (spec.shape, spec.dtype):
-        wrapper = private_api.make_wrapper(
-            WrapperTensor, spec.shape, dtype=TORCH_DTYPES[spec.dtype]
+    made_for = spec.shape, spec.strides, spec.dtype
+    if wrapper is None or wrapper.made_for != made_for:
+        new = private_api.make_wrapper(
+            WrapperTensor, spec.shape, spec.strides, dtype=TORCH_DTYPES[spec.dtype]
         )
-        wrapper.made_for = spec.shape, spec.dtype
-        point_at(wrapper, tensor)
+        if wrapper is None:
+            point_at(wrapper := new, tensor)
+        else:
+            # C++ code goes on using the tensor that it has changed, as with `squeeze_`.
+            private_api.copy_metadata(wrapper, new)
+        wrapper.made_for = made_for
     return wrapper
 
 

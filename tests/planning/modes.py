@@ -23,6 +23,23 @@ def loss_of(logits, targets):
     return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
+class Experts(nn.Module):
+    """In place of a block's MLP. Tokens take turns among the experts, as a plan assumes."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(flow.randn(4, WIDTH, WIDTH) / WIDTH)
+
+    def forward(self, x):
+        tokens, count = x.flatten(0, 1), BATCH * LENGTH
+        with flow.utils.global_view.global_mode(True, x.placement, B):
+            order = (flow.arange(2 * count) % 4).argsort()
+            offs = flow.arange(1, 5, dtype=flow.int32) * (count // 2)
+        rows = nn.functional.grouped_mm(tokens[order // 2], self.weight, offs=offs)
+        rows = flow.empty_like(rows).index_copy_(0, order, rows)
+        return rows.view(BATCH, LENGTH, 2, WIDTH).sum(2)
+
+
 class Train(nn.Graph):
     def __init__(self, stages, optimizer, placements):
         super().__init__()
@@ -53,6 +70,9 @@ def make_step(mode):
         stages = model.pipeline_stages(placements)
     elif split == "ddp":
         stages = [nn.parallel.DistributedDataParallel(model)]
+    elif split == "experts":
+        model.blocks[0].mlp = Experts()
+        flow.distribute(model, everywhere, {"*.mlp.weight": S0})
     else:
         is_split = split in ("tensor", "both")
         flow.distribute(model, everywhere, model.tensor_parallel_sbp(len(sbp)) if is_split else {})

@@ -127,6 +127,10 @@ class MetaArray:
     def copy(self, order: str = "C") -> MetaArray:
         return self.copy_on(self.backend, self.dtype, order)
 
+    def take(self, positions: Any, axis: int) -> MetaArray:
+        shape = (*self.shape[:axis], positions.size, *self.shape[axis + 1 :])
+        return self._viewed(shape, True).copy()
+
     def __setitem__(self, index: Any, values: Any) -> None:
         self.block.bool_guess = isinstance(values, MetaArray) and values.block.bool_guess
 

@@ -18,6 +18,7 @@ from distrt._backends.context import KernelContext
 from distrt._backends.fusion.primitives import Primitive
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
+from distrt._layout.routing import Routing
 from distrt._layout.rule import Rule
 from distrt._layout.spec import Spec
 from distrt._layout.strides import Strides
@@ -123,6 +124,10 @@ class Op:
     def rule(self, *operands: Any, **_: Any) -> Rule:
         """How the op may be sharded, such as `mk,kn->mn`. It takes the same specs as `infer`."""
         raise NotImplementedError
+
+    def routing(self, *operands: Any, **_: Any) -> Routing | None:
+        """How the op may send rows to a split table in place of following `rule`, if it should."""
+        return None
 
     def bounds(self, *operands: Any, **_: Any) -> Sequence[Bounds]:
         """Checks on the operands' values, which fail on every rank if they fail on one."""

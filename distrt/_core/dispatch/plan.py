@@ -18,17 +18,20 @@ from distrt._core.dispatch.op import Op, Result, Source
 from distrt._core.dispatch.preparation import preparation
 from distrt._core.dispatch.value_checks import BoundsCheck
 from distrt._core.distributed import zero
+from distrt._core.distributed.routing import Router
 from distrt._core.distributed.zero_gather import Step, caster, keeper
 from distrt._core.state import Scope
-from distrt._core.tasks import Task
+from distrt._core.tasks import Effect, Task
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.storage import ViewStep
-from distrt._core.trace.reasons import OperandMove
+from distrt._core.trace.origins import tracking
+from distrt._core.trace.reasons import OperandMove, check_routing
 from distrt._layout import dtypes
 from distrt._layout.digest import digest
 from distrt._layout.dtypes import DType
 from distrt._layout.formatting import type_name
 from distrt._layout.layout import HOST, Layout
+from distrt._layout.routing import Routing
 from distrt._layout.rule import BoundRule
 from distrt._layout.sbp import B, P
 from distrt._layout.solver import Operand, Solution, solve
@@ -44,7 +47,7 @@ class Plan:
 
     1. Autocast and `Op.cast` choose the operands' dtypes, and `Op.infer` gives the outputs' shapes.
     2. For global tensors, `_solve` gives `Op.rule` to the solver, which chooses the sbp of each
-       operand and output.
+       operand and output. An op that routes its rows gets them from `solve_routing` instead.
     3. Each operand whose dtype or layout has to change gets a `Preparation`, in `preparations`.
     4. `build_kernel` makes the function that runs on this rank's shards, in `task`.
 
@@ -70,11 +73,14 @@ class Plan:
         self.has_one_output = isinstance(inferred, Result)
         results = [inferred] if isinstance(inferred, Result) else inferred
 
-        rule = None
+        rule = routing = None
         if common.placement is None or isinstance(op, Source):
             operand_layouts, output_layouts = [common] * len(cast), [common] * len(results)
         else:
-            rule, solution = self._solve(common, cast, results)
+            if routed := solve_routing(op, cast, results[0]):
+                routing, solution = routed
+            else:
+                rule, solution = self._solve(common, cast, results)
             operand_layouts = [common.with_sbp(sbp) for sbp in solution.operands]
             output_layouts = [common.with_sbp(sbp) for sbp in solution.outputs]
 
@@ -98,6 +104,8 @@ class Plan:
         checks = [BoundsCheck(op.name, b, tensors[b.operand]) for b in op.bounds(*cast)]
         self.preparations[:0] = [(c.operand, c) for c in checks if not c.after_preparation]
         self.preparations += [(c.operand, c) for c in checks if c.after_preparation]
+        if routing is not None:
+            self.preparations.insert(0, (0, self._check_routing))
         self.outputs = [
             make_spec(result.shape, result.dtype, layout, result.strides)
             for result, layout in zip(results, output_layouts, strict=True)
@@ -122,6 +130,9 @@ class Plan:
             ctx = KernelContext(backend, prepared, self.outputs)
             if isinstance(op, Source) and not common.is_first(P, world.rank):
                 self.task = Task("zeros", zero_addend(ctx))
+            elif routing is not None:
+                router = Router(op.name, routing, ctx, lambda own: build_kernel(op, own, targets))
+                self.task = Task(f"route and {op.name}", backend.bind(router), Effect.ALWAYS)
             else:
                 self.task = Task(op.name, build_kernel(op, ctx, targets), source=(op, ctx, targets))
 
@@ -137,6 +148,12 @@ class Plan:
         self.differentiable = [index for index in tensors if is_float and has_gradient[index]]
         #: Backward plans, by a bit mask of the operands that need a gradient.
         self.backward_plans: dict[int, BackwardPlan] = {}
+
+    def _check_routing(self, operand: Tensor) -> Tensor:
+        """A preparation, so that ranks outside the placement raise too."""
+        if tracking.count:
+            check_routing(self.op.name)
+        return operand
 
     def _plan_shard(self, index: int, given: Spec, wanted: Spec) -> Spec:
         """Plan the cast and the saving of a ZeRO-3 operand. Returns the spec still to prepare."""
@@ -168,6 +185,18 @@ class Plan:
     def add_backward_plan(self, needs: int) -> BackwardPlan:
         flags = tuple(bool(needs >> index & 1) for index in range(len(self.specs)))
         return self.backward_plans.setdefault(needs, BackwardPlan(self.op, self.specs, flags))
+
+
+def solve_routing(
+    op: Op, operands: Sequence[Any], result: Result
+) -> tuple[Routing, Solution] | None:
+    """The op's routing and the sbps that go with it, if the op runs that way on these specs."""
+    routing = op.routing(*operands)
+    if routing is None:
+        return None
+    rule = BoundRule(op.rule(*operands), [spec.shape for spec in operands], [tuple(result.shape)])
+    solution = routing.solve(rule, operands)
+    return None if solution is None else (routing, solution)
 
 
 def _operand_move(

@@ -31,9 +31,11 @@ class Transfer:
 
     Attributes:
         kind: "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "broadcast", "scatter",
-            "gather", "reduce", "send", "recv", or "exchange" for any other pattern.
+            "gather", "reduce", "send", "recv", "route" for rows that go where an index or their
+            group says, or "exchange" for any other pattern.
         nbytes: The size of the global tensor, or of the bucket of tensors.
-        local_nbytes: The size of this rank's shard before or after, whichever is larger.
+        local_nbytes: The size of this rank's shard before or after, whichever is larger. For
+            "route", that of the rows which it sent or received.
         op: The function that caused the transfer.
         filename: The file of the user's line. In backward that is the line of the forward op, and
             in a Graph the line in `build`.

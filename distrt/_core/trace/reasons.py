@@ -17,6 +17,7 @@ from distrt._layout.sbp import B, P, Sbp
 from distrt._layout.spec import Spec
 
 SUMMED = "each rank has a partial sum of a gradient, and they are added up"
+_ROUTED = "each row travels to or from the rank that holds its group or its index"
 #: The ops that are explicit moves. A node has only its op's name if its forward was not tracked.
 _EXPLICIT_OPS = frozenset({"to_global", "to_local", "distribute", "Pipeline", "set_stage"})
 
@@ -142,18 +143,42 @@ def _error_message(origin: Origin, spec: Spec, target: Layout, operand: OperandM
         remedy = f"To ask for it, call .to_global(sbp={sbp}) on {which} first."
     # An intermediate result's shape would mean nothing to the user, so only its layout is given.
     moved = f"data from {spec.layout}" if operand is None else spec
-    code = linecache.getline(origin.filename, origin.lineno).strip()
-    place = f"{origin.filename}:{origin.lineno}" + (f" ({origin.module})" if origin.module else "")
     return (
         f"no_implicit_transfers: {origin.op} would move {moved} to {sbps.describe(target.sbp)}, "
-        f"because {origin.reason}.\n  at {place}: {code}\n{remedy}"
+        f"because {origin.reason}.\n  at {_place(origin)}\n{remedy}"
     )
+
+
+def _place(origin: Origin) -> str:
+    code = linecache.getline(origin.filename, origin.lineno).strip()
+    module = f" ({origin.module})" if origin.module else ""
+    return f"{origin.filename}:{origin.lineno}{module}: {code}"
 
 
 def _as_code(sbp: Sequence[Sbp]) -> str:
     names = {B: "broadcast", P: "partial_sum"}
     entries = [f"flow.sbp.{names.get(entry) or f'split({entry._dim})'}" for entry in sbp]
     return entries[0] if len(entries) == 1 else f"({', '.join(entries)})"
+
+
+def of_routing(op: str) -> Origin:
+    """The origin of the transfers of an op that routes its rows."""
+    origin = current_origin()
+    return origin._replace(op=origin.op or op, reason=origin.reason if origin.explicit else _ROUTED)
+
+
+def check_routing(op: str) -> None:
+    """Raise `ImplicitTransferError` for an op that routes its rows, where that is forbidden."""
+    origin = of_routing(op)
+    if origin.explicit:
+        return
+    message = (
+        f"no_implicit_transfers: {origin.op} would move rows, because {origin.reason}.\n"
+        f"  at {_place(origin)}\nTo allow it, call it outside the block."
+    )
+    if state.forbids_implicit:
+        raise ImplicitTransferError(message)
+    state.executor.will_transfer_implicitly(lambda: message)
 
 
 def of_node(node: Node, backward: Origin, inherits_move: bool) -> Origin:

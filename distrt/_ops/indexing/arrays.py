@@ -11,8 +11,10 @@ from distrt._backends.context import KernelContext
 from distrt._core.autograd.tape import Gradients
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Bounds, Number, Op, Result
+from distrt._core.state import state
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
+from distrt._layout.routing import Routing
 from distrt._layout.rule import FIRST, Rule
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import (
@@ -25,6 +27,9 @@ from distrt._ops.arguments import (
 from distrt._ops.indexing.kernels import store, take
 from distrt._ops.shaping.joining import with_ndim
 from distrt._ops.shaping.parts import Put, put, put_, scatter_rule
+
+#: The fixed cost of routing, expressed in bytes.
+_ROUTING_OVERHEAD = 1 << 15
 
 
 def index_bounds(operand: int, dim: int, size: int, *, wraps: bool) -> Bounds:
@@ -48,11 +53,34 @@ def _factors(
     return [*range(dim), *max(each, key=len), *range(dim + len(indices), x.ndim)], each
 
 
+def _pays_to_route(x: Spec, dim: int, indices: Sequence[Spec], *, may_move_x: bool) -> bool:
+    """Whether one vector indexes the rows of `x`, and sending only those is the cheapest way.
+
+    Without routing, every rank handles all the indexed rows. If the index is split, every rank may
+    handle all of `x` instead, which is cheaper for a small table.
+    """
+    parts = x.layout.parts(0)
+    if dim or not parts or [index.ndim for index in indices] != [1]:
+        return False
+    (index,) = indices
+    rows = index.numel * math.prod(x.shape[1:]) * x.dtype.itemsize
+    otherwise = min(rows, x.nbytes) if may_move_x and index.layout.parts(0) else rows
+    # As in the solver, an axis of one rank counts as two.
+    share = rows / math.prod(max(size, 2) for size in parts)
+    return x.numel > 0 and share + index.nbytes + _ROUTING_OVERHEAD < otherwise
+
+
+def _is_split_with(part: Spec, x: Spec) -> bool:
+    """Whether a mesh axis splits the rows of both. If none does, no row has to be dispatched."""
+    return any(a._dim == b._dim == 0 for a, b in zip(part.layout.sbp, x.layout.sbp, strict=True))
+
+
 class UnsafeIndex(Op):
     """`x[indices]` without a bounds check, like PyTorch's `_unsafe_index`."""
 
     computes = False
     dim: int
+    may_route: bool = False
 
     def infer(self, x: Spec, *indices: Spec) -> Result:
         return Result(indexed_shape(self.name, x, self.dim, indices), x.dtype)
@@ -61,12 +89,22 @@ class UnsafeIndex(Op):
         result, each = _factors(x, self.dim, indices)
         return Rule([range(x.ndim), *each], [result], linear=FIRST)
 
+    def routing(self, x: Spec, *indices: Spec) -> Routing | None:
+        if not (self.may_route and _pays_to_route(x, self.dim, indices, may_move_x=True)):
+            return None
+        return Routing(x.layout.sbp, table=0, dispatched=(), combines=True)
+
     def kernel(self, ctx: KernelContext, x: Array, *indices: Array) -> Array:
         return take(ctx, x, self.dim, indices)
 
     def grads(self, grad: Tensor, indices: Sequence[Tensor], specs: Sequence[Spec]) -> Gradients:
         total = apply(IndexBackward, grad, *indices, dim=self.dim, like=specs[0])
         return [total, *[None] * len(indices)]
+
+
+def indexed(op_type: type[UnsafeIndex], x: Tensor, indices: Sequence[Tensor], dim: int) -> Tensor:
+    """`x[indices]`. Where implicit transfers are forbidden it does not route, since it need not."""
+    return apply(op_type, x, *indices, dim=dim, may_route=not state.forbids_implicit)
 
 
 class Index(UnsafeIndex):
@@ -97,12 +135,18 @@ class IndexBackward(Op):
         result, each = _factors(self.like, self.dim, indices)
         return scatter_rule([result, *each], self.like)
 
+    def routing(self, part: Spec, *indices: Spec) -> Routing | None:
+        x = self.like
+        if not (_pays_to_route(x, self.dim, indices, may_move_x=True) and _is_split_with(part, x)):
+            return None
+        return Routing(x.layout.sbp, table=None, dispatched=(0,), combines=False)
+
     def kernel(self, ctx: KernelContext, part: Array, *indices: Array) -> Array:
         zeros = ctx.xp.zeros(ctx.shape, ctx.dtype)
         return store(ctx, zeros, self.dim, indices, part, adds=True)
 
     def grads(self, grad: Tensor, indices: Sequence[Tensor]) -> Gradients:
-        return [apply(UnsafeIndex, grad, *indices, dim=self.dim), *[None] * len(indices)]
+        return [indexed(UnsafeIndex, grad, indices, self.dim), *[None] * len(indices)]
 
 
 class UnsafeIndexPut(Put):
@@ -118,6 +162,15 @@ class UnsafeIndexPut(Put):
         operands = [range(x.ndim), part[len(part) - value.ndim :], *whole]
         return Rule(operands, [range(x.ndim)], linear=self.linear(value))
 
+    def routing(self, x: Spec, value: Spec, *indices: Spec) -> Routing | None:
+        if not (
+            _pays_to_route(x, self.dim, indices, may_move_x=False)
+            and value.shape == indexed_shape(self.name, x, self.dim, indices)
+            and _is_split_with(value, x)
+        ):
+            return None
+        return Routing(x.layout.sbp, table=0, dispatched=(1,), combines=False)
+
     def kernel(self, ctx: KernelContext, x: Array, value: Array, *indices: Array) -> Array:
         return store(ctx, self.target(x), self.dim, indices, value, adds=self.adds)
 
@@ -125,7 +178,7 @@ class UnsafeIndexPut(Put):
         cleared = needs[0] and not self.adds
         return [
             put(UnsafeIndexPut, grad, 0, *indices, dim=self.dim) if cleared else grad,
-            apply(UnsafeIndex, grad, *indices, dim=self.dim) if needs[1] else None,
+            indexed(UnsafeIndex, grad, indices, self.dim) if needs[1] else None,
             *[None] * len(indices),
         ]
 
@@ -200,7 +253,7 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     [30, 10]
     """
     x, dim, index = along("index_select", input, dim, index)
-    result: Tensor = apply(IndexSelect, x, index, dim=dim)
+    result = indexed(IndexSelect, x, [index], dim)
     return result if input.ndim else result.reshape(())
 
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Number
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
@@ -27,6 +26,7 @@ from distrt._ops.indexing.arrays import (
     IndexPut,
     UnsafeIndex,
     UnsafeIndexPut,
+    indexed,
     indexed_shape,
     same_dtype,
 )
@@ -186,7 +186,7 @@ def _get(x: Tensor, key: Any) -> Tensor:
         return sliced(x, subscript.window, subscript.starts)
     x, dim, indices = _consecutive(_windowed(x, subscript), subscript.arrays)
     op_type = UnsafeIndex if all(map(_is_mask, subscript.arrays.values())) else Index
-    return apply(op_type, x, *indices, dim=dim)
+    return indexed(op_type, x, indices, dim)
 
 
 def _value(x: Tensor, value: Any) -> Tensor | Number:

@@ -2,10 +2,14 @@
 
 `offs` holds the end of each group along one dimension, and is whole on every rank. No shape depends
 on its values, so a Graph replays with other groups. The kernels read it on the host.
+
+If the matrices are split by group they stay where they are, as do their gradients, and the rows are
+routed to them: see `_layout/routing.py`.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from distrt._backends import Array
@@ -13,10 +17,12 @@ from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
 from distrt._core.tensor import Tensor
+from distrt._core.tensor.mutation import as_stored
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
+from distrt._layout.routing import Routing
 from distrt._layout.rule import EITHER, Rule
-from distrt._layout.sbp import Sbp
+from distrt._layout.sbp import Sbp, split
 from distrt._layout.spec import Spec
 from distrt._ops.arguments import tensor_argument
 from distrt._ops.offsets import CheckOffsets, checked_offsets
@@ -28,10 +34,7 @@ class GroupedMmOffsets(CheckOffsets):
 
 
 class GroupedMmRows(Op):
-    """Each group of the rows of `a` times its own matrix of `b`. Rows in no group give zeros.
-
-    A rank that holds only some of the matrices leaves the other groups zero: a partial sum.
-    """
+    """Each group of the rows of `a` times its own matrix of `b`. Rows in no group give zeros."""
 
     waits_for_device = True
 
@@ -42,11 +45,14 @@ class GroupedMmRows(Op):
         return Result((a.shape[0], b.shape[2]), a.dtype)
 
     def rule(self, a: Spec, b: Spec, offs: Spec) -> Rule:
-        return Rule.parse("mk,gkn,_->mn", linear=EITHER)
+        return Rule.parse("mk,_kn,_->mn", linear=EITHER)
+
+    def routing(self, a: Spec, b: Spec, offs: Spec) -> Routing:
+        return Routing(b.layout.sbp, table=1, dispatched=(0,), combines=True, has_offsets=True)
 
     def kernel(self, ctx: KernelContext, a: Array, b: Array, offs: Array) -> Array:
         out = ctx.xp.zeros(ctx.shape, a.dtype)
-        for group, rows in _held_groups(ctx, offs, ctx.held(1, 0), ctx.held(0, 0)):
+        for group, rows in _held_groups(ctx, offs, ctx.held(0, 0)):
             _multiply(ctx, a[rows], b[group], out[rows])
         return out
 
@@ -54,35 +60,37 @@ class GroupedMmRows(Op):
         return apply(GroupedMmRows, grad, b.mT, offs)
 
     def grad_b(self, grad: Tensor, a: Tensor, offs: Tensor, specs: Sequence[Spec]) -> Tensor:
-        return apply(GroupedMmInner, a.T, grad, offs, sbp=specs[1].layout.sbp)
+        return apply(GroupedMmInner, a, grad, offs, sbp=specs[1].layout.sbp)
 
 
 class GroupedMmInner(Op):
-    """A stack with one matrix for each group: that group's columns of `a` times its rows of `b`."""
+    """A stack with one matrix for each group: its rows of `a`, transposed, times those of `b`."""
 
     waits_for_device = True
     computes = False
-    #: The sbp that the result should have, if that costs no transfer.
+    #: The sbp of the stack whose gradient this is, or empty.
     sbp: tuple[Sbp, ...]
 
     def infer(self, a: Spec, b: Spec, offs: Spec) -> Result:
-        return Result((offs.shape[0], a.shape[0], b.shape[1]), a.dtype)
+        return Result((offs.shape[0], a.shape[1], b.shape[1]), a.dtype)
 
     def rule(self, a: Spec, b: Spec, offs: Spec) -> Rule:
-        return Rule.parse("mk,kn,_->gmn", linear=EITHER, prefer=self.sbp)
+        return Rule.parse("km,kn,_->_mn", linear=EITHER, prefer=self.sbp)
+
+    def routing(self, a: Spec, b: Spec, offs: Spec) -> Routing:
+        return Routing(self.sbp, table=None, dispatched=(0, 1), combines=False, has_offsets=True)
 
     def kernel(self, ctx: KernelContext, a: Array, b: Array, offs: Array) -> Array:
         out = ctx.xp.zeros(ctx.shape, a.dtype)
-        for group, inner in _held_groups(ctx, offs, ctx.box[0], ctx.held(1, 0)):
-            _multiply(ctx, a[:, inner], b[inner], out[group])
+        for group, inner in _held_groups(ctx, offs, ctx.held(1, 0)):
+            _multiply(ctx, a[inner].T, b[inner], out[group])
         return out
 
     def grad_a(self, grad: Tensor, b: Tensor, offs: Tensor) -> Tensor:
-        transposed: Tensor = apply(GroupedMmRows, b, grad.mT, offs)
-        return transposed.T
+        return apply(GroupedMmRows, b, grad.mT, offs)
 
     def grad_b(self, grad: Tensor, a: Tensor, offs: Tensor) -> Tensor:
-        return apply(GroupedMmRows, a.T, grad, offs)
+        return apply(GroupedMmRows, a, grad, offs)
 
 
 class GroupedMmBatch(Bmm):
@@ -91,15 +99,13 @@ class GroupedMmBatch(Bmm):
     autocast = None
 
 
-def _held_groups(
-    ctx: KernelContext, offs: Array, groups: range, held: range
-) -> Iterator[tuple[int, slice]]:
-    """Each of `groups` that overlaps the indices `held`, and that overlap, in local indices."""
+def _held_groups(ctx: KernelContext, offs: Array, held: range) -> Iterator[tuple[int, slice]]:
+    """Each group that overlaps the rows `held`, and that overlap, in local indices."""
     edges = [0, *ctx.backend.to_host(offs).tolist()]
-    for number, group in enumerate(groups):
-        start, stop = max(edges[group], held.start), min(edges[group + 1], held.stop)
+    for group, (first, end) in enumerate(itertools.pairwise(edges)):
+        start, stop = max(first, held.start), min(end, held.stop)
         if start < stop:
-            yield number, slice(start - held.start, stop - held.start)
+            yield group, slice(start - held.start, stop - held.start)
 
 
 def _multiply(ctx: KernelContext, a: Array, b: Array, out: Array) -> None:
@@ -125,6 +131,16 @@ def _group_ends(offs: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     return checked_offsets(GroupedMmOffsets, offs, length)
 
 
+def _left_in_place(stack: Tensor) -> Tensor:
+    """`stack`, which ZeRO-3 does not gather if its shards are whole groups."""
+    axis = stack._spec.gather_axis
+    if axis is None or stack._spec.layout.sbp[axis] is not split(0):
+        return stack
+    stored = as_stored(stack)
+    stored._node, stored._output = stack._node, stack._output
+    return stored
+
+
 def grouped_mm(
     mat_a: Tensor,
     mat_b: Tensor,
@@ -144,6 +160,9 @@ def grouped_mm(
 
     A group may be empty. What lies beyond the last offset is not read, and its results and
     gradients are zero.
+
+    If the only 3-d operand is split by group, it never moves, and neither does its gradient. Each
+    row travels to its group's rank and back, and the result is split along what `offs` divides.
 
     >>> weights, offs = flow.tensor([[[2.0]], [[3.0]]]), flow.tensor([1, 3], dtype=flow.int32)
     >>> flow.nn.functional.grouped_mm(flow.ones(4, 1), weights, offs=offs).tolist()
@@ -169,8 +188,8 @@ def grouped_mm(
         return apply(GroupedMmBatch, a, b, None)
     offs = _group_ends(offs, a, b)
     if b.ndim == 3:
-        return apply(GroupedMmRows, a, b, offs)
+        return apply(GroupedMmRows, a, _left_in_place(b), offs)
     if a.ndim == 2:
-        return apply(GroupedMmInner, a, b, offs, sbp=())
-    transposed: Tensor = apply(GroupedMmRows, b.T, a.mT, offs)
+        return apply(GroupedMmInner, a.T, b, offs, sbp=())
+    transposed: Tensor = apply(GroupedMmRows, b.T, _left_in_place(a.mT), offs)
     return transposed.T.contiguous()

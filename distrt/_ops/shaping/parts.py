@@ -13,7 +13,7 @@ from distrt._backends import Array
 from distrt._backends.context import KernelContext
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op, Result
-from distrt._core.dispatch.plan import common_layout
+from distrt._core.dispatch.plan import common_layout, solve_routing
 from distrt._core.state import state
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
@@ -108,11 +108,15 @@ def _operand_layouts(
     x: Spec,
     *operands: Spec | None,
 ) -> list[Layout | None]:
-    """The layouts that a `Put`'s other operands need if `x` is not to move. None for a number."""
+    """The layouts that a `Put`'s other operands need if `x` is not to move.
+
+    It is None for a number, and under routing, which leaves `x` in place by itself.
+    """
     common_layout(op, [x, *filter(None, operands)])
     primitive = op_type(in_place=False, **dict(attributes))
     specs = [spec or NUMBER_SPECS[x.dtype._kind] for spec in operands]
-    primitive.infer(x, *specs)
+    if solve_routing(primitive, [x.computed, *specs], primitive.infer(x, *specs)):
+        return [None] * len(operands)
     own, *others = primitive.rule(x, *specs).operands
 
     def fitting_sbp(entry: Sbp, position: int) -> Sbp:

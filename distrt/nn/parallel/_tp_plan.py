@@ -1,4 +1,4 @@
-"""Turns the tensor-parallel plan that a model publishes into sbps."""
+"""Turns the tensor-parallel or expert-parallel plan that a model publishes into sbps."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def sbp_from_tp_plan(
     plan: Mapping[str, str] | None = None,
     *,
     mesh_axis: int = -1,
+    experts: bool = False,
 ) -> dict[str, tuple[Sbp, ...]]:
     """The sbps for `flow.distribute` that a model's own tensor-parallel plan asks for.
 
@@ -39,6 +40,8 @@ def sbp_from_tp_plan(
         placement: The placement that it will be distributed on.
         plan: A plan to use in place of the model's own.
         mesh_axis: The axis of the placement that splits the weights. The others broadcast them.
+        experts: Whether to use the model's `ep_plan` instead, which splits a mixture of experts by
+            expert.
 
     Returns:
         The sbp of each parameter that is split, by name.
@@ -56,15 +59,19 @@ def sbp_from_tp_plan(
     axes = len(placement._shape)
     if not -axes <= mesh_axis < axes:
         raise IndexError(f"{_OP}: the placement has {axes} axes, so it has no axis {mesh_axis}.")
-    owners = [(each, getattr(each, "tp_plan", None)) for each in module.modules()]
+    attribute, kind = ("ep_plan", "expert") if experts else ("tp_plan", "tensor")
+    owners = [(each, getattr(each, attribute, None)) for each in module.modules()]
     dims: dict[Tensor, int] = {}
     for owner, found in owners if plan is None else [(module, plan)]:
         for parameter, dim in _split_dims(owner, found) if found else ():
             dims.setdefault(parameter, dim % parameter.ndim)
     if not dims:
+        example = {"layers.*.up": "colwise", "layers.*.down": "rowwise"}
+        if experts:
+            example = {"layers.*.experts.weight": "grouped_gemm"}
         raise ValueError(
-            f"{_OP}: this {type(module).__name__} has no tensor-parallel plan that splits a "
-            'parameter. Pass one, such as {"layers.*.up": "colwise", "layers.*.down": "rowwise"}.'
+            f"{_OP}: this {type(module).__name__} has no {kind}-parallel plan that splits a "
+            f"parameter. Pass one, such as {example}."
         )
     return {
         name: tuple(split(dims[each]) if axis == mesh_axis % axes else B for axis in range(axes))

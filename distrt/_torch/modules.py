@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
 import torch
@@ -18,6 +18,8 @@ import torch
 from distrt._core.hook_tables import Hook
 from distrt._core.tensor import Tensor, pytree
 from distrt._core.trace.origins import module_call
+from distrt._graph.record.bridged import Bridged
+from distrt._layout.device import DEVICE_TYPES
 from distrt._layout.layout import Layout
 from distrt._torch import pretrained, private_api, state_dicts
 from distrt._torch.dispatch import call_distrt, call_pytorch, layout_for, wrapped_in
@@ -37,7 +39,7 @@ _OPTIONAL_METHODS = (
 )
 
 
-class TorchModule(Module):
+class TorchModule(Module, Bridged):
     """A distrt module that runs the code of a PyTorch module. `flow.from_torch` makes them.
 
     Each PyTorch class gets a subclass with its name, so that traces and errors show that name.
@@ -127,6 +129,22 @@ class TorchModule(Module):
             return functools.partial(state_dicts.load_own, self)
         return super()._load_from_state_dict
 
+    # What a graph needs
+
+    def _import_tensors(self, value: Any, *, are_wrapped: bool = False) -> Any:
+        def imported(tensor: torch.Tensor) -> Any:
+            own = self._run(lambda same: same, tensor)
+            return wrap(own) if are_wrapped else own
+
+        return pytree.map_instances(value, torch.Tensor, imported, {})
+
+    def _pytorch_modes(self) -> Hashable:
+        autocast = [
+            torch.get_autocast_dtype(each) if torch.is_autocast_enabled(each) else None
+            for each in DEVICE_TYPES
+        ]
+        return torch.is_grad_enabled(), *autocast, *private_api.global_module_hooks()
+
     # Attributes that are not members are the PyTorch module's.
 
     def __getattr__(self, name: str) -> Any:
@@ -191,6 +209,10 @@ def _class_for(torch_class: type) -> type[TorchModule]:
         "load_state_dict": state_dicts.load_state_dict,
     }
     own = {name: method for name, method in methods.items() if _overrides(torch_class, name)}
+    is_container = issubclass(torch_class, torch.nn.ModuleList | torch.nn.ModuleDict)
+    if is_container and not _overrides(torch_class, "forward"):
+        # A graph applies the settings of a module without `forward` to its children.
+        own["forward"] = Module.forward
     version = getattr(torch_class, private_api.VERSION)
     return type(torch_class.__name__, (TorchModule,), {**own, "_version": version})
 

@@ -62,6 +62,12 @@ def copy_metadata(wrapper: torch.Tensor, source: torch.Tensor) -> None:
         wrapper.data = source
 
 
+def global_module_hooks() -> list[int]:
+    """The ids of the handles of the hooks that run for every module."""
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return [key for kind in kinds for key in vars(torch.nn.modules.module)[f"_global_{kind}_hooks"]]
+
+
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Make `isinstance(tensor, torch.nn.Parameter)` true for an instance of a subclass."""
     vars(tensor)["_is_param"] = True

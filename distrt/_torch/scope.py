@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from distrt._core.state import override, state
-from distrt._core.tensor import Tensor, host, storage_of
-from distrt._layout.layout import HOST, Layout
+from distrt._core.tensor import Tensor, host, storage_of, wrap
+from distrt._layout.layout import Layout
+from distrt._layout.placement import Placement
+from distrt._layout.sbp import B
+from distrt._layout.spec import make_spec
 from distrt._torch import private_api
 from distrt._torch.generators import distrt_as_default, generator_for
 from distrt._torch.wrapper import (
@@ -20,7 +23,6 @@ from distrt._torch.wrapper import (
     WrapperTensor,
     distrt_dtype,
     share_with_distrt,
-    share_with_pytorch,
 )
 
 #: PyTorch's autocast dtype for each device type in `Scope.device_types`, or None where it is off.
@@ -153,11 +155,8 @@ class Scope:
                     "distrt's backward cannot reach it. Register it as a parameter of the module "
                     "before flow.from_torch, or pass a distrt tensor."
                 )
-        values = host.whole_value("from_torch", share_with_distrt(original))
-        lineage = 0
-        if self.layout.placement is not None:
-            lineage = host.agreed_digest(_GIVEN, values) if compares_ranks else host.digest(values)
-        tensor = host.from_whole(values, self.layout, lineage)
+            source = original if is_kept else original.clone()
+        tensor = _replicated(share_with_distrt(source), self.layout, compares_ranks)
         if is_kept:
             self._copies[id(original)] = _Copy(weakref.ref(original), tensor)
         return tensor
@@ -166,10 +165,25 @@ class Scope:
         """Pass writes to the copies on to the PyTorch tensors that outlive the call."""
         for reference, tensor in self._copies.values():
             if (original := reference()) is not None and storage_of(tensor).memory.writes:
-                values = host.from_whole(host.whole_value(_WRITE, tensor), HOST)
-                with private_api.no_torch_function():
-                    original.detach().copy_(share_with_pytorch(values))
+                values = tensor.detach()
+                if values.is_global:
+                    values = values.to_global(Placement.all("cpu"), B).to_local()
+                share_with_distrt(original).copy_(values.cpu())
+
+
+def _replicated(local: Tensor, layout: Layout, compares_ranks: bool) -> Tensor:
+    """A copy in `layout` of a local tensor on the CPU, which all ranks hold alike."""
+    if state.executor.is_dry_run:
+        # These ops are recorded, so each replay reads the values that the memory has by then.
+        spec = make_spec(local.shape, local.dtype, layout)
+        if spec.box is None:
+            return wrap(None, spec)
+        return wrap(local.to(layout.device, copy=True).contiguous()._data, spec)
+    values = host.whole_value("from_torch", local)
+    lineage = 0
+    if layout.placement is not None:
+        lineage = host.agreed_digest(_GIVEN, values) if compares_ranks else host.digest(values)
+    return host.from_whole(values, layout, lineage)
 
 
 _GIVEN = "A PyTorch tensor that is passed to a global module"
-_WRITE = "A write to a PyTorch tensor that is not a parameter or a buffer"

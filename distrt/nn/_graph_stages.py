@@ -13,6 +13,7 @@ from distrt._core.autograd.recomputation import run_recomputed
 from distrt._core.state import override
 from distrt._core.tensor.conversion import convert
 from distrt._graph.passes.pipelining import Ranks, ranks_of
+from distrt._graph.record.packing import pack, tensor_ids, unpack
 from distrt._layout.layout import global_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
@@ -143,7 +144,18 @@ def _wrapped(module: Module, wrapper: Callable[[Forward, Any, Any], Any]) -> Ite
 
 
 def _recomputed(forward: Forward, args: Any, kwargs: Any) -> Any:
-    return run_recomputed(forward, (args, kwargs), same_draws=True)
+    before, has_run = pack((args, kwargs)), False
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal has_run
+        if has_run and tensor_ids((args, kwargs)) != tensor_ids(before):
+            # An argument such as a cache has taken in tensors since, so the second run gets a copy
+            # of what the first one saw.
+            args, kwargs = unpack(before)
+        has_run = True
+        return forward(*args, **kwargs)
+
+    return run_recomputed(run, (args, kwargs), same_draws=True)
 
 
 def _on_stage(stage: Stage, forward: Forward, args: Any, kwargs: Any) -> Any:

@@ -94,10 +94,6 @@ class Module:
                 f"{type(self).__name__}.__init__ must call super().__init__() first."
             ) from None
 
-    def _guarded_dicts(self) -> Iterator[dict[str, Any]]:
-        """Yield the dictionaries of attributes in which a graph watches for changed values."""
-        yield vars(self)
-
     def _register(self, members: Members, name: str, value: object, kind: builtins.type) -> None:
         if not isinstance(name, str):
             raise TypeError(f"A member's name must be a string, not {type(name).__name__}.")

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from distrt._core.autograd.tape import Leaf
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor
+from distrt._graph.record.bridged import Bridged
 from distrt._graph.record.cache import RecordingCache, RecordingOptions
+from distrt._graph.record.packing import unpack
 from distrt._graph.record.recording import MicroBatch, Recording
 from distrt._graph.replay.forward_backward import ForwardBackward, run_micro_batches
 from distrt._graph.replay.gradients import GradientAccumulator
@@ -26,6 +28,7 @@ from distrt.nn._containers import ModuleList
 from distrt.nn._graph_modules import GraphModule, ModuleHolder
 from distrt.nn._graph_optimizers import Stepper
 from distrt.nn._graph_stages import GraphStages
+from distrt.nn.parallel._ddp import DistributedDataParallel
 from distrt.nn.parallel._stages import checks_deferred
 from distrt.nn.parallel._zero import check_setting, enable_zero
 
@@ -267,10 +270,12 @@ class Graph(ModuleHolder):
         Args:
             *args: The arguments of `build`: tensors and plain values, also inside lists, tuples,
                 dicts and dataclasses. A new shape, dtype, layout or plain value is recorded anew.
+                If the graph holds a module from `from_torch`, PyTorch's tensors are converted.
             **kwargs: Keyword arguments of the same kinds.
 
         Returns:
             What `build` returns, with tensors that own their memory and do not require grad.
+            It may also return an object that holds tensors, of which each call gives a new copy.
             With gradient accumulation, the micro-batches' tensors are joined along dimension 0.
 
         Raises:
@@ -286,15 +291,17 @@ class Graph(ModuleHolder):
         module_settings = [(each._module, each._role) for each in self._graph_modules]
         graph_stages = GraphStages(module_settings) if module_settings else _NO_STAGES
         options = self._recording_options(graph_stages)
+        if options.bridge is not None:
+            args, kwargs = options.bridge._import_tensors((args, kwargs))
         batches = split_batch((args, kwargs), self._micro_batches)
         with checks_deferred(graph_stages.stages) if options.stages else nullcontext():
             runs = self._find_recordings(graph_stages, [each for each, _ in batches], options)
             with override(**_REPLAYING):
                 returned, assigned = self._replay(runs, [share for _, share in batches], options)
         with override(**_REPLAYING):
-            self._recordings.attributes.write(assigned[-1])
+            self._recordings.attributes.write(unpack(assigned[-1]))
             self._stepper.step()
-            return join_outputs(returned)
+            return unpack(join_outputs(returned))
 
     def _apply_zero(self) -> None:
         zero = self.config._zero
@@ -405,8 +412,13 @@ class Graph(ModuleHolder):
         scales_seeds = trains and (self._scaler is not None or self._micro_batches > 1)
         stages = graph_stages.pipeline() if self._micro_batches > 1 else ()
         weighting = Weighting.COUNTS if self._micro_batches > 1 else Weighting.NONE
+        modules = self._modules()
+        inner = (m.module if isinstance(m, DistributedDataParallel) else m for m in modules)
+        bridged = [each for each in inner if isinstance(each, Bridged)]
+        holders = [self, *modules, *(each._torch_module for each in bridged)]
+        bridge = bridged[0] if bridged else None
         return RecordingOptions(
-            [self, *self._modules()], modes, scales_seeds, weighting, stages, graph_stages.key
+            holders, bridge, modes, scales_seeds, weighting, stages, graph_stages.key
         )
 
     def _checked_build(self, /, *args: Any, **kwargs: Any) -> Any:

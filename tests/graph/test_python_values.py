@@ -116,24 +116,6 @@ def test_closures_hooks_and_modules_that_the_graph_does_not_hold():
     assert graph(x).item() == 3
 
 
-def test_a_module_may_name_further_dictionaries():
-    class Holding(nn.Module):
-        def _guarded_dicts(self):
-            yield from (vars(self), self._settings)
-
-        def forward(self, x):
-            return x * self.lookup("factor")
-
-    model = Holding()
-    model._settings = {"factor": 1.0}
-    # The graph cannot see which dictionary a built-in method belongs to.
-    model.lookup = model._settings.get
-    graph = Outer(model)
-    assert graph(flow.ones(1)).item() == 1
-    model._settings["factor"] = 2.0
-    assert graph(flow.ones(1)).item() == 2
-
-
 def test_the_values_of_a_pytorch_module():
     model = flow.from_torch(torch.nn.Sequential(torch.nn.Dropout(0.0)))
     graph, x = Outer(model), flow.ones(1)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any, cast
 
@@ -27,7 +28,7 @@ def map_instances(
             done[id(value)] = convert(value)
         return done[id(value)]
     if isinstance(value, MutableMapping):
-        mapping = copy.copy(value)
+        mapping = _copy_to_refill(value)
         for key, item in value.items():
             mapping[key] = map_instances(item, leaf, convert, done)
         return mapping
@@ -41,6 +42,16 @@ def map_instances(
             object.__setattr__(record, field.name, item)
         return record
     return value
+
+
+def _copy_to_refill(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+    """A copy of `mapping` in which every item is about to be set."""
+    if not (isinstance(mapping, OrderedDict) and dataclasses.is_dataclass(mapping)):
+        return copy.copy(mapping)
+    # `copy` would run its constructor, which may inspect the fields' tensors.
+    empty = type(mapping).__new__(type(mapping))
+    vars(empty).update(vars(mapping))
+    return empty
 
 
 @dataclasses.dataclass(frozen=True)

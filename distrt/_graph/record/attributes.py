@@ -2,7 +2,8 @@
 
 A recording refers directly to the tensors that it found there, so guards check that they have not
 been replaced. An attribute that `build` itself assigns, such as a running mean or a cache, is
-treated differently: it becomes one more input and one more output of the recording.
+treated differently: it becomes one more input and one more output of the recording. Its value may
+also be a container or an object with tensors in it.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from distrt._core.tensor import Tensor, storage_of
+from distrt._graph.record.packing import tensor_ids
 
 
 class _Mark(enum.Enum):
@@ -99,12 +101,18 @@ class Attributes:
         finally:
             for tensor, lineage in zip(tensors, lineages, strict=True):
                 tensor._lineage = lineage
-            known = self.assigned_ids()
+            known, held = self.assigned_ids(), set(map(id, tensors))
             for holder, found in zip(holders, before, strict=True):
                 for name in {**found, **vars(holder)}:
                     old, new = found.get(name, _Mark.ABSENT), vars(holder).get(name)
-                    is_tensor = isinstance(old, Tensor) or isinstance(new, Tensor)
-                    if is_tensor and new is not old and (id(holder), name) not in known:
+                    if new is old or (id(holder), name) in known:
+                        continue
+                    if _is_state(old, held) or _is_state(new, held):
                         self.assigned.append((holder, name))
                         original.append(old)
             self.write(original)
+
+
+def _is_state(value: object, held: set[int]) -> bool:
+    """Whether `value` is or has a tensor. A list of its module's own parameters does not count."""
+    return isinstance(value, Tensor) or not tensor_ids(value) <= held

@@ -13,6 +13,8 @@ from distrt._core.state import override
 from distrt._core.tensor import Tensor, pytree
 from distrt._graph.passes.pipelining import Ranks
 from distrt._graph.record.attributes import Attributes
+from distrt._graph.record.bridged import Bridged
+from distrt._graph.record.packing import pack, unpack
 from distrt._graph.record.python_values import PythonValues
 from distrt._graph.record.recording import Recording
 from distrt._graph.record.snapshot import IMMUTABLE
@@ -32,8 +34,10 @@ _REPEATS_WORTH_A_WARNING = 4
 class RecordingOptions(NamedTuple):
     """Everything that a recording depends on besides the call's arguments."""
 
-    #: The graph and its modules.
+    #: The graph, its modules, and the PyTorch modules behind them.
     holders: Sequence[Any]
+    #: The first module that runs PyTorch code, if there is one.
+    bridge: Bridged | None
     #: The fields of the thread's state while `build` runs.
     modes: dict[str, Any]
     scales_seeds: bool
@@ -71,7 +75,7 @@ class RecordingCache:
         """Return the recording, made now if necessary, and the inputs for each `(args, kwargs)`.
 
         A replay of a recording gives a pair: what `build` returns, and the values for
-        `attributes.write`.
+        `attributes.write`. Both are packed.
         """
         if self._values.update(options.holders, self.attributes.assigned_ids()):
             self._entries.clear()
@@ -105,7 +109,10 @@ class RecordingCache:
         bound: list[Tensor] = []
         while True:
             assigned = self.attributes.read()
-            tensors, skeleton = pytree.flatten((arguments, assigned))
+            if assigned and options.bridge is not None:
+                assigned = options.bridge._import_tensors(assigned, are_wrapped=True)
+                self.attributes.write(assigned)
+            tensors, skeleton = pytree.flatten((arguments, pack(assigned)))
             fixed = [x if any(x is each for each in bound) else None for x in tensors]
             inputs = [x for x, given in zip(tensors, fixed, strict=True) if given is None]
             key = self._key(skeleton, fixed, inputs, options)
@@ -141,7 +148,7 @@ class RecordingCache:
         self._has_recorded = True
         try:
             with override(**options.modes):
-                return Recording(
+                recording = Recording(
                     run,
                     inputs,
                     self._input_specs(inputs),
@@ -152,7 +159,14 @@ class RecordingCache:
                     self.pools,
                 )
         finally:
-            self._values.accept_changes(self.attributes.assigned_ids())
+            stored = self._values.accept_changes(self.attributes.assigned_ids())
+        if stored is not None:
+            warnings.warn(
+                f"nn.Graph: build stores a tensor in {stored}, which replays do not repeat. Assign "
+                "it to an attribute of a module, write to a buffer in place, or return it.",
+                stacklevel=7,
+            )
+        return recording
 
     def _key(
         self,
@@ -178,6 +192,7 @@ class RecordingCache:
             options.weighting,
             options.stages,
             options.module_settings,
+            None if options.bridge is None else options.bridge._pytorch_modes(),
             self._values.key,
         )
 
@@ -193,7 +208,8 @@ class RecordingCache:
         tensors = [next(copies) if tensor is None else tensor for tensor in fixed]
         (args, kwargs), assigned = pytree.unflatten(skeleton, tensors)
         with self._values.warning_of_draws():
-            found = self.attributes.dry_run(holders, assigned, lambda: build(*args, **kwargs))
+            run = functools.partial(build, *args, **kwargs)
+            found = pack(self.attributes.dry_run(holders, unpack(assigned), run))
         pytree.frozen(pytree.flatten(found)[1], _check_plain)
         return found
 

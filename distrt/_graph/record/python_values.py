@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import random
+import sys
 import warnings
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -58,23 +59,32 @@ class PythonValues:
         self._snapshot = Snapshot(holders, skipped, self._snapshot.names if self._snapshot else ())
         return self._snapshot
 
-    def accept_changes(self, skipped: Collection[tuple[int, str]]) -> None:
-        """Take the present values as unchanged, because `build` has just run."""
-        assert self._snapshot is not None
-        self._take_snapshot(self._snapshot.holders, skipped)
+    def accept_changes(self, skipped: Collection[tuple[int, str]]) -> str | None:
+        """Take the present values as unchanged, because `build` has just run.
+
+        Returns the name of a place in which it has left a new tensor, if there is one.
+        """
+        old = self._snapshot
+        assert old is not None
+        new = self._take_snapshot(old.holders, skipped)
+        known = {old.values[path] for path in old.tensors}
+        return next((label(path) for path in new.tensors if new.values[path] not in known), None)
 
     @contextmanager
     def warning_of_draws(self) -> Iterator[None]:
-        """Warn if the block draws from a generator of Python's or NumPy's."""
+        """Warn if the block draws from a generator of Python's, NumPy's or PyTorch's."""
         assert self._snapshot is not None
         generators = [random, np.random, *self._snapshot.generators]
+        if "torch" in sys.modules:
+            generators.append(sys.modules["torch"])
         before = list(map(_state_of, generators))
         yield
         if list(map(_state_of, generators)) != before:
             warnings.warn(
-                "nn.Graph: build draws from Python's random or from a NumPy generator. Replays do "
-                "not run Python code, so they all repeat that one draw. Use flow.rand or its like "
-                "in build, or draw outside build and pass the result as a tensor.",
+                "nn.Graph: build draws from Python's random or from a NumPy generator, or from "
+                "PyTorch's outside a module. Replays do not run Python code, so they all repeat "
+                "that one draw. Use flow.rand or its like in build, or draw outside build and pass "
+                "the result as a tensor.",
                 stacklevel=2,
             )
 
@@ -84,6 +94,8 @@ def _state_of(generator: Any) -> object:
         return None
     if generator is random or isinstance(generator, random.Random):
         return generator.getstate()
+    if generator is sys.modules.get("torch"):
+        return generator.get_rng_state().tolist()
     # NumPy's states hold arrays, which `==` does not compare as a whole.
     if isinstance(generator, np.random.Generator):
         return pickle.dumps(generator.bit_generator.state)

@@ -32,6 +32,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distrt._core.tensor import Tensor
+from distrt._graph.record.bridged import is_pytorch_tensor
 from distrt._layout.device import Device
 from distrt._layout.dtypes import DType
 from distrt._layout.placement import Placement
@@ -83,6 +84,7 @@ class Snapshot:
 
     Attributes:
         values: By path, a hashable description of each value.
+        tensors: The paths that lead to tensors.
         generators: The random generators of Python and NumPy among the values.
         names: The names in the code that was found.
     """
@@ -110,6 +112,7 @@ class Snapshot:
 
     def _search(self) -> None:
         self.values: dict[Path, Hashable] = {}
+        self.tensors: list[Path] = []
         self.generators: list[Any] = []
         #: `getter(key)` must still be the object that was found.
         self._getters: list[Callable[[Any], object]] = []
@@ -148,6 +151,8 @@ class Snapshot:
             return kind, value
         if kind is tuple and all(isinstance(item, IMMUTABLE) for item in value):
             return tuple(map(type, value)), value
+        if isinstance(value, Tensor) or is_pytorch_tensor(kind):
+            self.tensors.append(path)
         if id(value) in self._seen:
             first = self._seen[id(value)][0]
             return Identity(id(value)) if isinstance(self.values[first], Identity) else first
@@ -170,7 +175,7 @@ class Snapshot:
                 self._watch_names(path, vars(value), self.names.intersection(vars(value)))
         elif id(value) in self._holder_ids or _is_module(value):
             self._watch_object(path, value)
-        elif _has_plain_attributes(kind):
+        elif isinstance(value, _NAMESPACES) or is_third_party(kind):
             self._watch_object(path, value)
             # An equal configuration object may take its place. A library's object may hide state.
             if isinstance(value, _NAMESPACES) or not _is_library(kind.__module__):
@@ -211,12 +216,7 @@ class Snapshot:
                 return False
             return name in self.names or _is_module(item) or (is_dynamic and name[:1] != "_")
 
-        for space in value._guarded_dicts() if _is_module(value) else [own]:
-            if space is own:
-                self._watch_names(path, own, [name for name in own if is_watched(name, own[name])])
-            else:
-                # The code that reads another object's attributes is not known.
-                self._watch_names((*path, id(space)), space, space)
+        self._watch_names(path, own, [name for name in own if is_watched(name, own[name])])
         if hooks := own.get("_module_hooks"):
             self._queue += [((*path, id(hook)), hook.function) for hook in hooks.all()]
         for name, is_users in _slots(kind):
@@ -289,7 +289,8 @@ def _globals_in(code: CodeType) -> frozenset[str]:
 
 
 def _is_module(value: object) -> bool:
-    return hasattr(type(value), "_guarded_dicts")
+    """Whether it is a module of distrt's or of PyTorch's."""
+    return hasattr(type(value), "register_module")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -303,10 +304,8 @@ def _slots(kind: type) -> list[tuple[str, bool]]:
     ]
 
 
-def _has_plain_attributes(kind: type) -> bool:
-    """Whether to look inside: not in a tensor, an optimizer, a logger, a lock and their like."""
-    if issubclass(kind, _NAMESPACES):
-        return True
+def is_third_party(kind: type) -> bool:
+    """Whether a class is the user's or a library's, but not distrt's, NumPy's or Python's own."""
     if any(_package_of(cls.__module__) in ("distrt", "numpy") for cls in kind.__mro__):
         return False
     return _package_of(kind.__module__) not in sys.stdlib_module_names

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 import json
 import sys
-from pathlib import Path
 from typing import Any
 
 from speed import work
+from speed.resident import peak_resident_bytes
 from speed.work import Case
 
 #: The first step makes the momentum and records a graph, so the second is the first ordinary one.
 _STEPS = 2
-
-
-def _peak_resident_bytes() -> int:
-    """`getrusage` would not do: its peak starts from that of the parent process."""
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("VmHWM:"))
 
 
 def main(case: dict[str, Any], mode: str, device: str) -> None:
@@ -27,14 +21,14 @@ def main(case: dict[str, Any], mode: str, device: str) -> None:
 
         from speed import peers
 
-        imports = _peak_resident_bytes()
+        imports = peak_resident_bytes()
         torch.set_num_threads(row.threads)
         step = peers.step(row, mode, device)
     else:
         import distrt as flow
         from speed import ours
 
-        imports = _peak_resident_bytes()
+        imports = peak_resident_bytes()
         flow.set_num_threads(row.threads)
         step = ours.step(row, mode, device, ours.new_model(row.model, row.dropout))
     for _ in range(work.GPU_WARM_UP_STEPS if device == "cuda" else _STEPS):
@@ -44,7 +38,7 @@ def main(case: dict[str, Any], mode: str, device: str) -> None:
         cuda = sys.modules["torch" if mode in work.PEERS else "distrt"].cuda
         peak = {"bytes": cuda.max_memory_reserved(), "bytes_in_use": cuda.max_memory_allocated()}
     else:
-        peak = {"bytes": _peak_resident_bytes() - imports, "bytes_of_imports": imports}
+        peak = {"bytes": peak_resident_bytes() - imports, "bytes_of_imports": imports}
     print(json.dumps(peak))
 
 

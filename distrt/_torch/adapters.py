@@ -161,3 +161,9 @@ ADAPTERS: dict[Any, Function] = {
     _aten.index.Tensor: _index,
     _aten.slice.Tensor: _slice,
 }
+
+#: Operators that another library registers when it is imported, by name. While a graph records,
+#: transformers calls this one in place of `grouped_mm`, except in bfloat16.
+LIBRARY_OPERATORS: dict[str, Function] = {
+    "transformers.grouped_mm_fallback": _in_order(F.grouped_mm, "mat_a mat_b offs"),
+}

@@ -15,7 +15,7 @@ import torch
 
 import distrt as flow
 from distrt._core.tensor import Tensor
-from distrt._torch.adapters import ADAPTERS, Function
+from distrt._torch.adapters import ADAPTERS, LIBRARY_OPERATORS, Function
 
 _NAMESPACES: list[tuple[Any, Any]] = [
     (torch.special, flow.special),
@@ -52,7 +52,7 @@ _TABLE = dict(_namesakes()) | ADAPTERS
 @functools.cache
 def counterpart(function: Any) -> Function | None:
     """distrt's function for one of PyTorch's, if it has one."""
-    target = _TABLE.get(function)
+    target = _TABLE.get(function) or LIBRARY_OPERATORS.get(str(function))
     if target is None:
         return None
     # PyTorch's Python functions pass on all their defaults, also those that distrt has no use for.

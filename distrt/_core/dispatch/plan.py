@@ -130,7 +130,7 @@ class Plan:
             ctx = KernelContext(backend, prepared, self.outputs)
             if isinstance(op, Source) and not common.is_first(P, world.rank):
                 self.task = Task("zeros", zero_addend(ctx))
-            elif routing is not None:
+            elif routing is not None and max(common.mesh_shape) > 1:
                 router = Router(op.name, routing, ctx, lambda own: build_kernel(op, own, targets))
                 self.task = Task(f"route and {op.name}", backend.bind(router), Effect.ALWAYS)
             else:

@@ -40,6 +40,8 @@ class _State(threading.local):
         self.key_source: Callable[[Generator, Layout], Key] | None = None
         #: Whether backward is running a forward pass again, which must not count as a new batch.
         self.is_recomputing = False
+        #: Identifies the present run of a function that backward runs again, inside one.
+        self.recomputed_run: int | None = None
         #: Whether a transfer that the user did not ask for is an error.
         self.forbids_implicit = False
         #: Whether a backward pass, or the reduction of its gradients, is running.

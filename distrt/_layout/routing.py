@@ -68,7 +68,8 @@ class Routing:
             costs = [_moved_bytes(tensors, axis, each) for each in fitting]
             chosen.append(fitting[costs.index(min(costs))])
         sbps = [tuple(each.operands[i] for each in chosen) for i in range(len(tensors))]
-        return Solution((*sbps, (B,) * len(chosen)), (tuple(each.outputs[0] for each in chosen),))
+        output = tuple(each.outputs[0] for each in chosen)
+        return Solution((*sbps, (B,) * len(chosen)), (output,), chosen)
 
     def _keeps_table(self, signature: Signature, entry: Sbp) -> bool:
         """Whether `signature` leaves the table in `entry`, and needs no other partial sum."""

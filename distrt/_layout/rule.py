@@ -75,6 +75,8 @@ class Rule:
     #: The sbp that the first output should have, if that costs no extra transfer. A backward op
     #: uses this to split a gradient like its tensor when no operand is split that way.
     prefer: Sequence[Sbp] = ()
+    #: Operands that keep their splits, even if moving them would take fewer bytes.
+    pinned: Sequence[int] = ()
 
     @classmethod
     def parse(
@@ -186,13 +188,21 @@ class BoundRule:
         is_addend = index in self.rule.addends and self._operand_shapes[index] is not None
         return P if output is P and is_addend else B
 
+    @property
+    def iterations(self) -> int:
+        """The product of the factors' sizes: for a matrix product, its multiplications."""
+        return math.prod(max(sizes) for sizes in self._sizes.values())
+
+    def busiest_share(self, choice: Sequence[Signature], mesh_shape: Shape) -> float:
+        """The fraction of the op's work that `choice` gives to the rank with the largest shards."""
+        return math.prod(
+            largest_share(max(self._sizes[factor]), math.prod(cuts))
+            for factor, cuts in _cuts(choice, mesh_shape).items()
+        )
+
     def allows(self, choice: Sequence[Signature], mesh_shape: Shape) -> bool:
         """Whether `choice`, one signature per mesh axis, gives shards that correspond."""
-        parts: dict[Hashable, tuple[int, ...]] = {}
-        for signature, size in zip(choice, mesh_shape, strict=True):
-            if signature.factor is not None:
-                parts[signature.factor] = (*parts.get(signature.factor, ()), size)
-        for factor, cuts in parts.items():
+        for factor, cuts in _cuts(choice, mesh_shape).items():
             sizes = self._sizes[factor]
             if factor in self.rule.cut_as:
                 if cuts != self.rule.cut_as[factor]:
@@ -200,6 +210,20 @@ class BoundRule:
             elif len(sizes) > 1 and any(size % math.prod(cuts) for size in sizes):
                 return False
         return True
+
+
+def largest_share(size: int, parts: int) -> float:
+    """The fraction of a dimension that is in the largest of its `parts` shards."""
+    return math.ceil(size / parts) / size if size else 1 / parts
+
+
+def _cuts(choice: Sequence[Signature], mesh_shape: Shape) -> dict[Hashable, tuple[int, ...]]:
+    """For each factor that `choice` splits, the sizes of the mesh axes that split it."""
+    cuts: dict[Hashable, tuple[int, ...]] = {}
+    for signature, size in zip(choice, mesh_shape, strict=True):
+        if signature.factor is not None:
+            cuts[signature.factor] = (*cuts.get(signature.factor, ()), size)
+    return cuts
 
 
 def _sized(

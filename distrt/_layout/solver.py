@@ -1,8 +1,8 @@
 """Sharding propagation: chooses the sbps in which an op runs.
 
 A candidate has one of the rule's signatures for each mesh axis. `solve` prices the transfers that
-would bring the operands to each candidate, and takes the cheapest. Every rank gets the same answer,
-because it depends only on global metadata.
+would bring the operands to each candidate and the work of its busiest rank, and takes the cheapest.
+Every rank gets the same answer, because it depends only on global metadata.
 
 In this product both operands are split by rows, which no signature allows. Gathering the small
 second operand is cheapest:
@@ -28,6 +28,9 @@ from distrt._layout.sbp import B, P, Sbp
 
 #: The fixed cost of starting a transfer, expressed in bytes.
 _LATENCY = 4096
+#: The bytes that a rank reads or writes, and the multiplications that it does, in the time that it
+#: takes to receive one byte.
+_LOCAL_BYTES, _MULTIPLICATIONS = 4, 128
 
 #: One sbp per mesh axis.
 NdSbp = tuple[Sbp, ...]
@@ -49,6 +52,8 @@ class Solution:
 
     operands: tuple[NdSbp, ...]
     outputs: tuple[NdSbp, ...]
+    #: The signature of each mesh axis.
+    signatures: Sequence[Signature]
 
 
 def candidates(rule: BoundRule, mesh_shape: tuple[int, ...]) -> Iterator[Solution]:
@@ -59,6 +64,7 @@ def candidates(rule: BoundRule, mesh_shape: tuple[int, ...]) -> Iterator[Solutio
             yield Solution(
                 tuple(zip(*(signature.operands for signature in choice), strict=True)),
                 tuple(zip(*(signature.outputs for signature in choice), strict=True)),
+                choice,
             )
 
 
@@ -77,10 +83,20 @@ def solve(
     # several.
     priced = tuple(max(size, 2) for size in mesh_shape)
 
+    all_bytes = sum(operand.nbytes for operand in operands) + sum(output_nbytes)
+    work = all_bytes / _LOCAL_BYTES + rule.iterations / _MULTIPLICATIONS
+    # Only the mesh axes that already split an operand are expected to divide the work. Otherwise a
+    # split that the program did not ask for would win.
+    is_split = [any(o.sbp[axis]._dim is not None for o in operands) for axis in range(len(priced))]
+    dividing = tuple(size if flag else 1 for size, flag in zip(priced, is_split, strict=True))
+
     def cost(solution: Solution) -> tuple[float, ...]:
         pairs = list(zip(operands, solution.operands, strict=True))
-        total = sum(_transfer_cost(o.nbytes, o.sbp, sbp, priced) for o, sbp in pairs)
+        busiest = rule.busiest_share(solution.signatures, dividing)
+        imbalance = busiest * _shard_count(solution, dividing)
+        total = sum(_transfer_cost(o.nbytes, o.sbp, sbp, priced, imbalance) for o, sbp in pairs)
         if total:
+            total += work * (busiest - 1 / math.prod(dividing))
             # A partial output is charged for the all-reduce that it will need later.
             for nbytes, sbp in zip(output_nbytes, solution.outputs, strict=True):
                 total += _transfer_cost(nbytes, sbp, tuple(B if s is P else s for s in sbp), priced)
@@ -102,12 +118,29 @@ def solve(
             for held, wanted in zip(operand.sbp, sbp, strict=True)
         )
 
-    return min(filter(reachable, candidates(rule, mesh_shape)), key=cost)
+    def keeps_pinned(solution: Solution) -> bool:
+        return all(
+            held._dim is None or wanted is held
+            for index in rule.rule.pinned
+            for held, wanted in zip(operands[index].sbp, solution.operands[index], strict=True)
+        )
+
+    return min(filter(keeps_pinned, filter(reachable, candidates(rule, mesh_shape))), key=cost)
+
+
+def _shard_count(solution: Solution, mesh_shape: tuple[int, ...]) -> int:
+    pairs = zip(solution.signatures, mesh_shape, strict=True)
+    return math.prod(size for signature, size in pairs if signature.factor is not None)
 
 
 @functools.lru_cache(maxsize=4096)
-def _transfer_cost(nbytes: int, source: NdSbp, target: NdSbp, mesh_shape: tuple[int, ...]) -> float:
-    """An estimate of the bytes that one rank receives to go from `source` to `target`."""
+def _transfer_cost(
+    nbytes: int, source: NdSbp, target: NdSbp, mesh_shape: tuple[int, ...], imbalance: float = 1.0
+) -> float:
+    """An estimate of the bytes that the busiest rank receives to go from `source` to `target`.
+
+    `imbalance` is the size of the largest new shard over the average.
+    """
     moving = moving_axes(source, target, mesh_shape)
     share = nbytes / math.prod(
         size
@@ -124,6 +157,6 @@ def _transfer_cost(nbytes: int, source: NdSbp, target: NdSbp, mesh_shape: tuple[
         elif target[axis] is B:
             factor = 1.0
         else:
-            factor = 1 / size
+            factor = min(imbalance / size, 1.0)
         total += _LATENCY + factor * share * (size - 1) / size
     return total

@@ -103,7 +103,8 @@ def embedding(
 ) -> Tensor:
     """The rows of `weight` that `input` names. The row `padding_idx` gets no gradient.
 
-    A table that is split by rows gives a partial sum, and one split by columns a split result.
+    A table that is split by rows gives a partial sum, and one split by columns a split result. With
+    the former, sequences of ids that are split by position give a result that is split so too.
     `max_norm` shortens the named rows of `weight` itself. The gradient is dense even with `sparse`.
 
     >>> table = flow.tensor([[0.0, 1.0], [2.0, 3.0]])
@@ -128,6 +129,9 @@ def embedding(
     if max_norm is not None:
         _renormalize(weight, ids, max_norm, norm_type)
     out: Tensor = apply(Embedding, weight, ids, padding_idx=padding_idx)
+    triples = zip(table.layout.sbp, layout.sbp, out._spec.layout.sbp, strict=True)
+    sbp = [given if held._dim == 0 and given._dim else own for held, given, own in triples]
+    out = convert("embedding", out, layout=out._spec.layout.with_sbp(sbp))
     if not (scale_grad_by_freq and out.requires_grad):
         return out
     counts = _occurrences(ids, table.shape[0])[ids].unsqueeze(-1)

@@ -58,3 +58,15 @@ def test_a_bias_counts_once():
 def test_dimensions_of_different_sizes_split_only_into_corresponding_pieces(ranks, expected):
     heads = BoundRule(Rule([["h"]], [["h", None]], linear=FIRST), [(48,)], [(4, 12)])
     assert choose(heads, S0, mesh=(ranks,)) == (expected, expected)
+
+
+@pytest.mark.parametrize("shape", [(1, 64, 64), (5, 64, 64)])
+def test_the_busiest_ranks_work_counts(shape):
+    rows = BoundRule(Rule.parse("bt_->bt_"), [shape], [shape])
+    assert choose(rows, S(2)) == (S1, S1)
+
+
+def test_one_row_is_gathered_and_not_left_to_one_rank():
+    row = BoundRule(Rule.parse("b_->b_"), [(1, 4096)], [(1, 4096)])
+    assert choose(row, S1) == (B, B)
+    assert choose(row, S0) == (S0, S0)

@@ -10,7 +10,7 @@ import distrt as flow
 from distrt.nn.parallel import Pipeline, enable_zero, sbp_from_tp_plan
 from tests.checkpoint.support import from_all_ranks
 from tests.jobs import run_plan
-from tests.layouts import WORLD, B, S, everywhere, placements
+from tests.layouts import WORLD, B, S, everywhere, make, only_on, placements
 from tests.torch_bridge.pairs import assert_close, assert_same_gradients, converted, split
 
 
@@ -58,6 +58,25 @@ def test_the_models_own_tensor_parallel_plan(llama, padded):
     assert losses(model, flow.optim.AdamW(model.parameters()), padded) == pytorch_losses(
         llama, padded
     )
+
+
+@pytest.mark.mpi
+@only_on(2)
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("sbp", "per_block"), [(B, 4), (S(1), 8)])
+def test_tensor_parallel_blocks_move_what_megatrons_do(llama, padded, sbp, per_block, autocast):
+    model = flow.from_torch(llama)
+    sbps = sbp_from_tp_plan(model, everywhere()) | {"model.embed_tokens.weight": S(0)}
+    flow.distribute(model, everywhere(), sbps)
+    ids = make(padded["input_ids"].numpy(), sbp)
+    with flow.debug.trace() as trace:
+        with flow.autocast("cpu", enabled=autocast):
+            loss = model(**padded | {"input_ids": ids}).loss
+        loss.backward()
+    # The embedding and the head count as half a block. The loss and the norms' weights are small.
+    large = [event for event in trace.events if event.nbytes >= 2 * ids.numel() * 32]
+    assert len(large) == per_block * 2.5
+    assert len(trace.events) <= len(large) + 5
 
 
 def test_a_model_without_a_plan_is_refused():

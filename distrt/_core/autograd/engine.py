@@ -7,10 +7,11 @@ and pipelines supply their own.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 
-from distrt._core.autograd.grad_layout import conform_grad
+from distrt._core.autograd.grad_layout import conform_grad, grad_of_addends, sum_if_known
 from distrt._core.autograd.hooks import claimed, deposit, run_hooks
 from distrt._core.autograd.tape import Edge, Leaf, Node
 from distrt._core.distributed.buckets import Buckets
@@ -20,7 +21,7 @@ from distrt._core.state import override, state
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace import reasons
-from distrt._core.trace.origins import Use, current_origin, tracking, with_origin
+from distrt._core.trace.origins import Origin, Use, current_origin, tracking, with_origin
 
 
 def run_backward(
@@ -58,6 +59,10 @@ class _Pass:
         self._captured: dict[Edge, Tensor] = {}
         #: The gradients that have reached each node so far, one for each of its outputs.
         self._pending: dict[Node, list[Tensor | None]] = {}
+        #: Partial gradients that wait for more of their kind, so that one reduction serves all.
+        self._addends: dict[Edge, Tensor] = {}
+        #: The nodes that have such gradients, or whose own outputs are partial sums.
+        self._partial: set[Node] = set()
         self._sink_moves = False
         self._nodes, self._uses = reachable([edge[0] for edge, _ in seeds])
         if capture is not None:
@@ -91,18 +96,23 @@ class _Pass:
         return self._captured
 
     def _run_node(self, node: Node, retain_graph: bool) -> None:
+        if is_partial := node in self._partial:
+            for output in range(len(node.specs)):
+                self._merge_addends((node, output))
         grads = self._pending.pop(node, None)
         if grads is None:
             return
         if node.hooks or self._capture:
             grads = [g if g is None else self._observe((node, i), g) for i, g in enumerate(grads)]
-        if self._wanted is None:
-            results = node.backward(grads)
-        else:
+        wanted = None
+        if self._wanted is not None:
             wanted = [edge is not None and edge[0] in self._wanted for edge in node.edges]
             if not any(wanted):
                 return
-            results = node.backward_for(grads, wanted)
+        if is_partial:
+            pairs = zip(grads, node.specs, strict=True)
+            grads = [grad if grad is None else grad_of_addends(grad, spec) for grad, spec in pairs]
+        results = node.backward(grads) if wanted is None else node.backward_for(grads, wanted)
         if not retain_graph:
             node.release()
         for edge, grad in zip(node.edges, results, strict=True):
@@ -117,6 +127,46 @@ class _Pass:
         if self._sink_moves and isinstance(node, Leaf) and node.is_away_from(grad):
             self._leaves.add(node, grad)
             return
+        spec = node.specs[output]
+        if spec.layout.placement is None or isinstance(node, Leaf):
+            self._add(edge, grad)
+            return
+        if spec.layout.is_partial:
+            self._partial.add(node)
+        if not grad._spec.layout.is_partial:
+            self._add(edge, grad)
+        else:
+            self._add_addend(edge, conform_grad(grad, spec, reduces=False))
+        if self._addends and not self._has_user_left(node):
+            self._merge_addends(edge)
+
+    def _add_addend(self, edge: Edge, grad: Tensor) -> None:
+        """Add a partial gradient to the others of its tensor, without a transfer."""
+        self._partial.add(edge[0])
+        terms = [self._addends.pop(edge), grad] if edge in self._addends else [grad]
+        for term in map(sum_if_known, terms):
+            if term._spec.layout.is_partial:
+                self._addends[edge] = self._addends[edge] + term if edge in self._addends else term
+            else:
+                self._add(edge, term)
+
+    def _merge_addends(self, edge: Edge) -> None:
+        if edge in self._addends:
+            self._add(edge, self._addends.pop(edge))
+
+    def _has_user_left(self, node: Node) -> bool:
+        """Whether a node that has yet to run may send `node` another gradient."""
+        oldest = self._oldest_users.get(node)
+        return oldest is not None and bool(self._nodes) and oldest <= self._nodes[-1].order
+
+    @functools.cached_property
+    def _oldest_users(self) -> dict[Node, int]:
+        """For each node, the `order` of the last node to run that has an edge to it."""
+        users = reversed(self._nodes)
+        return {edge[0]: user.order for user in users for edge in user.edges if edge is not None}
+
+    def _add(self, edge: Edge, grad: Tensor) -> None:
+        node, output = edge
         grad = conform_grad(grad, node.specs[output])
         grads = self._pending.get(node)
         if grads is None:
@@ -144,6 +194,8 @@ class _TrackedPass(_Pass):
         self._call = current_origin()
         #: The nodes whose gradient still has to move, to reverse an explicit move in forward.
         self._moving_back: set[Node] = set()
+        #: The origins of the addends that wait. An implicit one outweighs an explicit one.
+        self._senders: dict[Edge, Origin] = {}
         super().__init__(seeds, capture)
 
     def _run_node(self, node: Node, retain_graph: bool) -> None:
@@ -156,6 +208,7 @@ class _TrackedPass(_Pass):
         with_origin(origin, super()._run_node, node, retain_graph)
         for source, output in edges if origin.explicit else ():
             grad = self._pending[source][output] if source in self._pending else None
+            grad = self._addends.get((source, output), grad)
             if grad is not None and grad._spec.layout is not source.specs[output].layout.reduced():
                 self._moving_back.add(source)
 
@@ -165,6 +218,15 @@ class _TrackedPass(_Pass):
             with_origin(reasons.of_leaf(edge[0]), super()._send, edge, grad)
         else:
             super()._send(edge, grad)
+
+    def _add_addend(self, edge: Edge, grad: Tensor) -> None:
+        if edge not in self._senders or not current_origin().explicit:
+            self._senders[edge] = current_origin()
+        super()._add_addend(edge, grad)
+
+    def _merge_addends(self, edge: Edge) -> None:
+        if edge in self._senders:
+            with_origin(self._senders.pop(edge), super()._merge_addends, edge)
 
 
 def leaf_gradients() -> GradientSink:

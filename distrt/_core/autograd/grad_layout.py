@@ -6,10 +6,13 @@ from collections.abc import Callable
 
 from distrt._backends.plans import plan_cache
 from distrt._core.dispatch.preparation import preparation
+from distrt._core.dispatch.reuse import known_sum, summed
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.views import refresh
+from distrt._layout import dtypes
 from distrt._layout.formatting import type_name
+from distrt._layout.sbp import B, P
 from distrt._layout.spec import Spec
 
 
@@ -29,25 +32,48 @@ def check_gradient(op: str, grad: object, spec: Spec, *, may_be_broadcast: bool 
         )
 
 
-def conform_grad(grad: Tensor, spec: Spec) -> Tensor:
+def conform_grad(grad: Tensor, spec: Spec, reduces: bool = True) -> Tensor:
     """Return `grad` with the shape, dtype and placement of `spec`, and split wherever `spec` is.
 
     If a broadcast gradient of a split tensor stayed broadcast, every rank would do all of the work
     that follows. A partial gradient of a broadcast tensor stays partial until its value is needed.
+    Without `reduces`, a partial gradient is left as it is wherever it would have to be added up.
     """
-    while grad._spec is not spec and (step := _conforming_step(grad._spec, spec)) is not None:
+    while grad._spec is not spec and (step := _conforming_step(grad._spec, spec, reduces)):
         grad = step(grad)
     return grad
 
 
+def grad_of_addends(grad: Tensor, spec: Spec) -> Tensor:
+    """`grad`, broadcast along the mesh axes on which its tensor is a partial sum.
+
+    Each addend has the whole gradient of the sum, so one move here serves all of a node's operands.
+    """
+    have = grad._spec.layout
+    pairs = zip(have.sbp, spec.layout.sbp, strict=True)
+    layout = have.with_sbp([B if own is P else entry for entry, own in pairs])
+    if have.is_partial and layout is have.reduced():
+        return summed("backward", None, grad)
+    return convert("backward", grad, layout=layout)
+
+
+def sum_if_known(grad: Tensor) -> Tensor:
+    """The sum of a partial gradient if another node has needed it, and otherwise `grad`."""
+    total = known_sum("backward", grad) if grad._spec.layout.is_partial else None
+    return grad if total is None else total
+
+
 @plan_cache(8192)
-def _conforming_step(given: Spec, wanted: Spec) -> Callable[[Tensor], Tensor] | None:
+def _conforming_step(given: Spec, wanted: Spec, reduces: bool) -> Callable[[Tensor], Tensor] | None:
     """The next change that a gradient of `given` needs, or None if it needs no more."""
     if given.shape != wanted.shape:
         return lambda grad: grad._sum_to_shape(wanted.shape)
     have, want = given.layout, wanted.computed.layout
     if have.placement != want.placement or have.device != want.device:
         layout = want.reduced()
+    elif have.is_partial and not reduces:
+        widens = given.dtype is not wanted.dtype and dtypes.keeps_sums(given.dtype, wanted.dtype)
+        return (lambda grad: convert("backward", grad, wanted.dtype)) if widens else None
     else:
         layout = want.with_sbp(
             [w if w._dim is not None else h for h, w in zip(have.sbp, want.sbp, strict=True)]

@@ -37,7 +37,8 @@ def run_recomputed(function: Callable[..., Any], arguments: Any, same_draws: boo
 def _run(function: Callable[..., Any], arguments: Any) -> tuple[Any, list[Node]]:
     """Return the function's result, and the new nodes that it depends on, oldest first."""
     began = next_order()
-    result = function(*arguments[0], **arguments[1])
+    with override(recomputed_run=began):
+        result = function(*arguments[0], **arguments[1])
     roots = [refresh(tensor)._node for tensor in pytree.flatten(result)[0]]
     nodes = list(dict.fromkeys(node for node in roots if node and node.order > began))
     seen = set(nodes)

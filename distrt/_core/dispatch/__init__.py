@@ -15,7 +15,7 @@ the product sums over and `x` is not.
    `_layout.redistribution.plan_steps` lists and calls the collectives of `_transport`.
 5. `apply` runs the preparations, then the kernel on this rank's shards (see `kernels`), and wraps
    the result in a `Tensor` with the planned spec. A partial sum is not added up yet: that is a
-   preparation of the first op that needs its value.
+   preparation of the first op that needs its value, and later ops share it (see `reuse`).
 6. If an operand requires grad, `apply` attaches an `autograd.backward_plan.OpNode` to the result.
 
 Later calls with the same specs skip step 3.

@@ -16,6 +16,7 @@ from distrt._core.autograd.backward_plan import OpNode
 from distrt._core.autograd.tape import Edge
 from distrt._core.dispatch.op import Op, ViewOp
 from distrt._core.dispatch.plan import Plan
+from distrt._core.dispatch.reuse import known_sum
 from distrt._core.executor import EAGER
 from distrt._core.launch import quiet_context
 from distrt._core.state import Scope, state
@@ -76,10 +77,15 @@ def apply(op_type: type[Op], /, *operands: Any, **attributes: Any) -> Any:
     plan = _plan(op_type, state.autocast, tuple(attributes.items()) if attributes else (), *specs)
 
     prepared: Sequence[Any] = operands
-    if plan.kept_split:
-        prepared = _gather(plan, operands, shards, requires_grad and state.grad_enabled)
-    elif plan.preparations:
-        prepared = _prepare(plan, operands, shards)
+    if plan.prepares:
+        for index in plan.partial_sums:
+            if (total := known_sum(op_type.name, operands[index])) is not None:
+                replaced = [total if each is operands[index] else each for each in operands]
+                return apply(op_type, *replaced, **attributes)
+        if plan.kept_split:
+            prepared = _gather(plan, operands, shards, requires_grad and state.grad_enabled)
+        else:
+            prepared = _prepare(plan, operands, shards)
     if plan.task is None:
         data = None
     elif executor is EAGER:

@@ -88,6 +88,8 @@ class Op:
     is_elementwise: ClassVar[bool] = False
     #: Whether the kernel writes its first operands and returns them, and so allocates nothing.
     writes_operands: ClassVar[bool] = False
+    #: The operands whose gathered copies are kept, since the next op often needs them too.
+    keeps_gathered: ClassVar[Sequence[int]] = ()
     #: Whether the formula makes the host wait for the GPU, as CuPy's sorting and reading a value
     #: do. It is then kept out of CUDA graphs, since a trial capture may fail with a C++ exception.
     waits_for_device: ClassVar[bool] = False

@@ -6,6 +6,7 @@ and then only runs it.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +17,10 @@ from distrt._core.dispatch.autocast import autocast_specs
 from distrt._core.dispatch.kernels import build_kernel, zero_addend
 from distrt._core.dispatch.op import Op, Result, Source
 from distrt._core.dispatch.preparation import preparation
+from distrt._core.dispatch.reuse import moved_once, summed
 from distrt._core.dispatch.value_checks import BoundsCheck
 from distrt._core.distributed import zero
+from distrt._core.distributed.redistribute import only_slices
 from distrt._core.distributed.routing import Router
 from distrt._core.distributed.zero_gather import Step, caster, keeper
 from distrt._core.state import Scope
@@ -90,6 +93,9 @@ class Plan:
         self.kept_split: list[tuple[int, Step | None]] = []
         #: The casts of those operands' shards. They run before all other preparations.
         self.shard_casts: list[tuple[int, Step]] = []
+        # A view has to be the operand's own memory, and ZeRO-3 frees what it gathers.
+        makes_view = results[0].is_view or (op.selects and not op.may_copy)
+        reusing = [i for i, spec in tensors.items() if not makes_view and spec.gather_axis is None]
         prepared = list(cast)
         for index, given in tensors.items():
             wanted = cast[index]
@@ -99,8 +105,8 @@ class Plan:
             if zero.gathers_on_use(given):
                 given = self._plan_shard(index, given, wanted)
             if wanted is not given:
-                step = preparation(op.name, given, wanted.dtype, wanted.layout, operand)
-                self.preparations.append((index, step))
+                steps = _steps(op, index, given, wanted, operand, index in reusing)
+                self.preparations += [(index, step) for step in steps]
         checks = [BoundsCheck(op.name, b, tensors[b.operand]) for b in op.bounds(*cast)]
         self.preparations[:0] = [(c.operand, c) for c in checks if not c.after_preparation]
         self.preparations += [(c.operand, c) for c in checks if c.after_preparation]
@@ -113,6 +119,10 @@ class Plan:
         if op.selects:
             self.outputs[0] = zero.inherit(self.outputs[0], tensors[0])
         self.is_view = results[0].is_view
+        #: The positions of the partial sums that the op reads as sums, if those are known.
+        self.partial_sums = [index for index in reusing if tensors[index].layout.is_partial]
+        #: Whether a call does more with its operands than pass their shards to the kernel.
+        self.prepares = bool(self.preparations or self.kept_split or self.partial_sums)
         #: How to take the output again, if it is a view. The dispatcher sets it.
         self.view_step: ViewStep | None = None
         #: A hash of the op and its specs, which goes into the outputs' lineage. Zero for a local
@@ -136,9 +146,7 @@ class Plan:
             else:
                 self.task = Task(op.name, build_kernel(op, ctx, targets), source=(op, ctx, targets))
 
-        is_plain = self.has_one_output and not (
-            self.preparations or self.kept_split or self.is_view
-        )
+        is_plain = self.has_one_output and not (self.prepares or self.is_view)
         #: The kernel, if a call needs nothing else. `binary_fast_path` then calls it directly.
         self.plain_kernel = self.task.run if self.task and is_plain else None
 
@@ -197,6 +205,27 @@ def solve_routing(
     rule = BoundRule(op.rule(*operands), [spec.shape for spec in operands], [tuple(result.shape)])
     solution = routing.solve(rule, operands)
     return None if solution is None else (routing, solution)
+
+
+def _steps(
+    op: Op, index: int, given: Spec, wanted: Spec, operand: OperandMove | None, reuses: bool
+) -> list[Callable[[Tensor], Tensor]]:
+    """The steps that prepare an operand. With `reuses`, later ops can use what they move."""
+    source, target = given.layout, wanted.layout
+    if reuses and source.is_partial and target is source.reduced():
+        steps: list[Callable[[Tensor], Tensor]] = [functools.partial(summed, op.name, operand)]
+        if wanted.dtype is not given.dtype:
+            steps.append(preparation(op.name, given.with_layout(target), wanted.dtype, target))
+        return steps
+    step = preparation(op.name, given, wanted.dtype, target, operand)
+    is_kept = source.is_partial or (index in op.keeps_gathered and _gathers(source, target))
+    if reuses and is_kept and not only_slices(given, target):
+        return [functools.partial(moved_once, step)]
+    return [step]
+
+
+def _gathers(source: Layout, target: Layout) -> bool:
+    return any(old is not B and new is B for old, new in zip(source.sbp, target.sbp, strict=False))
 
 
 def _operand_move(

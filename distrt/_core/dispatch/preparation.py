@@ -92,7 +92,11 @@ class Preparation:
 
     def __call__(self, tensor: Tensor) -> Tensor:
         """The prepared tensor, which is only to be read. Its gradient goes straight to `tensor`."""
-        result = wrap(self.shard(tensor), self.spec, tensor._lineage)
+        return self.result(tensor, self.shard(tensor))
+
+    def result(self, tensor: Tensor, shard: Array) -> Tensor:
+        """What a call returns for `tensor`, given the shard that is already prepared."""
+        result = wrap(shard, self.spec, tensor._lineage)
         result._node = tensor._node
         result._output = tensor._output
         if not self._casts:

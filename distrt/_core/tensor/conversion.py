@@ -12,6 +12,7 @@ from distrt._core.dispatch import deferred_errors
 from distrt._core.dispatch.autocast import autocast_specs
 from distrt._core.dispatch.op import Autocast
 from distrt._core.dispatch.preparation import preparation
+from distrt._core.dispatch.reuse import share_sum, summed
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor, meta, wrap
 from distrt._core.tensor.views import refresh
@@ -55,9 +56,17 @@ def convert(
         refresh(tensor)
     if tensor.is_cuda and layout.device.type == "cpu":
         deferred_errors.raise_pending()
-    step = preparation(op, source, dtype, layout)
+    casts_addends = dtype is not source.dtype and source.layout.is_partial
+    if casts_addends and layout is source.layout.reduced():
+        tensor = summed(op, None, tensor)
+    step = preparation(op, tensor._spec, dtype, layout)
     lineage = step.stamp and hash((step.stamp, tensor._lineage))
     result = wrap(step.shard(tensor, copy=True), step.dense_spec, lineage)
+    widens_addends = casts_addends and dtypes.keeps_sums(source.dtype, dtype)
+    # A gradient has one reader, and a leaf can take it without a copy only if it has no storage.
+    is_gradient = state.in_backward and not state.is_recomputing
+    if widens_addends and layout is source.layout and not is_gradient:
+        share_sum(op, tensor, result)
     if source.gather_axis is not None and layout.sbp == source.layout.sbp:
         result._spec = result._spec.gathered_along(source.gather_axis)
     if tensor._node is not None and state.grad_enabled and dtype.is_floating_point:

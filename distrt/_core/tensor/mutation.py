@@ -19,6 +19,7 @@ from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Op
 from distrt._core.dispatch.plan import common_layout
 from distrt._core.dispatch.preparation import preparation
+from distrt._core.dispatch.reuse import forget
 from distrt._core.state import override, state
 from distrt._core.tasks import Effect, Task, refuse_while_recording
 from distrt._core.tensor import Tensor, bare_alias, meta, storage_of, wrap
@@ -127,6 +128,9 @@ def inplace(
             kwargs = {key: old if arg is target else arg for key, arg in kwargs.items()}
         elif isinstance(target, Tensor) and target._spec.gather_axis is not None:
             old = as_stored(target)
+        elif isinstance(target, Tensor) and target._spec.layout.is_partial:
+            # The target stays a partial sum, so `total += part` must read its addends.
+            forget(target)
         with override(autocast=()):
             result = function(old, *args, **kwargs)
         if result.dtype._kind > target.dtype._kind:
@@ -270,6 +274,8 @@ def _publish(op: str, target: Tensor, chain: Chain, lineage: int) -> None:
     storage = storage_of(target)
     storage.version += 1
     storage.memory.writes += 1
+    if storage.memory.copies and target.is_global:
+        forget(target)
     state.executor.has_written((target,))
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from distrt._core.dispatch.reuse import Entry
     from distrt._core.tensor import Tensor
     from distrt._layout.spec import Spec
 
@@ -20,6 +21,8 @@ class Memory:
     is_foreign: bool = False
     #: Whether a view or another alias of it has been made, or its address taken.
     is_shared: bool = False
+    #: Copies in other layouts that ops have made and can use again. See `dispatch.reuse`.
+    copies: dict[tuple[Spec, int, Spec | None], Entry] | None = None
 
 
 @dataclass(slots=True, eq=False)

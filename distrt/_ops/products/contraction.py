@@ -87,6 +87,7 @@ class Product(Op):
     """`a` times `b`, summed over the labels that the result lacks, plus `bias` if given."""
 
     autocast: ClassVar[Autocast | None] = Autocast.LOW
+    keeps_gathered = (0,)
 
     def terms(self, a: Spec, b: Spec) -> Terms:
         """The labels for these operands. Raises if their shapes do not fit."""
@@ -112,7 +113,8 @@ class Product(Op):
     def rule(self, a: Spec, b: Spec, bias: Spec | None) -> Rule:
         left, right, out = map(_factors, self.terms(a, b))
         added = () if bias is None else out[len(out) - bias.ndim :]
-        return Rule([left, right, added], [out], linear=EITHER, addends=(2,))
+        pinned = (1,) if _is_sequence_parallel(a, b, left, right) else ()
+        return Rule([left, right, added], [out], linear=EITHER, addends=(2,), pinned=pinned)
 
     def arrangement(self, ctx: KernelContext) -> Arrangement:
         return _arrangement(self, ctx)
@@ -184,6 +186,20 @@ def check_addend(op: str, addend: tuple[int, ...], product: tuple[int, ...]) -> 
             f"{op}: the added tensor has the shape {addend}, which does not broadcast to the "
             f"product's shape {product}."
         )
+
+
+def _is_sequence_parallel(a: Spec, b: Spec, left: Factors, right: Factors) -> bool:
+    """Whether one mesh axis splits sequences `a` by position, and a weight `b` by output feature.
+
+    The sequences are then gathered whatever their size. Gathering the weight would split the next
+    layer's input by position too, and so undo the tensor parallelism that the user has chosen.
+    """
+    if a.ndim < 3 or b.ndim != 2:
+        return False
+    dims = [(x._dim, w._dim) for x, w in zip(a.layout.sbp, b.layout.sbp, strict=True)]
+    return any(
+        x and w is not None and left[x] not in right and right[w] not in left for x, w in dims
+    )
 
 
 def _factors(term: str) -> Factors:

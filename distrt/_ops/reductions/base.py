@@ -13,6 +13,7 @@ from distrt._core.autograd.tape import (
     version_of,
 )
 from distrt._core.dispatch.op import Op
+from distrt._core.dispatch.reuse import summed
 from distrt._core.state import state
 from distrt._core.tensor import Tensor, alias
 from distrt._core.tensor.conversion import convert
@@ -43,7 +44,7 @@ def reduced_dims(op: str, input: Tensor, dim: Dims) -> tuple[int, ...]:
 
 def reduce_partial(op: str, input: Tensor, dtype: DType | None = None) -> Tensor:
     """Reduce the partial sums of `input` once, so that each step of a composite op need not."""
-    return convert(op, input, dtype, input._spec.layout.reduced())
+    return convert(op, summed(op, None, input) if input._spec.layout.is_partial else input, dtype)
 
 
 def in_dtype(op: str, input: Tensor, dtype: DType | None) -> Tensor:

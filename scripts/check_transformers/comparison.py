@@ -95,7 +95,10 @@ def _reference(name: str, rules: dict[str, int], dtype: torch.dtype) -> _Referen
     before = torch.get_rng_state()
     values = _step(copy.deepcopy(model), copy.deepcopy(batch))
     if not torch.equal(before, torch.get_rng_state()):
-        values = _step(copy.deepcopy(model.eval()), copy.deepcopy(batch))
+        # Reformer only reseeds, and refuses backward in eval mode.
+        with contextlib.suppress(AssertionError):
+            values = _step(copy.deepcopy(model).eval(), copy.deepcopy(batch))
+            model.eval()
     if not all(each.isfinite().all() for each in values.values()):
         raise ArithmeticError("the loss or a gradient is not finite")
     return _Reference(model, batch, values)

@@ -15,6 +15,7 @@ from scripts.check_transformers import comparison, pretrained, results
 def main(mode: str, path: Path, names: list[str]) -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     checks = pretrained if mode == "pretrained" else comparison
     if unknown := [name for name in names if name not in checks.TASKS]:
         sys.exit(f"These are not among the {mode} models to check: {', '.join(unknown)}.")

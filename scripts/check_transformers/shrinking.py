@@ -65,7 +65,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "GPTNeoConfig": {"attention_types": [[["global", "local"], 1]]},
     "HunYuanDenseV1Config": {"head_dim": 8},
     "HunYuanMoEV1Config": {"head_dim": 8},
-    "Kolibri1_1Config": {"head_dim": 32},
+    "Kolibri1_1Config": {"head_dim": 32, "index_num_heads": 2},
     "Lfm2MoeConfig": {"layer_types": ["conv", "full_attention"]},
     "LongcatFlashConfig": {"head_dim": 4},
     "Mamba2Config": {"head_dim": 16},

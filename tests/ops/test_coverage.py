@@ -23,6 +23,7 @@ ELSEWHERE = {
     "ops/test_default_dtype.py": "get_default_dtype set_default_dtype",
     "ops/test_interop.py": "data_ptr from_dlpack from_numpy",
     "ops/test_random.py": "get_rng_state initial_seed manual_seed seed set_rng_state",
+    "torch_bridge/": "from_torch to_torch",
 }
 
 

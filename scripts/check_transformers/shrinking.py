@@ -71,6 +71,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "Mamba2Config": {"head_dim": 16},
     "MinistralConfig": {"head_dim": 8},
     "NemotronConfig": {"num_key_value_heads": 2},
+    "NeoMMEConfig": {"head_dim": 16},
     "PerceiverConfig": {
         "d_latents": 32,
         "num_latents": 8,

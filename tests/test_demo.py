@@ -47,7 +47,9 @@ def global_trainer(options, parallel):
     return demo.Trainer(options, manual(), placement)
 
 
-every_mode = pytest.mark.parametrize("parallel", ["data", "tensor", *["both"] * (WORLD == 4)])
+every_mode = pytest.mark.parametrize(
+    "parallel", ["data", "tensor", "sequence", *["both"] * (WORLD == 4)]
+)
 
 
 @pytest.mark.mpi

@@ -52,6 +52,11 @@ def overlap(first: Box, second: Box) -> Box | None:
     return shared if all(shared) else None
 
 
+def contains(box: Box, part: Box) -> bool:
+    """Whether `part` lies inside `box`."""
+    return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(box, part, strict=True))
+
+
 def within(part: Box, box: Box) -> tuple[object, ...]:
     """The index that takes `part` out of an array that holds `box`."""
     slices = (

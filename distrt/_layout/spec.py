@@ -6,13 +6,14 @@ dispatcher caches its plans by the operands' specs.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any, overload
 from weakref import WeakValueDictionary
 
 from distrt._layout import dtypes, strides
-from distrt._layout.boxes import box_shape
+from distrt._layout.boxes import Box, box_shape
 from distrt._layout.dtypes import DType
 from distrt._layout.layout import HOST, Layout
 from distrt._layout.strides import Strides
@@ -132,6 +133,12 @@ class Spec:
             return self.stored
         steps = strides.following(self.shape, [self.strides])
         return make_spec(self.shape, self.dtype, self.layout, steps)
+
+    def holding(self, box: Box) -> Spec:
+        """This spec for a kernel that gets `box` in place of the shard. It is not interned."""
+        spec = copy.copy(self)
+        spec.box, spec.local_shape = box, box_shape(box)
+        return spec
 
     def __repr__(self) -> str:
         if self.is_number:

@@ -20,7 +20,7 @@ from demo_options import Options, parse
 
 import distrt as flow
 
-B, S0 = flow.sbp.broadcast, flow.sbp.split(0)
+B, S0, S1 = flow.sbp.broadcast, flow.sbp.split(0), flow.sbp.split(1)
 LEARNING_RATE, BETAS, WARMUP_STEPS = 3e-3, (0.9, 0.99), 40
 MAX_GRADIENT_NORM = 1.0
 SAMPLE_LENGTH = 240
@@ -141,6 +141,7 @@ class Trainer:
         self.batch_sbp, parameter_sbp = {
             "data": ([S0], {}),
             "zero": ([S0], {}),
+            "sequence": ([S1], {}),
             "pipeline": ([B], {}),
             "tensor": ([B], model.tensor_parallel_sbp()),
             "both": ([S0, B], model.tensor_parallel_sbp(mesh_ndim=2)),
@@ -173,8 +174,7 @@ class Trainer:
     def batch(self, step: int) -> tuple[flow.Tensor, flow.Tensor]:
         """The inputs, which are windows of the text, and each position's next character."""
         rows = self.corpus.windows(step, self.options.batch_size, self.options.context_length + 1)
-        tokens = self._tensor(rows, self.batch_sbp)
-        inputs, targets = tokens[:, :-1], tokens[:, 1:]
+        inputs, targets = (self._tensor(x, self.batch_sbp) for x in (rows[:, :-1], rows[:, 1:]))
         if stages := self.stage_placements:
             return inputs.to_global(stages[0]), targets.to_global(stages[-1])
         return inputs, targets

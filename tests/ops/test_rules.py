@@ -193,4 +193,6 @@ def primitives():
 
 def test_every_primitive_has_a_row():
     reached = {type(call[0]) for call in itertools.chain.from_iterable(map(calls_of, ROWS))}
-    assert {op.name for op in primitives() - reached} == set()
+    # These have no signatures to check, and test_ring_attention.py runs them.
+    in_a_ring = {op for op in primitives() if op.__module__ == "distrt._ops.attention.ring"}
+    assert {op.name for op in primitives() - reached - in_a_ring} == set()

@@ -13,7 +13,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, dataclass_transform
 
-from distrt._backends import Kernel
+from distrt._backends import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.fusion.primitives import Primitive
 from distrt._core.tensor import Tensor
@@ -167,6 +167,45 @@ class Source(Op):
 
     def infer(self, *operands: Any, **_: Any) -> Result:
         return Result(self.spec.shape, self.spec.dtype, self.spec.strides)
+
+
+class RingOp(Op):
+    """An op that pairs every row with every column, where both are split, as attention does.
+
+    Its rule has the factors `ROWS` and `COLUMNS` of `_layout.ring`, and an entry for each operand.
+    The op only computes one block of the pairs. `distributed.ring` moves the blocks of the operands
+    and of the outputs, so that no rank holds all rows or all columns. It has several outputs.
+    """
+
+    #: The mesh axes along which the blocks move.
+    axes: tuple[int, ...]
+
+    def last_diagonal(self) -> int | None:
+        """The d for which row i needs only the columns from 0 to i + d, if there is one."""
+        return None
+
+    def kernel(self, ctx: KernelContext, *operands: Any) -> Any:
+        """There is only `block_kernel`. `grads` may ask for all `operands` by this name."""
+        raise NotImplementedError
+
+    def block_kernel(self, ctx: KernelContext) -> Kernel:
+        """The kernel for the block of rows and columns that `ctx` describes."""
+        raise NotImplementedError
+
+    def combiner(self, ctx: KernelContext) -> Kernel:
+        """A function `(earlier, new)` that joins a block's outputs to those of earlier blocks.
+
+        Both are lists in at least float32, and `earlier` has None where there is nothing yet. By
+        default they are added.
+        """
+
+        def add(earlier: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
+            for before, result in zip(earlier, new, strict=True):
+                if before is not None:
+                    ctx.backend.add_up([result, before], result)
+            return new
+
+        return add
 
 
 class ViewOp(Op):

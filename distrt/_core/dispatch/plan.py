@@ -15,12 +15,13 @@ from distrt._backends.context import KernelContext
 from distrt._core.autograd.backward_plan import BackwardPlan, differentiable_operands
 from distrt._core.dispatch.autocast import autocast_specs
 from distrt._core.dispatch.kernels import build_kernel, zero_addend
-from distrt._core.dispatch.op import Op, Result, Source
+from distrt._core.dispatch.op import Op, Result, RingOp, Source
 from distrt._core.dispatch.preparation import preparation
 from distrt._core.dispatch.reuse import moved_once, summed
 from distrt._core.dispatch.value_checks import BoundsCheck
 from distrt._core.distributed import zero
 from distrt._core.distributed.redistribute import only_slices
+from distrt._core.distributed.ring import Ring, RingRunner
 from distrt._core.distributed.routing import Router
 from distrt._core.distributed.zero_gather import Step, caster, keeper
 from distrt._core.state import Scope
@@ -54,6 +55,8 @@ class Plan:
     3. Each operand whose dtype or layout has to change gets a `Preparation`, in `preparations`.
     4. `build_kernel` makes the function that runs on this rank's shards, in `task`.
 
+    For a `RingOp`, `distributed.ring` takes the place of the solver and of `build_kernel`.
+
     Building a plan does not communicate, and its errors are the same on every rank.
     """
 
@@ -76,9 +79,12 @@ class Plan:
         self.has_one_output = isinstance(inferred, Result)
         results = [inferred] if isinstance(inferred, Result) else inferred
 
-        rule = routing = None
+        rule = routing = ring = None
         if common.placement is None or isinstance(op, Source):
             operand_layouts, output_layouts = [common] * len(cast), [common] * len(results)
+        elif isinstance(op, RingOp):
+            ring = Ring(op, cast, [result.shape for result in results])
+            operand_layouts, output_layouts = ring.operand_layouts(), ring.output_layouts()
         else:
             if routed := solve_routing(op, cast, results[0]):
                 routing, solution = routed
@@ -112,6 +118,8 @@ class Plan:
         self.preparations += [(c.operand, c) for c in checks if c.after_preparation]
         if routing is not None:
             self.preparations.insert(0, (0, self._check_routing))
+        if ring is not None:
+            self.preparations.insert(0, (0, ring.check_allowed))
         self.outputs = [
             make_spec(result.shape, result.dtype, layout, result.strides)
             for result, layout in zip(results, output_layouts, strict=True)
@@ -143,6 +151,8 @@ class Plan:
             elif routing is not None and max(common.mesh_shape) > 1:
                 router = Router(op.name, routing, ctx, lambda own: build_kernel(op, own, targets))
                 self.task = Task(f"route and {op.name}", backend.bind(router), Effect.ALWAYS)
+            elif ring is not None:
+                self.task = Task(op.name, RingRunner(ring, ctx).run, Effect.ALWAYS)
             else:
                 self.task = Task(op.name, build_kernel(op, ctx, targets), source=(op, ctx, targets))
 

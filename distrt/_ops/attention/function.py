@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
 
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.random import Draw
 from distrt._core.tensor import Tensor
-from distrt._layout import dtypes
-from distrt._layout.sbp import B
-from distrt._layout.spec import Spec, make_spec
+from distrt._layout.spec import Spec
 from distrt._ops.arguments import broadcast_shape, tensor_argument
 from distrt._ops.attention.causal import CausalBias, CausalVariant
-from distrt._ops.attention.primitives import NAME, Attention, AttentionDropoutMask, repeat_heads
+from distrt._ops.attention.primitives import (
+    NAME,
+    Attention,
+    AttentionDropoutMask,
+    dropout_mask_spec,
+    repeat_heads,
+)
+from distrt._ops.attention.ring import RingAttention, ring_axes
 
 
 def _check_shapes(query: Spec, key: Spec, value: Spec, enable_gqa: bool) -> None:
@@ -92,12 +96,6 @@ def _unexpanded(mask: Tensor) -> Tensor:
     return mask
 
 
-def _mask_spec(query: Spec, shape: Sequence[int]) -> Spec:
-    """The spec of the dropout mask: one bool per attention weight, split like the query."""
-    sbp = [B if entry._dim in (None, query.ndim - 1) else entry for entry in query.layout.sbp]
-    return make_spec(shape, dtypes.bool_, query.layout.with_sbp(sbp))
-
-
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -112,6 +110,8 @@ def scaled_dot_product_attention(
     """`softmax(query @ key.mT * scale + attn_mask) @ value`, over the last two dimensions.
 
     Nothing moves if the inputs are split by batch or by head, or if only the queries are split.
+    If the keys are split by position, they pass from rank to rank a block at a time (ring
+    attention), and the result is split as the query is.
 
     Args:
         query: Its shape is (..., heads, queries, width). The batch dimensions are optional.
@@ -163,9 +163,10 @@ def scaled_dot_product_attention(
             )
         attn_mask = _unexpanded(attn_mask)
 
+    axes = ring_axes(query._spec, key._spec, value._spec)
     attend = functools.partial(
         apply,
-        Attention,
+        RingAttention if axes else Attention,
         *(query, key, value, attn_mask),
         scale=1 / math.sqrt(max(width, 1)) if scale is None else float(scale),
         is_causal=bool(is_causal),
@@ -173,7 +174,9 @@ def scaled_dot_product_attention(
         dropout_p=float(dropout_p),
     )
     if not dropout_p:
-        return attend(None)[0]
-    spec = _mask_spec(query._spec, scores)
+        return (attend(None, None, axes=axes) if axes else attend(None))[0]
+    spec = dropout_mask_spec(query._spec, key._spec)
     with Draw(NAME, None, spec.layout) as draw:
+        if axes:
+            return attend(*draw.key, axes=axes)[0]
         return attend(draw.mark(apply(AttentionDropoutMask, *draw.key, dropout_p, spec=spec)))[0]

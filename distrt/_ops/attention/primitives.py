@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes, strides
 from distrt._layout.rule import Factors, Rule
+from distrt._layout.sbp import B
 from distrt._layout.spec import Spec, make_spec
 from distrt._ops.creation.filled import filled
 from distrt._ops.creation.philox import draw_shard
@@ -25,7 +27,7 @@ from distrt._ops.creation.philox import draw_shard
 NAME = "scaled_dot_product_attention"
 
 
-class _AttentionOp(Op):
+class AttentionOp(Op):
     """Base class of attention and its backward.
 
     The first operands are the query, the key, the value, the mask and `keep`. The first three have
@@ -39,6 +41,8 @@ class _AttentionOp(Op):
     #: With `is_causal`, query i sees the keys from 0 to i + diagonal.
     diagonal: int
     dropout_p: float
+    #: Whether the keys are only a block of those that the softmax is over, as in ring attention.
+    is_block: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def keep_scale(self) -> float:
@@ -63,64 +67,6 @@ class _AttentionOp(Op):
         if mask is not None:
             scores += xp.where(mask, zero, lowest) if mask.dtype == bool else mask
         return scores
-
-
-class Attention(_AttentionOp):
-    """Gives the output, and the logsumexp of each query's scores: zero if it sees no key."""
-
-    name = NAME
-    autocast = Autocast.LOW
-
-    def infer(
-        self, query: Spec, key: Spec, value: Spec, mask: Spec | None, keep: Spec | None
-    ) -> Sequence[Result]:
-        _check_dtypes(query, key, value, mask)
-        shape = (*query.shape[:-1], value.shape[-1])
-        # PyTorch's output has the query's memory order only in its fused, 4-D kernels.
-        follows = query.ndim == 4 and query.strides[-1] == 1
-        steps = strides.following(shape, [query.strides]) if follows else None
-        return Result(shape, query.dtype, steps), Result(shape[:-1], dtypes.widened(query.dtype))
-
-    def rule(
-        self, query: Spec, key: Spec, value: Spec, mask: Spec | None, keep: Spec | None
-    ) -> Rule:
-        factors = self._factors(query, key, mask)
-        return Rule(factors, [factors[0], factors[0][:-1]])
-
-    def kernel(
-        self, ctx: KernelContext, query: Array, key: Array, value: Array, mask: Array, keep: Array
-    ) -> Sequence[Array]:
-        xp = ctx.xp
-        if key.shape[-2] == 0:
-            return xp.zeros(ctx.shape, ctx.dtype), xp.zeros(ctx.shape[:-1], ctx.dtype)
-        weights = self._scores(ctx, query * self.scale, key, mask)
-        peak = weights.max(axis=-1, keepdims=True)
-        peak = xp.where(peak == -math.inf, 0, peak)
-        weights -= peak
-        total = _exponentiate(ctx, weights)
-        if keep is not None:
-            weights *= keep
-        # Normalise the output and not the weights, because the output is smaller.
-        out = times_shared(ctx, weights, value, _empty_output(ctx, 0))
-        out *= self.keep_scale / total
-        return out, (peak + xp.log(total))[..., 0]
-
-    def grads(
-        self,
-        grad: Tensor,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        keep: Tensor | None,
-        out: Any,
-        needs: Sequence[bool],
-    ) -> Gradients:
-        if state.grad_enabled:
-            return self._composed_gradients(grad, query, key, value, mask, keep)
-        operands = (query, key, value, mask, keep, grad, *out)
-        grads = apply(AttentionBackward, *operands, **vars(self), of_mask=needs[3])
-        return (*grads[:3], grads[3] if needs[3] else None, None)
 
     def _composed_gradients(
         self,
@@ -161,7 +107,74 @@ class Attention(_AttentionOp):
         return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
 
 
-class AttentionBackward(_AttentionOp):
+class Attention(AttentionOp):
+    """Gives the output, and the logsumexp of each query's scores: zero if it sees no key.
+
+    With `is_block` a third output has each query's sum of exp(score - logsumexp). It is zero if the
+    query sees no key, and otherwise one, unless huge scores have left the logsumexp rounded.
+    """
+
+    name = NAME
+    autocast = Autocast.LOW
+
+    def infer(
+        self, query: Spec, key: Spec, value: Spec, mask: Spec | None, keep: Spec | None
+    ) -> Sequence[Result]:
+        _check_dtypes(query, key, value, mask)
+        shape = (*query.shape[:-1], value.shape[-1])
+        # PyTorch's output has the query's memory order only in its fused, 4-D kernels.
+        follows = query.ndim == 4 and query.strides[-1] == 1
+        steps = strides.following(shape, [query.strides]) if follows else None
+        per_query = Result(shape[:-1], dtypes.widened(query.dtype))
+        return Result(shape, query.dtype, steps), *[per_query] * (1 + self.is_block)
+
+    def rule(
+        self, query: Spec, key: Spec, value: Spec, mask: Spec | None, keep: Spec | None
+    ) -> Rule:
+        factors = self._factors(query, key, mask)
+        return Rule(factors, [factors[0], factors[0][:-1]])
+
+    def kernel(
+        self, ctx: KernelContext, query: Array, key: Array, value: Array, mask: Array, keep: Array
+    ) -> Sequence[Array]:
+        xp = ctx.xp
+        if key.shape[-2] == 0:
+            return xp.zeros(ctx.shape, ctx.dtype), xp.zeros(ctx.shape[:-1], ctx.dtype)
+        weights = self._scores(ctx, query * self.scale, key, mask)
+        peak = weights.max(axis=-1, keepdims=True)
+        peak = xp.where(peak == -math.inf, 0, peak)
+        weights -= peak
+        total = xp.exp(weights, out=weights).sum(axis=-1, keepdims=True)
+        divisor = _one_if_zero(ctx, total)
+        if keep is not None:
+            weights *= keep
+        # Normalise the output and not the weights, because the output is smaller.
+        out = times_shared(ctx, weights, value, _empty_output(ctx, 0))
+        out *= self.keep_scale / divisor
+        logsumexp = peak + xp.log(divisor)
+        if self.is_block:
+            return out, logsumexp[..., 0], (total * xp.exp(peak - logsumexp))[..., 0]
+        return out, logsumexp[..., 0]
+
+    def grads(
+        self,
+        grad: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        keep: Tensor | None,
+        out: Any,
+        needs: Sequence[bool],
+    ) -> Gradients:
+        if state.grad_enabled:
+            return self._composed_gradients(grad, query, key, value, mask, keep)
+        operands = (query, key, value, mask, keep, grad, *out)
+        grads = apply(AttentionBackward, *operands, **vars(self), of_mask=needs[3])
+        return (*grads[:3], grads[3] if needs[3] else None, None)
+
+
+class AttentionBackward(AttentionOp):
     """The gradients of the query, the key and the value. It computes the weights again."""
 
     #: Whether to add a fourth output: the gradient of the scores, and so of an additive mask.
@@ -196,8 +209,9 @@ class AttentionBackward(_AttentionOp):
         xp, query = ctx.xp, query * self.scale
         weights = self._scores(ctx, query, key, mask)
         weights -= logsumexp[..., None]
+        xp.exp(weights, out=weights)
         # Renormalise, because huge mask values round the logsumexp and the sum is then not one.
-        grad = grad / _exponentiate(ctx, weights)
+        grad = grad / (1 if self.is_block else _one_if_zero(ctx, weights.sum(-1, keepdims=True)))
         expected = xp.einsum("...i,...i->...", grad, out)[..., None]
         if keep is not None:
             grad *= self.keep_scale
@@ -227,6 +241,12 @@ class AttentionDropoutMask(Source):
         return draw_shard(ctx, self.spec, key, "bool", lambda bits: bits.words() > last_dropped)
 
 
+def dropout_mask_spec(query: Spec, key: Spec) -> Spec:
+    """The spec of the dropout mask: one bool per attention weight, split like the query."""
+    sbp = [B if entry._dim in (None, query.ndim - 1) else entry for entry in query.layout.sbp]
+    return make_spec((*query.shape[:-1], key.shape[-2]), dtypes.bool_, query.layout.with_sbp(sbp))
+
+
 def repeat_heads(x: Tensor, heads: int) -> Tensor:
     """`x` with each of its heads repeated, so that it has `heads` of them."""
     *batch, own, length, width = x._spec.shape
@@ -242,9 +262,7 @@ def _pairs(ctx: KernelContext, rows: Array, shared: Array) -> Array:
     return times_shared(ctx, rows, shared.swapaxes(-1, -2), out)
 
 
-def _exponentiate(ctx: KernelContext, scores: Array) -> Array:
-    """Overwrite `scores` with their exponentials. Gives each row's sum, or one in place of zero."""
-    total = ctx.xp.exp(scores, out=scores).sum(axis=-1, keepdims=True)
+def _one_if_zero(ctx: KernelContext, total: Array) -> Array:
     return ctx.xp.where(total == 0, 1, total)
 
 

@@ -26,6 +26,7 @@ from distrt._layout.spec import Spec
 _CACHE_LINE = 64
 # The loops take these in place of None, for which Numba would compile them once more.
 _NO_DROPOUT = np.empty((0, 0, 0, 0), np.bool_)
+_NO_TOTALS = np.empty((0, 0, 0), np.float32)
 _NO_GRADIENT = np.empty((0, 0, 0, 0), np.float32)
 
 
@@ -122,11 +123,13 @@ def forward(op: Any, ctx: KernelContext) -> Kernel | None:
         return None
     run = _Runner(attention_loops.forward, op, ctx, (1, *ctx.shape)[-3])
 
-    def kernel(*operands: Array | None) -> tuple[Array, Array]:
-        out, logsumexp = _empty(ctx.outputs[0]), np.empty(ctx.shape[:-1], np.float32)
+    def kernel(*operands: Array | None) -> tuple[Array, ...]:
+        out = _empty(ctx.outputs[0])
+        per_query = [np.empty(ctx.shape[:-1], np.float32) for _ in ctx.outputs[1:]]
         heads = _heads(out)
-        run((heads, logsumexp.reshape(heads.shape[:-1])), *operands)
-        return out, logsumexp
+        logsumexp, *totals = (each.reshape(heads.shape[:-1]) for each in per_query)
+        run((heads, logsumexp, totals[0] if op.is_block else _NO_TOTALS), *operands)
+        return out, *per_query
 
     return kernel
 
@@ -147,7 +150,8 @@ def backward(op: Any, ctx: KernelContext) -> Kernel | None:
         if parts > 1:
             shared = [np.empty((*each[:-3], heads, *each[-2:]), np.float32) for each in shapes]
         arrays = tuple(map(_heads, (grads[0], *shared, of_mask, grad, out)))
-        run((*arrays, _adjacent(logsumexp).reshape(arrays[0].shape[:-1])), *operands[:5])
+        logsumexp = _adjacent(logsumexp).reshape(arrays[0].shape[:-1])
+        run((*arrays, logsumexp, op.is_block), *operands[:5])
         if parts > 1:
             for whole, addends in zip(grads[1:], shared, strict=True):
                 whole[...] = addends.reshape(*whole.shape[:-2], parts, *whole.shape[-2:]).sum(-3)

@@ -277,7 +277,7 @@ def _peak(scores: Array, spans: Array, lane: int, horizon: int) -> Any:
 def _exponentiate(scores: Array, spans: Array, lane: int, horizon: int, shift: Any) -> Any:
     """Overwrite the scores of `LANES` queries with exp(score - shift), or zero if they are hidden.
 
-    Returns the sum for each query, or one in place of zero.
+    Returns the sum for each query.
     """
     sums = repeated(0.0)
     for span in range(len(spans)):
@@ -291,7 +291,7 @@ def _exponentiate(scores: Array, spans: Array, lane: int, horizon: int, shift: A
             store(scores, (key, lane), LANES, power)
             part += power
         sums += part
-    return _one_if_zero(sums)
+    return sums
 
 
 @subroutine
@@ -311,6 +311,7 @@ def forward(
     span_buffer: Array,
     out: Array,
     logsumexp: Array,
+    totals: Array,
     query: Array,
     key: Array,
     value: Array,
@@ -324,7 +325,8 @@ def forward(
 ) -> None:
     """Compute the heads from `start` to `stop`, counted through all samples.
 
-    A sample's mask is `mask[mask_samples[sample]]`. `keep` is empty without dropout.
+    A sample's mask is `mask[mask_samples[sample]]`. `keep` is empty without dropout. `totals` is
+    empty, or gets each query's sum of exp(score - logsumexp).
     """
     _, heads, queries, width = query.shape
     _, key_heads, keys, value_width = value.shape
@@ -360,8 +362,12 @@ def forward(
 
             _sum_over_keys(mixed, weights, v, spans, rows, horizon)
             for row in range(rows):
-                whole = element(stats, (1, row))
-                logsumexp[sample, head, top + row] = element(stats, (0, row)) + np.log(whole)
+                at = sample, head, top + row
+                highest, powers = element(stats, (0, row)), element(stats, (1, row))
+                whole = np.float32(1) if powers == 0 else powers
+                logsumexp[at] = highest + np.log(whole)
+                if totals.size:
+                    totals[at] = powers * np.exp(highest - logsumexp[at])
                 for i in range(0, value_width, LANES):
                     result = load(mixed, (row, i), LANES) * (keep_scale / whole)
                     store(out, (sample, head, top + row, i), value_width - i, result)
@@ -380,6 +386,7 @@ def backward(
     grad: Array,
     out: Array,
     logsumexp: Array,
+    is_block: bool,
     query: Array,
     key: Array,
     value: Array,
@@ -395,6 +402,7 @@ def backward(
 
     `of_key` and `of_value` may have more heads than the key. Each is then the sum over a part of
     a group of query heads. `of_mask` is empty, or is zero and gets the gradient of the scores.
+    With `is_block` there are further keys, so the weights of these do not add up to one.
     """
     _, heads, queries, width = query.shape
     _, key_heads, keys, value_width = value.shape
@@ -443,8 +451,9 @@ def backward(
                 for lane in range(0, BLOCK, LANES):
                     shift = load(logsumexp, (sample, head, top + lane), rows - lane)
                     expected = load(stats, (0, lane), rows - lane)
+                    sums = _exponentiate(weights, spans, lane, horizon, shift)
                     # The sum is not one where huge scores have left the logsumexp rounded.
-                    normalizer = 1.0 / _exponentiate(weights, spans, lane, horizon, shift)
+                    normalizer = repeated(1.0) if is_block else 1.0 / _one_if_zero(sums)
                     for span in range(count):
                         for i in range(spans[span, 0], spans[span, 1]):
                             weight = load(weights, (i, lane), LANES) * normalizer

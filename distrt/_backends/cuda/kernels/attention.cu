@@ -9,17 +9,19 @@ __device__ inline i64 visible_keys(i64 row, i64 queries, i64 keys, i64 horizon) 
     return seen < keys ? seen : keys;
 }
 
-// One in place of zero, so that a query that sees no key gets weights of zero.
 __device__ inline float sum_of_powers(const float* scores, i64 visible, float shift) {
     float total = 0;
     for (i64 i = threadIdx.x % WARP; i < visible; i += WARP) total += expf(scores[i] - shift);
-    total = warp_sum(total);
-    return total == 0 ? 1.0f : total;
+    return warp_sum(total);
 }
 
+// Dividing by this gives weights of zero to a query that sees no key.
+__device__ inline float one_if_zero(float total) { return total == 0 ? 1.0f : total; }
+
 // Overwrites the scores with the weights that dropout leaves. `keep` is null without dropout.
-__global__ void attention_weights(float* scores, float* logsumexp, const bool* keep, i64 rows,
-                                  i64 queries, i64 keys, i64 horizon, float keep_scale) {
+// `totals` is null, or gets each query's sum of exp(score - logsumexp).
+__global__ void attention_weights(float* scores, float* logsumexp, float* totals, const bool* keep,
+                                  i64 rows, i64 queries, i64 keys, i64 horizon, float keep_scale) {
     const i64 row = i64(blockIdx.x) * ROWS_PER_BLOCK + threadIdx.x / WARP;
     if (row >= rows) return;
     const int lane = threadIdx.x % WARP;
@@ -30,19 +32,23 @@ __global__ void attention_weights(float* scores, float* logsumexp, const bool* k
     for (i64 i = lane; i < visible; i += WARP) peak = max_or_nan(peak, scores[i]);
     peak = warp_max(peak);
     if (peak == -infinity()) peak = 0;
-    const float total = sum_of_powers(scores, visible, peak), normalizer = keep_scale / total;
+    const float total = sum_of_powers(scores, visible, peak);
+    const float normalizer = keep_scale / one_if_zero(total);
     for (i64 i = lane; i < keys; i += WARP) {
         const bool counts = i < visible && (!keep || keep[row * keys + i]);
         scores[i] = counts ? expf(scores[i] - peak) * normalizer : 0.0f;
     }
-    if (lane == 0) logsumexp[row] = peak + logf(total);
+    if (lane != 0) return;
+    logsumexp[row] = peak + logf(one_if_zero(total));
+    if (totals) totals[row] = total * expf(peak - logsumexp[row]);
 }
 
 // Does the same to the scores, and turns `grads` from the gradient of the weights that dropout
-// leaves into that of the scores.
+// leaves into that of the scores. `products` is null unless these keys are a block of all keys. It
+// then has the dot product of each query's output and its gradient, which depends on all of them.
 __global__ void attention_gradients(float* scores, float* grads, const float* logsumexp,
-                                    const bool* keep, i64 rows, i64 queries, i64 keys, i64 horizon,
-                                    float keep_scale) {
+                                    const float* products, const bool* keep, i64 rows, i64 queries,
+                                    i64 keys, i64 horizon, float keep_scale) {
     const i64 row = i64(blockIdx.x) * ROWS_PER_BLOCK + threadIdx.x / WARP;
     if (row >= rows) return;
     const int lane = threadIdx.x % WARP;
@@ -50,13 +56,18 @@ __global__ void attention_gradients(float* scores, float* grads, const float* lo
     scores += row * keys;
     grads += row * keys;
 
-    // The sum is not one where a mask of huge numbers has left the logsumexp rounded.
-    const float shift = logsumexp[row], normalizer = 1 / sum_of_powers(scores, visible, shift);
-    float expected = 0;
-    for (i64 i = lane; i < visible; i += WARP) {
-        if (!keep || keep[row * keys + i]) expected += expf(scores[i] - shift) * grads[i];
+    const float shift = logsumexp[row];
+    float normalizer = 1, expected = 0;
+    if (products) {
+        expected = products[row];
+    } else {
+        // The sum is not one where a mask of huge numbers has left the logsumexp rounded.
+        normalizer = 1 / one_if_zero(sum_of_powers(scores, visible, shift));
+        for (i64 i = lane; i < visible; i += WARP) {
+            if (!keep || keep[row * keys + i]) expected += expf(scores[i] - shift) * grads[i];
+        }
+        expected = warp_sum(expected) * normalizer * keep_scale;
     }
-    expected = warp_sum(expected) * normalizer * keep_scale;
     for (i64 i = lane; i < keys; i += WARP) {
         if (i >= visible) {
             scores[i] = grads[i] = 0;

@@ -37,6 +37,8 @@ FLASH_MIN_SCORES = 1 << 24
 _ROUND_LENGTH = 64
 _ROWS_PER_BLOCK = 4
 _THREADS = 256
+#: A logsumexp that is this far above a mask makes its weights zero, and is safe to give to cuDNN.
+_FAR_ABOVE = 131072
 
 
 def _launcher(name: str) -> Launcher:
@@ -66,7 +68,7 @@ class _Products:
     """Attention in float32, with all of its scores in memory."""
 
     def __init__(self, op: Any, ctx: KernelContext) -> None:
-        self._ctx, self._scale = ctx, op.scale
+        self._ctx, self._scale, self._is_block = ctx, op.scale, op.is_block
         *batch, queries, _ = local_shape(ctx.operands[0])
         keys, rows = local_shape(ctx.operands[1])[-2], math.prod(batch) * queries
         horizon = keys_seen_by_first_query(op, ctx)
@@ -95,16 +97,20 @@ class _Products:
         query, key, value = self._widened(query, key, value)
         weights = self._scores(query * self._scale, key, mask)
         logsumexp = self._ctx.xp.empty(weights.shape[:-1], FLOAT32)
-        keep = None if keep is None else dense(keep)
-        _launcher("attention_weights")(*self._launch, weights, logsumexp, keep, *self._sizes)
-        return times_shared(self._ctx, weights, value, self._outputs[0]()), logsumexp
+        totals = self._ctx.xp.empty(weights.shape[:-1], FLOAT32) if self._is_block else None
+        arguments = weights, logsumexp, totals, None if keep is None else dense(keep)
+        _launcher("attention_weights")(*self._launch, *arguments, *self._sizes)
+        out = times_shared(self._ctx, weights, value, self._outputs[0]())
+        return (out, logsumexp, totals)[: len(self._outputs)]
 
     def backward(self, *operands: Array) -> list[Array]:
-        mask, keep, grad, _, logsumexp = operands[3:]
+        mask, keep, grad, out, logsumexp = operands[3:]
         query, key, value, grad = self._widened(*operands[:3], grad)
         query = query * self._scale
         weights, of_scores = self._scores(query, key, mask), self._pairs(grad, value)
-        arguments = weights, of_scores, dense(logsumexp), None if keep is None else dense(keep)
+        products = dense((grad * self._widened(out)[0]).sum(axis=-1)) if self._is_block else None
+        keep = None if keep is None else dense(keep)
+        arguments = weights, of_scores, dense(logsumexp), products, keep
         _launcher("attention_gradients")(*self._launch, *arguments, *self._sizes)
 
         of_query, of_key, of_value = (make() for make in self._outputs[:3])
@@ -177,7 +183,7 @@ class _Bias:
         # Queries that share a row of the mask differ only if they see different parts of it.
         distinct = queries if horizon < keys else own_rows
         rows = math.prod(matrices) * distinct
-        self._is_bool = mask.dtype == bool
+        self._xp, self._is_bool = xp, mask.dtype == bool
         self.values = xp.empty(mask.shape, query.dtype if self._is_bool else mask.dtype)
         facts = xp.empty((5, *matrices, distinct, 1), FLOAT32)
         reach = xp.empty((matrices[0], rows // matrices[0], 1, 1), np.int32)
@@ -208,10 +214,19 @@ class _Bias:
             stats += self._peak
         stats *= self._sees
 
-    def stats_for_backward(self, logsumexp: Array) -> Array:
+    def totals(self, stats: Array) -> Array:
+        """Each query's sum of exp(score - logsumexp), from cuDNN's logsumexp before correction."""
+        above_peak = (stats - self._base) * self._sees
+        return self._xp.exp(above_peak - ((above_peak + self._peak) - self._peak)) * self._sees
+
+    def stats_for_backward(self, logsumexp: Array, is_block: bool) -> Array:
         """The logsumexp that belongs to the bias, from the one that belongs to the mask."""
         if self._is_bool:
             return logsumexp
+        if is_block:
+            # The keys of another block can put the logsumexp any distance above this one's mask.
+            above_peak = self._xp.minimum(logsumexp - self._peak, np.float32(_FAR_ABOVE))
+            return above_peak * self._sees + self._base
         return (logsumexp - self._peak) * self._keeps_scores + self._offset
 
 
@@ -286,9 +301,12 @@ class _Flash:
         out, stats = self._outputs[0](), self._xp.empty((*query.shape[:-1], 1), FLOAT32)
         if not self._run("sdpa", inputs, (out, stats), bias, keep):
             return None
+        per_query = [stats]
+        if self._op.is_block:
+            per_query.append(bias.totals(stats) if bias else self._xp.ones_like(stats))
         if bias:
             bias.correct_results(out, stats)
-        return out, stats[..., 0]
+        return out, *(each[..., 0] for each in per_query)
 
     def backward(self, *operands: Array) -> list[Array] | None:
         query, key, value, mask, keep, grad, out, logsumexp = operands
@@ -298,7 +316,8 @@ class _Flash:
             grad, out = dense(grad), dense(out)
         stats, grads = logsumexp[..., None], [make() for make in self._outputs]
         if bias := self._bias(mask, query):
-            query, stats = bias.corrected_query(query), bias.stats_for_backward(stats)
+            query = bias.corrected_query(query)
+            stats = bias.stats_for_backward(stats, self._op.is_block)
             # cuDNN need not write the gradients of the keys that it skips.
             grads[1].fill(0)
             grads[2].fill(0)

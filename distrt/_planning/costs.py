@@ -6,6 +6,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from distrt._backends.attention import keys_seen_by_first_query
 from distrt._backends.context import KernelContext
 from distrt._core.dispatch.op import Op
 from distrt._core.trace.events import Transfer
@@ -59,6 +60,8 @@ def flops(op: Op, ctx: KernelContext) -> int:
         query, key, value = map(_shape, operands[:3])
         # A causal query sees, on average, half of the keys that the first one does not see.
         last = max(op.diagonal, 0) if op.is_causal else key[-2]
+        if op.is_block:
+            last = max(keys_seen_by_first_query(op, ctx), 0)
         scores = math.prod(query[:-1]) * (last + key[-2]) // 2
         if isinstance(op, Attention):
             return 2 * scores * (query[-1] + value[-1])

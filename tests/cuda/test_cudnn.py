@@ -531,6 +531,30 @@ def test_causal_attention_of_split_queries(solved):
     assert solved == {"sdpa", "sdpa_backward"}
 
 
+@pytest.mark.mpi
+@pytest.mark.parametrize("dtype", [flow.float32, flow.float16], ids=str)
+@pytest.mark.parametrize("name", [None, "left padding", "bias", "huge padding"])
+def test_ring_attention(solved, name, dtype, monkeypatch):
+    monkeypatch.setattr(attention, "FLASH_MIN_SCORES", 0)
+    length = 16 * flow.env.get_world_size()
+    mask = masks(2, 2, length, length).get(name)
+
+    def results(sbp):
+        shapes = [(2, heads, length, 8) for heads in (2, 1, 1, 2)]
+        *leaves, grad = (everywhere(x, sbp).to(dtype).requires_grad_() for x in normal(*shapes))
+        given = None if mask is None else everywhere(mask, flow.sbp.broadcast)
+        flow.manual_seed(0)
+        out = functional.scaled_dot_product_attention(*leaves, given, 0.25, is_causal=True)
+        found = [out, *flow.autograd.grad(out, leaves, grad.detach())]
+        return [each.detach().float().numpy() for each in found]
+
+    with switched_off("pointwise", "reductions"):
+        found = results(flow.sbp.split(2))
+        assert solved == ({"sdpa", "sdpa_backward"} if dtype is flow.float16 else set())
+        for got, want in zip(found, results(flow.sbp.broadcast), strict=True):
+            np.testing.assert_allclose(got, want, LOOSE[dtype], LOOSE[dtype], equal_nan=False)
+
+
 class Attending(flow.nn.Module):
     def __init__(self, dtype):
         super().__init__()

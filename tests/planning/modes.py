@@ -15,7 +15,7 @@ import numpy as np
 import distrt as flow
 from distrt import nn
 
-B, S0 = flow.sbp.broadcast, flow.sbp.split(0)
+B, S0, S1 = flow.sbp.broadcast, flow.sbp.split(0), flow.sbp.split(1)
 VOCABULARY, LENGTH, WIDTH, HEADS, BATCH, MICRO_BATCHES = 515, 48, 128, 4, 8, 3
 
 
@@ -64,7 +64,7 @@ def make_step(mode):
     layers = {"pipeline": len(ranks), "pipeline+data": 2}.get(split, 1)
     model = flow.models.GPT(VOCABULARY, LENGTH, WIDTH, layers, HEADS, dropout=0.1)
     stages, placements = [model], []
-    sbp = {"tensor": [B], "both": [S0, B], "pipeline": [B]}.get(split, [S0])
+    sbp = {"tensor": [B], "both": [S0, B], "sequence": [S1], "pipeline": [B]}.get(split, [S0])
     if split.startswith("pipeline"):
         placements = [flow.placement("cpu", row) for row in ranks.reshape(layers, -1)]
         stages = model.pipeline_stages(placements)

@@ -9,7 +9,7 @@ import pytest
 from tests.jobs import run_job
 
 SCRIPT = Path(__file__).with_name("modes.py")
-SPLITS = ["data", "tensor", "zero1", "zero2", "zero3", "experts", "pipeline"]
+SPLITS = ["data", "tensor", "zero1", "zero2", "zero3", "sequence", "experts", "pipeline"]
 #: These have two axes of ranks.
 ON_A_GRID = ["both", "pipeline+data"]
 

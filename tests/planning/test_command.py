@@ -274,8 +274,9 @@ def test_bad_command_lines(command, words, message):
     assert job.returncode == 2 and message in job.stderr
 
 
-def test_the_demo(plan):
-    result = plan("-n", 4, ROOT / "scripts" / "examples" / "demo.py", "--parallel=both")
+@pytest.mark.parametrize("mode", ["both", "sequence"])
+def test_the_demo(plan, mode):
+    result = plan("-n", 4, ROOT / "scripts" / "examples" / "demo.py", f"--parallel={mode}")
     assert result["steps"] == 3 and result["fits"] and result["groups"][0]["transfers"]
 
 

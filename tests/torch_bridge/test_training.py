@@ -79,6 +79,20 @@ def test_tensor_parallel_blocks_move_what_megatrons_do(llama, padded, sbp, per_b
     assert len(trace.events) <= len(large) + 5
 
 
+@pytest.mark.mpi
+@pytest.mark.parametrize("rows", [1, 5], ids=["one sequence", "padded"])
+def test_a_sequence_that_is_split_by_position(llama, padded, rows):
+    batch = {name: each[:rows] for name, each in padded.items()}
+    by_position = {name: make(each.numpy(), S(1)) for name, each in batch.items()}
+    model = converted(llama)
+    with flow.debug.trace() as trace:
+        found = losses(model, flow.optim.AdamW(model.parameters()), by_position)
+    assert found == pytorch_losses(llama, batch)
+    assert model(**by_position).logits.sbp == (S(1),)
+    in_layers = {event.op for event in trace.events if ".layers." in event.module}
+    assert in_layers <= {"scaled_dot_product_attention", "backward"}
+
+
 def test_a_model_without_a_plan_is_refused():
     with pytest.raises(ValueError, match="no tensor-parallel plan"):
         sbp_from_tp_plan(flow.from_torch(torch.nn.Linear(2, 2)), everywhere())

@@ -21,6 +21,7 @@ from distrt._layout import dtypes
 from distrt._layout.device import DEVICE_TYPES
 from distrt._layout.dtypes import DType
 from distrt._layout.formatting import printable
+from distrt._layout.schedule import most_in_flight, schedule_for
 from distrt._layout.spec import make_spec
 from distrt._ops.creation.filled import filled
 from distrt._ops.losses.means import warn_if_counts_differ
@@ -356,14 +357,15 @@ class Graph(ModuleHolder):
         self, runs: list[_Run], shares: list[float], options: RecordingOptions
     ) -> list[Any]:
         """Run everything before the step. Returns the micro-batches' results and assignments."""
-        slots = len(options.stages) or 1
-        if slots > 1 and not all(recording.may_overlap for recording, _ in runs):
-            slots = 1
+        schedule = schedule_for(options.stages, len(runs)) if options.stages else []
+        if schedule and not all(recording.may_overlap for recording, _ in runs):
+            schedule = []
             warnings.warn(
                 "nn.Graph: build writes to a parameter or a buffer that its backward pass or "
                 "another stage uses, so the micro-batches run one after another.",
                 stacklevel=3,
             )
+        slots = most_in_flight(schedule) if schedule else 1
         scaler = self._scaler if self._optimizers else None
         stepper = self._stepper
         stepper.begin(self._optimizers, scaler)
@@ -381,7 +383,7 @@ class Graph(ModuleHolder):
             micro_batch = MicroBatch(number == len(runs) - 1, number % slots, gradients, shared)
             coroutines.append(recording.begin(inputs, seed_scales, micro_batch))
         with stepper.collecting_gradients():
-            endings = run_micro_batches(coroutines, slots)
+            endings = run_micro_batches(coroutines, schedule)
             gradients.finish()
         if not (samples or self._has_warned_of_counts) and len(gradients.counts) == len(runs):
             self._has_warned_of_counts = warn_if_counts_differ(

@@ -12,7 +12,7 @@ from distrt._graph.passes.pipelining import Phases
 from distrt._graph.program import Instruction, Program, Value
 from distrt._graph.replay.capture import CapturePools, Runner
 from distrt._graph.replay.interpreter import Resumable, run_to_completion
-from distrt._layout.schedule import Work, one_forward_one_backward
+from distrt._layout.schedule import Action, Work
 
 Result = TypeVar("Result")
 
@@ -86,22 +86,25 @@ def _made_for(readers: Collection[Value], instructions: Sequence[Instruction]) -
     return [value for value in made if value in readers and not value.owner.is_external]
 
 
-def run_micro_batches(runs: Sequence[Resumable[Result]], stages: int) -> list[Result]:
-    """Run the micro-batches in one-forward-one-backward order, and return their results.
+def run_micro_batches(
+    runs: Sequence[Resumable[Result]], schedule: Sequence[Action]
+) -> list[Result]:
+    """Run the micro-batches by `schedule`, or in turn if it is empty, and return their results.
 
-    Each run yields once before its first section, and between sections. Micro-batch `n` ends before
-    `n + stages` starts, so `stages` slots are enough.
+    Each run yields once before its first section, and between sections. The runs begin and end in
+    order. Each draws its random keys in its first section, so any schedule numbers them alike.
     """
-    if stages == 1:
+    if not schedule:
         return list(map(run_to_completion, runs))
+    last = max(action.stage for action in schedule)
     results = []
     with ExitStack() as stack:
         for run in runs:
             next(stack.enter_context(closing(run)))
-        for work, stage, number in one_forward_one_backward(stages, len(runs)):
+        for work, stage, number in schedule:
             # The last stage's forward and backward passes are a single section.
             if work is Work.BACKWARD and stage == 0:
                 results.append(run_to_completion(runs[number]))
-            elif work is not Work.BACKWARD or stage < stages - 1:
+            elif work is not Work.BACKWARD or stage < last:
                 next(runs[number])
     return results

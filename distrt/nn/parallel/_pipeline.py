@@ -26,11 +26,12 @@ from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.boxes import nested_pieces
 from distrt._layout.layout import Layout
 from distrt._layout.sbp import B
-from distrt._layout.schedule import Work, one_forward_one_backward
+from distrt._layout.schedule import Action, Work, one_forward_one_backward, schedule_for
 from distrt._ops.arguments import checked_count
 from distrt.nn._containers import ModuleList
 from distrt.nn._module import Module
 from distrt.nn.parallel._batch_loss import BatchLoss
+from distrt.nn.parallel._draws import OrderedDraws
 from distrt.nn.parallel._stages import (
     BETWEEN_STAGES,
     Stage,
@@ -59,7 +60,8 @@ class Pipeline(Module):
     Args:
         stages: Modules that are already on their placements, in order. Each passes the next a
             tensor, or a tuple, list or dict of tensors. A tuple is unpacked if the next `forward`
-            takes that many arguments.
+            takes that many arguments. If their placements repeat in a cycle, as in 0, 1, 0, 1,
+            the schedule is interleaved, which leaves the ranks idle for less of a step.
         loss_fn: `loss_fn(output, target)` returns a micro-batch's mean loss, which is weighted by
             its rows, or by the labels that count if it is a mean such as `cross_entropy`'s times a
             number. It may return a pair (sum, count) instead, and the batch's loss is then the
@@ -210,13 +212,13 @@ class _Step:
         self._loss, self._sums = BatchLoss(rows, constants, is_global), _GradientSums()
         #: The cuts that all micro-batches share: after the batch and after shared parameters.
         self._step_cuts: Cuts = {}
-        #: The output of the latest forward pass, until the next stage takes it.
-        self._activation: Any = None
+        #: By micro-batch: the output of its latest forward pass, until its next pass takes it.
+        #: After the last stage that is the loss to differentiate.
+        self._activations: dict[int, Any] = {}
+        self._draws = OrderedDraws()
         #: By stage and micro-batch: the cuts after its outputs, and later those outputs' gradients.
         self._cuts: dict[tuple[int, int], Cuts] = {}
         self._seeds: dict[tuple[int, int], Seeds] = {}
-        #: The loss to differentiate, from the last stage's forward pass to its backward pass.
-        self._objective: Tensor | None = None
 
     def run(self, x: Any, target: Any, count: int) -> Tensor:
         for stage in self._stages:
@@ -224,13 +226,12 @@ class _Step:
         pieces = nested_pieces(self._rows, [min(count, self._rows)])
         inputs = self._micro_batches(x, self._stages[0], pieces)
         targets = self._micro_batches(target, self._stages[-1], pieces)
-        schedule = one_forward_one_backward(len(self._stages), len(pieces))
 
         with checks_deferred(self._stages), gradients_to(self._sums):
-            for work, stage_number, batch in schedule:
+            for work, stage_number, batch in self._schedule(len(pieces)):
                 rows = len(pieces[batch])
                 if work is Work.FORWARD:
-                    self._forward(stage_number, rows, inputs, targets)
+                    self._forward(stage_number, batch, rows, inputs, targets)
                 elif work is Work.SEND:
                     self._send(stage_number, batch, rows)
                 elif self._trains and work is Work.RECEIVE:
@@ -243,6 +244,15 @@ class _Step:
             if self._trains:
                 self._finish_gradients()
             return loss
+
+    def _schedule(self, count: int) -> Iterable[Action]:
+        stages = self._stages
+        plain = list(one_forward_one_backward(len(stages), count))
+        # Interleaving would change the order in which stages update a buffer that they share.
+        if any(each.name in each.owner._buffers for stage in stages for each in stage.shared):
+            return plain
+        schedule = schedule_for([stage.home and stage.home.placement for stage in stages], count)
+        return plain if schedule == plain else self._draws.reordered(schedule, count)
 
     def _micro_batches(self, batch: Any, stage: Stage, pieces: Sequence[range]) -> Iterator[Any]:
         """Moves the batch to its stage now, so that taking a micro-batch later moves nothing."""
@@ -264,19 +274,20 @@ class _Step:
         return map(take, pieces)
 
     def _forward(
-        self, number: int, rows: int, inputs: Iterator[Any], targets: Iterator[Any]
+        self, number: int, batch: int, rows: int, inputs: Iterator[Any], targets: Iterator[Any]
     ) -> None:
         stage = self._stages[number]
 
         def run() -> Any:
-            value, self._activation = self._activation if number else next(inputs), None
-            return _call(stage.module, value)
+            return _call(stage.module, self._activations.pop(batch) if number else next(inputs))
 
-        with stage.using_copies():
-            if stage is self._stages[-1]:
-                self._objective = self._loss.add(lambda: self._loss_fn(run(), next(targets)), rows)
-            else:
-                self._activation = run()
+        with stage.using_copies(), self._draws.of(batch):
+            if stage is not self._stages[-1]:
+                self._activations[batch] = run()
+                return
+            objective = self._loss.add(lambda: self._loss_fn(run(), next(targets)), rows)
+        if self._trains:
+            self._activations[batch] = objective
 
     def _send(self, number: int, batch: int, rows: int) -> None:
         receiver = self._stages[number + 1]
@@ -289,7 +300,7 @@ class _Step:
                 moved._node = LambdaNode("Pipeline", (edge_to(moved),), moved._spec, lambda g: (g,))
             return moved
 
-        self._activation = pytree.map_tensors(self._activation, send)
+        self._activations[batch] = pytree.map_tensors(self._activations[batch], send)
 
     def _receive(self, number: int, batch: int) -> None:
         with override(grad_enabled=False, autocast=(), default_layout=None, in_backward=True):
@@ -300,8 +311,7 @@ class _Step:
             if number < len(self._stages) - 1:
                 _propagate(self._seeds.pop((number, batch)))
                 return
-            objective, self._objective = self._objective, None
-            assert objective is not None
+            objective = self._activations.pop(batch)
             if not objective.requires_grad:
                 raise RuntimeError(
                     "Pipeline.step: the loss does not require grad. To evaluate, call it under "

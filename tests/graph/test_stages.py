@@ -126,10 +126,11 @@ class Noting(nn.Linear):
 
     def __init__(self, log):
         super().__init__(2, 2)
-        self.log = log
+        # A graph would record again whenever a list among the attributes had changed.
+        self.write = log.append
 
     def note(self, letter, x):
-        task = Task("note", lambda shard: self.log.append(letter), Effect.ALWAYS)
+        task = Task("note", lambda shard: self.write(letter), Effect.ALWAYS)
         if x._data is not None:
             perform(task, x._data)
 

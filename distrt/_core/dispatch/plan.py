@@ -116,10 +116,8 @@ class Plan:
         checks = [BoundsCheck(op.name, b, tensors[b.operand]) for b in op.bounds(*cast)]
         self.preparations[:0] = [(c.operand, c) for c in checks if not c.after_preparation]
         self.preparations += [(c.operand, c) for c in checks if c.after_preparation]
-        if routing is not None:
+        if routing is not None or ring is not None:
             self.preparations.insert(0, (0, self._check_routing))
-        if ring is not None:
-            self.preparations.insert(0, (0, ring.check_allowed))
         self.outputs = [
             make_spec(result.shape, result.dtype, layout, result.strides)
             for result, layout in zip(results, output_layouts, strict=True)
@@ -170,7 +168,7 @@ class Plan:
     def _check_routing(self, operand: Tensor) -> Tensor:
         """A preparation, so that ranks outside the placement raise too."""
         if tracking.count:
-            check_routing(self.op.name)
+            check_routing(self.op.name, in_ring=isinstance(self.op, RingOp))
         return operand
 
     def _plan_shard(self, index: int, given: Spec, wanted: Spec) -> Spec:

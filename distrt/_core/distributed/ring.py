@@ -22,10 +22,9 @@ from distrt._backends import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._core.dispatch.op import RingOp
 from distrt._core.distributed.redistribute import Exchange
-from distrt._core.tensor import Tensor
 from distrt._core.trace import events
-from distrt._core.trace.origins import current_origin, tracking, with_origin
-from distrt._core.trace.reasons import check_move
+from distrt._core.trace.origins import tracking, with_origin
+from distrt._core.trace.reasons import of_routing
 from distrt._layout import dtypes
 from distrt._layout.boxes import Box, box_shape, contains, whole_box, within
 from distrt._layout.layout import Layout
@@ -37,9 +36,14 @@ from distrt._layout.world import world
 
 #: The dimension of each of a tensor's factors.
 Dims = dict[Hashable, int]
-#: An operand's or an output's position, and one of its slots.
-_Key = tuple[int, Slot]
-_REASON = "the sequence is split, so its blocks pass from rank to rank"
+
+
+class _Key(NamedTuple):
+    """An operand's or an output's position, and one of its slots."""
+
+    position: int
+    row: int | None
+    column: int | None
 
 
 class Ring:
@@ -100,20 +104,12 @@ class Ring:
 
         return self._first.with_sbp([entry(*each) for each in enumerate(self._split)])
 
-    def check_allowed(self, first: Tensor) -> Tensor:
-        """A preparation that changes nothing, and raises inside `no_implicit_transfers`."""
-        if tracking.count:
-            for index, spec in enumerate(self._operands):
-                if spec is not None and COLUMNS in self.operand_dims[index]:
-                    sbp = [B if a in self.op.axes else s for a, s in enumerate(spec.layout.sbp)]
-                    check_move(self.op.name, spec, spec.layout.with_sbp(sbp), None)
-        return first
-
 
 class _Turn(NamedTuple):
-    """One rank's work in one turn. Its moves return None if they bring this rank nothing."""
+    """One rank's work in one turn. A block that it has no use for is None."""
 
     fetches: dict[_Key, Callable[[Array], Array]]
+    #: For each block, the op's kernel and its combiner.
     kernels: dict[Slot, tuple[Kernel, Kernel]]
     returns: dict[_Key, Callable[[Array], Array]]
 
@@ -135,9 +131,7 @@ class RingRunner:
     def run(self, *shards: Any) -> Any:
         if not tracking.listeners:
             return self._bound(*shards)
-        origin = current_origin()
-        origin = origin._replace(op=origin.op or self._ring.op.name, reason=_REASON)
-        return with_origin(origin, self._bound, *shards)
+        return with_origin(of_routing(self._ring.op.name, in_ring=True), self._bound, *shards)
 
     def _run(self, *shards: Any) -> list[Array]:
         backend = self._ctx.backend
@@ -145,15 +139,17 @@ class RingRunner:
         blocks: dict[_Key, Array] = {}
         sums: dict[_Key, Array] = {}
         for fetches, kernels, returns in self._turns:
-            blocks.update((key, fetch(shards[key[0]])) for key, fetch in fetches.items())
+            blocks.update((key, fetch(shards[key.position])) for key, fetch in fetches.items())
             for slot, (compute, combine) in kernels.items():
                 keys = _keys(self._ring.operand_dims, slot)
-                results = compute(*(blocks.get(key, shards[key[0]]) for key in keys))
+                results = compute(*(blocks.get(key, shards[key.position]) for key in keys))
                 sums.update(self._combined(sums, slot, combine, results))
                 del results
-            blocks = {key: block for key, block in blocks.items() if key[1][1] is None}
+            blocks = {key: block for key, block in blocks.items() if key.column is None}
             for key, send in returns.items():
-                backend.add_up([outputs[key[0]], send(sums.pop(key, None))], outputs[key[0]])
+                backend.add_up(
+                    [outputs[key.position], send(sums.pop(key, None))], outputs[key.position]
+                )
         del blocks
         return [
             backend.cast(array, spec.dtype) if spec.dtype._is_half else array
@@ -202,7 +198,7 @@ class RingRunner:
         """The fetches or the returns that are due in `turn`, in the same order on all members."""
         moves_rows = turn == (0 if is_fetch else self._schedule.size - 1)
         return {
-            (index, slot): self._move(spec, dims, turn, slot, is_fetch)
+            _Key(index, *slot): self._move(spec, dims, turn, slot, is_fetch)
             for index, (spec, dims) in enumerate(zip(specs, all_dims, strict=True))
             if spec is not None and (COLUMNS in dims or (ROWS in dims and moves_rows))
             for slot in self._schedule.slots(ROWS in dims, COLUMNS in dims)
@@ -211,7 +207,10 @@ class RingRunner:
     def _move(
         self, spec: Spec, dims: Dims, turn: int, slot: Slot, is_fetch: bool
     ) -> Callable[[Array], Array]:
-        """The function that takes this rank's shard to its block in `slot`, or the reverse."""
+        """The function that takes this rank's shard to its block in `slot`, or the reverse.
+
+        If every member's block lies in its own shard, and has no replica to reach, nothing is sent.
+        """
         rank, members, backend, layout = world.rank, self._members, self._ctx.backend, spec.layout
         assert spec.box is not None
         shards = {member: layout.box(spec.shape, member) for member in members}
@@ -261,7 +260,7 @@ class RingRunner:
 def _keys(all_dims: Sequence[Dims], slot: Slot) -> list[_Key]:
     """For each tensor, the key of its part of the block in `slot`."""
     return [
-        (index, (slot[0] if ROWS in dims else None, slot[1] if COLUMNS in dims else None))
+        _Key(index, slot[0] if ROWS in dims else None, slot[1] if COLUMNS in dims else None)
         for index, dims in enumerate(all_dims)
     ]
 

@@ -17,6 +17,7 @@ from distrt._layout.sbp import B, P, Sbp
 from distrt._layout.spec import Spec
 
 SUMMED = "each rank has a partial sum of a gradient, and they are added up"
+_IN_RING = "the sequence is split, so its blocks pass from rank to rank"
 _ROUTED = "each row travels to or from the rank that holds its group or its index"
 #: The ops that are explicit moves. A node has only its op's name if its forward was not tracked.
 _EXPLICIT_OPS = frozenset({"to_global", "to_local", "distribute", "Pipeline", "set_stage"})
@@ -161,15 +162,16 @@ def _as_code(sbp: Sequence[Sbp]) -> str:
     return entries[0] if len(entries) == 1 else f"({', '.join(entries)})"
 
 
-def of_routing(op: str) -> Origin:
-    """The origin of the transfers of an op that routes its rows."""
+def of_routing(op: str, in_ring: bool = False) -> Origin:
+    """The origin of the transfers of an op that routes its rows, or passes them around a ring."""
     origin = current_origin()
-    return origin._replace(op=origin.op or op, reason=origin.reason if origin.explicit else _ROUTED)
+    reason = _IN_RING if in_ring else _ROUTED
+    return origin._replace(op=origin.op or op, reason=origin.reason if origin.explicit else reason)
 
 
-def check_routing(op: str) -> None:
+def check_routing(op: str, in_ring: bool) -> None:
     """Raise `ImplicitTransferError` for an op that routes its rows, where that is forbidden."""
-    origin = of_routing(op)
+    origin = of_routing(op, in_ring)
     if origin.explicit:
         return
     message = (

@@ -12,6 +12,7 @@ from tests.checkpoint.support import from_all_ranks
 from tests.jobs import run_plan
 from tests.layouts import WORLD, B, S, everywhere, make, only_on, placements
 from tests.torch_bridge.pairs import assert_close, assert_same_gradients, converted, split
+from tests.torch_bridge.test_graphs import Step
 
 
 def losses(model, optimizer, batch, steps=2):
@@ -89,8 +90,17 @@ def test_a_sequence_that_is_split_by_position(llama, padded, rows):
         found = losses(model, flow.optim.AdamW(model.parameters()), by_position)
     assert found == pytorch_losses(llama, batch)
     assert model(**by_position).logits.sbp == (S(1),)
-    in_layers = {event.op for event in trace.events if ".layers." in event.module}
-    assert in_layers <= {"scaled_dot_product_attention", "backward"}
+    moved = {(e.op, e.nbytes) for e in trace.events if rows == 1 or ".layers." in e.module}
+    # Beside attention's blocks and the parameters' gradients, only labels and the loss move.
+    assert {op for op, nbytes in moved if nbytes > 64} <= {
+        "scaled_dot_product_attention",
+        "backward",
+    }
+
+    graph, alone = Step(converted(llama)), Step(converted(llama))
+    expected = [alone({name: make(x.numpy(), B) for name, x in batch.items()}) for _ in range(2)]
+    for out in expected:
+        assert graph(by_position).loss.item() == pytest.approx(out.loss.item(), 1e-4)
 
 
 def test_a_model_without_a_plan_is_refused():

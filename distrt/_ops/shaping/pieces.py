@@ -70,7 +70,9 @@ class Cat(Op):
 
     def rule(self, *parts: Spec) -> Rule:
         ndims = [part.ndim for part in parts]
-        return Rule.elementwise(*ndims, whole=[self.dim], linear=[range(len(parts))])
+        # A single part is only copied, as when the first keys go into an empty cache.
+        whole = [self.dim] if len(parts) > 1 else []
+        return Rule.elementwise(*ndims, whole=whole, linear=[range(len(parts))])
 
     def kernel(self, ctx: KernelContext, *parts: Array) -> Array:
         return ctx.xp.concatenate(parts, axis=self.dim)
@@ -85,6 +87,8 @@ class Cat(Op):
         return primitives.Join(boxes, sources)
 
     def grads(self, grad: Tensor, specs: Sequence[Spec]) -> Gradients:
+        if len(specs) == 1:
+            return [grad]
         return pieces(grad, self.dim, [spec.shape[self.dim] for spec in specs])
 
 

@@ -8,13 +8,13 @@ the global indices, forward and again backward, so its mask is never stored.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from distrt._backends import Array, Kernel
 from distrt._backends.context import KernelContext
+from distrt._backends.plans import plan_cache
 from distrt._core.autograd.tape import Gradients
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.kernels import build_kernel
@@ -36,7 +36,7 @@ from distrt._ops.attention.primitives import (
 )
 
 
-@functools.lru_cache(maxsize=1024)
+@plan_cache(1024)
 def ring_axes(query: Spec, key: Spec, value: Spec) -> tuple[int, ...]:
     """The mesh axes that form a ring, or none if the keys and the values can stay where they are.
 

@@ -9,6 +9,7 @@ This layer is pure: it uses no MPI and sees no tensor data. Read it in this orde
     rule             the shardings under which an op can run without communication
     solver           picks the sharding that is cheapest to reach from the operands' layouts
     redistribution   the collectives that take a tensor from one layout to another
+    collectives      the messages that make up each collective
 
 In the terms of PyTorch's DTensor, a placement is a `DeviceMesh`, and split, broadcast and partial
 sum are `Shard`, `Replicate` and `Partial`. A *shard* is the part of a tensor that one rank holds.

@@ -7,7 +7,7 @@
     from B      local            local        local
     from P      reduce-scatter   all-reduce   local
 
-An all-reduce and an all-gather along dimension 0 each have a collective of their own. Every other
+An all-reduce, an all-gather and a reduce-scatter each have a collective of their own. Every other
 step is an exchange: `plan_exchange` intersects the index box that each rank has with the box that
 each rank needs, which gives a rank's sends and receives for any two layouts.
 `_core/distributed/redistribute.py` runs the steps.

@@ -10,7 +10,7 @@ from distrt._backends.attention import keys_seen_by_first_query
 from distrt._backends.context import KernelContext
 from distrt._core.dispatch.op import Op
 from distrt._core.trace.events import Transfer
-from distrt._layout import dtypes
+from distrt._layout import collectives, dtypes
 from distrt._layout.dtypes import DType
 from distrt._layout.placement import Placement
 from distrt._layout.spec import Spec
@@ -131,33 +131,67 @@ class LinkLoad(NamedTuple):
 
 
 def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank: int) -> LinkLoad:
-    """Assumes hierarchical collectives: within each node first, and then once between nodes.
+    """Prices the schedule that the transport follows. NCCL is taken to do as well as that.
 
     `rank` is the rank that is running, or another one in the same placements.
     """
-    ranks, kind, size = _partners(event, rank), event.kind, event.local_nbytes
-    count, nodes = len(ranks), _node_count(ranks, gpus_per_node)
-    per_node = count / nodes
-    rounds = 2 if kind == "all_reduce" else 1
-    if kind in ("all_reduce", "all_gather", "reduce_scatter"):
-        inside = rounds * size * (1 - 1 / per_node)
-        between = rounds * size / per_node * (1 - 1 / nodes)
-    elif kind in ("all_to_all", "scatter", "gather"):
-        inside, between = size * (per_node - 1) / count, size * (1 - 1 / nodes)
-    elif kind in ("broadcast", "reduce"):
-        inside, between = size * (per_node > 1), size * (nodes > 1)
-    else:
-        inside, between = (size, 0) if nodes == 1 else (0, size)
-
+    ranks, size = _partners(event, rank), event.local_nbytes
+    pattern = _pattern(event.kind, ranks, rank, gpus_per_node, size)
+    inside, between = size * pattern.inside_node, size * pattern.between_nodes
     streaming = max(
         inside / hardware.inside_node_gb_per_s, between / hardware.between_nodes_gb_per_s
     )
-    latency = rounds * (
-        math.ceil(math.log2(per_node)) * hardware.inside_node_latency_us
-        + math.ceil(math.log2(nodes)) * hardware.between_nodes_latency_us
+    latency = (
+        pattern.phases_inside_node * hardware.inside_node_latency_us
+        + pattern.phases_between_nodes * hardware.between_nodes_latency_us
     )
     seconds = streaming * 1e-9 / hardware.efficiency + latency * 1e-6
     return LinkLoad(round(inside), round(between), seconds)
+
+
+class _Pattern(NamedTuple):
+    """The traffic of one rank, in multiples of the transfer's size, and its numbers of phases."""
+
+    inside_node: float
+    between_nodes: float
+    phases_inside_node: int
+    phases_between_nodes: int
+
+
+@functools.lru_cache(maxsize=4096)
+def _pattern(
+    kind: str, ranks: tuple[int, ...], rank: int, gpus_per_node: int, nbytes: int
+) -> _Pattern:
+    tree = collectives.tree_of(tuple([each // gpus_per_node for each in ranks]))
+    member = ranks.index(rank) if rank in ranks else 0
+    if kind == "all_reduce":
+        return _pattern_of(tree, collectives.all_reduce(tree, member, nbytes))
+    if kind in ("all_gather", "reduce_scatter"):
+        # One sends the other's messages backwards.
+        return _pattern_of(tree, collectives.reduce_scatter(tree, member))
+    if kind in ("broadcast", "reduce"):
+        # An event does not name its root, so each rank is priced as that, the busiest one.
+        return _pattern_of(tree, collectives.reduce_scatter(tree, member, member))
+    # The other kinds send directly to each peer.
+    near = tree.nodes.count(tree.nodes[member])
+    spans_nodes = near < tree.size
+    if kind in ("all_to_all", "scatter", "gather"):
+        return _Pattern((near - 1) / tree.size, 1 - near / tree.size, not spans_nodes, spans_nodes)
+    return _Pattern(not spans_nodes, spans_nodes, not spans_nodes, spans_nodes)
+
+
+def _pattern_of(tree: collectives.Tree, schedule: collectives.Schedule) -> _Pattern:
+    # Each list has a count for inside the node, and one for between nodes.
+    sent, received, phases = [0, 0], [0, 0], [0, 0]
+    nodes, own = tree.nodes, tree.nodes[schedule.member]
+    for phase in schedule.phases:
+        receives = schedule.receives(phase)
+        for counts, messages in ((sent, phase.sends), (received, receives)):
+            for peer, _ in messages:
+                counts[nodes[peer] != own] += 1
+        phases[any(nodes[peer] != own for peer, _ in (*phase.sends, *receives))] += 1
+    inside, between = (max(pair) / schedule.blocks for pair in zip(sent, received, strict=True))
+    return _Pattern(inside, between, *phases)
 
 
 def _partners(event: Transfer, rank: int) -> tuple[int, ...]:
@@ -188,8 +222,3 @@ def _parallel_group(placement: Placement, group: tuple[int, ...], rank: int) -> 
         for indices, own in zip(along, places[rank], strict=True)
     ]
     return tuple(placement.ranks[tuple(index)].ravel().tolist())
-
-
-@functools.lru_cache(maxsize=256)
-def _node_count(ranks: tuple[int, ...], gpus_per_node: int) -> int:
-    return len({rank // gpus_per_node for rank in ranks})

@@ -47,7 +47,7 @@ def begin(
     world.node_count = -(-world_size // gpus_per_node)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(world.local_rank), WORLD_SIZE=str(world_size))
 
-    transport.use_fake()
+    transport.use_fake({each: each // gpus_per_node for each in range(world_size)})
     gpus.forget_gpus()
     platform.use(MetaPlatform(gpu, gpus_per_node))
     listeners.append(listener)

@@ -14,6 +14,7 @@ collective. This is the only package that imports mpi4py.
 """
 
 from distrt._transport.bootstrap.startup import start
+from distrt._transport.connection import link
 from distrt._transport.fake import FakeTransport
 from distrt._transport.groups import CollectiveDescriptor, Group, group, world_group
 from distrt._transport.interface import Header, Transport, Work
@@ -42,7 +43,9 @@ current: Transport = MpiTransport()
 _fake = FakeTransport()
 
 
-def use_fake() -> None:
-    """Send all later transfers to the fake transport."""
+def use_fake(nodes: dict[int, int]) -> None:
+    """Send all later transfers to the fake transport. `nodes` has the node of each rank."""
     global current
+    link.nodes = nodes
+    group.cache_clear()
     current = _fake

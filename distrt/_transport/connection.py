@@ -1,5 +1,6 @@
 """The state of this process's MPI connection, and the message tags that it uses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,12 @@ class Link:
     #: The number of messages so far, by tag and then by peer.
     sent: dict[int, list[int]] = field(default_factory=dict)
     received: dict[int, list[int]] = field(default_factory=dict)
+    #: The node of each rank. Ranks with the same number are on the same node.
+    nodes: dict[int, int] = field(default_factory=dict)
+    #: By tag, the async channels with unfinished collectives, and the `AwaitedMessage` of each.
+    background: dict[int, Any] = field(default_factory=dict)
+    #: Advances those channels. Every wait calls it, since a peer may depend on them.
+    advance_background: Callable[[], object] = bool
     #: Persistent requests, which are freed before MPI is finalised.
     persistent: list[Any] = field(default_factory=list)
     #: Requests and buffers of interrupted transfers. They are kept, since MPI may still write.

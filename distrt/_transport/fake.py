@@ -14,11 +14,9 @@ import numpy as np
 from distrt._backends import Array, Backend
 from distrt._backends.meta.events import note_guess
 from distrt._backends.meta.memory import Block
-from distrt._backends.meta.values import bool_guess_of, mark_unknown
-from distrt._layout import dtypes
-from distrt._transport.collectives.async_reduce import SLAB_BYTES
-from distrt._transport.collectives.summation import empty_like
-from distrt._transport.collectives.wire import CHUNK_BYTES
+from distrt._backends.meta.values import block_of, bool_guess_of, mark_unknown
+from distrt._layout import collectives, dtypes
+from distrt._transport.collectives.algorithms import SLAB_BYTES, empty_like, padded_count
 from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.interface import ExpectedHeader, Header, PeerArrays, Transport
 
@@ -29,8 +27,6 @@ MOST_ADDENDS = 1 << 20
 
 class FakeTransport(Transport):
     def __init__(self) -> None:
-        #: The scratch buffer that asynchronous all-reduces keep in host memory, once there is one.
-        self._spare: list[Block] = []
         self._last_sent = Header((1,), "float32", "cpu")
 
     def agree(
@@ -69,10 +65,10 @@ class FakeTransport(Transport):
         if backend.has_values(array) and array.size * group.size <= MOST_ADDENDS:
             total = np.broadcast_to(array, (group.size, *array.shape)).sum(0, array.dtype)
             return backend.from_host(np.asarray(total))
-        # NCCL adds these itself.
-        needs_addends = backend.on_host or array.dtype.name not in ("float32", "float64")
-        part = min(array.nbytes, CHUNK_BYTES) // group.size
-        return _sum(backend, array, part * (group.size - 2) * needs_addends)
+        total = empty_like(backend, array)
+        mark_unknown(total, bool_guess_of(array))
+        _receive_addends(group, backend, array, is_in_place=False)
+        return total
 
     def reduce_scatter(
         self,
@@ -82,8 +78,9 @@ class FakeTransport(Transport):
         backend: Backend,
         parts: list[Array],
     ) -> Array:
-        own = parts[group.index]
-        return _sum(backend, own, own.nbytes * (group.size - 2))
+        total = empty_like(backend, parts[group.index])
+        _reduce_scatter(group, backend, parts, total)
+        return total
 
     def all_gather(
         self,
@@ -96,6 +93,8 @@ class FakeTransport(Transport):
         counts: Sequence[int],
     ) -> None:
         mark_unknown(out, bool_guess_of(piece))
+        if not backend.on_host and (padded := padded_count(counts) * group.size) > out.size:
+            _use_briefly(backend, padded * out.itemsize)
 
     def broadcast(
         self,
@@ -118,10 +117,7 @@ class FakeTransport(Transport):
         channel: str = "",
         epoch: int = 0,
     ) -> _FinishedWork:
-        needed = min(array.nbytes, SLAB_BYTES) * (group.size - 1) // group.size
-        if backend.on_host and needed > sum(block.allocation.nbytes for block in self._spare):
-            self._spare.clear()
-            self._spare.append(Block(needed, "cpu"))
+        _receive_addends(group, backend, array, is_in_place=True)
         return _FinishedWork()
 
     def start_reduce_scatter(
@@ -135,9 +131,7 @@ class FakeTransport(Transport):
         channel: str = "",
         epoch: int = 0,
     ) -> _FinishedWork:
-        mark_unknown(out, bool_guess_of(parts[group.index]))
-        if group.size > 2:
-            Block(out.nbytes * (group.size - 2), backend.device.type)
+        _reduce_scatter(group, backend, parts, out)
         return _FinishedWork()
 
     def start_all_gather(
@@ -191,10 +185,31 @@ class _FinishedWork:
         pass
 
 
-def _sum(backend: Backend, like: Array, addend_bytes: int) -> Array:
-    """Allocate a sum without values, and briefly the buffer for the other ranks' addends."""
-    total = empty_like(backend, like)
-    mark_unknown(total, bool_guess_of(like))
-    if addend_bytes > 0:
-        Block(addend_bytes, backend.device.type)
-    return total
+def _receive_addends(group: Group, backend: Backend, array: Array, is_in_place: bool) -> None:
+    """Allocate what an all-reduce needs for the others' addends. NCCL needs nothing."""
+    if backend.on_host and group.size > 1:
+        nbytes = min(array.nbytes, SLAB_BYTES)
+        schedule = collectives.all_reduce(group.tree, group.index, nbytes)
+        sums = schedule.phases[0].sums
+        # Unless the sum is in place, one addend of each block arrives in the result.
+        blocks = sum(len(members) - 2 + is_in_place for _, members in sums)
+        _use_briefly(backend, nbytes * blocks // schedule.blocks)
+
+
+def _reduce_scatter(group: Group, backend: Backend, parts: list[Array], out: Array) -> None:
+    mark_unknown(out, bool_guess_of(parts[group.index]))
+    if group.size == 1:
+        return
+    counts = [part.size for part in parts]
+    if backend.on_host or not (count := padded_count(counts)):
+        sums = collectives.reduce_scatter(group.tree, group.index).phases[0].sums
+        count = sum(counts[block] * (len(members) - 1) for block, members in sums) - out.size
+        _use_briefly(backend, count * out.itemsize)
+    elif count > min(counts) or block_of(parts[0]) is not block_of(parts[-1]):
+        # NCCL takes a copy, with equal parts next to each other.
+        _use_briefly(backend, count * group.size * out.itemsize)
+
+
+def _use_briefly(backend: Backend, nbytes: int) -> None:
+    if nbytes > 0:
+        Block(nbytes, backend.device.type)

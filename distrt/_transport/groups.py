@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from distrt._layout.collectives import tree_of
 from distrt._layout.digest import digest
 from distrt._layout.world import world
 from distrt._transport.connection import link
@@ -28,7 +29,7 @@ class CollectiveDescriptor:
 class Group:
     """An ordered set of ranks, like an MPI group. Get one from `group`, which interns them."""
 
-    __slots__ = ("_communicator", "digest", "index", "others", "ranks", "rounds", "size")
+    __slots__ = ("digest", "index", "ranks", "rounds", "size", "tree")
 
     def __init__(self, ranks: tuple[int, ...]) -> None:
         self.ranks = ranks
@@ -36,30 +37,13 @@ class Group:
         #: This rank's position, or -1 if it is not a member.
         self.index = ranks.index(world.rank) if world.rank in ranks else -1
         self.digest = digest(",".join(map(str, ranks)))
-        #: The (position, rank) of each other member. The list starts after this rank, so that the
-        #: members do not all send to the same peer first.
-        members = list(enumerate(ranks))
-        self.others = members[self.index + 1 :] + members[: max(self.index, 0)]
+        #: Decides the messages of the group's collectives.
+        self.tree = tree_of(tuple([link.nodes.get(rank, 0) for rank in ranks]))
         #: The rounds of the handshake, which creates them on first use.
         self.rounds: list[Any] = []
-        self._communicator: Any = None
-
-    def communicator(self) -> Any:
-        """The group's MPI communicator. Creating it blocks, so call this only after a handshake."""
-        if self._communicator is None:
-            everyone = link.comm.Get_group()
-            members = everyone.Incl(self.ranks)
-            self._communicator = link.comm.Create_group(members, _CREATION_TAG)
-            members.Free()
-            everyone.Free()
-        return self._communicator
 
     def __repr__(self) -> str:
         return f"Group({list(self.ranks)})"
-
-
-# Open MPI sends the messages that create a communicator on its parent, with this tag.
-_CREATION_TAG = 100
 
 
 @functools.cache

@@ -6,7 +6,8 @@ To add a collective:
 
 1. Declare and document it here, as an abstract method of `Transport`.
 2. Implement it in `MpiTransport`. If it needs an algorithm of its own, and not only `exchange`,
-   add that to `Route` and `HostRoute` in collectives/route.py and to `GpuRoute` in gpu_routes.py.
+   write its schedule in _layout/collectives.py, follow that in collectives/algorithms.py, and add
+   a method to `Route` in collectives/route.py.
 3. Implement it in `FakeTransport`. Until both classes have it, `import distrt` raises a TypeError.
 4. Call it as `transport.current.name(...)`. Only distrt/comm.py exposes collectives to users.
 5. List its kind in `Transfer` (_core/trace/events.py), and price it in `transfer_load`
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple, Protocol
 from distrt._backends import Array, Backend
 from distrt._transport.groups import CollectiveDescriptor, Group
 
-#: A send list or a receive list: pairs of a world rank and an array, at most one per peer.
+#: A send list or a receive list: pairs of a world rank and an array.
 PeerArrays = Sequence[tuple[int, Array]]
 #: The shape, dtype and device type that a receiver expects. None accepts any.
 ExpectedHeader = tuple[tuple[int, ...] | None, str | None, str | None]
@@ -46,7 +47,7 @@ class Work(Protocol):
     def finish(self) -> None:
         """Wait until the result is in place. On a GPU, the current stream waits for it.
 
-        After a DivergenceError no array has changed.
+        After a DivergenceError nothing has moved between ranks.
         """
 
 
@@ -98,7 +99,8 @@ class Transport(abc.ABC):
     ) -> Array:
         """Return a new array with the sum of the members' arrays. All members get the same bits.
 
-        Half precision is summed in float32 and rounded once. The sum of bools is their "or".
+        Half precision is summed in float32, and rounded at each level of the group's tree. NCCL
+        rounds it after every addend. The sum of bools is their "or".
         """
 
     @abc.abstractmethod
@@ -198,7 +200,10 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def progress(self) -> None:
-        """Advance every asynchronous collective as far as possible without waiting."""
+        """Advance every asynchronous collective as far as possible without waiting.
+
+        Those on the host advance without it. Work on a GPU is queued only here and in waits.
+        """
 
     # Point-to-point messages
 

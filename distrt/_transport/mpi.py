@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrt._backends import Array, Backend
-from distrt._transport.collectives import async_reduce, point_to_point, routing, wire
-from distrt._transport.collectives.route import HOST, Route
+from distrt._transport.collectives import algorithms, channels, point_to_point, routing
+from distrt._transport.collectives.async_work import AsyncWork
+from distrt._transport.collectives.route import HOST, Route, all_gather_bytes
 from distrt._transport.connection import link
 from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.interface import ExpectedHeader, Header, PeerArrays, Transport
@@ -23,6 +24,15 @@ def _begin(group: Group, descriptor: CollectiveDescriptor, lineage: int, backend
         return routing.begin_gpu_transfer(group, descriptor, lineage, backend)
     shake_hands(group, descriptor, lineage)
     return HOST
+
+
+def _place_piece(
+    group: Group, backend: Backend, piece: Array, out: Array, counts: Sequence[int]
+) -> list[Array]:
+    """Cut an all-gather's `out` into the members' blocks, and copy `piece` to this member's."""
+    blocks = algorithms.cut(out, counts)
+    backend.bind(blocks[group.index].__setitem__)(..., piece.ravel())
+    return blocks
 
 
 class MpiTransport(Transport):
@@ -46,9 +56,8 @@ class MpiTransport(Transport):
     ) -> None:
         if group.size == 1:
             return
-        _begin(group, descriptor, lineage, backend).exchange(
-            group, descriptor, backend, sends, receives
-        )
+        route = _begin(group, descriptor, lineage, backend)
+        route.run(group, descriptor, backend, iter([(sends, receives)]))
         link.release()
 
     def all_reduce(
@@ -61,9 +70,9 @@ class MpiTransport(Transport):
     ) -> Array:
         if group.size == 1:
             return backend.bind(array.copy)()
-        total = _begin(group, descriptor, lineage, backend).all_reduce(
-            group, descriptor, backend, array
-        )
+        route = _begin(group, descriptor, lineage, backend)
+        total = algorithms.empty_like(backend, array)
+        route.run(group, descriptor, backend, route.all_reduce(group, backend, array, total))
         link.release()
         return total
 
@@ -77,9 +86,9 @@ class MpiTransport(Transport):
     ) -> Array:
         if group.size == 1:
             return backend.bind(parts[0].copy)()
-        total = _begin(group, descriptor, lineage, backend).reduce_scatter(
-            group, descriptor, backend, parts
-        )
+        route = _begin(group, descriptor, lineage, backend)
+        total = algorithms.empty_like(backend, parts[group.index])
+        route.run(group, descriptor, backend, route.reduce_scatter(group, backend, parts, total))
         link.release()
         return total
 
@@ -93,14 +102,11 @@ class MpiTransport(Transport):
         out: Array,
         counts: Sequence[int],
     ) -> None:
-        whole = wire.flat(out)
+        blocks = _place_piece(group, backend, piece, out, counts)
         if group.size == 1:
-            backend.bind(whole.__setitem__)(..., piece.ravel())
             return
-        bounds = wire.boundaries(counts)
-        _begin(group, descriptor, lineage, backend).all_gather(
-            group, descriptor, backend, whole, bounds, piece
-        )
+        route = _begin(group, descriptor, lineage, backend)
+        route.run(group, descriptor, backend, route.all_gather(group, backend, blocks, out))
         link.release()
 
     def broadcast(
@@ -114,9 +120,8 @@ class MpiTransport(Transport):
     ) -> None:
         if group.size == 1:
             return
-        _begin(group, descriptor, lineage, backend).broadcast(
-            group, descriptor, backend, array, root
-        )
+        route = _begin(group, descriptor, lineage, backend)
+        route.run(group, descriptor, backend, route.broadcast(group, backend, array, root))
         link.release()
 
     def gather_objects(
@@ -126,13 +131,64 @@ class MpiTransport(Transport):
             return [value]
         pickled = pickle.dumps(value)
         shake_hands(group, descriptor, 0)
-        return wire.all_gather_objects(group, descriptor, pickled)
+        gathered = all_gather_bytes(group, descriptor, pickled)
+        link.release()
+        return list(map(pickle.loads, gathered))
+
+    def start_all_reduce(
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        lineage: int,
+        backend: Backend,
+        array: Array,
+        channel: str = "",
+        epoch: int = 0,
+    ) -> AsyncWork:
+        def steps(route: Route) -> algorithms.Steps:
+            return route.all_reduce(group, backend, array, array)
+
+        return AsyncWork(group, descriptor, lineage, backend, channel, epoch, array.nbytes, steps)
+
+    def start_reduce_scatter(
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        lineage: int,
+        backend: Backend,
+        parts: list[Array],
+        out: Array,
+        channel: str = "",
+        epoch: int = 0,
+    ) -> AsyncWork:
+        def steps(route: Route) -> algorithms.Steps:
+            return route.reduce_scatter(group, backend, parts, out)
+
+        if group.size == 1:
+            backend.bind(out.__setitem__)(..., parts[0])
+        nbytes = sum(part.nbytes for part in parts)
+        return AsyncWork(group, descriptor, lineage, backend, channel, epoch, nbytes, steps)
+
+    def start_all_gather(
+        self,
+        group: Group,
+        descriptor: CollectiveDescriptor,
+        lineage: int,
+        backend: Backend,
+        piece: Array,
+        out: Array,
+        counts: Sequence[int],
+        channel: str = "",
+        epoch: int = 0,
+    ) -> AsyncWork:
+        def steps(route: Route) -> algorithms.Steps:
+            return route.all_gather(group, backend, blocks, out)
+
+        blocks = _place_piece(group, backend, piece, out, counts)
+        return AsyncWork(group, descriptor, lineage, backend, channel, epoch, out.nbytes, steps)
 
     route_name = staticmethod(routing.route_name)
-    start_all_reduce = staticmethod(async_reduce.start_all_reduce)
-    start_reduce_scatter = staticmethod(async_reduce.start_reduce_scatter)
-    start_all_gather = staticmethod(async_reduce.start_all_gather)
-    progress = staticmethod(async_reduce.progress)
+    progress = staticmethod(channels.progress)
     send = staticmethod(point_to_point.send)
     receive = staticmethod(point_to_point.receive)
 

@@ -25,7 +25,7 @@ from harness import COMM, WORLD, Targets, describe_machine, race, say, use_threa
 import distrt as flow
 from distrt import _transport as transport
 from distrt._backends import cpu_backend
-from distrt._transport.collectives.async_reduce import AsyncAllReduce
+from distrt._transport.collectives.async_work import AsyncWork
 from distrt._transport.connection import HANDSHAKE, link
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -47,9 +47,9 @@ def count_checks(step: Callable[[], object]) -> Counter[str]:
         return counted
 
     before = sum(link.sent[HANDSHAKE])
-    handshake = counting("bucket handshakes", AsyncAllReduce._shake_hands)
+    handshake = counting("bucket handshakes", AsyncWork._shake_hands)
     with (
-        mock.patch.object(AsyncAllReduce, "_shake_hands", handshake),
+        mock.patch.object(AsyncWork, "_shake_hands", handshake),
         # Other calls of `hash` are counted too, which can only raise the figure.
         mock.patch.object(builtins, "hash", counting("hashes", hash)),
     ):

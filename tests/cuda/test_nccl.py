@@ -146,9 +146,10 @@ GATHER = """(
         ("allReduce", "flow.comm.all_reduce(x)"),
         ("broadcast", "flow.comm.broadcast(x, 0)"),
         ("allGather", GATHER.format(2)),
+        ("reduceScatter", "flow.comm.reduce_scatter(x, [x, x])"),
         ("_send_and_receive", GATHER.format(3)),
     ],
-    ids=["all-reduce", "broadcast", "all-gather", "send and receive"],
+    ids=["all-reduce", "broadcast", "all-gather", "reduce-scatter", "send and receive"],
 )
 def test_a_first_use_that_fails_on_one_rank_ends_the_others_wait(method, call):
     done = job(failing(method, call, on_rank_1=True))

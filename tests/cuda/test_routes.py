@@ -7,6 +7,7 @@ import sys
 import time
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -15,7 +16,7 @@ from distrt import _transport as transport
 from distrt._backends import backend_for, cpu_backend
 from distrt._backends.cuda import switches
 from distrt._transport import CollectiveDescriptor, Header
-from distrt._transport.collectives import gpu_routes, point_to_point, routing, summation
+from distrt._transport.collectives import gpu_routes, point_to_point, routing
 from tests.cuda.modes import HAS_GPU
 from tests.cuda.routes import ROUTES, equip, route, switch, take  # noqa: F401
 from tests.cupy_standin import devices
@@ -27,6 +28,8 @@ from tests.transport.collectives.test_transfers import (
     cases,
     my_groups,
     same,
+    use_small_sizes,
+    use_two_nodes,
     values,
 )
 
@@ -57,11 +60,19 @@ def holds(array, value):
     return (gpu().to_host(array) == value).all()
 
 
+def same_sum(found, expected, route, group):
+    """NCCL adds floats in an order of its own."""
+    if route == "nccl" and group.size > 2 and "float" in expected.dtype.name:
+        rtol = 4 * float(ml_dtypes.finfo(expected.dtype).eps)
+        return np.allclose(found.astype(np.float64), expected.astype(np.float64), rtol, 0)
+    return same(found, expected)
+
+
 @pytest.fixture
 def small_pieces(monkeypatch):
-    """Makes a few elements take several slabs, both phases and several chunks."""
-    monkeypatch.setattr(summation, "ONE_PHASE_BYTES", 8)
-    monkeypatch.setattr(gpu_routes, "SLAB_BYTES", 96)
+    """Makes a few elements take several slabs, levels and chunks."""
+    use_small_sizes(monkeypatch)
+    use_two_nodes(monkeypatch)
     monkeypatch.setattr(gpu_routes, "PINNED_BYTES", 14)
 
 
@@ -88,14 +99,9 @@ def test_sums_in_front_and_in_the_background_have_the_cpus_bits(route, small_pie
         assert same(gpu().to_host(array), own)
         transport.current.start_all_reduce(group, DESCRIPTOR, 0, gpu(), array, "test").finish()
         for found in (total, gpu().to_host(array)):
-            if route == "nccl" and group.size > 2 and dtype in (np.float32, np.float64):
-                np.testing.assert_allclose(found, expected, rtol=4 * np.finfo(dtype).eps)
-                assert (
-                    len(set(transport.current.gather_objects(group, DESCRIPTOR, found.tobytes())))
-                    == 1
-                )
-            else:
-                assert same(found, expected), (group, shape, dtype)
+            assert same_sum(found, expected, route, group), (group, shape, dtype)
+            replicas = transport.current.gather_objects(group, DESCRIPTOR, found.tobytes())
+            assert len(set(replicas)) == 1
 
 
 def test_uneven_and_empty_pieces_of_every_dtype_move(route, small_pieces):
@@ -106,22 +112,34 @@ def test_uneven_and_empty_pieces_of_every_dtype_move(route, small_pieces):
         if group not in my_groups():
             continue
         call = (group, DESCRIPTOR, 0, gpu())
-        for rows in ([2] * WORLD, [0] * WORLD, [(rank + 2) % 3 for rank in ranks]):
+        for rows in (
+            [2] * WORLD,
+            [0] * WORLD,
+            [6] + [5] * WORLD,
+            [(rank + 2) % 3 for rank in ranks],
+        ):
             pieces = [values(rank, (rows[rank], 5), dtype) for rank in group.ranks]
             own, whole = pieces[group.index], np.concatenate(pieces)
             out = up(np.zeros_like(whole))
-            transport.current.all_gather(*call, up(own), out, [piece.size for piece in pieces])
+            counts = [piece.size for piece in pieces]
+            transport.current.all_gather(*call, up(own), out, counts)
             assert same(down(out), whole)
 
-            sends = [(peer, up(own)) for _, peer in group.others]
-            receives = [(peer, up(np.zeros_like(pieces[i]))) for i, peer in group.others]
+            out = up(np.zeros_like(whole))
+            transport.current.start_all_gather(*call, up(own), out, counts, "test").finish()
+            assert same(down(out), whole)
+
+            others = [(i, peer) for i, peer in enumerate(group.ranks) if peer != RANK]
+            sends = [(peer, up(own)) for _, peer in others]
+            receives = [(peer, up(np.zeros_like(pieces[i]))) for i, peer in others]
             transport.current.exchange(*call, sends, receives)
             assert all(same(down(a), pieces[group.ranks.index(peer)]) for peer, a in receives)
 
             expected = transport.current.reduce_scatter(group, DESCRIPTOR, 0, cpu_backend, pieces)
-            assert same(
-                down(transport.current.reduce_scatter(*call, list(map(up, pieces)))), expected
-            )
+            parts, out = list(map(up, pieces)), up(np.zeros_like(own))
+            transport.current.start_reduce_scatter(*call, parts, out, "test").finish()
+            for total in (out, transport.current.reduce_scatter(*call, parts)):
+                assert same_sum(down(total), expected, route, group)
 
             array = up(whole if group.ranks[-1] == RANK else np.zeros_like(whole))
             transport.current.broadcast(*call, array, group.ranks[-1])
@@ -256,10 +274,43 @@ def test_with_nccl_the_host_never_waits_and_an_array_outlives_its_sum(cuda, fres
         del array
         start(half).finish()
         assert used() > most_without_it and devices.host_waits == waits
-    assert [name for name, stream in nccl.calls if stream] == ["allReduce", "group"]
+    assert [name for name, stream in nccl.calls if stream] == ["allReduce", "allReduce"]
     assert holds(total + half, 2 * WORLD)
     start(half).finish()
     assert used() < most_without_it
+
+
+@on_the_standin
+@pytest.mark.parametrize("dtype", [flow.float32, flow.float16, flow.bfloat16])
+@pytest.mark.parametrize("length", [2 * WORLD, 8 * WORLD + 1])
+def test_redistributions_call_nccls_own_collectives(fresh, monkeypatch, dtype, length):
+    take("nccl", monkeypatch)
+    chosen()
+    ramp = np.arange(length)[:, None] % 3 + np.arange(length) % 5
+    partial = flow.tensor(ramp * (RANK + 1), dtype=dtype, device="cuda")
+    partial = partial.to_global(flow.placement.all("cuda"), flow.sbp.partial_sum)
+    nccl.calls.clear()
+    totals = [partial.to_global(sbp=flow.sbp.broadcast)]
+    for dim in (0, 1):
+        totals.append(partial.to_global(sbp=flow.sbp.split(dim)).to_global(sbp=flow.sbp.broadcast))
+    assert [name for name, _ in nccl.calls] == ["allReduce", *["reduceScatter", "allGather"] * 2]
+    assert all((total.float().numpy() == ramp * TRIANGLE).all() for total in totals)
+
+
+@on_the_standin
+def test_nccl_is_called_at_each_ranks_first_poll_after_all_have_started(fresh, monkeypatch):
+    take("nccl", monkeypatch)
+    start(ranked()).finish()
+    nccl.calls.clear()
+    time.sleep(0.05 * RANK)
+    work, deadline = start(array := ranked()), time.monotonic() + 60
+    while not (work.needs_caller or time.monotonic() > deadline):
+        time.sleep(0.001)
+    time.sleep(0.05 * (WORLD - RANK))
+    transport.current.progress()
+    assert [name for name, _ in nccl.calls] == ["allReduce"]
+    work.finish()
+    assert holds(array, TRIANGLE)
 
 
 @on_the_standin

@@ -327,12 +327,12 @@ def test_a_fault_in_a_route(doctor):
     setup = """
         import pytest
 
-        from distrt._transport.collectives import gpu_routes
+        from distrt._backends.cuda.nccl import Communicator
         from tests.nvidia_standins import nccl
 
         nccl.install(pytest.MonkeyPatch())
-        add = gpu_routes.NcclRoute.all_reduce
-        gpu_routes.NcclRoute.all_reduce = lambda *operands: add(*operands) * 2
+        add = Communicator.all_reduce
+        Communicator.all_reduce = lambda self, array, out: add(self, array * 2, out)
     """
     output = doctor(ROUTES, setup)
     assert "PROBLEM nccl transfers in float32: result 0 is wrong" in output

@@ -14,12 +14,14 @@ import sys
 import time
 import types
 
+import ml_dtypes
 import numpy as np
 
 from distrt._layout.world import world
 from tests.cupy_standin import devices
 
 NCCL_INT8, NCCL_UINT8, NCCL_INT32, NCCL_INT64, NCCL_FLOAT32, NCCL_FLOAT64 = 0, 1, 2, 4, 7, 8
+NCCL_FLOAT16, NCCL_BFLOAT16 = 6, 9
 NCCL_SUM, NCCL_MAX = 0, 2
 
 _DTYPES = {
@@ -27,6 +29,8 @@ _DTYPES = {
     NCCL_UINT8: np.uint8,
     NCCL_INT32: np.int32,
     NCCL_INT64: np.int64,
+    NCCL_FLOAT16: np.float16,
+    NCCL_BFLOAT16: ml_dtypes.bfloat16,
     NCCL_FLOAT32: np.float32,
     NCCL_FLOAT64: np.float64,
 }
@@ -80,6 +84,11 @@ def _memory(pointer, count, datatype):
     if not (type(pointer) is int and pointer and type(count) is int):
         raise NcclError(4)
     return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(pointer), dtype)
+
+
+def _add(addends, op):
+    # NCCL promises no order, and rounds after every addend.
+    return functools.reduce(_OPERATIONS[op], reversed(addends))
 
 
 def get_version():
@@ -147,16 +156,27 @@ class NcclCommunicator:
 
     def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
         source, target = _memory(sendbuf, count, datatype), _memory(recvbuf, count, datatype)
+        self._collective("allReduce", stream, source, target, lambda each: _add(each, op), op)
 
-        def add(addends):
-            # NCCL promises no order.
-            return functools.reduce(_OPERATIONS[op], reversed(addends))
+    def reduceScatter(self, sendbuf, recvbuf, recvcount, datatype, op, stream):
+        source = _memory(sendbuf, recvcount * len(self._members), datatype)
+        target = _memory(recvbuf, recvcount, datatype)
+        self._check_in_place(target, source)
 
-        self._collective("allReduce", stream, source, target, add, op)
+        def own_part(addends):
+            return _add(addends, op).reshape(-1, recvcount)[self._rank]
+
+        self._collective("reduceScatter", stream, source, target, own_part, op)
+
+    def _check_in_place(self, part, whole):
+        """The buffers may overlap only as NCCL defines its in-place calls."""
+        if np.shares_memory(part, whole):
+            assert part.ctypes.data == whole.ctypes.data + self._rank * part.nbytes
 
     def allGather(self, sendbuf, recvbuf, count, datatype, stream):
         source = _memory(sendbuf, count, datatype)
         target = _memory(recvbuf, count * len(self._members), datatype)
+        self._check_in_place(source, target)
         self._collective("allGather", stream, source, target, np.concatenate)
 
     def broadcast(self, sendbuff, recvbuff, count, datatype, root, stream):

@@ -15,12 +15,13 @@ import numpy as np
 from distrt._backends.base import Array
 from distrt._backends.cuda.events import is_complete
 
-#: The first version with send and recv, as NCCL numbers it.
-_OLDEST = 2700
+#: The first version with bfloat16, as NCCL numbers it.
+_OLDEST = 21000
 _CLOSING_SECONDS = 10.0
-#: The dtypes that NCCL may sum, with its names for the type and the operation. Half precision is
-#: left out because NCCL rounds it after every addend, and NCCL has no 16-bit integers.
+#: The dtypes that NCCL sums, with its names for the type and the operation. It has no int16.
 _SUMS = {
+    "float16": ("NCCL_FLOAT16", "NCCL_SUM"),
+    "bfloat16": ("NCCL_BFLOAT16", "NCCL_SUM"),
     "float32": ("NCCL_FLOAT32", "NCCL_SUM"),
     "float64": ("NCCL_FLOAT64", "NCCL_SUM"),
     "int8": ("NCCL_INT8", "NCCL_SUM"),
@@ -56,7 +57,7 @@ def load() -> Any:
     if version is None:
         raise ImportError("CuPy finds no libnccl: install nvidia-nccl-cu12 or nvidia-nccl-cu13")
     if version < _OLDEST:
-        raise ImportError(f"its version, {version}, has no send and recv")
+        raise ImportError(f"its version, {version}, has no bfloat16")
     return module
 
 
@@ -106,6 +107,13 @@ class Communicator:
     def all_reduce(self, array: Array, out: Array) -> None:
         kind, operation = self._sums[array.dtype]
         self._call(self._comm.allReduce, array.data.ptr, out.data.ptr, array.size, kind, operation)
+
+    def reduce_scatter(self, first: Array, out: Array) -> None:
+        """`first` is the part for member 0. The other members' parts follow it in memory."""
+        kind, operation = self._sums[out.dtype]
+        self._call(
+            self._comm.reduceScatter, first.data.ptr, out.data.ptr, out.size, kind, operation
+        )
 
     def all_gather(self, piece: Array, out: Array) -> None:
         self._call(self._comm.allGather, piece.data.ptr, out.data.ptr, piece.nbytes, self._byte)

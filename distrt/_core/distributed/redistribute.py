@@ -1,11 +1,13 @@
 """Redistribution: takes this rank's shard of a tensor from one layout to another.
 
 `_layout.redistribution` plans the steps. This module turns each step into a slice of the shard or
-a call to the transport: an all-reduce, an all-gather, or a general exchange of index boxes.
+a call to the transport: an all-reduce, an all-gather, a reduce-scatter, or a general exchange of
+index boxes.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -128,6 +130,9 @@ def _step_mover(
             return out
 
         return gather
+    # In a flat tree a collective sends the messages of an exchange, which needs fewer copies.
+    if not (backend.on_host and group.tree.is_flat) and step.kind in _BLOCKWISE:
+        return _Blockwise(spec, step, group, descriptor, backend).run
     return Exchange(group, descriptor, backend, spec.dtype, exchange_plan, held, wanted).run
 
 
@@ -136,6 +141,58 @@ def _contiguous(backend: Backend) -> Callable[[Array], Array]:
         return array if array.flags.c_contiguous else array.copy(order="C")
 
     return contiguous if backend.on_host else backend.bind(contiguous)
+
+
+_BLOCKWISE = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER)
+
+
+class _Blockwise:
+    """An all-gather or a reduce-scatter along any dimensions, with a block for each member."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        step: Step,
+        group: transport.Group,
+        descriptor: transport.CollectiveDescriptor,
+        backend: Backend,
+    ) -> None:
+        self._group, self._descriptor, self._backend = group, descriptor, backend
+        gathers = step.kind is Kind.ALL_GATHER
+        split, joined = (step.source, step.target) if gathers else (step.target, step.source)
+        whole = joined.box(spec.shape, world.rank)
+        assert whole is not None
+        boxes = [box for rank in group.ranks if (box := split.box(spec.shape, rank)) is not None]
+        self._shape, self._dtype = box_shape(whole), spec.dtype
+        self._indices = [within(box, whole) for box in boxes]
+        self._shapes = list(map(box_shape, boxes))
+        self._counts = list(map(math.prod, self._shapes))
+        self._contiguous = _contiguous(backend)
+        self._copy_each = backend.bind(backend.copy_each)
+        self.run = backend.repeatable(self._all_gather if gathers else self._reduce_scatter)
+
+    def _new_blocks(self) -> tuple[Array, list[Array]]:
+        """A flat buffer, and its view for each member's block."""
+        flat = self._backend.empty((sum(self._counts),), self._dtype)
+        bounds = itertools.pairwise(itertools.accumulate(self._counts, initial=0))
+        pairs = zip(bounds, self._shapes, strict=True)
+        return flat, [flat[start:stop].reshape(shape) for (start, stop), shape in pairs]
+
+    def _all_gather(self, shard: Array, lineage: int) -> Array:
+        flat, blocks = self._new_blocks()
+        call = self._group, self._descriptor, lineage, self._backend
+        transport.current.all_gather(*call, self._contiguous(shard), flat, self._counts)
+        out = self._backend.empty(self._shape, self._dtype)
+        self._copy_each([out[index] for index in self._indices], blocks)
+        return out
+
+    def _reduce_scatter(self, shard: Array, lineage: int) -> Array:
+        parts = [shard[index] for index in self._indices]
+        if not all(part.flags.c_contiguous for part in parts):
+            self._copy_each(blocks := self._new_blocks()[1], parts)
+            parts = blocks
+        call = self._group, self._descriptor, lineage, self._backend
+        return transport.current.reduce_scatter(*call, parts)
 
 
 class _Slot(NamedTuple):

@@ -23,7 +23,7 @@ import numpy as np
 
 from distrt._layout.formatting import name_ranks
 from distrt._layout.world import world
-from distrt._transport.collectives import async_reduce, point_to_point, routing
+from distrt._transport.collectives import channels, point_to_point, routing
 from distrt._transport.connection import FINISHED, HEADER, IN_TRANSFER, link
 from distrt._transport.watchdog.control import control, flush_output
 from distrt._transport.watchdog.failure import (
@@ -38,6 +38,9 @@ from distrt._transport.watchdog.waiting import pause
 
 #: How long a rank that exits with an error waits for the others to do the same.
 _FAILED_EXIT_SECONDS = 1.0
+#: A peer that has not exited after this long may be waiting for a collective that this rank left
+#: unfinished.
+_LATE_PEER_SECONDS = 0.2
 
 
 class _Exit(SystemExit):
@@ -202,6 +205,10 @@ def _leave(status: Status, *, failed: bool = False) -> bool:
     if not failed and link.refusal is None:
         _await_gpu()
     control.stop_watchdog()
+    channels.stop_thread()
+    if failed or link.refusal is not None:
+        # This rank will do no more for its unfinished collectives.
+        link.background.clear()
     flush_output()
     control.status = status
     # A failed rank does not count as exited yet, so that it reports its own failure before another
@@ -218,6 +225,8 @@ def _leave(status: Status, *, failed: bool = False) -> bool:
             link.abandoned.append((request, sent, addressed))
             return False
         control.serve()
+        if link.background and waited > _LATE_PEER_SECONDS:
+            channels.progress()
         pause(waited)
     # A rank that was interrupted has requests outstanding, which can be neither freed nor awaited.
     orderly = link.refusal is not IN_TRANSFER
@@ -232,7 +241,7 @@ def _leave(status: Status, *, failed: bool = False) -> bool:
             f"{name_ranks(unread)} sent to it. Every flow.comm.send needs a flow.comm.recv."
         )
     control.close()
-    async_reduce.close()
+    channels.close()
     routing.close()
     if orderly:
         for persistent in link.persistent:

@@ -149,7 +149,8 @@ def _join(mpi: Any) -> None:
     node = comm.Split_type(mpi.COMM_TYPE_SHARED, key=comm.Get_rank())
     world.rank, world.size = comm.Get_rank(), comm.Get_size()
     world.local_rank, world.local_size = node.Get_rank(), node.Get_size()
-    world.node_count = comm.allreduce(int(world.local_rank == 0))
+    link.nodes = dict(enumerate(comm.allgather(node.bcast(world.rank))))
+    world.node_count = len(set(link.nodes.values()))
     link.hash_seeds_differ = len(set(comm.allgather(hash("distrt")))) > 1
     if world.local_size > len(set().union(*node.allgather(_usable_cores()))):
         # There are more ranks than cores, so the awaited rank may need this core.

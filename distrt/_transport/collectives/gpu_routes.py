@@ -1,40 +1,34 @@
-"""The routes for GPU arrays: NCCL, CUDA-aware MPI, and two kinds of staging through the host.
+"""The routes for GPU arrays on MPI: a CUDA-aware MPI, and two kinds of staging through the host.
 
-A route implements `_move`, a batch of sends and receives, and `GpuRoute` builds the collectives
-from that. A move is ordered on the current stream like a kernel: it runs after earlier work, and
-later work sees what it received. Sums are computed on the GPU.
+A route implements `_move`, a batch of sends and receives. A move is ordered on the current stream
+like a kernel: it runs after earlier work, and later work sees what it received. Sums are computed
+on the GPU.
 """
 
 import abc
 import functools
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from distrt._backends import Array, Backend
-from distrt._backends.cuda.nccl import Communicator
 from distrt._backends.cuda.pinned import Buffers
-from distrt._layout.world import world
-from distrt._transport.collectives import summation, wire
+from distrt._transport.collectives import wire
+from distrt._transport.collectives.algorithms import Steps
 from distrt._transport.collectives.rounds import Post, Round, Rounds, post_now, run_now
+from distrt._transport.collectives.route import Route
 from distrt._transport.collectives.streams import mark
 from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.interface import PeerArrays
-from distrt._transport.watchdog.control import control
-from distrt._transport.watchdog.waiting import watched
 
-#: An array is summed in slabs of this size, which bounds the memory for the others' addends.
-SLAB_BYTES = 64 << 20
 #: The size of a pinned buffer. It must be the same on all ranks.
 PINNED_BYTES = 4 << 20
 #: How many rounds of uploads may wait for a busy GPU before the host waits too.
 _MOST_UPLOADS = 4
 
 
-class GpuRoute(abc.ABC):
-    """A `Route` whose collectives are made of `_move`."""
+class GpuRoute(Route, abc.ABC):
+    """A `Route` that takes each step with `_move`."""
 
     name: ClassVar[str]
 
@@ -44,177 +38,20 @@ class GpuRoute(abc.ABC):
     ) -> Rounds:
         """Send and receive flat arrays. There is at least one, and none is empty."""
 
-    def move(self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays) -> Rounds:
-        sends, receives = (
-            [(peer, wire.flat(array)) for peer, array in arrays if array.size]
-            for arrays in (sends, receives)
-        )
-        if sends or receives:
-            yield from self._move(backend, post, sends, receives)
-
-    def sum(self, group: Group, backend: Backend, post: Post, flat: Array, out: Array) -> Rounds:
-        """Put the sum of the members' `flat` in `out`, which may be `flat` itself."""
-        step = max(SLAB_BYTES // flat.itemsize, 1)
-        for start in range(0, flat.size, step):
-            slab = flat[start : start + step]
-            total = slab if out is flat else out[start : start + step]
-            # For two members, sending whole slabs moves the same bytes in one step instead of two.
-            if group.size == 2 or slab.nbytes * (group.size - 1) <= summation.ONE_PHASE_BYTES:
-                yield from self._collect_and_add(group, backend, post, [slab] * group.size, total)
-                continue
-            parts = summation.split(slab, group.size)
-            totals = parts if out is flat else summation.split(total, group.size)
-            yield from self._collect_and_add(group, backend, post, parts, totals[group.index])
-            yield from self._all_gatherv(group, backend, post, totals[group.index], totals)
-
-    def exchange(
-        self,
-        group: Group,
-        descriptor: CollectiveDescriptor,
-        backend: Backend,
-        sends: PeerArrays,
-        receives: PeerArrays,
+    def run(
+        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, steps: Steps
     ) -> None:
-        _run(group, descriptor, backend, self.move(backend, post_now, sends, receives))
+        rounds = self.rounds(backend, post_now, steps)
+        backend.bind(run_now)(rounds, descriptor.description, group.ranks)
 
-    def all_reduce(
-        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, array: Array
-    ) -> Array:
-        out = summation.empty_like(backend, array)
-        rounds = self.sum(group, backend, post_now, wire.flat(array), wire.flat(out))
-        _run(group, descriptor, backend, rounds)
-        return out
-
-    def reduce_scatter(
-        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, parts: list[Array]
-    ) -> Array:
-        out = summation.empty_like(backend, parts[group.index])
-        _run(
-            group, descriptor, backend, self._collect_and_add(group, backend, post_now, parts, out)
-        )
-        return out
-
-    def all_gather(
-        self,
-        group: Group,
-        descriptor: CollectiveDescriptor,
-        backend: Backend,
-        whole: Array,
-        bounds: Sequence[int],
-        piece: Array,
-    ) -> None:
-        places = [whole[start:stop] for start, stop in itertools.pairwise(bounds)]
-        backend.bind(places[group.index].__setitem__)(..., wire.flat(piece))
-        _run(group, descriptor, backend, self._all_gatherv(group, backend, post_now, piece, places))
-
-    def broadcast(
-        self,
-        group: Group,
-        descriptor: CollectiveDescriptor,
-        backend: Backend,
-        array: Array,
-        root: int,
-    ) -> None:
-        if world.rank == root:
-            self.exchange(
-                group, descriptor, backend, [(peer, array) for _, peer in group.others], ()
+    def rounds(self, backend: Backend, post: Post, steps: Steps) -> Rounds:
+        for step in steps:
+            sends, receives = (
+                [(peer, wire.flat(array)) for peer, array in arrays if array.size]
+                for arrays in step
             )
-        else:
-            self.exchange(group, descriptor, backend, (), [(root, array)])
-
-    def _collect_and_add(
-        self, group: Group, backend: Backend, post: Post, parts: list[Array], out: Array
-    ) -> Rounds:
-        """Reduce-scatter: send `parts[i]` to member i. `out` may be this member's own part."""
-        addends = [summation.empty_like(backend, out) for _ in group.others]
-        addends.insert(group.index, parts[group.index])
-        sends = [(peer, parts[index]) for index, peer in group.others]
-        receives = [(peer, addends[index]) for index, peer in group.others]
-        yield from self.move(backend, post, sends, receives)
-        if out is addends[group.index]:
-            summation.add_into(backend, addends, group.index)
-        else:
-            backend.add_up(addends, out)
-
-    def _all_gatherv(
-        self, group: Group, backend: Backend, post: Post, piece: Array, places: list[Array]
-    ) -> Rounds:
-        """Send `piece` to the others, and receive that of member i in `places[i]`."""
-        sends = [(peer, piece) for _, peer in group.others]
-        return self.move(backend, post, sends, [(peer, places[i]) for i, peer in group.others])
-
-
-def _run(group: Group, descriptor: CollectiveDescriptor, backend: Backend, rounds: Rounds) -> None:
-    backend.bind(run_now)(rounds, descriptor.description, group.ranks)
-
-
-class NcclRoute(GpuRoute):
-    """NCCL calls only queue work on the stream, so this route yields no rounds."""
-
-    name = "nccl"
-
-    def __init__(self, group: Group, communicator: Communicator) -> None:
-        self._positions = {rank: position for position, rank in enumerate(group.ranks)}
-        self._ranks = group.ranks
-        self._nccl = communicator
-
-    def _call(self, function: Callable[..., None], *arguments: Any) -> None:
-        """Call NCCL, which connects two ranks when a call first needs that.
-
-        Connecting blocks the host, and if it fails on one rank the others are left waiting.
-        """
-        try:
-            with watched("a call of NCCL", self._ranks):
-                function(*arguments)
-        except RuntimeError as error:
-            control.tell_of_failure(
-                self._ranks,
-                f"NCCL failed on rank {world.rank}: {error}",
-                "NCCL_DEBUG=INFO says more. With DISTRT_CUDA_OFF=nccl, GPU arrays go through MPI.",
-            )
-            raise
-
-    def _move(
-        self, backend: Backend, post: Post, sends: PeerArrays, receives: PeerArrays
-    ) -> Rounds:
-        self._call(
-            self._nccl.exchange,
-            [(self._positions[peer], array) for peer, array in sends],
-            [(self._positions[peer], array) for peer, array in receives],
-        )
-        yield from ()
-
-    def sum(self, group: Group, backend: Backend, post: Post, flat: Array, out: Array) -> Rounds:
-        if flat.size and self._nccl.can_sum(flat):
-            self._call(self._nccl.all_reduce, flat, out)
-        else:
-            yield from super().sum(group, backend, post, flat, out)
-
-    def all_gather(
-        self,
-        group: Group,
-        descriptor: CollectiveDescriptor,
-        backend: Backend,
-        whole: Array,
-        bounds: Sequence[int],
-        piece: Array,
-    ) -> None:
-        counts = {stop - start for start, stop in itertools.pairwise(bounds)}
-        if whole.size and len(counts) == 1:
-            self._call(backend.bind(self._nccl.all_gather), wire.flat(piece), whole)
-        else:
-            super().all_gather(group, descriptor, backend, whole, bounds, piece)
-
-    def broadcast(
-        self,
-        group: Group,
-        descriptor: CollectiveDescriptor,
-        backend: Backend,
-        array: Array,
-        root: int,
-    ) -> None:
-        if array.size:
-            self._call(backend.bind(self._nccl.broadcast), wire.flat(array), self._positions[root])
+            if sends or receives:
+                yield from self._move(backend, post, sends, receives)
 
 
 class DirectRoute(GpuRoute):

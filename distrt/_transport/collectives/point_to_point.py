@@ -111,9 +111,8 @@ def _move(
         return
     pair, own = group(_pair(peer)), routing.capabilities_of(backend)
     capabilities = (own, theirs) if world.rank < peer else (theirs, own)
-    routing.choose(pair, descriptor, backend, capabilities).exchange(
-        pair, descriptor, backend, sends, receives
-    )
+    route = routing.choose_in_turn(pair, descriptor, backend, capabilities)
+    route.run(pair, descriptor, backend, iter([(sends, receives)]))
 
 
 def _pair(peer: int) -> tuple[int, ...]:

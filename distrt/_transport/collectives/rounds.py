@@ -1,7 +1,7 @@
 """Transfers as generators, so that the same code serves blocking and asynchronous calls.
 
 The generator starts messages or GPU work, and yields a `Round` for what it must wait for. A
-blocking call waits for each round at once. An async channel tests it at each `progress()`.
+blocking call waits for each round at once. An async channel tests it whenever it is polled.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,25 +15,35 @@ from distrt._transport.watchdog.waiting import wait
 
 
 class Round(NamedTuple):
-    """What a transfer waits for before its next step: MPI requests or a GPU event."""
+    """What a transfer waits for before its next step: MPI requests, a GPU event or a turn."""
 
     #: Requests for messages whose senders may be anywhere in their programs.
     receives: Sequence[tuple[AwaitedMessage, Any]] = ()
-    #: Requests that complete without more help from other ranks, once `receives` have.
+    #: Requests that are sure to complete, since the peers are in this transfer.
     requests: Sequence[Any] = ()
     nbytes: int = 0
     #: A `StreamEvent` in a GPU's work.
     event: Any = None
+    #: Any other test. Once it is true, it stays so.
+    condition: Callable[[], bool] | None = None
 
     def is_over(self) -> bool:
         if self.event is not None:
             return self.event.done
-        arrived = all(request.Test() for _, request in self.receives)
-        return arrived and all(request.Test() for request in self.requests)
+        return self.have_messages_moved() if self.condition is None else self.condition()
+
+    def have_messages_moved(self) -> bool:
+        # A request is false once a test has found it complete.
+        arrived = all(request.Test() for _, request in self.receives if request)
+        return arrived and all(request.Test() for request in self.requests if request)
+
+    def awaited(self) -> AwaitedMessage | None:
+        """The first message that had not arrived at the last test."""
+        return next((message for message, request in self.receives if request), None)
 
     def wait(self, description: str, ranks: tuple[int, ...]) -> None:
         spin = wire.spin_seconds(self.nbytes)
-        if self.event is not None:
+        if self.event is not None or self.condition is not None:
             wait(self.is_over, description, ranks, None, spin)
         for awaited, request in self.receives:
             wait(request.Test, description, ranks, awaited, spin)
@@ -42,7 +52,7 @@ class Round(NamedTuple):
 
 
 Rounds = Iterator[Round]
-#: Starts the messages of a send list and a receive list. No array is empty.
+#: Starts the messages of a send list and a receive list. An empty array makes no message.
 Post = Callable[[PeerArrays, PeerArrays], Round]
 
 

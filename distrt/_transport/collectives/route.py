@@ -1,96 +1,51 @@
-"""The interface of a route, which moves the data of a collective, and the route for host memory."""
+"""A route moves the data of collectives. This one is for host memory; gpu_routes.py extends it."""
 
-from collections.abc import Sequence
-from typing import Protocol
-
-from distrt._backends import Array, Backend
-from distrt._layout.world import world
-from distrt._transport.collectives import summation, wire
-from distrt._transport.connection import link
+from distrt._backends import Array, Backend, cpu_backend
+from distrt._transport.collectives import algorithms, wire
+from distrt._transport.collectives.algorithms import Steps
+from distrt._transport.collectives.rounds import Post, Rounds
 from distrt._transport.groups import CollectiveDescriptor, Group
-from distrt._transport.interface import PeerArrays
 
 
-class Route(Protocol):
-    """Called on all members after the handshake. `Transport` documents the methods."""
+class Route:
+    """Used by all members after the handshake.
 
-    def exchange(
-        self,
-        group: Group,
-        descriptor: CollectiveDescriptor,
-        backend: Backend,
-        sends: PeerArrays,
-        receives: PeerArrays,
-    ) -> None: ...
+    The method for a collective gives its steps, which either `run` or `rounds` then takes.
+    """
 
-    def all_reduce(
-        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, array: Array
-    ) -> Array: ...
+    def all_reduce(self, group: Group, backend: Backend, array: Array, out: Array) -> Steps:
+        return algorithms.all_reduce(group, backend, array, out)
 
     def reduce_scatter(
-        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, parts: list[Array]
-    ) -> Array: ...
+        self, group: Group, backend: Backend, parts: list[Array], out: Array
+    ) -> Steps:
+        return algorithms.reduce_scatter(group, backend, parts, out)
 
-    def all_gather(
-        self,
-        group: Group,
-        descriptor: CollectiveDescriptor,
-        backend: Backend,
-        whole: Array,
-        bounds: Sequence[int],
-        piece: Array,
-    ) -> None: ...
+    def all_gather(self, group: Group, backend: Backend, blocks: list[Array], out: Array) -> Steps:
+        """`blocks` are the members' parts of `out`, of which this member's is filled already."""
+        return algorithms.all_gather(group, backend, blocks)
 
-    def broadcast(
-        self,
-        group: Group,
-        descriptor: CollectiveDescriptor,
-        backend: Backend,
-        array: Array,
-        root: int,
-    ) -> None: ...
+    def broadcast(self, group: Group, backend: Backend, array: Array, root: int) -> Steps:
+        return algorithms.broadcast(group, backend, array, root)
 
-
-class HostRoute:
-    """Point-to-point MPI messages, or MPI's own collectives for large groups."""
-
-    all_reduce = staticmethod(summation.sum_over)
-    all_gather = staticmethod(wire.all_gatherv)
-
-    def exchange(
-        self,
-        group: Group,
-        descriptor: CollectiveDescriptor,
-        backend: Backend,
-        sends: PeerArrays,
-        receives: PeerArrays,
+    def run(
+        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, steps: Steps
     ) -> None:
-        wire.move(group.ranks, descriptor, sends, receives)
+        """Take `steps` as a blocking transfer."""
+        for sends, receives in steps:
+            wire.move(group.ranks, descriptor, sends, receives)
 
-    def reduce_scatter(
-        self, group: Group, descriptor: CollectiveDescriptor, backend: Backend, parts: list[Array]
-    ) -> Array:
-        total = summation.empty_like(backend, parts[group.index])
-        summation.collect_and_add(group, descriptor, backend, parts, total)
-        return total
-
-    def broadcast(
-        self,
-        group: Group,
-        descriptor: CollectiveDescriptor,
-        backend: Backend,
-        array: Array,
-        root: int,
-    ) -> None:
-        if group.size > wire.LARGEST_DIRECT_GROUP:
-            comm, position = group.communicator(), group.ranks.index(root)
-            chunks = wire.chunks(array)
-            requests = [comm.Ibcast((chunk, link.mpi.BYTE), position) for chunk in chunks]
-            wire.finish(group.ranks, descriptor, requests, array.nbytes, chunks)
-        elif world.rank == root:
-            wire.move(group.ranks, descriptor, [(peer, array) for _, peer in group.others], ())
-        else:
-            wire.move(group.ranks, descriptor, (), [(root, array)])
+    def rounds(self, backend: Backend, post: Post, steps: Steps) -> Rounds:
+        """Take `steps` by starting their messages with `post`, and yield what to wait for."""
+        for sends, receives in steps:
+            yield post(sends, receives)
 
 
-HOST = HostRoute()
+HOST = Route()
+
+
+def all_gather_bytes(group: Group, descriptor: CollectiveDescriptor, message: bytes) -> list[Array]:
+    """Every member's message, in group order, as part of a blocking transfer."""
+    gathered: list[Array] = []
+    HOST.run(group, descriptor, cpu_backend, algorithms.all_gather_bytes(group, message, gathered))
+    return gathered

@@ -1,9 +1,8 @@
 """Chooses the route for GPU arrays, so that all members of a group choose the same.
 
 The members exchange their capabilities, and the route is a function of all of them. Every NCCL
-call, and the creation of a communicator, directly follows a handshake or rendezvous in which all
-members blocked. So any two ranks issue their calls in the same order, and no NCCL kernel is left
-waiting for its peers.
+call, and the creation of a communicator, happens in the collective's turn; see turns.py. A blocking
+transfer needs no turn if none of its members has work in the background.
 """
 
 from __future__ import annotations
@@ -14,14 +13,16 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from distrt._backends import Backend
+from distrt._backends import Array, Backend, cpu_backend
 from distrt._backends.plans import plan_cache
 from distrt._layout.digest import digest
 from distrt._layout.world import world
-from distrt._transport.collectives import wire
-from distrt._transport.connection import IN_TRANSFER, link
+from distrt._transport.collectives import algorithms, turns
+from distrt._transport.collectives.rounds import Post, Rounds, post_now, run_now
+from distrt._transport.collectives.route import HOST
+from distrt._transport.connection import DATA, link
 from distrt._transport.groups import CollectiveDescriptor, Group
-from distrt._transport.watchdog.handshake import NEW_CAPABILITIES, shake_hands
+from distrt._transport.watchdog.handshake import HAS_BACKGROUND_WORK, NEW_CAPABILITIES, shake_hands
 from distrt._transport.watchdog.waiting import wait, watched
 
 if TYPE_CHECKING:
@@ -45,8 +46,8 @@ class _RouteTable:
     """What this rank has agreed with its peers about routes."""
 
     def __init__(self) -> None:
-        #: By group, the capabilities that its members last exchanged in a blocking transfer.
-        self.capabilities: dict[Group, tuple[Capabilities, ...]] = {}
+        #: By group and MPI tag, the capabilities that the members last exchanged with that tag.
+        self.capabilities: dict[tuple[Group, int], tuple[Capabilities, ...]] = {}
         #: Never emptied: a rank that forgot a route would create its communicator again, alone.
         self.routes: dict[tuple[Group, tuple[Capabilities, ...]], GpuRoute] = {}
         #: The ranks with which this one shares an NCCL communicator, itself included.
@@ -79,21 +80,34 @@ def _why_no_nccl() -> str | None:
     return None
 
 
+def is_new(group: Group, tag: int, own: Capabilities) -> bool:
+    """Whether the other members have yet to hear of this one's capabilities."""
+    known = _table.capabilities.get((group, tag))
+    return known is None or known[group.index] != own
+
+
+def share_capabilities(group: Group, tag: int, post: Post, own: Capabilities) -> Rounds:
+    gathered: list[Array] = []
+    steps = algorithms.all_gather_bytes(group, pickle.dumps(own), gathered)
+    yield from HOST.rounds(cpu_backend, post, steps)
+    _table.capabilities[group, tag] = tuple(map(pickle.loads, gathered))
+
+
+def shared_capabilities(group: Group, tag: int) -> tuple[Capabilities, ...]:
+    return _table.capabilities[group, tag]
+
+
 def begin_gpu_transfer(
     group: Group, descriptor: CollectiveDescriptor, lineage: int, backend: Backend
 ) -> GpuRoute:
     """Do the handshake and return the route. Capabilities are exchanged only if they changed."""
-    own, capabilities = capabilities_of(backend), _table.capabilities.get(group)
-    is_new = capabilities is None or capabilities[group.index] != own
-    if (
-        shake_hands(group, descriptor, lineage, NEW_CAPABILITIES if is_new else 0)
-        & NEW_CAPABILITIES
-    ):
-        capabilities = _table.capabilities[group] = tuple(
-            _all_gather_objects(group, descriptor, own)
-        )
-    assert capabilities is not None
-    return choose(group, descriptor, backend, capabilities)
+    own = capabilities_of(backend)
+    bits = NEW_CAPABILITIES * is_new(group, DATA, own) | HAS_BACKGROUND_WORK * bool(link.background)
+    bits = shake_hands(group, descriptor, lineage, bits)
+    if bits & NEW_CAPABILITIES:
+        run_now(share_capabilities(group, DATA, post_now, own), descriptor.description, group.ranks)
+    chooser = choose_in_turn if bits & HAS_BACKGROUND_WORK else choose
+    return chooser(group, descriptor, backend, shared_capabilities(group, DATA))
 
 
 def route_name(group: Group, backend: Backend) -> str:
@@ -103,13 +117,6 @@ def route_name(group: Group, backend: Backend) -> str:
     )
     link.release()
     return route.name
-
-
-def _all_gather_objects(group: Group, descriptor: CollectiveDescriptor, value: Any) -> list[Any]:
-    """All-gather `value` inside a transfer, keeping the connection reserved."""
-    values = wire.all_gather_objects(group, descriptor, pickle.dumps(value))
-    link.refusal = IN_TRANSFER
-    return values
 
 
 def suits_nccl(capabilities: Sequence[Capabilities], needed: int = HAS_NCCL) -> bool:
@@ -123,14 +130,30 @@ def choose(
     descriptor: CollectiveDescriptor,
     backend: Backend,
     capabilities: tuple[Capabilities, ...],
+    post: Post = post_now,
 ) -> GpuRoute:
     """Return the route. If the capabilities suit NCCL, all members must be in this call."""
     route = _table.routes.get((group, capabilities))
     if route is None:
-        route = _nccl_route(group, descriptor, backend, capabilities) or _mpi_route(capabilities)
-        _table.routes[group, capabilities] = route
+        route = _nccl_route(group, descriptor, backend, capabilities, post)
+        route = _table.routes[group, capabilities] = route or _mpi_route(capabilities)
     if route.name == "nccl":
         backend.before_host_read = await_nccl
+    return route
+
+
+def choose_in_turn(
+    group: Group,
+    descriptor: CollectiveDescriptor,
+    backend: Backend,
+    capabilities: tuple[Capabilities, ...],
+) -> GpuRoute:
+    """`choose`, for a blocking transfer whose members may have work in the background."""
+    if not suits_nccl(capabilities):
+        return choose(group, descriptor, backend, capabilities)
+    run_now(turns.take_turn(group, DATA, post_now), descriptor.description, group.ranks)
+    route = choose(group, descriptor, backend, capabilities)
+    turns.end_turn(group, DATA)
     return route
 
 
@@ -149,10 +172,11 @@ def _nccl_route(
     descriptor: CollectiveDescriptor,
     backend: Backend,
     capabilities: Sequence[Capabilities],
+    post: Post,
 ) -> GpuRoute | None:
     """Create an NCCL communicator on all members, or return None on all of them."""
     from distrt._backends.cuda import nccl, switches
-    from distrt._transport.collectives.gpu_routes import NcclRoute
+    from distrt._transport.collectives.nccl_route import NcclRoute
 
     warn = functools.partial(switches.report_missing, "NCCL", instead="GPU arrays go through MPI")
     if not suits_nccl(capabilities, WANTS_NCCL):
@@ -162,6 +186,12 @@ def _nccl_route(
             warn(reason=_why_no_nccl())
         return None
 
+    def gather(value: Any, waiting_in: str) -> list[Any]:
+        gathered: list[Array] = []
+        steps = algorithms.all_gather_bytes(group, pickle.dumps(value), gathered)
+        run_now(HOST.rounds(cpu_backend, post, steps), waiting_in, group.ranks)
+        return list(map(pickle.loads, gathered))
+
     def together(step: Any) -> tuple[Any, bool]:
         """What `step` gives here, and whether it has worked on all members."""
         try:
@@ -170,10 +200,8 @@ def _nccl_route(
         except RuntimeError as error:
             result, failure = None, f"{error} on rank {world.rank}; NCCL_DEBUG=INFO says more"
         # If the others are left blocked in NCCL, the report of the timeout shows this description.
-        waiting_in = (
-            CollectiveDescriptor(f"the start of NCCL: {failure}") if failure else descriptor
-        )
-        failures = list(filter(None, _all_gather_objects(group, waiting_in, failure)))
+        waiting_in = f"the start of NCCL: {failure}" if failure else descriptor.description
+        failures = list(filter(None, gather(failure, waiting_in)))
         if failures and group.index == 0:
             warn(reason=failures[0])
         return result, not failures
@@ -181,7 +209,7 @@ def _nccl_route(
     unique_id, has_worked = together(nccl.load().get_unique_id if group.index == 0 else bytes)
     if not has_worked:
         return None
-    unique_id = _all_gather_objects(group, descriptor, unique_id)[0]
+    unique_id = gather(unique_id, descriptor.description)[0]
     communicator, has_worked = together(
         functools.partial(nccl.Communicator, backend.xp, group.size, unique_id, group.index)
     )

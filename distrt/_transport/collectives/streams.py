@@ -3,11 +3,11 @@
 import functools
 from typing import Any
 
-from distrt._backends import Array, Backend
+from distrt._backends import Backend
 from distrt._backends.cuda.events import StreamEvent
 from distrt._transport.collectives.rounds import Round, Rounds
 
-#: Work that may still be running and has not been joined. Each entry keeps its array alive, since
+#: Work that may still be running and has not been joined. Each entry keeps its arrays alive, since
 #: CuPy's pool would otherwise reuse the memory on the stream that allocated it.
 _unjoined: dict["SideStreamWork", None] = {}
 
@@ -24,10 +24,13 @@ def _side_stream(backend: Backend) -> Any:
 
 
 class SideStreamWork:
-    """Work on `array` on the side stream. It runs after what is on the current stream now."""
+    """Work on the side stream, which runs after what is on the current stream now.
 
-    def __init__(self, backend: Backend, array: Array) -> None:
-        self._backend, self._array = backend, array
+    `arrays` is any object that keeps the work's arrays alive.
+    """
+
+    def __init__(self, backend: Backend, arrays: object) -> None:
+        self._backend, self._arrays = backend, arrays
         self._side = _side_stream(backend)
         self._start = backend.bind(mark)(backend)
         self._end: Any = None
@@ -60,4 +63,4 @@ class SideStreamWork:
             stream = self._backend.bind(self._backend.xp.cuda.get_current_stream)()
             self._backend.bind(stream.wait_event)(self._end.event)
             del _unjoined[self]
-        self._array = None
+        self._arrays = None

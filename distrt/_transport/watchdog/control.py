@@ -182,17 +182,19 @@ class Control:
         # that is unsent now was also unsent in that state.
         own_awaited, exited = self.awaited, self.exited
         waiter, awaited = path[-1]
+        # A busy channel advances whatever the program does, so only its own wait holds it up.
+        if awaited.channel in (background := link.background.copy()):
+            own_awaited, exited = background[awaited.channel], False
         if link.sent[awaited.channel][waiter] >= awaited.number:
             return
-        ranks = [rank for rank, _ in path]
         if exited:
             verdict = f"rank {world.rank} has exited, but rank {waiter} is waiting for it"
             self._post(waiter, self._on_verdict, verdict)
         elif own_awaited is None:
             return
         elif path[0] == (world.rank, own_awaited):
-            self.verdict = f"{name_ranks(ranks)} are waiting for each other"
-        elif world.rank not in ranks:
+            self.verdict = f"{name_ranks({rank for rank, _ in path})} are waiting for each other"
+        elif (world.rank, own_awaited) not in path:
             self._post(own_awaited.peer, self._on_probe, [*path, (world.rank, own_awaited)])
 
     def _on_check(self, waiter: int) -> None:

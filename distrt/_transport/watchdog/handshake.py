@@ -11,10 +11,11 @@ import pickle
 import struct
 from typing import Any, NamedTuple, NoReturn
 
+from distrt._layout.collectives import dissemination
 from distrt._layout.digest import digest
 from distrt._layout.formatting import name_ranks
 from distrt._layout.world import world
-from distrt._transport.collectives.wire import all_gather_objects
+from distrt._transport.collectives.route import all_gather_bytes
 from distrt._transport.connection import HANDSHAKE, IN_TRANSFER, begin_transfer, link
 from distrt._transport.groups import CollectiveDescriptor, Group
 from distrt._transport.watchdog.control import AwaitedMessage, control
@@ -28,7 +29,7 @@ from distrt._transport.watchdog.waiting import (
 )
 
 # Bits that are combined with "or" over the group.
-FLAG, NEW_CAPABILITIES, _MISMATCH = 1, 2, 4
+FLAG, NEW_CAPABILITIES, HAS_BACKGROUND_WORK, _MISMATCH = 1, 2, 4, 8
 
 #: Group digest, descriptor digest, lineage and bits.
 _MESSAGE = struct.Struct("<4q")
@@ -91,7 +92,8 @@ def shake_hands(group: Group, descriptor: CollectiveDescriptor, lineage: int, bi
                 bits |= _MISMATCH
     if bits & _MISMATCH:
         report = pickle.dumps((own_status(group, descriptor), lineage))
-        reports = all_gather_objects(group, descriptor, report)
+        reports = list(map(pickle.loads, all_gather_bytes(group, descriptor, report)))
+        link.release()
         raise DivergenceError(explain_mismatch(group, reports) + hash_seed_advice())
     return bits
 
@@ -105,9 +107,8 @@ def refuse(group: Group, descriptor: CollectiveDescriptor) -> None:
 
 def _prepare(group: Group) -> list[_Round]:
     """Create the persistent requests of the group's handshake."""
-    for step in range((group.size - 1).bit_length()):
-        target = group.ranks[(group.index + 2**step) % group.size]
-        source = group.ranks[(group.index - 2**step) % group.size]
+    for after, before in dissemination(group.size, group.index):
+        target, source = group.ranks[after], group.ranks[before]
         outgoing, incoming = bytearray(_MESSAGE.size), bytearray(_MESSAGE.size)
         sending = link.comm.Send_init(outgoing, target, HANDSHAKE)
         receiving = link.comm.Recv_init(incoming, source, HANDSHAKE)

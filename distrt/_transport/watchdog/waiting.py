@@ -60,6 +60,8 @@ def wait(
     long_wait = None
     try:
         while not done():
+            if link.background:
+                link.advance_background()
             waited = time.monotonic() - start
             if waited < spin:
                 os.sched_yield()
@@ -139,6 +141,8 @@ class _LongWait:
         self._status = status._replace(activity=f"waits in {description}")
         self._next_service = self._next_probe = 0.0
         self._warned = False
+        # A step of an async channel may wait inside another wait.
+        self._outer = control.status, control.awaited
         control.status, control.awaited = self._status, awaited
         peers = [awaited.peer] if awaited else [rank for rank in ranks if rank != world.rank]
         self._report = f"waiting-{world.rank}.txt"
@@ -171,7 +175,8 @@ class _LongWait:
             self._say_who_is_missing()
 
     def end(self) -> None:
-        control.status = control.awaited = control.verdict = None
+        control.status, control.awaited = self._outer
+        control.verdict = None
         remove_report(self._report)
 
     def _say_who_is_missing(self) -> None:

@@ -9,10 +9,10 @@ import pytest
 
 from distrt import _transport as transport
 from distrt._backends import cpu_backend
-from distrt._layout import dtypes
+from distrt._layout import collectives, dtypes
 from distrt._layout.world import world
 from distrt._transport import CollectiveDescriptor, DivergenceError, Header
-from distrt._transport.collectives import point_to_point, summation, wire
+from distrt._transport.collectives import algorithms, point_to_point, wire
 
 pytestmark = pytest.mark.mpi
 
@@ -47,25 +47,51 @@ def cases():
     return [(group, shape, dtype) for group in my_groups() for shape in SHAPES for dtype in DTYPES]
 
 
-@pytest.fixture(params=["plain", "in parts", "chunked", "library", "library in parts", "all"])
+def use_small_sizes(monkeypatch):
+    """Makes a few elements take both phases and several slabs, with a message for each block."""
+    monkeypatch.setattr(collectives, "ONE_PHASE_BYTES", 8)
+    monkeypatch.setattr(collectives, "ONE_BLOCK_BYTES", 8)
+    monkeypatch.setattr(collectives, "all_reduce", collectives.all_reduce.__wrapped__)
+    monkeypatch.setattr(algorithms, "SLAB_BYTES", 96)
+    monkeypatch.setattr(algorithms, "PACKED_BYTES", 8)
+
+
+def use_two_nodes(monkeypatch):
+    """The even ranks seem to be on one node, and the odd ones on another."""
+    for group in my_groups():
+        monkeypatch.setattr(group, "tree", collectives.tree_of(tuple(r % 2 for r in group.ranks)))
+
+
+@pytest.fixture(params=["plain", "in parts", "two nodes", "two nodes in parts and chunks"])
 def route(request, monkeypatch):
-    if request.param in ("in parts", "chunked", "library in parts", "all"):
-        monkeypatch.setattr(summation, "ONE_PHASE_BYTES", 0)
-    if request.param in ("chunked", "all"):
+    if "in parts" in request.param:
+        use_small_sizes(monkeypatch)
+    if "chunks" in request.param:
         monkeypatch.setattr(wire, "CHUNK_BYTES", 20)
-    if request.param in ("library", "library in parts", "all"):
-        monkeypatch.setattr(wire, "LARGEST_DIRECT_GROUP", 1)
+    if "two nodes" in request.param:
+        use_two_nodes(monkeypatch)
 
 
-def test_all_reduce_adds_in_group_order_and_rounds_once(route):
+def sum_by_node(group, shape, dtype):
+    """The members' `values`, added in group order on each node, and then over the nodes."""
+
+    def add(addends):
+        first, *rest = [a.astype(dtypes.widened(dtypes.from_numpy(dtype))._numpy) for a in addends]
+        return np.array(sum(rest, first)).astype(dtype)
+
+    by_node = {}
+    for rank, node in zip(group.ranks, group.tree.nodes, strict=True):
+        by_node.setdefault(node, []).append(values(rank, shape, dtype))
+    return add(map(add, by_node.values()))
+
+
+def test_sums_add_in_group_order_and_round_once_for_each_level(route):
     for group, shape, dtype in cases():
-        own = values(world.rank, shape, dtype)
-        total = transport.current.all_reduce(group, DESCRIPTOR, 0, cpu_backend, own)
-        wide = dtypes.widened(dtypes.from_numpy(dtype))._numpy
-        addends = [values(rank, shape, dtype).astype(wide) for rank in group.ranks]
-        expected = np.array(sum(addends[1:], addends[0])).astype(dtype)
-        assert same(total, expected), (group, shape, dtype)
+        own, call = values(world.rank, shape, dtype), (group, DESCRIPTOR, 0, cpu_backend)
+        total = transport.current.all_reduce(*call, own)
+        assert same(total, sum_by_node(group, shape, dtype)), (group, shape, dtype)
         assert not np.shares_memory(total, own)
+        assert same(transport.current.reduce_scatter(*call, [own] * group.size), total)
 
 
 def test_an_overflowing_sum_is_a_value_and_not_a_warning():

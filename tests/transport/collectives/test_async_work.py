@@ -1,4 +1,7 @@
-"""All-reduces that run in the background."""
+"""Collectives that run in the background."""
+
+# A test that asks for an imported fixture shadows its name.
+# ruff: noqa: F811
 
 import time
 
@@ -9,12 +12,12 @@ from distrt import _transport as transport
 from distrt._backends import cpu_backend
 from distrt._layout.world import world
 from distrt._transport import CollectiveDescriptor, DivergenceError
-from distrt._transport.collectives import async_reduce
 from tests.transport.collectives.test_transfers import (
     DESCRIPTOR,
     DTYPES,
     cases,
     my_groups,
+    route,  # noqa: F401
     same,
     values,
 )
@@ -33,9 +36,7 @@ def barrier():
     transport.current.agree(transport.world_group(), DESCRIPTOR)
 
 
-@pytest.mark.parametrize("slab", [async_reduce.SLAB_BYTES, 20])
-def test_the_bits_are_those_of_the_blocking_sum(monkeypatch, slab):
-    monkeypatch.setattr(async_reduce, "SLAB_BYTES", slab)
+def test_the_bits_are_those_of_the_blocking_sum(route):
     started = []
     for group, shape, dtype in cases():
         array = values(world.rank, shape, dtype).copy()
@@ -49,7 +50,7 @@ def test_the_bits_are_those_of_the_blocking_sum(monkeypatch, slab):
         assert same(array, expected)
 
 
-def test_gathers_and_reduce_scatters_give_what_the_blocking_ones_do():
+def test_gathers_and_reduce_scatters_give_what_the_blocking_ones_do(route):
     for group in my_groups():
         for dtype in DTYPES:
             call = (group, DESCRIPTOR, 0, cpu_backend)
@@ -67,15 +68,27 @@ def test_gathers_and_reduce_scatters_give_what_the_blocking_ones_do():
             assert same(total, transport.current.reduce_scatter(*call, parts))
 
 
-def test_starting_waits_for_nobody_and_progress_alone_completes_it():
+def test_starting_waits_for_nobody_and_the_sum_ends_without_any_further_call():
     array = np.ones(300_000)
     reduction = start(array) if world.rank == 0 else None
     barrier()
     reduction = reduction or start(array)
     deadline = time.monotonic() + 60
     while not reduction.has_succeeded and time.monotonic() < deadline:
-        transport.current.progress()
-        time.sleep(0.0001)
+        time.sleep(0.001)
+    assert (array == world.size).all()
+
+
+@pytest.mark.mpi(min_size=3)
+def test_a_rank_that_waits_elsewhere_still_does_its_part_and_is_not_taken_for_stuck():
+    """Ranks 0 and 1 seem to wait for each other, but only until the last rank arrives."""
+    time.sleep(1.0 * (world.rank == world.size - 1))
+    work = start(array := np.ones(300_000))
+    if world.rank == 1:
+        barrier()
+    work.finish()
+    if world.rank != 1:
+        barrier()
     assert (array == world.size).all()
 
 

@@ -9,7 +9,7 @@ collective. This is the only package that imports mpi4py.
     groups.py       process groups and collective descriptors
     connection.py   the state of this process's MPI connection
     bootstrap/      starting and ending MPI
-    collectives/    algorithms and routes: MPI, NCCL and staging through the host
+    collectives/    algorithms, async channels, and routes: MPI, NCCL and staging through the host
     watchdog/       handshakes, waiting and deadlock detection
 """
 

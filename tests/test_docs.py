@@ -3,6 +3,9 @@
 A page's Python samples run in order, in one namespace. A text block is checked against the sample
 before it if a comment stands above it, such as `<!-- Printed by see.py on 2 ranks. -->`. A comment
 that ends `on 2 ranks, as it fails.` makes the sample a job of its own.
+
+The samples that name `HUB_MODEL` download nothing. They run beside a folder of that name with a
+tiny model in it, and a folder comes before the hub.
 """
 
 import linecache
@@ -13,12 +16,14 @@ import pytest
 
 import distrt as flow
 from scripts import api_docs
-from tests.checkpoint.support import from_all_ranks
+from tests.checkpoint.support import from_all_ranks, on_rank_0
 from tests.jobs import run_job
+from tests.models.tiny_llama import write_tiny_llama
 
 ROOT = Path(__file__).resolve().parents[1]
 README = ROOT / "README.md"
 PAGES = [README, ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = re.compile(r"^(?:<!-- (Printed[^\n]*) -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
 CAPTION = re.compile(r"Printed by (\S+) on (\d+) ranks(, as it fails)?\.")
 
@@ -58,6 +63,8 @@ RUNNING = [sample for sample in SAMPLES if not sample.fails]
 @pytest.mark.parametrize("page", sorted({s.page for s in RUNNING}), ids=lambda page: page.name)
 def test_a_pages_samples_run_and_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(from_all_ranks(tmp_path)[0])
+    if any(HUB_MODEL in sample.code for sample in samples_of(page)):
+        on_rank_0(lambda: write_tiny_llama(HUB_MODEL))
     flow.manual_seed(0)
     names, shown, printed = {"__name__": "__main__"}, [], []
     for sample in (sample for sample in RUNNING if sample.page == page):

@@ -7,24 +7,14 @@ import sys
 import pytest
 
 from tests.jobs import ROOT, run_job
+from tests.models.tiny_llama import WORDS, write_tiny_llama
 
 EXAMPLE = ROOT / "scripts/examples/finetune_hf.py"
-WORDS = ["one", "two", "three", "café"]
 
 
 @pytest.fixture
 def folder(tmp_path):
-    import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    config = LlamaConfig(vocab_size=4, num_attention_heads=2, attention_dropout=0.1, **sizes)
-    LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
-    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "one"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    write_tiny_llama(tmp_path)
     (tmp_path / "text").write_text(" ".join(WORDS * 9), encoding="utf-16")
     return tmp_path
 

@@ -116,8 +116,10 @@ def _update_place(
     executor.will_read(tensors)
     executor.will_read(shared)
     values = [refresh(each)._data if isinstance(each, Tensor) else each for each in shared]
+    # Ranks outside the placement read the shards too, so that a meta tensor raises on all.
+    shards = [tensor._data for tensor in tensors]
     if plan.task is not None:
-        perform(plan.task, *[tensor._data for tensor in tensors], *values)
+        perform(plan.task, *shards, *values)
     _set_lineages(targets, _new_lineages(plan.stamps, tensors, written, shared))
     for target in targets:
         storage = target._storage or storage_of(target)

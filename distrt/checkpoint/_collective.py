@@ -19,7 +19,7 @@ from distrt._layout.world import world
 T = TypeVar("T")
 R = TypeVar("R")
 
-_KINDS = (OSError, TypeError, KeyError, ValueError, MemoryError, RuntimeError)
+_KINDS = (FileNotFoundError, OSError, TypeError, KeyError, ValueError, MemoryError, RuntimeError)
 
 
 class _Failure(NamedTuple):

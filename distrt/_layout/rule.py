@@ -196,7 +196,7 @@ class BoundRule:
     def busiest_share(self, choice: Sequence[Signature], mesh_shape: Shape) -> float:
         """The fraction of the op's work that `choice` gives to the rank with the largest shards."""
         return math.prod(
-            largest_share(max(self._sizes[factor]), math.prod(cuts))
+            _largest_share(max(self._sizes[factor]), math.prod(cuts))
             for factor, cuts in _cuts(choice, mesh_shape).items()
         )
 
@@ -212,7 +212,7 @@ class BoundRule:
         return True
 
 
-def largest_share(size: int, parts: int) -> float:
+def _largest_share(size: int, parts: int) -> float:
     """The fraction of a dimension that is in the largest of its `parts` shards."""
     return math.ceil(size / parts) / size if size else 1 / parts
 

@@ -83,6 +83,7 @@ def solve(
     # several.
     priced = tuple(max(size, 2) for size in mesh_shape)
 
+    # The time that one rank would take for the whole op, in bytes received.
     all_bytes = sum(operand.nbytes for operand in operands) + sum(output_nbytes)
     work = all_bytes / _LOCAL_BYTES + rule.iterations / _MULTIPLICATIONS
     # Only the mesh axes that already split an operand are expected to divide the work. Otherwise a
@@ -96,6 +97,7 @@ def solve(
         imbalance = busiest * _shard_count(solution, dividing)
         total = sum(_transfer_cost(o.nbytes, o.sbp, sbp, priced, imbalance) for o, sbp in pairs)
         if total:
+            # The other ranks wait while the busiest does more than an even share.
             total += work * (busiest - 1 / math.prod(dividing))
             # A partial output is charged for the all-reduce that it will need later.
             for nbytes, sbp in zip(output_nbytes, solution.outputs, strict=True):

@@ -13,7 +13,7 @@ ranks exchange one flag before they use a copy, and move the data again if any o
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -118,12 +118,22 @@ def _scope() -> object:
     return state.executor, state.recomputed_run, state.forbids_implicit
 
 
+def _identify(tensor: Tensor, target: Spec | None) -> tuple[Hashable, Array]:
+    """The key of a copy of `tensor`, which equal views share, and the shard of the views' base."""
+    base, offset = tensor, 0
+    for view in _links(tensor):
+        assert view.step.offset_in is not None
+        base, offset = view.parent, offset + view.step.offset_in(view.parent._spec)
+    return (tensor._spec, offset, tensor._lineage, target), base._data
+
+
 def _attach(tensor: Tensor, copy: Copy, target: Spec | None = None) -> Copy:
     """Give `tensor` a copy that has the spec `target`, or by default is its sum."""
-    memory, shard = storage_of(tensor).memory, tensor._data
+    memory = storage_of(tensor).memory
+    key, shard = _identify(tensor, target)
     copies = memory.copies = memory.copies or {}
     reference = None if shard is None else weakref.ref(shard)
-    copies[tensor._spec, tensor._lineage, target] = Entry(copy, reference, memory.writes, _scope())
+    copies[key] = Entry(copy, reference, memory.writes, _scope())
     if len(copies) > _MAX_COPIES:
         del copies[next(iter(copies))]
     return copy
@@ -132,11 +142,12 @@ def _attach(tensor: Tensor, copy: Copy, target: Spec | None = None) -> Copy:
 def _copy_of(tensor: Tensor, target: Spec | None = None) -> Copy | None:
     """The copy that `_attach` gave `tensor`, marked stale if this rank's shard may have changed."""
     memory = storage_of(tensor).memory
-    entry = (memory.copies or {}).get((tensor._spec, tensor._lineage, target))
+    key, shard = _identify(tensor, target)
+    entry = (memory.copies or {}).get(key)
     if entry is None or entry.scope != _scope():
         return None
-    shard = entry.shard and entry.shard()
-    if memory.is_foreign or memory.writes != entry.writes or shard is not tensor._data:
+    is_same_shard = shard is (entry.shard and entry.shard())
+    if memory.is_foreign or memory.writes != entry.writes or not is_same_shard:
         entry.copy.is_stale = True
     return entry.copy
 
@@ -151,11 +162,11 @@ def _is_stale_anywhere(tensor: Tensor, copy: Copy) -> bool:
 
 
 def _links(tensor: Tensor) -> Iterator[View]:
-    """The links from `tensor` towards its base, as far as they only select from the addends."""
+    """The links from `tensor` towards its base, as far as they only select from each shard."""
     partial = [entry is P for entry in tensor._spec.layout.sbp]
     for _, view in ancestry(tensor):
         # A detached tensor has a link on some ranks only, which is never differentiable.
-        selects = view.is_differentiable and not view.step.moves and view.step.put_back is not None
+        selects = view.is_differentiable and not view.step.moves and view.step.offset_in is not None
         if not selects or [entry is P for entry in view.parent._spec.layout.sbp] != partial:
             return
         yield view

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -22,7 +22,7 @@ class Memory:
     #: Whether a view or another alias of it has been made, or its address taken.
     is_shared: bool = False
     #: Copies in other layouts that ops have made and can use again. See `dispatch.reuse`.
-    copies: dict[tuple[Spec, int, Spec | None], Entry] | None = None
+    copies: dict[Hashable, Entry] | None = None
 
 
 @dataclass(slots=True, eq=False)

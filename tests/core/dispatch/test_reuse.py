@@ -59,9 +59,9 @@ def test_a_partial_sum_is_reduced_once_whoever_reads_it_first(placement, first):
 
 def test_a_slice_is_reduced_without_the_rest():
     x = partial(everywhere())
-    left, right = x.chunk(2, 1)
+    left, right = x[:, :3], x[:, 3:]
     with flow.debug.trace() as trace:
-        found = [left.relu(), right.relu(), left.abs(), right.abs()]
+        found = [left.relu(), right.relu(), x[:, :3].abs(), x[:, 3:].abs()]
     assert_moves(trace, everywhere(), "all_reduce", "all_reduce")
     assert all(event.nbytes == VALUES.nbytes // 2 for event in trace.events)
     assert flow.cat(found[2:], 1).tolist() == abs(VALUES).tolist()

@@ -203,11 +203,12 @@ class Step(flow.nn.Graph):
         return loss
 
 
-def losses(is_global, stage=0, is_graph=False):
+def losses(device, stage=0, is_graph=False):
+    """Those of three steps on all ranks' `device`, or with None on local tensors."""
     flow.manual_seed(0)
     model = Experts()
-    if is_global:
-        flow.distribute(model, everywhere(), {"weight": S(0)})
+    if device:
+        flow.distribute(model, everywhere(device), {"weight": S(0)})
     optimizer = flow.optim.SGD(model.parameters(), lr=1.0, momentum=0.9)
     if stage:
         flow.nn.parallel.enable_zero(model, optimizer, stage)
@@ -221,13 +222,14 @@ def losses(is_global, stage=0, is_graph=False):
 
     step = Step(model, optimizer) if is_graph else eager
     batches = [numbers(48, WIDE, seed=seed) for seed in range(3)]
-    return [step(make(x, S(0)) if is_global else flow.tensor(x)).item() for x in batches]
+    inputs = [make(x, S(0), everywhere(device)) if device else flow.tensor(x) for x in batches]
+    return [step(x).item() for x in inputs]
 
 
 @pytest.mark.parametrize(("stage", "is_graph"), [(0, False), (3, False), (2, True), (3, True)])
 def test_a_mixture_of_experts_trains_as_on_one_rank(stage, is_graph):
     with flow.debug.trace() as trace:
-        found = losses(True, stage, is_graph)
-    assert found == pytest.approx(losses(False), rel=1e-4)
+        found = losses("cpu", stage, is_graph)
+    assert found == pytest.approx(losses(None), rel=1e-4)
     large = [event for event in trace.events if event.nbytes >= 48 * WIDE * 4]
     assert {(e.kind, e.op) for e in large if e.kind != "route" and e.op != "distribute"} == set()

@@ -15,6 +15,7 @@ from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._ops import creation, elementwise
 from distrt._ops.recurrent import packing
+from distrt._torch import private_api
 from distrt.nn import functional as F
 
 Function = Callable[..., Any]
@@ -131,15 +132,15 @@ ADAPTERS: dict[Any, Function] = {
     torch.as_tensor: _as_tensor,
     torch.asarray: _as_tensor,
     torch.scalar_tensor: functools.partial(creation.full, ()),
-    torch._assert_async: _assert,
-    torch._is_all_true: Tensor.all,
-    torch._is_any_true: Tensor.any,
-    torch._pad_packed_sequence: _pad_packed_sequence,
+    private_api.assert_async: _assert,
+    private_api.is_all_true: Tensor.all,
+    private_api.is_any_true: Tensor.any,
+    private_api.pad_packed_sequence: _pad_packed_sequence,
     # This keeps `nn.TransformerEncoder` from making nested tensors.
-    torch._nested_tensor_from_mask_left_aligned: lambda input, mask: False,
+    private_api.nested_tensor_from_mask_left_aligned: lambda input, mask: False,
     **{getattr(torch, name): _taking_numbers(getattr(elementwise, name)) for name in _ARITHMETIC},
     # The C++ functions behind those of `torch.nn.functional`.
-    torch._grouped_mm: _in_order(F.grouped_mm, "mat_a mat_b offs bias out_dtype"),
+    private_api.grouped_mm: _in_order(F.grouped_mm, "mat_a mat_b offs bias out_dtype"),
     torch.adaptive_max_pool1d: functools.partial(F.adaptive_max_pool1d, return_indices=True),
     torch.batch_norm: _in_order(F.batch_norm, _STATISTICS.format("training")),
     torch.constant_pad_nd: _in_order(F.pad, "input pad value"),

@@ -28,11 +28,22 @@ _HINTS = ("use_reentrant", "context_fn", "determinism_check", "debug", "early_st
 
 def intercept() -> None:
     private_api.intercept_function_apply(_apply)
+    private_api.watch_function_contexts(_refuse_inside_module)
     private_api.intercept_checkpoint(_checkpoint)
 
 
 def _is_for_distrt(args: tuple[Any, ...]) -> bool:
     return thread.scope is not None or WrapperTensor in map(type, args)
+
+
+def _refuse_inside_module(function: type) -> None:
+    if thread.scope is not None:
+        name = function.__name__
+        raise NotImplementedError(
+            f"{name} would lose its gradient, since it was called through an alias of `apply` that "
+            f"is older than the first flow.from_torch. Write `{name}.apply(...)` at the call, or "
+            f"call flow.from_torch(torch.nn.Identity()) before {function.__module__} is imported."
+        )
 
 
 class _Context:
@@ -72,7 +83,7 @@ def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs:
             "it on the module that from_torch returns, or on one of its children."
         )
     takes_ctx = function.setup_context is torch.autograd.Function.setup_context
-    if kwargs:
+    if kwargs or not takes_ctx:
         bound = inspect.signature(function.forward).bind(*[None] * takes_ctx, *args, **kwargs)
         bound.apply_defaults()
         args = bound.args[takes_ctx:]

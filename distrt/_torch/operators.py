@@ -59,5 +59,8 @@ def _call(scope: Scope, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any
 
 @functools.cache
 def _by_name(operator: Any) -> Function | None:
+    if "as_strided" in str(operator):
+        # C++ code works out its arguments from a storage offset, which wrappers do not report.
+        return None
     functions = (operator, *private_api.bindings_of(operator))
     return next(filter(None, map(counterpart, functions)), None)

@@ -26,6 +26,14 @@ is_of_transform: Callable[[Any], bool] = torch._C._functorch.is_functorch_wrappe
 #: The `Function` through which a module's backward hooks get their gradients.
 BackwardHookFunction = torch.nn.modules._functions.BackwardHookFunction
 
+# Functions that PyTorch's own Python code calls, for `adapters.py`.
+assert_async = torch._assert_async
+grouped_mm = torch._grouped_mm
+is_all_true = torch._is_all_true
+is_any_true = torch._is_any_true
+nested_tensor_from_mask_left_aligned = torch._nested_tensor_from_mask_left_aligned
+pad_packed_sequence = torch._pad_packed_sequence
+
 #: The attributes in which a module keeps its members, by the kind of member.
 MEMBERS = {"parameters": "_parameters", "buffers": "_buffers", "modules": "_modules"}
 #: The attribute with the set of buffers that a module leaves out of its state dict.
@@ -126,15 +134,31 @@ def without_compilers() -> contextlib.AbstractContextManager[Any]:
 def intercept_function_apply(handler: Callable[..., Any]) -> None:
     """Send `Function.apply` to `handler(original, function_class, *args, **kwargs)`.
 
-    This replaces the method in the base class, which `Function.apply` ends by calling. Libraries
-    keep aliases such as `swish = Swish.apply`, and would miss a replacement in `Function` itself.
+    Libraries keep aliases such as `swish = Swish.apply`, which miss the replacement in `Function`.
+    In PyTorch 2.13 they end by calling the method of its base class, so that is replaced too. From
+    2.14 on they are C++ code, which only `watch_function_contexts` sees.
     """
     base: Any = torch.autograd.function._SingleLevelFunction
+    public: Any = torch.autograd.Function
+    public_method = vars(public)["apply"]
 
-    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def base_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return handler(super(base, cls).apply, cls, *args, **kwargs)
 
-    base.apply = classmethod(apply)
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        original = public_method.__get__(None, cls)
+        if is_transformed():
+            # PyTorch takes the transform off, and then comes here again.
+            return original(*args, **kwargs)
+        return handler(original, cls, *args, **kwargs)
+
+    base.apply, public.apply = classmethod(base_apply), classmethod(apply)
+
+
+def watch_function_contexts(listener: Callable[[type], None]) -> None:
+    """Call `listener(function_class)` whenever PyTorch itself starts to run a `Function`."""
+    context: Any = torch.autograd.function.BackwardCFunction
+    context.__init__ = lambda self: listener(self._forward_cls)
 
 
 def intercept_checkpoint(handler: Callable[..., Any]) -> None:

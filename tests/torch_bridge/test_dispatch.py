@@ -1,5 +1,7 @@
 """What PyTorch code does inside a module that `from_torch` runs."""
 
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -93,7 +95,7 @@ def queries(self, x):
 BODIES = {
     "a write to a new tensor": written(torch.zeros),
     "a write to a tensor that PyTorch made": written(lambda *n: torch.FloatTensor(*n).zero_()),
-    "a Function": lambda self, x: cube(self.linear(x), 2.0),
+    "a Function": lambda self, x: Cube.apply(self.linear(x), 2.0),
     "a Function with keywords": lambda self, x: Cube.apply(self.linear(x), factor=5.0),
     "a Function with setup_context": lambda self, x: Reversed.apply(self.linear(x)),
     "no_grad": without_grad,
@@ -113,6 +115,15 @@ def test_it_gives_pytorchs_output_and_gradients(name):
     for placement in placements():
         if placement.ranks.ndim == 1:
             assert_agrees(Net(BODIES[name]), batch(), placement=placement)
+
+
+def test_an_old_alias_of_apply_never_loses_the_gradient():
+    net = Net(lambda self, x: cube(self.linear(x), 2.0))
+    if inspect.isbuiltin(cube):  # From PyTorch 2.14 on.
+        with pytest.raises(NotImplementedError, match="Cube would lose its gradient"):
+            converted(net)(split(batch()))
+    else:
+        assert_agrees(net, batch())
 
 
 def test_a_write_to_a_plain_attribute_lasts():

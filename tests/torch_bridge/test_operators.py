@@ -95,6 +95,11 @@ def test_a_decomposition_that_distrt_cannot_finish_names_the_operator():
         converted(Net(lambda self, x: torch.digamma(x)))(split(batch()))
 
 
+def test_strides_that_cpp_code_chose_are_refused():
+    with pytest.raises(NotImplementedError, match=r"aten\.as_strided"):
+        converted(Net(lambda self, x: aten.as_strided(x[1:], [2], [1], 0)))(split(batch()))
+
+
 def test_the_masks_that_transformers_makes_with_vmap():
     from transformers import masking_utils as masks
 

@@ -140,7 +140,7 @@ def _arguments(default: PreTrainedConfig, rules: dict[str, int]) -> dict[str, An
 
 def _shrunk(name: str, value: Any, rules: dict[str, int]) -> Any:
     if isinstance(value, list | tuple):
-        is_sizes = re.search("depth|token_id|num_experts|moe_|intermediate", name)
+        is_sizes = re.search("depth|token_id|num_experts|moe_|intermediate|image_size", name)
         return type(value)(_shrunk(name, each, rules) for each in value) if is_sizes else value
     if type(value) is not int:
         return value

@@ -10,7 +10,7 @@ the path of a cached op, in `_core/dispatch`, which inlines `EAGER`'s methods to
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from distrt._core.launch import quiet_context
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from distrt._core.random import Generator, GeneratorState, Key
     from distrt._core.tasks import Task
     from distrt._core.tensor import Tensor
+    from distrt._core.tensor.storage import Memory
     from distrt._layout.layout import Layout
 
 
@@ -43,6 +44,8 @@ class Executor:
     is_dry_run = False
     #: Whether `gradient_sink` accepts a gradient on another placement than its leaf's.
     moves_gradients = False
+    #: The memory that a replay writes. It is complete once the recording has ended.
+    written_memory: Container[Memory] = frozenset()
 
     # Tasks and shards
 

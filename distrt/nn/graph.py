@@ -31,7 +31,7 @@ from distrt.nn._graph_optimizers import Stepper
 from distrt.nn._graph_stages import GraphStages
 from distrt.nn.parallel._ddp import DistributedDataParallel
 from distrt.nn.parallel._stages import checks_deferred
-from distrt.nn.parallel._zero import check_setting, enable_zero
+from distrt.nn.parallel._zero import checked_config, enable_zero
 
 if TYPE_CHECKING:
     from distrt._backends import Array
@@ -61,6 +61,7 @@ class GraphConfig:
 
     #: The ZeRO stage and the mesh axis, if ZeRO is enabled.
     _zero: tuple[int, int] | None = None
+    _prefetch_bytes: int | None = None
 
     def __init__(self) -> None:
         self._low_precision: DType | None = None
@@ -124,6 +125,7 @@ class GraphConfig:
         mesh_axis: int = 0,
         shard_min_size: int = 1024,
         shard_restore_level: int = 1,
+        prefetch_bytes: int | None = None,
     ) -> None:
         """Apply `nn.parallel.enable_zero` to the modules and optimizers in the next call.
 
@@ -137,10 +139,11 @@ class GraphConfig:
             shard_min_size: At most 1024, and otherwise without effect. Small tensors are sharded
                 too, and share their transfers.
             shard_restore_level: 1 or 2, which mean the same: ops see whole parameters.
+            prefetch_bytes: As in `nn.parallel.enable_zero`.
 
         Raises:
-            TypeError: If `mode` is not a bool, or `mesh_axis` is not an integer.
-            ValueError: If `stage` is not 1, 2 or 3.
+            TypeError: If `mode` is not a bool, or `mesh_axis` or `prefetch_bytes` not an integer.
+            ValueError: If `stage` is not 1, 2 or 3, or `prefetch_bytes` is negative.
             NotImplementedError: If `shard_min_size` or `shard_restore_level` has another value.
 
         Example:
@@ -148,7 +151,7 @@ class GraphConfig:
         """
         if not isinstance(mode, bool):
             raise TypeError(f"enable_zero: mode must be True or False, not {mode!r}. Use stage=.")
-        check_setting(stage, mesh_axis)
+        checked_config(stage, mesh_axis, prefetch_bytes)
         if shard_min_size not in range(1025):
             raise NotImplementedError(
                 f"enable_zero: {shard_min_size=} is not supported, since small tensors are sharded "
@@ -160,6 +163,7 @@ class GraphConfig:
                 "parameters. Leave it out."
             )
         self._zero = (stage, mesh_axis) if mode else None
+        self._prefetch_bytes = prefetch_bytes
 
 
 class Graph(ModuleHolder):
@@ -313,9 +317,10 @@ class Graph(ModuleHolder):
             )
         if zero is not None:
             modules, optimizers = list(self._named_modules().values()), list(self._optimizers)
-            if self._zero_applied != (zero, modules, optimizers):
-                enable_zero(ModuleList(modules), optimizers, *zero)
-                self._zero_applied = (zero, modules, optimizers)
+            nbytes = self.config._prefetch_bytes
+            if self._zero_applied != (zero, nbytes, modules, optimizers):
+                enable_zero(ModuleList(modules), optimizers, *zero, prefetch_bytes=nbytes)
+                self._zero_applied = (zero, nbytes, modules, optimizers)
 
     def _find_recordings(
         self, graph_stages: GraphStages, batches: list[Any], options: RecordingOptions

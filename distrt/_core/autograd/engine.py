@@ -12,8 +12,9 @@ from collections.abc import Collection, Iterable, Sequence
 from operator import attrgetter
 
 from distrt._core.autograd.grad_layout import conform_grad, grad_of_addends, sum_if_known
-from distrt._core.autograd.hooks import claimed, deposit, run_hooks
+from distrt._core.autograd.hooks import add_in_place, claimed, deposit, run_hooks
 from distrt._core.autograd.tape import Edge, Leaf, Node
+from distrt._core.distributed import zero
 from distrt._core.distributed.buckets import Buckets
 from distrt._core.distributed.ddp_reducer import Averagings
 from distrt._core.executor import GradientSink
@@ -117,7 +118,26 @@ class _Pass:
             node.release()
         for edge, grad in zip(node.edges, results, strict=True):
             if edge is not None and grad is not None:
+                if edge[0] in self._pending and isinstance(edge[0], Leaf):
+                    self._add_earlier_to(grad, edge[0], [*grads, *results])
                 self._send(edge, grad)
+
+    def _add_earlier_to(self, grad: Tensor, leaf: Leaf, of_node: Sequence[Tensor | None]) -> None:
+        """Under ZeRO, add the leaf's pending gradient into `grad`, if nothing else can see `grad`.
+
+        That saves a third whole gradient of a tied weight. `of_node` has the gradients that the
+        node took and returned, since it may have passed one on.
+        """
+        (earlier,) = self._pending[leaf]
+        if earlier is None or state.grad_enabled or not zero.shards_gradient(leaf):
+            return
+        is_new = grad._storage is None and sum(each is grad for each in of_node) == 1
+        spec = grad._spec
+        fits = spec.is_contiguous and spec is earlier._spec.contiguous()
+        # Half precision is added in float32, which takes temporaries anyway.
+        if is_new and fits and not spec.dtype._is_half:
+            add_in_place(grad, earlier)
+            del self._pending[leaf]
 
     def _send(self, edge: Edge, grad: Tensor) -> None:
         """Add `grad` to the pending gradient at the end of `edge`."""

@@ -6,8 +6,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from distrt._backends import Array, Backend, backend_for
+from distrt._backends.plans import plan_cache
 from distrt._core.autograd.grad_layout import check_gradient, conform_grad
 from distrt._core.autograd.tape import Edge, Leaf
+from distrt._core.state import state
+from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor, leaf_of, storage_of
 from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.views import refresh
@@ -135,6 +139,23 @@ def accumulate(leaf: Leaf, grad: Tensor) -> None:
         leaf.grad = convert("backward", leaf.grad + grad, layout=spec.layout)
     else:
         leaf.grad.add_(grad)
+
+
+def add_in_place(grad: Tensor, other: Tensor) -> None:
+    """`grad += other` without a temporary, for gradients in one layout. `grad` has no aliases."""
+    state.executor.will_read([grad, other])
+    refresh(other)
+    if grad._data is not None:
+        perform(_addition(backend_for(grad._spec.layout.device)), grad._data, other._data)
+    grad._lineage = hash((grad._lineage, other._lineage))
+
+
+@plan_cache(64)
+def _addition(backend: Backend) -> Task:
+    def add(total: Array, addend: Array) -> None:
+        backend.add_up([total, addend], total)
+
+    return Task("add in place", backend.bind(add), Effect.WRITE)
 
 
 def claimed(grad: Tensor) -> Tensor:

@@ -86,7 +86,10 @@ class Node:
 class Leaf(Node):
     """Holds a tensor's `.grad`. It refers to the tensor weakly, so there is no cycle."""
 
-    __slots__ = ("after_accumulation", "grad", "partition", "reducer", "tensor", "use")
+    __slots__ = (
+        *("after_accumulation", "grad", "partition", "prefetch_bytes"),
+        *("reducer", "tensor", "use"),
+    )
 
     def __init__(self, spec: Spec, tensor: Tensor | None = None) -> None:
         super().__init__((), (spec,))
@@ -97,6 +100,8 @@ class Leaf(Node):
         self.reducer: Reducer | None = None
         #: Set under ZeRO's stages 1 and 2. Read it through `distributed.zero`.
         self.partition: Partition | None = None
+        #: The setting of `enable_zero`, which bounds the memory of transfers in the background.
+        self.prefetch_bytes = 0
         #: Set by a backward pass that tracks origins.
         self.use: Use | None = None
 

@@ -39,7 +39,8 @@ def _plan(
     if plan.is_view:
         assert isinstance(op, ViewOp)
         take = functools.partial(apply, op_type, **dict(attributes))
-        plan.view_step = ViewStep(take, op.put_back, bool(plan.preparations), op.offset_in)
+        moves, call = bool(plan.preparations), (op_type, attributes)
+        plan.view_step = ViewStep(take, op.put_back, moves, op.offset_in, call)
     return plan
 
 

@@ -23,7 +23,7 @@ from distrt._core.distributed import zero
 from distrt._core.distributed.redistribute import only_slices
 from distrt._core.distributed.ring import Ring, RingRunner
 from distrt._core.distributed.routing import Router
-from distrt._core.distributed.zero_gather import Step, caster, keeper
+from distrt._core.distributed.zero_gather import Step, caster, gatherer, keeper
 from distrt._core.state import Scope
 from distrt._core.tasks import Effect, Task
 from distrt._core.tensor import Tensor
@@ -109,8 +109,8 @@ class Plan:
             prepared[index] = wanted = wanted.with_layout(operand_layouts[index])
             operand = _operand_move(rule, index, len(tensors), given, wanted)
             if zero.gathers_on_use(given):
-                given = self._plan_shard(index, given, wanted)
-            if wanted is not given:
+                self._plan_shard(index, given, wanted, operand)
+            elif wanted is not given:
                 steps = _steps(op, index, given, wanted, operand, index in reusing)
                 self.preparations += [(index, step) for step in steps]
         checks = [BoundsCheck(op.name, b, tensors[b.operand]) for b in op.bounds(*cast)]
@@ -171,14 +171,16 @@ class Plan:
             check_routing(self.op.name, in_ring=isinstance(self.op, RingOp))
         return operand
 
-    def _plan_shard(self, index: int, given: Spec, wanted: Spec) -> Spec:
-        """Plan the cast and the saving of a ZeRO-3 operand. Returns the spec still to prepare."""
+    def _plan_shard(self, index: int, given: Spec, wanted: Spec, move: OperandMove | None) -> None:
+        """Plan the cast, the gather and the saving of a ZeRO-3 operand."""
         if wanted.dtype is not given.dtype and not given.layout.is_partial:
             self.shard_casts.append((index, caster(self.op.name, given, wanted)))
             given = zero.inherit(given.with_dtype(wanted.dtype), given)
         if wanted.dtype is given.dtype:
             self.kept_split.append((index, keeper(self.op.name, given)))
-        return given.stored
+        if wanted is not given.stored:
+            step = preparation(self.op.name, given.stored, wanted.dtype, wanted.layout, move)
+            self.preparations.append((index, gatherer(self.op.name, given, step)))
 
     def _solve(
         self, common: Layout, cast: Sequence[Spec | None], results: Sequence[Result]

@@ -7,10 +7,11 @@ by `distributed.redistribute.mover`.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
-from distrt._backends import Array, backend_for
+from distrt._backends import Array, Kernel, backend_for
 from distrt._backends.plans import plan_cache
 from distrt._core.dispatch.autocast import cached_cast
 from distrt._core.distributed.redistribute import mover, only_slices
@@ -84,6 +85,13 @@ class Preparation:
         if self._after is not None:
             data = move(self._after, data, tensor._lineage)
         return data
+
+    def with_move_wrapped(self, tensor: Tensor, wrapper: Callable[[Kernel], Kernel]) -> Tensor:
+        """Call a preparation that is one move, with `wrapper(function)` for the move's function."""
+        assert self._before is not None and self._after is None and not self._casts
+        task = dataclasses.replace(self._before, run=wrapper(self._before.run))
+        move = self._tracked_perform() if tracking.count else perform
+        return self.result(tensor, move(task, tensor._data, tensor._lineage))
 
     def _tracked_perform(self) -> Callable[..., Array]:
         """`perform`, with the move's origin attached. Raises if the move is forbidden."""

@@ -14,6 +14,7 @@ from distrt import _transport as transport
 from distrt._backends import Array, backend_for
 from distrt._backends.plans import plan_cache
 from distrt._core.autograd.tape import Leaf
+from distrt._core.distributed import zero
 from distrt._core.distributed.counters import counters
 from distrt._core.distributed.flat_buffers import FlatBufferLayout
 from distrt._core.distributed.zero_collectives import ZeroCollectives
@@ -38,6 +39,9 @@ SCATTER_BYTES = 1 << 20
 #: With more buckets than this in flight, backward waits for the oldest. That bounds the memory of
 #: the gradients that have yet to be added to an existing `.grad`.
 MAX_IN_FLIGHT = 3
+#: Backward waits for the oldest reduce-scatter once the later ones hold this share of ZeRO's
+#: `prefetch_bytes`.
+_SCATTER_SHARE = 0.25
 
 
 class _Bucket:
@@ -61,6 +65,9 @@ class _InFlight(NamedTuple):
     reduction: transport.Work | events.Background | None
     leaves: Sequence[Leaf]
     totals: list[Tensor]
+    #: The size of a reduce-scatter's whole gradients, and the arrays that hold them until it ends.
+    nbytes: int = 0
+    sent: Sequence[Array] = ()
 
 
 class Buckets:
@@ -75,6 +82,7 @@ class Buckets:
         self._open: dict[object, _Bucket] = {}
         self._to_scatter: dict[tuple[str, int], _Bucket] = {}
         self._in_flight: deque[_InFlight] = deque()
+        self._scattering: deque[_InFlight] = deque()
         #: The number of this backward pass in each group in which it has started a bucket.
         self._epochs: dict[transport.Group, int] = {}
 
@@ -88,30 +96,61 @@ class Buckets:
             bucket = self._open.get(key) or self._open.setdefault(key, _Bucket())
             if bucket.add(leaf, grad) >= BUCKET_BYTES:
                 self._start(key)
-        elif spec.nbytes < SCATTER_BYTES and (kind := _scatter_key(spec, layout)) is not None:
-            bucket = self._to_scatter.get(kind) or self._to_scatter.setdefault(kind, _Bucket())
-            if bucket.add(leaf, grad) >= SCATTER_BYTES:
-                self._scatter(kind)
+        elif (spec.nbytes < SCATTER_BYTES or _overlaps(leaf)) and (
+            kind := _scatter_key(spec, layout)
+        ):
+            if spec.nbytes >= SCATTER_BYTES:
+                bucket = _Bucket()
+            else:
+                bucket = self._to_scatter.pop(kind, None) or _Bucket()
+            if bucket.add(leaf, grad) < SCATTER_BYTES:
+                self._to_scatter[kind] = bucket
+            elif _overlaps(leaf):
+                self._start_scatter(bucket, kind[1])
+            else:
+                self._scatter_now(bucket, kind[1])
         else:
             self._deliver(leaf, _moved_alone(leaf, grad))
-        if self._in_flight:
+        if self._in_flight or self._scattering:
             transport.current.progress()
 
     def finish(self) -> None:
         for kind in list(self._to_scatter):
-            self._scatter(kind)
+            self._scatter_now(self._to_scatter.pop(kind), kind[1])
         for key in list(self._open):
             if self._in_flight:
                 self._start(key)
             else:
                 self._reduce_now(key)
-        while self._in_flight:
-            self._finish_oldest()
+        for queue in (self._scattering, self._in_flight):
+            while queue:
+                self._finish_oldest(queue)
 
-    def _scatter(self, kind: tuple[str, int]) -> None:
-        bucket = self._to_scatter.pop(kind)
+    def _start_scatter(self, bucket: _Bucket, axis: int) -> None:
         specs = tuple([leaf.specs[0] for leaf in bucket.leaves])
-        targets, collectives = _scatter_plan(specs, kind[1])
+        targets, collectives = _scatter_plan(specs, axis)
+        lineages = [grad._lineage for grad in bucket.grads]
+        shards = [grad._data for grad in bucket.grads]
+        work: transport.Work | None = None
+        sent: Sequence[Array] = ()
+        if collectives is not None:
+            epoch = self._epoch(collectives.group)
+            started = launch(collectives.start_reduce_scatter, shards, hash(tuple(lineages)), epoch)
+            work, sent, shards = started.work, started.sent, collectives.shards(started)
+            if tracking.listeners:
+                origin = reasons.of_bucket(bucket.leaves, splits=True)
+                work = collectives.timing(origin, "reduce_scatter").in_background(work)
+        bucket.grads.clear()
+        totals = list(map(wrap, shards, targets, lineages))
+        queue, nbytes = self._scattering, sum(map(zero.gathered_nbytes, specs))
+        queue.append(_InFlight(work, bucket.leaves, totals, nbytes, sent))
+        limit = _SCATTER_SHARE * bucket.leaves[-1].prefetch_bytes
+        while sum(each.nbytes for each in queue) - queue[0].nbytes >= limit:
+            self._finish_oldest(queue)
+
+    def _scatter_now(self, bucket: _Bucket, axis: int) -> None:
+        specs = tuple([leaf.specs[0] for leaf in bucket.leaves])
+        targets, collectives = _scatter_plan(specs, axis)
         lineages = [grad._lineage for grad in bucket.grads]
         shards = [grad._data for grad in bucket.grads]
         if collectives is not None:
@@ -153,23 +192,31 @@ class Buckets:
         group, lineage = plan.group, hash(tuple(lineages))
         reduction: transport.Work | events.Background | None = None
         if group is not None:
-            if group not in self._epochs:
-                self._epochs[group] = counters.next_backward_pass(group)
             reduction = transport.current.start_all_reduce(
-                group, plan.descriptor, lineage, plan.backend, flat, "", self._epochs[group]
+                group, plan.descriptor, lineage, plan.backend, flat, "", self._epoch(group)
             )
             if tracking.listeners:
                 reduction = plan.timing(leaves).in_background(reduction)
         self._in_flight.append(_InFlight(reduction, leaves, plan.unpack(flat, lineages)))
         if len(self._in_flight) > MAX_IN_FLIGHT:
-            self._finish_oldest()
+            self._finish_oldest(self._in_flight)
 
-    def _finish_oldest(self) -> None:
-        reduction, leaves, totals = self._in_flight.popleft()
+    def _epoch(self, group: transport.Group) -> int:
+        if group not in self._epochs:
+            self._epochs[group] = counters.next_backward_pass(group)
+        return self._epochs[group]
+
+    def _finish_oldest(self, queue: deque[_InFlight]) -> None:
+        reduction, leaves, totals, _, _ = queue.popleft()
         if reduction is not None:
             reduction.finish()
         for leaf, total in zip(leaves, totals, strict=True):
             self._deliver(leaf, total)
+
+
+def _overlaps(leaf: Leaf) -> bool:
+    """Whether ZeRO reduce-scatters the leaf's gradient while backward goes on."""
+    return leaf.prefetch_bytes > 0 and zero.shards_gradient(leaf)
 
 
 def _moved_alone(leaf: Leaf, grad: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class _Counters:
         return next(self._conversions)
 
     def next_backward_pass(self, group: transport.Group) -> int:
-        """Numbers the backward passes that start an asynchronous all-reduce in `group`."""
+        """Numbers the backward passes that start an asynchronous reduction in `group`."""
         self._backward_passes[group] += 1
         return self._backward_passes[group]
 

@@ -14,12 +14,14 @@ In-place writes, copies and the `*_like` functions test `gather_axis` inline, be
 every call and a function call would slow them. The trace reads it to explain a transfer.
 
 The work is done by `zero_setup` (converting parameters), `zero_gather` (stage 3's operands),
-`zero_step` (the optimizer's step) and `zero_collectives` (the bucketed transfers). `Tensor` imports
-this module, so it imports none of those.
+`zero_prefetch` (gathering them ahead of their use), `zero_step` (the optimizer's step) and
+`zero_collectives` (the bucketed transfers). `Tensor` imports this module, so it imports none of
+those.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -100,6 +102,12 @@ def gathers_on_use(spec: Spec) -> bool:
     return spec.gather_axis is not None
 
 
+def gathered_nbytes(spec: Spec) -> int:
+    """A rank's mean bytes of a tensor of `spec` as ops see it. It is the same on all ranks."""
+    layout = spec.computed.layout
+    return spec.nbytes // math.prod(n for dim in range(spec.ndim) for n in layout.parts(dim))
+
+
 def inherit(spec: Spec, source: Spec) -> Spec:
     """`spec` for a view, cast or copy of `source`, which is gathered on use if `source` is."""
     return spec.gathered_along(source.gather_axis)
@@ -132,8 +140,18 @@ def set_partition(tensor: Tensor, partition: Partition | None) -> None:
     leaf.partition, leaf.specs = partition, (spec,)
 
 
-def copy_partition(source: Tensor, copy: Tensor) -> None:
+def prefetch_bytes_of(tensor: Tensor) -> int:
+    return 0 if tensor._leaf is None else tensor._leaf.prefetch_bytes
+
+
+def set_prefetch_bytes(tensor: Tensor, nbytes: int) -> None:
+    if nbytes != prefetch_bytes_of(tensor):
+        leaf_of(tensor).prefetch_bytes = nbytes
+
+
+def copy_settings(source: Tensor, copy: Tensor) -> None:
     set_partition(copy, partition_of(source))
+    set_prefetch_bytes(copy, prefetch_bytes_of(source))
 
 
 def replace_spec(tensor: Tensor, spec: Spec) -> None:
@@ -154,6 +172,8 @@ def pickled_fields(tensor: Tensor) -> dict[str, Any]:
         fields["gather_axis"] = tensor._spec.gather_axis
     if (partition := partition_of(tensor)) is not None:
         fields["share"] = tuple(partition)
+    if nbytes := prefetch_bytes_of(tensor):
+        fields["prefetch_bytes"] = nbytes
     return fields
 
 
@@ -161,3 +181,4 @@ def restore_pickled(tensor: Tensor, record: Mapping[str, Any]) -> None:
     """Put the marks from `pickled_fields` on a new tensor."""
     tensor._spec = tensor._spec.gathered_along(record.get("gather_axis"))
     set_partition(tensor, Partition(*record["share"]) if "share" in record else None)
+    set_prefetch_bytes(tensor, record.get("prefetch_bytes", 0))

@@ -19,6 +19,18 @@ from distrt._layout.world import world
 #: In a group of up to this many ranks, each rank's shards are copied separately, which keeps the
 #: copies dense.
 _SMALL_GROUP = 8
+#: Prefetches have a channel of their own, so that they do not wait for gradients.
+_PREFETCH_CHANNEL = "ZeRO"
+
+
+class Started(NamedTuple):
+    """A collective that runs in the background."""
+
+    work: transport.Work
+    #: The buffer that it fills.
+    out: Array
+    #: The arrays that it is still reading.
+    sent: Sequence[Array] = ()
 
 
 class ZeroCollectives:
@@ -36,7 +48,7 @@ class ZeroCollectives:
         assert layout.placement is not None
         coordinate = layout.placement._coordinates[world.rank]
         ranks = layout.placement._ranks_along((axis,), coordinate)
-        self._group, self._descriptor = transport.group(ranks), descriptor
+        self.group, self._descriptor = transport.group(ranks), descriptor
         self._backend, self._dtype = backend_for(layout.device), specs[0].dtype
         self._copy_each = self._backend.bind(self._backend.copy_each)
         self._layout, self._axis = layout, axis
@@ -51,7 +63,11 @@ class ZeroCollectives:
         ]
         self._own = next(span for span in self._ranges if own in span.members)
         self._counts = [span.count for span in self._ranges for _ in span.members]
+        self._shapes = [each.shape for each in splits]
+        #: Whether there is one tensor, and its whole in row-major order is the flat buffer.
+        self._is_flat = len(splits) == 1 and splits[0].dim == 0
         self.reduce_scatter = self._backend.repeatable(self._reduce_scatter)
+        self._packed_parts = self._backend.repeatable(self._pack_parts)
         self.all_gather = self._backend.repeatable(self._all_gather)
 
     def timing(self, origin: Origin, kind: str) -> events.Timing:
@@ -61,7 +77,7 @@ class ZeroCollectives:
         if kind == "reduce_scatter":
             layouts = split.with_sbp([*split.sbp[:axis], P, *split.sbp[axis + 1 :]]), split
         local_nbytes = sum(self._counts) * self._dtype.itemsize
-        payload = events.Payload(kind, self._nbytes, local_nbytes, *layouts, self._group.ranks)
+        payload = events.Payload(kind, self._nbytes, local_nbytes, *layouts, self.group.ranks)
         return events.Timing(origin, payload, self._backend)
 
     def _pairs(
@@ -76,15 +92,65 @@ class ZeroCollectives:
                 unpacked += span.unpacked(wholes)
         return packed, unpacked
 
-    def _reduce_scatter(self, addends: Sequence[Array], lineage: int) -> list[Array]:
-        """This rank's shards of the sums of the ranks' wholes."""
+    def _pack_parts(self, addends: Sequence[Array], lineage: int) -> list[Array]:
+        """A copy of each rank's shards of `addends`. `repeatable` needs the unused `lineage`."""
         flat = self._backend.empty((sum(self._counts),), self._dtype)
         self._copy_each(*self._pairs(flat, addends))
-        parts = _chunks(flat, self._counts)
+        return _chunks(flat, self._counts)
+
+    def _reduce_scatter(self, addends: Sequence[Array], lineage: int) -> list[Array]:
+        """This rank's shards of the sums of the ranks' wholes."""
+        parts = self._pack_parts(addends, lineage)
         total = transport.current.reduce_scatter(
-            self._group, self._descriptor, lineage, self._backend, parts
+            self.group, self._descriptor, lineage, self._backend, parts
         )
         return self._own.packed(total)
+
+    def start_reduce_scatter(self, addends: Sequence[Array], lineage: int, epoch: int) -> Started:
+        """Start a `reduce_scatter`. Leave `addends` alone until it has finished."""
+        if self._is_flat and addends[0].flags.c_contiguous and self.group.size <= _SMALL_GROUP:
+            parts = _chunks(addends[0].reshape(-1), self._counts)
+        else:
+            parts = self._packed_parts(addends, lineage)
+        out = self._backend.empty((self._own.count,), self._dtype)
+        work = transport.current.start_reduce_scatter(
+            self.group, self._descriptor, lineage, self._backend, parts, out, "", epoch
+        )
+        return Started(work, out, parts)
+
+    def shards(self, started: Started) -> list[Array]:
+        """The results of `start_reduce_scatter`. They have their values once it has finished."""
+        return self._own.packed(started.out)
+
+    def start_all_gather(self, shards: Sequence[Array], lineage: int, epoch: int) -> Started:
+        """Start to gather `shards`, which may be written at once. `wholes` gives the results."""
+        if len(shards) == 1 and shards[0].flags.c_contiguous:
+            own = shards[0].reshape(-1)
+        else:
+            own = self._backend.empty((self._own.count,), self._dtype)
+            self._copy_each(self._own.packed(own), shards)
+        shape = self._shapes[0] if self._is_flat else (sum(self._counts),)
+        out = self._backend.empty(shape, self._dtype)
+        arguments = own, out, self._counts, _PREFETCH_CHANNEL, epoch
+        work = transport.current.start_all_gather(
+            self.group, self._descriptor, lineage, self._backend, *arguments
+        )
+        return Started(work, out)
+
+    def wholes(self, started: Started) -> list[Array]:
+        """The results of `start_all_gather`, which must have finished. Each owns its memory."""
+        if self._is_flat:
+            return [started.out]
+        wholes = [self._backend.empty(shape, self._dtype) for shape in self._shapes]
+        received, places = self._pairs(started.out, wholes)
+        self._copy_each(places, received)
+        return wholes
+
+    def differs(self, whole: Array, shard: Array) -> bool:
+        """Whether this rank's part of the only tensor's `whole` has other bytes than `shard`."""
+        (part,) = self._own.unpacked([whole])
+        has_values = self._backend.has_values(part) and self._backend.has_values(shard)
+        return has_values and part.tobytes() != shard.tobytes()
 
     def _all_gather(self, wholes: Sequence[Array], lineage: int) -> None:
         """Complete `wholes` in place. Beforehand, only this rank's shards are up to date."""
@@ -92,7 +158,7 @@ class ZeroCollectives:
         self._copy_each(self._own.packed(own), self._own.unpacked(wholes))
         flat = self._backend.empty((sum(self._counts),), self._dtype)
         transport.current.all_gather(
-            self._group, self._descriptor, lineage, self._backend, own, flat, self._counts
+            self.group, self._descriptor, lineage, self._backend, own, flat, self._counts
         )
         received, places = self._pairs(flat, wholes, but=self._own)
         self._copy_each(places, received)

@@ -1,15 +1,17 @@
 """ZeRO stage 3 inside an op: the steps that a plan adds for an operand that is stored split.
 
-The gather itself is an ordinary redistribution. These steps cast the shard before it, and make
-autograd save the shard instead of the gathered tensor.
+The gather itself is an ordinary redistribution. These steps cast the shard before it, let
+`zero_prefetch` make it ahead of time, and make autograd save the shard instead of its result.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
-from distrt._core.dispatch.preparation import preparation
+from distrt._core.dispatch.preparation import Preparation, preparation
 from distrt._core.distributed.redistribute import only_slices
+from distrt._core.distributed.zero_prefetch import prefetching, source_of
 from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._layout.layout import Layout
 from distrt._layout.sbp import B, split
@@ -47,10 +49,32 @@ def caster(op: str, given: Spec, cast: Spec) -> Step:
     step = preparation(op, given, cast.dtype, given.layout)
     spec = step.spec.gathered_along(given.gather_axis)
 
-    def run(tensor: Tensor) -> Tensor:
+    def cast_shard(tensor: Tensor) -> Tensor:
         result = step(tensor)
         result._spec = spec
         return result
+
+    def run(tensor: Tensor) -> Tensor:
+        result = cast_shard(tensor)
+        if (source := source_of(tensor)) is not None:
+            result._cast_from = source.then(cast_shard, spec), source.storage.memory.writes
+        return result
+
+    return run
+
+
+def gatherer(op: str, stored: Spec, step: Preparation) -> Step:
+    """`step` for an operand of `stored`, with prefetching if it is an all-gather and no more."""
+    axis, whole = stored.gather_axis, step.spec
+    assert axis is not None
+    is_gather = whole.layout is stored.layout.whole_along(axis) and whole.dtype is stored.dtype
+    if not (is_gather and only_slices(whole, stored.layout)) or step.may_alias or not whole.box:
+        return step
+
+    def run(tensor: Tensor) -> Tensor:
+        if (source := source_of(tensor)) is None:
+            return step(tensor)
+        return step.with_move_wrapped(tensor, functools.partial(prefetching, op, source, stored))
 
     return run
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +25,7 @@ class ZeroConfig(NamedTuple):
     stage: int
     #: A negative axis counts from the end.
     mesh_axis: int
+    prefetch_bytes: int | None = None
 
     def check(self, op: str, name: str, parameter: Tensor) -> None:
         """Raise if ZeRO cannot shard `parameter`."""
@@ -59,6 +62,11 @@ class ZeroConfig(NamedTuple):
                     for key, value in state.items():
                         if _belongs_to(value, parameter):
                             state[key] = _moved(op, value, layout)
+        nbytes = self.prefetch_bytes
+        if nbytes is None:
+            nbytes = _default_prefetch_bytes(parameters)
+        for parameter in parameters:
+            zero.set_prefetch_bytes(parameter, nbytes)
 
     def _choose(self, spec: Spec) -> tuple[Spec, zero.Partition | None]:
         """The spec and the partition that a parameter of `spec` gets at this stage."""
@@ -80,6 +88,18 @@ class ZeroConfig(NamedTuple):
 
 #: The name that pickled optimizers of release 36a8304 use.
 Zero = ZeroConfig
+
+
+def _default_prefetch_bytes(parameters: Sequence[Tensor]) -> int:
+    """Room for about two blocks of a transformer, and for at most a third of a model over 3 MiB.
+
+    A block has three or four times the bytes of its typical matrix, which is taken to be the
+    parameter that holds the median byte.
+    """
+    sizes = sorted(zero.gathered_nbytes(parameter._spec) for parameter in parameters) or [0]
+    totals = list(itertools.accumulate(sizes))
+    typical = sizes[bisect.bisect_left(totals, totals[-1] / 2)]
+    return max(min(8 * typical, totals[-1] // 3), 1 << 20)
 
 
 def _convert(op: str, parameter: Tensor, spec: Spec, partition: zero.Partition | None) -> None:

@@ -39,7 +39,7 @@ def _readable(op: str, tensor: Tensor) -> Tensor:
 def shallow_copy(tensor: Tensor) -> Tensor:
     result = become(object.__new__(meta.ordinary_class(tensor)), alias(tensor))
     result.requires_grad = tensor.requires_grad
-    zero.copy_partition(tensor, result)
+    zero.copy_settings(tensor, result)
     vars(result).update(vars(tensor))
     return result
 
@@ -50,7 +50,7 @@ def deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     values._lineage = tensor._lineage
     result = memo[id(tensor)] = become(object.__new__(meta.ordinary_class(tensor)), values)
     result.requires_grad = tensor.requires_grad
-    zero.copy_partition(tensor, result)
+    zero.copy_settings(tensor, result)
     result.grad = copy.deepcopy(tensor.grad, memo)
     vars(result).update(copy.deepcopy(vars(tensor), memo))
     return result

@@ -46,6 +46,8 @@ class ViewStep:
     #: The parent's spec -> how far its first element lies before the view's, by its strides. None
     #: if the two count memory differently, as a local and a global tensor do.
     offset_in: Callable[[Spec], int] | None = None
+    #: The class and attributes of the op that takes the view, if it is one.
+    call: Hashable = None
 
 
 @dataclass(slots=True, eq=False)

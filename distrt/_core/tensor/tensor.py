@@ -25,6 +25,7 @@ from distrt._layout.sbp import Sbp
 from distrt._layout.spec import Size, Spec
 
 if TYPE_CHECKING:
+    from distrt._core.distributed.zero_prefetch import Source
     from distrt._ops.methods import TensorMethods
 else:
     # The ops are built on this module, so they attach their methods when they are imported.
@@ -76,6 +77,8 @@ class Tensor(TensorMethods):
     _output: int
     #: The holder of `.grad`, which outlasts changes of `requires_grad`.
     _leaf: Leaf | None
+    #: Set on autocast's cast of a ZeRO-3 parameter: its source, and the parameter's writes by then.
+    _cast_from: tuple[Source, int] | None = None
 
     #: Whether it has no values yet, because it was made on PyTorch's meta device.
     is_meta = False

@@ -170,9 +170,9 @@ class Timing:
         for listener in tuple(tracking.listeners):
             listener(event)
 
-    def in_background(self, reduction: transport.Work) -> Background:
-        """Report a reduction that has just started. Only the wait for its end counts as blocked."""
-        self._began = time.perf_counter()
+    def in_background(self, reduction: transport.Work, began: float | None = None) -> Background:
+        """Report work that started at `began`, or just now. Only the wait counts as blocked."""
+        self._began = time.perf_counter() if began is None else began
         return Background(reduction, self)
 
 

@@ -27,7 +27,7 @@ from distrt._core.state import override
 from distrt._core.tasks import Effect, Task, refuse_while_recording
 from distrt._core.tensor import Tensor, storage_of
 from distrt._core.tensor.conversion import convert
-from distrt._core.tensor.storage import Storage
+from distrt._core.tensor.storage import Memory, Storage
 from distrt._core.tensor.views import ancestry, refresh
 from distrt._core.trace import events, origins
 from distrt._core.trace.origins import explicit_transfers
@@ -93,6 +93,7 @@ class Recorder(Executor):
         #: The placeholder for each leaf's `.grad` after backward, and its value.
         self.gradients: dict[Leaf, tuple[Tensor, Value | None]] = {}
         self.written: list[Storage] = []
+        self.written_memory: set[Memory] = set()
         self.depends_on_peer_shapes = False
         self.moves_gradients = self._is_pipelined = is_pipelined
         self._began = Node((), ()).order
@@ -225,6 +226,7 @@ class Recorder(Executor):
     def has_written(self, tensors: Sequence[Tensor]) -> None:
         self._being_written.clear()
         self.written += map(storage_of, tensors)
+        self.written_memory.update(storage_of(tensor).memory for tensor in tensors)
 
     def constant(self, array: Array) -> Array:
         # The caller may change the array later, and every replay must see the present values.

@@ -137,7 +137,7 @@ class Recording:
         read = recorder.tensors_read()
         self._guarded, self._guards = list(map(weakref.ref, read)), tensor_guards(read)
         self._memory_read = {storage_of(tensor).memory for tensor in read}
-        self._memory_written = {storage.memory for storage in self._written}
+        self._memory_written = recorder.written_memory
         self._changed = [(index, input_values[index]) for index in self._written_inputs]
         self._compile(
             recorder, _present(input_values), _present([v for _, v in recorder.seed_scales])

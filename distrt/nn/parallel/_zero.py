@@ -23,25 +23,32 @@ def enable_zero(
     optimizer: OptimizerBase | Sequence[OptimizerBase] | None,
     stage: int = 2,
     mesh_axis: int = 0,
+    *,
+    prefetch_bytes: int | None = None,
 ) -> None:
     """Shard a global module's training state with ZeRO, in place. All ranks call it.
 
     The training loop stays as it is. Existing gradients and optimizer state are converted, and a
     second call changes the stage.
 
-    Under stage 3 a parameter is gathered for each use, forward and backward. A parameter that is
-    already split along `mesh_axis` keeps its shards, so a model that was created split is never
-    whole. Splits along the other axes are tensor parallelism, and do not change.
+    Under stage 3 a parameter is gathered for each use, forward and backward. From the second step
+    on, parameters are gathered together and ahead of their use, in the order of the step before. A
+    parameter that is already split along `mesh_axis` keeps its shards, so a model that was created
+    split is never whole. Splits along the other axes are tensor parallelism, and do not change.
 
     Args:
         module: A module with global parameters, such as `flow.distribute` returns.
         optimizer: Its optimizer, a list of them, or None for a module that is not trained.
         stage: 1 shards the optimizer's state, 2 the gradients too, and 3 the parameters too.
         mesh_axis: The axis of the parameters' placements along which the batch is split.
+        prefetch_bytes: The most memory that a rank uses for parameters that are gathered ahead
+            under stage 3, and again for gradients that are being summed in the background under
+            stages 2 and 3. A tensor that is too large for it travels alone. The default is about
+            two blocks of a transformer. With 0, these transfers are blocking.
 
     Raises:
-        TypeError: `module`, `optimizer` or `mesh_axis` has the wrong type.
-        ValueError: `stage` is not 1, 2 or 3.
+        TypeError: `module`, `optimizer`, `mesh_axis` or `prefetch_bytes` has the wrong type.
+        ValueError: `stage` is not 1, 2 or 3, or `prefetch_bytes` is negative.
         IndexError: A parameter's placement has no axis `mesh_axis`.
         RuntimeError: A parameter is local, or is a partial sum along `mesh_axis`.
 
@@ -56,8 +63,7 @@ def enable_zero(
     if not isinstance(module, Module):
         raise TypeError(f"{_OP}: expected a module, not {type(module).__name__}.")
     optimizers = _optimizers(optimizer)
-    check_setting(stage, mesh_axis)
-    config = ZeroConfig(stage, mesh_axis)
+    config = checked_config(stage, mesh_axis, prefetch_bytes)
 
     names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
     for each in optimizers:
@@ -73,11 +79,18 @@ def enable_zero(
         each._zero_setting = config
 
 
-def check_setting(stage: object, mesh_axis: object) -> None:
+def checked_config(stage: object, mesh_axis: object, prefetch_bytes: object) -> ZeroConfig:
     if type(stage) is not int or stage not in (1, 2, 3):
         raise ValueError(f"{_OP}: stage must be 1, 2 or 3, not {stage!r}.")
     if type(mesh_axis) is not int:
         raise TypeError(f"{_OP}: mesh_axis must be an integer, not {mesh_axis!r}.")
+    if prefetch_bytes is not None and type(prefetch_bytes) is not int:
+        raise TypeError(
+            f"{_OP}: prefetch_bytes must be an integer or None, not {prefetch_bytes!r}."
+        )
+    if prefetch_bytes is not None and prefetch_bytes < 0:
+        raise ValueError(f"{_OP}: prefetch_bytes must not be negative, but is {prefetch_bytes}.")
+    return ZeroConfig(stage, mesh_axis, prefetch_bytes)
 
 
 def _optimizers(given: object) -> list[OptimizerBase]:

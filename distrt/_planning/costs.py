@@ -177,6 +177,10 @@ def _pattern(
     spans_nodes = near < tree.size
     if kind in ("all_to_all", "scatter", "gather"):
         return _Pattern((near - 1) / tree.size, 1 - near / tree.size, not spans_nodes, spans_nodes)
+    if kind == "route":
+        # Its size leaves out the rows that stay.
+        inside = (near - 1) / (tree.size - 1)
+        return _Pattern(inside, 1 - inside, not spans_nodes, spans_nodes)
     return _Pattern(not spans_nodes, spans_nodes, not spans_nodes, spans_nodes)
 
 

@@ -105,9 +105,10 @@ class Router:
             out = backend.empty((count, *array.shape[1:]), spec.dtype)
             backend.assign(out[place], array[kept])
             out[received[-1].stop :].fill(0)
-        sends = [(peer, array[sent[i]]) for i, peer in group.others if _length(sent[i])]
+        others = [(i, peer) for i, peer in enumerate(group.ranks) if i != group.index]
+        sends = [(peer, array[sent[i]]) for i, peer in others if _length(sent[i])]
         sends = [(peer, a if a.flags.c_contiguous else a.copy(order="C")) for peer, a in sends]
-        receives = [(peer, out[received[i]]) for i, peer in group.others if _length(received[i])]
+        receives = [(peer, out[received[i]]) for i, peer in others if _length(received[i])]
         timing = events.UNTIMED
         if tracking.listeners:
             moved = max(sum(each.nbytes for _, each in side) for side in (sends, receives))

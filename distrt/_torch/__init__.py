@@ -6,6 +6,7 @@ autocast, layouts, graphs and plans are all distrt's, and PyTorch's kernels neve
 
 - `wrapper.py` has the tensor subclass, and `functions.py` the table of functions. `adapters.py`
   adds those that distrt has under another name or with other arguments.
+- `idioms.py` recognises repeated keys and LayerDrop.
 - `dispatch.py` has the mode, and the calls from either library into the other.
 - `scope.py` has the state of one such call: where new tensors go, grad mode and autocast.
 - `operators.py` runs the ATen operators that PyTorch's C++ code calls.

@@ -16,6 +16,7 @@ import torch
 import distrt as flow
 from distrt._core.tensor import Tensor
 from distrt._torch.adapters import ADAPTERS, LIBRARY_OPERATORS, Function
+from distrt._torch.idioms import IDIOMS
 
 _NAMESPACES: list[tuple[Any, Any]] = [
     (torch.special, flow.special),
@@ -46,7 +47,7 @@ def _namesakes() -> Iterator[tuple[Any, Function]]:
                 yield source, target
 
 
-_TABLE = dict(_namesakes()) | ADAPTERS
+_TABLE = dict(_namesakes()) | ADAPTERS | IDIOMS
 
 
 @functools.cache

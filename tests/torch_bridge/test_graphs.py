@@ -87,7 +87,7 @@ def shrunk(kind, dropout=0.0, **options):
 
 
 @pytest.mark.mpi
-@pytest.mark.parametrize("kind", ["bert", "gpt2", "t5"])
+@pytest.mark.parametrize("kind", ["bert", "gpt2", "t5", "opt"])
 def test_replays_follow_the_masks_and_the_labels(kind):
     graph = Step(converted(reference := shrunk(kind)))
     assert_trains_alike(graph, reference)
@@ -168,7 +168,7 @@ def test_dropout_draws_what_eager_mode_draws():
     assert losses[1] == pytest.approx(losses[0]) and len(set(losses[1])) == 3
 
 
-def test_layer_drop_is_refused():
+def test_layer_drop_is_refused_if_it_may_drop():
     with pytest.raises(RuntimeError, match=r"cannot record, at .*modeling_opt.py"):
         Step(converted(shrunk("opt", layerdrop=0.5)))(BATCHES[0])
     assert not torch.compiler.is_compiling()

@@ -60,7 +60,8 @@ class RingSchedule:
     def slots(self, has_rows: bool = True, has_columns: bool = True) -> list[Slot]:
         """The slots of a tensor that has these factors."""
         pieces = range(len(self.rows[0]))
-        return list(itertools.product(*(pieces if x else [None] for x in (has_rows, has_columns))))
+        rows, columns = (pieces if has else [None] for has in (has_rows, has_columns))
+        return list(itertools.product(rows, columns))
 
     def block(self, member: int, turn: int, slot: Slot) -> Block | None:
         """What `member` has in `slot` during `turn`, or None if it has no use for that."""

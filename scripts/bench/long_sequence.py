@@ -1,6 +1,6 @@
 """The peak activations of a rank that has a part of one long sequence, against one rank's.
 
-distrt run -n 4 scripts/bench/long_sequence.py
+mpiexec -n 4 python scripts/bench/long_sequence.py
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ uneven, empty or replicated. Blocks come straight from their owners, and are not
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from distrt import _transport as transport
@@ -216,7 +216,8 @@ class RingRunner:
         shards = {member: layout.box(spec.shape, member) for member in members}
         due = {m: self._schedule.block(number, turn, slot) for number, m in enumerate(members)}
         blocks = {member: _box(spec.box, dims, block) for member, block in due.items() if block}
-        held, wanted = (shards.get, blocks.get) if is_fetch else (blocks.get, shards.get)
+        held: Mapping[int, Box | None] = shards if is_fetch else blocks
+        wanted: Mapping[int, Box | None] = blocks if is_fetch else shards
         replicas = [axis for axis in self._ring.op.axes if layout.sbp[axis] is B]
         is_local = (is_fetch or not replicas) and all(
             contains(shards[member] or (), box) for member, box in blocks.items()
@@ -238,9 +239,9 @@ class RingRunner:
             ),
             backend,
             spec.dtype,
-            exchange_between(ranks, rank, held, wanted, supplies),
-            held(rank),
-            wanted(rank),
+            exchange_between(ranks, rank, held.get, wanted.get, supplies),
+            held.get(rank),
+            wanted.get(rank),
         )
 
         def payload() -> events.Payload:

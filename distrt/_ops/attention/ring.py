@@ -7,7 +7,6 @@ the global indices, forward and again backward, so its mask is never stored.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -56,13 +55,14 @@ def ring_axes(query: Spec, key: Spec, value: Spec) -> tuple[int, ...]:
     return tuple(axes) if is_needed else ()
 
 
-@dataclasses.dataclass(repr=False, eq=False)
 class _RingAttentionOp(RingOp, AttentionOp):
     """Base class of ring attention and its backward.
 
     The first operands are the query, the key, the value, the mask, and the seed and the draw of
     dropout's random key, which are None without dropout.
     """
+
+    axes: tuple[int, ...]
 
     def last_diagonal(self) -> int | None:
         return self.diagonal if self.is_causal else None

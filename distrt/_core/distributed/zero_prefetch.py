@@ -1,9 +1,9 @@
 """ZeRO stage 3's prefetching: gathers parameters in buckets, ahead of the ops that use them.
 
 A pass is a run of gathers on one placement. It ends when the program turns from forward to backward
-or back, or makes the pass's first gather again. The next pass that begins with the same gather is
-expected to go on in the same way. Its gathers are divided into buckets, and each bucket travels
-while the ops of the one before it run.
+or back, or makes a gather with which a pass has begun before. The next pass that begins with the
+same gather is expected to go on in the same way. Its gathers are divided into buckets, and each
+bucket travels while the ops of the one before it run.
 
 A wrong guess costs only time. An op whose operand has not been prefetched, or has been written
 since, gathers it as usual. A graph's replay comes through here too, so it needs no pass of its own.
@@ -41,8 +41,8 @@ from distrt._layout.spec import Spec
 #: The shares of `prefetch_bytes` that a bucket may take, and that must be in flight before no more
 #: buckets are started. One bucket in use, the second share and one more bucket add up to the whole.
 _BUCKET_SHARE, _IN_FLIGHT_SHARE = 0.4, 0.2
-#: A longer pass is cut here, and only this many passes are remembered for each placement.
-_MOST_USES, _MOST_PASSES = 8192, 32
+#: A longer pass is cut here, and only this many schedules are remembered for each placement.
+_MOST_USES, _MOST_SCHEDULES = 8192, 64
 _REASON = "ZeRO keeps parameters in shards, and gathers them ahead of their use"
 _ASK = transport.CollectiveDescriptor(
     "ZeRO: asking whether a prefetched parameter has been written since. If only some ranks write "
@@ -235,11 +235,15 @@ class _Prefetcher:
 
     def __init__(self, epoch: int = 0) -> None:
         self.epoch = epoch
+        #: Whether the next use begins a pass, whatever it is.
+        self.is_pass_over = True
         self._passes = 0
-        #: By the key of their first use, with the most recently used last.
+        #: By the key of their first use, and also by that and the key of the use before it, which
+        #: tells apart the passes of a model that repeats its first layer. The newest come last.
         self._schedules: dict[Hashable, _Schedule] = {}
         #: The uses of the present pass so far, and the schedule that it is expected to follow.
         self._seen: list[Use] = []
+        self._names: Sequence[Hashable] = ()
         self._schedule: _Schedule | None = None
         #: The position of the use that is expected next, and the first that has not been started.
         self._next = self._unstarted = 0
@@ -248,11 +252,10 @@ class _Prefetcher:
 
     def take(self, use: Use, shard: Array, lineage: int, is_written: bool) -> Array:
         """Note `use`, and return its gathered operand, or None if the caller must gather it."""
-        first = self._seen[0] if self._seen else use
-        turns = use.in_backward != first.in_backward
-        if turns or use.key == first.key or len(self._seen) == _MOST_USES:
+        if self._begins_pass(use):
             self._begin_pass(use)
-        self._seen.append(use)
+        else:
+            self._seen.append(use)
         schedule = self._schedule
         position = None if schedule is None else schedule.find(use, self._next)
         if schedule is None or position is None:
@@ -295,24 +298,44 @@ class _Prefetcher:
         while self._in_flight:
             self._in_flight.popleft().finish()
 
+    def _begins_pass(self, use: Use) -> bool:
+        if self.is_pass_over or len(self._seen) == _MOST_USES:
+            return True
+        first, schedule = self._seen[0], self._schedule
+        if use.in_backward != first.in_backward or use.key == first.key:
+            return True
+        return use.key in self._schedules and (schedule is None or schedule.find(use, 0) is None)
+
     def _begin_pass(self, first: Use) -> None:
-        seen, followed = self._seen, self._schedule
-        self._seen = []
+        seen, schedules = self._seen, self._schedules
+        if seen:
+            learnt = self._learnt(seen)
+            for name in self._names:
+                schedules.pop(name, None)
+                schedules[name] = learnt
+            while len(schedules) > _MOST_SCHEDULES:
+                del schedules[next(iter(schedules))]
+        self._names = (seen[-1].key if seen else None, first.key), first.key
+        self._schedule = schedules.get(self._names[0]) or schedules.get(first.key)
+        self._seen, self.is_pass_over = [first], False
         self._passes += 1
+        self._restart_at(0)
+
+    def _learnt(self, seen: Sequence[Use]) -> _Schedule:
+        """The schedule for the next pass like the one that has just made the uses `seen`."""
+        followed = self._schedule
         if followed is not None and followed.begins_with(seen):
             # A pass that stops early once, as at an exception, leaves the schedule as it is.
-            is_short = len(seen) < len(followed.uses)
-            if not (is_short and followed.was_cut_short):
-                seen = []
+            is_short, was_short = len(seen) < len(followed.uses), followed.was_cut_short
             followed.was_cut_short = is_short
-        if seen:
-            self._schedules[seen[0].key] = _Schedule(seen, followed)
-        self._schedule = self._schedules.pop(first.key, None)
-        if self._schedule is not None:
-            self._schedules[first.key] = self._schedule
-        if len(self._schedules) > _MOST_PASSES:
-            del self._schedules[next(iter(self._schedules))]
-        self._restart_at(0)
+            if not (is_short and was_short):
+                return followed
+        return _Schedule(seen, followed)
 
 
 _prefetchers: defaultdict[Placement, _Prefetcher] = defaultdict(_Prefetcher)
+
+
+def end_pass(placement: Placement) -> None:
+    """Keep what follows apart from the gathers so far. All ranks of `placement` call this."""
+    _prefetchers[placement].is_pass_over = True

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from distrt._core.distributed import zero
 from distrt._core.distributed.zero_gather import split_along
+from distrt._core.distributed.zero_prefetch import end_pass
 from distrt._core.optimizers import live_optimizers
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, alias, leaf_of, rebind
@@ -67,6 +68,7 @@ class ZeroConfig(NamedTuple):
             nbytes = _default_prefetch_bytes(parameters)
         for parameter in parameters:
             zero.set_prefetch_bytes(parameter, nbytes)
+            end_pass(parameter.placement)
 
     def _choose(self, spec: Spec) -> tuple[Spec, zero.Partition | None]:
         """The spec and the partition that a parameter of `spec` gets at this stage."""

@@ -152,6 +152,38 @@ def test_all_gathers_are_bucketed_and_in_the_background(mode, is_graph):
         np.testing.assert_array_equal(first, second)
 
 
+@several
+def test_two_models_may_take_turns_without_backward():
+    models = []
+    with flow.no_grad():
+        for _ in range(2):
+            models.append(job(SMALL)[0])
+            models[-1](batch())
+        with flow.debug.trace() as trace:
+            for number in (0, 1, 1, 0):
+                models[number](batch())
+    assert {event.in_background for event in gathers(trace)} == {True}
+
+
+@several
+def test_a_pipeline_prefetches_within_each_stage():
+    def run(prefetch_bytes):
+        flow.manual_seed(0)
+        # Both stages have all ranks, as they do when a pipeline interleaves.
+        stages = [nn.Sequential(Block(WIDTH), Block(WIDTH)) for _ in range(2)]
+        model = flow.distribute(nn.ModuleList(stages), everywhere())
+        enable_zero(model, None, 3, prefetch_bytes=prefetch_bytes)
+        pipeline = nn.parallel.Pipeline(stages, nn.functional.mse_loss, 3)
+        x = make(np.random.default_rng(0).normal(size=(12, WIDTH)).astype("float32"), S(0))
+        with flow.debug.trace() as trace:
+            for _ in range(2):
+                pipeline.step(x, -x)
+        assert any(event.in_background for event in gathers(trace)) == bool(prefetch_bytes)
+        return np.concatenate([p.grad.numpy().ravel() for p in model.parameters()])
+
+    close(run(SMALL), run(0))
+
+
 def test_control_flow_may_change_between_steps():
     orders = [range(5), range(5), [0, 2, 4], [4, 3, 2, 1, 0], [0, 0, 1, 0], [], range(5), range(5)]
 

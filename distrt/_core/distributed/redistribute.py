@@ -109,6 +109,14 @@ def _step_mover(
             group, descriptor, lineage, backend, contiguous(shard)
         )
 
+    gathers_rows = step.kind is Kind.ALL_GATHER and all(
+        step.source.sbp[axis]._dim == 0 for axis in step.axes or ()
+    )
+    # In a flat tree, an exchange sends the same messages as these collectives, with fewer copies.
+    is_direct = backend.on_host and group.tree.is_flat
+    if step.kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER) and not (gathers_rows or is_direct):
+        return _Blockwise(spec, step, group, descriptor, backend).run
+
     held = step.source.box(spec.shape, world.rank)
     wanted = step.target.box(spec.shape, world.rank)
     exchange_plan = plan_exchange(spec.shape, step, world.rank)
@@ -116,7 +124,7 @@ def _step_mover(
         assert held is not None and wanted is not None
         index = within(wanted, held)
         return lambda shard, lineage: shard[index]
-    if step.kind is Kind.ALL_GATHER and all(step.source.sbp[a]._dim == 0 for a in step.axes or ()):
+    if gathers_rows:
         assert wanted is not None
         shape = box_shape(wanted)
         sizes = {peer: math.prod(box_shape(box)) for peer, box in exchange_plan.receives}
@@ -130,9 +138,6 @@ def _step_mover(
             return out
 
         return gather
-    # In a flat tree a collective sends the messages of an exchange, which needs fewer copies.
-    if not (backend.on_host and group.tree.is_flat) and step.kind in _BLOCKWISE:
-        return _Blockwise(spec, step, group, descriptor, backend).run
     return Exchange(group, descriptor, backend, spec.dtype, exchange_plan, held, wanted).run
 
 
@@ -141,9 +146,6 @@ def _contiguous(backend: Backend) -> Callable[[Array], Array]:
         return array if array.flags.c_contiguous else array.copy(order="C")
 
     return contiguous if backend.on_host else backend.bind(contiguous)
-
-
-_BLOCKWISE = (Kind.ALL_GATHER, Kind.REDUCE_SCATTER)
 
 
 class _Blockwise:

@@ -26,6 +26,9 @@ from distrt._transport.watchdog.failure import end_job
 
 #: How long the progress thread sleeps between polls, while any collective is unfinished.
 _POLL_SECONDS = 0.0005
+#: A poll that takes this much CPU time has probably moved data, so another follows at once, up to
+#: a limit. Otherwise TCP would move only one window of data for each sleep.
+_BUSY_POLL_SECONDS, _MOST_POLLS = 20e-6, 16
 
 
 class Queued:
@@ -124,7 +127,11 @@ class _Channels:
                 self._has_work.clear()
                 while self.queues and not self._is_stopped:
                     time.sleep(_POLL_SECONDS)
-                    _advance(is_caller=False)
+                    for _ in range(_MOST_POLLS):
+                        start = time.thread_time()
+                        _advance(is_caller=False)
+                        if time.thread_time() - start < _BUSY_POLL_SECONDS:
+                            break
         except Exception:
             report = traceback.format_exc()
             end_job(f"distrt: a background transfer failed on rank {world.rank}:\n{report}")

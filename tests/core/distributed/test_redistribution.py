@@ -9,7 +9,10 @@ import pytest
 import torch
 
 import distrt as flow
+from distrt import _transport as transport
+from distrt._backends.plans import forget_plans
 from distrt._layout import dtypes
+from distrt._layout.collectives import tree_of
 from distrt._layout.sbp import from_code
 from tests.layouts import (
     RANK,
@@ -74,6 +77,20 @@ def test_every_pair_of_sbps_on_shards_that_are_not_contiguous():
         for source, target in itertools.product(sbps(2, placement), repeat=2):
             tensor = make(array, source, placement).permute(1, 0)
             assert_holds(tensor.to_global(sbp=target), array.T)
+
+
+def test_every_pair_of_sbps_on_two_nodes(monkeypatch):
+    def group_on_two_nodes(ranks, group=transport.group):
+        monkeypatch.setattr(group(ranks), "tree", tree_of(tuple(rank % 2 for rank in ranks)))
+        return group(ranks)
+
+    monkeypatch.setattr(transport, "group", group_on_two_nodes)
+    forget_plans()
+    array = np.arange(15, dtype=np.float32).reshape(3, 5)
+    for placement in placements():
+        for source, target in itertools.product(sbps(2, placement), repeat=2):
+            assert_holds(make(array, source, placement).to_global(sbp=target), array)
+    forget_plans()
 
 
 @pytest.mark.parametrize("seed", range(8))

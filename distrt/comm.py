@@ -10,6 +10,7 @@ instead.
 
 import contextlib
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -157,8 +158,11 @@ def all_gather(tensor_list: Sequence[Tensor], tensor: Tensor) -> None:
     with _timing(op, tensor_list):
         with _checked_together(call):
             _check_shapes(op, f"tensor_list[{world.rank}]", [tensor_list[world.rank]], tensor)
-        outputs = dict(enumerate(tensor_list))
-        _exchange(op, call, dict.fromkeys(outputs, _read(tensor)), outputs)
+        counts = [output._spec.numel for output in tensor_list]
+        flat = _backend(tensor).empty((sum(counts),), tensor.dtype)
+        transport.current.all_gather(*call, _read(tensor), flat, counts)
+        for output, stop in zip(tensor_list, itertools.accumulate(counts), strict=True):
+            _put(op, output, flat[stop - output._spec.numel : stop])
 
 
 def gather(tensor: Tensor, gather_list: Sequence[Tensor] | None = None, dst: int = 0) -> None:

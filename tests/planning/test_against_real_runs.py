@@ -24,7 +24,6 @@ def totals(rows):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_gpt_in_every_mode(ranks, plan, tmp_path):
-    # The buffer that DDP leaves with the transport would count in any later mode.
     splits = SPLITS + ON_A_GRID * (ranks == 4) + ["ddp"]
     modes = [split + suffix for split in splits for suffix in ("", "-graph")]
     script = tmp_path / "job.py"

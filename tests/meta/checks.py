@@ -172,9 +172,9 @@ def check_a_repeated_transfer_takes_the_same_memory():
         result = x.to_global(sbp=S(1))
         found.append((heard.grown("cuda"), heard.peak["cuda"] - heard.before["cuda"]))
         del result
-    # The five pieces to send are packed, and four of the five that arrive need room.
+    # The six pieces are packed, and then padded to one length for NCCL.
     column = 4 * 1024
-    assert found == [(170 * column, (170 + 854 + 4 * 170) * column)] * 2
+    assert found == [(170 * column, (170 + 1024 + 6 * 171) * column)] * 2
 
 
 def check_a_huge_model_takes_no_memory():

@@ -5,6 +5,7 @@ range(0, 3))`.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 #: The indices that a shard covers in each dimension of the global tensor.
 Box = tuple[range, ...]
@@ -57,7 +58,7 @@ def contains(box: Box, part: Box) -> bool:
     return all(a.start <= b.start and b.stop <= a.stop for a, b in zip(box, part, strict=True))
 
 
-def within(part: Box, box: Box) -> tuple[object, ...]:
+def within(part: Box, box: Box) -> tuple[Any, ...]:
     """The index that takes `part` out of an array that holds `box`."""
     slices = (
         slice(inner.start - outer.start, inner.stop - outer.start)

@@ -58,7 +58,7 @@ class DistrtMode(TorchFunctionMode):
         if isinstance(function, FunctionType):
             # It is written in Python, with other functions.
             with self:
-                return redispatch_function(function, types, args, kwargs)
+                return redispatch_function(function, types, args, kwargs)  # type: ignore[no-untyped-call]
         args, kwargs = _convert((args, kwargs), torch.Tensor, self._wrapped)
         with private_api.no_torch_function():
             return function(*args, **kwargs)
@@ -140,7 +140,7 @@ def for_distrt(function: Function) -> Function:
 def wrapped_in(value: Any) -> list[Tensor]:
     """The distrt tensors inside the wrappers in `value`."""
     found: dict[int, Tensor] = {}
-    pytree.map_instances(value, WrapperTensor, lambda each: each.inner, found)
+    pytree.map_instances(value, WrapperTensor, lambda each: each.wrapped, found)
     return list(found.values())
 
 

@@ -53,7 +53,7 @@ _TABLE = dict(_namesakes()) | ADAPTERS | IDIOMS
 @functools.cache
 def counterpart(function: Any) -> Function | None:
     """distrt's function for one of PyTorch's, if it has one."""
-    target = _TABLE.get(function) or LIBRARY_OPERATORS.get(str(function))
+    target: Any = _TABLE.get(function) or LIBRARY_OPERATORS.get(str(function))
     if target is None:
         return None
     # PyTorch's Python functions pass on all their defaults, also those that distrt has no use for.

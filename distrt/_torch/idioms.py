@@ -26,7 +26,7 @@ class _Repeat(NamedTuple):
     changes: tuple[int, int]
 
 
-_repeats = WeakIdKeyDictionary()
+_repeats: Any = WeakIdKeyDictionary()
 #: The uniform draws of one number, and the comparisons of them that are certainly false.
 _draws, _falsehoods = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 

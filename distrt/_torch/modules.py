@@ -229,6 +229,8 @@ def empty_module(torch_class: type) -> TorchModule:
 class DistrtModule(torch.nn.Module):
     """How PyTorch code sees one of distrt's own modules that has been made its child."""
 
+    distrt_module: Module
+
     def __init__(self, module: Module) -> None:
         super().__init__()
         vars(self).update(distrt_module=module, training=module.training)
@@ -254,7 +256,7 @@ class MembersView(MutableMapping[str, Any]):
         self._shown: dict[str, Any] = {}
 
     @property
-    def _names(self) -> dict[str, None]:
+    def _names(self) -> Any:
         # A copy's owner is still empty while its PyTorch module runs `__setstate__`.
         return getattr(vars(self.owner).get("_member_names"), self._kind, {})
 
@@ -324,7 +326,7 @@ def _to_pytorch(call: tuple[Any, dict[str, Any]]) -> tuple[Any, dict[str, Any]]:
 def _to_distrt(value: Any) -> Any:
     if isinstance(value, torch.nn.Module):
         return convert_module(value)
-    return value.inner if isinstance(value, WrapperTensor) else value
+    return value.wrapped if isinstance(value, WrapperTensor) else value
 
 
 def convert_module(torch_module: torch.nn.Module) -> Module:

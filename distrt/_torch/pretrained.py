@@ -133,7 +133,7 @@ def _read(value: StoredValue, tensor: Tensor) -> HostArray:
     assert spec.box is not None and spec.local_shape is not None
     result = np.empty(spec.local_shape, spec.dtype._numpy)
     for box, part in value.parts(spec.box):
-        result[within(box, spec.box)] = part  # type: ignore[index]
+        result[within(box, spec.box)] = part
     return result
 
 

@@ -67,7 +67,7 @@ class Scope:
         """
         outer = self._pytorch_autocast()
         low = dict(state.autocast).get(self.layout.device.type)
-        self._at_entry: _Autocast = [low and TORCH_DTYPES[low]] * len(outer)
+        self._at_entry: _Autocast = [None if low is None else TORCH_DTYPES[low]] * len(outer)
         self._seen = self._at_entry
         records = state.grad_enabled and (torch.is_grad_enabled() or not obeys_pytorch)
         previous, thread.scope = thread.scope, self
@@ -122,7 +122,7 @@ class Scope:
         """An argument of a PyTorch function, as distrt's function takes it."""
         kind = type(value)
         if kind is WrapperTensor:
-            return value.inner
+            return value.wrapped
         if kind is tuple or kind is list:
             return kind([self.unwrap(each) for each in value])
         if kind is slice:
@@ -144,7 +144,7 @@ class Scope:
         compare their values at once with `compares_ranks`, and otherwise when a result next moves.
         """
         if isinstance(original, WrapperTensor):
-            return original.inner
+            return original.wrapped
         known = self._copies.get(id(original))
         if known is not None and known.original() is original:
             return known.tensor

@@ -95,7 +95,7 @@ class StoredValue(NamedTuple):
     def parts(self, box: Box) -> Iterator[tuple[Box, HostArray]]:
         """Boxes that together make up `box`, each with its values."""
         if self.pieces is None:
-            yield box, self._converted()[within(box, whole_box(self.shape))]  # type: ignore[index]
+            yield box, self._converted()[within(box, whole_box(self.shape))]
         for piece in self.pieces or ():
             if (part := overlap(piece.box, box)) is not None:
                 yield part, piece.read(self.files, part)

@@ -20,11 +20,11 @@ from distrt.nn._parameter import Parameter
 
 def take_tensor(kind: str, value: torch.Tensor, path: str) -> Tensor:
     if isinstance(value, WrapperTensor):
-        tensor = value.inner
+        tensor = value.wrapped
         # PyTorch code has made a parameter. `functional_call` also puts computed tensors there.
         if kind == "parameters" and tensor.is_leaf and not isinstance(tensor, Parameter):
             point_at(value, Parameter(tensor, tensor.requires_grad))
-        return value.inner
+        return value.wrapped
     if kind == "buffers" and thread.scope is not None:
         return thread.scope.copy_of(value)
     try:

@@ -144,10 +144,11 @@ def conversions(model: Any, keys: Iterable[str], names: Mapping[str, object]) ->
     """How the stored `keys` become tensors of `model`, which has those in `names`."""
     if not is_pretrained_model(model):
         return [_renaming(key, key) for key in keys]
-    from transformers import conversion_mapping
-    from transformers import core_model_loading as loading
+    from transformers import conversion_mapping, core_model_loading
 
-    transforms = conversion_mapping.get_model_conversion_mapping(model)
+    # Its annotations are narrower than what it accepts.
+    loading: Any = core_model_loading
+    transforms: Any = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}

@@ -24,13 +24,13 @@ COPY_WITH = object()
 
 
 class WrapperTensor(torch.Tensor):
-    """A PyTorch tensor without memory, whose values and history are those of `inner`.
+    """A PyTorch tensor without memory, whose values and history are those of `wrapped`.
 
     It reports the global shape. It is always on the "cpu", so that models take their portable
     paths and PyTorch's CPU build is enough for a GPU.
     """
 
-    inner: Tensor
+    wrapped: Tensor
     #: The shape, strides and dtype that PyTorch's C++ code sees.
     made_for: tuple[tuple[int, ...], tuple[int, ...], DType]
 
@@ -38,11 +38,11 @@ class WrapperTensor(torch.Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return torch.Size(self.inner._spec.shape)
+        return torch.Size(self.wrapped._spec.shape)
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return TORCH_DTYPES[self.inner._spec.dtype]
+        return TORCH_DTYPES[self.wrapped._spec.dtype]
 
     device = torch.device("cpu")
 
@@ -67,14 +67,14 @@ class WrapperTensor(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         if COPY_WITH in memo:
-            return memo[COPY_WITH](self.inner)
-        return wrap(copy.deepcopy(self.inner, memo))
+            return memo[COPY_WITH](self.wrapped)
+        return wrap(copy.deepcopy(self.wrapped, memo))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Callable[..., Any], tuple[Tensor]]:
-        return wrap, (self.inner,)
+        return wrap, (self.wrapped,)
 
-    def __repr__(self, **options: Any) -> str:
-        return repr(self.inner)
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.wrapped)
 
 
 #: By the id of the tensor inside. A tensor has one wrapper, since models compare tensors with `is`.
@@ -100,9 +100,9 @@ def wrap(tensor: Tensor) -> WrapperTensor:
 
 def point_at(wrapper: WrapperTensor, tensor: Tensor) -> None:
     """Make `wrapper` the wrapper of `tensor`."""
-    if "inner" in vars(wrapper):
-        _wrappers.pop(id(wrapper.inner), None)
-    wrapper.inner, _wrappers[id(tensor)] = tensor, wrapper
+    if "wrapped" in vars(wrapper):
+        _wrappers.pop(id(wrapper.wrapped), None)
+    wrapper.wrapped, _wrappers[id(tensor)] = tensor, wrapper
     if isinstance(tensor, Parameter):
         private_api.mark_as_parameter(wrapper)
 
@@ -128,7 +128,7 @@ def distrt_dtype(dtype: torch.dtype) -> DType:
 def share_with_distrt(tensor: torch.Tensor) -> Tensor:
     """A local distrt tensor in the memory of a PyTorch tensor, without its history."""
     if isinstance(tensor, WrapperTensor):
-        return tensor.inner
+        return tensor.wrapped
     with private_api.no_torch_function():
         distrt_dtype(tensor.dtype)
         return from_dlpack(tensor.detach())

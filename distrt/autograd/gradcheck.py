@@ -134,7 +134,7 @@ class _Check:
     """The Jacobians of one function, computed in two ways. A row belongs to an output element."""
 
     def __init__(self, func: Callable[..., Any], arguments: Sequence[Any], is_fast: bool) -> None:
-        self._call = lambda: _as_tuple(func(*arguments))
+        self._call: Callable[[], tuple[Any, ...]] = lambda: _as_tuple(func(*arguments))
         self.inputs = _requiring_grad(arguments)
         if not self.inputs:
             raise ValueError("gradcheck: at least one input must be a tensor that requires grad.")

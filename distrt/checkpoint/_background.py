@@ -79,8 +79,8 @@ class _BackgroundSave:
 
     def finish_at_exit(self) -> None:
         """Like `finish`, but without a collective, since the other ranks may work on for hours."""
-        for future in filter(None, (self._written, self._committed)):
-            if error := future.exception():
+        for future in (self._written, self._committed):
+            if future is not None and (error := future.exception()):
                 end_job(f"distrt: rank {world.rank} ends with a failed background save: {error}")
         # If this rank exits with an error status, the launcher kills rank 0 too.
         while is_claimed(self._writer.folder, self._writer.token):

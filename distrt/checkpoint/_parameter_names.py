@@ -108,7 +108,8 @@ class ParameterNames:
             numbers = [number for group in saved["param_groups"] for number in group["params"]]
             for position, parameter, own in zip(positions, parameters, names, strict=True):
                 if numbers[position] in saved["state"]:
-                    self._require_same(*described[position], parameter, own)
+                    saved_names, shape = described[position]
+                    self._require_same(saved_names, shape, parameter, own)
         if positions != sorted(positions):
             for key in saved:
                 if key not in _STANDARD_KEYS and Reference in map(type, leaves(saved[key])):

@@ -37,11 +37,11 @@ def _subclass(base: type[Module], weights: Weights) -> type[Module]:
     )
 
 
-def _unpickle(base: type[Module], weights: Weights) -> Module:
+def _unpickle(base: type, weights: Weights) -> Module:
     return object.__new__(_subclass(base, weights))
 
 
-def _parts(module: Module) -> tuple[type[Module], dict[str, int]]:
+def _parts(module: Module) -> tuple[type, dict[str, int]]:
     """The module's original class, and its normalized weights."""
     weights = dict(getattr(module, "_weight_norms", ()))
     return type(module).__bases__[0] if weights else type(module), weights

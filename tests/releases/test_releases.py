@@ -33,7 +33,10 @@ def parsed(text):
 def takes_every_call(new, old):
     new, old = parsed(new), parsed(old)
     for name, (position, kind, default) in old.items():
-        if kind in (Parameter.POSITIONAL_ONLY, *STARRED):  # whose names no call has
+        # No call has the name of a starred or a positional-only parameter.
+        if kind in STARRED:
+            name = next((n for n, each in new.items() if each[1] == kind), name)
+        elif kind == Parameter.POSITIONAL_ONLY:
             name = next((n for n, each in new.items() if each[0] == position), name)
         new_position, new_kind, new_default = new.pop(name, (None, None, None))
         is_widened = new_kind == Parameter.POSITIONAL_OR_KEYWORD and kind not in STARRED

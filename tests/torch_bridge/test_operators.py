@@ -71,7 +71,7 @@ FUNCTIONS = {
         aten.slice(y, 1, 1, 3), aten.mean(y, [1], True), alpha=2
     ),
     "an operator that writes": lambda y: (aten.mul_(aten.select(y, 1, 0), 3), y)[1],
-    "functions made of others in C++": lambda y: torch.kron(y.fliplr(), torch.inner(y, y)),
+    "functions made of others in C++": lambda y: torch.kron(y.fliplr(), y.inner(y)),
     "decompositions": lambda y: torch.addr(y.rot90(), y[0], y[:, 0]) + aten.silu(y).T,
     "TorchScript": lambda y: sum(gated(y) for _ in range(4)),
     "vmap": lambda y: torch.vmap(lambda row: row.softmax(0) @ y.T + row.sum() * torch.ones(5))(y),

@@ -57,7 +57,7 @@ class Bounds(NamedTuple):
     error: type[Exception] = IndexError
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Op:
     """A primitive. `apply(SomeOp, *operands, **attributes)` runs it.
 

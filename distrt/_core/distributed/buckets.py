@@ -102,7 +102,7 @@ class Buckets:
             if spec.nbytes >= SCATTER_BYTES:
                 bucket = _Bucket()
             else:
-                bucket = self._to_scatter.pop(kind, None) or _Bucket()
+                bucket = self._to_scatter.pop(kind, _Bucket())
             if bucket.add(leaf, grad) < SCATTER_BYTES:
                 self._to_scatter[kind] = bucket
             elif _overlaps(leaf):

@@ -37,7 +37,7 @@ def from_whole(array: HostArray, layout: Layout, lineage: int = 0) -> Tensor:
     backend = backend_for(layout.device)
     if spec.box is None:
         return wrap(None, spec, lineage)
-    part = array[within(spec.box, whole_box(spec.shape))]  # type: ignore[index]
+    part = array[within(spec.box, whole_box(spec.shape))]
     if not layout.is_first(P, world.rank):
         part = np.zeros_like(part)
     part = state.executor.constant(part)

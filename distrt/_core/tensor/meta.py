@@ -42,7 +42,8 @@ def make_meta(tensor: Tensor, missing: MissingShard) -> Tensor:
     """Drop the shard of `tensor`, and make it an alias of the others that wait for `missing`."""
     tensor._data = missing
     missing.tensors[id(tensor)] = tensor
-    tensor.__class__ = _meta_class(tensor.__class__)
+    ordinary: type = tensor.__class__
+    tensor.__class__ = _meta_class(ordinary)
     return tensor
 
 

@@ -94,7 +94,7 @@ def _state_of(generator: Any) -> object:
         return None
     if generator is random or isinstance(generator, random.Random):
         return generator.getstate()
-    if generator is sys.modules.get("torch"):
+    if hasattr(generator, "get_rng_state"):
         return generator.get_rng_state().tolist()
     # NumPy's states hold arrays, which `==` does not compare as a whole.
     if isinstance(generator, np.random.Generator):

@@ -192,8 +192,8 @@ class DistributedDataParallel(Module):
         self.module.train(mode)
         return self
 
-    def state_dict(self, **options: Any) -> dict[str, Any]:
-        return self.module.state_dict(**options)
+    def state_dict(self, *args: Any, **options: Any) -> dict[str, Any]:
+        return self.module.state_dict(*args, **options)
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.load_state_dict(*args, **kwargs)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -44,6 +44,14 @@ def _type(input: Tensor, dtype: Any = None, non_blocking: bool = False) -> Tenso
 
 def _stay(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return input
+
+
+def _storage(input: Tensor) -> NoReturn:
+    # Code that saves tensors would take a `NotImplementedError` for a sign of the meta device.
+    raise RuntimeError(
+        "PyTorch cannot read the memory of a distrt tensor. To save a model with PyTorch's code, "
+        "such as save_pretrained, call flow.to_torch(model) on all ranks and save the result."
+    )
 
 
 def _as_tensor(data: Any, dtype: DType | None = None, device: object = None) -> Tensor:
@@ -129,6 +137,7 @@ ADAPTERS: dict[Any, Function] = {
     torch.Tensor.cpu: _stay,
     torch.Tensor.cuda: _stay,
     torch.Tensor.pin_memory: _stay,
+    torch.Tensor.storage: _storage,
     torch.as_tensor: _as_tensor,
     torch.asarray: _as_tensor,
     torch.scalar_tensor: functools.partial(creation.full, ()),

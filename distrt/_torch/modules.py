@@ -25,7 +25,7 @@ from distrt._torch import pretrained, private_api, state_dicts
 from distrt._torch.dispatch import call_distrt, call_pytorch, layout_for, wrapped_in
 from distrt._torch.scope import thread
 from distrt._torch.tensors import take_tensor
-from distrt._torch.wrapper import WrapperTensor, wrap
+from distrt._torch.wrapper import WrapperTensor, distrt_dtype, wrap
 from distrt.checkpoint._files import PathLike
 from distrt.nn._members import Members, join
 from distrt.nn._module import Module
@@ -85,6 +85,14 @@ class TorchModule(Module, Bridged):
         return layout_for(itertools.chain(self.parameters(), self.buffers(), inputs))
 
     # Values
+
+    def to(self, *args: Any, memory_format: object = None, **kwargs: Any) -> Any:
+        """Also takes PyTorch's dtypes and devices. A memory format changes nothing."""
+        keywords = {name: _dtype_or_device(each) for name, each in kwargs.items()}
+        return super().to(*map(_dtype_or_device, args), **keywords)
+
+    def type(self, dst_type: Any) -> Self:
+        return super().type(_dtype_or_device(dst_type))
 
     def load_pretrained(self, name: PathLike, *, strict: bool = True) -> IncompatibleKeys:
         """Fill the parameters and buffers from a model on the Hugging Face hub, or from its folder.
@@ -327,6 +335,12 @@ def _to_distrt(value: Any) -> Any:
     if isinstance(value, torch.nn.Module):
         return convert_module(value)
     return value.wrapped if isinstance(value, WrapperTensor) else value
+
+
+def _dtype_or_device(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return distrt_dtype(value)
+    return str(value) if isinstance(value, torch.device) else value
 
 
 def convert_module(torch_module: torch.nn.Module) -> Module:

@@ -55,6 +55,23 @@ def test_buffers_are_updated_over_the_whole_batch():
         assert_close(model.get_buffer(name), expected)
 
 
+def test_conversions_take_pytorchs_dtypes_and_devices():
+    model = flow.from_torch(Tied())
+    assert model.to(torch.bfloat16) is model and model.scale.dtype == flow.bfloat16
+    assert model.to(torch.device("cpu"), dtype=torch.float64).head().weight.dtype == flow.float64
+    assert model.to(memory_format=torch.channels_last).scale.dtype == flow.float64
+    assert model.layers[1].num_batches_tracked.dtype == flow.int64
+    assert model.type(torch.float16).layers[1].num_batches_tracked.dtype == flow.float16
+
+
+def test_save_pretrained_asks_for_to_torch_and_keeps_the_saved_weights(llama, tmp_path):
+    llama.save_pretrained(tmp_path)
+    saved = (tmp_path / "model.safetensors").read_bytes()
+    with pytest.raises(RuntimeError, match=r"call flow.to_torch\(model\) on all ranks"):
+        flow.from_torch(llama).save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").read_bytes() == saved
+
+
 def test_attributes_and_the_training_mode_are_the_pytorch_modules():
     original = Tied()
     model = flow.from_torch(original).eval()

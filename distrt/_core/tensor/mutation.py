@@ -99,6 +99,10 @@ def update(op_type: type[Op], targets: Sequence[Tensor], *operands: Any, **attri
     The op's kernel may write into the targets' shards and return them, which saves the copies.
     """
     chains = [_writable(op_type.name, target) for target in targets]
+    for target in targets:
+        if target._spec.layout.is_partial:
+            # Otherwise the kernel would write into the kept sum, which a cast may share.
+            forget(target)
     with override(grad_enabled=False, autocast=()):
         results = apply(op_type, *map(as_stored, targets), *operands, **attributes)
     if isinstance(results, Tensor):

@@ -83,6 +83,8 @@ def add_on_the_first_rank(local):
 WRITES = {
     "in place": lambda x: x.mul_(2),
     "through a view": lambda x: x.T[1].fill_(7),
+    "to a row": lambda x: x.__setitem__(1, 7),
+    "to indexed columns": lambda x: x.index_fill_(1, x.new_zeros(1, dtype=flow.long), 7),
     "through data": lambda x: x.data.neg_(),
     "new data": lambda x: setattr(x, "data", -x.T.clone().T),
     "to every shard": lambda x: x.to_local().add_(1),

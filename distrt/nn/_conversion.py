@@ -130,8 +130,9 @@ def _commits(op: str, entry: _Entry, target: Tensor, result: Tensor) -> list[Cal
         if zero.keeps_partition(entry.tensor, result):
             # State that ZeRO has partitioned keeps its sbp, and is never gathered on the way.
             layout = result._spec.layout.with_sbp(tensor.sbp)
-            dtype = result.dtype if tensor.dtype.is_floating_point else None
-            return alias(convert(op, tensor, dtype, layout))
+            # A move alone must not round a float32 master copy to its parameter's dtype.
+            is_cast = result.dtype is not old.dtype and tensor.dtype.is_floating_point
+            return alias(convert(op, tensor, result.dtype if is_cast else None, layout))
         return alias(entry.conversion(tensor))
 
     grad = None if entry.tensor.grad is None else follow(entry.tensor.grad)

@@ -4,6 +4,7 @@ import pytest
 
 import distrt as flow
 from tests.checkpoint.training import MasterSGD
+from tests.layouts import everywhere
 
 
 def named(order, dtype=flow.float32):
@@ -46,3 +47,16 @@ def test_groups_in_another_order_keep_their_settings_unless_a_scheduler_counts_o
     flow.optim.lr_scheduler.StepLR(first, 1)
     with pytest.raises(ValueError, match=r"in the order \[1, 0\]"):
         second.load_state_dict(first.state_dict())
+
+
+@pytest.mark.mpi
+def test_moving_a_model_under_zero_keeps_the_dtype_of_a_master_copy():
+    model = flow.distribute(flow.nn.Linear(4, 4).bfloat16(), everywhere())
+    optimizer = flow.optim.Adam(model.parameters())
+    flow.nn.parallel.enable_zero(model, optimizer, stage=1)
+    model(flow.ones_like(model.weight)).sum().backward()
+    optimizer.step()
+    state = optimizer.state[model.weight]
+    state["master"] = flow.full_like(state["exp_avg"], 1.0001, dtype=flow.float32)
+    model.to_global(placement=flow.placement("cpu", [0]))
+    assert (state["master"].dtype, state["exp_avg"].dtype) == (flow.float32, flow.bfloat16)

@@ -175,7 +175,8 @@ def _links(tensor: Tensor) -> Iterator[View]:
 def _add_up(op: str, operand: OperandMove | None, tensor: Tensor, copy: Copy) -> None:
     spec = tensor._spec
     step = preparation(op, spec, spec.dtype, spec.layout.reduced(), operand)
-    copy.spec, copy.shard = step.spec, step.shard(tensor)
+    # The sum of one addend must not be the addend's own memory, since casts share the sum.
+    copy.spec, copy.shard = step.spec, step.shard(tensor, copy=True)
 
 
 def _find_sum(tensor: Tensor) -> tuple[Copy, Tensor, list[View]] | None:

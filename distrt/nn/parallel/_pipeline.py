@@ -60,13 +60,15 @@ class Pipeline(Module):
     Args:
         stages: Modules that are already on their placements, in order. Each passes the next a
             tensor, or a tuple, list or dict of tensors. A tuple is unpacked if the next `forward`
-            takes that many arguments. If their placements repeat in a cycle, as in 0, 1, 0, 1,
-            the schedule is interleaved, which leaves the ranks idle for less of a step.
+            takes that many arguments.
         loss_fn: `loss_fn(output, target)` returns a micro-batch's mean loss, which is weighted by
             its rows, or by the labels that count if it is a mean such as `cross_entropy`'s times a
             number. It may return a pair (sum, count) instead, and the batch's loss is then the
             total of the sums over the total of the counts.
         micro_batches: The number of pieces that `step` cuts a batch into.
+        interleave: Whether stages whose placements repeat in a cycle, as in 0, 1, 0, 1, follow the
+            interleaved schedule, which leaves the ranks idle for less of a step. Forward passes
+            then overlap, so a stage must pass everything to later ones through its result.
 
     Raises:
         TypeError: A stage is not a module, or `loss_fn` is not callable.
@@ -81,8 +83,17 @@ class Pipeline(Module):
         (distrt.Size([]), distrt.Size([2, 2]))
     """
 
+    interleave = False
+
     @explicit_transfers(BETWEEN_STAGES, "Pipeline")
-    def __init__(self, stages: Iterable[Module], loss_fn: LossFunction, micro_batches: int) -> None:
+    def __init__(
+        self,
+        stages: Iterable[Module],
+        loss_fn: LossFunction,
+        micro_batches: int,
+        *,
+        interleave: bool = False,
+    ) -> None:
         super().__init__()
         modules = list(stages) if isinstance(stages, Iterable) else None
         if modules is None or not all(isinstance(module, Module) for module in modules):
@@ -94,6 +105,7 @@ class Pipeline(Module):
         self.stages = ModuleList(modules)
         self.loss_fn = loss_fn
         self.micro_batches = checked_count("Pipeline", "micro_batches", micro_batches)
+        self.interleave = interleave
         move_to_first_users("Pipeline", modules)
 
     @explicit_transfers(BETWEEN_STAGES, "Pipeline")
@@ -121,7 +133,8 @@ class Pipeline(Module):
         if scaler is not None and not callable(getattr(scaler, "scale", None)):
             raise TypeError(f"Pipeline.step: scaler must be a GradScaler, not {scaler!r}.")
         step = _Step(locate_stages(list(self.stages)), self.loss_fn, scaler, _rows(x, target))
-        return step.run(x, target, checked_count("Pipeline", "micro_batches", self.micro_batches))
+        count = checked_count("Pipeline", "micro_batches", self.micro_batches)
+        return step.run(x, target, count, self.interleave)
 
     def forward(self, x: Any) -> Any:
         """Run the stages in turn on all of `x`. The result is on the last stage's placement."""
@@ -220,7 +233,7 @@ class _Step:
         self._cuts: dict[tuple[int, int], Cuts] = {}
         self._seeds: dict[tuple[int, int], Seeds] = {}
 
-    def run(self, x: Any, target: Any, count: int) -> Tensor:
+    def run(self, x: Any, target: Any, count: int, interleave: bool) -> Tensor:
         for stage in self._stages:
             stage.make_copies(functools.partial(_moved, cuts=self._step_cuts))
         pieces = nested_pieces(self._rows, [min(count, self._rows)])
@@ -228,7 +241,7 @@ class _Step:
         targets = self._micro_batches(target, self._stages[-1], pieces)
 
         with checks_deferred(self._stages), gradients_to(self._sums):
-            for work, stage_number, batch in self._schedule(len(pieces)):
+            for work, stage_number, batch in self._schedule(len(pieces), interleave):
                 rows = len(pieces[batch])
                 if work is Work.FORWARD:
                     self._forward(stage_number, batch, rows, inputs, targets)
@@ -245,11 +258,12 @@ class _Step:
                 self._finish_gradients()
             return loss
 
-    def _schedule(self, count: int) -> Iterable[Action]:
+    def _schedule(self, count: int, interleave: bool) -> Iterable[Action]:
         stages = self._stages
         plain = list(one_forward_one_backward(len(stages), count))
         # Interleaving would change the order in which stages update a buffer that they share.
-        if any(each.name in each.owner._buffers for stage in stages for each in stage.shared):
+        shared = (each for stage in stages for each in stage.shared)
+        if not interleave or any(each.name in each.owner._buffers for each in shared):
             return plain
         schedule = schedule_for([stage.home and stage.home.placement for stage in stages], count)
         return plain if schedule == plain else self._draws.reordered(schedule, count)

@@ -27,7 +27,7 @@ def trainer(stages, cycle, pieces, as_graph):
 
         graph = Staged(stages, placements, loss, pieces)
         return lambda *batch: graph(*(make(x, B) for x in batch)).mean().item()
-    pipeline = nn.parallel.Pipeline(stages, mse, pieces)
+    pipeline = nn.parallel.Pipeline(stages, mse, pieces, interleave=True)
     optimizer = momentum(pipeline)
 
     def step(*batch):
@@ -80,3 +80,16 @@ def test_the_order_is_megatrons(as_graph):
         step(*np.ones((2, 4, 2), "float32"))
     # Capitals are a rank's first stage.
     assert "".join(log) == ["FFffFbFbfBfBbbBB", "FFfbfbFBFBfbfbBB"][RANK]
+
+
+@only_on(2)
+def test_by_default_a_stage_may_leave_a_tensor_for_a_later_one():
+    left = []
+    stages = [nn.Linear(2, 2) for _ in range(4)]
+    stages[0].register_forward_hook(lambda module, args, out: left.append(args[0]))
+    stages[2].register_forward_hook(lambda module, args, out: out * left[-1])
+    for number, stage in enumerate(stages):
+        flow.distribute(stage, flow.placement("cpu", [number % 2]))
+    x = make(np.arange(16, dtype="float32").reshape(8, 2), B)
+    whole, pieces = (nn.parallel.Pipeline(stages, mse, n).step(x, x).item() for n in (1, 4))
+    assert pieces == pytest.approx(whole, rel=1e-5)

@@ -28,6 +28,7 @@ from types import (
     SimpleNamespace,
 )
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -293,15 +294,20 @@ def _is_module(value: object) -> bool:
     return hasattr(type(value), "register_module")
 
 
-@functools.lru_cache(maxsize=1024)
+#: Weak, since the methods of a class that a function defines may refer to a whole model.
+_known_slots: WeakKeyDictionary[type, list[tuple[str, bool]]] = WeakKeyDictionary()
+
+
 def _slots(kind: type) -> list[tuple[str, bool]]:
     """The name of each slot, and whether a class of the user's defines it."""
-    return [
-        (name, not _is_library(cls.__module__))
-        for cls in kind.__mro__
-        for name, value in vars(cls).items()
-        if isinstance(value, MemberDescriptorType)
-    ]
+    if kind not in _known_slots:
+        _known_slots[kind] = [
+            (name, not _is_library(cls.__module__))
+            for cls in kind.__mro__
+            for name, value in vars(cls).items()
+            if isinstance(value, MemberDescriptorType)
+        ]
+    return _known_slots[kind]
 
 
 def is_third_party(kind: type) -> bool:

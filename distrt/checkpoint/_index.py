@@ -73,7 +73,7 @@ class Index:
     random: RandomState
     #: Each rank's own value of the entries that `_per_rank.py` describes, by their keys.
     per_rank: dict[Keys, list[Any]]
-    #: The names and the shape of each parameter of an optimizer, by the optimizer's keys.
+    #: What `describe_optimizers` says of each parameter of an optimizer, by the optimizer's keys.
     optimizers: dict[Keys, list[Any]]
 
 
@@ -126,7 +126,8 @@ def read_index(folder: Path) -> Index:
         row(values, len(random.ranks), 'an entry of "per_rank"')
     optimizers = decode_by_keys(document, "optimizers", list)
     for parameter in itertools.chain(*optimizers.values()):
-        names, _ = row(parameter, 2, "an optimizer's parameter")
+        names, _, place = row(parameter, 3, "an optimizer's parameter")
+        expect(place, int, "a parameter's place")
         for name in expect(names, list, "a parameter's names"):
             expect(name, str, "a parameter's name")
     version, checksum = document["version"], document["checksum"]

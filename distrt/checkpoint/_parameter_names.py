@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -54,16 +55,26 @@ def _names_of(parameters: Sequence[Tensor], tensors: dict[str, Tensor]) -> list[
     return [names[parameter] for parameter in parameters]
 
 
+def _creation_order(parameters: Sequence[Tensor]) -> list[int]:
+    """For each parameter, how many of the others the program made before it."""
+    made = [-1 if each._leaf is None else each._leaf.order for each in parameters]
+    earlier = sorted(made)
+    return [bisect.bisect_left(earlier, each) for each in made]
+
+
 def describe_optimizers(state: Any) -> dict[Keys, list[Any]]:
-    """The index's "optimizers": the names and the shape of each optimizer's parameters."""
+    """The index's "optimizers": each parameter's names, shape and place in `_creation_order`."""
     tensors, described = _tensors_in(state), {}
     for keys, optimizer in _walk(state):
         # An optimizer that wraps another may have no groups of its own, or anything in them.
         groups = getattr(optimizer, "param_groups", ())
         parameters = [p for group in groups for p in group.get("params", ())]
         if parameters and all(isinstance(p, Tensor) for p in parameters):
-            pairs = zip(_names_of(parameters, tensors), parameters, strict=True)
-            described[keys] = [[names, list(p.shape)] for names, p in pairs]
+            shapes = [list(each.shape) for each in parameters]
+            rows = zip(
+                _names_of(parameters, tensors), shapes, _creation_order(parameters), strict=True
+            )
+            described[keys] = list(map(list, rows))
     return described
 
 
@@ -73,6 +84,20 @@ def _has_standard_form(saved: Any) -> bool:
         case {"state": dict(), "param_groups": list(groups)}:
             return all(isinstance(g, dict) and isinstance(g.get("params"), list) for g in groups)
     return False
+
+
+def _require_same_order(saved_places: dict[Tensor, int]) -> None:
+    """Raise if parameters that are matched by position seem to be listed in another order.
+
+    Without names, the only sign of that is the order in which the program made them.
+    """
+    places = _creation_order(sorted(saved_places, key=saved_places.__getitem__))
+    if places != sorted(places):
+        raise ValueError(
+            "its parameters have no names, and were not made in the order of the saved ones, so "
+            "their state could be swapped. List them as they were saved, or save and load the "
+            "model together with the optimizer."
+        )
 
 
 class ParameterNames:
@@ -98,7 +123,7 @@ class ParameterNames:
         described = self._index.optimizers.get(keys, [])
         if len(described) != len(parameters):
             described = []
-        position_of = {name: n for n, (listed, _) in enumerate(described) for name in listed}
+        position_of = {name: n for n, (listed, *_) in enumerate(described) for name in listed}
         found = [next((position_of[n] for n in own if n in position_of), None) for own in names]
         if any(position is not None for position in found):
             positions = saved_positions(range(len(found)), found)
@@ -106,10 +131,15 @@ class ParameterNames:
             positions = saved_positions(given, given_names(optimizer.param_groups))
         if described:
             numbers = [number for group in saved["param_groups"] for number in group["params"]]
-            for position, parameter, own in zip(positions, parameters, names, strict=True):
+            own_given, unnamed = given_names(optimizer.param_groups), {}
+            for n, (position, parameter) in enumerate(zip(positions, parameters, strict=True)):
                 if numbers[position] in saved["state"]:
-                    saved_names, shape = described[position]
-                    self._require_same(saved_names, shape, parameter, own)
+                    saved_names, shape, made = described[position]
+                    self._require_same(saved_names, shape, parameter, names[n])
+                    is_named = found[n] is not None or (given[position] and own_given[n])
+                    if not is_named and parameter._leaf is not None:
+                        unnamed[parameter] = made
+            _require_same_order(unnamed)
         if positions != sorted(positions):
             for key in saved:
                 if key not in _STANDARD_KEYS and Reference in map(type, leaves(saved[key])):

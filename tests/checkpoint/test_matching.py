@@ -77,6 +77,9 @@ def test_an_optimizer_without_its_model_is_matched_if_that_can_be_told(folder):
     loaded = training("cba")
     with same_error(RuntimeError, r"shape \[4\] would go to one of shape \[5\]"):
         flow.checkpoint.load(folder, {"optimizer": loaded["optimizer"]})
+    with same_error(RuntimeError, "their state could be swapped"):
+        flow.checkpoint.load(folder, {"optimizer": training("bac")["optimizer"]})
+    flow.checkpoint.load(folder, {"optimizer": training("abc")["optimizer"]})
     for key in ("model", "optimizer"):
         flow.checkpoint.load(folder, {key: loaded[key]})
     assert train(loaded, 0) == train(saved, 0)

@@ -37,7 +37,7 @@ def run_on_two_hosts(ranks_per_host: int, *script: str) -> int:
         try:
             for name in names:
                 _ip(f"netns add {name}")
-            _ip(f"-n {first} link add eth0 type veth peer eth0 netns {second}")
+            _ip(f"-n {first} link add eth0 mtu 9000 type veth peer eth0 mtu 9000 netns {second}")
             for name, address in zip(names, ADDRESSES, strict=True):
                 _ip(f"-n {name} address add {address}/24 dev eth0")
                 for device in ("lo", "eth0"):

@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from two_hosts import bytes_sent, run_on_two_hosts
 
-VOCABULARY, LENGTH, ROWS_PER_RANK, ROUNDS = 2048, 128, 4, 5
+VOCABULARY, LENGTH, ROWS_PER_RANK, ROUNDS = 2048, 128, 12, 5
 
 Step = Callable[[], float]
 
@@ -25,7 +25,8 @@ def limit_link(bytes_per_second: float | None) -> None:
     """Limit what this host sends, or with None, lift the limit."""
     shaper = ["pfifo"]
     if bytes_per_second is not None:
-        shaper = f"tbf rate {bytes_per_second:.0f}bps burst 128kb latency 1s".split()
+        # A burst passes at once after a pause, so a large one would hide small transfers for free.
+        shaper = f"tbf rate {bytes_per_second:.0f}bps burst 16kb latency 1s".split()
     subprocess.run(["tc", "qdisc", "replace", "dev", "eth0", "root", *shaper], check=True)
 
 
@@ -68,35 +69,30 @@ def measure() -> int:
         train = Train() if is_graph else eager
         return lambda: float(train(tokens).item())
 
-    def seconds(step: Step) -> float:
-        times = []
-        for _ in range(ROUNDS):
-            COMM.Barrier()
-            start = time.perf_counter()
-            step()
-            times.append(max(COMM.allgather(time.perf_counter() - start)))
-        return statistics.median(times)
+    def seconds(step: Step, rate: float | None) -> float:
+        limit_link(rate)
+        COMM.Barrier()
+        start = time.perf_counter()
+        step()
+        return max(COMM.allgather(time.perf_counter() - start))
 
     use_threads(1)
     say(f"{describe_machine()}; 2 hosts of one rank, one thread each\n")
     targets = Targets()
     for name, is_graph in (("Eager", False), ("Graph", True)):
         prefetching, blocking = new_step(is_graph, None), new_step(is_graph, 0)
-        limit_link(None)
-        for step in (prefetching, blocking) * 2:
-            step()
+        for step in (prefetching, blocking) * 3:
+            seconds(step, None)
         before = bytes_sent()
-        compute = seconds(prefetching)
+        transfers = statistics.median(seconds(prefetching, None) for _ in range(ROUNDS))
         nbytes = max(COMM.allgather(bytes_sent() - before)) / ROUNDS
-        limit_link(nbytes / compute)
-        overlapped, serial = seconds(prefetching), seconds(blocking)
-        say(
-            f"{name}: {nbytes / 1e6:.0f} MB a step; compute and transfers take {compute:.2f} s each"
-        )
-        hidden = 2 - overlapped / compute
-        figure = (
-            f"{hidden:.0%} hidden: {overlapped:.2f} s, and {serial:.2f} s with prefetch_bytes=0"
-        )
+        rate = nbytes / transfers
+        turns = (prefetching, None), (prefetching, rate), (blocking, rate)
+        rounds = [[seconds(*turn) for turn in turns] for _ in range(ROUNDS)]
+        compute, *slowed = map(statistics.median, zip(*rounds, strict=True))
+        say(f"{name}: compute {compute:.2f} s, and {nbytes / 1e6:.0f} MB take {transfers:.2f} s")
+        hidden, without = (1 - (each - compute) / transfers for each in slowed)
+        figure = f"{hidden:.0%} hidden, and {without:.0%} with prefetch_bytes=0"
         targets.check(f"{name} step, slow link", figure, "at least 50%", hidden >= 0.5)
     return int(not targets.all_met)
 

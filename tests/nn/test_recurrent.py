@@ -112,7 +112,9 @@ def test_dropout_is_between_the_layers_and_only_in_training():
 @pytest.mark.mpi
 def test_zero_gathers_the_weights_once_for_all_steps():
     layer = flow.nn.LSTM(2, 32, batch_first=True).to_global(everywhere(), B)
-    flow.nn.parallel.enable_zero(layer, flow.optim.SGD(layer.parameters(), lr=1), stage=3)
+    flow.nn.parallel.enable_zero(
+        layer, flow.optim.SGD(layer.parameters(), lr=1), stage=3, prefetch_bytes=0
+    )
     counts = []
     for steps in 2, 5:
         with transfers() as moved:

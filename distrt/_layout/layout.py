@@ -26,7 +26,7 @@ class Layout:
     `global_layout` or `parse_layout`, and not from the constructor.
     """
 
-    __slots__ = ("__weakref__", "device", "placement", "sbp")
+    __slots__ = ("__weakref__", "device", "is_partial", "placement", "sbp")
 
     def __init__(self, device: Device, placement: Placement | None, sbp: tuple[Sbp, ...]) -> None:
         #: A global layout's device has no index: each rank uses its own GPU.
@@ -34,14 +34,11 @@ class Layout:
         self.placement = placement
         #: Empty for a local tensor.
         self.sbp = sbp
+        self.is_partial = P in sbp
 
     @property
     def mesh_shape(self) -> tuple[int, ...]:
         return () if self.placement is None else self.placement._shape
-
-    @property
-    def is_partial(self) -> bool:
-        return P in self.sbp
 
     @property
     def is_everywhere(self) -> bool:

@@ -12,6 +12,7 @@ from distrt._core.tensor.conversion import convert
 from distrt._core.tensor.views import refresh
 from distrt._layout import dtypes
 from distrt._layout.formatting import type_name
+from distrt._layout.layout import Layout
 from distrt._layout.sbp import B, P
 from distrt._layout.spec import Spec
 
@@ -50,11 +51,18 @@ def grad_of_addends(grad: Tensor, spec: Spec) -> Tensor:
     Each addend has the whole gradient of the sum, so one move here serves all of a node's operands.
     """
     have = grad._spec.layout
-    pairs = zip(have.sbp, spec.layout.sbp, strict=True)
-    layout = have.with_sbp([B if own is P else entry for entry, own in pairs])
+    layout = _whole_where_partial(have, spec.layout)
+    if layout is have:
+        return grad
     if have.is_partial and layout is have.reduced():
         return summed("backward", None, grad)
     return convert("backward", grad, layout=layout)
+
+
+@plan_cache(1024)
+def _whole_where_partial(layout: Layout, other: Layout) -> Layout:
+    pairs = zip(layout.sbp, other.sbp, strict=True)
+    return layout.with_sbp([B if theirs is P else own for own, theirs in pairs])
 
 
 def sum_if_known(grad: Tensor) -> Tensor:

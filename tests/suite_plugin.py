@@ -14,7 +14,8 @@ CUDA_BACKEND = TESTS.parent / "distrt" / "_backends" / "cuda"
 
 #: With --quick, the most tests that run from each file.
 SAMPLE_SIZE = 5
-#: --quick leaves these files out, because most of their tests start jobs or compile kernels.
+#: --quick leaves these files out, because most of their tests start jobs, compile kernels or
+#: import large libraries.
 SLOW_FILES = """
     backends/test_cpu_openblas.py backends/test_tuned_compiler_and_threads.py
     checkpoint/test_demo_resuming.py checkpoint/test_kills.py cuda/test_selfcheck.py
@@ -23,6 +24,9 @@ SLOW_FILES = """
     ops/test_spatial.py planning/test_against_real_runs.py utils/data/test_worker_jobs.py
     transport/bootstrap/test_endings.py transport/bootstrap/test_startup.py
     transport/watchdog/test_diverging_programs.py test_demo.py test_gpu_check.py test_packaging.py
+    models/test_finetune_hf.py ops/test_opinfo.py transport/bootstrap/test_launchers.py
+    torch_bridge/test_experts.py torch_bridge/test_graphs.py torch_bridge/test_meta_device.py
+    torch_bridge/test_training.py torch_bridge/test_transformers.py
 """.split()  # noqa: SIM905
 
 # Taken out of the environment, so that a pytest which a test starts does not write to it.

@@ -18,7 +18,8 @@ def converted(reference, placement=None, sbp=flow.sbp.broadcast):
 
 def split(tensor, placement=None):
     """A PyTorch batch as a global tensor that is split by rows."""
-    return flow.distribute(flow.from_torch(tensor), placement or everywhere(), S(0))
+    placement = placement or everywhere()
+    return flow.distribute(flow.from_torch(tensor), placement, [S(0)] * placement.ranks.ndim)
 
 
 def assert_close(found, expected, tolerance=1e-5, name=""):

@@ -113,8 +113,7 @@ BODIES = {
 @pytest.mark.parametrize("name", BODIES)
 def test_it_gives_pytorchs_output_and_gradients(name):
     for placement in placements():
-        if placement.ranks.ndim == 1:
-            assert_agrees(Net(BODIES[name]), batch(), placement=placement)
+        assert_agrees(Net(BODIES[name]), batch(), placement=placement)
 
 
 def test_an_old_alias_of_apply_never_loses_the_gradient():

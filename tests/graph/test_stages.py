@@ -202,7 +202,9 @@ def test_only_neighbours_meet_during_the_schedule():
     kinds = {"float32 (5, 3)": "w", "int64 (2,)": "y", "float32 (2, 3)": "x", "float32 ()": "l"}
     seen = "".join(v for each in found for k, v in kinds.items() if k in each.description)
     assert seen.replace("l", "") == ("x" * 16 if RANK == 1 else f"wyyyy{'x' * 8}w")
-    assert "l" not in seen[seen.index("x") : seen.rindex("x")] and seen.endswith("llll")
+    # In its last backward pass, the middle stage gets the batch's count of labels from the last.
+    schedule = seen[seen.index("x") : seen.rindex("x") + 1]
+    assert schedule == ("x" * 15 + "lx" if RANK == 1 else "x" * 8) and seen.endswith("llll")
 
 
 @only_on(2, 3)

@@ -64,6 +64,7 @@ from distrt._ops.activations import (
 from distrt._ops.complex_numbers import missing_attribute as __getattr__
 from distrt._ops.conversion import *
 from distrt._ops.creation import *
+from distrt._ops.custom import *
 from distrt._ops.elementwise import *
 from distrt._ops.in_place import *
 from distrt._ops.indexing import *

@@ -69,6 +69,10 @@ class Executor:
     def check_recordable(self, op: str, reason: str, remedy: str) -> None:
         """Called before work that a replay could not repeat. A recorder raises here."""
 
+    def has_computed(self, shard: Array) -> bool:
+        """Whether `shard` is part of a run being recorded, so that each replay has another."""
+        return False
+
     # Communication
 
     def will_exchange_shapes(self) -> None:

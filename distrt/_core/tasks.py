@@ -65,7 +65,8 @@ class Task:
 
     def __post_init__(self) -> None:
         # Transfers add their own spans to the timeline.
-        if timing.wrap is not None and self.effect is not Effect.ALWAYS and self.move is None:
+        may_transfer = self.effect is Effect.ALWAYS and self.source is None
+        if timing.wrap is not None and not may_transfer and self.move is None:
             object.__setattr__(self, "run", timed(self.name, self.run))
 
 

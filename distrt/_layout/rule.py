@@ -22,9 +22,10 @@ come from `linear`. `solver.py` picks one signature for each mesh axis.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from distrt._layout.formula import UNNAMED, Formula, Term
 from distrt._layout.sbp import B, P, Sbp, split
 
 #: One factor per dimension. None marks a dimension that the kernel needs whole.
@@ -83,6 +84,7 @@ class Rule:
         cls,
         formula: str,
         *ndims: int,
+        whole: Container[str] = (),
         linear: Sequence[Sequence[int]] = (),
         addends: Sequence[int] = (),
         prefer: Sequence[Sbp] = (),
@@ -92,26 +94,23 @@ class Rule:
         A letter is a factor, and "_" is a dimension that must not be split. "..." stands for an
         operand's remaining dimensions, aligned at the right as in broadcasting. In an output it
         stands for the longest of those. `ndims` gives the operands' numbers of dimensions, which
-        only "..." needs.
+        only "..." needs. The letters in `whole`, or "...", are not split either.
 
         >>> Rule.parse("..._->...", 3).operands
         [(-2, -1, None)]
         """
-        operands, outputs = (side.split(",") for side in formula.split("->"))
-        spans = [ndim - len(term.replace("...", "")) for term, ndim in zip(operands, ndims)]  # noqa: B905
-        spans += [0] * (len(operands) - len(spans))
-        longest = max(
-            (n for term, n in zip(operands, spans, strict=True) if "..." in term), default=0
-        )
+        parsed = Formula(formula)
+        spans, longest = parsed.spans(ndims)
 
-        def factors(term: str, span: int) -> Factors:
-            before, dots, after = term.partition("...")
-            middle = range(-span, 0) if dots else ()
-            return tuple(None if name == "_" else name for name in (*before, *middle, *after))
+        def factors(term: Term, span: int) -> Factors:
+            return tuple(
+                None if label.name == UNNAMED or label.name in whole else factor
+                for factor, label in term.expanded(span)
+            )
 
         return cls(
-            [factors(term, span) for term, span in zip(operands, spans, strict=True)],
-            [factors(term, longest) for term in outputs],
+            [factors(term, span) for term, span in zip(parsed.operands, spans, strict=True)],
+            [factors(term, longest) for term in parsed.outputs],
             linear=linear,
             addends=addends,
             prefer=prefer,

@@ -195,4 +195,5 @@ def test_every_primitive_has_a_row():
     reached = {type(call[0]) for call in itertools.chain.from_iterable(map(calls_of, ROWS))}
     # These have no signatures to check, and test_ring_attention.py runs them.
     in_a_ring = {op for op in primitives() if op.__module__ == "distrt._ops.attention.ring"}
-    assert {op.name for op in primitives() - reached - in_a_ring} == set()
+    # A custom op's rule is its user's, and test_custom_op.py runs that op.
+    assert {op.name for op in primitives() - reached - in_a_ring} == {"custom"}

@@ -63,6 +63,8 @@ class BackwardPlan:
         self.signature = (type(op), vars(op), list(specs), needs)
         #: Whether one method, `grads`, returns the gradients of all operands.
         self.is_joint = hasattr(op, "grads")
+        #: Which of the outputs' gradients the methods take.
+        self.incoming: Position = slice(None) if op.differentiates_all else 0
         if self.is_joint:
             methods: list[str | None] = ["grads"]
         else:
@@ -135,7 +137,7 @@ class OpNode(Node):
         if plan.saves_output and state.grad_enabled:
             saved = saved.copy()
             saved[-3] = self._with_history(saved[-3])
-        grad = gradients[0]
+        grad = gradients[plan.incoming]
         results: list[Any] = []
         for call in calls or plan.calls:
             results.append(call and call[0](grad, *map(saved.__getitem__, call[1])))
@@ -162,3 +164,12 @@ class OpNode(Node):
         if self._versions:
             self._saved = None
             self._versions = []
+
+
+def share_node(outputs: Sequence[Tensor]) -> None:
+    """Give all floating point outputs of an op the node that `apply` has given to the first."""
+    if (node := outputs[0]._node) is not None:
+        node.specs = [output._spec for output in outputs]
+        for number, output in enumerate(outputs):
+            output._node = node if output.dtype.is_floating_point else None
+            output._output = number

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, dataclass_transform
 from distrt._backends import Array, Kernel
 from distrt._backends.context import KernelContext
 from distrt._backends.fusion.primitives import Primitive
+from distrt._core.tasks import Effect
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
 from distrt._layout.routing import Routing
@@ -57,13 +58,17 @@ class Bounds(NamedTuple):
     error: type[Exception] = IndexError
 
 
+class Opaque:
+    """The base class of operands that reach the kernel as they are. A plan sees None for one."""
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Op:
     """A primitive. `apply(SomeOp, *operands, **attributes)` runs it.
 
-    Operands are tensors, numbers or None. Attributes are the subclass's annotated fields: hashable
-    values with a stable `repr`, each combination of which gets a plan of its own. A value that
-    changes from call to call is therefore an operand.
+    Operands are tensors, numbers, None or `Opaque`. Attributes are the subclass's annotated fields:
+    hashable values with a stable `repr`, each combination of which gets a plan of its own. A value
+    that changes from call to call is therefore an operand.
 
     Only the first output is differentiable. Its gradient is written with tensor ops, either as one
     method `grad_<operand>(self, grad, ...)` per operand or as one method `grads(self, grad, ...)`
@@ -93,6 +98,11 @@ class Op:
     #: Whether the formula makes the host wait for the GPU, as CuPy's sorting and reading a value
     #: do. It is then kept out of CUDA graphs, since a trial capture may fail with a C++ exception.
     waits_for_device: ClassVar[bool] = False
+    #: The kernel's side effects, which decide whether a graph may drop or move it.
+    effect: ClassVar[Effect] = Effect.NONE
+    #: Whether every floating point output is differentiable. `grad` is then a sequence with None
+    #: for unused outputs, and the op's caller passes the outputs to `backward_plan.share_node`.
+    differentiates_all: ClassVar[bool] = False
     #: NumPy's function for an op that gives bools. A plan evaluates it on placeholder values, so
     #: that a script gets past `if not loss.isfinite()` and `assert loss < 100`.
     numpy_name: ClassVar[str | None] = None

@@ -15,7 +15,7 @@ from distrt._backends.context import KernelContext
 from distrt._core.autograd.backward_plan import BackwardPlan, differentiable_operands
 from distrt._core.dispatch.autocast import autocast_specs
 from distrt._core.dispatch.kernels import build_kernel, zero_addend
-from distrt._core.dispatch.op import Op, Result, RingOp, Source
+from distrt._core.dispatch.op import Op, Opaque, Result, RingOp, Source
 from distrt._core.dispatch.preparation import preparation
 from distrt._core.dispatch.reuse import moved_once, summed
 from distrt._core.dispatch.value_checks import BoundsCheck
@@ -152,14 +152,16 @@ class Plan:
             elif ring is not None:
                 self.task = Task(op.name, RingRunner(ring, ctx).run, Effect.ALWAYS)
             else:
-                self.task = Task(op.name, build_kernel(op, ctx, targets), source=(op, ctx, targets))
+                kernel = build_kernel(op, ctx, targets)
+                self.task = Task(op.name, kernel, op.effect, source=(op, ctx, targets))
 
         is_plain = self.has_one_output and not (self.prepares or self.is_view)
         #: The kernel, if a call needs nothing else. `binary_fast_path` then calls it directly.
         self.plain_kernel = self.task.run if self.task and is_plain else None
 
         has_gradient = differentiable_operands(type(op), len(cast))
-        is_float = self.outputs[0].dtype.is_floating_point
+        with_gradients = self.outputs if op.differentiates_all else self.outputs[:1]
+        is_float = any(spec.dtype.is_floating_point for spec in with_gradients)
         #: The positions of the tensors that a gradient can reach.
         self.differentiable = [index for index in tensors if is_float and has_gradient[index]]
         #: Backward plans, by a bit mask of the operands that need a gradient.
@@ -253,7 +255,7 @@ def _operand_move(
 def _spec_of(op: Op, operand: Spec | type) -> Spec | None:
     if isinstance(operand, Spec):
         return operand
-    if operand is type(None):
+    if operand is type(None) or issubclass(operand, Opaque):
         return None
     kind = dtypes.kind_of_number(operand)
     if kind is None:

@@ -145,6 +145,11 @@ class Recorder(Executor):
             value = self._name(shard, Value.holding(shard))
         return value
 
+    def has_computed(self, shard: Array) -> bool:
+        reference, value = self._values.get(id(shard), (None, None))
+        is_named = reference is not None and reference() is shard
+        return is_named and value is not None and value.owner.constant is None
+
     def _name(self, shard: Array, value: Value) -> Value:
         self._values[id(shard)] = (weakref.ref(shard), value)
         return value

@@ -38,6 +38,8 @@ class Options:
         ranks = self.ranks
         groups = [size for size in range(1, self.heads + 1) if self.heads % size == 0]
         if self.parallel == "both":
+            if ranks == 1:
+                return 1, 1
             for size in groups:
                 if 1 < size < ranks and ranks % size == 0:
                     return ranks // size, size

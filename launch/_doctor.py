@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from . import _gpu_paths, _mpi, _probe
+from . import _gpu_paths, _measure, _mpi, _probe
 from ._errors import LaunchError
 from ._gpu_paths import Verdict
 
@@ -83,11 +83,17 @@ class _Report:
 
 
 def main(arguments: list[str]) -> int:
-    argparse.ArgumentParser(
+    parser = argparse.ArgumentParser(
         prog="distrt doctor",
         description="Check the MPI and CUDA installation, and compare each tuned GPU path with its "
         "plain formula. Exits with 1 if there is a problem.",
-    ).parse_args(arguments)
+    )
+    _measure.add_options(parser)
+    options = parser.parse_args(arguments)
+    if options.devices is not None:
+        return _measure.run(options)
+    if options != parser.parse_args([]):
+        parser.error("these options are for a measurement. Add --devices FILE.")
     report = _Report()
     report.ok("distrt", f"{version('distrt')} on Python {platform.python_version()}")
     mpi_works = _check_mpi(report)

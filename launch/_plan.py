@@ -25,9 +25,24 @@ def _parser() -> argparse.ArgumentParser:
     count = number(int, f"a whole number from 1 to {_MOST_RANKS}", lambda n: 1 <= n <= _MOST_RANKS)
     add = parser.add_argument
     add("-n", "-np", dest="ranks", metavar="N", type=count, required=True, help="number of ranks")
-    add("--gpus-per-node", metavar="G", type=count, default=8, help="ranks per node (default: 8)")
-    add("--device", metavar="NAME", default="h100", help="such as h200, a100, cpu (default: h100)")
-    add("--devices", metavar="FILE", type=Path, help="a TOML file that adds or changes devices")
+    add(
+        "--gpus-per-node",
+        metavar="G",
+        type=count,
+        help="ranks per node (default: as many as were measured, else 8)",
+    )
+    add(
+        "--device",
+        metavar="NAME",
+        help="such as h200, a100, cpu (default: the measured device, else h100)",
+    )
+    add(
+        "--devices",
+        metavar="FILE",
+        type=Path,
+        help="a TOML file that adds or changes devices, such as `distrt doctor --devices` writes "
+        "(default: $DISTRT_DEVICES)",
+    )
     add("--json", action="store_true", help="print the plan as JSON")
     add(
         "--timeout",

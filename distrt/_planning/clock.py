@@ -27,16 +27,19 @@ class Clock:
         self.computing += seconds
         self._advance_to(self.now + seconds)
 
-    def transfer(self, seconds: float, background_since: float | None = None) -> None:
+    def transfer(
+        self, seconds: float, background_since: float | None = None, occupied: float = 0.0
+    ) -> None:
         """Add a transfer. Transfers use the links one at a time.
 
         An asynchronous one is added when it is awaited, with the real time at which it was started.
+        It has held up the kernels beside it for `occupied` of its seconds.
         """
         start = self.now
         if background_since is not None:
             start = self._readings[max(bisect.bisect(self._moments, background_since) - 1, 0)]
         self._links_free_at = max(start, self._links_free_at) + seconds
-        self._advance_to(max(self.now, self._links_free_at))
+        self._advance_to(max(self.now + occupied, self._links_free_at))
 
     def _advance_to(self, now: float) -> None:
         self.now = now

@@ -104,17 +104,33 @@ def _flops_per_second(hardware: Hardware, dtype: DType) -> float:
     return (tflops or hardware.float32_tflops) * 1e12
 
 
+def _share_of_peak(hardware: Hardware, op: Op) -> float:
+    """How fast the op's arithmetic is, compared with that of a plain product."""
+    if isinstance(op, Attention | AttentionBackward):
+        return hardware.attention_efficiency
+    return hardware.grouped_mm_efficiency if isinstance(op, GroupedMmRows | GroupedMmInner) else 1
+
+
 def kernel_seconds(hardware: Hardware, op: Op, ctx: KernelContext) -> float:
-    """A roofline estimate: the longer of the arithmetic and the memory traffic."""
+    """A roofline estimate: the longer of the arithmetic and the memory traffic.
+
+    Where a product first packs its operands, as on CPUs, it takes the sum of the two instead.
+    """
     dtype = op.dtype if isinstance(op, Chunked) else ctx.outputs[0].dtype
-    bytes_per_second = hardware.memory_gb_per_s * 1e9
-    arithmetic = flops(op, ctx) / _flops_per_second(hardware, dtype)
-    seconds = max(arithmetic, _bytes_touched(op, ctx) / bytes_per_second)
+    bytes_per_second, nbytes = hardware.memory_gb_per_s * 1e9, _bytes_touched(op, ctx)
+    arithmetic = flops(op, ctx) / _flops_per_second(hardware, dtype) / _share_of_peak(hardware, op)
+    if arithmetic and hardware.packing_gb_per_s:
+        seconds = arithmetic + nbytes / (hardware.packing_gb_per_s * 1e9)
+    else:
+        seconds = max(arithmetic, nbytes / bytes_per_second)
     if isinstance(op, Chunked):
         # Between the products, the loss reads each chunk of logits and may write its gradient.
         logits = math.prod(_shape(ctx.operands[3])) * _shape(ctx.operands[1])[0]
         seconds += (1 + any(op.gradients)) * logits * dtype.itemsize / bytes_per_second
-    return seconds / hardware.efficiency + hardware.kernel_latency_us * 1e-6
+    seconds = seconds / hardware.efficiency + hardware.kernel_latency_us * 1e-6
+    # A GPU computes while Python dispatches the next op.
+    dispatch = hardware.dispatch_us * 1e-6
+    return max(seconds, dispatch) if hardware.gpu else seconds + dispatch
 
 
 def copy_seconds(hardware: Hardware, nbytes: int, changes_device: bool) -> float:
@@ -128,6 +144,9 @@ class LinkLoad(NamedTuple):
     inside_node: int
     between_nodes: int
     seconds: float
+    #: The part of `seconds` that no kernel can overlap, even if the transfer is in the background.
+    #: A CPU's own cores copy and add the data, whereas a GPU's go on computing.
+    occupied: float = 0.0
 
 
 def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank: int) -> LinkLoad:
@@ -136,7 +155,7 @@ def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank:
     `rank` is the rank that is running, or another one in the same placements.
     """
     ranks, size = _partners(event, rank), event.local_nbytes
-    pattern = _pattern(event.kind, ranks, rank, gpus_per_node, size)
+    pattern = pattern_of(event.kind, ranks, rank, gpus_per_node, size)
     inside, between = size * pattern.inside_node, size * pattern.between_nodes
     streaming = max(
         inside / hardware.inside_node_gb_per_s, between / hardware.between_nodes_gb_per_s
@@ -146,10 +165,14 @@ def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank:
         + pattern.phases_between_nodes * hardware.between_nodes_latency_us
     )
     seconds = streaming * 1e-9 / hardware.efficiency + latency * 1e-6
-    return LinkLoad(round(inside), round(between), seconds)
+    # The cores handle each byte and phase as inside a node. The rest is the network's time.
+    copying = (inside + between) / hardware.inside_node_gb_per_s * 1e-9 / hardware.efficiency
+    phases = pattern.phases_inside_node + pattern.phases_between_nodes
+    occupied = 0 if hardware.gpu else copying + phases * hardware.inside_node_latency_us * 1e-6
+    return LinkLoad(round(inside), round(between), seconds, min(occupied, seconds))
 
 
-class _Pattern(NamedTuple):
+class Pattern(NamedTuple):
     """The traffic of one rank, in multiples of the transfer's size, and its numbers of phases."""
 
     inside_node: float
@@ -159,32 +182,33 @@ class _Pattern(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _pattern(
+def pattern_of(
     kind: str, ranks: tuple[int, ...], rank: int, gpus_per_node: int, nbytes: int
-) -> _Pattern:
+) -> Pattern:
+    """The traffic of `rank` in a transfer among `ranks`, whose shard has `nbytes`."""
     tree = collectives.tree_of(tuple([each // gpus_per_node for each in ranks]))
     member = ranks.index(rank) if rank in ranks else 0
     if kind == "all_reduce":
-        return _pattern_of(tree, collectives.all_reduce(tree, member, nbytes))
+        return _scheduled(tree, collectives.all_reduce(tree, member, nbytes))
     if kind in ("all_gather", "reduce_scatter"):
         # One sends the other's messages backwards.
-        return _pattern_of(tree, collectives.reduce_scatter(tree, member))
+        return _scheduled(tree, collectives.reduce_scatter(tree, member))
     if kind in ("broadcast", "reduce"):
         # An event does not name its root, so each rank is priced as that, the busiest one.
-        return _pattern_of(tree, collectives.reduce_scatter(tree, member, member))
+        return _scheduled(tree, collectives.reduce_scatter(tree, member, member))
     # The other kinds send directly to each peer.
     near = tree.nodes.count(tree.nodes[member])
     spans_nodes = near < tree.size
     if kind in ("all_to_all", "scatter", "gather"):
-        return _Pattern((near - 1) / tree.size, 1 - near / tree.size, not spans_nodes, spans_nodes)
+        return Pattern((near - 1) / tree.size, 1 - near / tree.size, not spans_nodes, spans_nodes)
     if kind == "route":
         # Its size leaves out the rows that stay.
         inside = (near - 1) / (tree.size - 1)
-        return _Pattern(inside, 1 - inside, not spans_nodes, spans_nodes)
-    return _Pattern(not spans_nodes, spans_nodes, not spans_nodes, spans_nodes)
+        return Pattern(inside, 1 - inside, not spans_nodes, spans_nodes)
+    return Pattern(not spans_nodes, spans_nodes, not spans_nodes, spans_nodes)
 
 
-def _pattern_of(tree: collectives.Tree, schedule: collectives.Schedule) -> _Pattern:
+def _scheduled(tree: collectives.Tree, schedule: collectives.Schedule) -> Pattern:
     # Each list has a count for inside the node, and one for between nodes.
     sent, received, phases = [0, 0], [0, 0], [0, 0]
     nodes, own = tree.nodes, tree.nodes[schedule.member]
@@ -195,7 +219,7 @@ def _pattern_of(tree: collectives.Tree, schedule: collectives.Schedule) -> _Patt
                 counts[nodes[peer] != own] += 1
         phases[any(nodes[peer] != own for peer, _ in (*phase.sends, *receives))] += 1
     inside, between = (max(pair) / schedule.blocks for pair in zip(sent, received, strict=True))
-    return _Pattern(inside, between, *phases)
+    return Pattern(inside, between, *phases)
 
 
 def _partners(event: Transfer, rank: int) -> tuple[int, ...]:

@@ -170,7 +170,8 @@ class Observer(Listener):
             return
         load = self._load(event, world.rank)
         self._intervals[-1].transfers.append((event, load, self._clock.now))
-        self._clock.transfer(load.seconds, event.start if event.in_background else None)
+        since = event.start if event.in_background else None
+        self._clock.transfer(load.seconds, since, load.occupied)
 
     def _load(self, event: Transfer, rank: int) -> costs.LinkLoad:
         return costs.transfer_load(self._job.hardware, event, self._job.gpus_per_node, rank)

@@ -12,7 +12,7 @@ from typing import Any
 
 from distrt._layout.formatting import format_bytes, sum_up_ranks
 from distrt._planning.clock import waiting_times
-from distrt._planning.devices import PlanError, find_hardware
+from distrt._planning.devices import PlanError, find_hardware, hardware_for
 from distrt._planning.observer import JobConfig, Observation, TransferKey
 from distrt._planning.rank_groups import MOST_RUNS, Grouping
 from distrt._planning.report import render
@@ -32,14 +32,15 @@ def make_plan(
     script: Callable[[], None],
     *,
     ranks: int,
-    gpus_per_node: int,
-    device: str,
+    gpus_per_node: int | None,
+    device: str | None,
     devices: Path | None,
     timeout: float,
 ) -> Json:
     """Plan the job that `script` runs. This process must not have made a tensor yet."""
     hardware = find_hardware(device, devices)
-    job = JobConfig(ranks, gpus_per_node, hardware, find_hardware("cpu", devices))
+    gpus_per_node = gpus_per_node or hardware.gpus_per_node
+    job = JobConfig(ranks, gpus_per_node, hardware, hardware_for("cpu", own_table=devices))
     seen = observe(job, script, timeout)
     first, members = seen[0], seen[0].grouping.groups
 

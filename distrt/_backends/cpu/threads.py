@@ -21,6 +21,7 @@ _OWN_VARIABLE = {
 # mistake it for the user's choice.
 _EXPORTED = "DISTRT_EXPORTED_THREADS"
 _RANK_VARIABLES = (b"PMI_RANK=", b"PMIX_RANK=", b"OMPI_COMM_WORLD_RANK=")
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class _Limits:
@@ -171,12 +172,10 @@ def _started_as_rank(pid: int) -> bool:
     return any(entry.startswith(_RANK_VARIABLES) for entry in entries)
 
 
-def _cgroup_quota(
-    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
-) -> float:
+def _cgroup_quota(membership: Path = _MEMBERSHIP, root: Path = _CGROUPS) -> float:
     """The CPU time that this process's control groups allow, in cores."""
     quota = math.inf
-    for folder in _cgroup_folders(membership, root):
+    for folder in cgroup_folders("cpu", membership, root):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             try:
                 allowed, period = " ".join((folder / name).read_text() for name in names).split()
@@ -187,12 +186,15 @@ def _cgroup_quota(
     return quota
 
 
-def _cgroup_folders(membership: Path, root: Path) -> Iterator[Path]:
+def cgroup_folders(
+    controller: str, membership: Path = _MEMBERSHIP, root: Path = _CGROUPS
+) -> Iterator[Path]:
+    """The folders of the control groups that may limit this process's "cpu" or "memory"."""
     if not membership.exists():
         return
     for line in membership.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers == "" or "cpu" in controllers.split(","):
+        if controllers == "" or controller in controllers.split(","):
             relative = Path(group.lstrip("/"))
             for part in (relative, *relative.parents):
                 yield root / controllers / part

@@ -1,4 +1,4 @@
-"""Argument parsing that `distrt run` and `distrt plan` share."""
+"""Argument parsing that `distrt run`, `distrt plan` and `distrt verify` share."""
 
 import argparse
 import math

@@ -13,6 +13,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "run": ("._run", "run a script on several ranks"),
     "plan": ("._plan", "foresee a job's memory, transfers and step time, without running it"),
+    "verify": ("._verify", "check that a script computes on several ranks what it does on one"),
     "doctor": ("._doctor", "check the MPI and CUDA installation"),
     "checkpoint": ("._checkpoint", "show a checkpoint, or merge it into one file"),
 }

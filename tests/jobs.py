@@ -41,7 +41,7 @@ def _plain_mpiexec():
 
 
 def launch_command(launcher, ranks):
-    """The words before the script. `launcher` is "mpiexec", "distrt", "plan" or "python"."""
+    """The words before the script, for "mpiexec", "distrt", "plan", "verify" or "python"."""
     folder = Path(sys.executable).parent
     if launcher == "mpiexec":
         return [*_plain_mpiexec(), "-n", str(ranks), sys.executable]
@@ -49,6 +49,8 @@ def launch_command(launcher, ranks):
         return [str(folder / "distrt"), "run", "-n", str(ranks)]
     if launcher == "plan":
         return [str(folder / "distrt"), "plan", "--json", "-n", str(ranks)]
+    if launcher == "verify":
+        return [str(folder / "distrt"), "verify", "-n", str(ranks)]
     assert (launcher, ranks) == ("python", 1)
     return [sys.executable]
 

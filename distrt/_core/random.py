@@ -7,9 +7,9 @@ index. So a rank computes only its own shard, and the values do not depend on th
 from __future__ import annotations
 
 import operator
-import os
 import struct
 from collections.abc import Callable
+from random import Random, SystemRandom
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ _ADOPT = transport.CollectiveDescriptor(
 #: A saved state: the seed, the local draws, whether a global seed follows, and the global draws.
 _SAVED = struct.Struct("<QQ?QQ")
 STATE_BYTES = _SAVED.size
+#: Supplies the seeds that the program does not choose. `distrt verify` replaces it.
+seed_source: Random = SystemRandom()
 
 
 class Key(NamedTuple):
@@ -49,7 +51,7 @@ def _seeded(seed: int) -> GeneratorState:
 
 
 def _fresh_seed() -> int:
-    return int.from_bytes(os.urandom(7), "little")
+    return seed_source.getrandbits(56)
 
 
 def is_packed_state(packed: bytes) -> bool:

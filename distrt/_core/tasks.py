@@ -41,6 +41,15 @@ class _Timing:
 timing = _Timing()
 
 
+@dataclass(slots=True)
+class _Replacement:
+    #: Set in a perturbed run of `distrt verify`. It returns a task's new kernel, or None.
+    kernel_for: Callable[[Task], Kernel | None] | None = None
+
+
+replacement = _Replacement()
+
+
 def timed(name: str, run: Kernel, category: str = "compute") -> Kernel:
     """Wrap `run` so that each call adds a span to the job's timeline, if there is one."""
     return run if timing.wrap is None else timing.wrap(name, run, category)
@@ -64,6 +73,10 @@ class Task:
     is_local_move: bool = False
 
     def __post_init__(self) -> None:
+        if replacement.kernel_for is not None and (run := replacement.kernel_for(self)):
+            # A graph must neither fuse nor capture it in place of the op's own kernel.
+            for name, value in ("run", run), ("source", None), ("effect", Effect.ALWAYS):
+                object.__setattr__(self, name, value)
         # Transfers add their own spans to the timeline.
         may_transfer = self.effect is Effect.ALWAYS and self.source is None
         if timing.wrap is not None and not may_transfer and self.move is None:

@@ -69,6 +69,7 @@ def save(path: PathLike, state: Mapping[Any, Any], wait: bool = True) -> SaveHan
         step.report = default_generator._state
     if current_storage().save_in_memory(folder, state):
         return None if wait else SaveHandle()
+    folder = current_storage().destination(folder)
     require_same_tensors(OP, encoder.tensors)
     per_rank, differing = encoder.compare_ranks(members["state"])
     ties = find_ties(OP, encoder.tensors)

@@ -1,7 +1,7 @@
 """Where checkpoints and tensor files are kept: on disk, or only in memory on a fake rank.
 
-`distrt plan` must not overwrite a job's files, and reads no tensor data. `current_storage` is the
-one place in this package that asks whether the rank is fake.
+`distrt plan` and `distrt verify` must not overwrite a job's files, and a plan reads no tensor data.
+`current_storage` is the one place in this package that asks whether the rank is fake.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from distrt._backends.meta.events import note_guess
 from distrt._backends.meta.values import mark_unknown
 from distrt._core.tensor.host import HostArray
 from distrt._layout.boxes import Box
+from distrt._layout.digest import digest
 from distrt._layout.world import world
 from distrt.checkpoint import _safetensors as safetensors
 from distrt.checkpoint._documents import file_errors
@@ -34,10 +35,18 @@ ReadTensor = Callable[[Entry, Backend], Array]
 class Storage:
     """The file system."""
 
+    def destination(self, path: Path) -> Path:
+        """Where a checkpoint or a file that is saved as `path` is written."""
+        return path
+
+    def source(self, path: Path) -> Path:
+        """Where one that is loaded as `path` is read."""
+        return path
+
     # Checkpoint folders
 
     def has_checkpoint(self, folder: Path, is_on_disk: Callable[[Path], bool]) -> bool:
-        return is_on_disk(folder)
+        return is_on_disk(self.destination(folder))
 
     def save_in_memory(self, folder: Path, state: Mapping[Any, Any]) -> bool:
         """Returns True if that completes the save, so that nothing may be written."""
@@ -48,7 +57,7 @@ class Storage:
         return False
 
     def open_folder(self, op: str, folder: Path) -> Reader:
-        return Reader(op, folder)
+        return Reader(op, self.source(folder))
 
     # Single files
 
@@ -65,7 +74,7 @@ class Storage:
         ties: Mapping[str, str],
         parts: Callable[[Entry], Iterable[HostArray]],
     ) -> None:
-        destination = path_argument(op, path)
+        destination = self.destination(path_argument(op, path))
         with file_errors(op, destination):
             safetensors.write(destination, members, entries, ties, parts)
 
@@ -73,8 +82,26 @@ class Storage:
         self, op: str, path: Path, stack: contextlib.ExitStack
     ) -> tuple[Header, ReadTensor]:
         """The file stays open until `stack` is closed."""
-        files = TensorFiles(op, path, stack)
+        files = TensorFiles(op, self.source(path), stack)
         return files.header, lambda entry, backend: backend.from_host(files.read(entry))
+
+
+class ScratchStorage(Storage):
+    """Saves into a scratch folder, and loads from there what it has saved.
+
+    Other checkpoints and files can be loaded, but `checkpoint.exists` does not see them, so that a
+    job starts afresh.
+    """
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+
+    def destination(self, path: Path) -> Path:
+        return self._scratch / f"{digest(ascii(path.resolve())):x}{path.suffix}"
+
+    def source(self, path: Path) -> Path:
+        saved = self.destination(path)
+        return saved if saved.exists() else path
 
 
 class _FakeReader(Reader):
@@ -154,8 +181,13 @@ class FakeStorage(Storage):
         return header, lambda entry, backend: backend.empty(entry.shape, entry.dtype)
 
 
-_DISK, _FAKE = Storage(), FakeStorage()
+_real, _FAKE = Storage(), FakeStorage()
+
+
+def use_storage(storage: Storage) -> None:
+    global _real
+    _real = storage
 
 
 def current_storage() -> Storage:
-    return _FAKE if world.is_fake else _DISK
+    return _FAKE if world.is_fake else _real

@@ -1,0 +1,205 @@
+"""Finds the first value of the run on N ranks that rounding does not explain.
+
+The reference is a run on one rank. A value may differ from the reference's by a small part of its
+norm, which depends on the dtypes in use, plus a few times its drift. The drift is how far the value
+has moved in perturbed runs on one rank. Those are made only if the dtypes alone do not suffice.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from distrt._verification.records import Key, Kind, Record, Run, Value
+from distrt._verification.sketches import Sketch
+
+#: The part of a value's norm by which it may always differ, in units of the dtype's spacing.
+_SPACINGS, _HALF_SPACINGS = 128, 0.5
+#: The relative error of a sketch itself.
+_SKETCH_ERROR = 1e-13
+#: How many times its drift a value may differ by.
+_DRIFTS = 3
+#: A difference of more than this many tolerances is not worth a second pair of perturbed runs.
+_BEYOND_DOUBT = 100
+_FLOAT16_EPSILON = float(np.finfo(np.float16).eps)
+
+
+class Difference(NamedTuple):
+    """A value of the reference, and how far the corresponding one on N ranks is from it."""
+
+    expected: Value
+    actual: Value
+    #: The norm of the difference. It is infinite if shapes or counts of non-finite elements differ.
+    size: float
+    tolerance: float
+
+    @property
+    def is_rounding(self) -> bool:
+        return self.size <= self.tolerance
+
+
+@dataclass
+class Outcome:
+    reference: Run
+    parallel: Run
+    #: The values of the reference that agree with those on N ranks, up to `difference`.
+    agreeing: list[Value] = field(default_factory=list)
+    difference: Difference | None = None
+    #: A jump before `difference` that rounding has caused, such as another argmax or an overflow.
+    #: The difference then proves nothing.
+    jump: Difference | None = None
+    #: An input that differs between two runs on one rank, which makes the comparison void.
+    unrepeatable: Value | None = None
+
+    @property
+    def status(self) -> int:
+        """The command's exit status."""
+        if self.unrepeatable is not None:
+            return 2
+        if self.difference is not None:
+            return int(self.jump is None)
+        return int(self.reference.steps != self.parallel.steps)
+
+
+def compare(reference: Run, parallel: Run, perturbed_run: Callable[[int], Run]) -> Outcome:
+    """Compare two runs. `perturbed_run(number)` makes a perturbed run on one rank."""
+    perturbed: list[Run] = []
+    while True:
+        outcome = _compare(reference, parallel, perturbed)
+        found = outcome.difference
+        if found is None or len(perturbed) == 4:
+            return outcome
+        is_far = found.size > _BEYOND_DOUBT * found.tolerance
+        if len(perturbed) == 2 and is_far and not _is_half(found.expected.record):
+            return outcome
+        perturbed.append(perturbed_run(len(perturbed)))
+        outcome.unrepeatable = _unrepeatable(reference, perturbed[-1])
+        if outcome.unrepeatable is not None:
+            return outcome
+
+
+def counterparts(run: Run, key: Key) -> list[Value]:
+    """The values of a run on one rank that may correspond to those of `key` on N ranks."""
+    values = run.values.get(key, [])
+    return [value for value in values if value.record.is_global] or values
+
+
+def _compare(reference: Run, parallel: Run, perturbed: Sequence[Run]) -> Outcome:
+    outcome = Outcome(reference, parallel)
+    unmatched = {key: list(values) for key, values in parallel.values.items()}
+    work = []
+    for key, values in parallel.values.items():
+        if len(expected := counterparts(reference, key)) == len(values):
+            others = [counterparts(run, key) for run in perturbed]
+            for number, value in enumerate(expected):
+                work.append((value, key, [each[number] for each in others if number < len(each)]))
+    work.sort(key=lambda item: item[0].position)
+
+    changed: Difference | None = None
+    for expected_value, key, moved in work:
+        tolerance = _tolerance(expected_value, moved, is_unknown=bool(perturbed) and not moved)
+        found = _take_match(expected_value, unmatched[key], tolerance)
+        record, actual = expected_value.record, found.actual.record
+        if _has_one_entry_per_rank(record, actual):
+            continue
+        is_discrete = record.label.settings is not None
+        is_tie = is_discrete and all(
+            each.label.settings == record.label.settings for each in found.actual.records
+        )
+        if is_tie and found.size:
+            changed = changed or found
+        if found.is_rounding:
+            outcome.agreeing.append(expected_value)
+        elif is_tie or _is_overflow(found):
+            outcome.jump = outcome.jump or found
+        else:
+            # A mask that rounding has changed selects another number of elements.
+            outcome.jump = outcome.jump or (changed if record.shape != actual.shape else None)
+            outcome.difference = found
+            break
+    return outcome
+
+
+def _take_match(expected: Value, candidates: list[Value], tolerance: float) -> Difference:
+    """Remove the candidate that agrees with `expected`, or else the first, and compare the two.
+
+    The first is the usual match, but a pipeline's order depends on the number of ranks.
+    """
+    first = None
+    for index, candidate in enumerate(candidates):
+        found = _difference(expected, candidate, tolerance)
+        first = first or found
+        if found.is_rounding:
+            del candidates[index]
+            return found
+    assert first is not None
+    del candidates[0]
+    return first
+
+
+def _difference(expected: Value, actual: Value, tolerance: float) -> Difference:
+    record = expected.record
+    if any(each.shape != record.shape for each in actual.records):
+        return Difference(expected, actual, math.inf, tolerance)
+    is_partial = actual.record.is_partial
+    size = max(_distance(expected.sketch, each, is_partial) for each in actual.replicas.values())
+    return Difference(expected, actual, size, tolerance)
+
+
+def _distance(expected: Sketch, actual: Sketch, is_partial: bool) -> float:
+    if is_partial and expected.non_finite and actual.non_finite:
+        # The addends do not tell which elements of their sum are finite.
+        return 0.0
+    if expected.non_finite != actual.non_finite:
+        return math.inf
+    return expected.distance(actual)
+
+
+def _tolerance(expected: Value, moved: Sequence[Value], *, is_unknown: bool) -> float:
+    """`moved` is the value in the perturbed runs. `is_unknown` says that none of them got there."""
+    record = expected.record
+    relative = _SKETCH_ERROR
+    if "float" in record.dtype:
+        relative += record.epsilon * (_HALF_SPACINGS if _is_half(record) else _SPACINGS)
+        if is_unknown:
+            relative += math.sqrt(record.epsilon)
+    drifts = [_difference(expected, each, 0).size for each in moved]
+    return relative * expected.sketch.norm + _DRIFTS * max(filter(math.isfinite, drifts), default=0)
+
+
+def _is_half(record: Record) -> bool:
+    return record.epsilon >= _FLOAT16_EPSILON
+
+
+def _is_overflow(found: Difference) -> bool:
+    """Whether a gradient has overflowed float16, as a gradient scaler lets it.
+
+    That can depend on the layout: a sum may overflow although its addends do not.
+    """
+    record = found.expected.record
+    is_gradient = record.label.kind in (Kind.GRADIENT, Kind.ACCUMULATED)
+    sketches = [found.expected.sketch, *found.actual.replicas.values()]
+    has_overflowed = any(each.non_finite for each in sketches)
+    return is_gradient and record.epsilon == _FLOAT16_EPSILON and has_overflowed
+
+
+def _has_one_entry_per_rank(expected: Record, actual: Record) -> bool:
+    """Whether the shapes differ only where one rank has one entry, as for the ranks' counts."""
+    if expected.shape == actual.shape or len(expected.shape) != len(actual.shape):
+        return False
+    return all(one in (1, many) for one, many in zip(expected.shape, actual.shape, strict=True))
+
+
+def _unrepeatable(reference: Run, perturbed: Run) -> Value | None:
+    """The first input that differs by far more than a perturbation can explain."""
+    differing = [
+        value
+        for key, values in reference.values.items()
+        for value, other in zip(values, perturbed.values.get(key, []), strict=False)
+        if value.record.label.is_input and _difference(value, other, 0).size
+    ]
+    return min(differing, key=lambda value: value.position, default=None)

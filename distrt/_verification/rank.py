@@ -1,0 +1,69 @@
+"""Runs the script as one rank of one of the runs that are compared."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from distrt._core import tasks
+from distrt._core.trace import calls
+from distrt._layout.world import world
+from distrt._transport.watchdog.control import flush_output
+from distrt._verification.observer import Observer
+from distrt._verification.perturbation import Perturbation
+from distrt._verification.records import Writer
+from distrt._verification.seeds import fix_seeds
+from distrt._verification.steps import Steps
+from distrt.checkpoint._storage import ScratchStorage, use_storage
+from distrt.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+
+class _Stop(BaseException):
+    """Stops the script. It is a BaseException, so that `except Exception` does not catch it."""
+
+
+def run(script: Callable[[], None], folder: Path, steps: int, perturbation: int | None) -> None:
+    """Run `script` for at most `steps` steps, and write the records and its saves into `folder`."""
+    writer, has_stopped = Writer(folder, world.rank), False
+
+    def step_ended(number: int, is_last: bool) -> None:
+        nonlocal has_stopped
+        if has_stopped:
+            # The script has caught the stop, and gone on.
+            _leave()
+        writer.write(number)
+        if is_last:
+            has_stopped = True
+            calls.stop_listening()
+            writer.close()
+            raise _Stop
+
+    observer = Observer(writer, Steps(steps, step_ended))
+    register_optimizer_step_pre_hook(observer.before_step)
+    register_optimizer_step_post_hook(observer.after_step)
+    fix_seeds(world.rank)
+    use_storage(ScratchStorage(folder))
+    if perturbation is not None:
+        tasks.replacement.kernel_for = Perturbation(perturbation).kernel_for
+    # A forked process, such as a loader's worker, is no rank.
+    os.register_at_fork(after_in_child=calls.stop_listening)
+    os.register_at_fork(after_in_child=writer.close)
+    calls.listen(observer)
+    try:
+        script()
+    finally:
+        if has_stopped:
+            _leave()
+
+
+def _leave() -> NoReturn:
+    """End the rank as usual, but without waiting for the script's threads."""
+    atexit._run_exitfuncs()
+    flush_output()
+    os._exit(0)

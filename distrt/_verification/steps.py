@@ -1,0 +1,50 @@
+"""Counts a script's training steps, and stops it after the last one that is wanted."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from distrt._core.optimizers import OptimizerBase
+
+#: An optimizer that rarely steps is waited for until another has taken this many times the steps.
+_PATIENCE = 5
+
+
+class Steps:
+    """A step ends when every optimizer has stepped.
+
+    In a script without an optimizer, it ends with the first forward op after the script has
+    written to a leaf that has got a gradient. `ended` is given the step's number, and whether it
+    is the last.
+    """
+
+    def __init__(self, wanted: int, ended: Callable[[int, bool], None]) -> None:
+        #: The number of the step that is under way, from 1.
+        self.current = 1
+        self._wanted, self._ended = wanted, ended
+        self._counts: dict[OptimizerBase, int] = {}
+        self._has_gradients = self._has_updated = False
+
+    def add_optimizer(self, optimizer: OptimizerBase) -> None:
+        self._counts.setdefault(optimizer, 0)
+
+    def optimizer_stepped(self, optimizer: OptimizerBase) -> None:
+        self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
+        fewest, most = min(self._counts.values()), max(self._counts.values())
+        if (finished := max(fewest, most - 1)) >= self.current:
+            self._end(fewest >= self._wanted or finished >= _PATIENCE * self._wanted)
+
+    def gradient_computed(self) -> None:
+        self._has_gradients = True
+
+    def leaf_written(self) -> None:
+        self._has_updated = self._has_gradients and not self._counts
+
+    def forward_op_ran(self) -> None:
+        if self._has_updated:
+            self._has_gradients = self._has_updated = False
+            self._end(self.current >= self._wanted)
+
+    def _end(self, is_last: bool) -> None:
+        self.current += 1
+        self._ended(self.current - 1, is_last)

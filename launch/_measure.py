@@ -66,7 +66,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any] | None:
         given["-n"] = (not options.cpu and _probe.ask("gpus")) or 2
     command = [sys.executable, "-P", "-m", "distrt_launch", "run", f"--timeout={_WAIT_SECONDS}"]
     command += [f"{name}={value}" for name, value in given.items() if value is not None]
-    print("Measuring. Other work on these hosts will lower the speeds.", file=sys.stderr)
+    print("Measuring. The first time, this also compiles kernels.", file=sys.stderr)
     done = subprocess.run(
         [*command, *PROGRAM, *["cpu"] * options.cpu],
         stdin=subprocess.DEVNULL,

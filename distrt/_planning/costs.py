@@ -82,7 +82,9 @@ def flops(op: Op, ctx: KernelContext) -> int:
     return 2 * features * math.prod(weight[1:])
 
 
-def _bytes_touched(op: Op, ctx: KernelContext) -> int:
+def _bytes_touched(op: Op, ctx: KernelContext) -> tuple[int, int]:
+    """The bytes that a kernel reads, and those that it writes."""
+
     def size(spec: Spec | None) -> int:
         if spec is None or spec.is_number or spec.local_shape is None:
             return 0
@@ -90,7 +92,21 @@ def _bytes_touched(op: Op, ctx: KernelContext) -> int:
         return math.prod(stored) * spec.dtype.itemsize
 
     written = sum(map(size, ctx.outputs))
-    return written + (written if isinstance(op, Embedding) else sum(map(size, ctx.operands)))
+    return written if isinstance(op, Embedding) else sum(map(size, ctx.operands)), written
+
+
+def _memory_seconds(hardware: Hardware, read: float, written: float, in_place: bool) -> float:
+    # A CPU loads each cache line before it writes to it, unless it has just read that line.
+    loaded = 0 if hardware.gpu or in_place else written
+    return (read + loaded + written) / (hardware.memory_gb_per_s * 1e9)
+
+
+def _as_op(hardware: Hardware, seconds_at_peak: float) -> float:
+    """The time of a kernel or a copy, with its launch and with Python's time."""
+    seconds = seconds_at_peak / hardware.efficiency + hardware.kernel_latency_us * 1e-6
+    dispatch = hardware.dispatch_us * 1e-6
+    # A GPU computes while Python dispatches the next op.
+    return max(seconds, dispatch) if hardware.gpu else seconds + dispatch
 
 
 def _flops_per_second(hardware: Hardware, dtype: DType) -> float:
@@ -117,25 +133,24 @@ def kernel_seconds(hardware: Hardware, op: Op, ctx: KernelContext) -> float:
     Where a product first packs its operands, as on CPUs, it takes the sum of the two instead.
     """
     dtype = op.dtype if isinstance(op, Chunked) else ctx.outputs[0].dtype
-    bytes_per_second, nbytes = hardware.memory_gb_per_s * 1e9, _bytes_touched(op, ctx)
+    read, written = _bytes_touched(op, ctx)
     arithmetic = flops(op, ctx) / _flops_per_second(hardware, dtype) / _share_of_peak(hardware, op)
     if arithmetic and hardware.packing_gb_per_s:
-        seconds = arithmetic + nbytes / (hardware.packing_gb_per_s * 1e9)
+        seconds = arithmetic + (read + written) / (hardware.packing_gb_per_s * 1e9)
     else:
-        seconds = max(arithmetic, nbytes / bytes_per_second)
+        in_place = op.writes_operands or getattr(op, "in_place", False)
+        seconds = max(arithmetic, _memory_seconds(hardware, read, written, in_place))
     if isinstance(op, Chunked):
         # Between the products, the loss reads each chunk of logits and may write its gradient.
-        logits = math.prod(_shape(ctx.operands[3])) * _shape(ctx.operands[1])[0]
-        seconds += (1 + any(op.gradients)) * logits * dtype.itemsize / bytes_per_second
-    seconds = seconds / hardware.efficiency + hardware.kernel_latency_us * 1e-6
-    # A GPU computes while Python dispatches the next op.
-    dispatch = hardware.dispatch_us * 1e-6
-    return max(seconds, dispatch) if hardware.gpu else seconds + dispatch
+        logits = _count(ctx.operands[3]) * _shape(ctx.operands[1])[0] * dtype.itemsize
+        seconds += _memory_seconds(hardware, logits, logits * any(op.gradients), in_place=True)
+    return _as_op(hardware, seconds)
 
 
 def copy_seconds(hardware: Hardware, nbytes: int, changes_device: bool) -> float:
-    speed = _HOST_LINK_BYTES_PER_S if changes_device else hardware.memory_gb_per_s * 1e9 / 2
-    return nbytes / speed / hardware.efficiency + hardware.kernel_latency_us * 1e-6
+    if changes_device:
+        return _as_op(hardware, nbytes / _HOST_LINK_BYTES_PER_S)
+    return _as_op(hardware, _memory_seconds(hardware, nbytes, nbytes, in_place=False))
 
 
 class LinkLoad(NamedTuple):
@@ -165,11 +180,16 @@ def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank:
         + pattern.phases_between_nodes * hardware.between_nodes_latency_us
     )
     seconds = streaming * 1e-9 / hardware.efficiency + latency * 1e-6
+    if hardware.gpu:
+        return LinkLoad(round(inside), round(between), seconds)
     # The cores handle each byte and phase as inside a node. The rest is the network's time.
-    copying = (inside + between) / hardware.inside_node_gb_per_s * 1e-9 / hardware.efficiency
+    handling = (inside + between) / hardware.inside_node_gb_per_s * 1e-9 / hardware.efficiency
     phases = pattern.phases_inside_node + pattern.phases_between_nodes
-    occupied = 0 if hardware.gpu else copying + phases * hardware.inside_node_latency_us * 1e-6
-    return LinkLoad(round(inside), round(between), seconds, min(occupied, seconds))
+    occupied = min(handling + phases * hardware.inside_node_latency_us * 1e-6, seconds)
+    # An all-gather also copies the rank's own piece into the result.
+    own = size / len(ranks) if event.kind == "all_gather" else 0
+    copying = _memory_seconds(hardware, own, own, in_place=False) / hardware.efficiency
+    return LinkLoad(round(inside), round(between), seconds + copying, occupied + copying)
 
 
 class Pattern(NamedTuple):

@@ -39,14 +39,16 @@ class Effort(NamedTuple):
 
     #: The side of a square product.
     side: int
-    #: The size of an array that does not fit in a cache.
+    #: The size of a large array. A few of them do not fit in the caches.
     nbytes: int
     #: Rounds of all probes go on for this long.
-    seconds: float = 4
+    seconds: float = 3
 
 
-EFFORTS = {"cpu": Effort(side=768, nbytes=32 << 20), "cuda": Effort(side=6144, nbytes=256 << 20)}
+EFFORTS = {"cpu": Effort(side=768, nbytes=16 << 20), "cuda": Effort(side=6144, nbytes=256 << 20)}
 _LEAST_ROUNDS = 5
+#: The percentage of a host's cores that other programs may use without a warning.
+_NOTABLE_LOAD = 25
 #: The rows of a product whose time goes into reading its weight, and the size of an attention head.
 _FEW = 64
 _GROUPS = 4
@@ -77,7 +79,10 @@ def measure(device: str, effort: Effort, nodes: Sequence[int]) -> Measurement:
     for link, mesh in meshes.items():
         if len(mesh[0]) > 1:
             probes[f"{link} small"] = _between_kernels(_all_reduce(device, mesh, 4))
-            probes[f"{link} large"] = _all_reduce(device, mesh, effort.nbytes // 2)
+            probes[f"{link} large"] = _all_reduce(device, mesh, effort.nbytes)
+    flow.comm.barrier()
+    # The ranks sleep meanwhile, so this is the load of other programs.
+    load = max(_of_all_ranks(psutil.cpu_percent(interval=0.2)))
     seconds = _median_seconds(probes, effort.seconds)
 
     rows: list[Row] = [
@@ -91,13 +96,14 @@ def measure(device: str, effort: Effort, nodes: Sequence[int]) -> Measurement:
     for link, mesh in meshes.items():
         rows += _link_rows(link, len(mesh[0]), probes, seconds)
     gpu = flow.cuda.get_device_name() if device == "cuda" else None
-    note = (
+    notes = [
         f"Measured by `distrt doctor` on {datetime.date.today()}. Nodes: {len(by_node)}. Ranks: "
-        f"{len(nodes)}. "
-        + (f"GPU: {gpu}." if gpu else f"Threads a rank: {flow.get_num_threads()}.")
-    )
+        f"{len(nodes)}. " + (f"GPU: {gpu}." if gpu else f"Threads each: {flow.get_num_threads()}.")
+    ]
+    if load > _NOTABLE_LOAD:
+        notes.append(f"WARNING: other work took {load:.0f}% of a host's cores. Speeds may be low.")
     values = {key: (_rounded(value), meaning) for key, value, meaning in rows}
-    return Measurement(entry_name(gpu) if gpu else "cpu", [note], values)
+    return Measurement(entry_name(gpu) if gpu else "cpu", notes, values)
 
 
 def _rounded(value: float | None) -> float | None:
@@ -172,7 +178,6 @@ def _kernel_probes(device: str, effort: Effort) -> dict[str, _Probe]:
     usual = half if is_gpu else flow.float32
     heads, length, narrow = max(side // _FEW, 1), side // 4, side // 2
     ends = flow.arange(1, _GROUPS + 1, dtype=flow.int32, device=device) * (side // _GROUPS)
-    first, second = flow.ones(2, effort.nbytes // 4, device=device)
     probes = {
         "float32": linear(flow.float32, side, side, side),
         "float64": linear(flow.float64, narrow, narrow, narrow),
@@ -187,12 +192,19 @@ def _kernel_probes(device: str, effort: Effort) -> dict[str, _Probe]:
             ones(usual, (side, narrow), (_GROUPS, narrow, narrow)),
             3 * 2 * side * narrow**2,
         ),
-        "memory": _Probe(_timer(device, lambda: first + second), nbytes=3 * effort.nbytes),
+        "memory": _adam(device, effort.nbytes),
         "dispatch": _between_kernels(linear(flow.float32, 2, 2, 2)),
     }
     if is_gpu:
         return probes | {"tf32": _with_tf32(probes["float32"])}
-    return probes | {"few rows": linear(flow.float32, _FEW, side, effort.nbytes // (8 * side))}
+    return probes | {"few rows": linear(flow.float32, _FEW, side, effort.nbytes // (4 * side))}
+
+
+def _adam(device: str, nbytes: int) -> _Probe:
+    """A step reads the parameter, its gradient and two averages, and writes three of them."""
+    parameter = flow.ones(nbytes // 4, device=device, requires_grad=True)
+    parameter.grad = flow.ones_like(parameter)
+    return _Probe(_timer(device, flow.optim.Adam([parameter]).step), nbytes=7 * nbytes)
 
 
 def _with_tf32(probe: _Probe) -> _Probe:
@@ -219,6 +231,8 @@ def _between_kernels(probe: _Probe) -> _Probe:
 def _all_reduce(device: str, mesh: list[list[int]], nbytes: int) -> _Probe:
     whole, partial = flow.sbp.broadcast, flow.sbp.partial_sum
     addends = flow.ones(nbytes // 4, placement=flow.placement(device, mesh), sbp=(whole, partial))
+    # Addends that are zeros may have no memory of their own until they are copied.
+    addends = addends.clone()
     return _Probe(_timer(device, lambda: addends.to_global(sbp=(whole, whole))), nbytes=nbytes)
 
 
@@ -227,7 +241,7 @@ def _all_reduce(device: str, mesh: list[list[int]], nbytes: int) -> _Probe:
 
 def _kernel_rows(probes: dict[str, _Probe], seconds: dict[str, float]) -> Iterator[Row]:
     bandwidth = probes["memory"].nbytes / seconds["memory"]
-    yield "memory_gb_per_s", bandwidth / 1e9, "adding two large arrays"
+    yield "memory_gb_per_s", bandwidth / 1e9, "a step of Adam on a large tensor"
     yield "dispatch_us", seconds["dispatch"] / 3 * 1e6, "one small op, with Python and autograd"
 
     per_byte = 0.0

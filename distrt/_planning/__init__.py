@@ -9,4 +9,6 @@ memory.py       peak memory, and what it is used for
 costs.py        the time of one kernel or transfer, from the table in devices.py
 clock.py        the time of a step, with overlap and waiting
 report.py       the plan as text
+measure.py      measures a real job's devices, for `distrt doctor --devices`
+device_file.py  writes that measurement into a table of devices
 """

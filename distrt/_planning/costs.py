@@ -169,8 +169,15 @@ def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank:
 
     `rank` is the rank that is running, or another one in the same placements.
     """
-    ranks, size = _partners(event, rank), event.local_nbytes
-    pattern = pattern_of(event.kind, ranks, rank, gpus_per_node, size)
+    ranks = _partners(event, rank)
+    return collective_load(hardware, event.kind, ranks, rank, gpus_per_node, event.local_nbytes)
+
+
+def collective_load(
+    hardware: Hardware, kind: str, ranks: tuple[int, ...], rank: int, gpus_per_node: int, size: int
+) -> LinkLoad:
+    """The load of a transfer of `kind` among `ranks`, in which `rank` has `size` bytes."""
+    pattern = pattern_of(kind, ranks, rank, gpus_per_node, size)
     inside, between = size * pattern.inside_node, size * pattern.between_nodes
     streaming = max(
         inside / hardware.inside_node_gb_per_s, between / hardware.between_nodes_gb_per_s
@@ -187,7 +194,7 @@ def transfer_load(hardware: Hardware, event: Transfer, gpus_per_node: int, rank:
     phases = pattern.phases_inside_node + pattern.phases_between_nodes
     occupied = min(handling + phases * hardware.inside_node_latency_us * 1e-6, seconds)
     # An all-gather also copies the rank's own piece into the result.
-    own = size / len(ranks) if event.kind == "all_gather" else 0
+    own = size / len(ranks) if kind == "all_gather" else 0
     copying = _memory_seconds(hardware, own, own, in_place=False) / hardware.efficiency
     return LinkLoad(round(inside), round(between), seconds + copying, occupied + copying)
 

@@ -197,7 +197,7 @@ def _kernel_probes(device: str, effort: Effort) -> dict[str, _Probe]:
     }
     if is_gpu:
         return probes | {"tf32": _with_tf32(probes["float32"])}
-    return probes | {"few rows": linear(flow.float32, _FEW, side, effort.nbytes // (4 * side))}
+    return probes | {"few rows": linear(flow.float32, _FEW, side, effort.nbytes // (2 * side))}
 
 
 def _adam(device: str, nbytes: int) -> _Probe:

@@ -157,9 +157,9 @@ class Observer(Listener):
             # A script that never steps may have let go of its model by the time that it ends.
             self._find_parameters()
 
-    def copied(self, nbytes: int, source: str, target: str) -> None:
+    def copied(self, nbytes: int, source: str, target: str, count: int) -> None:
         hardware = self._hardware_for(target)
-        self._clock.compute(costs.copy_seconds(hardware, nbytes, source != target))
+        self._clock.compute(count * costs.copy_seconds(hardware, nbytes // count, source != target))
 
     def _hardware_for(self, device_type: str) -> Hardware:
         is_host = device_type == "cpu" and self._trackers["cuda"].is_used

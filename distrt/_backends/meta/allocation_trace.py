@@ -22,7 +22,7 @@ class _AllocationTrace(Listener):
 
     def __init__(self) -> None:
         self._made: set[Allocation] = set()
-        self._live = self._peak = self._copied = 0
+        self._live = self._peak = self._copied = self._copies = 0
 
     def record(self, run: Kernel, shards: Any, lineage: int) -> Any:
         listeners.append(self)
@@ -47,8 +47,9 @@ class _AllocationTrace(Listener):
             self._made.remove(allocation)
             self._live -= allocation.nbytes
 
-    def copied(self, nbytes: int, source: str, target: str) -> None:
+    def copied(self, nbytes: int, source: str, target: str, count: int) -> None:
         self._copied += nbytes
+        self._copies += count
 
     def replay(self, device_type: str, bool_guess: bool) -> Any:
         results = []
@@ -58,8 +59,8 @@ class _AllocationTrace(Listener):
             results = [MetaArray(*view, block) for view in self._views]
         if self._scratch:
             Block(self._scratch, device_type)
-        if self._copied:
-            note_copy(self._copied, device_type, device_type)
+        if self._copies:
+            note_copy(self._copied, device_type, device_type, self._copies)
         return results if self._returns_list else results[0] if results else None
 
 

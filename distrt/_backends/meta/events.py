@@ -39,8 +39,8 @@ class Listener:
     def ran(self, op: Any, ctx: KernelContext) -> None:
         """A kernel other than a view's has run, and its results have been allocated."""
 
-    def copied(self, nbytes: int, source: str, target: str) -> None:
-        """A cast or a copy that wrote `nbytes`, between devices of these types."""
+    def copied(self, nbytes: int, source: str, target: str, count: int) -> None:
+        """`count` casts or copies wrote `nbytes` in all, between devices of these types."""
 
     def guessed(self, note: str) -> None:
         """The program read a value that does not exist and got a placeholder. Called each time."""
@@ -58,9 +58,9 @@ listeners: list[Listener] = []
 _step_depth = 0
 
 
-def note_copy(nbytes: int, source: str, target: str) -> None:
+def note_copy(nbytes: int, source: str, target: str, count: int = 1) -> None:
     for listener in listeners:
-        listener.copied(nbytes, source, target)
+        listener.copied(nbytes, source, target, count)
 
 
 def note_guess(note: str) -> None:

@@ -35,6 +35,7 @@ NAMES = [
     "index_reduce.prod",
     "kthvalue",
     "linalg.cross",
+    "linalg.cholesky",
     "linalg.inv",
     "linalg.solve",
     "linalg.solve_triangular",

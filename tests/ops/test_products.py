@@ -172,3 +172,12 @@ def test_one_singular_matrix_is_an_error_on_every_rank():
     matrices = make(np.stack([np.eye(2), np.ones((2, 2))]), S(0))
     with pytest.raises(flow.linalg.LinAlgError, match="singular"):
         flow.linalg.inv(matrices)
+
+
+@pytest.mark.mpi
+def test_a_matrix_without_a_cholesky_factor_is_reported_on_every_rank():
+    diagonals = [[1, 1, 1], [1, -1, 1], [1, 1, 0], [np.nan, 1, 1]]
+    matrices = make(np.stack([np.diag(each) for each in np.array(diagonals)]), S(0))
+    assert flow.linalg.cholesky_ex(matrices).info.tolist() == [0, 2, 3, 1]
+    with pytest.raises(flow.linalg.LinAlgError, match="minor of order 2 is not positive"):
+        flow.linalg.cholesky(matrices[:2])

@@ -217,3 +217,12 @@ for _ in range(3):
 
 def test_a_plan_names_the_models_lines():
     assert "modeling_llama.py" in json.dumps(run_plan(PLANNED, 16))
+
+
+@pytest.mark.mpi
+def test_added_tokens_are_drawn_around_the_mean_embedding(llama):
+    model = flow.distribute(flow.from_torch(llama), everywhere())
+    model.resize_token_embeddings(53)
+    weight = model.lm_head.weight
+    assert weight.shape == (53, 32) and weight is model.model.embed_tokens.weight
+    assert 0 < (weight[50:] - weight[:50].mean(0)).abs().max().item() < 1e-4

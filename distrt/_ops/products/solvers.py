@@ -1,8 +1,10 @@
-"""Linear systems. Only the batch and the right-hand sides are ever split."""
+"""Linear systems and Cholesky factors. Only the batch and the right-hand sides are ever split."""
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from distrt._backends.context import KernelContext
 from distrt._core.autograd.tape import Gradients
 from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Bounds, Op, Result
+from distrt._core.dispatch.value_checks import BoundsCheck
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
 from distrt._layout.rule import Rule
@@ -19,7 +22,7 @@ from distrt._ops.arguments import broadcast_shape, flag, tensor_argument
 
 
 class LinAlgError(RuntimeError):
-    """A matrix is singular."""
+    """A matrix is singular, or is not positive definite."""
 
 
 class Solver(Op):
@@ -103,6 +106,50 @@ class Solve(Solver):
         return -(grad_b @ out.mT) if needs[0] else None, grad_b, None
 
 
+class Cholesky(Op):
+    """The lower factor, from LAPACK on the host, and `cholesky_ex`'s `info`."""
+
+    waits_for_device = True
+
+    def infer(self, a: Spec) -> Sequence[Result]:
+        return Result(a.shape, a.dtype), Result(a.shape[:-2], dtypes.int32)
+
+    def rule(self, a: Spec) -> Rule:
+        return Rule.parse("...__->...__,...", a.ndim)
+
+    def kernel(self, ctx: KernelContext, a: Array) -> Array:
+        matrices = ctx.backend.to_host(a)
+        factors, info = np.full_like(matrices, np.nan), np.zeros(a.shape[:-2], np.int32)
+        for index in np.ndindex(info.shape):
+            if (factor := _lower_factor(matrices[index])) is None:
+                info[index] = _first_bad_minor(matrices[index])
+            else:
+                factors[index] = factor
+        return ctx.backend.from_host(factors), ctx.backend.from_host(info)
+
+    def grad_a(self, grad: Tensor, out: Sequence[Tensor]) -> Tensor:
+        factor = out[0]
+        lower = (factor.mT @ grad).tril()
+        symmetric = (lower + lower.tril(-1).mT) / 2
+        half_solved = solve_triangular(factor.mT, symmetric, upper=True)
+        return solve_triangular(factor, half_solved, upper=False, left=False)
+
+
+def _lower_factor(matrix: Array) -> Array:
+    """The Cholesky factor of a matrix on the host, or None if it has none."""
+    try:
+        factor = np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return None
+    return None if np.isnan(factor).any() else factor
+
+
+def _first_bad_minor(matrix: Array) -> int:
+    """The order of the smallest leading minor that is not positive definite."""
+    orders = range(len(matrix) + 1)
+    return bisect.bisect_left(orders, True, key=lambda n: _lower_factor(matrix[:n, :n]) is None)
+
+
 def _check_square(op: str, a: Tensor) -> None:
     if tensor_argument(op, a, "A").ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise RuntimeError(f"{op}: A must hold square matrices, but has the shape {a._spec.shape}.")
@@ -170,6 +217,39 @@ def inv(A: Tensor) -> Tensor:
 def inverse(input: Tensor) -> Tensor:
     """`flow.linalg.inv(input)`."""
     return inv(input)
+
+
+class CholeskyResult(NamedTuple):
+    L: Tensor
+    info: Tensor
+
+
+def cholesky_ex(A: Tensor, *, upper: bool = False, check_errors: bool = False) -> CholeskyResult:
+    """`cholesky(A)`, and for each matrix 0 or the order of its first minor that has no factor.
+
+    Such a matrix gives NaN, and raises only with `check_errors`.
+
+    >>> flow.linalg.cholesky_ex(flow.tensor([[1.0, 2.0], [2.0, 1.0]])).info.item()
+    2
+    """
+    op = "linalg.cholesky"
+    _check_square(op, A)
+    factor, info = apply(Cholesky, A.mT if flag(op, "upper", upper) else A)
+    if flag(op, "check_errors", check_errors):
+        message = "the leading minor of order {} is not positive-definite."
+        BoundsCheck(op, Bounds(0, range(1), message, error=LinAlgError), info._spec)(info)
+    return CholeskyResult(factor.mT if upper else factor, info)
+
+
+def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
+    """The lower triangular L for which `L @ L.mT == A`, or with `upper` its transpose.
+
+    Only that triangle of A is read.
+
+    >>> flow.linalg.cholesky(flow.tensor([[4.0, 2.0], [2.0, 10.0]])).tolist()
+    [[2.0, 0.0], [1.0, 3.0]]
+    """
+    return cholesky_ex(A, upper=upper, check_errors=True).L
 
 
 class SolverMethods:

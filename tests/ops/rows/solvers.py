@@ -23,6 +23,11 @@ ROWS = [
         invertible(2, size=3),
         floats(3, 5),
     ),
+    Row(
+        "cholesky",
+        lambda m, a: (*m.linalg.cholesky_ex(a), m.linalg.cholesky(a[0], upper=True)),
+        invertible(3, size=4),
+    ),
     Row("inverse", lambda m, a: (m.linalg.inv(a), a[0].inverse()), invertible(3, size=3)),
     Row(
         "cross",

@@ -21,6 +21,7 @@ from distrt import (
     optim,
     sbp,
     special,
+    testing,
     utils,
 )
 from distrt._backends.cpu.threads import get_num_threads, set_num_threads

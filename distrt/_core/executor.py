@@ -2,7 +2,8 @@
 
 Code that runs a `Task`, reads or writes a shard, draws a random key or starts a backward pass tells
 `state.executor`. The default executor runs each task at once and ignores the notifications. While
-a graph records, the executor is a `Recorder` (`_graph/record/recorder.py`) instead.
+a graph records, the executor is a `Recorder` (`_graph/record/recorder.py`) instead. Inside a custom
+op's function it is an `Isolation` (`_ops/custom/isolation.py`), which checks what that does.
 
 Callers use the methods and flags below, and do not ask which executor they have. The exception is
 the path of a cached op, in `_core/dispatch`, which inlines `EAGER`'s methods to save the calls.

@@ -8,6 +8,7 @@ import numpy as np
 
 from distrt._backends import Array, Backend, backend_for, cpu_backend
 from distrt._backends.dlpack import DEVICE_CODES, export_array, import_array
+from distrt._core.state import state
 from distrt._core.tasks import refuse_while_recording
 from distrt._core.tensor import Tensor, storage_of, wrap
 from distrt._core.tensor.host import HostArray, numpy
@@ -87,6 +88,7 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 
 def _own_shard(op: str, input: Tensor) -> Array:
     refuse_while_recording(op, "hands out a tensor's memory")
+    state.executor.will_read([input])
     if input.is_global:
         raise BufferError(
             f"{op}: a global tensor is not in one piece of memory. Use .to_local() for this "

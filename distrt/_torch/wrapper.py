@@ -65,6 +65,14 @@ class WrapperTensor(torch.Tensor):
 
         return call_operator(operator, args, kwargs or {})
 
+    @staticmethod
+    def _call_distrt(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Call a custom op that has been given wrappers. Its body may use PyTorch's own kernels."""
+        from distrt._torch.dispatch import call_distrt
+
+        with private_api.no_torch_function():
+            return call_distrt(function, args, kwargs)
+
     def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
         if COPY_WITH in memo:
             return memo[COPY_WITH](self.wrapped)

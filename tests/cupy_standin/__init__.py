@@ -86,9 +86,9 @@ def as_strided(x, shape=None, strides=None):
 
 
 def _on_first_need(name):
-    if name != "RawModule":
+    if name not in ("RawKernel", "RawModule"):
         raise AttributeError(f"module 'cupy' has no attribute {name!r}")
-    return importlib.import_module("tests.cuda_emulator").RawModule
+    return getattr(importlib.import_module("tests.cuda_emulator"), name)
 
 
 def _module(name, **members):

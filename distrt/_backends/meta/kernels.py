@@ -43,7 +43,9 @@ def build_kernel(
             return fake(*shards)
         results = real()(*shards)
         for result in results if isinstance(results, list) else [results]:
-            track(result)
+            # A custom op has no values either, if its function makes a large temporary.
+            if isinstance(result, np.ndarray):
+                track(result)
         for listener in listeners:
             listener.ran(op, ctx)
         return results

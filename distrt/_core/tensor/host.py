@@ -75,6 +75,7 @@ _refresh_view = _explicit(refresh)
 def whole_value(op: str, tensor: Tensor) -> HostArray:
     """The global value on the host, only to be read. All ranks call this if data has to move."""
     refuse_while_recording(op)
+    state.executor.will_read([tensor])
     check_reachable(op, tensor._spec.layout)
     if tensor._view is not None:
         _refresh_view(tensor)

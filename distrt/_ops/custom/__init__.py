@@ -1,6 +1,6 @@
 """`flow.custom_op`, which makes a user's function of local tensors into an op on global ones.
 
-- `decorator.py` has the public function, and separates a call's tensors from its other arguments.
+- `decorator.py` has the public function, and `call.py` sorts the arguments of each call.
 - `declaration.py` checks the rule, and applies it to the operands' shapes.
 - `op.py` has the `Op` that the dispatcher runs for every custom op, and for its gradients.
 - `body.py` calls the user's function on one rank's shards, and differentiates it.

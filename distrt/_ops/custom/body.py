@@ -21,6 +21,10 @@ from distrt._layout.device import Device
 from distrt._ops.custom.isolation import Isolation, local_operand
 
 
+class NoGradientError(RuntimeError):
+    """The function computes with an operand's array, and has no backward for that."""
+
+
 class _Tape(NamedTuple):
     """One run of a function: its operands, and its outputs with their history."""
 
@@ -87,8 +91,7 @@ class Body(Opaque):
             outputs = self.evaluate(inputs, shards)
             isolation.will_read(outputs)
             outputs = list(map(refresh, outputs))
-        if grad_enabled:
-            isolation.check_history(outputs)
+        isolation.check_history(outputs)
         return _Tape(inputs, outputs, isolation.has_read_values)
 
     def take_tape(self, shards: Sequence[Array]) -> _Tape | None:
@@ -153,7 +156,7 @@ class Backward(Body):
         _, leaves = reachable([output._node for output in tape.outputs if output._node])
         for index in self._needed:
             if tape.inputs[index]._node not in leaves:
-                raise RuntimeError(
+                raise NoGradientError(
                     f"backward: {self._forward.name} has no gradient for operand {index}, because "
                     "autograd cannot follow the arrays or numbers that it computes with. Put the "
                     "kernel into a flow.autograd.Function, or detach the operand before the call."

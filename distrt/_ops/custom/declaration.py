@@ -34,12 +34,14 @@ class Schema(NamedTuple):
     def of_backward(
         self, operands: Sequence[Spec], used: Sequence[int], needed: Sequence[int]
     ) -> Schema:
-        """The schema of (operands, gradients of the `used` outputs) -> the `needed` gradients."""
-        gradients = tuple(range(len(operands), len(operands) + len(used)))
+        """The schema of (operands, gradients of the `used` outputs) -> the `needed` gradients.
+
+        It is not taken to be linear in the outputs' gradients, since a Function may clip them.
+        """
         return Schema(
             (*self.operands, *(self.outputs[index] for index in used)),
             tuple(self.operands[index] for index in needed),
-            (gradients, *(group for group in self.linear if set(group).isdisjoint(needed))),
+            tuple(group for group in self.linear if set(group).isdisjoint(needed)),
             tuple(Result(operands[index].shape, operands[index].dtype) for index in needed),
         )
 
@@ -117,7 +119,7 @@ def _output_dtypes(formula: Formula, dtype: Any) -> list[DType | None]:
     given = dtype if isinstance(dtype, tuple | list) else [dtype] * count
     if len(given) != count:
         raise formula.error(
-            f"dtype has {len(given)} entries, but the rule has {count} outputs.",
+            f"dtype must be one dtype, or one dtype for each output, not {len(given)} for {count}.",
             *(term.at for term in formula.outputs),
         )
     return [None if each is None else dtypes.checked(_OP, each) for each in given]

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from distrt._backends import Array, backend_for, backend_of
 from distrt._core.autograd.engine import reachable
-from distrt._core.autograd.tape import next_order
+from distrt._core.autograd.tape import Node, next_order
 from distrt._core.executor import Executor
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor, storage_of, wrap
@@ -46,10 +46,12 @@ class Isolation(Executor):
         self._name = name
         self._outer = state.executor
         self._began = next_order()
+        self._is_differentiated = False
         #: Whether the function has read values or arrays, which autograd cannot follow.
         self.has_read_values = False
 
     def entered(self, grad_enabled: bool) -> override:
+        self._is_differentiated = grad_enabled
         return override(
             executor=self,
             grad_enabled=grad_enabled,
@@ -57,6 +59,8 @@ class Isolation(Executor):
             autocast=(),
             cast_cache=None,
             default_layout=None,
+            gradient_sink=None,
+            ddp_averagings=None,
             counted_means=None,
             lineage_trace=None,
         )
@@ -72,6 +76,7 @@ class Isolation(Executor):
                     f"uses a tensor ({tensor._spec}) that each call of the graph makes anew. "
                     + _PASS_IT
                 )
+            self._check_node(tensor._node)
 
     def will_write(self, tensors: Sequence[Tensor]) -> None:
         self.will_read(tensors)
@@ -91,11 +96,14 @@ class Isolation(Executor):
         """Raise if the outputs depend on a tensor that requires grad but is not an operand."""
         inner, leaves = reachable([output._node for output in outputs if output._node])
         for node in (*leaves, *inner):
-            if node.order < self._began:
-                self._refuse(
-                    f"uses a tensor ({node.specs[0]}) that requires grad, but would get no "
-                    f"gradient. {_PASS_IT}"
-                )
+            self._check_node(node)
+
+    def _check_node(self, node: Node | None) -> None:
+        if self._is_differentiated and node is not None and node.order < self._began:
+            self._refuse(
+                f"uses a tensor ({node.specs[0]}) that requires grad, but would get no gradient. "
+                + _PASS_IT
+            )
 
     def _refuse_draw(self, *_: object) -> NoReturn:
         self._refuse(

@@ -14,7 +14,7 @@ _COMMANDS = {
     "run": ("._run", "run a script on several ranks"),
     "plan": ("._plan", "foresee a job's memory, transfers and step time, without running it"),
     "verify": ("._verify", "check that a script computes on several ranks what it does on one"),
-    "doctor": ("._doctor", "check the MPI and CUDA installation"),
+    "doctor": ("._doctor", "check the MPI and CUDA installation, or measure the hardware"),
     "checkpoint": ("._checkpoint", "show a checkpoint, or merge it into one file"),
 }
 

@@ -33,7 +33,9 @@ class Measurement(NamedTuple):
 
 
 def check(path: Path) -> None:
-    """Raise now if `save` would, so that no measurement is lost."""
+    """Raise if `path` is a bad table or cannot be written, before time is spent on measuring."""
+    if path.exists() and not path.is_file():
+        raise PlanError(f"cannot write {path}: it is not a regular file.")
     parse_entries(path, _text_of(path))
     folder = Path(os.path.realpath(path)).parent
     if not (folder.is_dir() and os.access(folder, os.W_OK)):

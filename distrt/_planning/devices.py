@@ -118,6 +118,11 @@ def _table(own_table: Path | None) -> dict[str, Hardware]:
     """The built-in devices, and after them those of the user's file, in its order."""
     if own_table is None and (named := os.environ.get("DISTRT_DEVICES")):
         own_table = Path(named)
+        if not own_table.exists():
+            raise PlanError(
+                f"DISTRT_DEVICES names {named}, which does not exist. Unset it, or write the file "
+                "with `distrt doctor --devices`."
+            )
     entries = read_entries(BUILT_IN)
     for name, values in ({} if own_table is None else read_entries(own_table)).items():
         entries[name] = entries.pop(name, {}) | values

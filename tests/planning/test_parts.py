@@ -13,7 +13,7 @@ from distrt._layout.spec import make_spec
 from distrt._layout.world import world
 from distrt._planning import costs
 from distrt._planning.clock import Clock, SyncPoint, waiting_times
-from distrt._planning.devices import PlanError, find_hardware
+from distrt._planning.devices import PlanError, find_hardware, hardware_for
 from distrt._planning.rank_groups import MOST_RUNS, group_ranks
 
 
@@ -37,6 +37,11 @@ def test_a_users_table_changes_single_values(tmp_path, encoding):
         (b"[h100]\nefficiency = 70", "at most 1"),
         (b"[h100]\nkernel_latency_us = -1", "0 or more"),
         (b"[h100]\ngpu = 'no'", "true or false"),
+        (b"[h100]\ndefault = 1", "default must be true or false"),
+        (b"[h100]\nattention_efficiency = 2", "attention_efficiency must be .* at most 1"),
+        (b"[h100]\ndispatch_us = -1", "0 or more"),
+        (b"[h100]\ngpus_per_node = 2.5", "whole number"),
+        (b"[h100]\ngpus_per_node = 0", "above 0"),
         (b"[h100]\nmemory_gb = 80", "Write memory_gib"),
         (b"memory_gib = 80", "heading"),
         (b"[h100]\n[H100]", "twice"),
@@ -51,6 +56,42 @@ def test_bad_tables(tmp_path, content, message):
         path.write_bytes(content)
     with pytest.raises(PlanError, match=message):
         find_hardware("h100", path)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "entry"),
+    [
+        ("NVIDIA H200", "h200"),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA A100-PCIE-40GB", "a100-40gb"),
+        ("NVIDIA GeForce RTX 4090", "rtx4090"),
+        ("NVIDIA RTX A1000", "h100"),
+        (None, "h100"),
+    ],
+)
+def test_a_gpu_gets_the_built_in_entry_of_its_name(gpu, entry):
+    assert hardware_for("cuda", gpu).name == entry
+
+
+@pytest.mark.parametrize(
+    ("defaults", "planned", "on_an_l40s"),
+    [
+        ([], "h100", "l40s"),
+        (["cpu"], "cpu", "l40s"),
+        (["a100", "cpu"], "a100", "a100"),
+        (["l40s", "h200"], "h200", "l40s"),
+    ],
+)
+def test_a_tables_default_devices(tmp_path, monkeypatch, defaults, planned, on_an_l40s):
+    path = tmp_path / "devices.toml"
+    path.write_text("[b200]\n" + "".join(f"[{name}]\ndefault = true\n" for name in defaults))
+    monkeypatch.setenv("DISTRT_DEVICES", str(path))
+    assert (find_hardware(None).name, find_hardware("B200").name) == (planned, "b200")
+    assert hardware_for("cuda", "NVIDIA L40S").name == on_an_l40s
+    assert hardware_for("cpu").default == ("cpu" in defaults)
+    path.unlink()
+    with pytest.raises(PlanError, match=r"DISTRT_DEVICES names .*devices\.toml"):
+        hardware_for("cpu")
 
 
 def test_the_flops_of_products_and_convolutions(monkeypatch):
@@ -82,6 +123,24 @@ def test_background_transfers_hide_behind_compute_and_share_the_links():
     assert clock.now == 5
     clock.transfer(2)
     assert (clock.now, clock.computing) == (7, 4)
+
+
+def test_a_cpus_cores_are_busy_with_a_transfer_but_not_with_its_time_on_the_network():
+    def load(device, gpus_per_node):
+        return costs.collective_load(
+            find_hardware(device), "all_reduce", (0, 1), 0, gpus_per_node, 1e9
+        )
+
+    inside, between = load("cpu", 2), load("cpu", 1)
+    assert inside.seconds == inside.occupied == between.occupied < between.seconds / 5
+    assert load("h100", 2).occupied == 0
+
+    clock, started = Clock(), time.perf_counter()
+    clock.compute(3)
+    clock.transfer(2, started, occupied=0.5)
+    assert clock.now == 3.5
+    clock.transfer(2, occupied=0.5)
+    assert clock.now == 5.5
 
 
 def test_ranks_wait_for_the_last_to_arrive():

@@ -1,7 +1,9 @@
 """A custom op gives what its function gives on whole tensors, on every layout and in every mode."""
 
+import gc
 import itertools
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -196,7 +198,7 @@ def test_higher_derivatives_work_or_raise():
         found = derivatives(weighted, make(arrays[0], sbp), make(arrays[1], B))
         for pair in zip(found, expected, strict=True):
             close(*pair, 1e-4)
-    with pytest.raises(RuntimeError, match="scaled_backward has no gradient for operand 0"):
+    with pytest.raises(RuntimeError, match="second derivative cannot pass through scaled_back"):
         derivatives(scaled, make(arrays[0], B), make(arrays[1], B))
 
 
@@ -256,6 +258,25 @@ def test_writes_after_the_call_do_not_reach_backward():
     operand.add_(1)
     with pytest.raises(RuntimeError, match=r"exp needs a tensor .* modified by an inplace"):
         y.sum().backward()
+
+
+def test_backward_leaves_no_shard_to_the_garbage_collector():
+    arrays = []
+
+    @flow.custom_op("n->n")
+    def square(x):
+        y = x.exp()
+        x.register_hook(lambda grad: arrays.append(weakref.ref(grad._data)))
+        arrays.append(weakref.ref(y._data))
+        return y * y
+
+    gc.disable()
+    try:
+        loss = square(flow.ones(3, requires_grad=True)).sum()
+        loss.backward()
+        assert [array() for array in arrays] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_an_op_can_be_nested_pickled_and_a_method():

@@ -94,6 +94,8 @@ class _Pass:
                     if uses[edge[0]] == 0:
                         self._finish_leaf(edge[0])
         self._leaves.finish()
+        # The sink may refer to this pass, and that cycle would keep the gradients alive.
+        del self._leaves
         return self._captured
 
     def _run_node(self, node: Node, retain_graph: bool) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from distrt._backends import Array, backend_for
 from distrt._core.autograd.engine import reachable, run_backward
-from distrt._core.autograd.tape import edge_to
+from distrt._core.autograd.tape import Edge, edge_to, leaf_of
 from distrt._core.dispatch.op import Opaque, Result
 from distrt._core.state import state
 from distrt._core.tensor import Tensor, alias
@@ -56,9 +56,8 @@ class Body(Opaque):
     def run(self, shards: Sequence[Array], wanted: Sequence[Result], device: Device) -> list[Array]:
         """The outputs' shards, which must have the `wanted` shapes, in the wanted dtypes."""
         self._kept = None
-        tape = self.record(
-            list(map(local_operand, shards)), shards, self._needs, self._grad_enabled
-        )
+        operands = list(map(local_operand, shards))
+        tape = self.record(Isolation(self.name), operands, shards, self._needs, self._grad_enabled)
         for number, (output, result) in enumerate(zip(tape.outputs, wanted, strict=True)):
             if output.shape != result.shape or output.device != device:
                 raise RuntimeError(
@@ -75,14 +74,13 @@ class Body(Opaque):
 
     def record(
         self,
+        isolation: Isolation,
         operands: Sequence[Tensor],
         shards: Sequence[Array],
         needs: Sequence[bool],
         grad_enabled: bool,
-        isolation: Isolation | None = None,
     ) -> _Tape:
         """Evaluate the function, with a history for the operands in `needs`."""
-        isolation = isolation or Isolation(self.name)
         with isolation.entered(grad_enabled):
             inputs = [
                 alias(tensor).requires_grad_() if need and not tensor.requires_grad else tensor
@@ -134,13 +132,12 @@ class Backward(Body):
         if tape is None:
             needs = [index in self._needed for index in range(count)]
             assert isinstance(state.executor, Isolation)
-            tape = self._forward.record(inputs[:count], shards[:count], needs, True, state.executor)
+            tape = self._forward.record(state.executor, inputs[:count], shards[:count], needs, True)
         self._check_reached(tape)
         edges = [edge_to(tape.outputs[index]) for index in self._used]
         seeds = [(edge, grad) for edge, grad in zip(edges, inputs[count:], strict=True) if edge]
-        targets = {
-            edge: tensor for i in self._needed if (edge := edge_to(tensor := tape.inputs[i]))
-        }
+        leaves = [tape.inputs[index] for index in self._needed]
+        targets: dict[Edge, Tensor] = {(leaf_of(leaf), 0): leaf for leaf in leaves}
         found = run_backward(
             seeds, retain_graph=creates_graph, create_graph=creates_graph, capture=targets
         )
@@ -154,10 +151,16 @@ class Backward(Body):
         if not tape.has_read_values or any(tensor.numel() == 0 for tensor in tape.inputs):
             return
         _, leaves = reachable([output._node for output in tape.outputs if output._node])
-        for index in self._needed:
-            if tape.inputs[index]._node not in leaves:
-                raise NoGradientError(
-                    f"backward: {self._forward.name} has no gradient for operand {index}, because "
-                    "autograd cannot follow the arrays or numbers that it computes with. Put the "
-                    "kernel into a flow.autograd.Function, or detach the operand before the call."
-                )
+        missed = [index for index in self._needed if tape.inputs[index]._node not in leaves]
+        if missed and isinstance(self._forward, Backward):
+            raise NoGradientError(
+                f"backward: a second derivative cannot pass through {self._forward.name}, because "
+                "autograd cannot follow the arrays or numbers that it computes with. Write that "
+                "backward with tensor ops, or with another flow.autograd.Function."
+            )
+        if missed:
+            raise NoGradientError(
+                f"backward: {self._forward.name} has no gradient for operand {missed[0]}, because "
+                "autograd cannot follow the arrays or numbers that it computes with. Put the "
+                "kernel into a flow.autograd.Function, or detach the operand before the call."
+            )

@@ -20,6 +20,7 @@ ELSEWHERE = {
     "cuda/": "cuda is_pinned pin_memory",
     "launch/test_threads.py": "get_num_threads set_num_threads",
     "nn/": "distribute",
+    "ops/test_custom_op.py": "custom_op",
     "ops/test_default_dtype.py": "get_default_dtype set_default_dtype",
     "ops/test_interop.py": "data_ptr from_dlpack from_numpy",
     "ops/test_random.py": "get_rng_state initial_seed manual_seed seed set_rng_state",

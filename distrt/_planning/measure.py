@@ -20,6 +20,7 @@ import psutil
 
 import distrt as flow
 from distrt import _transport as transport
+from distrt._backends import backend_for
 from distrt._backends.cpu.threads import cgroup_folders
 from distrt._core.tensor import Tensor
 from distrt._layout.dtypes import DType
@@ -146,7 +147,7 @@ def _median_seconds(probes: dict[str, _Probe], duration: float) -> dict[str, flo
 
 def _timer(device: str, work: Callable[[], object]) -> Callable[[], float]:
     # On a GPU, later calls hide Python's time behind the earlier ones' kernels.
-    calls, wait = (4, flow.cuda.synchronize) if device == "cuda" else (1, lambda: None)
+    calls, wait = 4 if device == "cuda" else 1, backend_for(flow.device(device)).synchronize
 
     def run() -> float:
         wait()

@@ -104,9 +104,13 @@ def _search_first(folder: str, always: bool = False) -> None:
 
 
 def _without_runner(frames: TracebackType | None) -> TracebackType | None:
-    while frames is not None and frames.tb_frame.f_globals is globals():
+    """Drop the frames up to this file's last. Under `distrt verify`, `_execute` runs twice."""
+    rest = frames
+    while frames is not None:
+        if frames.tb_frame.f_code.co_filename == __file__:
+            rest = frames.tb_next
         frames = frames.tb_next
-    return frames
+    return rest
 
 
 def _place_of(request: SystemExit) -> str:

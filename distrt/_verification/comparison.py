@@ -99,9 +99,10 @@ def _compare(reference: Run, parallel: Run, perturbed: Sequence[Run]) -> Outcome
                 work.append((value, key, [each[number] for each in others if number < len(each)]))
     work.sort(key=lambda item: item[0].position)
 
-    changed: Difference | None = None
+    has_changed = False
     for expected_value, key, moved in work:
-        tolerance = _tolerance(expected_value, moved, is_unknown=bool(perturbed) and not moved)
+        drifts = [_difference(expected_value, each, 0).size for each in moved]
+        tolerance = _tolerance(expected_value, drifts, is_unknown=bool(perturbed) and not moved)
         found = _take_match(expected_value, unmatched[key], tolerance)
         record, actual = expected_value.record, found.actual.record
         if _has_one_entry_per_rank(record, actual):
@@ -110,15 +111,15 @@ def _compare(reference: Run, parallel: Run, perturbed: Sequence[Run]) -> Outcome
         is_tie = is_discrete and all(
             each.label.settings == record.label.settings for each in found.actual.records
         )
-        if is_tie and found.size:
-            changed = changed or found
+        has_changed |= is_tie and found.size > 0
+        # A mask that rounding has changed selects another number of elements.
+        is_selection = has_changed and record.shape != actual.shape
+        is_erratic = found.size == math.inf and math.inf in drifts
         if found.is_rounding:
             outcome.agreeing.append(expected_value)
-        elif is_tie or _is_overflow(found):
+        elif is_tie or is_selection or is_erratic or _is_overflow(found):
             outcome.jump = outcome.jump or found
         else:
-            # A mask that rounding has changed selects another number of elements.
-            outcome.jump = outcome.jump or (changed if record.shape != actual.shape else None)
             outcome.difference = found
             break
     return outcome
@@ -159,15 +160,14 @@ def _distance(expected: Sketch, actual: Sketch, is_partial: bool) -> float:
     return expected.distance(actual)
 
 
-def _tolerance(expected: Value, moved: Sequence[Value], *, is_unknown: bool) -> float:
-    """`moved` is the value in the perturbed runs. `is_unknown` says that none of them got there."""
+def _tolerance(expected: Value, drifts: Sequence[float], *, is_unknown: bool) -> float:
+    """`is_unknown` says that there are perturbed runs, but none of them has the value."""
     record = expected.record
     relative = _SKETCH_ERROR
     if "float" in record.dtype:
         relative += record.epsilon * (_HALF_SPACINGS if _is_half(record) else _SPACINGS)
         if is_unknown:
             relative += math.sqrt(record.epsilon)
-    drifts = [_difference(expected, each, 0).size for each in moved]
     return relative * expected.sketch.norm + _DRIFTS * max(filter(math.isfinite, drifts), default=0)
 
 

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -27,14 +29,16 @@ from distrt._layout.dtypes import DType
 from distrt._layout.sbp import B
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
-from distrt._ops import metadata
+from distrt._ops import creation, interop, metadata
 from distrt._verification.records import Kind, Label, Record, Writer
 from distrt._verification.sketches import Sketch, sketch
 from distrt._verification.steps import Steps
-from distrt._verification.tensors import Histories, History, find, state_of
-from distrt.nn import Module, Parameter
+from distrt._verification.tensors import Histories, History, find, members, place, state_of
+from distrt.nn import Parameter
 
 _TENSOR_FILE = inspect.getfile(Tensor.__hash__)
+#: The files of the functions that make tensors from Python's data and from seeds.
+_MAKE_TENSORS = (os.path.dirname(creation.__file__), interop.__file__)
 #: The calls by which Python gets a tensor's values.
 _READS = {"item", "tolist", "numpy", "array", "float", "int", "index", "bool"}
 #: The key of the observer's hooks among a node's.
@@ -48,6 +52,19 @@ class _Use(NamedTuple):
     tensor: Tensor
     #: Its `state_of` when it was found.
     state: Hashable
+
+
+@dataclass
+class _Running:
+    """A call that has begun."""
+
+    call: Call
+    #: Whether a module is among its arguments or those of an outer call. The module's parameters
+    #: and buffers are operands of the outermost such call only.
+    has_module: bool = False
+    operands: list[_Use] = field(default_factory=list)
+    #: Whether it has run code of the user's that handles tensors.
+    runs_user_code: bool = False
 
 
 class _GradientHook:
@@ -68,12 +85,13 @@ class Observer:
     def __init__(self, writer: Writer, steps: Steps) -> None:
         self._writer, self._steps = writer, steps
         self._histories = Histories()
-        #: The site of the innermost call that is running.
-        self._site = Site("", 0, "")
-        #: The outermost running call that has a module, whose members need no second look inside.
-        self._module_call: Call | None = None
+        self._running = [_Running(Call(Site("", 0, ""), "", "", []))]
         self._epsilon = 0.0
         self._has_read = False
+
+    @property
+    def _site(self) -> Site:
+        return self._running[-1].call.site
 
     # Calls
 
@@ -81,150 +99,143 @@ class Observer:
         is_getter = call.filename == _TENSOR_FILE and len(call.arguments) == 1
         if is_getter or call.filename == metadata.__file__ or state.is_recomputing or world.is_fake:
             return None
-        outer, self._site = self._site, call.site
-        # A module has no members until its constructor has run.
-        operands = self._uses(call, call.arguments, with_members=call.function != "__init__")
-        self._has_read |= call.site.op in _READS
-        for use in operands:
-            # In a graph, operands are results that have been recorded, or are never written.
+        outer = self._running[-1]
+        running = _Running(call, outer.has_module)
+        running.operands = self._uses(running, call.arguments)
+        outer.runs_user_code |= bool(running.operands)
+        self._running.append(running)
+        self._has_read |= call.function.strip("_") in _READS
+        for use in running.operands:
+            history = self._histories.of(use.tensor, call.site)
+            # A graph's operands are its inputs and its earlier results, which have been recorded.
             if not state.executor.is_dry_run:
-                self._record_use(Kind.OPERAND, call, use)
-            self._watch_gradient(call.site, use)
+                label = self._label(Kind.OPERAND, use, history, "an operand")
+                label = label._replace(sources=(history.origin,), made_at=history.made_at)
+                self._record_use(label, use.tensor, history)
+            self._watch_gradient(use.role, use.tensor, history)
+        return self._ended
 
-        def ended(result: Any) -> None:
-            self._ended(call, operands, result)
-            self._site = outer
-            if self._module_call is call:
-                self._module_call = None
-
-        return ended
-
-    def _ended(self, call: Call, operands: list[_Use], result: Any) -> None:
+    def _ended(self, result: Any) -> None:
+        running = self._running[-1]
+        call, operands = running.call, running.operands
         written = [use for use in operands if state_of(use.tensor) != use.state]
         for use in written:
             self._histories.note_write(use.tensor, call.site)
-        made = call.arguments.get("self") if call.function == "__init__" else result
-        results = self._uses(call, made, with_members=True)
+        results = self._uses(running, call.arguments[:1] if call.function == "__init__" else result)
         if any(use.tensor.grad_fn is not None for use in results):
             self._steps.forward_op_ran()
 
-        is_module = hasattr(type(call.arguments.get("self")), "named_parameters")
-        if (call.runs_user_code and not is_module) or any(use.tensor.is_local for use in results):
-            for use in operands:
-                if hook := _hook_of(use.tensor):
-                    hook.suspects[call.site] = None
+        is_module = any(hasattr(type(each), "named_parameters") for each in call.arguments[:1])
+        if any(use.tensor.is_local for use in results) or (
+            running.runs_user_code and not is_module
+        ):
+            for hook in filter(None, (_hook_of(use.tensor) for use in operands)):
+                hook.suspects[call.site] = None
         returned = {id(use.tensor) for use in results}
-        results += [
-            use._replace(role=("written", use.role))
-            for use in written
-            if id(use.tensor) not in returned
-        ]
-        for use in results:
-            self._record_use(Kind.RESULT, call, use, operands)
-            self._watch_gradient(call.site, use._replace(role=("result", use.role)))
+        written = [use for use in written if id(use.tensor) not in returned]
+        for use in results + [use._replace(role=("written", use.role)) for use in written]:
+            history = self._histories.of(use.tensor, call.site)
+            self._record_use(self._result_label(running, use, history), use.tensor, history)
+            self._watch_gradient(("result", use.role), use.tensor, history)
+        self._running.pop()
 
-    def _uses(self, call: Call, value: Any, *, with_members: bool) -> list[_Use]:
+    def _uses(self, running: _Running, value: Any) -> list[_Use]:
         """The tensors in `value`, and the parameters and buffers of its modules."""
-        is_special = call.function.startswith("__") and call.function not in (
-            "__call__",
-            "__init__",
-        )
-        with_members &= not is_special and self._module_call in (None, call)
-        uses, site = list[_Use](), call.site
+        site, function = running.call.site, running.call.function
+        outer = self._running[-2 if self._running[-1] is running else -1]
+        is_special = function.startswith("__") and function not in ("__call__", "__init__")
+        tensors: list[tuple[Hashable, Tensor]] = []
         for number, found in enumerate(find(value)):
             if isinstance(found, OptimizerBase):
                 self._steps.add_optimizer(found)
             elif isinstance(found, Parameter):
-                uses.append(_Use(self._histories.identify(found, site).identity, found, None))
+                tensors.append((self._histories.identify(found, site).identity, found))
             elif isinstance(found, Tensor):
-                uses.append(_Use(number, found, None))
-            elif with_members:
-                self._module_call = call
-                uses += [
-                    _Use(self._histories.identify(member, site, name).identity, member, None)
-                    for name, member in _members(found)
-                ]
-        return [use._replace(state=state_of(use.tensor)) for use in uses]
+                tensors.append((number, found))
+            elif not (outer.has_module or is_special):
+                running.has_module = True
+                for name, member in members(found):
+                    tensors.append((self._histories.identify(member, site, name).identity, member))
+        return [_Use(role, tensor, state_of(tensor)) for role, tensor in tensors]
 
-    def _record_use(
-        self, kind: Kind, call: Call, use: _Use, operands: list[_Use] | None = None
-    ) -> None:
-        tensor, site = use.tensor, call.site
-        history = self._histories.of(tensor, site)
-        if isinstance(tensor._node, Leaf) and history.state_at_gradient not in (
-            None,
-            history.state,
-        ):
+    def _label(self, kind: Kind, use: _Use, history: History, noun: str) -> Label:
+        site = self._site
+        return Label(kind, site, use.role, history.member_name or f"{noun} of {site.op}")
+
+    def _result_label(self, running: _Running, use: _Use, history: History) -> Label:
+        label = self._label(Kind.RESULT, use, history, "the result")
+        operands = [each.tensor for each in running.operands]
+        if local := [tensor for tensor in operands if tensor.is_local]:
+            return label._replace(
+                sources=(label.site, self._histories.of(local[0], label.site).origin)
+            )
+        if not operands:
+            is_made = running.call.filename.startswith(_MAKE_TENSORS)
+            return label._replace(is_input=is_made and not self._has_read)
+        is_discrete = not use.tensor.dtype.is_floating_point and not running.runs_user_code
+        if is_discrete and any(tensor.dtype.is_floating_point for tensor in operands):
+            seed = default_generator._state.global_seed
+            return label._replace(settings=repr((_plain(running.call.arguments), seed)))
+        return label
+
+    def _record_use(self, label: Label, tensor: Tensor, history: History) -> None:
+        if history.state_at_gradient not in (None, history.state):
             history.state_at_gradient = None
             self._steps.leaf_written()
-        if not _is_compared(tensor):
-            return
+        # A stale view's shard may be out of date, and taking the view again could communicate.
         view = tensor._view
-        if view is not None and view.is_stale and not view.aliases_base:
-            # Its shard is out of date, and taking it again could communicate.
-            return
-        noun = "the result" if kind is Kind.RESULT else "an operand"
-        description = _name(history) if history.identity else f"{noun} of {site.op}"
-        label = Label(kind, site, use.role, description)
-        if operands is None:
-            label = label._replace(sources=(history.origin,))
-        elif not operands:
-            label = label._replace(is_input=not self._has_read and not call.runs_user_code)
-        elif not tensor.dtype.is_floating_point:
-            label = label._replace(settings=_settings(call, operands))
-        self._record(label, tensor, history)
+        if _is_compared(tensor) and (view is None or view.aliases_base or not view.is_stale):
+            self._record(label, tensor, history)
 
     # Gradients
 
-    def _watch_gradient(self, site: Site, use: _Use) -> None:
-        tensor, node = use.tensor, use.tensor._node
-        if node is None:
-            return
-        history = self._histories.of(tensor, site)
-        if tensor.is_global:
-            if _hook_of(tensor) is None:
-                record = functools.partial(self._gradient, history, site, use.role)
-                node.hooks_of(tensor._output)[_HOOK] = _GradientHook(record)
-        elif isinstance(node, Leaf) and _HOOK not in node.after_accumulation:
+    def _watch_gradient(self, role: Hashable, tensor: Tensor, history: History) -> None:
+        node = tensor._node
+        if node is not None and tensor.is_global and _hook_of(tensor) is None:
+            record = functools.partial(self._gradient, history, self._site, role)
+            node.hooks_of(tensor._output)[_HOOK] = _GradientHook(record)
+        if isinstance(node, Leaf) and _HOOK not in node.after_accumulation:
             node.after_accumulation[_HOOK] = functools.partial(self._accumulated, history)
 
     def _gradient(
         self, history: History, site: Site, role: Hashable, grad: Tensor, suspects: tuple[Site, ...]
     ) -> None:
-        history.state_at_gradient = history.state
-        self._steps.gradient_computed()
-        if history.identity is None:
-            name = f"a value from {history.origin.op} at {_place(history.origin)}"
-        else:
-            site, role, name = self._site, history.identity, _name(history)
+        if history.identity is not None:
+            site, role = self._site, history.identity
+        name = (
+            history.member_name or f"the result of {history.origin.op} at {place(history.origin)}"
+        )
         sources = (*suspects, self._site)
         self._record(Label(Kind.GRADIENT, site, role, f"the gradient of {name}", sources), grad)
 
     def _accumulated(self, history: History) -> None:
-        history.state_at_gradient = history.state
-        self._steps.gradient_computed()
-        tensor = history.reference()
-        if tensor is None or tensor.grad is None or not history.identity:
+        leaf = history.reference()
+        if leaf is None or leaf.grad is None:
             return
-        reducer = tensor._leaf and tensor._leaf.reducer
-        if _is_compared(tensor) and not (reducer and tensor._leaf in reducer.unsynced):
-            description = f"the gradient of {_name(history)}"
-            label = Label(Kind.ACCUMULATED, self._site, history.identity, description)
-            self._record(label, tensor.grad)
+        history.state_at_gradient = state_of(leaf)
+        self._steps.gradient_computed()
+        self._histories.of(leaf.grad, self._site)
+        reducer = leaf._leaf and leaf._leaf.reducer
+        is_averaged = not (reducer and leaf._leaf in reducer.unsynced)
+        if leaf.is_local and history.identity and _is_compared(leaf) and is_averaged:
+            description = f"the gradient of {history.member_name}"
+            self._record(
+                Label(Kind.ACCUMULATED, self._site, history.identity, description), leaf.grad
+            )
 
     # Steps
 
     def before_step(self, optimizer: OptimizerBase, args: object, kwargs: object) -> None:
         for parameter, history in self._parameters(optimizer):
             if (grad := parameter.grad) is not None:
-                description = f"the gradient of {_name(history)}, before the optimizer's step"
+                description = f"the gradient of {history.member_name}, before the optimizer's step"
                 sources = (self._histories.of(grad, self._site).origin,)
                 role = ("gradient", history.identity)
                 self._record(Label(Kind.GRADIENT, self._site, role, description, sources), grad)
 
     def after_step(self, optimizer: OptimizerBase, args: object, kwargs: object) -> None:
         for parameter, history in self._parameters(optimizer):
-            description = f"{_name(history)}, after the optimizer's step"
+            description = f"{history.member_name}, after the optimizer's step"
             role = ("stepped", history.identity)
             self._record(Label(Kind.RESULT, self._site, role, description), parameter)
         self._steps.optimizer_stepped(optimizer)
@@ -292,34 +303,9 @@ def _is_compared(tensor: Tensor) -> bool:
     return tensor.is_global or is_replicated or world.size == 1
 
 
-def _members(module: Module) -> Iterator[tuple[str, Tensor]]:
-    for name, member in (*module.named_parameters(), *module.named_buffers()):
-        if not member.is_meta:
-            yield f"{type(module._unwrapped()).__name__}.{name}", member
-
-
 def _hook_of(tensor: Tensor) -> Any:
     hooks = tensor._node and tensor._node.hooks
     return hooks.get(tensor._output, {}).get(_HOOK) if hooks else None
-
-
-def _name(history: History) -> str:
-    assert history.identity is not None
-    return history.name or f"a parameter from {_place(history.identity[0])}"
-
-
-def _place(site: Site) -> str:
-    return f"{site.filename}:{site.lineno}"
-
-
-def _settings(call: Call, operands: list[_Use]) -> str | None:
-    """See `Label.settings`."""
-    tensors = [use.tensor for use in operands]
-    if call.runs_user_code or any(tensor.is_local for tensor in tensors):
-        return None
-    if not any(tensor.dtype.is_floating_point for tensor in tensors):
-        return None
-    return repr((_plain(call.arguments), default_generator._state.global_seed))
 
 
 def _plain(value: Any) -> Any:

@@ -40,7 +40,6 @@ def run(script: Callable[[], None], folder: Path, steps: int, perturbation: int 
         writer.write(number)
         if is_last:
             has_stopped = True
-            calls.stop_listening()
             writer.close()
             raise _Stop
 
@@ -54,10 +53,11 @@ def run(script: Callable[[], None], folder: Path, steps: int, perturbation: int 
     # A forked process, such as a loader's worker, is no rank.
     os.register_at_fork(after_in_child=calls.stop_listening)
     os.register_at_fork(after_in_child=writer.close)
-    calls.listen(observer)
+    calls.listen(observer.began)
     try:
         script()
     finally:
+        calls.stop_listening()
         if has_stopped:
             _leave()
 

@@ -35,6 +35,8 @@ class Label(NamedTuple):
     description: str
     #: The lines that may have made it wrong, if `site` is not among them. The likeliest is first.
     sources: tuple[Site, ...] = ()
+    #: For an operand: when its source ran, on a clock that each rank keeps for itself.
+    made_at: int = 0
     #: For integers or bools that one of distrt's ops derives from global floats: its other inputs.
     #: If those are equal too, only rounding can change the result.
     settings: str | None = None

@@ -9,6 +9,7 @@ from distrt._core.trace.calls import Site
 from distrt._layout.formatting import printable
 from distrt._verification.comparison import Difference, Outcome, counterparts
 from distrt._verification.records import Key, Kind, Run, Value
+from distrt._verification.tensors import place
 
 _NOTHING = (
     "nothing was compared, so nothing is verified. The two runs share no global tensors and no "
@@ -30,13 +31,7 @@ def render(outcome: Outcome) -> str:
             _line(outcome.unrepeatable.record.label.site),
         ]
     elif found is not None and outcome.jump is not None:
-        record = outcome.jump.expected.record
-        lines = [
-            f"{runs} agree within rounding in {_values(count)}, but the rest cannot be judged. "
-            f"In step {record.step}, rounding has changed {record.label.description} by a jump, as "
-            "a near tie or an overflow does, and the runs part after that:",
-            _line(record.label.site),
-        ]
+        lines = [f"{runs} agree within rounding in {_values(count)}. The rest cannot be judged."]
     elif found is not None:
         lines = [f"{runs} differ, first at", *_details(found, outcome.parallel)]
     elif outcome.status:
@@ -48,6 +43,13 @@ def render(outcome: Outcome) -> str:
         lines = [f"{runs} agree within rounding in all {_values(count)}{within}."]
     else:
         lines = [_NOTHING]
+    if outcome.jump is not None:
+        record = outcome.jump.expected.record
+        lines += [
+            f"In step {record.step}, rounding has made {record.label.description} jump, as a near "
+            "tie or an overflow does:",
+            _line(record.label.site),
+        ]
     lines += _different_ops(outcome)
     return "distrt verify: " + "\n".join(map(printable, lines))
 
@@ -55,10 +57,10 @@ def render(outcome: Outcome) -> str:
 def _details(found: Difference, parallel: Run) -> list[str]:
     expected, actual, many = found.expected.record, found.actual.record, _ranks(parallel)
     own = expected.label.sources[:1]
-    # If the ranks got it from different lines, the one that one rank has not run is the cause.
-    label = next(
-        (r.label for r in found.actual.records if r.label.sources[:1] != own), actual.label
-    )
+    label = actual.label
+    if len({each.label.sources for each in found.actual.records}) > 1:
+        # Only some ranks have run the line that is the cause, and they have run it last.
+        label = max((each.label for each in found.actual.records), key=lambda each: each.made_at)
     first, *others = dict.fromkeys(label.sources or [label.site])
     rows = [
         ("op", first.op),
@@ -73,9 +75,9 @@ def _details(found: Difference, parallel: Run) -> list[str]:
         rows.append(("used at", _line(label.site)))
     if label.kind is Kind.OPERAND and own != (first,):
         rows.append(("on 1 rank", f"a different op gives it, at {_line(own[0])}"))
-    rows += [("or through", _line(site)) for site in others]
+    rows += [("see also", _line(site)) for site in others if site[:2] != first[:2]]
     lines = [_line(first), *(f"  {name:<12}{text}" for name, text in rows)]
-    return lines if actual.is_global else [*lines, _DDP]
+    return lines if actual.is_global or label.kind is not Kind.ACCUMULATED else [*lines, _DDP]
 
 
 def _size(found: Difference, many: str) -> str:
@@ -93,7 +95,8 @@ def _size(found: Difference, many: str) -> str:
     if not expected.norm:
         return f"{size}, where 1 rank has zeros"
     share, allowed = (100 * each / expected.norm for each in (found.size, found.tolerance))
-    return f"{size}, or {share:.3g}% of the value; rounding explains {allowed:.2g}%"
+    explained = f"{allowed:.2g}%" if "float" in found.expected.record.dtype else "less"
+    return f"{size}, or {share:.3g}% of the value; rounding explains {explained}"
 
 
 def _differing_replicas(found: Difference) -> str:
@@ -136,11 +139,11 @@ def _first(run: Run, keys: list[Key], end: float) -> list[Value]:
 
 
 def _line(site: Site) -> str:
-    return f"{site.filename}:{site.lineno}: {linecache.getline(site.filename, site.lineno).strip()}"
+    return f"{place(site)}: {linecache.getline(site.filename, site.lineno).strip()}"
 
 
 def _ranks(run: Run) -> str:
-    return f"{run.ranks} ranks"
+    return f"{run.ranks} rank{'s' * (run.ranks > 1)}"
 
 
 def _values(count: int) -> str:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from distrt._layout.spec import Spec
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Memory:
     """Counts the writes to one buffer. All of its aliases share it."""
 

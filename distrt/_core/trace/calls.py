@@ -8,12 +8,15 @@ model from `from_torch` reaches distrt through them.
 
 from __future__ import annotations
 
+import ast
+import functools
+import itertools
+import linecache
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from inspect import CO_VARARGS, CO_VARKEYWORDS
-from types import FrameType, FunctionType
-from typing import Any, NamedTuple, Protocol
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple
 
 from distrt._transport.watchdog.status import is_the_users
 
@@ -30,44 +33,36 @@ class Site(NamedTuple):
     op: str
 
 
-@dataclass(eq=False)
-class Call:
+class Call(NamedTuple):
     """One call from the user's code."""
 
     site: Site
-    #: The name of the Python function that runs, such as "__init__", and its file.
+    #: The name of the function, such as "__init__", and the file of the code that runs first.
     function: str
     filename: str
-    arguments: dict[str, Any]
-    #: The call that ran the user's code which made this one, as a module's runs its `forward`.
-    parent: Call | None
-    #: Whether it has been the parent of another call.
-    runs_user_code: bool = False
+    arguments: list[Any]
 
 
-class Listener(Protocol):
-    """Is told of each call. What it does itself is not reported."""
-
-    def began(self, call: Call) -> Callable[[Any], None] | None:
-        """Returns a function to be given the call's result, which is None if the call raises."""
+#: Is told of a call that begins. It may return a function to be given the call's result, which is
+#: None if the call raises. What either does itself is not reported.
+Listener = Callable[[Call], Callable[[Any], None] | None]
 
 
 def listen(listener: Listener) -> None:
     """Report this thread's calls from now on."""
     is_user: dict[str, bool] = {}
     is_called: dict[str, bool] = {}
-    innermost: Call | None = None
 
     def classify(frame: FrameType) -> None:
         filename = frame.f_code.co_filename
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        # Generated code, such as a dataclass's methods, has one filename in every package.
-        is_called[filename] = package in _CALLED_PACKAGES and not filename.startswith("<")
-        is_user[filename] = package not in _CALLED_PACKAGES and is_the_users(filename)
+        # Generated code, such as a dataclass's methods, has one name in every package.
+        is_file, is_ours = not filename.startswith("<"), package in _CALLED_PACKAGES
+        is_called[filename] = is_file and is_ours
+        is_user[filename] = is_file and not is_ours and is_the_users(filename)
 
     def on_call(frame: FrameType, event: str, argument: object) -> Any:
-        # This runs for every Python function, so the usual cases come first.
-        nonlocal innermost
+        # This runs for every Python function, so it rules most of them out at once.
         caller = frame.f_back
         if caller is None:
             return None
@@ -78,20 +73,13 @@ def listen(listener: Listener) -> None:
             classify(caller)
             classify(frame)
             return on_call(frame, event, argument)
-
-        code, arguments = frame.f_code, _arguments(frame)
-        site = Site(caller.f_code.co_filename, caller.f_lineno or 0, _op_name(frame, arguments))
-        if innermost is not None:
-            innermost.runs_user_code = True
-        call = Call(site, code.co_name, code.co_filename, arguments, innermost)
-        if (ended := listener.began(call)) is None:
+        if (ended := listener(_call_in(frame, caller))) is None:
             return None
-        innermost = call
 
         def on_return(frame: FrameType, event: str, result: object) -> None:
-            nonlocal innermost
             if event == "return":
-                innermost, frame.f_trace = call.parent, None
+                # A generator's frame runs again, and that is another call.
+                frame.f_trace = None
                 ended(result)
 
         frame.f_trace_lines = False
@@ -104,24 +92,42 @@ def stop_listening() -> None:
     sys.settrace(None)
 
 
-def _arguments(frame: FrameType) -> dict[str, Any]:
+def _call_in(frame: FrameType, caller: FrameType) -> Call:
     code, values = frame.f_code, frame.f_locals
+    named = code.co_argcount + code.co_kwonlyargcount
     starred = (code.co_flags & (CO_VARARGS | CO_VARKEYWORDS)).bit_count()
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
-    return {name: values.get(name) for name in names}
+    arguments = [values.get(name) for name in code.co_varnames[: named + starred]]
+    if code.co_flags & CO_VARARGS:
+        arguments[named : named + 1] = arguments[named] or ()
+
+    function = code.co_name
+    if "<locals>" in code.co_qualname:
+        # A decorator's wrapper has the real function in its closure.
+        enclosed = [values.get(name) for name in code.co_freevars]
+        function = next((f.__name__ for f in enclosed if isinstance(f, FunctionType)), function)
+    elif function == "__torch_function__":
+        function = getattr(values.get("function"), "__name__", function)
+    if function in _OF_A_CLASS and arguments:
+        op = type(arguments[0]).__name__
+    else:
+        op = _name_in_source(caller.f_code, caller.f_lasti) or function.strip("_")
+    site = Site(caller.f_code.co_filename, caller.f_lineno or 0, op)
+    return Call(site, function, code.co_filename, arguments)
 
 
-def _op_name(frame: FrameType, arguments: dict[str, Any]) -> str:
-    """The name by which the user knows the function that `frame` runs."""
-    code = frame.f_code
-    name = code.co_name
-    if name in _OF_A_CLASS and "self" in arguments:
-        return type(arguments["self"]).__name__
-    if name == "__torch_function__":
-        name = getattr(arguments.get("function"), "__name__", name)
-    elif "<locals>" in code.co_qualname:
-        # It is a decorator's wrapper, or one of a family of functions.
-        enclosed = [frame.f_locals.get(each) for each in code.co_freevars]
-        names = [each.__name__ for each in enclosed if isinstance(each, FunctionType)]
-        name = next(iter(names + [each for each in enclosed if isinstance(each, str)]), name)
-    return name.strip("_") if name.startswith("__") else name
+@functools.lru_cache(maxsize=16384)
+def _name_in_source(code: CodeType, offset: int) -> str:
+    """The name or the binary operator that the instruction at `offset` calls, or else ""."""
+    first, last, start, end = next(itertools.islice(code.co_positions(), offset // 2, None))
+    lines = [
+        line.encode() for line in linecache.getlines(code.co_filename)[(first or 1) - 1 : last]
+    ]
+    text = (b"".join(lines[:-1]) + b"".join(lines[-1:])[:end])[start:]
+    try:
+        expression = ast.parse(b"(%b)" % text, mode="eval").body
+    except (SyntaxError, ValueError):
+        return ""
+    if isinstance(expression, ast.BinOp):
+        return type(expression.op).__name__.lower().replace("mult", "mul")
+    called = expression.func if isinstance(expression, ast.Call) else None
+    return getattr(called, "attr", None) or getattr(called, "id", "")

@@ -19,8 +19,11 @@ class Clock:
     def __init__(self) -> None:
         self.now = 0.0
         self.computing = 0.0
+        #: The total time of blocking transfers. Those in the background pause meanwhile, so the
+        #: times below leave it out.
+        self._blocked = 0.0
         self._links_free_at = 0.0
-        #: Samples of real time and of `now`, to convert the start of a transfer to simulated time.
+        #: Samples of real and of simulated time, to convert the start of a transfer.
         self._moments, self._readings = array("d", [0]), array("d", [0])
 
     def compute(self, seconds: float) -> None:
@@ -35,18 +38,20 @@ class Clock:
         An asynchronous one is added when it is awaited, with the real time at which it was started.
         It has held up the kernels beside it for `occupied` of its seconds.
         """
-        start = self.now
-        if background_since is not None:
-            start = self._readings[max(bisect.bisect(self._moments, background_since) - 1, 0)]
+        if background_since is None:
+            self._blocked += seconds
+            self._advance_to(self.now + seconds)
+            return
+        start = self._readings[max(bisect.bisect(self._moments, background_since) - 1, 0)]
         self._links_free_at = max(start, self._links_free_at) + seconds
-        self._advance_to(max(self.now + occupied, self._links_free_at))
+        self._advance_to(max(self.now + occupied, self._links_free_at + self._blocked))
 
     def _advance_to(self, now: float) -> None:
         self.now = now
         if len(self._moments) > 2 * _REMEMBERED:
             del self._moments[:_REMEMBERED], self._readings[:_REMEMBERED]
         self._moments.append(time.perf_counter())
-        self._readings.append(now)
+        self._readings.append(now - self._blocked)
 
 
 class SyncPoint(NamedTuple):

@@ -5,24 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from distrt._core.autograd.recomputation import run_recomputed
 from distrt._core.state import override
 from distrt._core.tensor.conversion import convert
 from distrt._graph.passes.pipelining import Ranks, ranks_of
-from distrt._graph.record.packing import pack, tensor_ids, unpack
 from distrt._layout.layout import global_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
 from distrt.nn._containers import ModuleList
+from distrt.nn._forward_wrappers import Forward, callables, recomputed, wrapped
 from distrt.nn._module import Module
-from distrt.nn.parallel._ddp import DistributedDataParallel
 from distrt.nn.parallel._stages import Stage, check_copies_unwritten, locate_stages
-
-Forward = Callable[..., Any]
 
 
 class ModuleSettings(NamedTuple):
@@ -42,7 +38,7 @@ class GraphStages:
 
     def __init__(self, module_settings: Sequence[tuple[Module, ModuleSettings]]) -> None:
         self._module_settings = [
-            (each, settings) for module, settings in module_settings for each in _callables(module)
+            (each, settings) for module, settings in module_settings for each in callables(module)
         ]
         members: dict[int, list[Module]] = {}
         placements: dict[int, Placement] = {}
@@ -86,13 +82,13 @@ class GraphStages:
         """Wrap the modules' `forward` methods for one run of `build`."""
         with ExitStack() as stack:
             for module, stage in self._users_of_remote_tensors():
-                stack.enter_context(_wrapped(module, functools.partial(_with_copies, stage)))
+                stack.enter_context(wrapped(module, functools.partial(_with_copies, stage)))
             for module, settings in self._module_settings:
                 if settings.is_recomputed:
-                    stack.enter_context(_wrapped(module, _recomputed))
+                    stack.enter_context(wrapped(module, recomputed))
                 if settings.stage_id is not None:
                     stage = self._by_id[settings.stage_id]
-                    stack.enter_context(_wrapped(module, functools.partial(_on_stage, stage)))
+                    stack.enter_context(wrapped(module, functools.partial(_on_stage, stage)))
             for stage in self.stages:
                 stack.callback(stage.copies.clear)
             yield
@@ -111,51 +107,6 @@ class GraphStages:
                     holds = any(t in absent for t in (*module.parameters(), *module.buffers()))
                     if holds and (users[id(module)] == 1 or id(module) in staged):
                         yield module, stage
-
-
-def _callables(module: Module) -> list[Module]:
-    """Return `module`, or its members if it is a container without a `forward`."""
-    if getattr(module.forward, "__func__", None) is not Module._forward:
-        return [module]
-    return [each for child in module.children() for each in _callables(child)]
-
-
-@contextmanager
-def _wrapped(module: Module, wrapper: Callable[[Forward, Any, Any], Any]) -> Iterator[None]:
-    """`wrapper(forward, args, kwargs)` takes the place of the module's `forward`."""
-    # A data-parallel wrapper shares its attributes with the module that does the work.
-    if isinstance(module, DistributedDataParallel):
-        module = module.module
-    attributes, forward = vars(module), module.forward
-    was_own = "forward" in attributes
-
-    @functools.wraps(forward)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(forward, args, kwargs)
-
-    attributes["forward"] = replacement
-    try:
-        yield
-    finally:
-        if was_own:
-            attributes["forward"] = forward
-        else:
-            del attributes["forward"]
-
-
-def _recomputed(forward: Forward, args: Any, kwargs: Any) -> Any:
-    before, has_run = pack((args, kwargs)), False
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        nonlocal has_run
-        if has_run and tensor_ids((args, kwargs)) != tensor_ids(before):
-            # An argument such as a cache has taken in tensors since, so the second run gets a copy
-            # of what the first one saw.
-            args, kwargs = unpack(before)
-        has_run = True
-        return forward(*args, **kwargs)
-
-    return run_recomputed(run, (args, kwargs), same_draws=True)
 
 
 def _on_stage(stage: Stage, forward: Forward, args: Any, kwargs: Any) -> Any:

@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from distrt._core.autograd.recomputation import run_recomputed
+from distrt._core.state import state
+from distrt.nn._forward_wrappers import Forward, callables, recomputed
+from distrt.nn._module import Module
 
-__all__ = ["checkpoint", "checkpoint_sequential"]
+__all__ = ["checkpoint", "checkpoint_modules", "checkpoint_sequential"]
 
 _Result = TypeVar("_Result")
 
@@ -94,3 +97,46 @@ def checkpoint_sequential(
     for start in range(0, size * (segments - 1), size):
         input = checkpoint(run, input, start, start + size, preserve_rng_state=preserve_rng_state)
     return run(input, size * (segments - 1), None)
+
+
+def checkpoint_modules(model: Module, names: Iterable[str]) -> None:
+    """From now on, run these submodules as `checkpoint` does, without changing the model's code.
+
+    Args:
+        model: The module that contains them.
+        names: Their names in `model.named_modules()`. A `ModuleList` stands for its members. Those
+            that an earlier call named, and this one does not, are no longer recomputed.
+
+    Raises:
+        TypeError: If `model` is not a module, or `names` is one string.
+        AttributeError: If a name is not that of a submodule. Nothing is changed then.
+
+    Example:
+        >>> model = flow.models.GPT(vocab_size=11, context_length=8, width=6, layers=2, heads=2)
+        >>> flow.utils.checkpoint.checkpoint_modules(model, ["blocks.0", "blocks.1.mlp"])
+        >>> model(flow.tensor([[3, 1, 4]])).sum().backward()
+    """
+    if not isinstance(model, Module) or isinstance(names, str):
+        raise TypeError(
+            "checkpoint_modules: expected a module and a list of its submodules' names."
+        )
+    chosen = [each for name in names for each in callables(model.get_submodule(name))]
+    for module in model.modules():
+        if isinstance(wrapper := vars(module).get("forward"), _Checkpointed):
+            del vars(module)["forward"]
+            if wrapper.was_own:
+                vars(module)["forward"] = wrapper.__wrapped__
+    for module in {id(each): each for each in chosen}.values():
+        vars(module)["forward"] = _Checkpointed(module.forward, "forward" in vars(module))
+
+
+class _Checkpointed:
+    """Takes the place of a module's `forward`. Pickles of such modules name this class."""
+
+    def __init__(self, forward: Forward, was_own: bool) -> None:
+        self.__wrapped__, self.was_own = forward, was_own
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not state.grad_enabled:
+            return self.__wrapped__(*args, **kwargs)
+        return recomputed(self.__wrapped__, args, kwargs)

@@ -8,6 +8,7 @@ from distrt import (
     _public_names,
     _startup,
     amp,
+    auto,
     autograd,
     backends,
     checkpoint,

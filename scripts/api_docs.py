@@ -35,6 +35,7 @@ ADDITIONS = [
     "flow.Tensor.*to_global",
     "flow.Tensor.to_local",
     "flow.amp.StaticGradScaler",
+    "flow.auto.*",
     "flow.checkpoint.*",
     "flow.comm.*",
     "flow.custom_op",

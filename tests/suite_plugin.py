@@ -27,6 +27,7 @@ SLOW_FILES = """
     models/test_finetune_hf.py ops/test_opinfo.py transport/bootstrap/test_launchers.py
     torch_bridge/test_experts.py torch_bridge/test_graphs.py torch_bridge/test_meta_device.py
     torch_bridge/test_training.py torch_bridge/test_transformers.py verification/test_command.py
+    auto/test_auto_parallel.py auto/test_plans.py auto/test_search.py
 """.split()  # noqa: SIM905
 
 # Taken out of the environment, so that a pytest which a test starts does not write to it.

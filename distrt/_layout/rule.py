@@ -187,6 +187,10 @@ class BoundRule:
         is_addend = index in self.rule.addends and self._operand_shapes[index] is not None
         return P if output is P and is_addend else B
 
+    def sizes_of(self, factor: Hashable) -> set[int]:
+        """The sizes of the dimensions that have `factor`."""
+        return self._sizes[factor]
+
     @property
     def iterations(self) -> int:
         """The product of the factors' sizes: for a matrix product, its multiplications."""

@@ -166,6 +166,13 @@ def live_specs() -> list[Spec]:
     return list(_interned.values())
 
 
+def forget_global_specs() -> None:
+    """Make new specs from now on, since the old ones have the boxes of another rank."""
+    for key, spec in list(_interned.items()):
+        if spec.layout.placement is not None:
+            del _interned[key]
+
+
 def _number_spec(dtype: DType) -> Spec:
     spec = Spec((), dtype, HOST, ())
     spec.is_number = True

@@ -6,20 +6,29 @@ This is the one place that selects the fake transport and the meta back ends.
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 from distrt import _transport as transport
-from distrt._backends import platform
+from distrt._backends import backend_for, platform
 from distrt._backends.cuda import gpus
 from distrt._backends.meta.events import Allocation, Listener, listeners
 from distrt._backends.meta.gpu import Gpu
 from distrt._backends.meta.platform import MetaPlatform
 from distrt._backends.meta.values import block_of
+from distrt._backends.plans import retire_plans
+from distrt._core.dispatch import deferred_errors
+from distrt._core.distributed.zero_prefetch import forget_passes
+from distrt._core.state import state
 from distrt._core.tensor import Tensor
+from distrt._core.trace.origins import tracking
+from distrt._layout.layout import HOST
+from distrt._layout.spec import forget_global_specs, make_spec
 from distrt._layout.world import world
 
-__all__ = ["Allocation", "Gpu", "Listener", "allocation_of", "begin"]
+__all__ = ["Allocation", "Gpu", "Listener", "allocation_of", "begin", "listeners", "take_over"]
 
 _USUAL_GPU = Gpu()
+_inherited: list[object] = []
 
 
 def begin(
@@ -41,6 +50,35 @@ def begin(
         raise ValueError(
             f"begin: there is no rank {rank} among {world_size}, with {gpus_per_node} on a node."
         )
+    _become(world_size, rank, gpus_per_node, gpu)
+    listeners.append(listener)
+
+
+def take_over(rank: int, gpus_per_node: int, gpu: Gpu | None, tensors: Iterable[Tensor]) -> None:
+    """Turn the fork of a real or fake rank into `rank` of a fake world of the same size.
+
+    `tensors` are all that exist. Those on a GPU or a placement lose their values. Nothing of the
+    parent's is freed, since a fork must not call CUDA's destructors.
+    """
+    _inherited.extend([*gpus.in_use.values(), deferred_errors.forget_buffers(), forget_passes()])
+    retire_plans()
+    listeners.clear()
+    tracking.count, tracking.listeners = 0, []
+    state.__init__()  # type: ignore[misc]
+    _become(world.size, rank, gpus_per_node, gpu)
+    forget_global_specs()
+    for tensor in tensors:
+        old = tensor._spec
+        if old.layout is HOST or tensor.is_meta:
+            continue
+        _inherited.append(tensor._data)
+        spec = make_spec(old.shape, old.dtype, old.layout, old.strides)
+        tensor._spec, tensor._data = spec.gathered_along(old.gather_axis), None
+        if spec.local_shape is not None:
+            tensor._data = backend_for(spec.layout.device).empty(spec.local_shape, spec.dtype)
+
+
+def _become(world_size: int, rank: int, gpus_per_node: int, gpu: Gpu | None) -> None:
     node, world.local_rank = divmod(rank, gpus_per_node)
     world.rank, world.size, world.is_fake = rank, world_size, True
     world.local_size = min(gpus_per_node, world_size - node * gpus_per_node)
@@ -50,10 +88,9 @@ def begin(
     transport.use_fake({each: each // gpus_per_node for each in range(world_size)})
     gpus.forget_gpus()
     platform.use(MetaPlatform(gpu, gpus_per_node))
-    listeners.append(listener)
 
 
 def allocation_of(tensor: Tensor) -> Allocation | None:
     """The allocation of this rank's shard, if it has one. A view shares its base's."""
-    block = block_of(tensor._data)
+    block = None if tensor.is_meta else block_of(tensor._data)
     return None if block is None else block.allocation

@@ -90,7 +90,7 @@ def measure(device: str, effort: Effort, nodes: Sequence[int]) -> Measurement:
         ("gpu", device == "cuda", "whether a planned script finds a GPU"),
         ("default", True, "plans use this device unless they name another"),
         ("gpus_per_node", per_node, "the ranks that shared a node"),
-        ("memory_gib", min(_of_all_ranks(_memory_bytes(device))) / 2**30, "of one rank"),
+        ("memory_gib", min(_of_all_ranks(memory_bytes(device))) / 2**30, "of one rank"),
         ("efficiency", 1, "these speeds were reached, and are not peaks"),
         *_kernel_rows(probes, seconds),
     ]
@@ -115,7 +115,7 @@ def _of_all_ranks(value: T) -> list[T]:
     return transport.current.gather_objects(transport.world_group(), _COMPARING, value)
 
 
-def _memory_bytes(device: str) -> float:
+def memory_bytes(device: str) -> float:
     """A GPU's memory, or this rank's share of what the host's control groups allow."""
     if device == "cuda":
         return flow.cuda.get_device_properties().total_memory

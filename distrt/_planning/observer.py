@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from distrt._backends.context import KernelContext
-from distrt._backends.meta.events import Allocation, Listener
+from distrt._backends.meta.events import Allocation, Listener, listeners
 from distrt._core.state import state
 from distrt._core.tensor import Tensor, pytree
 from distrt._core.trace.events import Transfer
@@ -208,7 +208,7 @@ class Observer(Listener):
         if not self._steps:
             self._find_parameters()
         parameters = _parameters_of(optimizer)
-        self._mark_parameters(parameters)
+        self.mark_parameters(parameters)
         states = list(getattr(optimizer, "state", {}).values())
         self._mark(pytree.flatten(states)[0], "optimizer_state")
         self._intervals[-1].gradients = {
@@ -234,13 +234,13 @@ class Observer(Listener):
 
     def _find_parameters(self) -> None:
         """Find all live parameters, including those that no optimizer has."""
-        parameters: list[Tensor] = [*_instances(Parameter)]
+        parameters: list[Tensor] = [*instances(Parameter)]
         if parameters and not self._steps:
             # Their layouts may have changed since.
             self._parameter_specs.clear()
-        self._mark_parameters(parameters)
+        self.mark_parameters(parameters)
 
-    def _mark_parameters(self, parameters: list[Tensor]) -> None:
+    def mark_parameters(self, parameters: list[Tensor]) -> None:
         self._parameter_specs.update(parameter._spec for parameter in parameters)
         self._mark(parameters, "parameters")
         self._mark([p.grad for p in parameters if p.grad is not None], "gradients")
@@ -349,6 +349,11 @@ class Observer(Listener):
         return kernels >= kernels_before and size < size_before
 
 
+def planned_job() -> JobConfig | None:
+    """The job that `distrt plan` is planning, if this process is one of its fake ranks."""
+    return next((each._job for each in listeners if isinstance(each, Observer)), None)
+
+
 def _highest(peaks: list[Peak]) -> int:
     return max((peak.nbytes for peak in peaks), default=0)
 
@@ -364,13 +369,13 @@ def _sync_key(event: Transfer) -> Hashable:
     return hash(event.source.placement), hash(event.target.placement), event.nbytes
 
 
-def _instances(kind: type[T]) -> list[T]:
+def instances(kind: type[T]) -> list[T]:
     # `isinstance` would trigger any lazy proxy among the script's objects.
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 def _optimizers() -> list[Optimizer]:
-    return [each for each in _instances(Optimizer) if _parameters_of(each)]
+    return [each for each in instances(Optimizer) if _parameters_of(each)]
 
 
 def _parameters_of(optimizer: Any) -> list[Tensor]:

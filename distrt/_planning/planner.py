@@ -44,8 +44,7 @@ def make_plan(
     seen = observe(job, script, timeout)
     first, members = seen[0], seen[0].grouping.groups
 
-    waits = waiting_times([each.sync_points for each in seen])
-    seconds = max(each.busy + wait for each, wait in zip(seen, waits, strict=True))
+    seconds = step_seconds(seen)
     groups = [_group(group, each, seconds) for group, each in zip(members, seen, strict=True)]
     peak = max(group["peak_bytes"] for group in groups)
     startup_peak = max(group["startup_peak_bytes"] for group in groups)
@@ -72,7 +71,13 @@ def make_plan(
     return plan | {"warnings": warnings}
 
 
-def _group(ranks: list[int], seen: Observation, step_seconds: float) -> Json:
+def step_seconds(seen: Sequence[Observation]) -> float:
+    """The time of the job's step, given one observation for each group of ranks."""
+    waits = waiting_times([each.sync_points for each in seen])
+    return max(each.busy + wait for each, wait in zip(seen, waits, strict=True))
+
+
+def _group(ranks: list[int], seen: Observation, seconds: float) -> Json:
     rows: dict[TransferKey, Json] = {}
     for line, nbytes, load in seen.transfers:
         amounts = {
@@ -96,7 +101,7 @@ def _group(ranks: list[int], seen: Observation, step_seconds: float) -> Json:
         "estimated_seconds": {
             "compute": seen.computing,
             "transfers": max(seen.busy - seen.computing, 0.0),
-            "waiting": step_seconds - seen.busy,
+            "waiting": seconds - seen.busy,
         },
         "transfers": sorted(rows.values(), key=lambda row: -row["bytes"]),
     }

@@ -8,8 +8,9 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from distrt._core.autograd.tape import Leaf
+from distrt._core.distributed.local_global import to_global
 from distrt._core.state import override, state
-from distrt._core.tensor import Tensor
+from distrt._core.tensor import Tensor, pytree
 from distrt._graph.record.bridged import Bridged
 from distrt._graph.record.cache import RecordingCache, RecordingOptions
 from distrt._graph.record.packing import unpack
@@ -19,23 +20,25 @@ from distrt._graph.replay.gradients import GradientAccumulator
 from distrt._graph.replay.micro_batches import Weighting, join_outputs, split_batch
 from distrt._layout import dtypes
 from distrt._layout.device import DEVICE_TYPES
-from distrt._layout.dtypes import DType
 from distrt._layout.formatting import printable
 from distrt._layout.schedule import most_in_flight, schedule_for
 from distrt._layout.spec import make_spec
 from distrt._ops.creation.filled import filled
 from distrt._ops.losses.means import warn_if_counts_differ
 from distrt.nn._containers import ModuleList
+from distrt.nn._graph_config import GraphConfig
 from distrt.nn._graph_modules import GraphModule, ModuleHolder
 from distrt.nn._graph_optimizers import Stepper
 from distrt.nn._graph_stages import GraphStages
 from distrt.nn.parallel._ddp import DistributedDataParallel
 from distrt.nn.parallel._stages import checks_deferred
-from distrt.nn.parallel._zero import checked_config, enable_zero
+from distrt.nn.parallel._zero import enable_zero
 
 if TYPE_CHECKING:
     from distrt._backends import Array
     from distrt._core.optimizers import OptimizerBase, Scheduler
+    from distrt._layout.placement import Placement
+    from distrt._layout.sbp import Sbp
     from distrt.amp import GradScaler
 
 __all__ = ["Graph", "GraphConfig", "GraphModule"]
@@ -50,122 +53,6 @@ _OWN_MEAN = (
 )
 
 
-class GraphConfig:
-    """The options of a graph, available as `graph.config`. A change applies from the next call.
-
-    Example:
-        >>> graph = flow.nn.Graph()
-        >>> graph.config.enable_amp(dtype=flow.bfloat16)
-        >>> graph.config.set_gradient_accumulation_steps(4)
-    """
-
-    #: The ZeRO stage and the mesh axis, if ZeRO is enabled.
-    _zero: tuple[int, int] | None = None
-    _prefetch_bytes: int | None = None
-
-    def __init__(self) -> None:
-        self._low_precision: DType | None = None
-        self._accumulation_steps = 1
-
-    def enable_amp(self, mode: bool = True, *, dtype: DType = dtypes.float16) -> None:
-        """Run `build` under autocast, on every device type.
-
-        Args:
-            mode: Whether to enable it. If it is off, the caller's autocast scope applies.
-            dtype: `flow.float16` or `flow.bfloat16`.
-
-        Raises:
-            ValueError: If `dtype` is another dtype.
-
-        Example:
-            >>> graph = flow.nn.Graph()
-            >>> graph.build = lambda x: x @ x
-            >>> graph.config.enable_amp(dtype=flow.bfloat16)
-            >>> graph(flow.ones(2, 2)).dtype
-            distrt.bfloat16
-        """
-        if not dtypes.checked("enable_amp", dtype)._is_half:
-            raise ValueError(f"enable_amp: dtype must be float16 or bfloat16, not {dtype}.")
-        if isinstance(mode, DType):
-            warnings.warn(
-                f"enable_amp: the first argument only switches autocast on, so {dtype} is used. "
-                f"Write enable_amp(dtype={mode}).",
-                stacklevel=2,
-            )
-        self._low_precision = dtype if mode else None
-
-    def set_gradient_accumulation_steps(self, value: int) -> None:
-        """Split each call's batch into micro-batches, and step once for all of them.
-
-        The inputs are split along dimension 0. The gradients are averaged, weighted by rows, or by
-        the labels that count if the loss is a mean such as `cross_entropy`'s times a constant. The
-        outputs are joined, so a scalar loss returns with the shape `(value,)`. A graph without an
-        optimizer ignores this option.
-
-        Args:
-            value: The number of micro-batches.
-
-        Raises:
-            ValueError: If `value` is not a positive integer.
-
-        Example:
-            >>> flow.nn.Graph().config.set_gradient_accumulation_steps(4)
-        """
-        if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-            raise ValueError(
-                f"set_gradient_accumulation_steps: value must be a positive integer, not {value!r}."
-            )
-        self._accumulation_steps = value
-
-    def enable_zero(
-        self,
-        mode: bool = True,
-        *,
-        stage: int = 2,
-        mesh_axis: int = 0,
-        shard_min_size: int = 1024,
-        shard_restore_level: int = 1,
-        prefetch_bytes: int | None = None,
-    ) -> None:
-        """Apply `nn.parallel.enable_zero` to the modules and optimizers in the next call.
-
-        They then stay sharded, in eager use too.
-
-        Args:
-            mode: Whether to enable it. It cannot be disabled once a call has sharded the state.
-            stage: 1 shards the optimizer's state, 2 also the gradients, and 3 also the
-                parameters.
-            mesh_axis: The data-parallel axis of the placement's mesh.
-            shard_min_size: At most 1024, and otherwise without effect. Small tensors are sharded
-                too, and share their transfers.
-            shard_restore_level: 1 or 2, which mean the same: ops see whole parameters.
-            prefetch_bytes: As in `nn.parallel.enable_zero`.
-
-        Raises:
-            TypeError: If `mode` is not a bool, or `mesh_axis` or `prefetch_bytes` not an integer.
-            ValueError: If `stage` is not 1, 2 or 3, or `prefetch_bytes` is negative.
-            NotImplementedError: If `shard_min_size` or `shard_restore_level` has another value.
-
-        Example:
-            >>> flow.nn.Graph().config.enable_zero(stage=3)
-        """
-        if not isinstance(mode, bool):
-            raise TypeError(f"enable_zero: mode must be True or False, not {mode!r}. Use stage=.")
-        checked_config(stage, mesh_axis, prefetch_bytes)
-        if shard_min_size not in range(1025):
-            raise NotImplementedError(
-                f"enable_zero: {shard_min_size=} is not supported, since small tensors are sharded "
-                "too and share their transfers. Leave it out."
-            )
-        if shard_restore_level not in (1, 2):
-            raise NotImplementedError(
-                f"enable_zero: {shard_restore_level=} is not supported, since ops always see whole "
-                "parameters. Leave it out."
-            )
-        self._zero = (stage, mesh_axis) if mode else None
-        self._prefetch_bytes = prefetch_bytes
-
-
 class Graph(ModuleHolder):
     """A computation that is recorded once per signature of its inputs, and then replayed.
 
@@ -175,7 +62,8 @@ class Graph(ModuleHolder):
     reads has changed. `print(graph)` lists the instructions.
 
     Attributes:
-        config: The graph's `GraphConfig`: autocast, gradient accumulation and ZeRO.
+        config: The graph's `GraphConfig`: autocast, gradient accumulation, ZeRO and automatic
+            layouts.
 
     Example:
         >>> class Train(flow.nn.Graph):
@@ -198,6 +86,9 @@ class Graph(ModuleHolder):
     #: The settings, modules and optimizers with which ZeRO was last applied.
     _zero_applied: object
     _has_warned_of_counts = False
+    #: Whether `enable_auto_parallel` has searched, and the layout that it chose for the inputs.
+    _has_searched = False
+    _input_sbp: tuple[Placement, tuple[Sbp, ...]] | None = None
 
     def __init__(self) -> None:
         self.config = GraphConfig()
@@ -292,9 +183,10 @@ class Graph(ModuleHolder):
             raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__().")
         if state.executor.is_dry_run:
             raise RuntimeError("nn.Graph: a graph cannot be called inside another's build.")
+        if self.config._auto_parallel:
+            args, kwargs = self._auto_parallel((args, kwargs))
         self._apply_zero()
-        module_settings = [(each._module, each._role) for each in self._graph_modules]
-        graph_stages = GraphStages(module_settings) if module_settings else _NO_STAGES
+        graph_stages = self._stages()
         options = self._recording_options(graph_stages)
         if options.bridge is not None:
             args, kwargs = options.bridge._import_tensors((args, kwargs))
@@ -307,6 +199,41 @@ class Graph(ModuleHolder):
             self._recordings.attributes.write(unpack(assigned[-1]))
             self._stepper.step()
             return unpack(join_outputs(returned))
+
+    def _stages(self) -> GraphStages:
+        module_settings = [(each._module, each._role) for each in self._graph_modules]
+        return GraphStages(module_settings) if module_settings else _NO_STAGES
+
+    def _auto_parallel(self, arguments: tuple[Any, dict[str, Any]]) -> Any:
+        """Return the arguments in the layout that the search chooses in the first call."""
+        if not self._has_searched:
+            # Imported here, since the search stands on `nn`.
+            from distrt.auto._graph import lay_out
+
+            def build(*args: Any, **kwargs: Any) -> Any:
+                with self._stages().applied():
+                    return self.build(*args, **kwargs)
+
+            options = self._recording_options(self._stages())
+            if options.bridge is not None:
+                arguments = options.bridge._import_tensors(arguments)
+            (first, _), *others = split_batch(arguments, self._micro_batches)
+            model, optimizers = ModuleList(self._named_modules().values()), list(self._optimizers)
+            with override(autocast=options.modes["autocast"]):
+                chosen = lay_out(
+                    model, optimizers, build, first, 1 + len(others), self.config._zero
+                )
+            self._has_searched, self._input_sbp = True, chosen
+        if self._input_sbp is None:
+            return arguments
+        mesh, sbp = self._input_sbp
+        dims = 1 + max(entry._dim or 0 for entry in sbp)
+
+        def moved(tensor: Tensor) -> Tensor:
+            fits = tensor.ndim >= dims and tensor._spec.layout.placement == mesh
+            return to_global(tensor, sbp=sbp) if fits else tensor
+
+        return pytree.map_tensors(arguments, moved)
 
     def _apply_zero(self) -> None:
         zero = self.config._zero

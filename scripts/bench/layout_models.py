@@ -22,7 +22,6 @@ import numpy as np
 import distrt as flow
 from distrt import Tensor, nn
 from distrt.nn import functional as F
-from distrt.utils.checkpoint import checkpoint
 
 B, S0 = flow.sbp.broadcast, flow.sbp.split(0)
 Batch = tuple[Tensor, ...]
@@ -305,25 +304,27 @@ class Layout(NamedTuple):
         parts += [f"ZeRO-{self.zero_stage}"] if self.zero_stage else []
         return ", ".join((parts or ["data parallel"]) + ["recomputed"] * self.recompute)
 
+    def strategy(self, workload: Workload, device: str) -> flow.auto.Strategy:
+        ranks, recompute = np.arange(flow.env.get_world_size()), ["blocks"] * self.recompute
+        if not self.tensor_ranks:
+            mesh = flow.placement(device, ranks)
+            return flow.auto.Strategy(mesh, (S0,), {}, self.zero_stage, recompute)
+        mesh = flow.placement(device, ranks.reshape(-1, self.tensor_ranks))
+        return flow.auto.Strategy(mesh, (S0, B), workload.megatron, self.zero_stage, recompute)
+
 
 def training_step(
-    workload: Workload, model: nn.Module, batch: Batch, layout: Layout, device: str = "cpu"
+    workload: Workload,
+    model: nn.Module,
+    batch: Batch,
+    layout: Layout | flow.auto.Strategy,
+    device: str = "cpu",
 ) -> Callable[[], Tensor]:
     """Give `model` the layout on all ranks, and return a function that makes one step of Adam."""
-    ranks = np.arange(flow.env.get_world_size())
-    if layout.tensor_ranks:
-        mesh, by_rows = flow.placement(device, ranks.reshape(-1, layout.tensor_ranks)), (S0, B)
-        flow.distribute(model, mesh, workload.megatron)
-    else:
-        mesh, by_rows = flow.placement(device, ranks), (S0,)
-        flow.distribute(model, mesh)
-    batch = tuple(flow.distribute(tensor, mesh, by_rows) for tensor in batch)
+    strategy = layout.strategy(workload, device) if isinstance(layout, Layout) else layout
     optimizer = flow.optim.Adam(model.parameters(), lr=1e-4)
-    if layout.zero_stage:
-        nn.parallel.enable_zero(model, optimizer, layout.zero_stage)
-    if layout.recompute:
-        for block in model.blocks:
-            block.forward = functools.partial(checkpoint, block.forward)
+    strategy.apply(model, optimizer)
+    batch = tuple(flow.distribute(x, strategy.placement, strategy.batch_sbp) for x in batch)
 
     def step() -> Tensor:
         optimizer.zero_grad()

@@ -59,7 +59,7 @@ class BackwardPlan:
     """What to save and call in order to differentiate one `Plan` for the operands in `needs`."""
 
     def __init__(self, op: Op, specs: Sequence[Spec | None], needs: tuple[bool, ...]) -> None:
-        self.name = op.name
+        self.op, self.name = op, op.name
         self.signature = (type(op), vars(op), list(specs), needs)
         #: Whether one method, `grads`, returns the gradients of all operands.
         self.is_joint = hasattr(op, "grads")
@@ -116,6 +116,10 @@ class OpNode(Node):
             self._versions.append((out, version_of(out)))
             saved[-3] = out if len(outputs) == 1 else (out, *outputs[1:])
         self._saved: list[Any] | None = saved
+
+    @property
+    def op(self) -> Op:
+        return self._plan.op
 
     def name(self) -> str:
         return self._plan.name

@@ -46,6 +46,12 @@ def register(description: str, explanation: Explanation) -> int:
     return code
 
 
+def forget_buffers() -> object:
+    """Start afresh, in a fork. Returns what was dropped, which the fork must not free."""
+    dropped, _registry.buffers = _registry.buffers, {}
+    return dropped
+
+
 class ErrorBuffer:
     """The failed checks of one device, as rows of (code, least bad value, greatest bad value).
 

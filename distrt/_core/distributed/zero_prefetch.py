@@ -339,3 +339,10 @@ _prefetchers: defaultdict[Placement, _Prefetcher] = defaultdict(_Prefetcher)
 def end_pass(placement: Placement) -> None:
     """Keep what follows apart from the gathers so far. All ranks of `placement` call this."""
     _prefetchers[placement].is_pass_over = True
+
+
+def forget_passes() -> object:
+    """Start afresh, in a fork. Returns what was dropped, which the fork must not free."""
+    dropped = dict(_prefetchers)
+    _prefetchers.clear()
+    return dropped

@@ -23,6 +23,7 @@ from distrt._layout.spec import Spec
 class ZeroConfig(NamedTuple):
     """The arguments of `enable_zero`. Optimizers keep them, and so pickle them."""
 
+    #: Stage 0 turns ZeRO off, and leaves the parameters in the sbps that they are stored in.
     stage: int
     #: A negative axis counts from the end.
     mesh_axis: int
@@ -72,6 +73,8 @@ class ZeroConfig(NamedTuple):
 
     def _choose(self, spec: Spec) -> tuple[Spec, zero.Partition | None]:
         """The spec and the partition that a parameter of `spec` gets at this stage."""
+        if self.stage == 0:
+            return spec.stored, None
         axis = self.mesh_axis % len(spec.layout.sbp)
         if self.stage == 3 and spec.gather_axis == axis and spec.layout.sbp[axis] is not B:
             return spec, None

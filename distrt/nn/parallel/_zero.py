@@ -62,7 +62,7 @@ def enable_zero(
     refuse_while_recording(_OP, "changes the parameters' layouts", "Use config.enable_zero.")
     if not isinstance(module, Module):
         raise TypeError(f"{_OP}: expected a module, not {type(module).__name__}.")
-    optimizers = _optimizers(optimizer)
+    optimizers = checked_optimizers(_OP, optimizer)
     config = checked_config(stage, mesh_axis, prefetch_bytes)
 
     names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
@@ -93,14 +93,14 @@ def checked_config(stage: object, mesh_axis: object, prefetch_bytes: object) -> 
     return ZeroConfig(stage, mesh_axis, prefetch_bytes)
 
 
-def _optimizers(given: object) -> list[OptimizerBase]:
+def checked_optimizers(op: str, given: object) -> list[OptimizerBase]:
     if given is None:
         return []
     found: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     for each in found:
         if not isinstance(each, OptimizerBase):
             raise TypeError(
-                f"{_OP}: optimizer must be a flow.optim.Optimizer, a list of them or None, not "
+                f"{op}: optimizer must be a flow.optim.Optimizer, a list of them or None, not "
                 f"{type(each).__name__}."
             )
     return found

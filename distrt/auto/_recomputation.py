@@ -1,0 +1,95 @@
+"""Chooses the modules to recompute, from the memory that one step uses over time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+
+#: Rates this close count as equal, so that identical blocks are taken in order.
+_NEARLY = 0.98
+
+
+class Call(NamedTuple):
+    """One call of a module. A moment is an index into the step's memory over time."""
+
+    name: str
+    start: int
+    end: int
+    #: The moment at which backward needs the activations that the call has made.
+    needed_at: int
+    seconds: float
+    #: What recomputing it saves between `end` and `needed_at`.
+    nbytes: int
+
+
+class Option(NamedTuple):
+    """A set of modules, with the time that recomputing them adds and the peak memory it saves."""
+
+    names: tuple[str, ...]
+    seconds: float
+    saved_bytes: int
+
+
+def recomputation_options(calls: Sequence[Call], memory: Integers) -> list[Option]:
+    """Ever larger sets of modules, each of which lowers the peak further.
+
+    This is the greedy solution of a knapsack problem. It always adds the module that saves the most
+    bytes per second at the moment of the peak, and the earliest among equals. A module replaces
+    those that it calls. It is not taken if it raises the peak, which rules out one so large that
+    its second run would need all the memory again.
+    """
+    names = list(dict.fromkeys(call.name for call in sorted(calls, key=lambda call: call.start)))
+    if not names:
+        return []
+    numbers = {name: number for number, name in enumerate(names)}
+    owner = np.array([numbers[call.name] for call in calls])
+    start, end, needed_at, seconds, nbytes = map(np.array, list(zip(*calls, strict=True))[1:])
+    cost = np.bincount(owner, seconds)
+    #: Whether the module of a row calls that of a column. Calls are listed as they return.
+    contains = np.zeros((len(names), len(names)), bool)
+    for index in range(len(calls)):
+        contains[owner[index], owner[:index][start[:index] >= start[index]]] = True
+    np.fill_diagonal(contains, False)
+
+    def memory_with(modules: NDArray[np.bool_]) -> Integers:
+        changes, taken = np.zeros(len(memory) + 1, np.int64), modules[owner]
+        np.subtract.at(changes, end[taken], nbytes[taken])
+        np.add.at(changes, needed_at[taken], nbytes[taken])
+        return memory + changes[:-1].cumsum()
+
+    options, now = list[Option](), memory
+    chosen, is_open = np.zeros(len(names), bool), np.ones(len(names), bool)
+
+    def add_option() -> None:
+        taken = tuple(itertools.compress(names, chosen))
+        options.append(Option(taken, float(cost[chosen].sum()), int(memory.max() - now.max())))
+
+    def gains(counted: NDArray[np.bool_]) -> NDArray[np.float64]:
+        saved = np.bincount(owner, nbytes * counted)
+        return np.where(is_open, saved - contains[:, chosen] @ saved[chosen], 0)
+
+    while True:
+        moment, peak = now.argmax(), now.max()
+        gain = gains((end <= moment) & (moment < needed_at))
+        if gain.max() <= 0 and (gain := gains(end < needed_at)).max() <= 0:
+            break
+        rate = gain / np.maximum(cost - contains[:, chosen] @ cost[chosen], 1e-9)
+        best = int(np.argmax(rate >= _NEARLY * rate.max()))
+        is_open[best] = False
+        larger = chosen & ~contains[best]
+        larger[best] = True
+        if (then := memory_with(larger)).max() <= peak:
+            is_open &= ~contains[best]
+            chosen, now = larger, then
+            if now.max() < peak:
+                add_option()
+    if options and options[-1].names != tuple(itertools.compress(names, chosen)):
+        # The real peak may come at another moment than expected, and this covers them all.
+        add_option()
+    return options

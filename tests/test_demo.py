@@ -63,7 +63,7 @@ def test_the_losses_are_those_of_one_process(parallel, eager):
 
 @pytest.mark.mpi
 @only_on(3)
-@pytest.mark.parametrize("parallel", ["zero", "pipeline"])
+@pytest.mark.parametrize("parallel", ["zero", "pipeline", "auto"])
 @pytest.mark.parametrize("eager", [False, True])
 def test_the_modes_for_large_models(parallel, eager):
     options = dataclasses.replace(SMALL, parallel=parallel, eager=True)

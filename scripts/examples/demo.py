@@ -139,6 +139,7 @@ class Trainer:
             dropout=options.dropout,
         )
         self.batch_sbp, parameter_sbp = {
+            "auto": ([S0], {}),
             "data": ([S0], {}),
             "zero": ([S0], {}),
             "sequence": ([S1], {}),
@@ -148,9 +149,12 @@ class Trainer:
         }[options.parallel]
         self.stages: list[flow.nn.Module] = [model]
         self.stage_placements: list[flow.placement] = []
+        self.strategy: flow.auto.Strategy | None = None
         if placement is not None and options.parallel == "pipeline":
             self.stage_placements = [flow.placement(self.device, rank) for rank in placement.ranks]
             self.stages = model.pipeline_stages(self.stage_placements)
+        elif placement is not None and options.parallel == "auto":
+            self.choose_layouts(model, placement)
         elif placement is not None:
             flow.distribute(model, placement, parameter_sbp)
         flow.manual_seed(1)  # for dropout
@@ -170,6 +174,12 @@ class Trainer:
             )
         else:
             self.graph = PipelineStep(self)
+
+    def choose_layouts(self, model: flow.models.GPT, ranks: flow.placement) -> None:
+        ids = flow.zeros(self.options.batch_size, self.options.context_length, dtype=flow.int64)
+        self.strategy = flow.auto.search(model, lambda _, x: self.loss(x, x), (ids,), ranks)
+        self.strategy.apply(model)
+        self.placement, self.batch_sbp = self.strategy.placement, list(self.strategy.batch_sbp)
 
     def batch(self, step: int) -> tuple[flow.Tensor, flow.Tensor]:
         """The inputs, which are windows of the text, and each position's next character."""
@@ -217,7 +227,7 @@ class Trainer:
         context = self.options.context_length
         prompt = self._tensor(self.corpus.windows(0, 1, context), [B] * len(self.batch_sbp))
         model = self.state.model
-        if self.placement is not None and self.options.parallel in ("zero", "pipeline"):
+        if self.placement is not None and self.options.parallel in ("auto", "zero", "pipeline"):
             # One token at a time is quickest with the whole model on every rank.
             model = copy.deepcopy(model)
             flow.distribute(model, self.placement)
@@ -260,6 +270,8 @@ def train(options: Options) -> None:
         f"device: {device}, precision: {str(trainer.precision).removeprefix('distrt.')}",
         flush=True,
     )
+    if trainer.strategy is not None:
+        print(f"\n{trainer.strategy}\n", flush=True)
     folder = options.checkpoint
     if folder is not None and flow.checkpoint.exists(folder):
         state.resume(folder)

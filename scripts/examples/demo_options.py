@@ -107,10 +107,10 @@ def parse(arguments: list[str]) -> Options:
     add("--ranks", type=int, metavar="N", help="default: 2, or 4 with --parallel both")
     add(
         "--parallel",
-        choices=["data", "tensor", "both", "zero", "sequence", "pipeline"],
+        choices=["data", "tensor", "both", "zero", "sequence", "pipeline", "auto"],
         help="data (the default) splits the batch, tensor each layer, and both does both; zero "
         "splits the batch and all training state; sequence splits each row by position; "
-        "pipeline gives each rank some of the layers",
+        "pipeline gives each rank some of the layers; auto lets flow.auto.search choose",
     )
     add("--steps", type=int, metavar="K", help=f"default: {Options.steps}")
     add("--text", type=Path, metavar="FILE", help="UTF-8 or UTF-16; default: Python's manual")

@@ -1,10 +1,11 @@
-"""Fine-tunes a language model of transformers on a text file, with ZeRO-3.
+"""Fine-tunes a language model of transformers on a text file, in layouts that distrt chooses.
 
 pip install 'distrt[torch]' transformers
 distrt run -n 2 scripts/examples/finetune_hf.py HuggingFaceTB/SmolLM2-135M-Instruct book.txt
 
 Stop it at any time. Run it again, on any number of ranks, and it goes on from its last checkpoint.
-No rank holds the whole model until the end, when it is written for transformers to load.
+Each rank reads only its own shards of the weights. At the end the model is gathered, and written
+for transformers to load.
 """
 
 import argparse
@@ -29,6 +30,8 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=8, help="over all ranks")
     parser.add_argument("--length", type=int, default=128, help="tokens per sample")
     parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--parallel", choices=["auto", "zero"], default="auto", help="or ZeRO-3")
+    parser.add_argument("--memory", type=float, help="GiB per rank for auto; default: the device's")
     options = parser.parse_args()
 
     try:
@@ -45,12 +48,21 @@ def main() -> None:
 
     flow.manual_seed(0)
     placement = flow.placement.all("cuda" if flow.cuda.is_available() else "cpu")
-    loader = DataLoader(TensorDataset(windows), options.batch_size, True, placement=placement)
     with torch.device("meta"):
         empty = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model = flow.distribute(flow.from_torch(empty), placement)
+    model = flow.from_torch(empty)
+    strategy = flow.auto.Strategy(placement, (flow.sbp.split(0),), zero_stage=3)
+    if options.parallel == "auto":
+        example = flow.zeros(
+            min(options.batch_size, len(windows)), options.length, dtype=flow.int64
+        )
+        memory = options.memory and options.memory * 2**30
+        strategy = flow.auto.search(model, loss_fn, (example,), placement, memory=memory)
+        report(f"{strategy}\n")
     optimizer = flow.optim.AdamW(model.parameters(), options.lr)
-    flow.nn.parallel.enable_zero(model, optimizer, stage=3)
+    strategy.apply(model, optimizer)
+    layout = {"placement": strategy.placement, "sbp": strategy.batch_sbp}
+    loader = DataLoader(TensorDataset(windows), options.batch_size, True, **layout)
 
     state = {"model": model, "optimizer": optimizer, "loader": loader}
     step = 0
@@ -62,8 +74,8 @@ def main() -> None:
 
     while step < options.steps:
         for (tokens,) in loader:
-            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
             optimizer.zero_grad()
+            loss = loss_fn(model, tokens)
             loss.backward()
             flow.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -79,6 +91,10 @@ def main() -> None:
         trained.save_pretrained(options.output)
         tokenizer.save_pretrained(options.output)
     report(f"Wrote {options.output}")
+
+
+def loss_fn(model: flow.nn.Module, tokens: flow.Tensor) -> flow.Tensor:
+    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
 
 def report(line: str) -> None:

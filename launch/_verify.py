@@ -15,6 +15,7 @@ from . import _processes, _signals
 from ._arguments import add_program, number, program_of
 from ._errors import LaunchError
 from ._single_process import outside_any_job, print_result
+from ._wire import STDERR
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,9 +51,10 @@ class _Launcher:
     options: argparse.Namespace
     environment: dict[str, str]
 
-    def run(self, ranks: int, folder: Path, output: IO[bytes], perturbation: int | None) -> str:
+    def run(
+        self, ranks: int, folder: Path, output: IO[bytes] | int, perturbation: object = None
+    ) -> str:
         """Make one run, whose records go into `folder`. Returns why it failed, or ""."""
-        folder.mkdir()
         command = [sys.executable, "-P", "-m", __package__, "run", "-n", str(ranks), "--grace", "2"]
         command += ["--tag-output"] * self.options.tag_output
         command += ["-m", f"{__package__}._verify_rank", str(folder), str(self.options.steps)]
@@ -89,24 +91,25 @@ def _exit(number: int, frame: object) -> None:
 
 
 def _verify(launcher: _Launcher, ranks: int, scratch: Path) -> int:
-    if failure := launcher.run(ranks, scratch / "parallel", sys.stderr.buffer, None):
+    parallel, reference = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2))
+    if failure := launcher.run(ranks, parallel, STDERR):
         raise LaunchError(f"with -n {ranks}, the script {failure}.")
-    with (scratch / "output").open("w+b") as output:
-        if failure := launcher.run(1, scratch / "reference", output, None):
+    with tempfile.TemporaryFile(dir=scratch) as output:
+        if failure := launcher.run(1, reference, output):
             output.seek(0)
-            sys.stderr.buffer.write(output.read())
+            print(output.read().decode(errors="replace"), end="", file=sys.stderr)
             raise LaunchError(f"on 1 rank, which is the reference, the script {failure}.")
-        with outside_any_job():
-            from distrt._verification import comparison, records, report
+    with outside_any_job():
+        from distrt._verification.comparison import compare
+        from distrt._verification.records import Run
+        from distrt._verification.report import render
 
-        def perturbed_run(number: int) -> records.Run:
-            # The errors may fail one of the script's own checks. The values before that count.
-            folder = scratch / f"perturbed-{number}"
-            launcher.run(1, folder, output, number)
-            return records.Run(folder, 1)
+    def perturbed_run(perturbation: object) -> Run:
+        # The errors may fail one of the script's own checks. The values before that still count.
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        launcher.run(1, folder, subprocess.DEVNULL, perturbation)
+        return Run(folder, 1)
 
-        reference = records.Run(scratch / "reference", 1)
-        parallel = records.Run(scratch / "parallel", ranks)
-        outcome = comparison.compare(reference, parallel, perturbed_run)
-    print_result(report.render(outcome))
+    outcome = compare(Run(reference, 1), Run(parallel, ranks), perturbed_run)
+    print_result(render(outcome))
     return outcome.status

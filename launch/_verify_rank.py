@@ -12,11 +12,13 @@ from . import _runner
 
 
 def _main() -> None:
-    from distrt._verification import rank
+    from distrt._verification.perturbation import Perturbation
+    from distrt._verification.rank import run
 
     folder, steps, perturbation, *program = sys.argv[1:]
+    fields = json.loads(perturbation)
     script = functools.partial(_runner._execute, program)
-    rank.run(script, Path(folder), int(steps), json.loads(perturbation))
+    run(script, Path(folder), int(steps), fields and Perturbation(*fields))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from distrt._verification.perturbation import Perturbation
 from distrt._verification.records import Key, Kind, Record, Run, Value
 from distrt._verification.sketches import Sketch
 
@@ -23,6 +24,12 @@ _SPACINGS, _HALF_SPACINGS = 128, 0.5
 _SKETCH_ERROR = 1e-13
 #: How many times its drift a value may differ by.
 _DRIFTS = 3
+#: The size of a perturbed run's errors. They are far larger than real ones, so that a ReLU or an
+#: argmax which real ones could tip is tipped in that run or in its mirror image. Small ones are for
+#: a script that does not get far enough with those, because it checks its own accuracy.
+_LARGE_ERRORS, _SMALL_ERRORS = 32, 1
+#: How many times the reference's records a perturbed run may write.
+_LONGEST_RUN = 4
 #: A difference of more than this many tolerances is not worth a second pair of perturbed runs.
 _BEYOND_DOUBT = 100
 _FLOAT16_EPSILON = float(np.finfo(np.float16).eps)
@@ -49,6 +56,10 @@ class Outcome:
     #: The values of the reference that agree with those on N ranks, up to `difference`.
     agreeing: list[Value] = field(default_factory=list)
     difference: Difference | None = None
+    #: False if there are perturbed runs, but none has got as far as `difference`.
+    has_drift: bool = True
+    #: The first value that has an entry for each rank, and so cannot be compared.
+    per_rank: Value | None = None
     #: A jump before `difference` that rounding has caused, such as another argmax or an overflow.
     #: The difference then proves nothing.
     jump: Difference | None = None
@@ -65,21 +76,26 @@ class Outcome:
         return int(self.reference.steps != self.parallel.steps)
 
 
-def compare(reference: Run, parallel: Run, perturbed_run: Callable[[int], Run]) -> Outcome:
-    """Compare two runs. `perturbed_run(number)` makes a perturbed run on one rank."""
+def compare(reference: Run, parallel: Run, perturbed_run: Callable[[Perturbation], Run]) -> Outcome:
+    """Compare two runs. `perturbed_run` makes a perturbed run on one rank."""
     perturbed: list[Run] = []
-    while True:
-        outcome = _compare(reference, parallel, perturbed)
-        found = outcome.difference
-        if found is None or len(perturbed) == 4:
-            return outcome
-        is_far = found.size > _BEYOND_DOUBT * found.tolerance
-        if len(perturbed) == 2 and is_far and not _is_half(found.expected.record):
-            return outcome
-        perturbed.append(perturbed_run(len(perturbed)))
-        outcome.unrepeatable = _unrepeatable(reference, perturbed[-1])
-        if outcome.unrepeatable is not None:
-            return outcome
+    most_records = _LONGEST_RUN * sum(map(len, reference.values.values()))
+    outcome = _compare(reference, parallel, perturbed)
+    for seed in range(2):
+        size = _LARGE_ERRORS if outcome.has_drift else _SMALL_ERRORS
+        for sign in (1, -1):
+            if outcome.difference is None:
+                return outcome
+            perturbed.append(perturbed_run(Perturbation(seed, sign * size, most_records)))
+            outcome = _compare(reference, parallel, perturbed)
+            outcome.unrepeatable = _unrepeatable(reference, perturbed[-1])
+            if outcome.unrepeatable is not None:
+                return outcome
+        if (found := outcome.difference) is not None and outcome.has_drift:
+            is_far = found.size > _BEYOND_DOUBT * found.tolerance
+            if is_far and not _is_half(found.expected.record):
+                break
+    return outcome
 
 
 def counterparts(run: Run, key: Key) -> list[Value]:
@@ -102,10 +118,12 @@ def _compare(reference: Run, parallel: Run, perturbed: Sequence[Run]) -> Outcome
     has_changed = False
     for expected_value, key, moved in work:
         drifts = [_difference(expected_value, each, 0).size for each in moved]
-        tolerance = _tolerance(expected_value, drifts, is_unknown=bool(perturbed) and not moved)
+        outcome.has_drift = bool(moved) or not perturbed
+        tolerance = _tolerance(expected_value, drifts, is_unknown=not outcome.has_drift)
         found = _take_match(expected_value, unmatched[key], tolerance)
         record, actual = expected_value.record, found.actual.record
         if _has_one_entry_per_rank(record, actual):
+            outcome.per_rank = outcome.per_rank or found.actual
             continue
         is_discrete = record.label.settings is not None
         is_tie = is_discrete and all(

@@ -19,7 +19,7 @@ import ml_dtypes
 from distrt._backends import Array
 from distrt._core.autograd.tape import Leaf
 from distrt._core.optimizers import OptimizerBase
-from distrt._core.random import default_generator
+from distrt._core.random import Generator, default_generator
 from distrt._core.state import state
 from distrt._core.tasks import Effect, Task, perform
 from distrt._core.tensor import Tensor
@@ -30,7 +30,7 @@ from distrt._layout.sbp import B
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
 from distrt._ops import creation, interop, metadata
-from distrt._verification.records import Kind, Label, Record, Writer
+from distrt._verification.records import Kind, Label, Record
 from distrt._verification.sketches import Sketch, sketch
 from distrt._verification.steps import Steps
 from distrt._verification.tensors import Histories, History, find, members, place, state_of
@@ -82,8 +82,8 @@ class _GradientHook:
 class Observer:
     """Listens to the script's calls and to its optimizers."""
 
-    def __init__(self, writer: Writer, steps: Steps) -> None:
-        self._writer, self._steps = writer, steps
+    def __init__(self, write: Callable[[Record], None], steps: Steps) -> None:
+        self._emit, self._steps = write, steps
         self._histories = Histories()
         self._running = [_Running(Call(Site("", 0, ""), "", "", []))]
         self._epsilon = 0.0
@@ -174,8 +174,8 @@ class Observer:
             return label._replace(is_input=is_made and not self._has_read)
         is_discrete = not use.tensor.dtype.is_floating_point and not running.runs_user_code
         if is_discrete and any(tensor.dtype.is_floating_point for tensor in operands):
-            seed = default_generator._state.global_seed
-            return label._replace(settings=repr((_plain(running.call.arguments), seed)))
+            settings = _plain([running.call.arguments, default_generator])
+            return label._replace(settings=repr(settings))
         return label
 
     def _record_use(self, label: Label, tensor: Tensor, history: History) -> None:
@@ -278,7 +278,7 @@ class Observer:
             replica = tuple(
                 i for i, entry in zip(coordinate, layout.sbp, strict=True) if entry is B
             )
-        self._writer.write(
+        self._emit(
             Record(
                 label,
                 self._steps.current,
@@ -309,6 +309,9 @@ def _hook_of(tensor: Tensor) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    """The numbers, the strings and the states of the generators in `value`."""
+    if isinstance(value, Generator):
+        return value._state.global_seed, value._state.global_draws
     if isinstance(value, dict | list | tuple):
         return [_plain(item) for item in (value.values() if isinstance(value, dict) else value)]
     return value if isinstance(value, int | float | str) else None

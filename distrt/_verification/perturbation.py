@@ -7,7 +7,7 @@ on any number of ranks, and a program may rely on that, as `x == x.max()` does.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -26,19 +26,24 @@ from distrt._ops.spatial.batch_statistics import BatchNormStats
 
 #: The ops whose sums the ranks combine in another way than as a partial sum.
 _COMBINED = (AttentionOp, BatchNorm, BatchNormStats, Scan)
-#: The size of the errors, in units of the dtype's spacing. They are far larger than real ones, so
-#: that a ReLU or an argmax which real ones could tip is tipped in this run or in its mirror image.
-_ERROR = 32
-#: Half precision has no digits to spare for that.
-_HALF_ERROR = 1
 
 
-class Perturbation:
-    """The errors of one run. Those of an odd `number` mirror those of the number before."""
+class Perturbation(NamedTuple):
+    """What a perturbed run is asked to do."""
 
-    def __init__(self, number: int) -> None:
-        self._generator = np.random.default_rng(number // 2)
-        self._sign = -1 if number % 2 else 1
+    seed: int
+    #: The size of the errors, in units of the dtype's spacing. A negative one mirrors them. Half
+    #: precision has no digits to spare, and always gets 1 or -1.
+    size: int
+    #: The run ends after this many records, since errors can keep a loop from converging.
+    most_records: int
+
+
+class Errors:
+    """Makes the kernels of a perturbed run."""
+
+    def __init__(self, perturbation: Perturbation) -> None:
+        self._generator, self._size = np.random.default_rng(perturbation.seed), perturbation.size
 
     def kernel_for(self, task: Task) -> Kernel | None:
         """Return the task's kernel with errors, if its op adds up."""
@@ -64,9 +69,10 @@ class Perturbation:
         if not dtype.is_floating_point:
             return array
         values = backend.to_host(array).astype(dtypes.widened(dtype)._numpy)
-        size = float(ml_dtypes.finfo(array.dtype).eps) * (_HALF_ERROR if dtype._is_half else _ERROR)
+        size = float(ml_dtypes.finfo(array.dtype).eps) * self._size
+        size /= abs(self._size) if dtype._is_half else 1
         noise = self._generator.random(values.shape, np.float32) - np.float32(0.5)
-        noise = (noise + np.copysign(np.float32(0.5), noise)) * np.float32(self._sign * size)
+        noise = (noise + np.copysign(np.float32(0.5), noise)) * np.float32(size)
         # Whole numbers, such as counts and masks, add up exactly in any order.
         np.add(values, values * noise, out=values, where=values != np.rint(values))
         return backend.from_host(values.astype(array.dtype, copy=False))

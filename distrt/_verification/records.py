@@ -95,11 +95,13 @@ class Writer:
 
     def __init__(self, folder: Path, rank: int) -> None:
         self._file = (folder / f"rank-{rank}").open("wb", buffering=0)
+        self.count = 0
 
     def write(self, entry: Record | int) -> None:
         """Add a record, or the number of the step that has ended."""
         if not self._file.closed:
             self._file.write(pickle.dumps(entry))
+            self.count += 1
 
     def close(self) -> None:
         """Ignore all later entries."""

@@ -43,6 +43,12 @@ def render(outcome: Outcome) -> str:
         lines = [f"{runs} agree within rounding in all {_values(count)}{within}."]
     else:
         lines = [_NOTHING]
+    if outcome.per_rank is not None:
+        record = outcome.per_rank.record
+        lines += [
+            f"A value of shape {record.shape} has an entry for each rank, and was not compared:",
+            _line(record.label.site),
+        ]
     if outcome.jump is not None:
         record = outcome.jump.expected.record
         lines += [

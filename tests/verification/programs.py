@@ -460,6 +460,38 @@ CORRECT = {
             change = (v - old).abs().max().item()
         print(v @ a @ v)
     """,
+    "a solver that perturbed runs keep from converging": """
+        a = randn(40, 40, sbp=S1)
+        a, b = a @ a.T / 400, randn(40)
+        x, change = b, 1
+        while change > 1e-6:
+            x, old = b - a @ x, x
+            change = (x - old).abs().max().item()
+        print((x + a @ x - b).norm())
+    """,
+    "a script that checks its own accuracy": """
+        x = randn(64, 64, sbp=S1)
+        product, exact = x @ x.T, x.double() @ x.double().T
+        assert (product - exact).norm() < 5e-7 * exact.norm()
+        print((product - exact).abs().max())
+    """,
+    "DDP and a custom op in graphs": """
+        scale = flow.custom_op("bn,n->bn")(lambda x, w: x.tanh() * w)
+        class Step(nn.Graph):
+            def __init__(self, model, run):
+                super().__init__()
+                self.model, self.run = model, run
+                self.add_optimizer(flow.optim.Adam(model.parameters()))
+            def build(self, x):
+                loss = self.run(self.model, x).square().mean()
+                loss.backward()
+                return loss
+        local = Step(DDP(mlp()), lambda model, x: model(x))
+        shared = Step(flow.distribute(mlp(), everywhere), lambda m, x: scale(m(x), m[2].bias))
+        for step in itertools.count():
+            local(batch(step).chunk(world)[rank])
+            shared(randn(7, 8))
+    """,
     "a checkpoint that is read back": """
         model = flow.distribute(mlp(), everywhere, {"0.weight": S0})
         flow.checkpoint.save("saved by a verified script", {"model": model}, wait=False)

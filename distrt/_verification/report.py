@@ -43,6 +43,8 @@ def render(outcome: Outcome) -> str:
         lines = [f"{runs} agree within rounding in all {_values(count)}{within}."]
     else:
         lines = [_NOTHING]
+    if found is not None and not outcome.has_drift:
+        lines.append("No perturbed run has got this far, so rounding is judged by the dtype alone.")
     if outcome.per_rank is not None:
         record = outcome.per_rank.record
         lines += [

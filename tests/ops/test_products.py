@@ -181,3 +181,8 @@ def test_a_matrix_without_a_cholesky_factor_is_reported_on_every_rank():
     assert flow.linalg.cholesky_ex(matrices).info.tolist() == [0, 2, 3, 1]
     with pytest.raises(flow.linalg.LinAlgError, match="minor of order 2 is not positive"):
         flow.linalg.cholesky(matrices[:2])
+
+
+def test_cholesky_is_float32_under_autocast():
+    with flow.autocast("cpu"):
+        assert flow.linalg.cholesky(flow.eye(2).bfloat16()).dtype is flow.float32

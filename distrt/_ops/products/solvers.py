@@ -12,7 +12,7 @@ from distrt._backends import Array
 from distrt._backends.context import KernelContext
 from distrt._core.autograd.tape import Gradients
 from distrt._core.dispatch.dispatcher import apply
-from distrt._core.dispatch.op import Bounds, Op, Result
+from distrt._core.dispatch.op import Autocast, Bounds, Op, Result
 from distrt._core.dispatch.value_checks import BoundsCheck
 from distrt._core.tensor import Tensor
 from distrt._layout import dtypes
@@ -109,6 +109,7 @@ class Solve(Solver):
 class Cholesky(Op):
     """The lower factor, from LAPACK on the host, and `cholesky_ex`'s `info`."""
 
+    autocast = Autocast.FLOAT32
     waits_for_device = True
 
     def infer(self, a: Spec) -> Sequence[Result]:
@@ -119,12 +120,15 @@ class Cholesky(Op):
 
     def kernel(self, ctx: KernelContext, a: Array) -> Array:
         matrices = ctx.backend.to_host(a)
-        factors, info = np.full_like(matrices, np.nan), np.zeros(a.shape[:-2], np.int32)
-        for index in np.ndindex(info.shape):
-            if (factor := _lower_factor(matrices[index])) is None:
-                info[index] = _first_bad_minor(matrices[index])
-            else:
-                factors[index] = factor
+        factors, info = _lower_factor(matrices), np.zeros(a.shape[:-2], np.int32)
+        if factors is None:
+            # NumPy does not say which matrices have failed.
+            factors = np.full_like(matrices, np.nan)
+            for index in np.ndindex(info.shape):
+                if (factor := _lower_factor(matrices[index])) is None:
+                    info[index] = _first_bad_minor(matrices[index])
+                else:
+                    factors[index] = factor
         return ctx.backend.from_host(factors), ctx.backend.from_host(info)
 
     def grad_a(self, grad: Tensor, out: Sequence[Tensor]) -> Tensor:
@@ -135,10 +139,10 @@ class Cholesky(Op):
         return solve_triangular(factor, half_solved, upper=False, left=False)
 
 
-def _lower_factor(matrix: Array) -> Array:
-    """The Cholesky factor of a matrix on the host, or None if it has none."""
+def _lower_factor(matrices: Array) -> Array:
+    """The Cholesky factors of matrices on the host, or None if any of them has none."""
     try:
-        factor = np.linalg.cholesky(matrix)
+        factor = np.linalg.cholesky(matrices)
     except np.linalg.LinAlgError:
         return None
     return None if np.isnan(factor).any() else factor

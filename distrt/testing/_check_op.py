@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ from distrt.testing._example import Example, Total
 
 #: A factor, and the indices of it that each rank gets.
 Split = tuple[Hashable, Sequence[range]]
+#: How many addends a sum is divided into. Rounding is judged by the largest of them, so there must
+#: be too many for all to be small by chance.
+_RANKS = 8
 
 
 def check_op(op: Callable[..., Any], /, *examples: Any, **keywords: Any) -> None:
@@ -34,7 +38,7 @@ def check_op(op: Callable[..., Any], /, *examples: Any, **keywords: Any) -> None
     they are the true ones is a question for `flow.autograd.gradcheck`.
 
     Args:
-        op: A function that `flow.custom_op` has decorated.
+        op: A function or method that `flow.custom_op` has decorated.
         *examples: The arguments of one call. Random values, and sizes of 3 or more, show the most.
             If a tensor is global, all ranks call this.
         **keywords: That call's keyword arguments.
@@ -52,6 +56,8 @@ def check_op(op: Callable[..., Any], /, *examples: Any, **keywords: Any) -> None
     definition = getattr(op, DEFINITION, None)
     if definition is None:
         raise TypeError(f"check_op: {op!r} is not a function that flow.custom_op has decorated.")
+    if inspect.ismethod(op):
+        examples = (op.__self__, *examples)
     call, operands = Call.bind(definition, examples, keywords)
     if world.is_fake:
         return  # A plan has no values to compare.
@@ -65,6 +71,10 @@ def check_op(op: Callable[..., Any], /, *examples: Any, **keywords: Any) -> None
                 f"check_op: {definition.name} does not repeat itself: on a second call {problem}\n"
                 "It must depend on its arguments alone. Pass random numbers as an operand."
             )
+        # A sum and both its halves may be far smaller than its terms, so look at many addends.
+        for factor, size in example.sizes.items():
+            splits = [(factor, _even(size, _RANKS))]
+            example.calibrate(functools.partial(_joined, example, example.inputs, splits))
         faults = [
             *_faults_of_splits(example, definition.declaration.whole),
             *_faults_of_linearity(example),
@@ -103,8 +113,11 @@ def _faults_of_splits(example: Example, whole: Sequence[str]) -> Iterator[str]:
 def _partitions(size: int) -> list[list[range]]:
     """Ways to divide a dimension: in two, in three, into one index and the rest, and emptily."""
     indices = range(size)
-    even = [[cut(indices, count, part) for part in range(count)] for count in (2, 3)]
-    return [*even, [indices[:-1], indices[-1:]], [indices, indices[size:]]]
+    return [_even(size, 2), _even(size, 3), [indices[:-1], indices[-1:]], [indices, indices[size:]]]
+
+
+def _even(size: int, count: int) -> list[range]:
+    return [cut(range(size), count, part) for part in range(count)]
 
 
 def _first_fault(example: Example, trials: Iterable[Sequence[Split]]) -> str | None:
@@ -163,10 +176,10 @@ def _faults_of_linearity(example: Example) -> Iterator[str]:
 
 
 def _added(example: Example, group: Sequence[int]) -> list[Total | None]:
-    """The example's results when the operands in `group` are partial sums on two ranks."""
+    """The example's results when the operands in `group` are partial sums."""
     generator = np.random.default_rng(0)
     addends = [
-        _addends(array, generator) if index in group else (array, array)
+        _addends(array, generator) if index in group else [array] * _RANKS
         for index, array in enumerate(example.inputs)
     ]
     by_rank = [example.evaluate(inputs) for inputs in zip(*addends, strict=True)]
@@ -177,11 +190,13 @@ def _added(example: Example, group: Sequence[int]) -> list[Total | None]:
     ]
 
 
-def _addends(array: HostArray, generator: np.random.Generator) -> tuple[HostArray, HostArray]:
-    """Two arrays whose sum is `array`, with values of both signs and of about its magnitude."""
+def _addends(array: HostArray, generator: np.random.Generator) -> list[HostArray]:
+    """Arrays whose sum is `array`, with values of both signs and of about its magnitude."""
     if array.dtype == bool:
-        mask = generator.random(array.shape) < 0.5
-        return array & mask, array & ~mask
-    scale = Total.of(array).scale or 1
-    noise = np.asarray(generator.uniform(-2, 2, array.shape) * scale).astype(array.dtype)
-    return noise, array - noise
+        owners = generator.integers(_RANKS, size=array.shape)
+        return [array & (owners == rank) for rank in range(_RANKS)]
+    total = Total.of(array)
+    noise = generator.uniform(-2, 2, (_RANKS - 1, *array.shape)) * (total.scale or 1)
+    noise = noise.astype(array.dtype)
+    rest = total.values - noise.sum(0, total.values.dtype)
+    return [*noise, np.asarray(rest).astype(array.dtype)]

@@ -81,9 +81,11 @@ class Example:
             for factor, size in zip(factors, operand.shape, strict=True)
             if factor is not None
         }
-        used = [each.dtype for each in operands] + [each.dtype for each in schema.results]
-        self._tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in used)
         self._expected = self.evaluate(self.inputs)
+        #: For each result, the magnitude that its rounding errors are relative to.
+        self._scales = [total.scale for total in self._expected]
+        used = [each.dtype for each in operands] + [each.dtype for each in schema.results]
+        self._tolerance = max(_TOLERANCES.get(dtype, 0) for dtype in used + call.returned_dtypes)
 
     def _has_gradient(self, index: int, operand: Tensor) -> bool:
         """Whether to compare an operand's gradient. One that requires grad has to have one."""
@@ -116,6 +118,12 @@ class Example:
                 raise AssertionError(f"{_OP}: the function writes to operand {index}.")
         return results
 
+    def calibrate(self, compute: Callable[[], Sequence[Total]]) -> None:
+        """If `compute`'s results are right, allow for the rounding of their addends from now on."""
+        compute = functools.cache(compute)
+        if not self.difference(compute):
+            self._scales = list(map(max, self._scales, (total.scale for total in compute())))
+
     def difference(self, compute: Callable[[], Sequence[Total | None]]) -> str | None:
         """Say how `compute`'s results differ from the example's, if they do. None is skipped."""
         try:
@@ -128,7 +136,7 @@ class Example:
             got, wanted = np.asarray(found.values), expected.values
             is_close = got == wanted
             if wanted.dtype.kind == "f":
-                tolerance = self._tolerance * max(found.scale, expected.scale)
+                tolerance = self._tolerance * max(found.scale, self._scales[number])
                 is_close = np.isclose(got, wanted, 0, tolerance, equal_nan=True)
             if not is_close.all():
                 operand = self.result_operands[number]

@@ -140,6 +140,24 @@ def test_operands_that_fit_the_rule_do_not_move(op, given, result):
 
 
 @mpi
+@pytest.mark.parametrize(
+    ("addends", "given", "dtype"),
+    [([1001, -1000], flow.float32, flow.bfloat16), ([1, 1], flow.bool, flow.float32)],
+)
+def test_a_partial_sum_is_added_up_before_a_cast_that_would_change_it(addends, given, dtype):
+    x = flow.tensor([[*addends, 0, 0][RANK]], dtype=given).to_global(everywhere(), P)
+    double = flow.custom_op("n->n", linear=0, dtype=dtype)(lambda x: x * 2.0)
+    close(double(x).float(), (x.to_global(sbp=B) * 2.0).to(dtype).float())
+
+
+@mpi
+def test_linear_and_whole_may_be_any_collection():
+    op = flow.custom_op("bn,n->b", linear={1}, whole=("b", "n"))(weighted.__wrapped__)
+    assert op(make(values(3, 4), B), make(values(4), P)).sbp == (P,)
+    assert op(make(values(3, 4), S(0)), make(values(4), B)).sbp == (B,)
+
+
+@mpi
 def test_the_function_gets_each_shard_once_and_only_inside_the_placement():
     seen = []
 
@@ -200,6 +218,26 @@ def test_higher_derivatives_work_or_raise():
             close(*pair, 1e-4)
     with pytest.raises(RuntimeError, match="second derivative cannot pass through scaled_back"):
         derivatives(scaled, make(arrays[0], B), make(arrays[1], B))
+
+
+class Doubled(flow.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return flow.from_numpy(x.numpy() * 2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return Doubled.apply(grad)
+
+
+@mpi
+def test_a_kernel_in_a_function_may_leave_an_operand_without_a_gradient():
+    op = flow.custom_op("n,n->n")(lambda x, gate: Doubled.apply(x) * (gate > 0))
+    x, gate = (make([1.0, -1.0, 2.0, 3.0], S(0), requires_grad=True) for _ in range(2))
+    first, of_gate = flow.autograd.grad(op(x, gate).square().sum(), (x, gate), create_graph=True)
+    (second,) = flow.autograd.grad(first.sum(), x)
+    assert first.tolist() == [8, 0, 16, 24]
+    assert (of_gate.tolist(), second.tolist()) == ([0] * 4, [8, 0, 8, 8])
 
 
 @mpi
@@ -277,6 +315,19 @@ def test_backward_leaves_no_shard_to_the_garbage_collector():
         assert [array() for array in arrays] == [None, None]
     finally:
         gc.enable()
+
+
+def test_the_tape_keeps_no_second_copy_of_a_result():
+    arrays = []
+
+    @flow.custom_op("n->n")
+    def sine(x):
+        y = x.sin()
+        arrays.append(weakref.ref(y._data))
+        return y
+
+    y = sine(flow.ones(3, requires_grad=True))
+    assert y.requires_grad and arrays[0]() is None
 
 
 def test_an_op_can_be_nested_pickled_and_a_method():

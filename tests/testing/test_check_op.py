@@ -60,6 +60,31 @@ def test_a_true_rule_passes(name, dtype):
     check_op(op, *(randn(*shape, dtype=dtype) for shape in shapes))
 
 
+@pytest.mark.parametrize("dtype", [flow.float16, flow.bfloat16])
+def test_sums_that_cancel_are_no_false_alarm(dtype):
+    op = op_of("bk,k->", lambda x, weight: (x @ weight).sum(), linear=(0, 1))
+    for seed in range(30):
+        generator = np.random.default_rng(seed)
+        check_op(op, *(flow.tensor(generator.normal(size=s), dtype=dtype) for s in [(4, 6), 6]))
+
+
+def test_rounding_is_that_of_the_dtype_that_the_function_computes_in():
+    op = op_of("mk,kn->mn", lambda a, b: a.float() @ b.float(), linear=(0, 1))
+    check_op(op, randn(5, 30, dtype=flow.float64), randn(30, 3, dtype=flow.float64))
+
+
+def test_a_method_is_checked_with_its_object():
+    class Layer(flow.nn.Module):
+        dim = 1
+
+        @flow.custom_op("bn->bn")
+        def forward(self, x):
+            return x.softmax(self.dim)
+
+    with pytest.raises(AssertionError, match="'n' must stay whole"):
+        check_op(Layer().forward, randn(3, 4))
+
+
 def test_integer_operands_and_other_arguments():
     op = op_of("n,n->", lambda a, power, *, b: (a * b**power).sum(), linear=0)
     check_op(op, flow.arange(5), 2, b=flow.arange(5))

@@ -26,10 +26,10 @@ class NoGradientError(RuntimeError):
 
 
 class _Tape(NamedTuple):
-    """One run of a function: its operands, and its outputs with their history."""
+    """One run of a function: its operands, and the history of each output."""
 
     inputs: Sequence[Tensor]
-    outputs: Sequence[Tensor]
+    edges: Sequence[Edge | None]
     has_read_values: bool
 
 
@@ -57,8 +57,9 @@ class Body(Opaque):
         """The outputs' shards, which must have the `wanted` shapes, in the wanted dtypes."""
         self._kept = None
         operands = list(map(local_operand, shards))
-        tape = self.record(Isolation(self.name), operands, shards, self._needs, self._grad_enabled)
-        for number, (output, result) in enumerate(zip(tape.outputs, wanted, strict=True)):
+        isolation = Isolation(self.name)
+        outputs, tape = self.record(isolation, operands, shards, self._needs, self._grad_enabled)
+        for number, (output, result) in enumerate(zip(outputs, wanted, strict=True)):
             if output.shape != result.shape or output.device != device:
                 raise RuntimeError(
                     f"{self.name}: output {number} has the shape {tuple(output.shape)} on "
@@ -69,7 +70,7 @@ class Body(Opaque):
         if self._keeps_tape:
             self._kept = shards, tape
         # These are copies, since an output may be an operand or a buffer that the function reuses.
-        cast, pairs = backend_for(device).cast, zip(tape.outputs, wanted, strict=True)
+        cast, pairs = backend_for(device).cast, zip(outputs, wanted, strict=True)
         return [cast(output._data, result.dtype) for output, result in pairs]
 
     def record(
@@ -79,18 +80,18 @@ class Body(Opaque):
         shards: Sequence[Array],
         needs: Sequence[bool],
         grad_enabled: bool,
-    ) -> _Tape:
+    ) -> tuple[list[Tensor], _Tape]:
         """Evaluate the function, with a history for the operands in `needs`."""
         with isolation.entered(grad_enabled):
             inputs = [
                 alias(tensor).requires_grad_() if need and not tensor.requires_grad else tensor
                 for tensor, need in zip(operands, needs, strict=True)
             ]
-            outputs = self.evaluate(inputs, shards)
-            isolation.will_read(outputs)
-            outputs = list(map(refresh, outputs))
+            returned = self.evaluate(inputs, shards)
+            isolation.will_read(returned)
+            outputs = list(map(refresh, returned))
         isolation.check_history(outputs)
-        return _Tape(inputs, outputs, isolation.has_read_values)
+        return outputs, _Tape(inputs, list(map(edge_to, outputs)), isolation.has_read_values)
 
     def take_tape(self, shards: Sequence[Array]) -> _Tape | None:
         """Hand over the tape of the latest run, if that run was on `shards`."""
@@ -132,9 +133,11 @@ class Backward(Body):
         if tape is None:
             needs = [index in self._needed for index in range(count)]
             assert isinstance(state.executor, Isolation)
-            tape = self._forward.record(state.executor, inputs[:count], shards[:count], needs, True)
+            _, tape = self._forward.record(
+                state.executor, inputs[:count], shards[:count], needs, grad_enabled=True
+            )
         self._check_reached(tape)
-        edges = [edge_to(tape.outputs[index]) for index in self._used]
+        edges = [tape.edges[index] for index in self._used]
         seeds = [(edge, grad) for edge, grad in zip(edges, inputs[count:], strict=True) if edge]
         leaves = [tape.inputs[index] for index in self._needed]
         targets: dict[Edge, Tensor] = {(leaf_of(leaf), 0): leaf for leaf in leaves}
@@ -150,7 +153,7 @@ class Backward(Body):
         """Raise if an operand has no path to the outputs, and may have been read as an array."""
         if not tape.has_read_values or any(tensor.numel() == 0 for tensor in tape.inputs):
             return
-        _, leaves = reachable([output._node for output in tape.outputs if output._node])
+        _, leaves = reachable([edge[0] for edge in tape.edges if edge])
         missed = [index for index in self._needed if tape.inputs[index]._node not in leaves]
         if missed and isinstance(self._forward, Backward):
             raise NoGradientError(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from distrt._core.tensor import Tensor, pytree
+from distrt._layout.dtypes import DType
 from distrt._layout.formatting import type_name
 from distrt._ops.custom.body import Forward
 from distrt._ops.custom.declaration import Declaration, Schema, schema_of
@@ -32,6 +33,8 @@ class Call:
     def __init__(self, definition: Definition, values: Sequence[Any], keywords: Sequence[str]):
         self._definition, self._keywords = definition, keywords
         refuse = functools.partial(_refuse_nested, definition.name)
+        #: The dtypes that the function last returned, before they were cast.
+        self.returned_dtypes: list[DType] = []
         #: The positional arguments, followed by the keywords' values. Lists and dicts are copies,
         #: since the caller may change them before backward or a replay.
         self._values = [
@@ -75,6 +78,7 @@ class Call:
         returned = self._definition.function(*values[:count], **kwargs)
         outputs = returned if isinstance(returned, tuple | list) else [returned]
         self._check(schema, outputs)
+        self.returned_dtypes = [output.dtype for output in outputs]
         return outputs
 
     def _check(self, schema: Schema, outputs: Sequence[Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from distrt._core.dispatch.op import Result
@@ -27,10 +27,6 @@ class Schema(NamedTuple):
     linear: tuple[tuple[int, ...], ...]
     results: tuple[Result, ...]
 
-    @property
-    def rule(self) -> Rule:
-        return Rule(self.operands, self.outputs, self.linear)
-
     def of_backward(
         self, operands: Sequence[Spec], used: Sequence[int], needed: Sequence[int]
     ) -> Schema:
@@ -49,7 +45,7 @@ class Schema(NamedTuple):
 class Declaration:
     """The arguments of `custom_op`. The constructor raises if they do not fit together."""
 
-    def __init__(self, rule: str, linear: Any, whole: str, dtype: Any) -> None:
+    def __init__(self, rule: str, linear: Any, whole: Any, dtype: Any) -> None:
         if not isinstance(rule, str):
             raise TypeError(
                 f'{_OP}: the rule must be a string, as in @flow.custom_op("bn,n->b"), not '
@@ -64,7 +60,9 @@ class Declaration:
         self.dtypes = _output_dtypes(self.formula, dtype)
 
 
-def _whole_names(formula: Formula, whole: str) -> list[str]:
+def _whole_names(formula: Formula, whole: Any) -> list[str]:
+    if isinstance(whole, Collection) and all(isinstance(name, str) for name in whole):
+        whole = "".join(whole)
     if not isinstance(whole, str):
         raise TypeError(f'{_OP}: whole must be a string of factors, as in "nk", not {whole!r}.')
     names = [name for name in whole.replace(ELLIPSIS, "") if name not in ", "]
@@ -100,7 +98,7 @@ def _check_labels(formula: Formula, whole: Sequence[str]) -> None:
 
 def _linear_groups(formula: Formula, linear: Any) -> tuple[tuple[int, ...], ...]:
     def listed(value: Any) -> tuple[Any, ...]:
-        return tuple(value) if isinstance(value, tuple | list | range) else (value,)
+        return tuple(value) if isinstance(value, Collection) else (value,)
 
     groups, count = tuple(map(listed, listed(linear))), len(formula.operands)
     for group in groups:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar, cast
 
 from distrt._layout.dtypes import DType
@@ -17,8 +17,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def custom_op(
     rule: str,
     *,
-    linear: int | Sequence[int | Sequence[int]] = (),
-    whole: str = "",
+    linear: int | Collection[int | Collection[int]] = (),
+    whole: Collection[str] = "",
     dtype: DType | Sequence[DType | None] | None = None,
 ) -> Callable[[Function], Function]:
     """Make a function of local tensors into an op on global ones.
@@ -39,7 +39,7 @@ def custom_op(
         linear: The positions of the operands in which the op is linear, so that they may stay
             partial sums. A product has `(0, 1)`. Operands that must be partial together form a
             tuple, so a sum has `[(0, 1)]`.
-        whole: The factors that must not be split.
+        whole: The factors that must not be split, as in "nk".
         dtype: The dtype that the outputs are cast to, or one for each. By default it is the
             operands' promoted dtype.
 

@@ -47,7 +47,7 @@ class Isolation(Executor):
         self._outer = state.executor
         self._began = next_order()
         self._is_differentiated = False
-        #: Whether the function has read values or arrays, which autograd cannot follow.
+        #: Whether the function has read values or arrays that autograd cannot follow.
         self.has_read_values = False
 
     def entered(self, grad_enabled: bool) -> override:
@@ -90,7 +90,8 @@ class Isolation(Executor):
         return self._outer.has_computed(shard)
 
     def check_recordable(self, op: str, reason: str, remedy: str) -> None:
-        self.has_read_values = True
+        # Grad mode is off inside an `autograd.Function`, which supplies its own gradient.
+        self.has_read_values |= state.grad_enabled
 
     def check_history(self, outputs: Sequence[Tensor]) -> None:
         """Raise if the outputs depend on a tensor that requires grad but is not an operand."""

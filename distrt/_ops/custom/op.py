@@ -12,6 +12,7 @@ from distrt._core.dispatch.dispatcher import apply
 from distrt._core.dispatch.op import Autocast, Op, Result
 from distrt._core.tasks import Effect
 from distrt._core.tensor import Tensor
+from distrt._layout.dtypes import keeps_sums
 from distrt._layout.rule import Rule
 from distrt._ops.custom.body import Backward, Body
 from distrt._ops.custom.declaration import Schema
@@ -33,7 +34,14 @@ class Custom(Op):
         return self.schema.results
 
     def rule(self, *operands: Any) -> Rule:
-        return self.schema.rule
+        # The outputs are casts, and only one that widens a float may be applied to each addend.
+        schema = self.schema
+        linear = [
+            group
+            for group in schema.linear
+            if all(keeps_sums(operands[i].dtype, r.dtype) for i in group for r in schema.results)
+        ]
+        return Rule(schema.operands, schema.outputs, linear)
 
     def kernel(self, ctx: KernelContext, *operands: Any) -> Any:
         *shards, body = operands

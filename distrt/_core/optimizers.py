@@ -170,9 +170,16 @@ class _LiveOptimizers:
 
     def with_state_for(self, parameters: Sequence[Tensor]) -> list[OptimizerBase]:
         """The optimizers that have state for any of `parameters`, oldest first."""
+        return self._matching(lambda o: any(o.state.get(p) for p in parameters))
 
+    def stepping(self, parameters: Sequence[Tensor]) -> list[OptimizerBase]:
+        """The optimizers that step any of `parameters`, oldest first."""
+        ids = set(map(id, parameters))
+        return self._matching(lambda o: not ids.isdisjoint(map(id, o._all_parameters())))
+
+    def _matching(self, holds: Callable[[OptimizerBase], bool]) -> list[OptimizerBase]:
         def find() -> list[OptimizerBase]:
-            return [o for o in self._optimizers.values() if any(o.state.get(p) for p in parameters)]
+            return list(filter(holds, self._optimizers.values()))
 
         if find():
             # Otherwise ranks could disagree on whether an abandoned optimizer still exists.

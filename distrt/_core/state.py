@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from distrt._core.random import Generator, Key
     from distrt._core.tensor import Tensor
     from distrt._core.trace.origins import Origin
+    from distrt._layout.spec import Spec
 
 #: The low-precision dtype of each device type that autocast is on for, sorted by type.
 Scope = tuple[tuple[str, DType], ...]
@@ -56,6 +57,8 @@ class _State(threading.local):
         self.entered_modes: list[override] = []
         #: While set, collects each mean loss that divides by a tensor, with that count.
         self.counted_means: list[tuple[Tensor, Tensor]] | None = None
+        #: While set, collects the specs of the global tensors that `to_local` is called on.
+        self.made_local: set[Spec] | None = None
         #: Runs the tasks. A graph replaces it with a recorder while `build` runs.
         self.executor: Executor = EAGER
         #: Set while a graph on several ranks records its optimizers' step.

@@ -15,10 +15,8 @@ from distrt._backends.meta.events import Allocation, Listener, listeners
 from distrt._backends.meta.gpu import Gpu
 from distrt._backends.meta.platform import MetaPlatform
 from distrt._backends.meta.values import block_of
-from distrt._backends.plans import retire_plans
 from distrt._core.dispatch import deferred_errors
 from distrt._core.distributed.zero_prefetch import forget_passes
-from distrt._core.state import state
 from distrt._core.tensor import Tensor
 from distrt._core.trace.origins import tracking
 from distrt._layout.layout import HOST
@@ -57,14 +55,12 @@ def begin(
 def take_over(rank: int, gpus_per_node: int, gpu: Gpu | None, tensors: Iterable[Tensor]) -> None:
     """Turn the fork of a real or fake rank into `rank` of a fake world of the same size.
 
-    `tensors` are all that exist. Those on a GPU or a placement lose their values. Nothing of the
-    parent's is freed, since a fork must not call CUDA's destructors.
+    The fork has called `isolate`. `tensors` are all that exist, and those on a GPU or a placement
+    lose their values. Nothing of the parent's is freed, since a fork must not call CUDA.
     """
     _inherited.extend([*gpus.in_use.values(), deferred_errors.forget_buffers(), forget_passes()])
-    retire_plans()
     listeners.clear()
     tracking.count, tracking.listeners = 0, []
-    state.__init__()  # type: ignore[misc]
     _become(world.size, rank, gpus_per_node, gpu)
     forget_global_specs()
     for tensor in tensors:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import multiprocessing
 import os
 import signal
@@ -14,9 +13,11 @@ from multiprocessing.connection import Connection
 from typing import Generic, TypeVar
 
 from distrt.auto._problem import SearchError
+from distrt.utils.data._workers.isolation import Parent, as_parent, isolate
 
 #: A loop that waits for a value may never end on placeholders.
 _TIMEOUT_SECONDS = 300
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 T = TypeVar("T")
 
@@ -25,7 +26,8 @@ class Fork(Generic[T]):
     def __init__(self, function: Callable[[], T]) -> None:
         context = multiprocessing.get_context("fork")
         self._reader, writer = context.Pipe(duplex=False)
-        self._process = context.Process(target=_run, args=(function, writer), daemon=True)
+        arguments = function, writer, as_parent()
+        self._process = context.Process(target=_run, args=arguments, daemon=True)
         with writer, warnings.catch_warnings():
             # The threads of MPI, BLAS and the kernels hold nothing that the fork uses.
             warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)
@@ -53,9 +55,8 @@ class Fork(Generic[T]):
         self._reader.close()
 
 
-def _run(function: Callable[[], object], writer: Connection) -> None:
-    # Collecting the parent's garbage would copy its pages, and could free its GPU memory.
-    gc.freeze()
+def _run(function: Callable[[], object], writer: Connection, parent: Parent) -> None:
+    isolate(parent)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(_TIMEOUT_SECONDS)
     # Neither a debugger nor `distrt verify` is to follow this run.
@@ -64,5 +65,9 @@ def _run(function: Callable[[], object], writer: Connection) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     try:
         writer.send((function(), None))
-    except BaseException:
-        writer.send((None, traceback.format_exc().rstrip()))
+    except BaseException as error:
+        report = traceback.TracebackException.from_exception(error)
+        # The search's own frames would bury the user's.
+        outer = [n for n, frame in enumerate(report.stack) if frame.filename.startswith(_PACKAGE)]
+        del report.stack[: outer[-1]]
+        writer.send((None, "".join(report.format()).rstrip()))

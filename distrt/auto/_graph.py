@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distrt._core.optimizers import OptimizerBase
+from distrt._core.optimizers import OptimizerBase, live_optimizers
 from distrt._core.tensor import Tensor, pytree
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import Sbp
@@ -15,8 +14,6 @@ from distrt.auto._problem import Problem
 from distrt.nn._module import Module
 
 _OP = "enable_auto_parallel"
-#: By their ids, the parameters whose layouts a training graph has chosen.
-_trained = weakref.WeakValueDictionary[int, Tensor]()
 
 
 def lay_out(
@@ -30,7 +27,7 @@ def lay_out(
     """Search, and apply the strategy to `model`. Returns the layout for the graph's inputs.
 
     `arguments` are those of one micro-batch. The result is None if there is nothing to choose: the
-    parameters are local, or the graph only evaluates a model that another graph trains.
+    parameters are local, or the graph only evaluates a model that is being trained.
     """
     parameters = list(model.parameters())
     meshes = list(dict.fromkeys(each._spec.layout.placement for each in parameters))
@@ -40,7 +37,7 @@ def lay_out(
             "pipeline stages. Put the modules on one mesh with flow.distribute."
         )
     mesh = meshes[0] if meshes else None
-    if mesh is None or (not optimizers and any(id(each) in _trained for each in parameters)):
+    if mesh is None or (not optimizers and live_optimizers.stepping(parameters)):
         return None
     tensors, skeleton = pytree.flatten(arguments)
     batch = [each for each in tensors if each._spec.layout.placement == mesh]
@@ -59,6 +56,4 @@ def lay_out(
     problem = Problem(model, forward, batch, mesh, False, bool(optimizers), passes, True, zero)
     strategy = agreed_strategy(_OP, problem, None)
     strategy.apply(model, optimizers)
-    if optimizers:
-        _trained.update({id(each): each for each in parameters})
     return mesh, strategy.batch_sbp

@@ -13,6 +13,7 @@ from distrt._layout.formatting import type_name
 from distrt._layout.placement import Placement
 from distrt.auto._strategy import Strategy
 from distrt.nn._module import Module
+from distrt.nn.parallel._ddp import DistributedDataParallel
 
 _OP = "auto.search"
 
@@ -74,13 +75,19 @@ def search(
 
     ranks = Placement(placement.type, placement.ranks.ravel())
     problem = Problem(model, forward, tuple(batch), ranks, calls_backward=True)
-    return agreed_strategy(_OP, problem, None if memory is None else math.ceil(memory))
+    limit = None if memory is None else math.ceil(min(memory, sys.maxsize))
+    return agreed_strategy(_OP, problem, limit)
 
 
 def _check(model: object, loss_fn: object, batch: object, ranks: object, memory: object) -> None:
     if not isinstance(model, Module):
         advice = " Convert it with flow.from_torch." if hasattr(model, "named_parameters") else ""
         raise TypeError(f"{_OP}: model must be a flow.nn.Module, not {type(model)}.{advice}")
+    if any(isinstance(each, DistributedDataParallel) for each in model.modules()):
+        raise TypeError(
+            f"{_OP}: DistributedDataParallel only takes local tensors. Pass the module without "
+            "it: the search considers data parallelism itself."
+        )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(f"{_OP}: the model has no parameter that requires grad.")
     if not callable(loss_fn):
@@ -98,5 +105,5 @@ def _check(model: object, loss_fn: object, batch: object, ranks: object, memory:
     if memory is not None:
         if not isinstance(memory, numbers.Real) or isinstance(memory, bool):
             raise TypeError(f"{_OP}: memory is a number of bytes, such as 2**30, not {memory!r}.")
-        if not 0 < cast(float, memory) < sys.maxsize:
-            raise ValueError(f"{_OP}: memory must be above 0 and below 2**63, not {memory}.")
+        if not cast(float, memory) > 0:
+            raise ValueError(f"{_OP}: memory must be above 0, not {memory}.")

@@ -10,9 +10,10 @@ from typing import Any
 from distrt._core.autograd.tape import version_of
 from distrt._core.state import override
 from distrt._core.tensor import pytree
-from distrt._layout.sbp import B
+from distrt._layout.sbp import B, split
 from distrt._planning.observer import JobConfig
 from distrt.auto._problem import Problem
+from distrt.auto._shards import Shards, shards_read
 from distrt.auto._splits import Trace, trace
 from distrt.auto._strategy import Strategy
 from distrt.auto._trial import Trials
@@ -37,14 +38,30 @@ def survey(problem: Problem, job: JobConfig, trials: Trials) -> tuple[Trace, lis
         is_safe[name] = was_safe and versions() == before
         return result
 
-    def run() -> tuple[Trace, list[str]]:
+    def run() -> tuple[Trace, list[str], bool]:
         forward = trials.lay_out(Strategy(mesh, (B,) * len(mesh._shape)))
         # Batch norm then leaves its statistics alone, as it does when it is recomputed.
         with contextlib.ExitStack() as stack, override(is_recomputing=True):
             for name, module in model.named_modules():
                 if name and problem.trains:
                     stack.enter_context(wrapped(module, functools.partial(watch, name, module)))
+            shards = stack.enter_context(shards_read())
             found = trace(list(model.parameters()), forward, job.hardware)
-        return found, [name for name, flag in is_safe.items() if flag]
+        return found, [name for name, flag in is_safe.items() if flag], bool(shards)
 
-    return trials.start(run).result()
+    def intended_shards() -> Shards:
+        """A graph's code was written for its present layouts, and other code for a split batch."""
+        if problem.keeps_mesh:
+            forward = trials.forward_on(problem.batch, mesh)
+        else:
+            forward = trials.lay_out(Strategy(mesh, (split(0),)))
+        with shards_read() as shards, override(grad_enabled=problem.trains):
+            result = forward()
+            if problem.calls_backward:
+                result.backward()
+        return shards
+
+    found, recomputable, reads_shards = trials.start(run).result()
+    if reads_shards:
+        trials.expected_shards = trials.start(intended_shards).result()
+    return found, recomputable

@@ -15,6 +15,7 @@ from distrt._core.state import override, state
 from distrt._core.tensor import Tensor, meta, pytree, rebind, wrap
 from distrt._core.trace import events
 from distrt._layout.layout import HOST, global_layout
+from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
 from distrt._layout.spec import Spec, make_spec
 from distrt._planning import fake_world
@@ -24,6 +25,7 @@ from distrt.auto._fork import Fork
 from distrt.auto._problem import Problem
 from distrt.auto._profile import Profiler
 from distrt.auto._recomputation import Option, recomputation_options
+from distrt.auto._shards import Shards, shards_read
 from distrt.auto._strategy import Strategy
 from distrt.optim import Adam
 
@@ -56,6 +58,8 @@ class Trials:
         self._problem, self._job = problem, job
         self._tensors = instances(Tensor)
         self._autocast, self._in_global_mode = state.autocast, state.default_layout is not None
+        #: What the model's code has to get from `to_local`, if it calls that.
+        self.expected_shards: Shards | None = None
 
     def start_trial(self, strategy: Strategy, recomputable: Sequence[str]) -> Fork[Measurement]:
         """Measure `strategy`, and the options for recomputing the modules `recomputable`."""
@@ -93,8 +97,11 @@ class Trials:
             meta.allocate(made)
             return made.requires_grad_(tensor.requires_grad)
 
-        batch = pytree.map_tensors(self._problem.batch, like)
-        default = layout.replicated() if self._in_global_mode else None
+        return self.forward_on(pytree.map_tensors(self._problem.batch, like), strategy.placement)
+
+    def forward_on(self, batch: Sequence[Any], mesh: Placement) -> Callable[[], Any]:
+        """A function that runs the forward pass on `batch`, in the modes of the search's caller."""
+        default = global_layout(mesh, (B,) * len(mesh._shape)) if self._in_global_mode else None
 
         def forward() -> Any:
             cache: Any = {} if self._autocast else None
@@ -125,8 +132,14 @@ class Trials:
             passes()
             optimizer.step()
             optimizer.zero_grad()
-        with profiler.profiling({name: model.get_submodule(name) for name in recomputable}):
+        modules = {name: model.get_submodule(name) for name in recomputable}
+        with profiler.profiling(modules), shards_read() as shards:
             passes()
+        if self.expected_shards not in (None, shards):
+            raise RuntimeError(
+                "The model calls to_local() on a tensor whose layout the search would change. Give "
+                "it an sbp with to_global first, or make that code a flow.custom_op."
+            )
         if optimizer is not None:
             optimizer.step()
 

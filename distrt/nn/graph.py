@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from distrt._core.autograd.tape import Leaf
+from distrt._core.autograd.tape import Leaf, version_of
 from distrt._core.distributed.local_global import to_global
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor, pytree
@@ -45,6 +45,8 @@ __all__ = ["Graph", "GraphConfig", "GraphModule"]
 
 
 _Run = tuple[Recording, list[Tensor]]
+#: An input, its copy in the chosen layout, and that copy's version before `build` could write.
+_Moved = tuple[Tensor, Tensor, int]
 _NO_STAGES = GraphStages([])
 _REPLAYING: dict[str, Any] = {"grad_enabled": False, "autocast": (), "default_layout": None}
 _OWN_MEAN = (
@@ -183,8 +185,9 @@ class Graph(ModuleHolder):
             raise AttributeError(f"{type(self).__name__}.__init__ must call super().__init__().")
         if state.executor.is_dry_run:
             raise RuntimeError("nn.Graph: a graph cannot be called inside another's build.")
+        moved: list[_Moved] = []
         if self.config._auto_parallel:
-            args, kwargs = self._auto_parallel((args, kwargs))
+            args, kwargs = self._auto_parallel((args, kwargs), moved)
         self._apply_zero()
         graph_stages = self._stages()
         options = self._recording_options(graph_stages)
@@ -197,6 +200,9 @@ class Graph(ModuleHolder):
                 returned, assigned = self._replay(runs, [share for _, share in batches], options)
         with override(**_REPLAYING):
             self._recordings.attributes.write(unpack(assigned[-1]))
+            for given, copy, version in moved:
+                if version_of(copy) != version:
+                    given.copy_(copy)
             self._stepper.step()
             return unpack(join_outputs(returned))
 
@@ -204,8 +210,11 @@ class Graph(ModuleHolder):
         module_settings = [(each._module, each._role) for each in self._graph_modules]
         return GraphStages(module_settings) if module_settings else _NO_STAGES
 
-    def _auto_parallel(self, arguments: tuple[Any, dict[str, Any]]) -> Any:
-        """Return the arguments in the layout that the search chooses in the first call."""
+    def _auto_parallel(self, arguments: tuple[Any, dict[str, Any]], moved: list[_Moved]) -> Any:
+        """Return the arguments in the layout that the search chooses in the first call.
+
+        The tensors that had another layout are added to `moved`.
+        """
         if not self._has_searched:
             # Imported here, since the search stands on `nn`.
             from distrt.auto._graph import lay_out
@@ -229,11 +238,15 @@ class Graph(ModuleHolder):
         mesh, sbp = self._input_sbp
         dims = 1 + max(entry._dim or 0 for entry in sbp)
 
-        def moved(tensor: Tensor) -> Tensor:
-            fits = tensor.ndim >= dims and tensor._spec.layout.placement == mesh
-            return to_global(tensor, sbp=sbp) if fits else tensor
+        def move(tensor: Tensor) -> Tensor:
+            layout = tensor._spec.layout
+            if tensor.ndim < dims or layout.placement != mesh or layout.sbp == sbp:
+                return tensor
+            copy = to_global(tensor, sbp=sbp)
+            moved.append((tensor, copy, version_of(copy)))
+            return copy
 
-        return pytree.map_tensors(arguments, moved)
+        return pytree.map_tensors(arguments, move)
 
     def _apply_zero(self) -> None:
         zero = self.config._zero

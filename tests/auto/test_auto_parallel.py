@@ -44,9 +44,11 @@ def test_it_splits_a_wide_layer_within_the_mesh_and_keeps_the_losses(micro_batch
 
 
 @only_on(2)
-def test_the_users_stage_stays_and_an_evaluation_graph_leaves_it_alone():
+@pytest.mark.parametrize("is_automatic", [True, False])
+def test_the_users_stage_stays_and_an_evaluation_graph_leaves_it_alone(is_automatic):
     model, x = flow.distribute(mlp(), everywhere()), flow.ones(4, 256).to_global(everywhere(), B)
     graph = Train(model)
+    graph.config.enable_auto_parallel(is_automatic)
     graph.config.enable_zero(stage=3)
     graph(x)
     assert flow.allclose(predictor(model)(x), model(x), atol=1e-5)
@@ -58,6 +60,28 @@ def test_a_graph_without_an_optimizer_is_laid_out_for_its_forward_pass():
     model, x = flow.distribute(mlp(), everywhere()), flow.ones(4, 256).to_global(everywhere(), B)
     assert flow.allclose(predictor(model)(x), flow.distribute(mlp(), everywhere())(x), atol=1e-5)
     assert model[0].weight.sbp == (S(0),)
+
+
+@only_on(2)
+def test_a_write_to_an_input_that_was_moved_reaches_the_callers_tensor():
+    graph = predictor(flow.distribute(mlp(), everywhere()))
+    graph.build = lambda x, total: total.add_(1) + graph.model(x)
+    x, total = (flow.zeros(4, 256, placement=everywhere(), sbp=S(1)) for _ in range(2))
+    for _ in range(3):
+        graph(x, total)
+    assert total.sbp == (S(1),) and total.mean().item() == 3
+
+
+@only_on(2)
+def test_code_that_takes_shards_keeps_getting_the_same_ones():
+    def doubled(model, inputs, y):
+        return (2 * y.to_local()).to_global(everywhere(), S(0))
+
+    model, x = mlp(), flow.linspace(-1, 1, 1024).view(4, 256)
+    expected = (2 * model(x)).square().sum().item()
+    flow.distribute(model, everywhere()).register_forward_hook(doubled)
+    y = predictor(model)(flow.distribute(x, everywhere(), S(0)))
+    assert y.shape == x.shape and y.square().sum().item() == pytest.approx(expected, rel=1e-5)
 
 
 @only_on(1)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import re
+import signal
 
 import numpy as np
 import pytest
@@ -118,6 +119,34 @@ def test_a_mesh_that_the_models_code_cannot_use_is_passed_over():
 
 
 @only_on(2)
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_code_that_takes_shards_gets_those_of_a_split_batch(is_pinned):
+    def loss_fn(model, x):
+        y = model(x).to_global(sbp=S(0)) if is_pinned else model(x)
+        return y.to_local().square().to_global(everywhere(), S(0)).sum()
+
+    model, x = mlp(), flow.ones(4, 256)
+    expected = model(x).square().sum().item()
+    strategy = flow.auto.search(model, loss_fn, (x,), everywhere(), memory=float("inf"))
+    assert train(model, loss_fn, (x,), strategy, 1) == pytest.approx([expected], rel=1e-5)
+    assert strategy.sbp or not is_pinned
+
+
+@only_on(1)
+def test_a_fork_does_not_run_the_programs_signal_handler(tmp_path):
+    def loss_fn(model, x):
+        signal.raise_signal(signal.SIGTERM)
+        return squared_error(model, x)
+
+    before = signal.signal(signal.SIGTERM, lambda *_: (tmp_path / "saved").touch())
+    try:
+        flow.auto.search(mlp(4, 4), loss_fn, (flow.ones(2, 4),), everywhere())
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert not (tmp_path / "saved").exists()
+
+
+@only_on(2)
 def test_a_model_of_pytorch_without_values():
     import torch
 
@@ -158,6 +187,13 @@ def test_bad_input_raises_on_every_rank(changes, error, message):
     good = {"model": mlp(4, 4), "loss_fn": squared_error, "batch": (flow.ones(2, 4),)}
     with pytest.raises(error, match=message):
         flow.auto.search(**good | {"placement": everywhere()} | changes)
+
+
+@only_on(1)
+def test_a_data_parallel_wrapper_is_refused():
+    model = nn.parallel.DistributedDataParallel(mlp(4, 4))
+    with pytest.raises(TypeError, match="Pass the module without it"):
+        flow.auto.search(model, squared_error, (flow.ones(2, 4),), everywhere())
 
 
 @only_on(2)

@@ -162,6 +162,8 @@ def _local_view(tensor: Tensor) -> Tensor:
         # This is the only step of `to_local` that may communicate.
         _refresh_view(tensor)
     spec = tensor._spec
+    if state.made_local is not None:
+        state.made_local.add(spec)
     backend = backend_for(spec.layout.device)
     shard = tensor._data
     if shard is None:

@@ -1,4 +1,4 @@
-"""Isolates a new worker process: it has one thread, no MPI and no GPU, and dies with its rank."""
+"""Isolates a rank's child, such as a loader's worker: it has one thread, and dies with its rank."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ import gc
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 from typing import NamedTuple
 
 from distrt._backends.cpu.threads import set_num_threads
 from distrt._backends.plans import retire_plans
 from distrt._core.state import state
-from distrt._layout.worker_guard import worker_state
 
 #: What terminals and schedulers send to every process of a job.
 JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -23,17 +23,26 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Parent(NamedTuple):
-    """The process that owns the loader."""
+    """The process that starts the child."""
 
     pid: int
-    #: The JOB_SIGNALS that it handled or ignored when the worker was started.
+    #: The JOB_SIGNALS that it handled or ignored when the child was started.
     survives: frozenset[int]
     #: The kernel ties a child to the thread that started it, and other threads may end early.
     is_main_thread: bool
 
 
+def as_parent() -> Parent:
+    """Describe this process, for a child that it is about to start."""
+    return Parent(
+        os.getpid(),
+        frozenset(n for n in JOB_SIGNALS if signal.getsignal(n) not in (signal.SIG_DFL, None)),
+        threading.current_thread() is threading.main_thread(),
+    )
+
+
 def isolate(parent: Parent) -> None:
-    """Set up this process as a worker. The transport itself disables MPI in a rank's children."""
+    """Set up this process as a child. The transport itself disables MPI in a rank's children."""
     # Collecting the parent's garbage would copy its pages, and could free its GPU memory.
     gc.freeze()
     if sys.platform == "linux" and parent.is_main_thread and os.getppid() == parent.pid:
@@ -43,7 +52,6 @@ def isolate(parent: Parent) -> None:
         with contextlib.suppress(OSError, RuntimeError):
             faulthandler.enable(2, all_threads=False)
 
-    worker_state.is_worker = True
     retire_plans()
     state.__init__()  # type: ignore[misc]
     _use_one_thread()

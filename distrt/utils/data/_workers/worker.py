@@ -10,7 +10,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 import warnings
 import weakref
@@ -23,7 +22,7 @@ from distrt.utils.data._workers import errors
 from distrt.utils.data._workers.blocks import MappedBlocks
 from distrt.utils.data._workers.channel import Channel, Reply, Returned, Skip
 from distrt.utils.data._workers.errors import Failure
-from distrt.utils.data._workers.isolation import JOB_SIGNALS, Parent
+from distrt.utils.data._workers.isolation import JOB_SIGNALS, as_parent
 from distrt.utils.data._workers.shared_batch import ReceivedBatch
 from distrt.utils.data._workers.worker_loop import run_worker
 
@@ -99,15 +98,10 @@ class Worker:
 
     def start(self, context: Any, fetch: Fetch, count: int, prefetch_factor: int) -> None:
         forks = context.get_start_method() == "fork"
-        parent = Parent(
-            os.getpid(),
-            frozenset(n for n in JOB_SIGNALS if signal.getsignal(n) not in (signal.SIG_DFL, None)),
-            threading.current_thread() is threading.main_thread(),
-        )
         sent = fetch if forks else _SentLater(fetch, self.channel)
         process = context.Process(
             target=run_worker,
-            args=(self._theirs, sent, self.index, count, prefetch_factor, parent),
+            args=(self._theirs, sent, self.index, count, prefetch_factor, as_parent()),
             name=f"DataLoader worker {self.index}",
             daemon=True,
         )

@@ -11,6 +11,7 @@ import threading
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
+from distrt._layout.worker_guard import worker_state
 from distrt.utils.data._protocol import Fetch
 from distrt.utils.data._workers import shared_batch
 from distrt.utils.data._workers.blocks import Block, BlockAllocator
@@ -32,6 +33,7 @@ def run_worker(
 ) -> None:
     """Answer jobs until told to stop. Without `fetch`, the first message is its pickle."""
     isolate(parent)
+    worker_state.is_worker = True
     channel = Channel(connection, blocks=True)
     allocator = BlockAllocator(prefetch_factor + _HOLDING_JOBS)
     jobs: SimpleQueue[Job | None] = SimpleQueue()

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from distrt._core.distributed.zero_setup import ZeroConfig
     from distrt._ops.layout_copies import Copies
 
-#: The step hooks that apply to all optimizers.
+#: The step hooks that apply to all optimizers. Those of "scaled_step" are given the optimizer and
+#: the overflow flag before a gradient scaler's step, so that `distrt verify` sees a skipped one.
 global_hooks = Hooks()
 
 

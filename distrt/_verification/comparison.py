@@ -71,9 +71,8 @@ class Outcome:
         """The command's exit status."""
         if self.unrepeatable is not None:
             return 2
-        if self.difference is not None:
-            return int(self.jump is None)
-        return int(self.reference.steps != self.parallel.steps)
+        differs = self.difference is not None or self.reference.steps != self.parallel.steps
+        return int(differs and self.jump is None)
 
 
 def compare(reference: Run, parallel: Run, perturbed_run: Callable[[Perturbation], Run]) -> Outcome:
@@ -115,7 +114,7 @@ def _compare(reference: Run, parallel: Run, perturbed: Sequence[Run]) -> Outcome
                 work.append((value, key, [each[number] for each in others if number < len(each)]))
     work.sort(key=lambda item: item[0].position)
 
-    has_changed = False
+    has_changed, overflowed_step = False, 0
     for expected_value, key, moved in work:
         drifts = [_difference(expected_value, each, 0).size for each in moved]
         outcome.has_drift = bool(moved) or not perturbed
@@ -124,6 +123,13 @@ def _compare(reference: Run, parallel: Run, perturbed: Sequence[Run]) -> Outcome
         record, actual = expected_value.record, found.actual.record
         if _has_one_entry_per_rank(record, actual):
             outcome.per_rank = outcome.per_rank or found.actual
+            continue
+        skips = [key.step in run.skipped_steps for run in (reference, parallel)]
+        if key.step == overflowed_step or (any(skips) and _is_overflow(found)):
+            # The rest of the step is thrown away. A sum can overflow although its addends do not,
+            # so the runs may differ in that.
+            overflowed_step = key.step
+            outcome.jump = outcome.jump or (None if all(skips) else found)
             continue
         is_discrete = record.label.settings is not None
         is_tie = is_discrete and all(
@@ -135,7 +141,7 @@ def _compare(reference: Run, parallel: Run, perturbed: Sequence[Run]) -> Outcome
         is_erratic = found.size == math.inf and math.inf in drifts
         if found.is_rounding:
             outcome.agreeing.append(expected_value)
-        elif is_tie or is_selection or is_erratic or _is_overflow(found):
+        elif is_tie or is_selection or is_erratic:
             outcome.jump = outcome.jump or found
         else:
             outcome.difference = found
@@ -194,15 +200,9 @@ def _is_half(record: Record) -> bool:
 
 
 def _is_overflow(found: Difference) -> bool:
-    """Whether a gradient has overflowed float16, as a gradient scaler lets it.
-
-    That can depend on the layout: a sum may overflow although its addends do not.
-    """
-    record = found.expected.record
-    is_gradient = record.label.kind in (Kind.GRADIENT, Kind.ACCUMULATED)
     sketches = [found.expected.sketch, *found.actual.replicas.values()]
-    has_overflowed = any(each.non_finite for each in sketches)
-    return is_gradient and record.epsilon == _FLOAT16_EPSILON and has_overflowed
+    is_gradient = found.expected.record.label.kind in (Kind.GRADIENT, Kind.ACCUMULATED)
+    return is_gradient and any(each.non_finite for each in sketches)
 
 
 def _has_one_entry_per_rank(expected: Record, actual: Record) -> bool:
@@ -213,7 +213,7 @@ def _has_one_entry_per_rank(expected: Record, actual: Record) -> bool:
 
 
 def _unrepeatable(reference: Run, perturbed: Run) -> Value | None:
-    """The first input that differs by far more than a perturbation can explain."""
+    """The first input that differs, although no error can have reached it."""
     differing = [
         value
         for key, values in reference.values.items()

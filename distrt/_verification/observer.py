@@ -97,7 +97,7 @@ class Observer:
 
     def began(self, call: Call) -> Callable[[Any], None] | None:
         is_getter = call.filename == _TENSOR_FILE and len(call.arguments) == 1
-        if is_getter or call.filename == metadata.__file__ or state.is_recomputing or world.is_fake:
+        if is_getter or call.filename == metadata.__file__ or state.is_recomputing:
             return None
         outer = self._running[-1]
         running = _Running(call, outer.has_module)
@@ -126,9 +126,8 @@ class Observer:
             self._steps.forward_op_ran()
 
         is_module = any(hasattr(type(each), "named_parameters") for each in call.arguments[:1])
-        if any(use.tensor.is_local for use in results) or (
-            running.runs_user_code and not is_module
-        ):
+        is_custom = running.runs_user_code and not is_module
+        if is_custom or any(use.tensor.is_local for use in results):
             for hook in filter(None, (_hook_of(use.tensor) for use in operands)):
                 hook.suspects[call.site] = None
         returned = {id(use.tensor) for use in results}
@@ -165,18 +164,19 @@ class Observer:
     def _result_label(self, running: _Running, use: _Use, history: History) -> Label:
         label = self._label(Kind.RESULT, use, history, "the result")
         operands = [each.tensor for each in running.operands]
+        is_discrete = not use.tensor.dtype.is_floating_point and any(
+            tensor.dtype.is_floating_point for tensor in operands
+        )
+        # The script can read a mask through the shape of what it selects.
+        self._has_read |= is_discrete
         if local := [tensor for tensor in operands if tensor.is_local]:
-            return label._replace(
-                sources=(label.site, self._histories.of(local[0], label.site).origin)
-            )
-        if not operands:
-            is_made = running.call.filename.startswith(_MAKE_TENSORS)
-            return label._replace(is_input=is_made and not self._has_read)
-        is_discrete = not use.tensor.dtype.is_floating_point and not running.runs_user_code
-        if is_discrete and any(tensor.dtype.is_floating_point for tensor in operands):
+            origin = self._histories.of(local[0], label.site).origin
+            return label._replace(sources=(label.site, origin))
+        if is_discrete and not running.runs_user_code:
             settings = _plain([running.call.arguments, default_generator])
             return label._replace(settings=repr(settings))
-        return label
+        is_made = not operands and running.call.filename.startswith(_MAKE_TENSORS)
+        return label._replace(is_input=is_made and not self._has_read)
 
     def _record_use(self, label: Label, tensor: Tensor, history: History) -> None:
         if history.state_at_gradient not in (None, history.state):
@@ -202,9 +202,8 @@ class Observer:
     ) -> None:
         if history.identity is not None:
             site, role = self._site, history.identity
-        name = (
-            history.member_name or f"the result of {history.origin.op} at {place(history.origin)}"
-        )
+        origin = history.origin
+        name = history.member_name or f"the result of {origin.op} at {place(origin)}"
         sources = (*suspects, self._site)
         self._record(Label(Kind.GRADIENT, site, role, f"the gradient of {name}", sources), grad)
 
@@ -295,7 +294,8 @@ class Observer:
 
 
 def _sketch_of(spec: Spec, shard: Array) -> Sketch | None:
-    return None if spec.box is None else sketch(shard, spec.box)
+    # A fake rank that the script forks inherits the gradients' hooks, but has no values.
+    return None if spec.box is None or world.is_fake else sketch(shard, spec.box)
 
 
 def _is_compared(tensor: Tensor) -> bool:

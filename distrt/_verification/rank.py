@@ -9,19 +9,17 @@ from pathlib import Path
 from typing import NoReturn
 
 from distrt._core import tasks
+from distrt._core.hook_tables import Hook
+from distrt._core.optimizers import global_hooks
 from distrt._core.trace import calls
 from distrt._layout.world import world
 from distrt._transport.watchdog.control import flush_output
 from distrt._verification.observer import Observer
 from distrt._verification.perturbation import Errors, Perturbation
-from distrt._verification.records import Record, Writer
+from distrt._verification.records import Record, StepEnd, Writer
 from distrt._verification.seeds import fix_seeds
 from distrt._verification.steps import Steps
 from distrt.checkpoint._storage import ScratchStorage, use_storage
-from distrt.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 
 class _Stop(BaseException):
@@ -39,27 +37,38 @@ def run(
         if perturbation is not None and writer.count >= perturbation.most_records:
             _leave()
 
-    def step_ended(number: int, is_last: bool) -> None:
+    def step_ended(end: StepEnd, is_last: bool) -> None:
         nonlocal has_stopped
         if has_stopped:
             # The script has caught the stop, and gone on.
             _leave()
-        writer.write(number)
+        writer.write(end)
         if is_last:
             has_stopped = True
             writer.close()
             raise _Stop
 
-    observer = Observer(write, Steps(steps, step_ended))
-    register_optimizer_step_pre_hook(observer.before_step)
-    register_optimizer_step_post_hook(observer.after_step)
+    counter = Steps(steps, step_ended)
+    observer = Observer(write, counter)
+    hooks = [
+        global_hooks.add("step_pre", Hook(observer.before_step)),
+        global_hooks.add("step_post", Hook(observer.after_step)),
+        global_hooks.add("scaled_step", Hook(counter.scaler_will_step)),
+    ]
+
+    def detach() -> None:
+        """A forked process, such as a loader's worker or a trial of `auto.search`, is no rank."""
+        calls.stop_listening()
+        writer.close()
+        tasks.replacement.kernel_for = None
+        for hook in hooks:
+            hook.remove()
+
+    os.register_at_fork(after_in_child=detach)
     fix_seeds(world.rank)
     use_storage(ScratchStorage(folder))
     if perturbation is not None:
         tasks.replacement.kernel_for = Errors(perturbation).kernel_for
-    # A forked process, such as a loader's worker, is no rank.
-    os.register_at_fork(after_in_child=calls.stop_listening)
-    os.register_at_fork(after_in_child=writer.close)
     calls.listen(observer.began)
     try:
         script()

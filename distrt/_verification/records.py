@@ -62,6 +62,12 @@ class Record(NamedTuple):
     sketch: Sketch | None
 
 
+class StepEnd(NamedTuple):
+    number: int
+    #: Whether a gradient scaler has skipped the step.
+    is_skipped: bool
+
+
 class Key(NamedTuple):
     """Values of two runs correspond if they have the same key, and as many values have it."""
 
@@ -97,8 +103,7 @@ class Writer:
         self._file = (folder / f"rank-{rank}").open("wb", buffering=0)
         self.count = 0
 
-    def write(self, entry: Record | int) -> None:
-        """Add a record, or the number of the step that has ended."""
+    def write(self, entry: Record | StepEnd) -> None:
         if not self._file.closed:
             self._file.write(pickle.dumps(entry))
             self.count += 1
@@ -113,6 +118,7 @@ class Run:
 
     def __init__(self, folder: Path, ranks: int) -> None:
         self.ranks, self.steps = ranks, 0
+        self.skipped_steps: set[int] = set()
         self.values: dict[Key, list[Value]] = {}
         by_rank = [self._read(folder / f"rank-{rank}") for rank in range(ranks)]
         #: The keys of calls that only some ranks make, such as those for rank 0's log.
@@ -126,8 +132,9 @@ class Run:
     def _read(self, path: Path) -> dict[Key, list[tuple[int, Record]]]:
         found: dict[Key, list[tuple[int, Record]]] = defaultdict(list)
         for position, entry in enumerate(_entries(path)):
-            if isinstance(entry, int):
-                self.steps = entry
+            if isinstance(entry, StepEnd):
+                self.steps = entry.number
+                self.skipped_steps.update([entry.number] * entry.is_skipped)
                 continue
             group = found[Key(entry.step, *entry.label[:3])]
             if entry.label.kind is Kind.ACCUMULATED:
@@ -136,7 +143,7 @@ class Run:
         return found
 
 
-def _entries(path: Path) -> Iterator[Record | int]:
+def _entries(path: Path) -> Iterator[Record | StepEnd]:
     # A rank that has failed may have left no file, or half a record.
     endings = FileNotFoundError, EOFError, pickle.UnpicklingError
     with contextlib.suppress(*endings), path.open("rb") as file:

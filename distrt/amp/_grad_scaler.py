@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrt._backends import backend_for
-from distrt._core.optimizers import BuiltInOptimizerBase, OptimizerBase, is_built_in
+from distrt._core.optimizers import BuiltInOptimizerBase, OptimizerBase, global_hooks, is_built_in
 from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
@@ -146,6 +146,8 @@ class GradScaler:
         if verdict.has_stepped:
             raise RuntimeError("step: step() has already been called since the last update().")
         verdict.has_stepped = True
+        for hook in global_hooks.of("scaled_step"):
+            hook(optimizer, verdict.overflowed)
         is_plain_call = not args and not kwargs and is_built_in(optimizer, "step")
         if is_plain_call and isinstance(optimizer, BuiltInOptimizerBase):
             optimizer._scaled_step(Copies("step", verdict.overflowed))

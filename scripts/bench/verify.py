@@ -18,7 +18,7 @@ from harness import Targets
 ROOT = Path(__file__).resolve().parents[2]
 DEMO = str(ROOT / "scripts" / "examples" / "demo.py")
 PROGRAMS = runpy.run_path(str(ROOT / "tests" / "verification" / "programs.py"))
-MODES = {"data": 2, "tensor": 2, "both": 4, "zero": 2, "sequence": 2, "pipeline": 2}
+MODES = {"data": 2, "tensor": 2, "both": 4, "zero": 2, "sequence": 2, "pipeline": 2, "auto": 2}
 STEPS, MOST_TIME = 3, 5
 
 

@@ -243,6 +243,20 @@ BUGS = {
                 return y.exp().mean()
         train(model, loss_of)
     """,
+    "a sum called a mean, once a scaler has stopped overflowing": """
+        model = flow.distribute(mlp(), everywhere)
+        optimizer = flow.optim.SGD(model.parameters(), lr=0.1)
+        scaler = flow.amp.GradScaler("cpu", init_scale=2.0**22)
+        for step in itertools.count():
+            optimizer.zero_grad()
+            with flow.autocast("cpu", flow.float16):
+                loss = model(randn(12, 8)).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            if scaler.get_scale() < 2**20:
+                logged = loss.to_global(sbp=B).to_local().to_global(everywhere, P)  # BUG
+    """,
     "NaN from an empty shard": """
         x = randn(1, 8)
         total = (x.to_local().mean(0) * len(x.to_local())).to_global(everywhere, P)  # BUG

@@ -52,6 +52,26 @@ def test_a_correct_script_agrees_and_is_stopped(name, ranks):
     assert re.search(r"agree within rounding in all \d+ values, in 2 steps", job.stdout), job.stdout
 
 
+def test_an_overflow_in_only_one_run_is_no_failure_but_ends_the_comparison():
+    body = """
+        model = DDP(nn.Linear(8, 1))
+        optimizer = flow.optim.SGD(model.parameters(), lr=0.1)
+        scaler = flow.amp.GradScaler("cpu", init_scale=2.0**18)
+        for step in itertools.count():
+            x = batch(step) / 100
+            x[0] = 10
+            optimizer.zero_grad()
+            with flow.autocast("cpu", flow.float16):
+                loss = model(x.chunk(world)[rank]).float().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """
+    job = verify(body)
+    assert job.returncode == 0, job.output
+    assert "The rest cannot be judged.\nIn step 2, rounding" in job.stdout
+
+
 def test_the_manual_shows_the_report_of_its_script():
     source, report = re.search(r"```python\n(.*?)```.*?```text\n(.*?)```", MANUAL, re.S).groups()
     job = run_job(source, 2, launcher="verify", timeout=300)

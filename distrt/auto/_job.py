@@ -38,7 +38,7 @@ def agreed_strategy(op: str, problem: Problem, memory: int | None) -> Strategy:
     outcome: Strategy | str | None = None
     if world.rank == first or world.is_fake:
         try:
-            job = planned_job() or _real_job(problem.placement.type)
+            job = _job_for(problem.placement.type)
             outcome = best_strategy(problem, job, memory or _default_memory(job))
         except (SearchError, PlanError, OSError) as error:
             outcome = str(error)
@@ -51,9 +51,13 @@ def agreed_strategy(op: str, problem: Problem, memory: int | None) -> Strategy:
     return outcome
 
 
-def _real_job(device_type: str) -> JobConfig:
+def _job_for(device_type: str) -> JobConfig:
     if device_type == "cuda" and not cuda.is_available():
-        raise SearchError('the placement is on "cuda", but there is no GPU. Try `distrt plan`.')
+        raise SearchError(
+            'the placement is on "cuda", but the job has no GPU. `distrt plan` can plan for one.'
+        )
+    if job := planned_job():
+        return job
     name = cuda.get_device_name() if device_type == "cuda" else None
     hardware, host = hardware_for(device_type, name), hardware_for("cpu")
     return JobConfig(world.size, world.local_size, hardware, host)

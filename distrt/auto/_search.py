@@ -83,7 +83,7 @@ def _check(model: object, loss_fn: object, batch: object, ranks: object, memory:
     if not isinstance(model, Module):
         advice = " Convert it with flow.from_torch." if hasattr(model, "named_parameters") else ""
         raise TypeError(f"{_OP}: model must be a flow.nn.Module, not {type(model)}.{advice}")
-    if any(isinstance(each, DistributedDataParallel) for each in model.modules()):
+    if any(isinstance(each, DistributedDataParallel) for each in (model, *model.modules())):
         raise TypeError(
             f"{_OP}: DistributedDataParallel only takes local tensors. Pass the module without "
             "it: the search considers data parallelism itself."

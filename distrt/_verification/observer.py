@@ -14,8 +14,6 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import ml_dtypes
-
 from distrt._backends import Array
 from distrt._core.autograd.tape import Leaf
 from distrt._core.optimizers import OptimizerBase
@@ -30,11 +28,12 @@ from distrt._layout.sbp import B
 from distrt._layout.spec import Spec
 from distrt._layout.world import world
 from distrt._ops import creation, interop, metadata
+from distrt._ops.creation.limits import finfo
 from distrt._verification.records import Kind, Label, Record
 from distrt._verification.sketches import Sketch, sketch
 from distrt._verification.steps import Steps
 from distrt._verification.tensors import Histories, History, find, members, place, state_of
-from distrt.nn import Parameter
+from distrt.nn import Module, Parameter
 
 _TENSOR_FILE = inspect.getfile(Tensor.__hash__)
 #: The files of the functions that make tensors from Python's data and from seeds.
@@ -151,7 +150,7 @@ class Observer:
                 tensors.append((self._histories.identify(found, site).identity, found))
             elif isinstance(found, Tensor):
                 tensors.append((number, found))
-            elif not (outer.has_module or is_special):
+            elif isinstance(found, Module) and not (outer.has_module or is_special):
                 running.has_module = True
                 for name, member in members(found):
                     tensors.append((self._histories.identify(member, site, name).identity, member))
@@ -319,4 +318,4 @@ def _plain(value: Any) -> Any:
 
 @functools.cache
 def _epsilon_of(dtype: DType) -> float:
-    return float(ml_dtypes.finfo(dtype._numpy).eps) if dtype.is_floating_point else 0.0
+    return finfo(dtype).eps if dtype.is_floating_point else 0.0

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from distrt._backends import Backend, Kernel
@@ -20,6 +19,7 @@ from distrt._layout.rule import BoundRule
 from distrt._layout.sbp import P
 from distrt._layout.spec import Spec
 from distrt._ops.attention.primitives import AttentionOp
+from distrt._ops.creation.limits import finfo
 from distrt._ops.reductions.scans import Scan
 from distrt._ops.spatial.batch_norm_ops import BatchNorm
 from distrt._ops.spatial.batch_statistics import BatchNormStats
@@ -69,7 +69,7 @@ class Errors:
         if not dtype.is_floating_point:
             return array
         values = backend.to_host(array).astype(dtypes.widened(dtype)._numpy)
-        size = float(ml_dtypes.finfo(array.dtype).eps) * self._size
+        size = finfo(dtype).eps * self._size
         size /= abs(self._size) if dtype._is_half else 1
         noise = self._generator.random(values.shape, np.float32) - np.float32(0.5)
         noise = (noise + np.copysign(np.float32(0.5), noise)) * np.float32(size)

@@ -49,7 +49,7 @@ def test_a_bug_is_found_at_its_line(name, ranks, details):
 def test_a_correct_script_agrees_and_is_stopped(name, ranks):
     job = verify(CORRECT[name], ranks, options=["--steps", "2"])
     assert job.returncode == 0, job.output
-    assert re.search(r"agree within rounding in all \d+ values, in 2 steps", job.stdout), job.stdout
+    assert re.search(r"within rounding in all [\d,]+ values, in 2 steps", job.stdout), job.stdout
 
 
 def test_an_overflow_in_only_one_run_is_no_failure_but_ends_the_comparison():
@@ -93,7 +93,7 @@ def test_checkpoints_and_saved_files_are_left_alone_and_nothing_remains(tmp_path
         flow.checkpoint.save({str(folder)!r}, {{"x": x}})
         flow.checkpoint.load({str(folder)!r}, {{"x": y}})
         flow.save({{"x": y}}, {str(file)!r}, global_dst_rank=0)
-        assert flow.equal(flow.load({str(file)!r}, global_src_rank=0)["x"], x)
+        assert flow.load({str(file)!r}, global_src_rank=0)["x"].tolist() == x.tolist()
     """
     job = verify(body, env={"TMPDIR": str(scratch)})
     assert job.returncode == 0, job.output

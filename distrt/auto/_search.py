@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from distrt._core.tensor import Tensor, pytree
+from distrt._graph.record.bridged import Bridged
 from distrt._layout.formatting import type_name
 from distrt._layout.placement import Placement
 from distrt.auto._strategy import Strategy
@@ -64,6 +65,10 @@ def search(
     from distrt.auto._job import agreed_strategy
     from distrt.auto._problem import Problem
 
+    if isinstance(model, Module):
+        # A model from `from_torch` takes PyTorch's tensors too.
+        bridge = next((each for each in model.modules() if isinstance(each, Bridged)), None)
+        batch = batch if bridge is None else bridge._import_tensors(batch)
     _check(model, loss_fn, batch, placement, memory)
 
     def forward(*batch: Any) -> Tensor:

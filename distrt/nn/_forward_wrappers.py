@@ -22,12 +22,15 @@ def callables(module: Module) -> list[Module]:
     return [each for child in module.children() for each in callables(child)]
 
 
+def without_ddp(module: Module) -> Module:
+    """The module that does the work. A data-parallel wrapper shares its attributes with it."""
+    return module.module if isinstance(module, DistributedDataParallel) else module
+
+
 @contextmanager
 def wrapped(module: Module, wrapper: Callable[[Forward, Any, Any], Any]) -> Iterator[None]:
     """`wrapper(forward, args, kwargs)` takes the place of the module's `forward`."""
-    # A data-parallel wrapper shares its attributes with the module that does the work.
-    if isinstance(module, DistributedDataParallel):
-        module = module.module
+    module = without_ddp(module)
     attributes, forward = vars(module), module.forward
     was_own = "forward" in attributes
 

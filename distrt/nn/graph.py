@@ -26,11 +26,11 @@ from distrt._layout.spec import make_spec
 from distrt._ops.creation.filled import filled
 from distrt._ops.losses.means import warn_if_counts_differ
 from distrt.nn._containers import ModuleList
+from distrt.nn._forward_wrappers import without_ddp
 from distrt.nn._graph_config import GraphConfig
 from distrt.nn._graph_modules import GraphModule, ModuleHolder
 from distrt.nn._graph_optimizers import Stepper
 from distrt.nn._graph_stages import GraphStages
-from distrt.nn.parallel._ddp import DistributedDataParallel
 from distrt.nn.parallel._stages import checks_deferred
 from distrt.nn.parallel._zero import enable_zero
 
@@ -360,8 +360,7 @@ class Graph(ModuleHolder):
         stages = graph_stages.pipeline() if self._micro_batches > 1 else ()
         weighting = Weighting.COUNTS if self._micro_batches > 1 else Weighting.NONE
         modules = self._modules()
-        inner = (m.module if isinstance(m, DistributedDataParallel) else m for m in modules)
-        bridged = [each for each in inner if isinstance(each, Bridged)]
+        bridged = [each for each in map(without_ddp, modules) if isinstance(each, Bridged)]
         holders = [self, *modules, *(each._torch_module for each in bridged)]
         bridge = bridged[0] if bridged else None
         return RecordingOptions(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from distrt._core.autograd.recomputation import run_recomputed
 from distrt._core.state import state
-from distrt.nn._forward_wrappers import Forward, callables, recomputed
+from distrt.nn._forward_wrappers import Forward, callables, recomputed, without_ddp
 from distrt.nn._module import Module
 
 __all__ = ["checkpoint", "checkpoint_modules", "checkpoint_sequential"]
@@ -120,7 +120,7 @@ def checkpoint_modules(model: Module, names: Iterable[str]) -> None:
         raise TypeError(
             "checkpoint_modules: expected a module and a list of its submodules' names."
         )
-    chosen = [each for name in names for each in callables(model.get_submodule(name))]
+    chosen = [without_ddp(each) for name in names for each in callables(model.get_submodule(name))]
     for module in model.modules():
         if isinstance(wrapper := vars(module).get("forward"), _Checkpointed):
             del vars(module)["forward"]

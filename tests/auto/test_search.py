@@ -156,7 +156,7 @@ def test_a_model_of_pytorch_without_values():
 
     with torch.device("meta"):
         empty = make()
-    strategy = flow.auto.search(empty, squared_error, (flow.ones(4, 256),), everywhere())
+    strategy = flow.auto.search(empty, squared_error, (torch.ones(4, 256),), everywhere())
     assert strategy.sbp["2.weight"] == (S(1),) and empty[0].weight.is_meta
     torch.manual_seed(0)
     model, batch = make(), (flow.ones(4, 256),)

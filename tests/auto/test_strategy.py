@@ -101,3 +101,11 @@ def test_a_copy_recomputes_its_own_modules_once(copied):
     model.blocks[0].mlp.register_forward_hook(lambda *_: calls.append(None))
     next_token(model, flow.tensor(IDS)).backward()
     assert len(calls) == 2 and all(each.grad is None for each in original.parameters())
+
+
+def test_a_data_parallel_wrapper_is_recomputed_as_the_module_inside():
+    model, calls = flow.nn.parallel.DistributedDataParallel(gpt(1)), []
+    model.blocks[0].register_forward_hook(lambda *_: calls.append(None))
+    checkpoint_modules(model, [""])
+    next_token(model, flow.tensor(IDS)).backward()
+    assert len(calls) == 2

@@ -1,5 +1,7 @@
 """Planned step times against real ones, on CPU ranks whose speeds `distrt doctor` has measured.
 
+The layouts are those written by hand, and then the one that `flow.auto.search` chooses.
+
 python scripts/bench/calibration.py [-n 2] [--models gpt mlp]
 """
 
@@ -8,6 +10,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -43,8 +46,13 @@ def run_as_rank(name: str, only: int | None) -> None:
         # The harness starts MPI, which a plan does without.
         from harness import say, take_turns
 
+        model, ranks = workload.model(sizes), flow.placement.all("cpu")
+        strategy = flow.auto.search(model, workload.loss_fn, batch, ranks)
+        steps["searched"] = training_step(workload, model, batch, strategy)
+        for _ in range(3):
+            steps["searched"]()
         times = take_turns(steps, ROUNDS, seconds=0, rest=0)
-        say(json.dumps([statistics.median(each) for each in times.values()]))
+        say(json.dumps([*map(statistics.median, times.values()), strategy.step_seconds]))
 
 
 def distrt(*words: object) -> str:
@@ -52,27 +60,34 @@ def distrt(*words: object) -> str:
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
+def show(name: str, layout: object, real: float, planned: float) -> None:
+    print(
+        f"{name:8} {layout!s:26} real {real * 1e3:4.0f} ms, planned {planned * 1e3:4.0f} ms "
+        f"{planned / real - 1:+5.0%}"
+    )
+
+
 def compare(name: str, ranks: int, devices: Path) -> bool:
     # A shared machine's speed drifts, so each model gets a measurement of its own.
     distrt("doctor", "--devices", devices, "-n", ranks, "--cpu")
-    real = json.loads(distrt("run", "-n", ranks, __file__, "--rank-of", name))
+    os.environ["DISTRT_DEVICES"] = str(devices)
+    *real, chosen, promised = json.loads(distrt("run", "-n", ranks, __file__, "--rank-of", name))
     planned = []
     for number, (layout, seconds) in enumerate(zip(layouts(ranks), real, strict=True)):
         script = __file__, "--rank-of", name, "--only", number
-        plan = json.loads(distrt("plan", "-n", ranks, "--devices", devices, "--json", *script))
+        plan = json.loads(distrt("plan", "-n", ranks, "--json", *script))
         planned.append(plan["estimated_step_seconds"])
-        print(
-            f"{name:8} {layout!s:26} real {seconds * 1e3:4.0f} ms, planned "
-            f"{planned[-1] * 1e3:4.0f} ms {planned[-1] / seconds - 1:+5.0%}"
-        )
-    error = max(abs(ours / seconds - 1) for ours, seconds in zip(planned, real, strict=True))
+        show(name, layout, seconds, planned[-1])
+    show(name, "searched", chosen, promised)
+    errors = zip([*planned, promised], [*real, chosen], strict=True)
+    error = max(abs(ours / seconds - 1) for ours, seconds in errors)
     pairs = itertools.permutations(range(len(real)), 2)
     in_order = [planned[a] < planned[b] for a, b in pairs if real[a] * (1 + TIE) < real[b]]
-    loss = real[planned.index(min(planned))] / min(real) - 1
+    loss = chosen / min(real) - 1
     is_met = error <= TOLERANCE and loss <= TIE
     print(
-        f"{name:8} largest error {error:.0%} (at most {TOLERANCE:.0%}); the best plan is "
-        f"{loss:.0%} slower than the best step (at most {TIE:.0%}); {sum(in_order)} of "
+        f"{name:8} largest error {error:.0%} (at most {TOLERANCE:.0%}); the search's step takes "
+        f"{loss:+.0%} against the best by hand (at most {TIE:.0%}); {sum(in_order)} of "
         f"{len(in_order)} pairs in order: {'met' if is_met else 'MISSED'}\n",
         flush=True,
     )

@@ -67,6 +67,9 @@ class Profiler(Observer):
         super().ran(op, ctx)
         self._computed += self._clock.computing - before
 
+    def _find_parameters(self) -> None:
+        """The trial marks them itself, which is much quicker than searching."""
+
     def allocated(self, allocation: Allocation) -> None:
         super().allocated(allocation)
         if allocation.device_type == self._device_type:

@@ -7,13 +7,14 @@ user's function does can reach the real process, or the next run.
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from distrt._core.optimizers import live_optimizers
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor, meta, pytree, rebind, wrap
-from distrt._core.trace import events
+from distrt._core.trace.origins import tracking
 from distrt._layout.layout import HOST, global_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B
@@ -112,9 +113,10 @@ class Trials:
 
     def _measure(self, strategy: Strategy, recomputable: Sequence[str]) -> Measurement:
         problem, model = self._problem, self._problem.model
+        # The peak must not depend on when the garbage collector happens to run.
+        gc.disable()
         profiler = Profiler(self._job, strategy)
         fake_world.listeners.append(profiler)
-        events.listen(profiler.transferred)
         forward = self.lay_out(strategy)
         profiler.mark_parameters(list(model.parameters()))
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -132,6 +134,9 @@ class Trials:
             passes()
             optimizer.step()
             optimizer.zero_grad()
+        gc.collect()
+        # Unlike `events.listen`, this does not make every op look for its line in the user's code.
+        tracking.listeners.append(profiler.transferred)
         modules = {name: model.get_submodule(name) for name in recomputable}
         with profiler.profiling(modules), shards_read() as shards:
             passes()

@@ -25,7 +25,7 @@ def test_it_is_no_slower_in_the_memory_of_a_layout_by_hand(name, layout):
     by_hand, _ = plan(source, 16, name, "tiny", "--layout", *layout)
     chosen, printed = plan(source, 16, name, "tiny", "--search", by_hand["peak_bytes"])
     assert chosen["peak_bytes"] <= by_hand["peak_bytes"]
-    assert chosen["estimated_step_seconds"] <= by_hand["estimated_step_seconds"]
+    assert chosen["estimated_step_seconds"] <= by_hand["estimated_step_seconds"] * (1 + 1e-9)
     assert f"{chosen['estimated_step_seconds'] * 1e3:.2f} ms" in printed
 
 

@@ -75,6 +75,9 @@ class _Search:
             return () if axis.splits else fixed[:1]
         if axis.batch is B or candidate.mesh._shape[candidate.zero_axis] == 1:
             return (0,)
+        if candidate.axes == (axis, axis) and not self._problem.keeps_mesh:
+            # Without ZeRO, hybrid sharding is only data parallelism on a stranger mesh.
+            return (1, 2, 3)
         # Stage 3 would gather the parameters that the axis splits.
         stages = (0, 1, 2) if self._problem.trains else (0,)
         return stages if axis.splits else (*stages, 3)
@@ -150,7 +153,7 @@ class _Search:
         candidate = trial.candidate
         return Strategy(
             candidate.mesh,
-            tuple(axis.batch for axis in candidate.axes),
+            self._problem.batch_sbp(axis.batch for axis in candidate.axes),
             self._candidates.sbps(candidate),
             trial.stage,
             list(self._results.option(trial).names),

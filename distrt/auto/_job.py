@@ -15,6 +15,7 @@ from distrt._planning.observer import JobConfig, planned_job
 from distrt.auto._branch_and_bound import best_strategy
 from distrt.auto._problem import Problem, SearchError
 from distrt.auto._strategy import Strategy
+from distrt.auto._survey import sample_dim
 from distrt.nn._conversion import check_ranks_alike
 
 #: The share of a real device's memory that is planned for. The rest is for what a plan does not
@@ -39,6 +40,7 @@ def agreed_strategy(op: str, problem: Problem, memory: int | None) -> Strategy:
     if world.rank == first or world.is_fake:
         try:
             job = _job_for(problem.placement.type)
+            problem = problem._replace(sample_dim=sample_dim(problem, job))
             outcome = best_strategy(problem, job, memory or _default_memory(job))
         except (SearchError, PlanError, OSError) as error:
             outcome = str(error)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from distrt._core.tensor import pytree
 from distrt._layout.placement import Placement
+from distrt._layout.sbp import Sbp, split
 from distrt._layout.spec import Spec
 from distrt.nn._module import Module
 
@@ -32,10 +33,18 @@ class Problem(NamedTuple):
     keeps_mesh: bool = False
     #: The stage and the mesh axis of ZeRO, if the user has chosen them.
     zero: tuple[int, int] | None = None
+    #: The batch's dimension of samples. It is 1 for sequences whose positions come first.
+    sample_dim: int = 0
 
     def batch_shape(self) -> tuple[int, ...]:
-        """The shape of the batch's largest tensor."""
-        return max((spec.shape for spec in self._batch_specs()), key=math.prod, default=(1,))
+        """The shape of the batch's largest tensor, with the samples first."""
+        shape = max((spec.shape for spec in self._batch_specs()), key=math.prod, default=(1,))
+        return (shape[1], shape[0], *shape[2:]) if self.sample_dim else shape
+
+    def batch_sbp(self, sbp: Iterable[Sbp]) -> tuple[Sbp, ...]:
+        """The batch's real sbp, for one that counts the dimensions as `batch_shape` does."""
+        swapped = {split(0): split(1), split(1): split(0)} if self.sample_dim else {}
+        return tuple(swapped.get(entry, entry) for entry in sbp)
 
     def has_positions(self) -> bool:
         """Whether the batch holds sequences of one length, of token ids or of feature vectors."""

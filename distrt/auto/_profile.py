@@ -37,7 +37,7 @@ class _Span(NamedTuple):
 
 
 class Profiler(Observer):
-    def __init__(self, job: JobConfig, strategy: Strategy) -> None:
+    def __init__(self, job: JobConfig, strategy: Strategy, sample_dim: int) -> None:
         # The run ends before the observer has seen enough steps to stop it, and has one placement.
         super().__init__(job, stop=lambda: None, exchange=lambda value, ranks: [])
         mesh = strategy.placement
@@ -46,7 +46,7 @@ class Profiler(Observer):
         tensor_axes = [
             axis
             for axis, entry in enumerate(strategy.batch_sbp)
-            if entry is B or (entry._dim and axis != strategy.zero_axis)
+            if entry is B or (entry._dim != sample_dim and axis != strategy.zero_axis)
             if any(sbp[axis] is not B for sbp in strategy.sbp.values())
         ]
         self._tensor_group = set(mesh._ranks_along(tensor_axes, mesh._coordinates[world.rank]))

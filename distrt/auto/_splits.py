@@ -93,16 +93,22 @@ class _StopAtBackward(Executor):
         raise _BackwardReached([edge[0] for edge, _ in seeds])
 
 
-def trace(parameters: Sequence[Tensor], forward: Callable[[], Any], hardware: Hardware) -> Trace:
-    """Call `forward`, and read its ops off the tape. This unfreezes all parameters."""
-    for parameter in parameters:
-        parameter.requires_grad_(parameter.dtype.is_floating_point)
+def run_until_backward(forward: Callable[[], Any]) -> list[Node]:
+    """Call `forward`, stop it if it calls `backward()`, and return the roots of its tape."""
+    roots: list[Node]
     try:
         with override(executor=_StopAtBackward()):
             roots = [each._node for each in pytree.flatten(forward())[0] if each._node is not None]
     except _BackwardReached as reached:
         (roots,) = reached.args
+    return roots
 
+
+def trace(parameters: Sequence[Tensor], forward: Callable[[], Any], hardware: Hardware) -> Trace:
+    """Call `forward`, and read its ops off the tape. This unfreezes all parameters."""
+    for parameter in parameters:
+        parameter.requires_grad_(parameter.dtype.is_floating_point)
+    roots = run_until_backward(forward)
     numbers: dict[Edge, int] = {(p._node, 0): n for n, p in enumerate(parameters) if p._node}
     nbytes = [parameter._spec.nbytes for parameter in parameters]
     weights, works = set(range(len(parameters))), []

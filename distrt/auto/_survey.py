@@ -1,4 +1,4 @@
-"""The search's first run, with nothing split. It finds the ops, and what can be recomputed."""
+"""The search's first runs. They find the samples, the ops, and what can be recomputed."""
 
 from __future__ import annotations
 
@@ -10,19 +10,51 @@ from typing import Any
 from distrt._core.autograd.tape import version_of
 from distrt._core.state import override
 from distrt._core.tensor import pytree
+from distrt._core.trace import events
+from distrt._core.trace.events import Transfer
+from distrt._layout.placement import Placement
 from distrt._layout.sbp import B, split
 from distrt._planning.observer import JobConfig
-from distrt.auto._problem import Problem
+from distrt.auto._problem import Problem, SearchError
 from distrt.auto._shards import Shards, shards_read
-from distrt.auto._splits import Trace, trace
+from distrt.auto._splits import Trace, run_until_backward, trace
 from distrt.auto._strategy import Strategy
 from distrt.auto._trial import Trials
 from distrt.nn._forward_wrappers import wrapped
 from distrt.nn._module import Module
 
 
+def sample_dim(problem: Problem, job: JobConfig) -> int:
+    """Which of a sequence's first two dimensions holds the samples.
+
+    PyTorch's recurrent and transformer layers take the positions first, and most other models the
+    samples. Ranks that split the samples exchange less in a forward pass.
+    """
+    if not problem.has_positions() or len(problem.placement._ranks) == 1:
+        return 0
+    pair = Placement(problem.placement.type, problem.placement._ranks[:2])
+    trials = Trials(problem._replace(placement=pair), job)
+
+    def moved_bytes(dim: int) -> int:
+        forward, transfers = trials.lay_out(Strategy(pair, (split(dim),))), list[Transfer]()
+        events.listen(transfers.append)
+        run_until_backward(forward)
+        # Single numbers, such as the count of a mean, move either way.
+        return sum(each.nbytes for each in transfers if each.nbytes > 16)
+
+    def run() -> int:
+        by_first = moved_bytes(0)
+        return int(by_first > 0 and 2 * moved_bytes(1) < by_first)
+
+    try:
+        return trials.start(run).result()
+    except SearchError:
+        # The model's code is tied to other ranks, or has a fault that `survey` will report.
+        return 0
+
+
 def survey(problem: Problem, job: JobConfig, trials: Trials) -> tuple[Trace, list[str]]:
-    """The trace, and the names of the modules that run and are safe to run twice."""
+    """The trace of a run with nothing split, and the modules that are safe to run twice."""
     model, mesh = problem.model, problem.placement
     is_safe: dict[str, bool] = {}
 
@@ -54,7 +86,7 @@ def survey(problem: Problem, job: JobConfig, trials: Trials) -> tuple[Trace, lis
         if problem.keeps_mesh:
             forward = trials.forward_on(problem.batch, mesh)
         else:
-            forward = trials.lay_out(Strategy(mesh, (split(0),)))
+            forward = trials.lay_out(Strategy(mesh, (split(problem.sample_dim),)))
         with shards_read() as shards, override(grad_enabled=problem.trains):
             result = forward()
             if problem.calls_backward:

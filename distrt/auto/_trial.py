@@ -115,7 +115,7 @@ class Trials:
         problem, model = self._problem, self._problem.model
         # The peak must not depend on when the garbage collector happens to run.
         gc.disable()
-        profiler = Profiler(self._job, strategy)
+        profiler = Profiler(self._job, strategy, problem.sample_dim)
         fake_world.listeners.append(profiler)
         forward = self.lay_out(strategy)
         profiler.mark_parameters(list(model.parameters()))

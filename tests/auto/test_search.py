@@ -40,6 +40,14 @@ def test_a_narrow_layer_with_many_rows_gets_data_parallelism_on_the_ranks_given(
     assert (strategy.batch_sbp, strategy.sbp) == ((S(0),), {})
 
 
+@only_on(2)
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_data_parallelism_splits_the_samples_wherever_they_are(batch_first):
+    model = nn.TransformerEncoderLayer(8, 1, 8, batch_first=batch_first)
+    strategy = flow.auto.search(model, squared_error, (flow.ones(256, 256, 8),), everywhere())
+    assert strategy.batch_sbp == (S(0) if batch_first else S(1),)
+
+
 @only_on(1, 2)
 def test_less_memory_costs_time_and_changes_no_value():
     loose = flow.auto.search(gpt(), next_token, (tokens(),), everywhere())

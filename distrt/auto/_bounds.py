@@ -82,6 +82,8 @@ class Results:
         if sample := self._samples.get(candidate):
             found = self.measured[sample]
             activations = found.peak_bytes - sum(estimates.state_bytes(candidate, sample.stage))
+            if sample.stage > trial.stage:
+                activations -= estimates.bytes_in_transit(candidate, sample.stage)
             expected = _MARGIN * (parameters + moments + activations)
             option = _numbered(found.options, _saving(found.options, expected - self._memory))
             peak = max(peak, expected - option.saved_bytes)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from distrt._core.distributed.zero_setup import default_prefetch_bytes
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B, Sbp
 from distrt._planning import costs
@@ -73,6 +74,7 @@ class Estimates:
         self._effects = functools.cache(self._propagate)
         self._shard_bytes = functools.cache(self._find_shard_bytes)
         self._is_replicated = functools.cache(self._find_replicated)
+        self.bytes_in_transit = functools.cache(self._bytes_in_transit)
         self.compute_seconds = functools.cache(self._compute_seconds)
         self.blocking_seconds = functools.cache(self._blocking_seconds)
 
@@ -230,6 +232,11 @@ class Estimates:
         )
         trained = self._is_trained
         return parameters.sum(), gradients[trained].sum(), 2 * moment[trained].sum()
+
+    def _bytes_in_transit(self, candidate: Candidate, stage: int) -> float:
+        """The most that ZeRO holds of whole gradients and, at stage 3, of gathered parameters."""
+        nbytes = self._shard_bytes(candidate)
+        return max(stage - 1, 0) * float(default_prefetch_bytes(map(int, nbytes)) + nbytes.max())
 
 
 def _largest_share(size: int, parts: int) -> float:

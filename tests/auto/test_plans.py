@@ -57,3 +57,31 @@ def test_a_model_without_values_gets_the_peak_that_was_planned():
     found, printed = plan(LARGE, 64)
     assert found["peak_bytes"] == int(re.search(r"peak (\d+)", printed)[1])
     assert found["startup_peak_bytes"] <= 2**30
+
+
+CONVOLUTIONS = """
+import sys
+import distrt as flow
+from distrt import nn
+
+model = nn.Sequential(nn.Conv2d(3, 64, 3, padding=1))
+for width in (64, 128, 256):
+    model.extend([nn.BatchNorm2d(width), nn.ReLU(True), nn.Conv2d(width, 2 * width, 3, 2, 1)])
+model.extend([nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(8192, 1000)])
+x, gpus = flow.zeros(504, 3, 64, 64), flow.placement.all("cuda")
+strategy = flow.auto.Strategy(gpus, (flow.sbp.split(0),))
+if memory := int(sys.argv[1]):
+    strategy = flow.auto.search(model, lambda model, x: model(x).sum(), (x,), gpus, memory=memory)
+optimizer = flow.optim.AdamW(strategy.apply(model).parameters())
+x = flow.zeros(x.shape, placement=strategy.placement, sbp=strategy.batch_sbp)
+while True:
+    optimizer.zero_grad()
+    model(x).sum().backward()
+    optimizer.step()
+"""
+
+
+def test_the_buffers_of_zero_do_not_rule_out_plain_data_parallelism():
+    by_hand, _ = plan(CONVOLUTIONS, 12, 0)
+    chosen, _ = plan(CONVOLUTIONS, 12, by_hand["peak_bytes"])
+    assert chosen["estimated_step_seconds"] <= by_hand["estimated_step_seconds"]

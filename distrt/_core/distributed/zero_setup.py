@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from distrt._core.distributed import zero
@@ -66,7 +66,7 @@ class ZeroConfig(NamedTuple):
                             state[key] = _moved(op, value, layout)
         nbytes = self.prefetch_bytes
         if nbytes is None:
-            nbytes = _default_prefetch_bytes(parameters)
+            nbytes = default_prefetch_bytes(zero.gathered_nbytes(p._spec) for p in parameters)
         for parameter in parameters:
             zero.set_prefetch_bytes(parameter, nbytes)
             end_pass(parameter.placement)
@@ -95,13 +95,13 @@ class ZeroConfig(NamedTuple):
 Zero = ZeroConfig
 
 
-def _default_prefetch_bytes(parameters: Sequence[Tensor]) -> int:
+def default_prefetch_bytes(parameter_bytes: Iterable[int]) -> int:
     """Room for about two blocks of a transformer, and for at most a third of a model over 3 MiB.
 
     A block has three or four times the bytes of its typical matrix, which is taken to be the
     parameter that holds the median byte.
     """
-    sizes = sorted(zero.gathered_nbytes(parameter._spec) for parameter in parameters) or [0]
+    sizes = sorted(parameter_bytes) or [0]
     totals = list(itertools.accumulate(sizes))
     typical = sizes[bisect.bisect_left(totals, totals[-1] / 2)]
     return max(min(8 * typical, totals[-1] // 3), 1 << 20)

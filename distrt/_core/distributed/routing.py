@@ -6,6 +6,7 @@ depend on the keys never leave it, and a graph sees only fixed shapes.
 
 from __future__ import annotations
 
+import copy
 import functools
 import zlib
 from collections.abc import Callable, Sequence
@@ -59,13 +60,12 @@ class Router:
         routing, backend = self._routing, self._backend
         if backend.has_values(shards[-1]):
             keys = backend.to_host(shards[-1]).astype(np.int64)
+            # The handshake compares the keys, since ranks must agree about the counts.
+            routes, lineage = self._routes(keys), zlib.crc32(keys.data)
         else:
-            keys = even_keys(routing.has_offsets, self._row_count, self._entries)
-        routes = plan_routes(
-            keys, routing.has_offsets, self._rows, self._entries, self._group.index
-        )
-        # Ranks whose keys differ would disagree about the counts, so the handshake compares them.
-        lineage = zlib.crc32(keys.data)
+            # A plan counts an array's memory for as long as it lives, so each call gets its own.
+            routes, lineage = self._even_routes, 0
+            routes = routes._replace(keys=routes.keys.copy(), order=copy.copy(routes.order))
         arguments = [*shards[:-1], backend.from_host(routes.keys)]
         for index in routing.dispatched:
             arguments[index] = self._dispatch(shards[index], self._operands[index], routes, lineage)
@@ -77,6 +77,14 @@ class Router:
         count = len(self._rows[self._group.index])
         result = self._exchange(result, self._output, routes.received, routes.sent, count, lineage)
         return result if routes.order is None else self._take(result, np.argsort(routes.order))
+
+    def _routes(self, keys: Array) -> Routes:
+        has_offsets = self._routing.has_offsets
+        return plan_routes(keys, has_offsets, self._rows, self._entries, self._group.index)
+
+    @functools.cached_property
+    def _even_routes(self) -> Routes:
+        return self._routes(even_keys(self._routing.has_offsets, self._row_count, self._entries))
 
     def _dispatch(self, shard: Array, spec: Spec, routes: Routes, lineage: int) -> Array:
         if routes.order is not None:

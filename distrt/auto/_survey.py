@@ -12,6 +12,7 @@ from distrt._core.state import override
 from distrt._core.tensor import pytree
 from distrt._core.trace import events
 from distrt._core.trace.events import Transfer
+from distrt._graph.record.bridged import Bridged
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B, split
 from distrt._planning.observer import JobConfig
@@ -61,13 +62,9 @@ def survey(problem: Problem, job: JobConfig, trials: Trials) -> tuple[Trace, lis
     def watch(
         name: str, module: Module, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        def versions() -> list[tuple[int, int]]:
-            tensors = [*pytree.flatten((args, kwargs))[0], *module.parameters(), *module.buffers()]
-            return [(id(tensor), version_of(tensor)) for tensor in tensors]
-
-        before, was_safe = versions(), is_safe.setdefault(name, True)
+        before, was_safe = _state_of(module, (args, kwargs)), is_safe.setdefault(name, True)
         result = forward(*args, **kwargs)
-        is_safe[name] = was_safe and versions() == before
+        is_safe[name] = was_safe and _state_of(module, (args, kwargs)) == before
         return result
 
     def run() -> tuple[Trace, list[str], bool]:
@@ -97,3 +94,14 @@ def survey(problem: Problem, job: JobConfig, trials: Trials) -> tuple[Trace, lis
     if reads_shards:
         trials.expected_shards = trials.start(intended_shards).result()
     return found, recomputable
+
+
+def _state_of(module: Module, arguments: Any) -> list[object]:
+    """What a second run must not change again: tensors, and counters and lists in attributes."""
+    tensors = [*pytree.flatten(arguments)[0], *module.parameters(), *module.buffers()]
+    found: list[object] = [(id(tensor), version_of(tensor)) for tensor in tensors]
+    for each in module.modules():
+        for value in vars(each._torch_module if isinstance(each, Bridged) else each).values():
+            if type(value) in (int, float, list):
+                found.append(len(value) if type(value) is list else value)
+    return found

@@ -96,7 +96,8 @@ def test_the_search_changes_nothing():
 
 
 @only_on(1)
-def test_a_module_that_writes_to_its_state_or_its_input_is_not_recomputed():
+@pytest.mark.parametrize("is_buffer", [True, False])
+def test_a_module_that_writes_to_its_state_or_its_input_is_not_recomputed(is_buffer):
     class Counting(nn.Sequential):
         def forward(self, x):
             self.count += 1
@@ -108,7 +109,10 @@ def test_a_module_that_writes_to_its_state_or_its_input_is_not_recomputed():
     model = nn.Sequential(
         block(Counting), block(nn.Sequential, nn.ReLU(True)), *(block(nn.Sequential) for _ in "abc")
     )
-    model[0].register_buffer("count", flow.zeros(()))
+    if is_buffer:
+        model[0].register_buffer("count", flow.zeros(()))
+    else:
+        model[0].count = 0
     arguments = model, squared_error, (flow.ones(4096, 8),), everywhere()
     limit = 0.8 * flow.auto.search(*arguments).peak_bytes
     chosen = flow.auto.search(*arguments, memory=limit).recompute

@@ -92,17 +92,21 @@ def _exit(number: int, frame: object) -> None:
 
 def _verify(launcher: _Launcher, ranks: int, scratch: Path) -> int:
     parallel, reference = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(2))
-    if failure := launcher.run(ranks, parallel, STDERR):
+    failure = launcher.run(ranks, parallel, STDERR)
+    with outside_any_job():
+        from distrt._verification.comparison import compare
+        from distrt._verification.records import Run
+        from distrt._verification.report import render
+
+    parallel_run = Run(parallel, ranks)
+    # Ranks often diverge because of an earlier value that differs, which can still be found.
+    if failure and not parallel_run.has_diverged:
         raise LaunchError(f"with -n {ranks}, the script {failure}.")
     with tempfile.TemporaryFile(dir=scratch) as output:
         if failure := launcher.run(1, reference, output):
             output.seek(0)
             print(output.read().decode(errors="replace"), end="", file=sys.stderr)
             raise LaunchError(f"on 1 rank, which is the reference, the script {failure}.")
-    with outside_any_job():
-        from distrt._verification.comparison import compare
-        from distrt._verification.records import Run
-        from distrt._verification.report import render
 
     def perturbed_run(perturbation: object) -> Run:
         # The errors may fail one of the script's own checks. The values before that still count.
@@ -110,6 +114,6 @@ def _verify(launcher: _Launcher, ranks: int, scratch: Path) -> int:
         launcher.run(1, folder, subprocess.DEVNULL, perturbation)
         return Run(folder, 1)
 
-    outcome = compare(Run(reference, 1), Run(parallel, ranks), perturbed_run)
+    outcome = compare(Run(reference, 1), parallel_run, perturbed_run)
     print_result(render(outcome))
     return outcome.status

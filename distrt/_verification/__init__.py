@@ -4,6 +4,7 @@ Each rank of each run writes its own records, and the command compares them afte
 
 rank.py          runs the script on one rank, with the modules below set up
 seeds.py         gives every run the same random numbers
+files.py         keeps the script's saves, renames and removals away from the user's checkpoints
 observer.py      decides which values to record, from the calls that the script makes
 tensors.py       finds the tensors of a call, and remembers each one's sketch and origin
 steps.py         counts the steps, and stops the script after the last

@@ -48,6 +48,17 @@ class Difference(NamedTuple):
     def is_rounding(self) -> bool:
         return self.size <= self.tolerance
 
+    @property
+    def differing_replicas(self) -> tuple[int, int] | None:
+        """Two ranks whose copies differ. They have done the same sums, so no drift excuses that."""
+        (first, sketch), *others = self.actual.replicas.items()
+        record = self.actual.record
+        tolerance = _relative_tolerance(record.own_epsilon) * sketch.norm
+        for rank, other in others:
+            if _distance(sketch, other, record.is_partial) > tolerance:
+                return first, rank
+        return None
+
 
 @dataclass
 class Outcome:
@@ -71,6 +82,8 @@ class Outcome:
         """The command's exit status."""
         if self.unrepeatable is not None:
             return 2
+        if self.parallel.has_diverged and (self.difference is None or self.jump is not None):
+            return 2
         differs = self.difference is not None or self.reference.steps != self.parallel.steps
         return int(differs and self.jump is None)
 
@@ -88,11 +101,12 @@ def compare(reference: Run, parallel: Run, perturbed_run: Callable[[Perturbation
             perturbed.append(perturbed_run(Perturbation(seed, sign * size, most_records)))
             outcome = _compare(reference, parallel, perturbed)
             outcome.unrepeatable = _unrepeatable(reference, perturbed[-1])
-            if outcome.unrepeatable is not None:
+            found = outcome.difference
+            if outcome.unrepeatable is not None or (found and found.differing_replicas):
                 return outcome
         if (found := outcome.difference) is not None and outcome.has_drift:
             is_far = found.size > _BEYOND_DOUBT * found.tolerance
-            if is_far and not _is_half(found.expected.record):
+            if is_far and not _is_half(found.expected.record.epsilon):
                 break
     return outcome
 
@@ -108,7 +122,11 @@ def _compare(reference: Run, parallel: Run, perturbed: Sequence[Run]) -> Outcome
     unmatched = {key: list(values) for key, values in parallel.values.items()}
     work = []
     for key, values in parallel.values.items():
-        if len(expected := counterparts(reference, key)) == len(values):
+        expected = counterparts(reference, key)
+        if parallel.has_diverged and key.step > parallel.steps:
+            # The step was cut short, so a gradient may lack some of its backward passes.
+            expected = [] if key.kind is Kind.ACCUMULATED else expected[: len(values)]
+        if len(expected) == len(values):
             others = [counterparts(run, key) for run in perturbed]
             for number, value in enumerate(expected):
                 work.append((value, key, [each[number] for each in others if number < len(each)]))
@@ -117,8 +135,8 @@ def _compare(reference: Run, parallel: Run, perturbed: Sequence[Run]) -> Outcome
     has_changed, overflowed_step = False, 0
     for expected_value, key, moved in work:
         drifts = [_difference(expected_value, each, 0).size for each in moved]
-        outcome.has_drift = bool(moved) or not perturbed
-        tolerance = _tolerance(expected_value, drifts, is_unknown=not outcome.has_drift)
+        has_drift = bool(moved) or not perturbed
+        tolerance = _tolerance(expected_value, drifts, is_unknown=not has_drift)
         found = _take_match(expected_value, unmatched[key], tolerance)
         record, actual = expected_value.record, found.actual.record
         if _has_one_entry_per_rank(record, actual):
@@ -130,6 +148,12 @@ def _compare(reference: Run, parallel: Run, perturbed: Sequence[Run]) -> Outcome
             # so the runs may differ in that.
             overflowed_step = key.step
             outcome.jump = outcome.jump or (None if all(skips) else found)
+            continue
+        if found.differing_replicas:
+            outcome.difference, outcome.has_drift, outcome.jump = found, has_drift, None
+            break
+        if outcome.difference is not None:
+            # The runs have parted after a jump, so only replicas can still be judged.
             continue
         is_discrete = record.label.settings is not None
         is_tie = is_discrete and all(
@@ -144,8 +168,9 @@ def _compare(reference: Run, parallel: Run, perturbed: Sequence[Run]) -> Outcome
         elif is_tie or is_selection or is_erratic:
             outcome.jump = outcome.jump or found
         else:
-            outcome.difference = found
-            break
+            outcome.difference, outcome.has_drift = found, has_drift
+            if outcome.jump is None:
+                break
     return outcome
 
 
@@ -187,16 +212,17 @@ def _distance(expected: Sketch, actual: Sketch, is_partial: bool) -> float:
 def _tolerance(expected: Value, drifts: Sequence[float], *, is_unknown: bool) -> float:
     """`is_unknown` says that there are perturbed runs, but none of them has the value."""
     record = expected.record
-    relative = _SKETCH_ERROR
-    if "float" in record.dtype:
-        relative += record.epsilon * (_HALF_SPACINGS if _is_half(record) else _SPACINGS)
-        if is_unknown:
-            relative += math.sqrt(record.epsilon)
+    epsilon = record.epsilon if record.own_epsilon else 0
+    relative = _relative_tolerance(epsilon) + is_unknown * math.sqrt(epsilon)
     return relative * expected.sketch.norm + _DRIFTS * max(filter(math.isfinite, drifts), default=0)
 
 
-def _is_half(record: Record) -> bool:
-    return record.epsilon >= _FLOAT16_EPSILON
+def _relative_tolerance(epsilon: float) -> float:
+    return _SKETCH_ERROR + epsilon * (_HALF_SPACINGS if _is_half(epsilon) else _SPACINGS)
+
+
+def _is_half(epsilon: float) -> bool:
+    return epsilon >= _FLOAT16_EPSILON
 
 
 def _is_overflow(found: Difference) -> bool:

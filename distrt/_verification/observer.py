@@ -10,9 +10,12 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import zlib
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from distrt._backends import Array
 from distrt._core.autograd.tape import Leaf
@@ -24,8 +27,9 @@ from distrt._core.tensor import Tensor
 from distrt._core.trace.calls import Call, Site
 from distrt._layout import dtypes
 from distrt._layout.dtypes import DType
+from distrt._layout.layout import HOST
 from distrt._layout.sbp import B
-from distrt._layout.spec import Spec
+from distrt._layout.spec import Spec, make_spec
 from distrt._layout.world import world
 from distrt._ops import creation, interop, metadata
 from distrt._ops.creation.limits import finfo
@@ -224,7 +228,7 @@ class Observer:
     # Steps
 
     def before_step(self, optimizer: OptimizerBase, args: object, kwargs: object) -> None:
-        for parameter, history in self._parameters(optimizer):
+        for parameter, history in self._parameters(_groups_of(optimizer)):
             if (grad := parameter.grad) is not None:
                 description = f"the gradient of {history.member_name}, before the optimizer's step"
                 sources = (self._histories.of(grad, self._site).origin,)
@@ -232,14 +236,25 @@ class Observer:
                 self._record(Label(Kind.GRADIENT, self._site, role, description, sources), grad)
 
     def after_step(self, optimizer: OptimizerBase, args: object, kwargs: object) -> None:
-        for parameter, history in self._parameters(optimizer):
+        for parameter, history in self._parameters(_groups_of(optimizer)):
             description = f"{history.member_name}, after the optimizer's step"
             role = ("stepped", history.identity)
             self._record(Label(Kind.RESULT, self._site, role, description), parameter)
+        self._record_learning_rates(optimizer)
         self._steps.optimizer_stepped(optimizer)
 
-    def _parameters(self, optimizer: OptimizerBase) -> Iterator[tuple[Tensor, History]]:
-        for found in find(getattr(optimizer, "param_groups", ())):
+    def _record_learning_rates(self, optimizer: OptimizerBase) -> None:
+        """Under autocast, a whole step can be smaller than a parameter's tolerance."""
+        for group in _groups_of(optimizer):
+            _, history = next(self._parameters(group), (None, None))
+            if history is not None and isinstance(group.get("lr"), float):
+                description = f"the learning rate of {history.member_name}"
+                label = Label(Kind.RESULT, self._site, ("lr", history.identity), description)
+                spec = make_spec((), dtypes.float64, HOST)
+                self._write(label, spec, sketch(np.array(group["lr"]), ()))
+
+    def _parameters(self, groups: object) -> Iterator[tuple[Tensor, History]]:
+        for found in find(groups):
             if isinstance(found, Tensor):
                 history = self._histories.identify(found, self._site)
                 if _is_compared(found):
@@ -286,6 +301,7 @@ class Observer:
                 layout.placement is not None,
                 layout.is_partial,
                 self._epsilon,
+                _epsilon_of(spec.dtype),
                 replica,
                 taken,
             )
@@ -295,6 +311,10 @@ class Observer:
 def _sketch_of(spec: Spec, shard: Array) -> Sketch | None:
     # A fake rank that the script forks inherits the gradients' hooks, but has no values.
     return None if spec.box is None or world.is_fake else sketch(shard, spec.box)
+
+
+def _groups_of(optimizer: OptimizerBase) -> list[dict[str, Any]]:
+    return getattr(optimizer, "param_groups", [])
 
 
 def _is_compared(tensor: Tensor) -> bool:
@@ -308,7 +328,9 @@ def _hook_of(tensor: Tensor) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """The numbers, the strings and the states of the generators in `value`."""
+    """The numbers, the strings, NumPy's arrays and the states of the generators in `value`."""
+    if isinstance(value, np.ndarray | np.generic):
+        return zlib.crc32(value.tobytes())
     if isinstance(value, Generator):
         return value._state.global_seed, value._state.global_draws
     if isinstance(value, dict | list | tuple):

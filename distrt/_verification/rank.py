@@ -14,12 +14,13 @@ from distrt._core.optimizers import global_hooks
 from distrt._core.trace import calls
 from distrt._layout.world import world
 from distrt._transport.watchdog.control import flush_output
+from distrt._transport.watchdog.handshake import DivergenceError
+from distrt._verification.files import redirect_saves
 from distrt._verification.observer import Observer
 from distrt._verification.perturbation import Errors, Perturbation
-from distrt._verification.records import Record, StepEnd, Writer
+from distrt._verification.records import Divergence, Record, StepEnd, Writer
 from distrt._verification.seeds import fix_seeds
 from distrt._verification.steps import Steps
-from distrt.checkpoint._storage import ScratchStorage, use_storage
 
 
 class _Stop(BaseException):
@@ -66,12 +67,15 @@ def run(
 
     os.register_at_fork(after_in_child=detach)
     fix_seeds(world.rank)
-    use_storage(ScratchStorage(folder))
+    redirect_saves(folder)
     if perturbation is not None:
         tasks.replacement.kernel_for = Errors(perturbation).kernel_for
     calls.listen(observer.began)
     try:
         script()
+    except DivergenceError:
+        writer.write(Divergence())
+        raise
     finally:
         calls.stop_listening()
         if has_stopped:

@@ -56,6 +56,8 @@ class Record(NamedTuple):
     is_partial: bool
     #: The relative spacing of the coarsest floating point dtype that the script has used so far.
     epsilon: float
+    #: That of its own dtype, or 0 for integers.
+    own_epsilon: float
     #: Ranks with the same `replica` together hold one whole copy.
     replica: Hashable
     #: None on a rank outside the placement.
@@ -66,6 +68,10 @@ class StepEnd(NamedTuple):
     number: int
     #: Whether a gradient scaler has skipped the step.
     is_skipped: bool
+
+
+class Divergence:
+    """The last entry of a rank that a `DivergenceError` has ended."""
 
 
 class Key(NamedTuple):
@@ -103,7 +109,7 @@ class Writer:
         self._file = (folder / f"rank-{rank}").open("wb", buffering=0)
         self.count = 0
 
-    def write(self, entry: Record | StepEnd) -> None:
+    def write(self, entry: Record | StepEnd | Divergence) -> None:
         if not self._file.closed:
             self._file.write(pickle.dumps(entry))
             self.count += 1
@@ -117,7 +123,7 @@ class Run:
     """The values of one run of the script."""
 
     def __init__(self, folder: Path, ranks: int) -> None:
-        self.ranks, self.steps = ranks, 0
+        self.ranks, self.steps, self.has_diverged = ranks, 0, False
         self.skipped_steps: set[int] = set()
         self.values: dict[Key, list[Value]] = {}
         by_rank = [self._read(folder / f"rank-{rank}") for rank in range(ranks)]
@@ -132,6 +138,9 @@ class Run:
     def _read(self, path: Path) -> dict[Key, list[tuple[int, Record]]]:
         found: dict[Key, list[tuple[int, Record]]] = defaultdict(list)
         for position, entry in enumerate(_entries(path)):
+            if isinstance(entry, Divergence):
+                self.has_diverged = True
+                continue
             if isinstance(entry, StepEnd):
                 self.steps = entry.number
                 self.skipped_steps.update([entry.number] * entry.is_skipped)
@@ -143,7 +152,7 @@ class Run:
         return found
 
 
-def _entries(path: Path) -> Iterator[Record | StepEnd]:
+def _entries(path: Path) -> Iterator[Record | StepEnd | Divergence]:
     # A rank that has failed may have left no file, or half a record.
     endings = FileNotFoundError, EOFError, pickle.UnpicklingError
     with contextlib.suppress(*endings), path.open("rb") as file:

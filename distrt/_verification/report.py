@@ -34,6 +34,8 @@ def render(outcome: Outcome) -> str:
         lines = [f"{runs} agree within rounding in {_values(count)}. The rest cannot be judged."]
     elif found is not None:
         lines = [f"{runs} differ, first at", *_details(found, outcome.parallel)]
+    elif outcome.parallel.has_diverged:
+        lines = [f"with -n {outcome.parallel.ranks}, the script failed before any value differed."]
     elif outcome.status:
         steps = outcome.reference.steps, outcome.parallel.steps
         lines = [f"{runs} take different numbers of steps: {steps[0]} and {steps[1]}."]
@@ -43,6 +45,8 @@ def render(outcome: Outcome) -> str:
         lines = [f"{runs} agree within rounding in all {_values(count)}{within}."]
     else:
         lines = [_NOTHING]
+    if found is not None and outcome.parallel.has_diverged:
+        lines.append(f"The run on {_ranks(outcome.parallel)} then failed with a DivergenceError.")
     if found is not None and not outcome.has_drift:
         lines.append("No perturbed run has got this far, so rounding is judged by the dtype alone.")
     if outcome.per_rank is not None:
@@ -77,8 +81,10 @@ def _details(found: Difference, parallel: Run) -> list[str]:
         ("layouts", f"{expected.layout} with 1 rank, {actual.layout} with {many}"),
         ("difference", _size(found, many)),
     ]
-    if replicas := _differing_replicas(found):
-        rows.append(("replicas", replicas))
+    if ranks := found.differing_replicas:
+        rows.append(
+            ("replicas", "the copies on ranks {} and {} differ from each other".format(*ranks))
+        )
     if label.kind is Kind.OPERAND and first != label.site:
         rows.append(("used at", _line(label.site)))
     if label.kind is Kind.OPERAND and own != (first,):
@@ -103,16 +109,10 @@ def _size(found: Difference, many: str) -> str:
     if not expected.norm:
         return f"{size}, where 1 rank has zeros"
     share, allowed = (100 * each / expected.norm for each in (found.size, found.tolerance))
-    explained = f"{allowed:.2g}%" if "float" in found.expected.record.dtype else "less"
-    return f"{size}, or {share:.3g}% of the value; rounding explains {explained}"
-
-
-def _differing_replicas(found: Difference) -> str:
-    (first, sketch), *others = found.actual.replicas.items()
-    for rank, other in others:
-        if other.non_finite != sketch.non_finite or other.distance(sketch) > found.tolerance:
-            return f"the copies on ranks {first} and {rank} differ from each other"
-    return ""
+    size = f"{size}, or {share:.3g}% of the value"
+    if found.differing_replicas or not found.expected.record.own_epsilon:
+        return size
+    return f"{size}; rounding explains {allowed:.2g}%"
 
 
 def _different_ops(outcome: Outcome) -> list[str]:
@@ -122,6 +122,7 @@ def _different_ops(outcome: Outcome) -> list[str]:
         key
         for key in {*reference.values, *parallel.values} - parallel.incomplete
         if key.kind is Kind.RESULT
+        and not (parallel.has_diverged and key.step > parallel.steps)
         and len(counterparts(reference, key)) != len(parallel.values.get(key, ()))
         and (key in parallel.values or counterparts(reference, key)[0].record.is_global)
     ]

@@ -107,7 +107,7 @@ def _unneeded_files(folder: Path) -> list[str]:
     return names
 
 
-def _has_index(folder: Path) -> bool:
+def has_index(folder: Path) -> bool:
     refresh_folder(folder)
     if not (folder / INDEX_NAME).is_file():
         return False
@@ -137,7 +137,7 @@ def exists(path: PathLike) -> bool:
     op = "checkpoint.exists"
     folder = path_argument(op, path)
     with file_errors(op, folder):
-        return current_storage().has_checkpoint(folder, _has_index)
+        return current_storage().has_checkpoint(folder, has_index)
 
 
 class Replacement:
@@ -191,7 +191,7 @@ class Replacement:
         names = set(os.listdir(folder))
         ours = set(filter(_OURS.fullmatch, names))
         others = sorted(names - ours - _IGNORED_NAMES)
-        if others and not _has_index(folder):
+        if others and not has_index(folder):
             require(
                 ours and INDEX_NAME not in others,
                 f"it is not a checkpoint, and it holds {others[0]!r}. Choose a new or empty folder",

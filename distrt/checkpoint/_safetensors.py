@@ -115,6 +115,15 @@ def _header_bytes(
     return len(text).to_bytes(8, "little") + text
 
 
+def is_our_file(path: Path) -> bool:
+    """Whether `path` is a file that `write` has made."""
+    start = b'{"__metadata__":{"format":"pt","distrt":'
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(8 + len(start))[8:] == start
+
+
 def _check_length(length: int) -> None:
     require(length <= LARGEST_HEADER, f"a header has at most {LARGEST_HEADER} bytes, not {length}")
 

@@ -48,6 +48,42 @@ def line_of_bug(source):
 
 
 BUGS = {
+    "clipping by a local norm, until the ranks diverge": """
+        model = flow.distribute(mlp(), everywhere, {"0.weight": S0})
+        optimizer = flow.optim.SGD(model.parameters(), lr=0.1)
+        for step in itertools.count():
+            optimizer.zero_grad()
+            model(randn(13, 8)).square().mean().backward()
+            grad = model[0].weight.grad
+            grad.mul_(1 / grad.to_local().norm().item())  # BUG
+            optimizer.step()
+    """,
+    "a threshold from NumPy that depends on the shard": """
+        x = randn(13, 8)
+        for _ in range(2):
+            mask = x > x.to_local().numpy().max() / np.float32(4)  # BUG
+            count = mask.sum().item()
+    """,
+    "a small learning rate times the world size, under autocast": """
+        model = flow.distribute(nn.Linear(8, 4), everywhere)
+        optimizer = flow.optim.SGD(model.parameters(), lr=1e-4 * world)
+        for step in itertools.count():
+            optimizer.zero_grad()
+            with flow.autocast("cpu"):
+                loss = model(randn(13, 8)).square().mean()
+            loss.backward()
+            optimizer.step()  # BUG
+    """,
+    "weight decay on one rank, under autocast": """
+        model = DDP(nn.Linear(8, 4))
+        optimizer = flow.optim.SGD(model.parameters(), lr=0.01, weight_decay=0.01 * rank)
+        for step in itertools.count():
+            optimizer.zero_grad()
+            with flow.autocast("cpu"):
+                loss = model(batch(step).chunk(world)[rank]).square().mean()
+            loss.backward()
+            optimizer.step()  # BUG
+    """,
     "mean over to_local": """
         model = flow.distribute(mlp(), everywhere)
         def loss_of(step):

@@ -25,6 +25,10 @@ def verify(body, ranks=2, **options):
         ("gradient of a shard scaled by a hook", 2, ["op +to_local", "the gradient of"]),
         ("one percent in float32, in the third step", 2, ["step +3"]),
         ("another op on several ranks", 2, ["different ops", "1 rank +relu", "2 ranks +gelu"]),
+        ("clipping by a local norm, until the ranks diverge", 2, ["step +1", "DivergenceError"]),
+        ("a threshold from NumPy that depends on the shard", 2, ["op +gt"]),
+        ("a small learning rate times the world size, under autocast", 2, ["0.0002 with 2"]),
+        ("weight decay on one rank, under autocast", 2, ["step +1", "ranks 0 and 1 differ"]),
     ],
 )
 def test_a_bug_is_found_at_its_line(name, ranks, details):
@@ -94,10 +98,29 @@ def test_checkpoints_and_saved_files_are_left_alone_and_nothing_remains(tmp_path
         flow.checkpoint.load({str(folder)!r}, {{"x": y}})
         flow.save({{"x": y}}, {str(file)!r}, global_dst_rank=0)
         assert flow.load({str(file)!r}, global_src_rank=0)["x"].tolist() == x.tolist()
+
+        import pathlib, shutil
+        for value in (1.0, 2.0):
+            flow.checkpoint.save({str(folder)!r} + ".new", {{"value": value}})
+            if rank == 0:
+                shutil.rmtree({str(folder)!r})
+                os.replace({str(folder)!r} + ".new", {str(folder)!r})
+                _, name = tempfile.mkstemp(dir={str(tmp_path)!r})
+                flow.save({{"value": value}}, name)
+                os.remove({str(file)!r})
+                pathlib.Path(name).rename({str(file)!r})
+                assert flow.load({str(file)!r})["value"] == value
+            flow.comm.barrier()
+            assert flow.checkpoint.load({str(folder)!r}, {{"value": 0.0}})["value"] == value
+        if rank == 0:
+            for _ in range(2):
+                pathlib.Path({str(file)!r}).unlink()
+                shutil.rmtree({str(folder)!r})
     """
     job = verify(body, env={"TMPDIR": str(scratch)})
     assert job.returncode == 0, job.output
     assert {path: path.read_bytes() for path in (*folder.iterdir(), file)} == before
+    assert set(tmp_path.iterdir()) == {scratch, folder, file}
     assert not list(scratch.glob("distrt*"))
 
 
@@ -107,6 +130,13 @@ def test_a_script_that_fails_gives_its_error_and_status_2(failing):
     assert job.returncode == 2, job.output
     assert "AssertionError: a wrong size" in job.stderr
     assert "_verify_rank" not in job.stderr
+
+
+def test_ranks_that_diverge_before_any_value_differs_give_status_2():
+    job = verify("randn(4, 2).to_global(sbp=B if rank else S1)")
+    assert job.returncode == 2, job.output
+    assert "DivergenceError" in job.stderr
+    assert "failed before any value differed" in job.stdout
 
 
 def test_a_script_that_takes_no_steps_and_never_ends_times_out():

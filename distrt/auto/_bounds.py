@@ -22,11 +22,13 @@ class Trial(NamedTuple):
     stage: int
     #: What is recomputed: a number, from 1, among the options that the plain trial has found.
     option: int = 0
+    #: The modules of that option that are not recomputed after all.
+    dropped: tuple[str, ...] = ()
 
     @property
     def plain(self) -> Trial:
         """The same trial without recomputation."""
-        return self._replace(option=0)
+        return self._replace(option=0, dropped=())
 
 
 class Bounds(NamedTuple):
@@ -61,13 +63,20 @@ class Results:
             self._overheads[trial.stage] = min(overhead, found.seconds - least)
 
     def option(self, trial: Trial) -> Option:
-        return _numbered(self.measured[trial.plain].options if trial.option else [], trial.option)
+        options = self.measured[trial.plain].options if trial.option else []
+        return _numbered(options, trial.option).without(trial.dropped)
 
     def closer_to_the_limit(self, trial: Trial) -> Trial:
         """The least recomputation that should fit, given the peak that `trial` has shown."""
         excess = self.measured[trial].peak_bytes - self._memory
         options = self.measured[trial.plain].options
-        return trial._replace(option=_saving(options, self.option(trial).saved_bytes + excess))
+        number = _saving(options, self.option(trial).saved_bytes + excess)
+        return trial if trial.dropped else trial._replace(option=number)
+
+    def trimmed(self, trial: Trial) -> Trial:
+        """`trial` without the recomputation that the memory which it left over makes needless."""
+        spare = self._memory - self.measured[trial].peak_bytes
+        return trial._replace(dropped=trial.dropped + self.option(trial).needless(spare))
 
     def bounds(self, trial: Trial) -> Bounds:
         if trial.option:
@@ -118,7 +127,7 @@ class Results:
 
 
 def _numbered(options: Sequence[Option], number: int) -> Option:
-    return options[number - 1] if number else Option((), 0.0, 0)
+    return options[number - 1] if number else Option({}, 0)
 
 
 def _saving(options: Sequence[Option], nbytes: float) -> int:

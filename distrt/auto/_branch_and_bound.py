@@ -106,7 +106,7 @@ class _Search:
         """Open the best trial's other stages and its neighbours, and return the hopeful ones."""
         if self._best is None:
             return []
-        candidate, stage, _ = self._best[0]
+        candidate, stage, *_ = self._best[0]
         self._add(Trial(candidate, each) for each in self._stages(candidate))
         others = self._candidates.neighbours(candidate)
         self._add(Trial(each, stage) for each in others if stage in self._stages(each))
@@ -135,6 +135,8 @@ class _Search:
         if fits and (self._best is None or found.seconds < self._best[1].seconds):
             self._best = trial, found
         self._add([self._results.closer_to_the_limit(trial)])
+        if self._best is not None and self._best[0] == trial:
+            self._add([self._results.trimmed(trial)])
 
     def _measure(self, trials: Sequence[Trial]) -> Measurement:
         """Measure the first of `trials`, while spare cores work on those that may come next.
@@ -156,7 +158,7 @@ class _Search:
             self._problem.batch_sbp(axis.batch for axis in candidate.axes),
             self._candidates.sbps(candidate),
             trial.stage,
-            list(self._results.option(trial).names),
+            list(self._results.option(trial).modules),
             candidate.zero_axis,
         )
 

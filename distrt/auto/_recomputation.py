@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,11 +30,29 @@ class Call(NamedTuple):
 
 
 class Option(NamedTuple):
-    """A set of modules, with the time that recomputing them adds and the peak memory it saves."""
+    """A set of modules to recompute."""
 
-    names: tuple[str, ...]
-    seconds: float
-    saved_bytes: int
+    #: By each one's name, the seconds that it adds and the bytes that it saves.
+    modules: Mapping[str, tuple[float, float]]
+    #: How much lower the peak becomes.
+    saved_bytes: float
+
+    @property
+    def seconds(self) -> float:
+        return math.fsum(seconds for seconds, _ in self.modules.values())
+
+    def without(self, names: Collection[str]) -> Option:
+        kept = {name: each for name, each in self.modules.items() if name not in names}
+        return Option(kept, self.saved_bytes - sum(self.modules[name][1] for name in names))
+
+    def needless(self, spare: float) -> tuple[str, ...]:
+        """The slowest modules that together save no more than `spare` bytes."""
+        found = []
+        for name in sorted(self.modules, key=self.modules.__getitem__, reverse=True):
+            if (nbytes := self.modules[name][1]) <= spare:
+                found.append(name)
+                spare -= nbytes
+        return tuple(found)
 
 
 def recomputation_options(calls: Sequence[Call], memory: Integers) -> list[Option]:
@@ -51,14 +70,15 @@ def recomputation_options(calls: Sequence[Call], memory: Integers) -> list[Optio
     owner = np.array([numbers[call.name] for call in calls])
     start, end, needed_at, seconds, nbytes = map(np.array, list(zip(*calls, strict=True))[1:])
     cost = np.bincount(owner, seconds)
+    modules = list(zip(names, zip(cost, np.bincount(owner, nbytes), strict=True), strict=True))
     #: Whether the module of a row calls that of a column. Calls are listed as they return.
     contains = np.zeros((len(names), len(names)), bool)
     for index in range(len(calls)):
         contains[owner[index], owner[:index][start[:index] >= start[index]]] = True
     np.fill_diagonal(contains, False)
 
-    def memory_with(modules: NDArray[np.bool_]) -> Integers:
-        changes, taken = np.zeros(len(memory) + 1, np.int64), modules[owner]
+    def memory_with(flags: NDArray[np.bool_]) -> Integers:
+        changes, taken = np.zeros(len(memory) + 1, np.int64), flags[owner]
         np.subtract.at(changes, end[taken], nbytes[taken])
         np.add.at(changes, needed_at[taken], nbytes[taken])
         return memory + changes[:-1].cumsum()
@@ -67,8 +87,7 @@ def recomputation_options(calls: Sequence[Call], memory: Integers) -> list[Optio
     chosen, is_open = np.zeros(len(names), bool), np.ones(len(names), bool)
 
     def add_option() -> None:
-        taken = tuple(itertools.compress(names, chosen))
-        options.append(Option(taken, float(cost[chosen].sum()), int(memory.max() - now.max())))
+        options.append(Option(dict(itertools.compress(modules, chosen)), memory.max() - now.max()))
 
     def gains(counted: NDArray[np.bool_]) -> NDArray[np.float64]:
         saved = np.bincount(owner, nbytes * counted)
@@ -89,7 +108,7 @@ def recomputation_options(calls: Sequence[Call], memory: Integers) -> list[Optio
             chosen, now = larger, then
             if now.max() < peak:
                 add_option()
-    if options and options[-1].names != tuple(itertools.compress(names, chosen)):
+    if options and list(options[-1].modules) != list(itertools.compress(names, chosen)):
         # The real peak may come at another moment than expected, and this covers them all.
         add_option()
     return options

@@ -15,6 +15,8 @@ _MARGIN = 0.95
 #: The share of the estimated transfers that a bound leaves out. A partial sum may be reduced later,
 #: when it is smaller, or together with another.
 _UNSURE = 0.5
+#: A module that is expected to save less than this share of the memory may really save nothing.
+_NOISE = 0.002
 
 
 class Trial(NamedTuple):
@@ -75,7 +77,7 @@ class Results:
 
     def trimmed(self, trial: Trial) -> Trial:
         """`trial` without the recomputation that the memory which it left over makes needless."""
-        spare = self._memory - self.measured[trial].peak_bytes
+        spare = (1 + _NOISE) * self._memory - self.measured[trial].peak_bytes
         return trial._replace(dropped=trial.dropped + self.option(trial).needless(spare))
 
     def bounds(self, trial: Trial) -> Bounds:
@@ -83,7 +85,9 @@ class Results:
             plain, option = self.measured[trial.plain], self.option(trial)
             seconds = max(plain.seconds, plain.busy_seconds + _MARGIN * option.seconds)
             # It is likely to fit, and its time then rules out many others, so it goes first.
-            return Bounds(seconds, _MARGIN * plain.peak_bytes - option.saved_bytes, guess=0)
+            return Bounds(
+                seconds, _MARGIN * plain.peak_bytes - option.saved_bytes / _MARGIN, guess=0
+            )
 
         candidate, estimates = trial.candidate, self._estimates
         parameters, gradients, moments = estimates.state_bytes(candidate, trial.stage)
@@ -95,7 +99,7 @@ class Results:
                 activations -= estimates.bytes_in_transit(candidate, sample.stage)
             expected = _MARGIN * (parameters + moments + activations)
             option = _numbered(found.options, _saving(found.options, expected - self._memory))
-            peak = max(peak, expected - option.saved_bytes)
+            peak = max(peak, expected - option.saved_bytes / _MARGIN)
             compute, blocking = found.compute_seconds + option.seconds, found.blocking_seconds
             unsure = 0.0
         else:

@@ -14,6 +14,8 @@ Integers = NDArray[np.int64]
 
 #: Rates this close count as equal, so that identical blocks are taken in order.
 _NEARLY = 0.98
+#: The share of the expected saving by which the expected peak may be wrong.
+_DOUBT = 0.1
 
 
 class Call(NamedTuple):
@@ -83,32 +85,39 @@ def recomputation_options(calls: Sequence[Call], memory: Integers) -> list[Optio
         np.add.at(changes, needed_at[taken], nbytes[taken])
         return memory + changes[:-1].cumsum()
 
-    options, now = list[Option](), memory
-    chosen, is_open = np.zeros(len(names), bool), np.ones(len(names), bool)
+    options, now, chosen = list[Option](), memory, np.zeros(len(names), bool)
 
-    def add_option() -> None:
-        options.append(Option(dict(itertools.compress(modules, chosen)), memory.max() - now.max()))
-
-    def gains(counted: NDArray[np.bool_]) -> NDArray[np.float64]:
+    def take_best(counted: NDArray[np.bool_], limit: float, refused: NDArray[np.bool_]) -> bool:
+        """Try the module whose `counted` calls save most per second. False if none saves any."""
+        nonlocal chosen, now
         saved = np.bincount(owner, nbytes * counted)
-        return np.where(is_open, saved - contains[:, chosen] @ saved[chosen], 0)
-
-    while True:
-        moment, peak = now.argmax(), now.max()
-        gain = gains((end <= moment) & (moment < needed_at))
-        if gain.max() <= 0 and (gain := gains(end < needed_at)).max() <= 0:
-            break
+        is_open = ~(refused | chosen | contains[chosen].any(0))
+        gain = np.where(is_open, saved - contains[:, chosen] @ saved[chosen], 0)
+        if gain.max() <= 0:
+            return False
         rate = gain / np.maximum(cost - contains[:, chosen] @ cost[chosen], 1e-9)
         best = int(np.argmax(rate >= _NEARLY * rate.max()))
-        is_open[best] = False
         larger = chosen & ~contains[best]
-        larger[best] = True
-        if (then := memory_with(larger)).max() <= peak:
-            is_open &= ~contains[best]
+        larger[best] = refused[best] = True
+        if (then := memory_with(larger)).max() <= limit:
             chosen, now = larger, then
-            if now.max() < peak:
-                add_option()
-    if options and list(options[-1].modules) != list(itertools.compress(names, chosen)):
-        # The real peak may come at another moment than expected, and this covers them all.
-        add_option()
+        return True
+
+    def option() -> Option:
+        return Option(dict(itertools.compress(modules, chosen)), memory.max() - now.max())
+
+    refused = np.zeros(len(names), bool)
+    while True:
+        moment, peak = now.argmax(), now.max()
+        if not take_best((end <= moment) & (moment < needed_at), peak, refused):
+            break
+        if now.max() < peak:
+            options.append(option())
+
+    # The real peak may come at another moment than expected, so a last option covers them all.
+    refused, limit = np.zeros(len(names), bool), peak + _DOUBT * (memory.max() - peak)
+    while options and take_best(end < needed_at, limit, refused):
+        pass
+    if options and option().modules != options[-1].modules:
+        options.append(option()._replace(saved_bytes=options[-1].saved_bytes))
     return options

@@ -86,7 +86,7 @@ def compare(name: str, size: str, ranks: int, verbose: bool) -> bool:
         is_met = ratio <= 1 + 1e-9 and ours.peak <= memory
         is_met &= took < SECONDS and ours.resident_gib < GIB
         print(
-            f"{name:8} {ranks:4} ranks, {label:9} {ratio:.3f} of the time of {best!s:33} in "
+            f"{name:8} {ranks:4} ranks, {label:9} {ratio:.4f} of the time of {best!s:33} in "
             f"{ours.peak / memory:.3f} of the memory; searched for {took:4.1f} s in "
             f"{ours.resident_gib:.2f} GiB: {'met' if is_met else 'MISSED'}",
             flush=True,

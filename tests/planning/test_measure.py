@@ -133,7 +133,7 @@ def test_a_control_group_limits_the_memory(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
         (tmp_path / name / "memory.max").write_text(f"{limit}\n")
     monkeypatch.setattr(measure, "cgroup_folders", lambda _: [tmp_path, *tmp_path.glob("**/")])
-    assert measure._memory_bytes("cpu") == 1 << 20
+    assert measure.memory_bytes("cpu") == 1 << 20
 
 
 @pytest.fixture

@@ -112,7 +112,7 @@ def test_the_planner_counts_the_bytes_that_are_sent(nodes):
     log, nbytes = all_reduce(nodes, arrays, arrays), arrays[0].nbytes
     tree = collectives.tree_of(nodes)
     for member in range(len(nodes)):
-        pattern = costs._pattern_of(tree, collectives.all_reduce(tree, member, nbytes))
+        pattern = costs._scheduled(tree, collectives.all_reduce(tree, member, nbytes))
         own = [message for message in log if message[0] == member]
         assert round(pattern.between_nodes * nbytes) == between_nodes(nodes, own)
         planned = (pattern.inside_node + pattern.between_nodes) * nbytes

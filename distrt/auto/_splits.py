@@ -27,6 +27,7 @@ from distrt._core.executor import Executor, GradientSink
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, pytree
 from distrt._layout.rule import BoundRule
+from distrt._layout.sbp import B
 from distrt._layout.spec import Spec
 from distrt._planning import costs
 from distrt._planning.devices import Hardware
@@ -119,8 +120,8 @@ def trace(parameters: Sequence[Tensor], forward: Callable[[], Any], hardware: Ha
         nbytes += [spec.nbytes for spec in node.specs]
         specs = [edge and edge[0].specs[edge[1]] for edge in node.edges]
         if isinstance(node, OpNode):
-            specs = list(node.signature()[2])
-            work = _of_op(node.op, tuple(specs), node.specs[0], hardware)
+            specs = [spec and _unsplit(spec) for spec in node.signature()[2]]
+            work = _of_op(node.op, tuple(specs), _unsplit(node.specs[0]), hardware)
         else:
             work = Work((), (), _matching_dims(specs, node))
         works.append(work._replace(operands=operands, outputs=outputs))
@@ -128,6 +129,11 @@ def trace(parameters: Sequence[Tensor], forward: Callable[[], Any], hardware: Ha
         if weights.issuperset(given):
             weights.update(outputs)
     return Trace(works, nbytes, weights, _join(works, parameters, weights))
+
+
+def _unsplit(spec: Spec) -> Spec:
+    layout = spec.layout
+    return spec.with_layout(layout.with_sbp([B] * len(layout.sbp))) if layout.sbp else spec
 
 
 @functools.cache

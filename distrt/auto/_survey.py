@@ -55,7 +55,7 @@ def sample_dim(problem: Problem, job: JobConfig) -> int:
 
 
 def survey(problem: Problem, job: JobConfig, trials: Trials) -> tuple[Trace, list[str]]:
-    """The trace of a run with nothing split, and the modules that are safe to run twice."""
+    """The trace of a forward pass, and the modules that are safe to run twice."""
     model, mesh = problem.model, problem.placement
     is_safe: dict[str, bool] = {}
 
@@ -67,8 +67,17 @@ def survey(problem: Problem, job: JobConfig, trials: Trials) -> tuple[Trace, lis
         is_safe[name] = was_safe and _state_of(module, (args, kwargs)) == before
         return result
 
-    def run() -> tuple[Trace, list[str], bool]:
-        forward = trials.lay_out(Strategy(mesh, (B,) * len(mesh._shape)))
+    def unsplit() -> Callable[[], Any]:
+        return trials.lay_out(Strategy(mesh, (B,) * len(mesh._shape)))
+
+    def as_intended() -> Callable[[], Any]:
+        """A graph's code was written for its present layouts, and other code for a split batch."""
+        if problem.keeps_mesh:
+            return trials.forward_on(problem.batch, mesh)
+        return trials.lay_out(Strategy(mesh, (split(problem.sample_dim),)))
+
+    def run(lay_out: Callable[[], Callable[[], Any]]) -> tuple[Trace, list[str], bool]:
+        forward = lay_out()
         # Batch norm then leaves its statistics alone, as it does when it is recomputed.
         with contextlib.ExitStack() as stack, override(is_recomputing=True):
             for name, module in model.named_modules():
@@ -79,20 +88,20 @@ def survey(problem: Problem, job: JobConfig, trials: Trials) -> tuple[Trace, lis
         return found, [name for name, flag in is_safe.items() if flag], bool(shards)
 
     def intended_shards() -> Shards:
-        """A graph's code was written for its present layouts, and other code for a split batch."""
-        if problem.keeps_mesh:
-            forward = trials.forward_on(problem.batch, mesh)
-        else:
-            forward = trials.lay_out(Strategy(mesh, (split(problem.sample_dim),)))
+        forward = as_intended()
         with shards_read() as shards, override(grad_enabled=problem.trains):
             result = forward()
             if problem.calls_backward:
                 result.backward()
         return shards
 
-    found, recomputable, reads_shards = trials.start(run).result()
-    if reads_shards:
-        trials.expected_shards = trials.start(intended_shards).result()
+    with contextlib.suppress(SearchError):
+        found, recomputable, reads_shards = trials.start(lambda: run(unsplit)).result()
+        if not reads_shards:
+            return found, recomputable
+    # Code that takes shards may fail when it gets whole tensors, or make too large ones of them.
+    found, recomputable, _ = trials.start(lambda: run(as_intended)).result()
+    trials.expected_shards = trials.start(intended_shards).result()
     return found, recomputable
 
 

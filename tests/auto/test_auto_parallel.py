@@ -84,6 +84,18 @@ def test_code_that_takes_shards_keeps_getting_the_same_ones():
     assert y.shape == x.shape and y.square().sum().item() == pytest.approx(expected, rel=1e-5)
 
 
+@only_on(2)
+def test_two_graphs_that_train_one_model_keep_the_losses():
+    def losses(model, x):
+        first, second = Train(model), Train(model)
+        first.config.enable_zero(x.is_global, stage=3)
+        return [graph(x).item() for graph in (first, second) * 3]
+
+    x = flow.linspace(-1, 1, 1024).view(4, 256)
+    found = losses(flow.distribute(mlp(), everywhere()), flow.distribute(x, everywhere(), S(0)))
+    assert found == pytest.approx(losses(mlp(), x), abs=1e-5)
+
+
 @only_on(1)
 def test_local_parameters_leave_nothing_to_choose():
     x = flow.ones(4, 8)

@@ -135,7 +135,7 @@ def test_a_mesh_that_the_models_code_cannot_use_is_passed_over():
 def test_code_that_takes_shards_gets_those_of_a_split_batch(is_pinned):
     def loss_fn(model, x):
         y = model(x).to_global(sbp=S(0)) if is_pinned else model(x)
-        return y.to_local().square().to_global(everywhere(), S(0)).sum()
+        return (x * y.to_local().square().to_global(everywhere(), S(0))).sum()
 
     model, x = mlp(), flow.ones(4, 256)
     expected = model(x).square().sum().item()

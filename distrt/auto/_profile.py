@@ -12,6 +12,7 @@ import numpy as np
 
 from distrt._backends.context import KernelContext
 from distrt._backends.meta.events import Allocation
+from distrt._backends.meta.values import block_of
 from distrt._core.state import state
 from distrt._core.tensor import pytree
 from distrt._core.trace.events import Transfer
@@ -55,6 +56,7 @@ class Profiler(Observer):
         self._allocated_at: dict[Allocation, int] = {}
         self._released_in_backward_at: dict[Allocation, int] = {}
         self._released_early: set[Allocation] = set()
+        self._used_casts: set[Allocation] = set()
         self._spans: list[_Span] = []
         self._first_moment = 0
         #: Within `profiling`, the times that no stage of ZeRO changes: that of the kernels, without
@@ -99,17 +101,24 @@ class Profiler(Observer):
         self._computed = self._blocked = 0.0
         with contextlib.ExitStack() as stack:
             for name, module in modules.items():
-                stack.enter_context(wrapped(module, functools.partial(self._call, name)))
+                stack.enter_context(wrapped(module, functools.partial(self._call, name, module)))
             yield
         self.compute_seconds, self.blocking_seconds = self._computed, self._blocked
 
-    def _call(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _call(
+        self, name: str, module: Module, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
         start, began = len(self._changes), self._computed + self._blocked
         result = forward(*args, **kwargs)
         if state.grad_enabled and not state.in_backward:
             seconds = self._computed + self._blocked - began
             inputs, outputs = _allocations((args, kwargs)), _allocations(result)
             self._spans.append(_Span(name, start, len(self._changes), seconds, inputs, outputs))
+            # ZeRO casts a weight when it prefetches it, during some earlier module. Only
+            # recomputing the module that uses the cast frees it, so it counts as made there.
+            for cast in (_casts(module) - self._used_casts) & self._allocated_at.keys():
+                self._allocated_at[cast] = max(self._allocated_at[cast], start)
+                self._used_casts.add(cast)
         return result
 
     def memory_over_time(self) -> Integers:
@@ -138,3 +147,11 @@ class Profiler(Observer):
 
 def _allocations(value: Any) -> set[Allocation]:
     return set(filter(None, map(fake_world.allocation_of, pytree.flatten(value)[0])))
+
+
+def _casts(module: Module) -> set[Allocation]:
+    """The copies of the module's weights in autocast's cache."""
+    cache, dtypes = state.cast_cache or {}, dict(state.autocast).values()
+    keys = [(id(weight._node), dtype) for weight in module.parameters() for dtype in dtypes]
+    blocks = [block_of(cache[key].result) for key in keys if key in cache]
+    return {block.allocation for block in blocks if block is not None}

@@ -85,3 +85,26 @@ def test_the_buffers_of_zero_do_not_rule_out_plain_data_parallelism():
     by_hand, _ = plan(CONVOLUTIONS, 12, 0)
     chosen, _ = plan(CONVOLUTIONS, 12, by_hand["peak_bytes"])
     assert chosen["estimated_step_seconds"] <= by_hand["estimated_step_seconds"]
+
+
+BLOCKS = """
+import distrt as flow
+from distrt import nn
+
+def block():
+    return nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024))
+
+def loss_fn(model, x):
+    with flow.autocast("cuda", flow.bfloat16):
+        return model(x).sum()
+
+model = nn.Sequential(nn.Linear(16, 1024), *(block() for _ in range(12)))
+x, gpus = flow.ones(16384, 16), flow.placement.all("cuda")
+strategy = flow.auto.search(model, loss_fn, (x,), gpus, memory=400 * 2**20)
+assert strategy.zero_stage == 3 and "1" in strategy.recompute, strategy
+assert "0" not in strategy.recompute, strategy
+"""
+
+
+def test_a_module_is_not_recomputed_for_the_casts_that_zero_prefetches_during_it():
+    plan(BLOCKS, 8)

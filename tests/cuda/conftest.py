@@ -11,6 +11,7 @@ import pytest
 from distrt._backends.cuda import gpus
 from distrt._backends.cuda.tuned import FAMILIES
 from distrt._backends.plans import forget_plans
+from distrt._transport.collectives import gpu_routes
 from tests import cupy_standin
 from tests.cuda.modes import EVERY_PATH, HAS_GPU, missing_tools
 
@@ -32,6 +33,8 @@ def _forget_gpus():
     gpus.forget_gpus()
     # Plans hold a GPU and the libraries' stand-ins, and were made under a test's own switches.
     forget_plans()
+    # Each test has new back ends, whose pinned buffers would add up to gigabytes.
+    gpu_routes._buffers.cache_clear()
 
 
 def _install_libraries(monkeypatch):

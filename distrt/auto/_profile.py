@@ -13,6 +13,7 @@ import numpy as np
 from distrt._backends.context import KernelContext
 from distrt._backends.meta.events import Allocation
 from distrt._backends.meta.values import block_of
+from distrt._core.dispatch.autocast import casts_in_cache
 from distrt._core.state import state
 from distrt._core.tensor import pytree
 from distrt._core.trace.events import Transfer
@@ -151,7 +152,5 @@ def _allocations(value: Any) -> set[Allocation]:
 
 def _casts(module: Module) -> set[Allocation]:
     """The copies of the module's weights in autocast's cache."""
-    cache, dtypes = state.cast_cache or {}, dict(state.autocast).values()
-    keys = [(id(weight._node), dtype) for weight in module.parameters() for dtype in dtypes]
-    blocks = [block_of(cache[key].result) for key in keys if key in cache]
+    blocks = [block_of(cast) for weight in module.parameters() for cast in casts_in_cache(weight)]
     return {block.allocation for block in blocks if block is not None}

@@ -27,7 +27,6 @@ from distrt._core.executor import Executor, GradientSink
 from distrt._core.state import override
 from distrt._core.tensor import Tensor, pytree
 from distrt._layout.rule import BoundRule
-from distrt._layout.sbp import B
 from distrt._layout.spec import Spec
 from distrt._planning import costs
 from distrt._planning.devices import Hardware
@@ -120,8 +119,8 @@ def trace(parameters: Sequence[Tensor], forward: Callable[[], Any], hardware: Ha
         nbytes += [spec.nbytes for spec in node.specs]
         specs = [edge and edge[0].specs[edge[1]] for edge in node.edges]
         if isinstance(node, OpNode):
-            specs = [spec and _unsplit(spec) for spec in node.signature()[2]]
-            work = _of_op(node.op, tuple(specs), _unsplit(node.specs[0]), hardware)
+            specs = [spec and _replicated(spec) for spec in node.signature()[2]]
+            work = _of_op(node.op, tuple(specs), _replicated(node.specs[0]), hardware)
         else:
             work = Work((), (), _matching_dims(specs, node))
         works.append(work._replace(operands=operands, outputs=outputs))
@@ -131,9 +130,8 @@ def trace(parameters: Sequence[Tensor], forward: Callable[[], Any], hardware: Ha
     return Trace(works, nbytes, weights, _join(works, parameters, weights))
 
 
-def _unsplit(spec: Spec) -> Spec:
-    layout = spec.layout
-    return spec.with_layout(layout.with_sbp([B] * len(layout.sbp))) if layout.sbp else spec
+def _replicated(spec: Spec) -> Spec:
+    return spec.with_layout(spec.layout.replicated()) if spec.layout.sbp else spec
 
 
 @functools.cache

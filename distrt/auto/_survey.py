@@ -67,11 +67,11 @@ def survey(problem: Problem, job: JobConfig, trials: Trials) -> tuple[Trace, lis
         is_safe[name] = was_safe and _state_of(module, (args, kwargs)) == before
         return result
 
-    def unsplit() -> Callable[[], Any]:
+    def replicated() -> Callable[[], Any]:
         return trials.lay_out(Strategy(mesh, (B,) * len(mesh._shape)))
 
     def as_intended() -> Callable[[], Any]:
-        """A graph's code was written for its present layouts, and other code for a split batch."""
+        """The layouts that the user's code expects: a Graph's own, or else data parallelism."""
         if problem.keeps_mesh:
             return trials.forward_on(problem.batch, mesh)
         return trials.lay_out(Strategy(mesh, (split(problem.sample_dim),)))
@@ -96,10 +96,11 @@ def survey(problem: Problem, job: JobConfig, trials: Trials) -> tuple[Trace, lis
         return shards
 
     with contextlib.suppress(SearchError):
-        found, recomputable, reads_shards = trials.start(lambda: run(unsplit)).result()
+        found, recomputable, reads_shards = trials.start(lambda: run(replicated)).result()
         if not reads_shards:
             return found, recomputable
-    # Code that takes shards may fail when it gets whole tensors, or make too large ones of them.
+    # Code that calls `to_local()` expects a shard. Given the whole tensor, it may fail or compute
+    # the wrong shapes, so it is traced in the layouts that it was written for.
     found, recomputable, _ = trials.start(lambda: run(as_intended)).result()
     trials.expected_shards = trials.start(intended_shards).result()
     return found, recomputable

@@ -93,7 +93,7 @@ class Trials:
         layout = global_layout(strategy.placement, strategy.batch_sbp)
 
         def like(tensor: Tensor) -> Tensor:
-            where = layout if tensor.ndim else layout.with_sbp([B] * len(layout.sbp))
+            where = layout if tensor.ndim else layout.replicated()
             made = _without_values("the batch", make_spec(tensor._spec.shape, tensor.dtype, where))
             meta.allocate(made)
             return made.requires_grad_(tensor.requires_grad)

@@ -76,6 +76,13 @@ def cached_cast(tensor: Tensor, dtype: DType, cast: Task) -> Array:
     return entry.result
 
 
+def casts_in_cache(weight: Tensor) -> list[Array]:
+    """The copies of `weight` that `cached_cast` has made in the present scope's dtypes."""
+    cache = state.cast_cache or {}
+    keys = [(id(weight._node), dtype) for _, dtype in state.autocast]
+    return [cache[key].result for key in keys if key in cache]
+
+
 def is_device_filter(backend: Backend, shape: tuple[int, ...]) -> bool:
     """Whether a GPU's convolutions would have to reorder a row-major weight of this shape."""
     return not backend.on_host and len(shape) == 4 and shape[1] > 1 and shape[2] * shape[3] > 1

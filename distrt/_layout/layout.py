@@ -119,6 +119,10 @@ def global_layout(placement: Placement, sbp: tuple[Sbp, ...]) -> Layout:
     )
 
 
+def broadcast_layout(placement: Placement) -> Layout:
+    return global_layout(placement, (B,) * len(placement._shape))
+
+
 HOST = local_layout(CPU)
 
 

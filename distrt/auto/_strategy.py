@@ -11,7 +11,7 @@ from distrt._core.distributed.zero_gather import split_along
 from distrt._core.distributed.zero_setup import ZeroConfig
 from distrt._core.optimizers import OptimizerBase
 from distrt._distribute import Patterns, chosen_layouts, distribute
-from distrt._layout.layout import parse_layout
+from distrt._layout.layout import broadcast_layout, parse_layout
 from distrt._layout.placement import Placement
 from distrt._layout.sbp import B, Sbp
 from distrt.auto._printing import describe
@@ -110,7 +110,7 @@ class Strategy:
     def _shards(self, model: Module) -> Patterns:
         """The sbps in which stage 3 stores the parameters."""
         layouts = chosen_layouts(model, self.placement, self.sbp)
-        whole = parse_layout(_OP, self.placement, B, None)
+        whole = broadcast_layout(self.placement)
         sbps = {glob.escape(n): layouts[b].sbp for n, b in model.named_buffers() if b in layouts}
         for name, parameter in model.named_parameters():
             layout = layouts.get(parameter, whole)

@@ -15,9 +15,8 @@ from distrt._core.optimizers import live_optimizers
 from distrt._core.state import override, state
 from distrt._core.tensor import Tensor, meta, pytree, rebind, wrap
 from distrt._core.trace.origins import tracking
-from distrt._layout.layout import HOST, global_layout
+from distrt._layout.layout import HOST, broadcast_layout, global_layout
 from distrt._layout.placement import Placement
-from distrt._layout.sbp import B
 from distrt._layout.spec import Spec, make_spec
 from distrt._planning import fake_world
 from distrt._planning.observer import JobConfig, instances
@@ -102,7 +101,7 @@ class Trials:
 
     def forward_on(self, batch: Sequence[Any], mesh: Placement) -> Callable[[], Any]:
         """A function that runs the forward pass on `batch`, in the modes of the search's caller."""
-        default = global_layout(mesh, (B,) * len(mesh._shape)) if self._in_global_mode else None
+        default = broadcast_layout(mesh) if self._in_global_mode else None
 
         def forward() -> Any:
             cache: Any = {} if self._autocast else None

@@ -17,9 +17,8 @@ from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.boxes import whole_box
 from distrt._layout.device import Device
 from distrt._layout.digest import digest
-from distrt._layout.layout import Layout, global_layout, local_layout
+from distrt._layout.layout import Layout, broadcast_layout, local_layout
 from distrt._layout.placement import Placement
-from distrt._layout.sbp import B
 from distrt._layout.spec import make_spec
 from distrt._layout.world import world
 from distrt._ops.arguments import checked_rank
@@ -106,7 +105,7 @@ def _whole_on(rank: int, tensor: Tensor) -> Tensor:
     layout = tensor._spec.layout
     if layout.is_everywhere:
         return tensor
-    return convert("save", tensor, layout=global_layout(Placement("cpu", rank), (B,)))
+    return convert("save", tensor, layout=broadcast_layout(Placement("cpu", rank)))
 
 
 def _parts(whole: Tensor) -> Iterator[HostArray]:
@@ -184,7 +183,7 @@ def load(
 
     for name, reference in _references(header).items():
         if isinstance(location, Placement):
-            tensors[name] = convert(op, tensors[name], layout=_broadcast_on(location))
+            tensors[name] = convert(op, tensors[name], layout=broadcast_layout(location))
         tensors[name] = reference.with_saved_flags(tensors[name])
     return mapped(
         header.value,
@@ -199,16 +198,12 @@ def _references(header: Header) -> dict[str, Reference]:
     return {header.entries[reference.name].name: reference for reference in found}
 
 
-def _broadcast_on(placement: Placement) -> Layout:
-    return global_layout(placement, (B,) * len(placement._shape))
-
-
 def _first_layout(
     reference: Reference, source: int | None, location: Device | Placement | None
 ) -> Layout:
     """Where a tensor is once it has been read, before anything is sent."""
     if isinstance(location, Placement):
-        return _broadcast_on(location if source is None else Placement("cpu", source))
+        return broadcast_layout(location if source is None else Placement("cpu", source))
     try:
         named = location or Device(reference.device)
         device = named_device(named) if source is None else backend_for(named).device
@@ -225,4 +220,4 @@ def _first_layout(
             f"load: a rank keeps a global tensor on its own GPU, and {device} is not rank "
             f'{source}\'s. Use map_location="cuda".'
         )
-    return _broadcast_on(Placement(device.type, source))
+    return broadcast_layout(Placement(device.type, source))

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 from distrt._core.state import override
 from distrt._core.tensor.conversion import convert
 from distrt._graph.passes.pipelining import Ranks, ranks_of
-from distrt._layout.layout import global_layout
+from distrt._layout.layout import broadcast_layout
 from distrt._layout.placement import Placement
-from distrt._layout.sbp import B
 from distrt.nn._containers import ModuleList
 from distrt.nn._forward_wrappers import Forward, callables, recomputed, wrapped
 from distrt.nn._module import Module
@@ -55,7 +54,7 @@ class GraphStages:
         self.stages = locate_stages([ModuleList(members[n]) for n in numbers]) if numbers else []
         self._by_id = dict(zip(numbers, self.stages, strict=True))
         for number, placement in placements.items():
-            self._by_id[number].home = global_layout(placement, (B,) * len(placement._shape))
+            self._by_id[number].home = broadcast_layout(placement)
         for number, stage in self._by_id.items():
             # A module may contain later stages, whose tensors are theirs alone.
             later = {id(each) for n in numbers if n > number for each in members[n]}

@@ -17,7 +17,7 @@ from distrt._core.tensor import Tensor, pytree
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout.device import CPU, Device
-from distrt._layout.layout import Layout, global_layout
+from distrt._layout.layout import Layout, broadcast_layout
 from distrt._layout.sbp import B, split
 from distrt._layout.world import world
 from distrt.nn._conversion import Conversion, convert_module
@@ -68,7 +68,7 @@ class Stage:
         elif recorded := next(
             filter(None, map(module_placements.get, self.module.modules())), None
         ):
-            self.home = global_layout(recorded.placement, (B,) * len(recorded.placement._shape))
+            self.home = broadcast_layout(recorded.placement)
         elif self.shared:
             self.home = self.shared[0].tensor._spec.layout.replicated()
 

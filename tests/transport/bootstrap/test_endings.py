@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 
+from distrt_launch import _mpi
 from tests.jobs import run_job
 
 PRELUDE = """\
@@ -99,6 +100,8 @@ def test_os_exit_is_a_failure_unless_all_ranks_are_leaving():
 
 
 def test_a_rank_that_ends_before_the_import_does_not_leave_the_others_in_it():
+    if _mpi.find_library().family == _mpi.OPEN_MPI:
+        pytest.skip("distrt cannot watch ranks that wait inside Open MPI's own start-up")
     job = run_job("import os\nif os.environ['PMI_RANK'] != '1':\n    import distrt", 2)
     assert job.returncode != 0
     assert "rank 1 ended before importing distrt" in job.stderr

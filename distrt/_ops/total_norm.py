@@ -25,7 +25,7 @@ from distrt._core.tensor.views import refresh
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout import dtypes
 from distrt._layout.device import CPU, Device
-from distrt._layout.layout import Layout, global_layout, local_layout
+from distrt._layout.layout import Layout, broadcast_layout, global_layout, local_layout
 from distrt._layout.placement import Placement
 from distrt._layout.rule import WHOLE, Rule
 from distrt._layout.sbp import B, split
@@ -133,7 +133,7 @@ def total_norm(
         return TotalNorm(value, value._spec.layout, 0)
     if len(placements) == 1 and layouts[0].replicated().is_everywhere:
         return TotalNorm(value, layouts[0].replicated(), lineage)
-    return TotalNorm(value, global_layout(Placement.all(device.type), (B,)), lineage)
+    return TotalNorm(value, broadcast_layout(Placement.all(device.type)), lineage)
 
 
 def _own_row(

@@ -19,9 +19,8 @@ from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout import dtypes
-from distrt._layout.layout import Layout, global_layout
+from distrt._layout.layout import Layout, broadcast_layout
 from distrt._layout.placement import Placement
-from distrt._layout.sbp import B
 from distrt._ops.creation.filled import filled
 from distrt.optim._optimizer import Group, Optimizer, Params, wrap_custom_step
 from distrt.optim._settings import check_built_in_settings, refuse_unsupported
@@ -138,7 +137,7 @@ def _batches(parameters: Sequence[Tensor]) -> Iterator[list[tuple[Tensor, Layout
         if placement is None:
             yield from ([(member, member._spec.layout)] for member in members)
             continue
-        owners = [global_layout(Placement(placement.type, rank), (B,)) for rank in placement._ranks]
+        owners = [broadcast_layout(Placement(placement.type, rank)) for rank in placement._ranks]
         for start in range(0, len(members), len(owners)):
             yield list(zip(members[start : start + len(owners)], owners, strict=False))
 

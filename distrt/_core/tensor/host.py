@@ -19,9 +19,9 @@ from distrt._core.tensor.views import refresh
 from distrt._core.trace.origins import explicit_transfers
 from distrt._layout import dtypes
 from distrt._layout.boxes import whole_box, within
-from distrt._layout.layout import HOST, Layout, global_layout
+from distrt._layout.layout import HOST, Layout, broadcast_layout, global_layout
 from distrt._layout.placement import Placement
-from distrt._layout.sbp import B, P
+from distrt._layout.sbp import P
 from distrt._layout.spec import make_spec
 from distrt._layout.worker_guard import check_reachable
 from distrt._layout.world import world
@@ -103,7 +103,7 @@ def _on_every_host(layout: Layout) -> Layout:
     """
     if layout.placement is not None and layout.placement._covers_world():
         return global_layout(layout.placement._with_type("cpu"), layout.replicated().sbp)
-    return global_layout(Placement.all("cpu"), (B,))
+    return broadcast_layout(Placement.all("cpu"))
 
 
 def numpy(input: Tensor, *, force: bool = True) -> HostArray:

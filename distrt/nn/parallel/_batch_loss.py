@@ -11,9 +11,8 @@ from distrt._core.state import override
 from distrt._core.tensor import Tensor
 from distrt._core.tensor.conversion import convert
 from distrt._layout import dtypes
-from distrt._layout.layout import global_layout
+from distrt._layout.layout import broadcast_layout
 from distrt._layout.placement import Placement
-from distrt._layout.sbp import B
 from distrt._layout.spec import make_spec
 from distrt._ops.creation.filled import filled
 from distrt._ops.creation.limits import finfo
@@ -125,7 +124,7 @@ class BatchLoss:
             )
         layout = loss._spec.layout
         if layout.placement is not None:
-            layout = global_layout(Placement.all(layout.device.type), (B,))
+            layout = broadcast_layout(Placement.all(layout.device.type))
         return convert("Pipeline", loss, self._dtype, layout)
 
     def _counts_without_tape(self) -> list[Tensor]:
